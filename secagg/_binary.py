@@ -1,0 +1,94 @@
+"""The little-endian fields of every message and stored format, read within limits."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from secagg.errors import MessageError, UsageError
+
+Bytes = bytes | bytearray | memoryview
+T = TypeVar("T")
+
+
+def pack(fields: str, *values: object) -> bytes:
+    return struct.pack("<" + fields, *values)
+
+
+def blob(data: Bytes) -> bytes:
+    return pack("I", len(data)) + data
+
+
+def text(value: str) -> bytes:
+    return blob(value.encode())
+
+
+def raw(array: NDArray[Any]) -> memoryview:
+    """An array's bytes, without a copy if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+class Reader:
+    """Reads fields in order. No size is believed before the bytes are seen to be there."""
+
+    def __init__(self, data: object, what: str) -> None:
+        if not isinstance(data, Bytes):
+            raise UsageError(f"{what} must be bytes, not {type(data).__name__}")
+        self._rest = memoryview(data).cast("B")
+        self.what = what
+
+    def malformed(self, reason: str) -> MessageError:
+        return MessageError("malformed", f"{self.what} is malformed: {reason}")
+
+    def preamble(self, magic: bytes, version: int) -> None:
+        if self.take(len(magic)) != magic:
+            raise self.malformed(f"it does not start with {magic.decode()}")
+        if (found := self.one("B")) != version:
+            raise MessageError(
+                "version",
+                f"{self.what} has format version {found}, and this release reads version "
+                f"{version}; upgrade secagg",
+            )
+
+    def take(self, size: int) -> memoryview:
+        if size > len(self._rest):
+            raise MessageError("truncated", f"{self.what} is truncated; get it again")
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+    def rest(self) -> memoryview:
+        return self.take(len(self._rest))
+
+    def unpack(self, fields: str) -> tuple[Any, ...]:
+        return struct.unpack("<" + fields, self.take(struct.calcsize("<" + fields)))
+
+    def one(self, field: str) -> Any:
+        return self.unpack(field)[0]
+
+    def choice(self, options: Sequence[T]) -> T:
+        index: int = self.one("B")
+        if index >= len(options):
+            raise self.malformed(f"{index} is not a known option")
+        return options[index]
+
+    def flag(self) -> bool:
+        return self.choice((False, True))
+
+    def blob(self) -> memoryview:
+        return self.take(self.one("I"))
+
+    def text(self) -> str:
+        try:
+            return str(self.blob(), "utf-8")
+        except UnicodeDecodeError:
+            raise self.malformed("a name is not UTF-8") from None
+
+    def array(self, dtype: DTypeLike, count: int) -> NDArray[Any]:
+        """A writable, aligned copy of the next `count` items."""
+        return np.frombuffer(self.take(count * np.dtype(dtype).itemsize), dtype).copy()
+
+    def end(self) -> None:
+        if self._rest:
+            raise self.malformed(f"{len(self._rest)} bytes follow its end")

@@ -1,0 +1,57 @@
+"""Threads for kernels that release the GIL.
+
+A pool lives for one piece of work, because one that is reused across a fork hangs.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from secagg._checks import whole
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def thread_count(threads: int | None) -> int:
+    """Check a `threads=` option. None means every core that this process may use."""
+    if threads is not None:
+        return whole("threads", threads, 1, 1024)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def submitted(
+    executor: Executor, function: Callable[[T], R], items: Iterable[T], ahead: int
+) -> Generator[R, None, None]:
+    """Results in order, with at most `ahead` tasks in flight, so that memory stays bounded."""
+    pending: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            pending.append(executor.submit(function, item))
+            if len(pending) >= ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def mapped(
+    function: Callable[[T], R], items: Iterable[T], threads: int
+) -> Generator[R, None, None]:
+    """`map` over threads, lazily and in order."""
+    if threads == 1 or (isinstance(items, Sequence) and len(items) <= 1):
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(threads, "secagg") as pool:
+        yield from submitted(pool, function, items, 2 * threads)
+
+
+def each(function: Callable[[T], object], items: Iterable[T], threads: int) -> None:
+    """Call `function` on every item, over threads, for its effect."""
+    deque(mapped(function, items, threads), maxlen=0)

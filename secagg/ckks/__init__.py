@@ -1,0 +1,1 @@
+"""CKKS with coefficient encoding. Ciphertexts are NumPy arrays of SEAL's own residues."""

@@ -1,0 +1,161 @@
+"""`Cipher`: one key, shared by the parties, whose public part an aggregator may hold."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from secagg import _keyfile
+from secagg._binary import pack
+from secagg._checks import positive
+from secagg._keyfile import Passphrase, PathLike
+from secagg._pool import each, thread_count
+from secagg.ckks import ring
+from secagg.ckks.engines import engine_class
+from secagg.ckks.keys import PublicKey, SecretKey, blur, blur_error
+from secagg.ckks.params import BATCH, Floats, N, ciphertexts_for, padded
+from secagg.ckks.vector import FRESH_BITS, Vector
+from secagg.errors import UsageError
+
+_MAGIC = b"SACK"
+_ENGINES = ("seal", "native")
+_BOUNDS = (2.0**-20, 2.0**30)
+# A wide value is sent twice: at full precision, wrapping round the modulus, and this many times
+# coarser, which tells how often it wrapped. Both are linear, so both survive arithmetic.
+_WIDENING = 2.0**30
+
+
+def ciphertext_count(narrow: int, wide: int) -> int:
+    return ciphertexts_for(narrow) + 2 * ciphertexts_for(wide)
+
+
+class Cipher:
+    """A CKKS key for `Weights.encrypted` and `Weights.decrypted`. Make one with `generate`."""
+
+    def __init__(
+        self,
+        key: PublicKey,
+        secret: SecretKey | None,
+        bound: float,
+        engine: str,
+        threads: int | None,
+    ) -> None:
+        engine_class(engine)
+        thread_count(threads)
+        self._key, self._secret, self._engine, self._threads = key, secret, engine, threads
+        self._bound = positive("bound", bound, *_BOUNDS)
+
+    @classmethod
+    def generate(
+        cls, *, bound: float = 4096.0, engine: str = "seal", threads: int | None = None
+    ) -> Self:
+        """A fresh key for parameters within ±`bound`. They decrypt to about `bound` × 1e-11."""
+        secret = SecretKey.generate()
+        return cls(secret.make_public(), secret, bound, engine, threads)
+
+    def public(self) -> Self:
+        """The part that encrypts and cannot decrypt."""
+        return type(self)(self._key, None, self._bound, self._engine, self._threads)
+
+    @property
+    def can_decrypt(self) -> bool:
+        return self._secret is not None
+
+    @property
+    def bound(self) -> float:
+        return self._bound
+
+    @property
+    def key_id(self) -> bytes:
+        """The public key's SHA-256 digest."""
+        return self._key.id
+
+    def to_bytes(self, passphrase: Passphrase = None) -> bytes:
+        """The key, to pass on. A secret one must be sealed under a passphrase."""
+        if self.can_decrypt and passphrase is None:
+            raise UsageError("a secret key travels sealed: pass passphrase=, or send public()")
+        return self._wrapped(passphrase)
+
+    @classmethod
+    def from_bytes(cls, data: bytes, passphrase: Passphrase = None) -> Self:
+        reader = _keyfile.unwrap(_MAGIC, data, passphrase, "the cipher")
+        bound, engine, key = reader.one("d"), reader.choice(_ENGINES), PublicKey.read(reader)
+        secret = SecretKey.read(reader) if reader.flag() else None
+        reader.end()
+        if not _BOUNDS[0] <= bound <= _BOUNDS[1]:
+            raise reader.malformed("its bound is out of range")
+        if secret and not secret.opens(key):
+            raise reader.malformed("its secret key does not belong to its public key")
+        return cls(key, secret, bound, engine, None)
+
+    def save(self, path: PathLike, passphrase: Passphrase = None) -> None:
+        """Write a new file. One with a secret key is readable by its owner alone."""
+        _keyfile.write(path, self._wrapped(passphrase), private=self.can_decrypt)
+
+    @classmethod
+    def load(cls, path: PathLike, passphrase: Passphrase = None) -> Self:
+        cipher = cls.from_bytes(_keyfile.read(path), passphrase)
+        if cipher.can_decrypt and passphrase is None:
+            _keyfile.require_private(path)
+        return cipher
+
+    def __repr__(self) -> str:
+        part = "secret" if self.can_decrypt else "public"
+        return f"<Cipher {self.key_id.hex()[:8]}, {part}, bound {self.bound:g}, {self._engine}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.can_decrypt:
+            raise UsageError("a secret key is never pickled; pickle public(), or use save()")
+        return type(self).from_bytes, (self.to_bytes(),)
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self  # it never changes
+
+    __copy__ = __deepcopy__
+
+    def _wrapped(self, passphrase: Passphrase) -> bytes:
+        secret = self._secret.to_bytes() if self._secret else b""
+        body = pack("dB", self._bound, _ENGINES.index(self._engine)) + self._key.data
+        return _keyfile.wrap(_MAGIC, body + pack("?", self.can_decrypt) + secret, passphrase)
+
+    @property
+    def _wide_bound(self) -> float:
+        return self._bound * _WIDENING
+
+    def _encrypt(self, narrow: Floats, wide: Floats) -> Vector:
+        """Encrypt values that the caller has checked against `bound` and `_wide_bound`."""
+        unit = 2.0 ** (math.ceil(math.log2(self._bound)) - FRESH_BITS)
+        rows = np.concatenate([padded(narrow), padded(wide) / _WIDENING, padded(wide)])
+        engine = engine_class(self._engine)(self._key)
+        out = np.empty((len(rows), 2, 3, N), np.uint32)
+
+        def encrypt(start: int) -> None:
+            batch = slice(start, start + BATCH)
+            out[batch] = engine.encrypt(ring.residues(np.rint(rows[batch] / unit)))
+
+        each(encrypt, range(0, len(rows), BATCH), thread_count(self._threads))
+        return Vector(self.key_id, out, unit)
+
+    def _decrypt(self, vector: Vector, narrow: int, wide: int) -> tuple[Floats, Floats, float]:
+        """The narrow values, the wide ones, and the most that noise has moved either."""
+        if (secret := self._secret) is None:
+            raise UsageError("this cipher is public and cannot decrypt; use the one that made it")
+        if vector.gain == 0:
+            return np.zeros(narrow), np.zeros(wide), 0.0
+        noise = vector.gain * abs(vector.unit)
+        first, coarse, fine = np.split(
+            vector.ciphertexts, np.cumsum([ciphertexts_for(narrow), ciphertexts_for(wide)])
+        )
+        values, wide_values = np.empty((len(first), N)), np.empty((len(fine), N))
+
+        def decrypt(start: int) -> None:
+            batch = slice(start, start + BATCH)
+            values[batch] = blur(secret.phases(first[batch]) * vector.unit, noise)
+
+        each(decrypt, range(0, len(first), BATCH), thread_count(self._threads))
+        for batch in (slice(start, start + BATCH) for start in range(0, len(fine), BATCH)):
+            # The estimate is blurred as well: the rounding of the sum below would show its noise.
+            estimate = blur(secret.phases(coarse[batch]), vector.gain) * _WIDENING
+            rest = ring.combine(secret.decrypt(fine[batch]), ring.residues(estimate), 1, -1)
+            wide_values[batch] = blur((estimate + ring.lift(rest)) * vector.unit, noise)
+        return values.reshape(-1)[:narrow], wide_values.reshape(-1)[:wide], blur_error(noise)

@@ -1,0 +1,113 @@
+"""Two makers of ciphertexts, with one format. What they return before a message is added is
+secret."""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secagg.ckks import ntt, randomness, ring, seal
+from secagg.ckks.keys import PublicKey
+from secagg.ckks.modular import below, reduced, times, with_quotients
+from secagg.ckks.ntt import forward_lazy, inverse_lazy
+from secagg.ckks.params import MODULI, PRIMES, N, Residues
+from secagg.ckks.simd import LANES, inline, kernel, load, store
+from secagg.errors import UsageError
+
+
+class Engine(Protocol):
+    def encrypt(self, messages: Residues) -> Residues:
+        """Coefficients [row, 3 primes, N] as transformed ciphertexts [row, 2, 3 primes, N]."""
+
+    def zeros(self, count: int) -> Residues:
+        """Encryptions of zero as coefficients [count, 2, 2 primes, N], for a plain round."""
+
+
+class SealEngine:
+    """Microsoft SEAL's `encrypt_zero`."""
+
+    def __init__(self, key: PublicKey) -> None:
+        self._encryptor = seal.encryptor(key.residues)
+
+    def encrypt(self, messages: Residues) -> Residues:
+        out = seal.encrypt_zeros(self._encryptor, len(messages), 3)
+        out[:, 0] = ring.combine(out[:, 0], ntt.forward(messages))
+        return out
+
+    def zeros(self, count: int) -> Residues:
+        return ntt.inverse(seal.encrypt_zeros(self._encryptor, count, 2))
+
+
+@inline
+def _transform_small(
+    small: NDArray[np.int32], out: Residues, scratch: Residues, table: Residues, p: int
+) -> None:
+    for i in range(0, N, LANES):
+        store(out, i, load(small, i) + p)
+    forward_lazy(out, scratch, table, p)
+
+
+@kernel
+def _encrypt(
+    small: NDArray[np.int32], messages: Residues, key: Residues, table: Residues, out: Residues
+) -> None:
+    u, scratch = np.empty(N, np.uint32), np.empty(N, np.uint32)
+    for row in range(len(out)):
+        for k in range(3):
+            p, message = PRIMES[k], messages[row, k]
+            _transform_small(small[row, 0], u, scratch, table[k], p)
+            for j in range(2):
+                c, error, factors = out[row, j, k], small[row, 1 + j], key[j, k]
+                for i in range(0, N, LANES):
+                    e = load(error, i) + p
+                    store(c, i, e if j else e + load(message, i))
+                forward_lazy(c, scratch, table[k], p)
+                for i in range(0, N, LANES):
+                    mask = times(load(u, i), load(factors, i), load(factors, N + i), p)
+                    store(c, i, reduced(load(c, i) + mask, p))
+
+
+@kernel
+def _zeros(
+    small: NDArray[np.int32], key: Residues, forward: Residues, backward: Residues, out: Residues
+) -> None:
+    u, scratch = np.empty(N, np.uint32), np.empty(N, np.uint32)
+    for row in range(len(out)):
+        for k in range(2):
+            p = PRIMES[k]
+            _transform_small(small[row, 0], u, scratch, forward[k], p)
+            for j in range(2):
+                c, error, factors = out[row, j, k], small[row, 1 + j], key[j, k]
+                for i in range(0, N, LANES):
+                    store(c, i, times(load(u, i), load(factors, i), load(factors, N + i), p))
+                inverse_lazy(c, scratch, backward[k], p)
+                for i in range(0, N, LANES):
+                    store(c, i, below(below(load(c, i) + load(error, i) + p, 2 * p), p))
+
+
+class NativeEngine:
+    """(u·pk0 + e0, u·pk1 + e1): SEAL's function before its division by the special prime."""
+
+    def __init__(self, key: PublicKey) -> None:
+        residues, moduli = key.residues[:, :3], MODULI[:, None]
+        self._key = with_quotients(residues, moduli)
+        # The lazy inverse transform leaves a factor of N, which this copy cancels.
+        scale = np.array([[pow(N, -1, p)] for p in PRIMES])
+        self._scaled_key = with_quotients(residues * scale % moduli, moduli)
+
+    def encrypt(self, messages: Residues) -> Residues:
+        out = np.empty((len(messages), 2, 3, N), np.uint32)
+        small = randomness.encryption_randomness(len(messages))
+        _encrypt(small, messages, self._key, ntt.tables()[0], out)
+        return out
+
+    def zeros(self, count: int) -> Residues:
+        out = np.empty((count, 2, 2, N), np.uint32)
+        _zeros(randomness.encryption_randomness(count), self._scaled_key, *ntt.tables(), out)
+        return out
+
+
+def engine_class(name: str) -> type[SealEngine | NativeEngine]:
+    if name not in ("seal", "native"):
+        raise UsageError(f"engine must be 'seal' or 'native', not {name!r}")
+    return SealEngine if name == "seal" else NativeEngine

@@ -1,0 +1,99 @@
+"""The keys, which SEAL makes, and the two ways in which a decryption may leave this package."""
+
+import math
+import os
+from hashlib import sha256
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from secagg._binary import Reader, raw
+from secagg.ckks import ntt, packing, randomness, ring, seal
+from secagg.ckks.params import NOISE, PRIMES, SPECIAL_PRIME, Floats, N, Residues
+from secagg.errors import StorageError, UsageError
+
+_KEY_MODULI = np.array([*PRIMES, SPECIAL_PRIME], np.uint32)
+# What is not decoded exactly leaves with fresh noise of four times its own, on a coarser grid
+# still.
+_RELEASE_NOISE = 2.0**10
+_RELEASE_GRID = 2.0**13
+
+
+class PublicKey:
+    def __init__(self, residues: Residues) -> None:
+        self.residues = residues  # [polynomial, 4 primes, N], transformed
+        self.data = packing.pack(residues).tobytes()
+        self.id = sha256(self.data).digest()
+
+    @classmethod
+    def read(cls, reader: Reader) -> Self:
+        return cls(packing.read(reader, 1, _KEY_MODULI)[0])
+
+
+class SecretKey:
+    def __init__(self, seed: bytes, key: Any) -> None:
+        self._seed, self._key = seed, key
+
+    @classmethod
+    def generate(cls) -> Self:
+        seed = os.urandom(64)
+        return cls(seed, seal.secret_from_seed(seed))
+
+    def make_public(self) -> PublicKey:
+        return PublicKey(seal.public_residues(self._key))
+
+    def residues(self) -> Residues:
+        return seal.secret_residues(self._key)
+
+    def decrypt(self, ciphertexts: Residues) -> Residues:
+        """Raw coefficients [row, prime, N]. The caller must decode them exactly, or `blur` them."""
+        return ntt.inverse(seal.decrypt(self._key, ciphertexts))
+
+    def phases(self, ciphertexts: Residues) -> Floats:
+        """`decrypt`, as numbers."""
+        return ring.lift(self.decrypt(ciphertexts))
+
+    def opens(self, public: PublicKey) -> bool:
+        """A public key is an encryption of zero, with an error of at most 21."""
+        return bool(np.abs(self.phases(public.residues[None, :, :3])).max() <= 21)
+
+    def to_bytes(self) -> bytes:
+        """The residues are the key. The seed remakes it where they cannot be loaded safely."""
+        return self._seed + raw(self.residues())
+
+    @classmethod
+    def read(cls, reader: Reader) -> Self:
+        seed = reader.one("64s")
+        residues = reader.array(np.uint32, 4 * N).reshape(4, -1)
+        if (residues.max(axis=-1) >= _KEY_MODULI).any():
+            raise reader.malformed("a residue is not below its prime")
+        if seal.HAS_MEMFD:
+            return cls(seed, seal.secret_from_residues(residues))
+        key = cls(seed, seal.secret_from_seed(seed))
+        if not np.array_equal(key.residues(), residues):
+            raise StorageError(
+                "this system's SEAL cannot remake the secret key, which another kind of system "
+                "made; load it on Linux or on that kind, or generate a new one here"
+            )
+        return key
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a secret key is never pickled")
+
+
+def _grid(unit: float) -> float:
+    """A power of two, so that round numbers come back exactly."""
+    return 2.0 ** math.ceil(math.log2(_RELEASE_GRID * unit) - 1e-9)
+
+
+def blur(values: Floats, unit: float) -> Floats:
+    """Raw decryptions, made fit to release. Their own noise is at most 240 `unit`s."""
+    grid = _grid(unit)
+    noise = randomness.gaussian(values.size, _RELEASE_NOISE).reshape(values.shape)
+    blurred: Floats = np.rint((values + noise * unit) / grid) * grid + 0.0  # no -0.0: it is a bit
+    return blurred
+
+
+def blur_error(unit: float) -> float:
+    """The most that a blurred value is off, but for a chance of 5e-16."""
+    return _grid(unit) / 2 + 8.1 * math.hypot(_RELEASE_NOISE, 1.05 * NOISE) * unit

@@ -1,0 +1,47 @@
+"""Arithmetic modulo a 29-bit prime on eight lanes at once. None of it branches on a value."""
+
+import numpy as np
+
+from secagg.ckks.params import PRIME_BITS, Residues
+from secagg.ckks.simd import Vector, inline, minimum, mul_high, narrow
+
+LOW = 2**32 - 1
+
+
+def with_quotients(factors: Residues, moduli: Residues) -> Residues:
+    """Factors [..., n] as [..., 2, n], each with the ⌊w·2³²/p⌋ that `times` needs."""
+    quotients = (factors.astype(np.uint64) << np.uint64(32)) // moduli
+    return np.ascontiguousarray(np.stack([factors, quotients], axis=-2), np.uint32)
+
+
+@inline
+def below(x: Vector, limit: int) -> Vector:
+    """From [0, 2·limit) to [0, limit). A difference that wraps is the larger of the two."""
+    return minimum(x, x - limit)
+
+
+@inline
+def times(x: Vector, factor: Vector, quotient: Vector, p: int) -> Vector:
+    """Shoup's product of any 32-bit x and a fixed factor, in [0, 2p)."""
+    return x * factor - mul_high(x, quotient) * p
+
+
+@inline
+def product(x: Vector, y: Vector) -> Vector:
+    """The full product of the low halves of 64-bit lanes."""
+    return (x & LOW) * (y & LOW)
+
+
+@inline
+def fold(x: Vector, p: int) -> Vector:
+    """From 64-bit lanes to 32-bit ones below 5p, using 2²⁹ ≡ gap with gap < 2¹⁸."""
+    gap, mask = 2**PRIME_BITS - p, 2**PRIME_BITS - 1
+    x = product(x >> 32, 8 * gap) + (x & LOW)  # below 2⁵³
+    x = product(x >> PRIME_BITS, gap) + (x & mask)  # below 2⁴²
+    return narrow(product(x >> PRIME_BITS, gap) + (x & mask))
+
+
+@inline
+def reduced(x: Vector, p: int) -> Vector:
+    """From [0, 8p) to [0, p)."""
+    return below(below(below(x, 4 * p), 2 * p), p)

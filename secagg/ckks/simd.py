@@ -1,0 +1,162 @@
+"""Eight-lane unsigned vectors for Numba kernels.
+
+Numba's loop vectoriser gives up on interleaved stores and on accumulators that should stay in
+registers, so the hot kernels say what they mean. These are LLVM's portable vectors: it lowers them
+to whatever the processor has. Arithmetic wraps, and `load` and `store` check no bounds, so each
+kernel's Python wrapper owns the shapes.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 8
+Vector = Any
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def kernel(function: F) -> F:
+    """Compile on first use, without the GIL, and cache the code if any folder is writable."""
+    try:
+        return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    except RuntimeError:
+        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+
+
+def inline(function: F) -> F:
+    """A helper that is compiled into the kernels that call it."""
+    return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
+
+
+class _VectorType(types.Type):
+    def __init__(self, bits: int) -> None:
+        self.bits = bits
+        super().__init__(f"secagg_u{bits}x{LANES}")
+
+
+_U32, _U64 = _VectorType(32), _VectorType(64)
+
+
+def _llvm(bits: int) -> Any:
+    return ir.VectorType(ir.IntType(bits), LANES)
+
+
+def _model(manager: Any, kind: _VectorType) -> Any:
+    return models.PrimitiveModel(manager, kind, _llvm(kind.bits))
+
+
+register_model(_VectorType)(_model)
+
+
+def _shuffle(builder: Any, x: Any, y: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(x, y, ir.Constant(_llvm(32), lanes))
+
+
+def _spread(builder: Any, value: Any, bits: int) -> Any:
+    """A vector as it is, and a scalar in every lane."""
+    if isinstance(value.type, ir.VectorType):
+        return value
+    if value.type.width != bits:
+        value = (builder.zext if value.type.width < bits else builder.trunc)(
+            value, ir.IntType(bits)
+        )
+    first = builder.insert_element(ir.Constant(_llvm(bits), None), value, ir.IntType(32)(0))
+    return _shuffle(builder, first, first, [0] * LANES)
+
+
+def _unary(emit: Callable[[Any, Any], Any], result: Any = None) -> Any:
+    def typer(_: Any, x: Any) -> Any:
+        return (result or x)(x), lambda _c, builder, _s, args: emit(builder, args[0])
+
+    return intrinsic(typer)
+
+
+def _binary(emit: Callable[[Any, Any, Any], Any]) -> Any:
+    """An operation on a vector and either another vector or a scalar."""
+
+    def typer(_: Any, x: Any, y: Any) -> Any:
+        def generate(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
+            return emit(builder, args[0], _spread(builder, args[1], x.bits))
+
+        return (x(x, y), generate) if y == x or isinstance(y, types.Integer) else None
+
+    return intrinsic(typer)
+
+
+def _operator(function: Any, instruction: str) -> None:
+    operation = _binary(lambda builder, x, y: getattr(builder, instruction)(x, y))
+    overload(function, jit_options={"forceinline": True})(
+        lambda x, y: (lambda x, y: operation(x, y)) if isinstance(x, _VectorType) else None
+    )
+
+
+_operator(operator.add, "add")
+_operator(operator.sub, "sub")
+_operator(operator.mul, "mul")
+_operator(operator.and_, "and_")
+_operator(operator.or_, "or_")
+_operator(operator.lshift, "shl")
+_operator(operator.rshift, "lshr")
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    array = signature.args[0]
+    data = context.make_array(array)(context, builder, args[0]).data
+    offset = context.cast(builder, args[1], signature.args[1], types.intp)
+    return builder.bitcast(builder.gep(data, [offset]), _llvm(array.dtype.bitwidth).as_pointer())
+
+
+def _load(_: Any, array: Any, offset: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature, args), align=1)
+
+    lanes = _VectorType(array.dtype.bitwidth)
+    return (lanes(array, offset), generate) if array.layout == "C" else None
+
+
+def _store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, signature, args), align=1)
+
+    fits = array.layout == "C" and array.mutable and array.dtype.bitwidth == value.bits
+    return (types.void(array, offset, value), generate) if fits else None
+
+
+def _mul_high(builder: Any, x: Any, y: Any) -> Any:
+    product = builder.mul(builder.zext(x, _llvm(64)), builder.zext(y, _llvm(64)))
+    return builder.trunc(builder.lshr(product, ir.Constant(_llvm(64), [32] * LANES)), _llvm(32))
+
+
+def _call(builder: Any, name: str, result: Any, x: Any) -> Any:
+    name = f"llvm.{name}.v{LANES}i{x.type.element.width}"
+    function = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(result, [x.type]), name
+    )
+    return builder.call(function, [x])
+
+
+def _picker(lanes: list[int]) -> Any:
+    return _binary(lambda builder, x, y: _shuffle(builder, x, y, lanes))
+
+
+load = intrinsic(_load)  # (array, flat offset)
+store = intrinsic(_store)  # (array, flat offset, vector)
+splat = _unary(lambda builder, x: _spread(builder, x, 64), _U64)
+widen = _unary(lambda builder, x: builder.zext(x, _llvm(64)), _U64)
+narrow = _unary(lambda builder, x: builder.trunc(x, _llvm(32)), _U32)
+reverse = _unary(lambda builder, x: _shuffle(builder, x, x, list(range(LANES))[::-1]))
+popcount = _unary(lambda builder, x: _call(builder, "ctpop", x.type, x))
+total = _unary(
+    lambda builder, x: _call(builder, "vector.reduce.add", ir.IntType(64), x), types.uint64
+)
+minimum = _binary(lambda builder, x, y: builder.select(builder.icmp_unsigned("<", x, y), x, y))
+mul_high = _binary(_mul_high)  # the upper halves of the products of 32-bit lanes
+zip_low = _picker([0, 8, 1, 9, 2, 10, 3, 11])
+zip_high = _picker([4, 12, 5, 13, 6, 14, 7, 15])
+evens = _picker(list(range(0, 16, 2)))
+odds = _picker(list(range(1, 16, 2)))

@@ -1,0 +1,97 @@
+"""An encrypted vector under one shared key, with linear arithmetic that cannot wrap."""
+
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Protocol, Self
+
+import numpy as np
+
+from secagg._binary import Bytes, Reader, pack, raw
+from secagg.ckks import packing, ring
+from secagg.ckks.params import MODULI, Residues
+from secagg.errors import RangeError
+
+FRESH_BITS = 50  # the size of a fresh coefficient at the bound
+MAX_GAIN = 2**35  # so that coefficients stay within 2⁸⁵, which is a quarter of the modulus
+_RATIO_ERROR = Fraction(1, 2**25)  # under float32's own rounding
+_UNITS = (1e-200, 1e200)
+
+
+class Encrypted(Protocol):
+    """What `Weights` needs of an encrypted vector. Operations return a new one."""
+
+    @property
+    def key_id(self) -> bytes: ...
+
+    def scaled(self, factor: float) -> Self: ...
+
+    def plus(self, other: Self) -> Self: ...
+
+    def chunks(self) -> list[Bytes]: ...
+
+
+def _small_ratio(ratio: Fraction) -> Fraction:
+    """The first of the continued fraction's convergents that is close enough."""
+    p, q, previous_p, previous_q, rest = 1, 0, 0, 1, ratio
+    while True:
+        term = math.floor(rest)
+        p, q, previous_p, previous_q = term * p + previous_p, term * q + previous_q, p, q
+        if abs(Fraction(p, q) - ratio) <= ratio * _RATIO_ERROR:
+            return Fraction(p, q)
+        rest = 1 / (rest - term)
+
+
+def _spent() -> RangeError:
+    return RangeError(
+        "the modulus is spent: this result could overflow, after too many sums of differently "
+        "scaled terms. Use whole-number weights and divide once, or decrypt and encrypt afresh"
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Vector:
+    """Each value is `unit` times a coefficient.
+
+    A coefficient is a sum of fresh ones, with whole multipliers whose sizes add up to `gain`. So
+    `gain` bounds both its size and its noise, and depends on no secret.
+    """
+
+    key_id: bytes
+    ciphertexts: Residues
+    unit: float
+    gain: int = 1
+
+    def __post_init__(self) -> None:
+        if self.gain > MAX_GAIN or not _UNITS[0] <= abs(self.unit) <= _UNITS[1]:
+            raise _spent()
+
+    def scaled(self, factor: float) -> Self:
+        if factor == 0 or self.gain == 0:
+            return replace(self, ciphertexts=np.zeros_like(self.ciphertexts), gain=0)
+        return replace(self, unit=self.unit * factor)
+
+    def plus(self, other: Self) -> Self:
+        if self.gain == 0 or other.gain == 0:
+            return self if self.gain else other
+        fine, coarse = sorted((self, other), key=lambda vector: abs(vector.unit))
+        ratio = Fraction(coarse.unit) / Fraction(fine.unit)
+        near = _small_ratio(abs(ratio))
+        a, b = near.denominator, near.numerator
+        gain = a * fine.gain + b * coarse.gain
+        total = ring.combine(fine.ciphertexts, coarse.ciphertexts, a, b if ratio > 0 else -b)
+        return replace(self, ciphertexts=total, unit=fine.unit / a, gain=gain)
+
+    def chunks(self) -> list[Bytes]:
+        return [
+            pack("32sdQ", self.key_id, self.unit, self.gain),
+            raw(packing.pack(self.ciphertexts)),
+        ]
+
+    @classmethod
+    def read(cls, reader: Reader, count: int) -> Self:
+        key_id, unit, gain = reader.unpack("32sdQ")
+        try:
+            return cls(key_id, packing.read(reader, count, MODULI), unit, gain)
+        except RangeError:
+            raise reader.malformed("its scale is out of range") from None

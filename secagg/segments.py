@@ -1,0 +1,92 @@
+"""Carry a byte string of any length as segments of a bounded size.
+
+Checksums find accidents, not forgeries. The roles sign their messages instead.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from itertools import islice
+from typing import NamedTuple
+
+from secagg._binary import Bytes, Reader, pack
+from secagg._checks import whole
+from secagg.errors import MessageError, UsageError
+
+__all__ = ["DEFAULT_SIZE", "join", "split"]
+
+DEFAULT_SIZE = 4 * 2**20
+_MAGIC, _VERSION = b"SASG", 1
+_FIELDS = "32sQQQ"  # the payload's id, the segment's index, the segment count, the body's length
+_OVERHEAD = 5 + 56 + 32
+
+
+class _Segment(NamedTuple):
+    payload: tuple[bytes, int]
+    number: int
+    body: memoryview
+    digest: bytes
+
+
+def _payload_id(digests: Iterable[bytes]) -> bytes:
+    return sha256(b"".join(digests)).digest()
+
+
+def split(data: Bytes, max_size: int = DEFAULT_SIZE) -> Iterator[bytes]:
+    """Cut `data` into segments of at most `max_size` bytes, headers included."""
+    step = whole("max_size", max_size, _OVERHEAD + 1) - _OVERHEAD
+    view = Reader(data, "the data").rest()
+    bodies = [view[start : start + step] for start in range(0, max(len(view), 1), step)]
+    digests = [sha256(body).digest() for body in bodies]
+    payload = _payload_id(digests)
+
+    def segment(index: int) -> bytes:
+        body = bodies[index]
+        head = _MAGIC + pack("B" + _FIELDS, _VERSION, payload, index, len(bodies), len(body))
+        return b"".join([head, sha256(head + digests[index]).digest(), body])
+
+    return map(segment, range(len(bodies)))
+
+
+def _parse(data: Bytes, position: int) -> _Segment:
+    reader = Reader(data, f"the segment that arrived at position {position}")
+    reader.preamble(_MAGIC, _VERSION)
+    payload, index, count, length = reader.unpack(_FIELDS)
+    reader.what = f"segment {index} (arrived at position {position})"
+    checksum, body = reader.take(32), reader.take(length)
+    digest = sha256(body).digest()
+    expected = sha256(bytes(data[: _OVERHEAD - 32]) + digest).digest()
+    if reader.rest() or index >= count or checksum != expected:
+        raise MessageError("altered", f"{reader.what} was altered; get it again")
+    return _Segment((payload, count), index, body, digest)
+
+
+def join(segments: Iterable[Bytes]) -> bytes:
+    """Put segments together, in any order and with any repeats. A bad or missing one is named."""
+    if isinstance(segments, Bytes):
+        raise UsageError("pass the segments as a list or an iterator, not as one byte string")
+    received: dict[tuple[tuple[bytes, int], int], _Segment] = {}
+    for position, data in enumerate(segments):
+        segment = _parse(data, position)
+        if received.setdefault((segment.payload, segment.number), segment).digest != segment.digest:
+            raise MessageError("altered", f"two copies of segment {segment.number} differ")
+    if not received:
+        raise MessageError("missing", "every segment is missing")
+    [(payload, found)] = Counter(payload for payload, _ in received).most_common(1)
+    for other, index in received:
+        if other != payload:
+            raise MessageError(
+                "foreign",
+                f"segment {index} belongs to another payload ({other[0].hex()[:8]}, not "
+                f"{payload[0].hex()[:8]}); keep each payload's segments apart",
+            )
+    count = payload[1]
+    if found < count:
+        missing = islice((str(i) for i in range(count) if (payload, i) not in received), 10)
+        raise MessageError(
+            "missing", f"missing {count - found} of {count} segments: segment {', '.join(missing)}"
+        )
+    ordered = [received[payload, index] for index in range(count)]
+    if _payload_id(segment.digest for segment in ordered) != payload[0]:
+        raise MessageError("altered", "the segments do not add up to the payload that was sent")
+    return b"".join(segment.body for segment in ordered)
