@@ -1,0 +1,6 @@
+"""Named tensors over one flat buffer, plain or encrypted."""
+
+from secagg.weights.layout import Kind, Layout
+from secagg.weights.weights import Payload, Weights
+
+__all__ = ["Kind", "Layout", "Payload", "Weights"]

@@ -1,0 +1,175 @@
+"""The flat buffer behind plain `Weights`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from secagg._binary import Reader
+from secagg.ckks.params import Floats
+from secagg.errors import MismatchError, RangeError, UsageError
+from secagg.weights import dtypes
+from secagg.weights.dtypes import Array, DType
+from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_of
+
+
+def _places(layout: Layout, working: bool) -> tuple[dict[str, tuple[slice, DType]], int]:
+    """Each stored tensor's bytes and dtype, and the buffer's size. Wider dtypes go first, so all
+    are aligned with no gaps."""
+    held = [(t, dtypes.working(t.dtype) if working else t.dtype) for t in layout.stored]
+    places, end = {}, 0
+    for tensor, dtype in sorted(held, key=lambda pair: -pair[1].itemsize):
+        start, end = end, end + tensor.size * dtype.itemsize
+        places[tensor.name] = slice(start, end), dtype
+    return places, end
+
+
+def byte_size(layout: Layout, working: bool = False) -> int:
+    return _places(layout, working)[1]
+
+
+def _named(values: Any) -> tuple[dict[str, Any], str]:
+    if isinstance(values, Mapping):
+        if not all(isinstance(name, str) and name.isprintable() for name in values):
+            raise UsageError("tensors' names must be printable strings")
+        return dict(values), "mapping"
+    if isinstance(values, list | tuple) and not any(type(v) in (int, float, bool) for v in values):
+        return {str(index): value for index, value in enumerate(values)}, "list"
+    if hasattr(values, "state_dict"):
+        raise UsageError("pass a module's state_dict(), or secagg.torch.get_weights(module)")
+    return {"0": values}, "array"
+
+
+def _owners(named: dict[str, Any]) -> dict[str, str]:
+    """Torch tensors are tied when they are the same view of the same memory."""
+    owners, first = {}, dict[object, str]()
+    for name, value in sorted(named.items()):
+        view: object = name
+        if dtypes.is_tensor(value) and value.numel() and str(value.layout) == "torch.strided":
+            view = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
+        owners[name] = first.setdefault(view, name)
+    return owners
+
+
+def _kinds(given: Mapping[str, str], names: Mapping[str, Any]) -> dict[str, Kind]:
+    for name, kind in given.items():
+        if name not in names or kind not in list(Kind):
+            raise UsageError(
+                f"kinds= has {name!r}: {kind!r}; it must map a tensor's name to one of "
+                + ", ".join(Kind)
+            )
+    return {name: Kind(kind) for name, kind in given.items()}
+
+
+class Flat:
+    """A layout's values in one buffer.
+
+    A `working` buffer holds the result of arithmetic: integers as float64 and half precision as
+    float32. Like a ciphertext, it then rounds once, when it is read.
+    """
+
+    def __init__(self, layout: Layout, working: bool = False, buffer: Array | None = None) -> None:
+        self.layout = layout
+        self.working = working and any(dtypes.working(t.dtype) != t.dtype for t in layout.stored)
+        self._places, size = _places(layout, self.working)
+        self.buffer = np.empty(size, np.uint8) if buffer is None else buffer
+
+    @classmethod
+    def of(cls, values: Any, kinds: Mapping[str, str] | None = None) -> Self:
+        """Copy a mapping, a list of arrays or one array."""
+        named, container = _named(values)
+        arrays = {name: dtypes.as_array(name, value) for name, value in named.items()}
+        owners, given = _owners(named), _kinds(kinds or {}, named)
+        given = {owners[name]: kind for name, kind in given.items()}
+        tensors = []
+        for name, array in arrays.items():
+            kind = given.get(owners[name]) or kind_of(owners[name], array.dtype)
+            tensors.append(Tensor(name, array.shape, array.dtype, kind, owners[name]))
+        flat = cls(Layout(tensors, container))
+        for tensor in flat.layout.stored:
+            flat.shaped(tensor.name)[...] = arrays[tensor.name]
+        return flat
+
+    @classmethod
+    def read(cls, reader: Reader, layout: Layout, working: bool = False) -> Self:
+        flat = cls(layout, working, reader.array(np.uint8, byte_size(layout, working)))
+        for _, values in flat:
+            if values.dtype.kind == "b" and values.view(np.uint8).max(initial=0) > 1:
+                raise reader.malformed("a boolean is neither 0 nor 1")
+        return flat
+
+    def __getitem__(self, name: str) -> Array:
+        """A one-dimensional view of a tensor, as it is held."""
+        place, dtype = self._places[self.layout[name].owner]
+        return self.buffer[place].view(dtype)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Array]]:
+        return ((tensor, self[tensor.name]) for tensor in self.layout.stored)
+
+    def shaped(self, name: str) -> Array:
+        return self[name].reshape(self.layout[name].shape)
+
+    def is_like(self, other: Self) -> bool:
+        return self.working == other.working and self.layout == other.layout
+
+    def copy(self) -> Self:
+        return type(self)(self.layout, self.working, self.buffer.copy())
+
+    def settled(self) -> Self:
+        """These values in the layout's own dtypes."""
+        if not self.working:
+            return self
+        flat = type(self)(self.layout)
+        for tensor, values in flat:
+            values[:] = dtypes.cast(tensor.name, self[tensor.name], tensor.dtype)
+        return flat
+
+    def conform(self, layout: Layout, what: str, *aspects: str) -> None:
+        """Raise unless these values can stand for `layout`. Its ties must hold here, by value."""
+        layout.require(self.layout, what, *aspects)
+        for name, tensor in layout.items():
+            apart = self.layout[name].owner != self.layout[tensor.owner].owner
+            if apart and not np.array_equal(self[name], self[tensor.owner], equal_nan=True):
+                raise MismatchError(
+                    f"tensors {name!r} and {tensor.owner!r} are tied, but differ in {what}; "
+                    "tie them everywhere, or clone one to untie them"
+                )
+
+    def gather(self, span: Span, start: int = 0, stop: int | None = None) -> Floats:
+        stop = span.size if stop is None else stop
+        out = np.empty(stop - start)
+        for tensor, inside, place in span.pieces(start, stop):
+            values = self[tensor.name][inside]
+            dtypes.require_exact(tensor.name, values)
+            out[place] = values
+        return out
+
+    def scatter(self, span: Span, start: int, values: Floats) -> None:
+        """Store a round's result. Noise may push a value just out of its range, so clamp it."""
+        for tensor, inside, place in span.pieces(start, start + len(values)):
+            target, piece = self[tensor.name], values[place]
+            low, high = dtypes.limits(target.dtype)
+            if target.dtype not in dtypes.FLOATS:
+                piece = dtypes.nearest(piece)
+            target[inside] = np.clip(piece, 0 if tensor.kind is Kind.RUNNING_VAR else low, high)
+
+
+def shared_ties(first: Layout, second: Layout) -> Layout:
+    """`first`, less the ties that `second` lacks."""
+    tensors = [t if second[n].owner == t.owner else replace(t, owner=n) for n, t in first.items()]
+    return first if tensors == list(first.values()) else Layout(tensors, first.container)
+
+
+def require_within(values: Floats, limit: float, span: Span, start: int, remedy: str) -> float:
+    """Return the largest magnitude, or name the first tensor that exceeds `limit`."""
+    peak = max(float(values.max(initial=0)), -float(values.min(initial=0)))
+    if not peak <= limit:
+        for tensor, _, place in span.pieces(start, start + len(values)):
+            if not np.isfinite(values[place]).all():
+                raise RangeError(
+                    f"tensor {tensor.name!r} holds NaN or infinity; check the training"
+                )
+            if np.abs(values[place]).max() > limit:
+                raise RangeError(f"tensor {tensor.name!r} has a value beyond ±{limit:g}; {remedy}")
+    return peak

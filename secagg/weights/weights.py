@@ -1,0 +1,309 @@
+"""`Weights`, and the `Payload` in which they travel."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from secagg import segments as segment_layer
+from secagg._binary import Bytes
+from secagg._checks import whole
+from secagg.ckks.stock import StockVector
+from secagg.errors import MismatchError, UsageError
+from secagg.weights import dtypes, formats, sealed
+from secagg.weights.dtypes import Array
+from secagg.weights.flat import Flat, shared_ties
+from secagg.weights.formats import Store
+from secagg.weights.layout import Kind, Layout, Tensor, kind_of
+from secagg.weights.sealed import AnyCipher
+
+
+def _scalar(value: Any) -> float:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if not isinstance(value, Real) or not math.isfinite(value):
+        found = value if isinstance(value, Real) else type(value).__name__
+        raise UsageError(
+            f"Weights are scaled by a finite number, not by {found}; see binary_op for the rest"
+        )
+    return float(value)
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+class Weights(Mapping[str, Array]):
+    """Named tensors in one flat buffer, plain or encrypted.
+
+    `values` is a mapping of name to array or tensor, a list of arrays or one array, and is copied.
+    `kinds` overrides the `Kind` that a tensor's name suggests.
+    """
+
+    __array_ufunc__ = None  # so that a NumPy scalar times Weights comes to __rmul__
+
+    def __init__(self, values: Any, *, kinds: Mapping[str, str] | None = None) -> None:
+        self._store: Store
+        if isinstance(values, Weights) and kinds is None:
+            self._store = values._plain().copy()
+        else:
+            self._store = Flat.of(values, kinds)
+        self._layout = self._store.layout
+
+    @classmethod
+    def _over(cls, layout: Layout, store: Store) -> Self:
+        weights = cls.__new__(cls)
+        weights._layout, weights._store = layout, store
+        return weights
+
+    def _plain(self) -> Flat:
+        if not isinstance(self._store, Flat):
+            raise UsageError("these Weights are encrypted; call decrypted(cipher) first")
+        return self._store
+
+    def _result(self, layout: Layout, store: Store, inplace: bool) -> Self:
+        """Everything is computed before this, so an error leaves the operand as it was."""
+        if not inplace:
+            return self._over(layout, store)
+        ours = self._store
+        if isinstance(ours, Flat) and isinstance(store, Flat) and ours.is_like(store):
+            ours.buffer[:] = store.buffer
+        else:
+            self._layout, self._store = layout, store
+        return self
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
+    def is_encrypted(self) -> bool:
+        return not isinstance(self._store, Flat)
+
+    def __getitem__(self, name: str | int) -> Array:
+        """A view on the buffer, or a read-only copy if the tensor must be rounded to be read."""
+        if isinstance(name, int) and self._layout.container != "mapping":
+            name = list(self._layout)[name]
+        tensor = self._layout[str(name)]
+        held = self._plain().shaped(tensor.name)
+        if held.dtype == tensor.dtype:
+            return held
+        return _read_only(dtypes.cast(tensor.name, held, tensor.dtype))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._layout
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layout)
+
+    def __len__(self) -> int:
+        return len(self._layout)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Weights):
+            return NotImplemented
+        if self.keys() != other.keys() or self.is_encrypted != other.is_encrypted:
+            return False
+        if not isinstance(self._store, Flat) and not isinstance(other._store, Flat):
+            return self._layout == other._layout and self._store.chunks() == other._store.chunks()
+        return all(
+            self[name].dtype == other[name].dtype and np.array_equal(self[name], other[name])
+            for name in self
+        )
+
+    def __repr__(self) -> str:
+        state = "plain" if isinstance(self._store, Flat) else f"key {self._store.key_id.hex()[:8]}"
+        return f"<Weights: {len(self):,} tensors, {self._layout.size:,} values, {state}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self._store, StockVector):
+            raise UsageError("TenSEAL's vectors cannot be pickled; use for_remote()")
+        return _restore, (formats.to_bytes(self._layout, self._store, 1),)
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        store = self._store  # encrypted vectors never change, so they are shared
+        return self._over(self._layout, store.copy() if isinstance(store, Flat) else store)
+
+    __copy__ = __deepcopy__
+
+    def unboxed(self) -> Any:
+        """Copies of the arrays, in the form that they came in: a dict, a list or one array."""
+        arrays = {name: np.array(values) for name, values in self.items()}
+        if self._layout.container == "mapping":
+            return arrays
+        listed = list(arrays.values())
+        return listed if self._layout.container == "list" else listed[0]
+
+    def map_values(self, function: Callable[[Array], Any], *, inplace: bool = False) -> Self:
+        """Apply `function` to a copy of each tensor. It may change shapes and dtypes."""
+        return self._mapped(self._layout, lambda name: function(self[name].copy()), inplace)
+
+    def binary_op(
+        self, other: Any, function: Callable[[Array, Array], Any], *, inplace: bool = False
+    ) -> Self:
+        """Apply `function` to copies of each pair of tensors that share a name."""
+        other = as_weights(other)
+        self._layout.require(other.layout, "the other operand")
+        layout = shared_ties(self._layout, other.layout)
+        return self._mapped(
+            layout, lambda name: function(self[name].copy(), other[name].copy()), inplace
+        )
+
+    def _mapped(self, layout: Layout, compute: Callable[[str], Any], inplace: bool) -> Self:
+        arrays = {t.name: dtypes.as_array(t.name, compute(t.name)) for t in layout.stored}
+
+        def changed(tensor: Tensor) -> Tensor:
+            array = arrays[tensor.owner]
+            kept = array.dtype in dtypes.FLOATS and tensor.kind is not Kind.INTEGER
+            kind = tensor.kind if kept else kind_of(tensor.owner, array.dtype)
+            return replace(tensor, shape=array.shape, dtype=array.dtype, kind=kind)
+
+        flat = Flat(Layout(map(changed, layout.values()), layout.container))
+        for name, array in arrays.items():
+            flat.shaped(name)[...] = array
+        return self._result(flat.layout, flat, inplace)
+
+    def _linear(self, layout: Layout, function: Callable[..., Array], *others: Flat) -> Flat:
+        out = Flat(layout, working=True)
+        for tensor, target in out:
+            operands = [flat[tensor.name] for flat in (self._plain(), *others)]
+            for operand in operands:
+                dtypes.require_exact(tensor.name, operand)
+            target[:] = function(*(x.astype(target.dtype, copy=False) for x in operands))
+        return out
+
+    def axpy(self, a: float, x: Any, *, inplace: bool = False) -> Self:
+        """self + a·x."""
+        if isinstance(x, Real):
+            raise UsageError("Weights are added to Weights; to add a number, use map_values")
+        a, x = _scalar(a), as_weights(x)
+        ours, theirs = self._store, x._store
+        if isinstance(ours, Flat) and isinstance(theirs, Flat):
+            self._layout.require(x.layout, "the other operand", "dtype")
+            layout = shared_ties(self._layout, x.layout)
+            return self._result(
+                layout, self._linear(layout, lambda u, v: u + a * v, theirs), inplace
+            )
+        if isinstance(ours, Flat) or isinstance(theirs, Flat):
+            raise MismatchError("one operand is encrypted and the other is plain; encrypt both")
+        self._layout.require(x.layout, "the other operand", "dtype", "kind", "owner")
+        sealed.require_key(theirs, ours.key_id)
+        return self._result(self._layout, ours.plus(theirs.scaled(a)), inplace)
+
+    def _scaled(self, scalar: Any, *, divide: bool = False, inplace: bool = False) -> Self:
+        c = _scalar(scalar)
+        if divide and c == 0:
+            raise UsageError("Weights cannot be divided by zero")
+        store: Store
+        if isinstance(self._store, Flat):
+            store = self._linear(self._layout, lambda u: u / c if divide else u * c)
+        else:
+            store = self._store.scaled(1 / c if divide else c)
+        return self._result(self._layout, store, inplace)
+
+    def __add__(self, other: Any) -> Self:
+        return self.axpy(1, other)
+
+    def __radd__(self, other: Any) -> Self:
+        return self.__copy__() if isinstance(other, int) and other == 0 else self + other  # sum()
+
+    def __iadd__(self, other: Any) -> Self:
+        return self.axpy(1, other, inplace=True)
+
+    def __sub__(self, other: Any) -> Self:
+        return self.axpy(-1, other)
+
+    def __isub__(self, other: Any) -> Self:
+        return self.axpy(-1, other, inplace=True)
+
+    def __neg__(self) -> Self:
+        return self._scaled(-1)
+
+    def __mul__(self, scalar: float) -> Self:
+        return self._scaled(scalar)
+
+    __rmul__ = __mul__
+
+    def __imul__(self, scalar: float) -> Self:
+        return self._scaled(scalar, inplace=True)
+
+    def __truediv__(self, scalar: float) -> Self:
+        return self._scaled(scalar, divide=True)
+
+    def __itruediv__(self, scalar: float) -> Self:
+        return self._scaled(scalar, divide=True, inplace=True)
+
+    def encrypted(self, cipher: AnyCipher, *, inplace: bool = False) -> Self:
+        if not isinstance(self._store, Flat):
+            raise UsageError("these Weights are encrypted already")
+        return self._result(self._layout, sealed.encrypt(self._store, cipher), inplace)
+
+    def decrypted(self, cipher: AnyCipher, *, inplace: bool = False) -> Self:
+        if isinstance(self._store, Flat):
+            raise UsageError("these Weights are not encrypted")
+        flat = sealed.decrypt(self._store, self._layout, cipher)
+        return self._result(self._layout, flat, inplace)
+
+    def for_remote(self) -> "Payload":
+        """A snapshot to send. It is encrypted only if these Weights are."""
+        return Payload(self.__copy__())
+
+
+def _restore(data: bytes) -> Weights:
+    return Payload.from_bytes(data).weights
+
+
+def as_weights(values: Any) -> Weights:
+    return values if isinstance(values, Weights) else Weights(values)
+
+
+def plain(values: Any, what: str) -> Flat:
+    """What a role reads: plain values in their own dtypes. Weights are not copied."""
+    weights = as_weights(values)
+    if weights.is_encrypted:
+        raise UsageError(f"{what} is encrypted; pass it plain, as a round has a key of its own")
+    return weights._plain().settled()
+
+
+def boxed(flat: Flat) -> Weights:
+    return Weights._over(flat.layout, flat)
+
+
+class Payload:
+    """Weights or gradients on their way, with the number of samples behind them."""
+
+    def __init__(self, weights: Weights, degree: int = 1) -> None:
+        self.weights = weights
+        self._degree = whole("a degree", degree, 1, 2**64 - 1)
+
+    def with_degree(self, degree: int) -> Self:
+        """A payload of the same Weights with this sample count."""
+        return type(self)(self.weights, degree)
+
+    def get_degree(self) -> int:
+        return self._degree
+
+    def to_bytes(self) -> bytes:
+        return formats.to_bytes(self.weights.layout, self.weights._store, self._degree)
+
+    @classmethod
+    def from_bytes(cls, data: bytes, *, cipher: AnyCipher | None = None) -> Self:
+        """With `cipher`, refuse whatever is not encrypted under its key."""
+        layout, store, degree = formats.from_bytes(data, cipher)
+        return cls(Weights._over(layout, store), degree)
+
+    def to_segments(self, max_size: int = segment_layer.DEFAULT_SIZE) -> list[bytes]:
+        return list(segment_layer.split(self.to_bytes(), max_size))
+
+    @classmethod
+    def from_segments(cls, segments: Iterable[Bytes], *, cipher: AnyCipher | None = None) -> Self:
+        """Segments may come in any order, and more than once."""
+        return cls.from_bytes(segment_layer.join(segments), cipher=cipher)
+
+    def __repr__(self) -> str:
+        return f"<Payload of degree {self._degree}: {self.weights!r}>"
