@@ -1,0 +1,145 @@
+"""What every rule is, and what any rule's answer must satisfy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from secagg.errors import RoundError, UsageError
+from secagg.rules.gram import Floats, Gram
+from secagg.rules.reducers import Reducer
+
+MAX_TOTAL = 64  # of the coefficients; more could overflow the weighted sum
+SIGNIFICANT = 1e-3  # of the largest coefficient; a smaller one does too little to hide it
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The sums that the key holder decrypts: one, or one for each bucket."""
+
+    sums: Floats  # [sum, update]
+    scores: Floats | None = None
+    mix: Floats | None = None  # [input of the reducer, sum]; by default, the sums themselves
+
+    @property
+    def inputs(self) -> Floats:
+        return self.sums if self.mix is None else self.mix @ self.sums
+
+    @property
+    def coefficients(self) -> Floats:
+        coefficients: Floats = self.inputs.mean(axis=0)
+        return coefficients
+
+
+def require_cohort(coefficients: Floats, min_clients: int) -> None:
+    """Raise unless a sum with these coefficients hides its members."""
+    significant = (coefficients > 0) & (coefficients >= SIGNIFICANT * coefficients.max())
+    if (count := int(significant.sum())) < min_clients:
+        raise RoundError(
+            f"only {count} of the updates would have 1/1000 of the largest share or more, and "
+            f"min_clients is {min_clients}; add clients, even out their weights, "
+            "or lower min_clients"
+        )
+
+
+def require_safe(selection: Selection, min_clients: int) -> None:
+    """Raise unless these sums may be decrypted, and what is made of them released."""
+    for rows in (selection.sums, selection.mix, selection.inputs):
+        if rows is not None and not ((rows >= 0).all() and (rows.sum(1) <= MAX_TOTAL + 1e-6).all()):
+            raise RoundError(
+                f"a rule's coefficients must be non-negative and add up to {MAX_TOTAL} at most"
+            )
+    if ((selection.sums > 0).sum(axis=0) > 1).any():
+        raise RoundError("buckets must not overlap")
+    for row in (*selection.sums, *selection.inputs):
+        require_cohort(row, min_clients)
+
+
+class Rule:
+    """Subclass this and define `__call__`. A plain function serves too, if the defaults suit it."""
+
+    @property
+    def norms_only(self) -> bool:
+        """True if the rule reads no distances. The round then costs O(n) in place of O(n²)."""
+        return False
+
+    def __call__(self, gram: Gram) -> ArrayLike:
+        """One coefficient for each update."""
+        if type(self)._select is Rule._select:
+            raise UsageError(f"{type(self).__name__} must define __call__(self, gram)")
+        return self._select(gram, 1).coefficients
+
+    def needs(self, min_clients: int) -> int:
+        """The fewest valid updates that the rule can work with."""
+        return min_clients
+
+    def for_statistics(self) -> "Rule":
+        """The rule for running statistics, which a radius meant for parameters does not suit."""
+        return self
+
+    @property
+    def _root(self) -> Any:
+        return None
+
+    @property
+    def _reducer(self) -> Reducer:
+        return Reducer()
+
+    def _select(self, gram: Gram, min_clients: int) -> Selection:
+        coefficients = np.asarray(self(gram), float)
+        if coefficients.shape != (len(gram),):
+            raise UsageError(
+                f"{self!r} must return one coefficient for each of {len(gram)} updates"
+            )
+        return Selection(coefficients[None])
+
+
+@dataclass(frozen=True)
+class _Function(Rule):
+    function: Callable[[Gram], ArrayLike]
+
+    def __call__(self, gram: Gram) -> ArrayLike:
+        return self.function(gram)
+
+    def __repr__(self) -> str:
+        return str(getattr(self.function, "__name__", self.function))
+
+
+@dataclass(frozen=True)
+class Mean(Rule):
+    """The mean, weighted by degrees (McMahan et al. 2017). By itself it makes a plain round."""
+
+    norms_only = True
+
+    def __call__(self, gram: Gram) -> Floats:
+        return gram.shares
+
+
+@dataclass(frozen=True)
+class Sum(Rule):
+    """The unweighted sum, for metrics and statistics. It makes a plain round."""
+
+    norms_only = True
+
+    def __call__(self, gram: Gram) -> Floats:
+        return np.ones(len(gram))
+
+
+RuleLike = Rule | Callable[[Gram], ArrayLike]
+
+
+def as_rule(rule: RuleLike | None) -> Rule:
+    if rule is None:
+        return Mean()
+    if isinstance(rule, type) or not callable(rule):
+        raise UsageError(f"{rule!r} is not a rule; pass one like rules.GeometricMedian()")
+    return rule if isinstance(rule, Rule) else _Function(rule)
+
+
+def weighted(gram: Gram, chosen: ArrayLike, scores: Floats) -> Selection:
+    """The mean of the chosen updates, weighted by their degrees."""
+    coefficients, index = np.zeros(len(gram)), np.asarray(chosen)
+    coefficients[index] = gram.shares[index] / gram.shares[index].sum()
+    return Selection(coefficients[None], scores)

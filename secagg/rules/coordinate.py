@@ -1,0 +1,82 @@
+"""Coordinate-wise rules. They run at the key holder, on the means of random disjoint buckets of
+b = `min_clients` updates or more. Buckets of one give the textbook rules. Degrees are not used."""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secagg.rules.base import Selection
+from secagg.rules.gram import Floats, Gram, lowest
+from secagg.rules.krum import Tolerant, krum_scores
+from secagg.rules.reducers import Reducer
+
+
+def buckets(n: int, members: NDArray[np.intp], size: int) -> Floats:
+    """The means of random buckets of `members`, as rows of coefficients over n updates."""
+    order = members.tolist()
+    if size > 1:
+        random.SystemRandom().shuffle(order)
+    rows = np.zeros((len(order) // size, n))
+    for row, bucket in zip(rows, np.array_split(order, len(rows)), strict=True):
+        row[bucket] = 1 / len(bucket)
+    return rows
+
+
+@dataclass(frozen=True)
+class _Bucketed(Tolerant):
+    norms_only = True
+
+    def needs(self, min_clients: int) -> int:
+        return min_clients * (2 * self.f + 1)
+
+    def _select(self, gram: Gram, min_clients: int) -> Selection:
+        return Selection(buckets(len(gram), np.arange(len(gram)), min_clients))
+
+
+@dataclass(frozen=True)
+class CoordinateMedian(_Bucketed):
+    """Each coordinate's median (Yin, Chen, Ramchandran and Bartlett, ICML 2018).
+
+    Needs n ≥ b(2f + 1).
+    """
+
+    @property
+    def _reducer(self) -> Reducer:
+        return Reducer("median", self.f)
+
+
+@dataclass(frozen=True)
+class TrimmedMean(_Bucketed):
+    """Each coordinate's mean without its f lowest and f highest values (Yin et al., ICML 2018).
+
+    Needs n ≥ b(2f + 1).
+    """
+
+    @property
+    def _reducer(self) -> Reducer:
+        return Reducer("trimmed", self.f)
+
+
+@dataclass(frozen=True)
+class Bulyan(Tolerant):
+    """Choose n - 2f updates by repeated Krum, then average all but the 2f values furthest from each
+    coordinate's median (El Mhamdi, Guerraoui and Rouault, ICML 2018).
+
+    Needs n ≥ max(4f + 3, 2f + b(2f + 1)).
+    """
+
+    @property
+    def _reducer(self) -> Reducer:
+        return Reducer("nearest", self.f)
+
+    def needs(self, min_clients: int) -> int:
+        return max(4 * self.f + 3, 2 * self.f + min_clients * (2 * self.f + 1))
+
+    def _select(self, gram: Gram, min_clients: int) -> Selection:
+        everyone = left = np.arange(len(gram))
+        while len(left) > 2 * self.f:
+            left = np.delete(left, lowest(*krum_scores(gram, left, self.f), 1))
+        rows = buckets(len(gram), np.setdiff1d(everyone, left), min_clients)
+        return Selection(rows, krum_scores(gram, everyone, self.f)[0])

@@ -1,0 +1,87 @@
+"""`Gram`: all that a rule may know about the updates."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from secagg.errors import UsageError
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Gram:
+    """The inner products of n updates, each taken as its difference from the reference."""
+
+    matrix: Floats  # n × n; NaN off the diagonal for a rule that asks for norms only
+    shares: Floats  # each update's part of the samples; they add up to 1
+    norms_only: bool = False
+    root: Floats | None = None  # inner products with the rule's root update, and last, its own
+    floor: float = 0.0  # a squared distance D is known to within floor + blur·√D
+    blur: float = 0.0
+
+    @classmethod
+    def of(cls, vectors: ArrayLike) -> Self:
+        """The Gram matrix of plain row vectors, for trying a rule out."""
+        rows = np.asarray(vectors, float)
+        with np.errstate(invalid="ignore", over="ignore"):
+            return cls(rows @ rows.T, np.full(len(rows), 1 / len(rows)))
+
+    def __len__(self) -> int:
+        return len(self.matrix)
+
+    @cached_property
+    def norms(self) -> Floats:
+        """One that is not finite counts as infinite."""
+        return np.sqrt(_floored(np.diag(self.matrix), 0))
+
+    @cached_property
+    def squared_distances(self) -> Floats:
+        """n × n, floored at the noise off the diagonal. One that is not finite counts as
+        infinite."""
+        if self.norms_only:
+            raise UsageError("a rule that reads distances must have norms_only = False")
+        own = np.diag(self.matrix)
+        with np.errstate(invalid="ignore", over="ignore"):
+            squares = _floored(own[:, None] + own - 2 * self.matrix, self.floor)
+        np.fill_diagonal(squares, 0)
+        return squares
+
+    def distances_to(self, coefficients: Floats) -> Floats:
+        """Each update's distance from this combination of the updates."""
+        used = np.flatnonzero(coefficients)
+        with np.errstate(invalid="ignore", over="ignore"):
+            products = self.matrix[:, used] @ coefficients[used]
+            squares = np.diag(self.matrix) - 2 * products + products[used] @ coefficients[used]
+        return np.sqrt(_floored(squares, self.floor))
+
+    def _slack(self, squares: Floats) -> Floats:
+        """How far noise may have moved these squares. Closer calls are ties."""
+        finite = np.where(np.isfinite(squares), squares, 0)
+        return self.floor + self.blur * np.sqrt(finite) + 1e-12 * finite
+
+    def _scaled(self, factors: Floats) -> Self:
+        root = None if self.root is None else self.root * np.append(factors, 1)
+        return replace(self, matrix=self.matrix * np.outer(factors, factors), root=root)
+
+    def _mixed(self, rows: Floats) -> Self:
+        """The Gram matrix of these combinations of the updates."""
+        root = None if self.root is None else np.append(rows @ self.root[:-1], self.root[-1])
+        shares = self.shares if len(rows) == len(self) else np.full(len(rows), 1 / len(rows))
+        return replace(self, matrix=rows @ self.matrix @ rows.T, shares=shares, root=root)
+
+
+def _floored(squares: Floats, floor: float) -> Floats:
+    return np.where(np.isfinite(squares), np.maximum(squares, floor), np.inf)
+
+
+def lowest(scores: Floats, slack: Floats, count: int) -> NDArray[np.intp]:
+    """The indices of the `count` lowest scores. Ties, within the slack, go to the lowest index."""
+    edge = np.argsort(scores, kind="stable")[count - 1]
+    rank = np.ones(len(scores))
+    rank[scores < scores[edge] - slack[edge]] = 0
+    rank[scores > scores[edge] + slack[edge]] = 2
+    return np.argsort(rank, kind="stable")[:count]
