@@ -1,0 +1,131 @@
+"""`KeyHolder`: the party that makes a round's key and decrypts one result with it."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from secagg._binary import Bytes
+from secagg._pool import thread_count
+from secagg.ckks.keys import SecretKey
+from secagg.errors import MessageError, RoundError
+from secagg.roles import measuring, opening
+from secagg.roles.choice import require_quorum
+from secagg.roles.job import agreed_scheme
+from secagg.roles.measuring import Verdict
+from secagg.roles.phases import Phase, Step, after
+from secagg.roles.robust import RobustScheme
+from secagg.wire.envelope import Message, Series, Subject, signed
+from secagg.wire.identity import Identity, own_identity, public_identity
+from secagg.wire.terms import Announcement, Proposal
+
+Answer = Callable[[], Iterator[bytes]]
+
+
+class KeyHolder:
+    """Accept a proposal, announce it with a fresh key, and answer the aggregator's requests.
+
+    The proposal must come from `aggregator`, seat nobody outside `roster`, and promise a cohort of
+    `min_clients` or more. `reference` must be the round's reference.
+    """
+
+    def __init__(
+        self,
+        identity: Identity,
+        proposal: Bytes,
+        *,
+        aggregator: bytes,
+        roster: Iterable[bytes],
+        reference: Any = None,
+        min_clients: int = 2,
+        threads: int | None = None,
+    ) -> None:
+        self._identity, self._threads = own_identity(identity), thread_count(threads)
+        self._proposal = Proposal.open(proposal, public_identity("aggregator", aggregator))
+        if self._proposal.key_holder != identity.public:
+            raise MessageError("stranger", "the proposal is for another key holder")
+        known = {public_identity("a roster member", member) for member in roster}
+        if strangers := self._proposal.members.keys() - known:
+            raise MessageError(
+                "policy", f"the proposal seats {min(strangers).hex()[:8]}, who is not on the roster"
+            )
+        self._proposal.require_min_clients(min_clients)
+        self._scheme = agreed_scheme(self._proposal, reference)
+        key = SecretKey.generate()
+        self._key: SecretKey | None = key
+        self.announcement = Announcement.signed_by(identity, proposal, key.make_public())
+        self._round_id = Message.parse(self.announcement, Subject.ANNOUNCEMENT).digest
+        self._phase, self._lock = Phase.OPEN, threading.RLock()
+        self._verdict: Verdict | None = None
+        self._asked: dict[Subject, bytes] = {}
+        self._answers: dict[bytes, Answer] = {}
+
+    @property
+    def phase(self) -> Phase:
+        return self._phase
+
+    def answer(self, request: Iterable[Bytes]) -> Iterator[bytes]:
+        """Answer the messages of `Aggregator.request()`. A repeat gets the stored answer."""
+        aggregator = self._proposal.aggregator
+        series = Series(request, aggregator, self._round_id, Subject.QUERY, Subject.SUM)
+        digest = series.head.digest
+        with self._lock:
+            if digest not in self._answers:
+                if self._key is None:
+                    raise RoundError(f"the round is {self._phase}, and its key is deleted")
+                step = self._measure if series.head.subject is Subject.QUERY else self._release
+                self._answers[digest] = step(series, self._key)
+            return self._answers[digest]()
+
+    def abort(self) -> None:
+        """Delete the key. Unless the round has released, it never will."""
+        with self._lock:
+            self._phase = after(self._phase, Step.FAIL)
+            self._key = self._verdict = None
+
+    def _commit_to(self, head: Message) -> None:
+        """From the first decryption on, only this request may be tried again. Parts of two
+        different sums would show their difference, even if neither were finished."""
+        if self._asked.setdefault(head.subject, head.digest) != head.digest:
+            raise RoundError("the key holder has begun another request, and serves only that one")
+
+    def _measure(self, series: Series, key: SecretKey) -> Answer:
+        scheme = self._scheme
+        if not isinstance(scheme, RobustScheme):
+            raise RoundError("a plain round measures nothing")
+        measured = after(after(self._phase, Step.CLOSE_ROBUST), Step.MEASURE)
+        clients = measuring.read_query_head(series.head.reader(), len(scheme.terms.degrees))
+        require_quorum(scheme.terms, len(clients))
+        self._commit_to(series.head)
+        verdict = Verdict.reach(scheme, clients, series, key, self._threads)
+        body = verdict.blurred(scheme).to_bytes()
+        self._phase, self._verdict = measured, verdict
+        if len(verdict.valid) < scheme.terms.quorum:
+            self.abort()
+        answer = signed(
+            self._identity, Subject.VERDICT, self._round_id, body, series=series.head.digest
+        )
+        return partial(iter, [answer])
+
+    def _release(self, series: Series, key: SecretKey) -> Answer:
+        scheme, head, verdict = self._scheme, series.head, self._verdict
+        if not isinstance(scheme, RobustScheme):
+            released = after(after(self._phase, Step.CLOSE_PLAIN), Step.RELEASE)
+            degrees = opening.read_degrees(head.reader(), scheme.terms)
+            self._commit_to(head)
+            release = opening.open_plain(series, key, scheme, degrees, self._threads)
+        elif verdict is None:
+            raise RoundError("a robust round must be measured before it releases")
+        else:
+            released = after(self._phase, Step.RELEASE)
+            selections = opening.read_selections(head.reader(), scheme, verdict)
+            self._commit_to(head)
+            try:
+                release = opening.open_robust(
+                    series, key, scheme, verdict, selections, self._threads
+                )
+            except opening.WrongSumError:
+                self.abort()
+                raise
+        self._phase, self._key, self._verdict = released, None, None
+        return partial(release.messages, self._identity, self._round_id, head.digest)

@@ -1,0 +1,28 @@
+"""Torch modules to and from `Weights`. Needs the `torch` extra."""
+
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "secagg.torch needs torch; install secagg's 'torch' extra", name="torch"
+    )
+
+from secagg.torch.adapters import (
+    BaseModule,
+    get_gradients,
+    get_weights,
+    set_gradients,
+    set_weights,
+    update_weights,
+)
+from secagg.torch.model import TorchModel
+
+__all__ = [
+    "BaseModule",
+    "TorchModel",
+    "get_gradients",
+    "get_weights",
+    "set_gradients",
+    "set_weights",
+    "update_weights",
+]

@@ -1,0 +1,172 @@
+"""`TorchModel`: a training recipe, and federated training with it in this process."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from secagg._checks import whole
+from secagg.errors import UsageError
+from secagg.local import aggregate
+from secagg.roles import Result
+from secagg.torch.adapters import get_weights, set_weights
+from secagg.weights import Weights
+
+Loader = Iterable[Sequence[Any]]
+
+
+@dataclass
+class History:
+    """What `TorchModel.fit` returns: the trained model, and a row of figures for each round."""
+
+    model: nn.Module
+    rounds: list[dict[str, Any]] = field(default_factory=list)
+
+    def __getitem__(self, key: str | int) -> Any:
+        """One round's row, or by name, one figure for every round."""
+        return [row[key] for row in self.rounds] if isinstance(key, str) else self.rounds[key]
+
+    def __len__(self) -> int:
+        return len(self.rounds)
+
+
+def _batches(model: nn.Module, loader: Loader) -> Iterator[tuple[Any, Any]]:
+    """The model's outputs and the targets, for batches of (*inputs, targets)."""
+    device = next(model.parameters()).device
+    for batch in loader:
+        if not isinstance(batch, list | tuple) or len(batch) < 2:
+            raise UsageError("a loader must give batches of (inputs, targets)")
+        *inputs, targets = (x.to(device) if isinstance(x, torch.Tensor) else x for x in batch)
+        yield model(*inputs), targets
+
+
+def _sample_count(loader: Any) -> int:
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    if hasattr(sampler, "__len__"):
+        return len(sampler)  # type: ignore[arg-type]
+    return sum(len(batch[-1]) for batch in loader)
+
+
+@dataclass
+class TorchModel:
+    """Factories for a model, its loss, its optimiser and its metrics.
+
+    `optim_fn` takes the parameters. A metric factory makes an object with `update(outputs,
+    targets)` and `compute()`, as torchmetrics does, or a function of outputs and targets.
+    """
+
+    model_fn: Callable[[], nn.Module]
+    loss_fn: Callable[[], Callable[[Any, Any], torch.Tensor]]
+    optim_fn: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
+    metrics: Mapping[str, Callable[[], Any]] | Sequence[Callable[[], Any]] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("model_fn", "loss_fn", "optim_fn"):
+            if isinstance(getattr(self, name), nn.Module) or not callable(getattr(self, name)):
+                raise UsageError(f"{name} must make a new object; pass a class or a lambda")
+
+    def fit(
+        self,
+        loaders: Sequence[Loader],
+        *,
+        rounds: int = 1,
+        epochs: int = 1,
+        validation: Loader | None = None,
+        trainable_only: bool = False,
+        progress: bool = False,
+        **options: Any,
+    ) -> History:
+        """Train one site on each loader, and average them under encryption after every round.
+
+        Each site starts each round with a new optimiser. Other options go to `secagg.aggregate`.
+        """
+        rounds, epochs = whole("rounds", rounds, 1), whole("epochs", epochs, 1)
+        if not isinstance(loaders, Sequence) or any(isinstance(x, Iterator) for x in loaders):
+            raise UsageError("pass a list of data loaders that can be read once for every epoch")
+        if "degrees" not in options:
+            options["degrees"] = [_sample_count(loader) for loader in loaders]
+        history = History(self.model_fn())
+        for number in tqdm(range(1, rounds + 1), "training", unit="round", disable=not progress):
+            losses: list[float] = []
+            updates = (
+                self._train(history.model, x, epochs, trainable_only, losses) for x in loaders
+            )
+            reference = get_weights(history.model, trainable_only=trainable_only)
+            result = aggregate(updates, reference=reference, **options)
+            set_weights(history.model, result.weights, trainable_only=trainable_only)
+            row = {"round": number, **_summary(result, losses)}
+            if validation is not None:
+                row |= self.evaluate(history.model, validation)
+            history.rounds.append(row)
+        return history
+
+    def _train(
+        self,
+        model: nn.Module,
+        loader: Loader,
+        epochs: int,
+        trainable_only: bool,
+        losses: list[float],
+    ) -> Weights:
+        model, criterion = copy.deepcopy(model).train(), self.loss_fn()
+        optimiser = self.optim_fn([p for p in model.parameters() if p.requires_grad])
+        total = count = 0.0
+        for _ in range(epochs):
+            for outputs, targets in _batches(model, loader):
+                optimiser.zero_grad()
+                loss = criterion(outputs, targets)
+                torch.autograd.backward(loss)
+                optimiser.step()
+                total, count = total + loss.item() * len(targets), count + len(targets)
+        losses.append(total / max(count, 1))
+        return get_weights(model, trainable_only=trainable_only)
+
+    def evaluate(self, model: nn.Module, loader: Loader) -> dict[str, Any]:
+        """The loss and each metric, over all of `loader`."""
+        metrics, device = {"loss": self.loss_fn()}, next(model.parameters()).device
+        if isinstance(self.metrics, Mapping):
+            metrics |= {name: factory() for name, factory in self.metrics.items()}
+        else:
+            for metric in (factory() for factory in self.metrics):
+                name = getattr(metric, "__name__", type(metric).__name__)
+                metrics[f"{name}_{len(metrics)}" if name in metrics else name] = metric
+        running: dict[str, Any] = {
+            name: metric.to(device) if isinstance(metric, nn.Module) else metric
+            for name, metric in metrics.items()
+            if hasattr(metric, "compute")
+        }
+        totals, count, modes = dict.fromkeys(metrics, 0.0), 0, [m.training for m in model.modules()]
+        try:
+            with torch.no_grad():
+                for outputs, targets in _batches(model.eval(), loader):
+                    count += len(targets)
+                    for name, metric in metrics.items():
+                        if name in running:
+                            running[name].update(outputs, targets)
+                        else:
+                            totals[name] += float(metric(outputs, targets)) * len(targets)
+        finally:
+            for module, training in zip(model.modules(), modes, strict=True):
+                module.training = training
+        if not count:
+            raise UsageError("the loader to evaluate on is empty")
+        computed = {name: metric.compute() for name, metric in running.items()}
+        return {name: total / count for name, total in totals.items()} | {
+            name: value.tolist() if isinstance(value, torch.Tensor) else value
+            for name, value in computed.items()
+        }
+
+
+def _summary(result: Result, losses: list[float]) -> dict[str, Any]:
+    shares = result.coefficients / result.coefficients.sum()
+    return {
+        "train_loss": float(sum(shares[site] * losses[site] for site in result.selected)),
+        "selected": result.selected,
+        "rejected": result.rejected,
+        "error_bound": result.error_bound,
+        "upload_bytes": result.upload_bytes,
+    }

@@ -1,0 +1,1 @@
+"""Identities, and the bytes of every message of a round."""
