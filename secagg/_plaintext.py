@@ -59,7 +59,7 @@ class PlaintextRound:
             matrix = np.sum([block @ block.T for block in blocks], axis=0)
             floor = 1e-13 * float(np.median(np.diag(matrix)))  # the rounding of float64
             selection, groups[GROUPS[group]] = choose(
-                self._rule, group, terms, valid, matrix, floor, 0
+                self._rule, group, terms, valid, matrix, floor=floor
             )
             for segment, block in zip(segments, blocks, strict=True):
                 inputs = selection.inputs[:, valid] @ block[: len(valid)]

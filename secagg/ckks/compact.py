@@ -4,7 +4,6 @@ A whole number m travels as the coefficient Δ·m. All noise, that of the droppe
 stays below Δ/2, so rounding removes it. protocols/numerics.md derives the budget.
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
@@ -16,7 +15,7 @@ from secagg.ckks import ntt, ring
 from secagg.ckks.engines import Engine
 from secagg.ckks.modular import below, fold, product, reduced, times
 from secagg.ckks.packing import ROWS, append_row, row_of, words_for
-from secagg.ckks.params import NOISE, PRIMES, Floats, N, Residues, Words, padded
+from secagg.ckks.params import PRIMES, Floats, N, Residues, Words, padded
 from secagg.ckks.simd import LANES, kernel, load, splat, store, widen
 
 _P0, _P1 = PRIMES[:2]
@@ -27,7 +26,8 @@ _QUOTIENT = (_INVERSE << 32) // _P1
 
 _LEVELS = 2**25  # steps from zero to the bound, for each client
 _SIGMAS = 10  # a coefficient decodes wrongly with probability below 2⁻⁷¹
-_FLOAT_SLACK = 64  # what 58-bit numbers can lose as floats, on the way in and on the way out
+_FLOAT_SLACK = 128  # what 58-bit numbers can lose as floats, on the way in and on the way out
+_FRESH_VARIANCE = 300**2  # a generous bound, for any key
 
 # A wide value travels as its remainders by these, so their sums tell its sum and nothing more.
 # Digits would also tell the carries.
@@ -36,19 +36,18 @@ WIDE_COEFFICIENTS = len(_WIDE_MODULI)
 WIDE_LIMIT = 2.0**76
 
 
-def _spare_variance(clients: int, levels: int) -> float:
+def _spare_variance(clients: int, levels: int) -> int:
     """The variance that each client may add by dropping bits."""
-    margin = _spacing(clients, levels) / 2 - _FLOAT_SLACK * clients
-    return (max(margin, 0) / _SIGMAS) ** 2 / clients - (1.25 * NOISE) ** 2
+    margin = max(_spacing(clients, levels) // 2 - _FLOAT_SLACK, 0)
+    return margin**2 // (_SIGMAS**2 * clients) - _FRESH_VARIANCE
 
 
 def _spacing(clients: int, levels: int) -> int:
     return _Q // (2 * (levels + clients) + 1)
 
 
-def _droppable(variance: float) -> int:
-    """Rounding off d bits adds a variance of 4^d / 12."""
-    return max(0, math.floor(math.log2(12 * variance) / 2))
+def _log4(number: int) -> int:
+    return (number.bit_length() - 1) // 2
 
 
 @dataclass(frozen=True)
@@ -65,9 +64,10 @@ class Compact:
         while _spare_variance(clients, levels := clients * headroom * _LEVELS) < N:
             headroom //= 2
         spare = _spare_variance(clients, levels)
-        # An error in c1 is multiplied by the secret key, which has at most N entries of ±1.
-        first = _droppable(spare / 2)
-        second = _droppable((spare - 4**first / 12) / N)
+        # Dropping d bits adds a variance of 4^d / 12. In c1, the secret key multiplies that by N
+        # at most.
+        first = _log4(6 * spare)
+        second = _log4((12 * spare - 4**first) // N)
         return cls(levels, _spacing(clients, levels), (first, second))
 
     @property
@@ -132,7 +132,8 @@ def _finish(
                 x = product(widen(digit), _P0) + widen(low)  # the residue modulo both primes
                 if j == 0:
                     x = below(below(x + load(offsets, row * N + r * LANES) + _Q, 2 * _Q), _Q)
-                x = (x + (1 << bits >> 1)) >> bits
+                if bits:  # halves go to even: a bias would add up over the clients
+                    x = (x + ((1 << bits - 1) - 1) + (x >> bits & 1)) >> bits
                 held = append_row(out, start, r, _BITS - bits, held, x)
             start += (_BITS - bits) * N // 64
 

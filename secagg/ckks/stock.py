@@ -59,7 +59,8 @@ class StockVector:
         return self._mapped(partial(operator.mul, factor), self.size * abs(factor))
 
     def plus(self, other: Self) -> Self:
-        return self._mapped(operator.add, self.size + other.size, other)
+        # TenSEAL may lower the right operand's level in place, so that one is copied.
+        return self._mapped(lambda x, y: x + y.copy(), self.size + other.size, other)
 
     def chunks(self) -> list[Bytes]:
         chunks: list[Bytes] = [pack("32sd", self.key_id, self.size)]

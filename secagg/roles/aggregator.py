@@ -1,5 +1,6 @@
 """`Aggregator`: the party that opens a round, collects ciphertexts and adds them up."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
@@ -87,7 +88,7 @@ class Aggregator:
         flat = job.sound_reference(reference, terms)
         self._scheme = job.make_scheme(terms, flat)
         self._root = job.root_of(self._rule, self._scheme)
-        sealing = SealingKey()
+        sealing = SealingKey(self._entropy("sealing"))
         servers = identity.public, public_identity("key_holder", key_holder)
         digests = reference_digest(flat, terms.layout), plan_digest(plan)
         self._proposal = Proposal(*servers, sealing.public, *digests, label, members, terms)
@@ -209,6 +210,11 @@ class Aggregator:
             self._phase = after(self._phase, Step.FAIL)
             self._forget()
 
+    def _entropy(self, purpose: str) -> bytes:
+        """Secret random bytes. A service keeps them, so that it can replay a round after a
+        crash."""
+        return os.urandom(32)
+
     def _forget(self) -> None:
         self._intake.clear()
         self._query, self._sums = [], None
@@ -217,8 +223,9 @@ class Aggregator:
         self._writer = SeriesWriter(self._identity, subject, self._round.round_id, head)
 
     def _ask_for_sums(self, head: bytes, weights: list[Floats]) -> None:
+        seed = self._entropy("noise")
         self._ask(Subject.SUM, head)
-        self._query, self._sums = [], summing.Sums(self._scheme, weights, self._intake.stored)
+        self._query, self._sums = [], summing.Sums(self._scheme, weights, self._intake.stored, seed)
 
     def _measure(self, scheme: RobustScheme) -> list[Products]:
         senders, engine = self.senders, self._engine(self._round.key)
@@ -238,9 +245,10 @@ class Aggregator:
             require_quorum(self._terms, len(verdict.valid), self._rejected)
             for group in scheme.groups:
                 matrix = verdict.matrix(scheme, group) * scheme.units[group] ** 2
-                noise = measuring.uncertainty(scheme, group)
+                floor, blur = measuring.uncertainty(scheme, group)
+                details = {"floor": floor, "blur": blur, "_seed": self._entropy(f"buckets {group}")}
                 selection, report = choose(
-                    self._rule, group, self._terms, verdict.valid, matrix, *noise
+                    self._rule, group, self._terms, verdict.valid, matrix, **details
                 )
                 selections.append(selection)
                 self._groups[GROUPS[group]] = report

@@ -1,6 +1,7 @@
 """Running a rule on the valid updates, and stating its answer for the whole roster."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -25,18 +26,12 @@ def require_quorum(terms: Terms, valid: int, rejected: dict[int, str] | None = N
 
 
 def choose(
-    rule: Rule,
-    group: int,
-    terms: Terms,
-    valid: list[int],
-    matrix: Floats,
-    floor: float,
-    blur: float,
+    rule: Rule, group: int, terms: Terms, valid: list[int], matrix: Floats, **details: Any
 ) -> tuple[Selection, Group]:
     """`matrix` covers the valid members, then the root update if the round has one."""
     n, degrees = len(valid), np.array(terms.degrees, float)[valid]
     root = matrix[n] if terms.rooted else None
-    gram = Gram(matrix[:n, :n], degrees / degrees.sum(), not terms.all_pairs, root, floor, blur)
+    gram = Gram(matrix[:n, :n], degrees / degrees.sum(), not terms.all_pairs, root, **details)
     selection = (rule.for_statistics() if group else rule)._select(gram, terms.min_clients)
     rounded = np.rint(selection.sums * COEFFICIENT_SCALE) / COEFFICIENT_SCALE
     selection = replace(selection, sums=rounded)

@@ -1,5 +1,6 @@
 """`Client`: a site's side of one round."""
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -94,7 +95,11 @@ class Client:
         return allowed
 
     def _sealed(self, encrypt: Encrypt, degree: int, attempt: int) -> Iterator[bytes]:
-        identity, round_id, sealing = self._identity, self._round.round_id, SealingKey()
+        identity, round_id, sealing = (
+            self._identity,
+            self._round.round_id,
+            SealingKey(os.urandom(32)),
+        )
         key = sealing.agree(self._round.proposal.sealing_key, round_id, identity.public)
         engine, fields = self._engine(self._round.key), pack(UPLOAD_FIELDS, degree, attempt)
 

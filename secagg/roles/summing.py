@@ -3,7 +3,6 @@
 The head states who is in each sum, and with what weight. A part follows for each segment and sum.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -68,10 +67,11 @@ class Sums:
         scheme: Scheme,
         weights: list[Floats],
         stored: Callable[[list[int], Segment], list[Stored]],
+        seed: bytes,
     ) -> None:
         """`weights` has rows [sum, member] for each group."""
         self._scheme, self._weights, self._stored = scheme, weights, stored
-        self._seed = os.urandom(32)
+        self._seed = seed
 
     def _tasks(self) -> Iterator[SumTask]:
         scheme = self._scheme

@@ -1,8 +1,8 @@
 """Coordinate-wise rules. They run at the key holder, on the means of random disjoint buckets of
 b = `min_clients` updates or more. Buckets of one give the textbook rules. Degrees are not used."""
 
-import random
 from dataclasses import dataclass
+from hashlib import sha256
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +13,12 @@ from secagg.rules.krum import Tolerant, krum_scores
 from secagg.rules.reducers import Reducer
 
 
-def buckets(n: int, members: NDArray[np.intp], size: int) -> Floats:
+def buckets(gram: Gram, members: NDArray[np.intp], size: int) -> Floats:
     """The means of random buckets of `members`, as rows of coefficients over n updates."""
     order = members.tolist()
     if size > 1:
-        random.SystemRandom().shuffle(order)
-    rows = np.zeros((len(order) // size, n))
+        order.sort(key=lambda member: sha256(gram._seed + b"%d" % member).digest())
+    rows = np.zeros((len(order) // size, len(gram)))
     for row, bucket in zip(rows, np.array_split(order, len(rows)), strict=True):
         row[bucket] = 1 / len(bucket)
     return rows
@@ -32,7 +32,7 @@ class _Bucketed(Tolerant):
         return min_clients * (2 * self.f + 1)
 
     def _select(self, gram: Gram, min_clients: int) -> Selection:
-        return Selection(buckets(len(gram), np.arange(len(gram)), min_clients))
+        return Selection(buckets(gram, np.arange(len(gram)), min_clients))
 
 
 @dataclass(frozen=True)
@@ -78,5 +78,5 @@ class Bulyan(Tolerant):
         everyone = left = np.arange(len(gram))
         while len(left) > 2 * self.f:
             left = np.delete(left, lowest(*krum_scores(gram, left, self.f), 1))
-        rows = buckets(len(gram), np.setdiff1d(everyone, left), min_clients)
+        rows = buckets(gram, np.setdiff1d(everyone, left), min_clients)
         return Selection(rows, krum_scores(gram, everyone, self.f)[0])

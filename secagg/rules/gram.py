@@ -1,6 +1,7 @@
 """`Gram`: all that a rule may know about the updates."""
 
-from dataclasses import dataclass, replace
+import os
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -22,6 +23,7 @@ class Gram:
     root: Floats | None = None  # inner products with the rule's root update, and last, its own
     floor: float = 0.0  # a squared distance D is known to within floor + blur·√D
     blur: float = 0.0
+    _seed: bytes = field(default_factory=lambda: os.urandom(32), repr=False)  # of the buckets
 
     @classmethod
     def of(cls, vectors: ArrayLike) -> Self:

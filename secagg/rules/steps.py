@@ -139,7 +139,7 @@ class NearestNeighbourMixing(_Step):
 
     def _select(self, gram: Gram, min_clients: int) -> Selection:
         n, size = len(gram), min_clients if self._in_buckets(min_clients) else 1
-        means = buckets(n, np.arange(n), size)
+        means = buckets(gram, np.arange(n), size)
         gram = gram._mixed(means)
         mixing = np.zeros((len(gram), len(gram)))
         for row, squares in zip(mixing, gram.squared_distances, strict=True):

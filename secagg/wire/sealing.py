@@ -19,8 +19,8 @@ from secagg.errors import MessageError
 class SealingKey:
     """One side's key: the aggregator's for a round, or a client's for an upload."""
 
-    def __init__(self) -> None:
-        self._key = X25519PrivateKey.generate()
+    def __init__(self, entropy: bytes) -> None:
+        self._key = X25519PrivateKey.from_private_bytes(entropy)
         self.public = self._key.public_key().public_bytes_raw()
 
     def agree(self, peer: bytes, round_id: bytes, sender: bytes) -> bytes:
