@@ -1,0 +1,133 @@
+"""Twenty clients train a network under encryption while four attack. Draws accuracy by round.
+
+Each round every client sends one step of SGD with momentum, and the model moves by the aggregate.
+"""
+
+import argparse
+from pathlib import Path
+
+import datasets
+import numpy as np
+import torch
+from tqdm import tqdm
+
+import secagg
+from secagg import rules
+
+CLIENTS, ATTACKERS, BATCH, MOMENTUM = 20, 4, 32, 0.9
+DATA = {
+    "digits": (datasets.digits, 100, 0.3),
+    "fashion": (datasets.fashion, 300, 0.1),
+}  # rounds, rate
+RULES = {
+    "mean": {},
+    "multi-krum": {"rule": rules.MultiKrum(ATTACKERS)},
+    "geometric-median": {"rule": rules.GeometricMedian()},
+    "mixing+median": {
+        "rule": rules.NearestNeighbourMixing(ATTACKERS, then=rules.GeometricMedian())
+    },
+    "centred-clipping": {"rule": rules.CentredClipping()},
+    "norm-bound": {"rule": rules.NormBound()},
+    "trimmed-mean": {"rule": rules.TrimmedMean(ATTACKERS)},
+    "bulyan": {"rule": rules.Bulyan(ATTACKERS), "min_clients": 1},
+}
+# What an attacker sends, given its own honest update and those of the honest clients.
+ATTACKS = {
+    "none": lambda own, honest, rng: own,
+    "sign-flip": lambda own, honest, rng: -10 * own,
+    "gaussian": lambda own, honest, rng: rng.standard_normal(own.shape, np.float32),
+    "alie": lambda own, honest, rng: honest.mean(0) + 1.5 * honest.std(0),  # Baruch et al. 2019
+    "ipm": lambda own, honest, rng: -2 * honest.mean(0),  # Xie et al. 2019
+    "label-flip": lambda own, honest, rng: own,  # trained on 9 - label
+}
+
+
+def split(labels, rng):
+    """Give each client a different mix of classes (Dirichlet, 0.5)."""
+    owners = np.empty(len(labels), int)
+    for label in range(10):
+        shares, among = rng.dirichlet([0.5] * CLIENTS), labels == label
+        owners[among] = rng.choice(CLIENTS, among.sum(), p=shares)
+    return [np.flatnonzero(owners == client) for client in range(CLIENTS)]
+
+
+def train(arrays, rule, attack, rounds, rate, seed=0, plaintext=False):
+    """Yield the test accuracy after each round."""
+    x, y, test_x, test_y = map(torch.from_numpy, arrays)
+    rng = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(784, 32), torch.nn.ReLU(), torch.nn.Linear(32, 10))
+    parameters, shards = list(model.parameters()), split(y.numpy(), rng)
+    flat = torch.nn.utils.parameters_to_vector
+    momenta = np.zeros((CLIENTS, len(flat(parameters))), np.float32)
+    for number in range(rounds):
+        for client, shard in enumerate(shards):
+            batch = rng.choice(shard, BATCH)
+            labels = 9 - y[batch] if attack == "label-flip" and client < ATTACKERS else y[batch]
+            loss = torch.nn.functional.cross_entropy(model(x[batch]), labels)
+            gradient = flat(torch.autograd.grad(loss, parameters)).numpy()
+            momenta[client] += (1 - MOMENTUM) * (gradient - momenta[client])
+        steps = momenta * np.float32(-rate * (0.2 if number >= 0.8 * rounds else 1))
+        honest = steps[ATTACKERS:]
+        updates = [*(ATTACKS[attack](own, honest, rng) for own in steps[:ATTACKERS]), *honest]
+        try:
+            result = secagg.aggregate(updates, engine="native", plaintext=plaintext, **RULES[rule])
+        except (secagg.errors.RangeError, secagg.errors.RoundError):
+            yield from [np.nan] * (rounds - number)  # the model has diverged out of range
+            return
+        step = torch.from_numpy(result.weights.unboxed())
+        with torch.no_grad():
+            torch.nn.utils.vector_to_parameters(flat(parameters) + step, parameters)
+            score = 100 * (model(test_x).argmax(1) == test_y).float().mean().item()
+        yield score
+
+
+def draw(curves, title, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for name, curve in curves.items():
+        scores = np.array(curve)
+        [line] = axes.plot(
+            np.arange(1, len(scores) + 1), scores, label=f"{name}: {outcome(curve[-1])}"
+        )
+        if (last := np.isfinite(scores).sum()) < len(scores):
+            axes.plot(last, scores[last - 1], "x", color=line.get_color())
+    axes.set(title=title, xlabel="round", ylabel="test accuracy (%)", ylim=(0, 100))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="center right")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+
+
+def outcome(score):
+    return "diverges" if np.isnan(score) else f"{score:.1f}%"
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", choices=DATA, default="digits")
+    parser.add_argument("--rule", choices=RULES, nargs="+", default=list(RULES)[:3])
+    parser.add_argument("--attack", choices=ATTACKS, default="gaussian")
+    parser.add_argument("--rounds", type=int, help="default: 100 on digits, 300 on fashion")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--plaintext", action="store_true", help="skip the encryption")
+    parser.add_argument("--output", type=Path, default=Path("byzantine.png"))
+    options = parser.parse_args(arguments)
+    load, rounds, rate = DATA[options.data]
+    rounds, arrays, curves = options.rounds or rounds, load(), {}
+    torch.set_num_threads(1)
+    for rule in options.rule:
+        run = train(arrays, rule, options.attack, rounds, rate, options.seed, options.plaintext)
+        curves[rule] = list(tqdm(run, f"{rule:>16}", rounds, unit="round"))
+    mode = "in plaintext" if options.plaintext else "under encryption"
+    title = f"{ATTACKERS} of {CLIENTS} clients attack ({options.attack}, {options.data}), {mode}"
+    print(title, *(f"{rule:>16}: {outcome(curve[-1])}" for rule, curve in curves.items()), sep="\n")
+    draw(curves, title, options.output)
+    print(f"The picture is in {options.output}")
+    return curves
+
+
+if __name__ == "__main__":
+    main()
