@@ -16,9 +16,11 @@ from secagg.torch.adapters import (
     update_weights,
 )
 from secagg.torch.model import TorchModel
+from secagg.torch.plan import Plan
 
 __all__ = [
     "BaseModule",
+    "Plan",
     "TorchModel",
     "get_gradients",
     "get_weights",

@@ -1,0 +1,92 @@
+"""A coordinator ships a training step as a plan, and aggregates two site processes' updates."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+from datasets import digits
+from torch import nn
+
+import secagg
+from secagg.torch import Plan, set_weights
+
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(
+            nn.Unflatten(1, (1, 28, 28)),
+            nn.Conv2d(1, 8, 5),
+            nn.BatchNorm2d(8),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+            nn.Flatten(),
+            nn.Linear(8 * 12 * 12, 10),
+        )
+
+
+def loss(model, x, y):
+    return nn.functional.cross_entropy(model(x), y)
+
+
+def optimizer(parameters):
+    return torch.optim.SGD(parameters, lr=0.01, momentum=0.9)
+
+
+def receive(site):
+    line = site.stdout.readline()
+    if not line:
+        raise SystemExit("a site stopped; its error is above")
+    return [bytes.fromhex(message) for message in json.loads(line)]
+
+
+def one_round(plan, shards):
+    """This process plays the aggregator and the key holder, who in earnest must be apart."""
+    server, holder = secagg.Identity.generate(), secagg.Identity.generate()
+    with ExitStack() as stack:
+        folder, sites = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        plan.save(folder / "plan")
+        for number, (x, y) in enumerate(shards):
+            np.savez(data := folder / f"site{number}.npz", x=x, y=y)
+            command = [sys.executable, Path(__file__).with_name("plan_site.py"), data]
+            command += [folder / "plan", plan.digest.hex(), holder.public.hex()]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            sites.append(stack.enter_context(subprocess.Popen(command, **pipes)))
+        shared = {"roster": [receive(site)[0] for site in sites], "reference": plan.state}
+        aggregator = secagg.Aggregator(
+            server,
+            key_holder=holder.public,
+            degrees=[len(y) for _, y in shards],
+            plan=plan.digest,
+            **shared,
+        )
+        key_holder = secagg.KeyHolder(
+            holder, aggregator.proposal, aggregator=server.public, **shared
+        )
+        aggregator.open(key_holder.announcement)
+        for site in sites:
+            print(json.dumps([key_holder.announcement.hex()]), file=site.stdin, flush=True)
+        for site in sites:
+            for segment in receive(site):
+                aggregator.receive(segment)
+        return aggregator.finish(key_holder.answer)
+
+
+def main():
+    torch.manual_seed(0)
+    x, y, test_x, test_y = digits()
+    model = Net()
+    plan = Plan(loss, model, optimizer=optimizer).build(x[:32], y[:32], trace_autograd=True)
+    result = one_round(plan, [(x[:2500], y[:2500]), (x[2500:], y[2500:])])
+    set_weights(model, result.weights)
+    guesses = model.eval()(torch.from_numpy(test_x)).argmax(1).numpy()
+    print(f"{plan}, {len(plan.to_bytes()):,} bytes")
+    print(f"accuracy after one round: {np.mean(guesses == test_y):.1%}")
+
+
+if __name__ == "__main__":
+    main()
