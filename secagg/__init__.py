@@ -1,6 +1,7 @@
 """Secure and robust aggregation for federated learning."""
 
-from secagg import errors, rules, segments
+from secagg import describe, errors, rules, segments
+from secagg._connect import connect
 from secagg.ckks.cipher import Cipher
 from secagg.ckks.stock import TenSEALCipher
 from secagg.errors import SecAggError
@@ -23,6 +24,8 @@ __all__ = [
     "TenSEALCipher",
     "Weights",
     "aggregate",
+    "connect",
+    "describe",
     "errors",
     "rules",
     "segments",

@@ -39,5 +39,9 @@ class StorageError(SecAggError):
     """A file could not be read or written."""
 
 
+class UnreachableError(SecAggError):
+    """A service did not answer in time, or could not prove who it is."""
+
+
 class PrecisionWarning(UserWarning):
     """The error bound is large against the size of the updates."""

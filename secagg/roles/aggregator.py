@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from secagg.ckks.params import Floats
 from secagg.errors import MessageError, RoundError, UsageError
 from secagg.roles import job, measuring, summing
 from secagg.roles.choice import choose, require_quorum
-from secagg.roles.intake import Intake
+from secagg.roles.intake import Intake, Verified
 from secagg.roles.measuring import Verdict
 from secagg.roles.phases import Phase, Step, after
 from secagg.roles.result import Group, Result
@@ -140,7 +141,7 @@ class Aggregator:
         verified = self._intake.verify(segment, self._round)
         with self._lock:
             after(self._phase, Step.UPLOAD)
-            return self._intake.add(verified)
+            return self._intake.add(verified, self._journal(verified, segment))
 
     def close(self) -> None:
         """Go on with the complete uploads. If they are too few, this raises and stays open."""
@@ -214,6 +215,10 @@ class Aggregator:
         """Secret random bytes. A service keeps them, so that it can replay a round after a
         crash."""
         return os.urandom(32)
+
+    def _journal(self, verified: Verified, segment: Bytes) -> AbstractContextManager[None]:
+        """Entered once a segment is sure to be accepted. A service stores the segment here."""
+        return nullcontext()
 
     def _forget(self) -> None:
         self._intake.clear()

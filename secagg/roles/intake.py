@@ -1,5 +1,6 @@
 """The aggregator's inbox: it verifies upload segments and keeps track of whose are complete."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from secagg._binary import Bytes
@@ -62,7 +63,7 @@ class Intake:
         upload = Upload(member, attempt, degree, message.series)
         return Verified(upload, segment, masked(key, segment.index, sealed), len(data))
 
-    def add(self, verified: Verified) -> bool:
+    def add(self, verified: Verified, journal: AbstractContextManager[None]) -> bool:
         """Keep a segment, and say whether its upload is now complete."""
         upload, index = verified.upload, verified.segment.index
         earlier, who = self.uploads.get(upload.member), f"client {upload.member}"
@@ -77,7 +78,8 @@ class Intake:
                 f"{who} has begun another upload; to replace it, "
                 f"pass attempt={earlier.attempt + 1}",
             )
-        self._spool.put((upload.member, upload.attempt), verified.segment, verified.words)
+        with journal:
+            self._spool.put((upload.member, upload.attempt), verified.segment, verified.words)
         if earlier and earlier is not upload:
             self._spool.drop((earlier.member, earlier.attempt))
         self.uploads[upload.member] = upload

@@ -1,8 +1,7 @@
 """`KeyHolder`: the party that makes a round's key and decrypts one result with it."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from secagg._binary import Bytes
@@ -17,9 +16,8 @@ from secagg.roles.phases import Phase, Step, after
 from secagg.roles.robust import RobustScheme
 from secagg.wire.envelope import Message, Series, Subject, signed
 from secagg.wire.identity import Identity, own_identity, public_identity
+from secagg.wire.release import Release
 from secagg.wire.terms import Announcement, Proposal
-
-Answer = Callable[[], Iterator[bytes]]
 
 
 class KeyHolder:
@@ -51,14 +49,14 @@ class KeyHolder:
             )
         self._proposal.require_min_clients(min_clients)
         self._scheme = agreed_scheme(self._proposal, reference)
-        key = SecretKey.generate()
-        self._key: SecretKey | None = key
-        self.announcement = Announcement.signed_by(identity, proposal, key.make_public())
-        self._round_id = Message.parse(self.announcement, Subject.ANNOUNCEMENT).digest
         self._phase, self._lock = Phase.OPEN, threading.RLock()
+        self._key: SecretKey | None = None
         self._verdict: Verdict | None = None
-        self._asked: dict[Subject, bytes] = {}
-        self._answers: dict[bytes, Answer] = {}
+        self._asked: dict[Subject, bytes] = {}  # the digest of the one request of each kind
+        self._told = b""  # the answer to the query
+        self._release: Release | None = None
+        self.announcement = self._announce(proposal)
+        self._round_id = Message.parse(self.announcement, Subject.ANNOUNCEMENT).digest
 
     @property
     def phase(self) -> Phase:
@@ -68,28 +66,49 @@ class KeyHolder:
         """Answer the messages of `Aggregator.request()`. A repeat gets the stored answer."""
         aggregator = self._proposal.aggregator
         series = Series(request, aggregator, self._round_id, Subject.QUERY, Subject.SUM)
-        digest = series.head.digest
         with self._lock:
-            if digest not in self._answers:
+            if self._stored(series.head.digest) is None:
                 if self._key is None:
                     raise RoundError(f"the round is {self._phase}, and its key is deleted")
-                step = self._measure if series.head.subject is Subject.QUERY else self._release
-                self._answers[digest] = step(series, self._key)
-            return self._answers[digest]()
+                step = self._measure if series.head.subject is Subject.QUERY else self._decrypt
+                step(series, self._key)
+            return self._recorded(series.head.digest) or iter(())
 
     def abort(self) -> None:
         """Delete the key. Unless the round has released, it never will."""
         with self._lock:
             self._phase = after(self._phase, Step.FAIL)
             self._key = self._verdict = None
+            self._record()
+
+    def _announce(self, proposal: Bytes) -> bytes:
+        self._key = SecretKey.generate()
+        return Announcement.signed_by(self._identity, proposal, self._key.make_public())
+
+    def _record(self) -> None:
+        """Called before each decryption and each answer. A service stores its state here."""
+
+    def _stored(self, digest: bytes) -> Iterator[bytes] | None:
+        if self._told and digest == self._asked[Subject.QUERY]:
+            return iter([self._told])
+        if self._release and digest == self._asked[Subject.SUM]:
+            return self._release.messages(self._identity, self._round_id, digest)
+        return None
+
+    def _recorded(self, digest: bytes) -> Iterator[bytes] | None:
+        """The stored answer to a request, which leaves only once it is recorded."""
+        with self._lock:
+            self._record()
+            return self._stored(digest)
 
     def _commit_to(self, head: Message) -> None:
         """From the first decryption on, only this request may be tried again. Parts of two
         different sums would show their difference, even if neither were finished."""
         if self._asked.setdefault(head.subject, head.digest) != head.digest:
             raise RoundError("the key holder has begun another request, and serves only that one")
+        self._record()
 
-    def _measure(self, series: Series, key: SecretKey) -> Answer:
+    def _measure(self, series: Series, key: SecretKey) -> None:
         scheme = self._scheme
         if not isinstance(scheme, RobustScheme):
             raise RoundError("a plain round measures nothing")
@@ -99,15 +118,13 @@ class KeyHolder:
         self._commit_to(series.head)
         verdict = Verdict.reach(scheme, clients, series, key, self._threads)
         body = verdict.blurred(scheme).to_bytes()
+        frame = self._identity, Subject.VERDICT, self._round_id
+        self._told = signed(*frame, body, series=series.head.digest)
         self._phase, self._verdict = measured, verdict
         if len(verdict.valid) < scheme.terms.quorum:
             self.abort()
-        answer = signed(
-            self._identity, Subject.VERDICT, self._round_id, body, series=series.head.digest
-        )
-        return partial(iter, [answer])
 
-    def _release(self, series: Series, key: SecretKey) -> Answer:
+    def _decrypt(self, series: Series, key: SecretKey) -> None:
         scheme, head, verdict = self._scheme, series.head, self._verdict
         if not isinstance(scheme, RobustScheme):
             released = after(after(self._phase, Step.CLOSE_PLAIN), Step.RELEASE)
@@ -127,5 +144,4 @@ class KeyHolder:
             except opening.WrongSumError:
                 self.abort()
                 raise
-        self._phase, self._key, self._verdict = released, None, None
-        return partial(release.messages, self._identity, self._round_id, head.digest)
+        self._phase, self._release, self._key, self._verdict = released, release, None, None

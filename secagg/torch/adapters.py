@@ -38,8 +38,12 @@ def _converted(name: str, value: Any, like: Tensor) -> Tensor:
         )
     if like.dtype not in _DTYPES:
         raise UsageError(f"the module's tensor {name!r} is {like.dtype}, which is not supported")
-    array = np.require(dtypes.cast(name, array, _DTYPES[like.dtype]), requirements=["C", "W"])
-    if like.dtype == torch.bfloat16:
+    return as_tensor(dtypes.cast(name, array, _DTYPES[like.dtype]))
+
+
+def as_tensor(array: Array) -> Tensor:
+    array = np.require(array, requirements=["C", "W"])
+    if array.dtype == dtypes.BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -74,6 +78,10 @@ def set_weights(module: nn.Module, weights: Any, *, trainable_only: bool | None 
     if trainable_only is None and named.keys() == (trainable := _state(module, True)).keys():
         state = trainable
     require_names(state.keys(), named.keys(), "the weights")
+    _copy_in(state, named)
+
+
+def _copy_in(state: Mapping[str, Tensor], named: Mapping[str, Any]) -> None:
     tensors = {name: _converted(name, named[name], target) for name, target in state.items()}
     first: dict[int, str] = {}
     for name, target in state.items():
@@ -83,6 +91,21 @@ def set_weights(module: nn.Module, weights: Any, *, trainable_only: bool | None 
     with torch.no_grad():
         for name in first.values():
             state[name].copy_(tensors[name])
+
+
+def select(module: nn.Module, names: Iterable[str]) -> dict[str, Tensor]:
+    """The module's tensors of these names, for a federation whose model may be a part of it."""
+    state, names = _state(module, False), list(names)
+    require_names(set(names), state.keys() & names, "the module")
+    return {name: state[name] for name in names}
+
+
+def load_part(module: nn.Module, weights: Weights) -> None:
+    """Load a federation's model. If that has a tied tensor twice, the first copy serves."""
+    first = {
+        id(tensor): (name, tensor) for name, tensor in reversed(select(module, weights).items())
+    }
+    _copy_in(dict(first.values()), weights)
 
 
 def update_weights(

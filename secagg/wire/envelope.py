@@ -5,6 +5,7 @@ of the announcement, and so binds the message to the round's key, layout, refere
 """
 
 import enum
+import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ from secagg.wire.identity import Identity, is_signed, sign
 
 _MAGIC, _VERSION = b"SAMG", 1
 _FIELDS = "32s32s32sIQ"  # round, sender, series, index, the body's length
+OVERHEAD = 6 + struct.calcsize("<" + _FIELDS) + 64
 NOTHING = bytes(32)
 MAX_BODY = 2**22 - 256  # of a part, which keeps its message within 4 MiB
 

@@ -1,13 +1,18 @@
 """`Identity`: a party's Ed25519 signing key."""
 
+import os
+import re
 from typing import NoReturn, Self
 
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, InvalidTag
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from secagg import _keyfile
 from secagg._keyfile import Passphrase, PathLike
-from secagg.errors import UsageError
+from secagg.errors import StorageError, UsageError
 
 _MAGIC = b"SAID"
 
@@ -51,6 +56,24 @@ def sign(identity: Identity, data: bytes) -> bytes:
     return identity._key.sign(data)
 
 
+def _storage_key(identity: Identity) -> bytes:
+    """A key for what this party stores, derived from its private key."""
+    secret = identity._key.private_bytes_raw()
+    return HKDF(SHA256(), 32, None, b"secagg storage 1").derive(secret)
+
+
+def encrypt_stored(identity: Identity, secret: bytes, context: bytes) -> bytes:
+    nonce = os.urandom(12)
+    return nonce + AESGCM(_storage_key(identity)).encrypt(nonce, secret, context)
+
+
+def decrypt_stored(identity: Identity, data: bytes, context: bytes) -> bytes:
+    try:
+        return AESGCM(_storage_key(identity)).decrypt(data[:12], data[12:], context)
+    except (InvalidTag, ValueError):
+        raise StorageError("the stored state is damaged, or belongs to another identity") from None
+
+
 def is_signed(public: bytes, signature: bytes, data: bytes) -> bool:
     try:
         Ed25519PublicKey.from_public_bytes(public).verify(signature, data)
@@ -63,6 +86,13 @@ def own_identity(identity: object) -> Identity:
     if not isinstance(identity, Identity):
         raise UsageError(f"a role needs its own secagg.Identity, not {type(identity).__name__}")
     return identity
+
+
+def from_hex(name: str, text: object) -> bytes:
+    """A public identity as people pass it on: 64 hexadecimal digits."""
+    if not isinstance(text, str) or not re.fullmatch("[0-9a-fA-F]{64}", text.strip()):
+        raise UsageError(f"{name} must be the 64 hexadecimal digits that `secagg identity` prints")
+    return bytes.fromhex(text)
 
 
 def public_identity(name: str, value: object) -> bytes:

@@ -1,0 +1,111 @@
+"""What the commands share: options, output and exit codes."""
+
+import functools
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+from rich.text import Text
+
+from secagg import errors
+from secagg.wire.identity import Identity
+
+FederationFile = Annotated[Path, typer.Argument(help="The federation's TOML file.")]
+IdentityFile = Annotated[
+    Path,
+    typer.Option(
+        "--identity",
+        "-i",
+        help="This party's key. Its passphrase, if any, is read from SECAGG_PASSPHRASE.",
+    ),
+]
+Output = Annotated[
+    Path, typer.Option("--output", "-o", help="A .safetensors, .npz or .pt file to write.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome, or the error, as JSON.")]
+Threads = Annotated[int | None, typer.Option(help="The most threads to use. [default: all cores]")]
+Clip = Annotated[
+    bool, typer.Option("--clip", help="Cut an update down to the limit, in place of refusing it.")
+]
+
+_EXIT_CODES = {
+    errors.MessageError: 3,
+    errors.RoundError: 4,
+    errors.StorageError: 5,
+    errors.UnreachableError: 6,
+}
+
+
+def passphrase() -> str | None:
+    return os.environ.get("SECAGG_PASSPHRASE") or None
+
+
+def load_identity(path: Path) -> Identity:
+    try:
+        return Identity.load(path, passphrase())
+    except errors.UsageError:
+        raise errors.UsageError(f"{path} is under a passphrase; set SECAGG_PASSPHRASE") from None
+
+
+def _in_flags(message: object) -> str:
+    """The library names its keywords. Here they are flags, or keys of the federation file."""
+    text = (
+        str(message).replace("clip=True", "--clip").replace("pass reference=", "pass --reference")
+    )
+    for keyword in ("bound", "max_norm", "min_clients", "degrees"):
+        text = re.sub(rf"\b{keyword}=(?!\d)", keyword, text)
+    return text
+
+
+def reported(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn the library's errors and warnings into one line each, and an exit code."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_: print(
+                f"secagg: warning: {_in_flags(text)}", file=sys.stderr
+            )
+            try:
+                command(**options)
+            except errors.SecAggError as error:
+                code = next((c for kind, c in _EXIT_CODES.items() if isinstance(error, kind)), 2)
+                if options.get("as_json"):
+                    print_json({"error": _in_flags(error), "exit_code": code})
+                print(f"secagg: {_in_flags(error)}", file=sys.stderr)
+                raise typer.Exit(code) from None
+
+    return run
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def progress_bar() -> Progress:
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=not console.is_terminal)
+
+
+def as_text(value: object) -> str:
+    """A value for a terminal, which a peer's control characters must not reach."""
+    text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def print_table(titles: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for title in titles:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(as_text(cell)) for cell in row))  # a name is never markup
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)

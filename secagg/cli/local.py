@@ -1,0 +1,165 @@
+"""Commands that need no service."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from secagg import _modelfile, _rulespec, local
+from secagg.cli.common import (
+    AsJson,
+    Clip,
+    FederationFile,
+    Output,
+    Threads,
+    print_json,
+    print_table,
+    progress_bar,
+)
+from secagg.errors import StorageError, UsageError
+from secagg.net.federation import Federation
+from secagg.roles import forecast, job
+from secagg.weights.weights import Weights, plain
+
+
+def _degrees(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(word) for word in text.replace(",", " ").split()]
+    except ValueError:
+        raise UsageError(f"--degrees takes whole numbers like 600,100,300, not {text!r}") from None
+
+
+def aggregate(
+    files: Annotated[
+        list[Path], typer.Argument(help="Models: .safetensors, .npz or torch checkpoints.")
+    ],
+    output: Output,
+    rule: Annotated[
+        str,
+        typer.Option(
+            help=f"One of {', '.join(_rulespec.RULES)}; with options like 'multi-krum(f=1)', "
+            "and steps like 'mixing(f=1) + geometric-median'."
+        ),
+    ] = "mean",
+    degrees: Annotated[str | None, typer.Option(help="Sample counts, like 600,100,300.")] = None,
+    reference: Annotated[
+        Path | None, typer.Option(help="A public model; only differences from it are encrypted.")
+    ] = None,
+    bound: Annotated[float, typer.Option(help="A plain round's limit on each value.")] = 64.0,
+    max_norm: Annotated[float, typer.Option(help="A robust round's limit on the norm.")] = 256.0,
+    min_clients: Annotated[int, typer.Option(help="The fewest updates in a result.")] = 2,
+    engine: Annotated[str, typer.Option(help="seal, or the faster native.")] = "seal",
+    clip: Clip = False,
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run one encrypted round over model files, with every role in this process."""
+    for path in (*files, output):
+        _modelfile.format_of(path)
+    if missing := [path for path in (*files, output.absolute().parent) if not path.exists()]:
+        raise StorageError(f"{missing[0]} does not exist")
+    if len(counts := _degrees(degrees) or [1] * len(files)) != len(files):
+        raise UsageError(
+            f"there are {len(counts)} degrees for {len(files)} files; give one for each"
+        )
+
+    with progress_bar() as bar:
+
+        def updates() -> Iterator[Weights]:
+            for path in bar.track(files, description="encrypting"):
+                yield _modelfile.read(path)
+
+        try:
+            result = local.aggregate(
+                updates(),
+                degrees=counts,
+                reference=reference and _modelfile.read(reference),
+                rule=_rulespec.parse(rule),
+                bound=bound,
+                max_norm=max_norm,
+                min_clients=min_clients,
+                engine=engine,
+                clip=clip,
+                threads=threads,
+            )
+        except UsageError as error:
+            named = re.sub(r"^in update (\d+)", lambda m: f"in {files[int(m[1])]}", str(error))
+            raise UsageError(named) from None
+    _modelfile.write(output, result.weights)
+    rows: list[dict[str, Any]] = []
+    for index, path in enumerate(files):
+        norm = float(result.groups["parameters"].norms[index]) if result.groups else math.nan
+        rows.append(
+            {
+                "file": str(path),
+                "norm": norm if math.isfinite(norm) else None,
+                "coefficient": float(result.coefficients[index]),
+                "outcome": result._outcome(index),
+            }
+        )
+    if as_json:
+        figures = {"error_bound": result.error_bound, "upload_bytes": result.upload_bytes}
+        return print_json(
+            {
+                "output": str(output),
+                "selected": result.selected,
+                "rejected": result.rejected,
+                **figures,
+                "updates": rows,
+            }
+        )
+    shown = [key for key in rows[0] if result.groups or key != "norm"]
+    print_table(shown, ([row[key] for key in shown] for row in rows))
+    print(
+        f"Wrote {output}. Error bound {result.error_bound:.2g}; "
+        f"{result.upload_bytes:,} bytes an upload."
+    )
+
+
+def check(
+    federation_file: FederationFile,
+    model: Annotated[
+        Path | None, typer.Argument(help="A trained model to try. [default: the first model]")
+    ] = None,
+    reference: Annotated[
+        Path | None,
+        typer.Option(help="The model that it was trained from. [default: the first model]"),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a model fits the federation's settings, and what a round will cost."""
+    federation = Federation.load(federation_file)
+    if reference is None and model is not None and not federation.model.exists():
+        raise UsageError(
+            f"{federation.model} is not here; get it with `secagg fetch`, "
+            "and pass it as --reference"
+        )
+    start = _modelfile.read(reference or federation.model)
+    terms = federation.terms(start.layout)
+    scheme = job.make_scheme(terms, job.sound_reference(start, terms))
+    update = plain(start if model is None else _modelfile.read(model), "the model")
+    update.conform(terms.layout, "the model", "dtype")
+    _, change = scheme.prepare(update, 1, False, 1)
+    size, error = forecast.upload_bytes(scheme), forecast.error_bound(scheme, update)
+    report = {"fits": True, "values": terms.layout.size, "upload_bytes": size, "error_bound": error}
+    if as_json:
+        return print_json(
+            report
+            | {
+                "largest_change": change,
+                "sites": len(federation.sites),
+                "sites_needed": terms.quorum,
+            }
+        )
+    print(f"The model fits: {len(start):,} tensors, {terms.layout.size:,} values.")
+    print(
+        f"A round of {federation.rule} needs {terms.quorum} of the {len(federation.sites)} sites."
+    )
+    print(f"Each upload is {size:,} bytes ({size / terms.layout.size:.1f} a value).")
+    print(
+        f"Expect an error bound of {error:.2g}"
+        + (f", against changes of up to {change:.2g}." if model else ".")
+    )

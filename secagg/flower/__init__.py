@@ -1,0 +1,11 @@
+"""Secure, robust aggregation in a Flower app: `SecureFedAvg` on the server, `secagg_mod` on
+nodes."""
+
+from secagg import _extras
+
+_extras.require("flower", "flwr")
+
+from secagg.flower.mod import secagg_mod  # noqa: E402
+from secagg.flower.strategy import SecureFedAvg  # noqa: E402
+
+__all__ = ["SecureFedAvg", "secagg_mod"]

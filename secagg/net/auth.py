@@ -1,0 +1,51 @@
+"""Signed requests. Each names its service and that service's epoch, and works once.
+
+An epoch is a random value that a service hands out with every response. It changes at a restart,
+so the list of used nonces need not be stored, and no clock is involved.
+"""
+
+import os
+import re
+
+from secagg._binary import text
+from secagg.errors import MessageError
+from secagg.wire.identity import Identity, is_signed, sign
+
+EPOCH_HEADER = "secagg-epoch"
+_HEADER = re.compile(r"SecAgg ([0-9a-f]{64})\.([0-9a-f]{32})\.([0-9a-f]{32})\.([0-9a-f]{128})")
+_NONCES = 200_000  # in an epoch
+
+
+def _statement(service: bytes, epoch: str, nonce: str, method: str, path: str) -> bytes:
+    return b"SARQ\1" + service + bytes.fromhex(epoch + nonce) + text(method) + text(path)
+
+
+def authorization(identity: Identity, service: bytes, epoch: str, method: str, path: str) -> str:
+    nonce = os.urandom(16).hex()
+    signature = sign(identity, _statement(service, epoch, nonce, method, path))
+    return f"SecAgg {identity.public.hex()}.{epoch}.{nonce}.{signature.hex()}"
+
+
+class Gate:
+    def __init__(self, service: bytes, callers: set[bytes]) -> None:
+        self._service, self._callers = service, callers
+        self.epoch, self._used = os.urandom(16).hex(), set[str]()
+
+    def admit(self, header: str, method: str, path: str) -> bytes:
+        """Return the caller's identity."""
+        if not (match := _HEADER.fullmatch(header)):
+            raise MessageError("unauthenticated", "the request is not signed")
+        caller, epoch, nonce = bytes.fromhex(match[1]), match[2], match[3]
+        if caller not in self._callers:
+            raise MessageError("stranger", f"{match[1][:8]} may not call this service")
+        statement = _statement(self._service, epoch, nonce, method, path)
+        if not is_signed(caller, bytes.fromhex(match[4]), statement):
+            raise MessageError("unauthenticated", "the request's signature is wrong")
+        if epoch != self.epoch:
+            raise MessageError("stale", "the request is from another epoch; sign it again")
+        if nonce in self._used:
+            raise MessageError("replay", "the request has been seen before")
+        self._used.add(nonce)
+        if len(self._used) >= _NONCES:
+            self.epoch, self._used = os.urandom(16).hex(), set()
+        return caller

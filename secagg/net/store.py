@@ -1,0 +1,124 @@
+"""A service's state folder. What a method here has written survives a crash."""
+
+import json
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from secagg.errors import StorageError
+from secagg.wire.identity import Identity
+
+VERSION = 1
+_APPLICATION = 0x53414747  # "SAGG"
+_CHUNK = 2**22
+
+
+class Store:
+    """Named lists of byte strings in one SQLite file, which one process at a time may hold."""
+
+    def __init__(self, folder: Path, identity: Identity) -> None:
+        self.folder, self._lock = folder, threading.RLock()
+        path = folder / "state.sqlite"
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            path.touch(0o600)
+            self._db = sqlite3.connect(
+                path, timeout=1, check_same_thread=False, isolation_level=None
+            )
+        except (OSError, sqlite3.Error) as error:
+            raise StorageError(f"cannot keep state in {folder}: {error}") from error
+        try:
+            self._prepare(identity)
+        except BaseException:
+            self.close()
+            raise
+
+    def _prepare(self, identity: Identity) -> None:
+        with self._translated():
+            # A deleted key is overwritten, and no journal keeps a copy after the commit.
+            for pragma in (
+                "locking_mode=EXCLUSIVE",
+                "journal_mode=TRUNCATE",
+                "journal_size_limit=0",
+                "secure_delete=ON",
+                "synchronous=FULL",
+            ):
+                self._db.execute(f"PRAGMA {pragma}")
+        with self.transaction():
+            [(version,)] = self._db.execute("PRAGMA user_version")
+            if version > VERSION:
+                raise StorageError(
+                    f"the state in {self.folder} has format version {version}, and this release "
+                    f"reads version {VERSION}; upgrade secagg"
+                )
+            if version == 0:
+                self._db.execute(f"PRAGMA application_id={_APPLICATION}")
+                self._db.execute(f"PRAGMA user_version={VERSION}")
+                self._db.execute(
+                    "CREATE TABLE items (name TEXT, part INTEGER, data BLOB, "
+                    "PRIMARY KEY (name, part))"
+                )
+                self.put("owner", [identity.public])
+            if self.get("owner") != [identity.public]:
+                raise StorageError(f"the state in {self.folder} belongs to another identity")
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except sqlite3.Error as error:
+            cause = "another process is using it" if "locked" in str(error) else error
+            raise StorageError(f"cannot use the state in {self.folder}: {cause}") from error
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All of the writes inside, or none."""
+        with self._translated():
+            if self._db.in_transaction:
+                yield
+                return
+            self._db.execute("BEGIN EXCLUSIVE")
+            try:
+                yield
+                self._db.commit()
+            finally:
+                self._db.rollback()
+
+    def put(self, name: str, parts: Iterable[bytes | memoryview]) -> None:
+        with self.transaction():
+            self._db.execute("DELETE FROM items WHERE name = ?", (name,))
+            rows = ((name, part, data) for part, data in enumerate(parts))
+            self._db.executemany("INSERT INTO items VALUES (?, ?, ?)", rows)
+
+    def get(self, name: str, start: int = 0, count: int = -1) -> list[bytes]:
+        with self._translated():
+            query = "SELECT data FROM items WHERE name = ? AND part >= ? ORDER BY part LIMIT ?"
+            return [data for (data,) in self._db.execute(query, (name, start, count))]
+
+    def set_part(self, name: str, part: int, data: bytes) -> None:
+        with self.transaction():
+            self._db.execute("REPLACE INTO items VALUES (?, ?, ?)", (name, part, data))
+
+    def delete(self, prefix: str) -> None:
+        with self.transaction():
+            self._db.execute(
+                "DELETE FROM items WHERE substr(name, 1, ?) = ?", (len(prefix), prefix)
+            )
+
+    def put_bytes(self, name: str, data: bytes) -> None:
+        """A byte string of any length: SQLite's own limit is a gigabyte."""
+        self.put(name, (memoryview(data)[at : at + _CHUNK] for at in range(0, len(data), _CHUNK)))
+
+    def get_bytes(self, name: str) -> bytes:
+        return b"".join(self.get(name))
+
+    def get_json(self, name: str, start: int = 0, count: int = -1) -> list[Any]:
+        return list(map(json.loads, self.get(name, start, count)))
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()

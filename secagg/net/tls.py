@@ -1,0 +1,93 @@
+"""TLS whose certificates need no distributing: a service's identity is its own authority.
+
+At each start a service makes a TLS key and signs a certificate for it with its identity. A caller
+trusts only the public identity in the federation file.
+"""
+
+import datetime
+import os
+import ssl
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.x509.oid import NameOID
+
+from secagg import _keyfile
+from secagg.errors import StorageError
+from secagg.net.federation import Server
+from secagg.wire.identity import Identity
+
+_PEM = serialization.Encoding.PEM
+
+
+def _name(text: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
+
+
+def _certificate(
+    subject: str,
+    key: Ed25519PublicKey | ec.EllipticCurvePublicKey,
+    issuer: str,
+    signer: Ed25519PrivateKey,
+) -> bytes:
+    # The identity is what is trusted or withdrawn, so the dates are wide and no clock must be
+    # right.
+    builder = x509.CertificateBuilder(
+        _name(issuer),
+        _name(subject),
+        key,
+        x509.random_serial_number(),
+        datetime.datetime(2000, 1, 1),
+        datetime.datetime(2200, 1, 1),
+    ).add_extension(x509.BasicConstraints(isinstance(key, Ed25519PublicKey), None), critical=True)
+    return builder.sign(signer, None).public_bytes(_PEM)
+
+
+def client_context(server: Server) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if server.certificate is not None:
+        try:
+            context.load_verify_locations(server.certificate)
+        except OSError as error:
+            raise StorageError(
+                f"cannot load the certificate {server.certificate}: {error}"
+            ) from None
+        return context
+    # An anchor is trusted for its key. Nothing checks its own signature, so any key may make that.
+    key = Ed25519PublicKey.from_public_bytes(server.identity)
+    anchor = _certificate(server.identity.hex(), key, "secagg", Ed25519PrivateKey.generate())
+    context.load_verify_locations(cadata=anchor.decode())
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.check_hostname = False  # the identity is pinned, wherever it runs
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    return context
+
+
+def server_context(
+    identity: Identity, folder: Path, own: tuple[Path, Path] | None
+) -> ssl.SSLContext:
+    """`own` is a certificate and its key from another authority."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    if own is not None:
+        try:
+            context.load_cert_chain(*own)
+        except OSError as error:
+            raise StorageError(f"cannot load {own[0]} with the key {own[1]}: {error}") from None
+        return context
+    # The ssl module loads keys only from files, so this one is under a password that stays in
+    # memory.
+    key, password, path = (
+        ec.generate_private_key(ec.SECP256R1()),
+        os.urandom(32).hex(),
+        folder / "tls.pem",
+    )
+    locked = serialization.BestAvailableEncryption(password.encode())
+    pem = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, locked)
+    pem += _certificate("service", key.public_key(), identity.public.hex(), identity._key)
+    path.unlink(missing_ok=True)
+    _keyfile.write(path, pem, private=True)
+    context.load_cert_chain(path, password=password)
+    return context
