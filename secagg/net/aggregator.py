@@ -27,6 +27,7 @@ from secagg.wire.envelope import Message, Subject
 from secagg.wire.identity import Identity
 
 RECORDS_A_PAGE = 10
+PATIENCE = 10  # seconds of the key holder's silence before the health check reports it
 
 
 class AggregatorService(Service):
@@ -46,7 +47,7 @@ class AggregatorService(Service):
         self._federation, self._stop = federation, threading.Event()
         self.store = Store(folder, identity)
         # The key holder answers when it has decrypted, which takes long for a large model.
-        self._link = Link(federation.key_holder, identity, 10, self._stop, timeout=3600)
+        self._link = Link(federation.key_holder, identity, PATIENCE, self._stop, timeout=3600)
         holder = RemoteKeyHolder(self._link)
         try:
             self.rounds = Rounds(
@@ -114,13 +115,13 @@ class AggregatorService(Service):
             "problem": rounds.problem,
         }
         if current and current[0] > rounds.ended:
-            number, aggregator, deadline = current
+            number, aggregator = current
             uploads, total = dict(aggregator._intake.uploads), len(aggregator._scheme.segments)
             own = uploads.get(aggregator._proposal.members.get(request.scope["caller"], -1))
             progress: dict[str, Any] = {
                 "round": number,
                 "phase": aggregator.phase,
-                "seconds_left": math.ceil(max(0, deadline - time.monotonic())),
+                "seconds_left": math.ceil(max(0, aggregator.deadline - time.monotonic())),
                 "sent": [
                     sites[i].name for i in sorted(uploads) if len(uploads[i].received) == total
                 ],

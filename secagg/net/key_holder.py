@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,11 @@ class KeyHolderService(Service):
                     raise
                 log.warning("the stored round is dropped, as the federation has changed: %s", error)
                 self.store.delete("round")
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with closing(self.store):
+            yield
 
     def _make(
         self, proposal: bytes | None, state: bytes | None, reference: Weights | None

@@ -34,7 +34,7 @@ from secagg.wire.identity import Identity, decrypt_stored, encrypt_stored
 class ReplayableAggregator(Aggregator):
     def __init__(self, store: Store, identity: Identity, **options: Any) -> None:
         self._store, self.folder = store, store.folder / "uploads"
-        self.replaying, self.announcement = True, b""
+        self.replaying, self.announcement, self.deadline = True, b"", 0.0
         super().__init__(identity, spool=store.folder / "spool", **options)
 
     def _entropy(self, purpose: str) -> bytes:
@@ -100,7 +100,7 @@ class Rounds:
         )
         self.wake = threading.Event()
         self.problem: str | None = None
-        self.current: tuple[int, ReplayableAggregator, float] | None = None  # with its deadline
+        self.current: tuple[int, ReplayableAggregator] | None = None
         records = store.get_json("records")
         released = [record["round"] for record in records if record["outcome"] == "released"]
         self.ended, self.released, self.model_round = (
@@ -184,12 +184,12 @@ class Rounds:
         try:
             if store.get("open/closed"):
                 aggregator.close()
-            deadline = time.monotonic() + self._federation.deadline
-            self.current, self.problem = (number, aggregator, deadline), None
+            aggregator.deadline = time.monotonic() + self._federation.deadline
+            self.current, self.problem = (number, aggregator), None
             log.info("round %d is %s", number, aggregator.phase)
             if aggregator.phase is Phase.OPEN:
-                while len(aggregator.senders) < sites and time.monotonic() < deadline:
-                    self.wake.wait(deadline - time.monotonic())
+                while len(aggregator.senders) < sites and time.monotonic() < aggregator.deadline:
+                    self.wake.wait(aggregator.deadline - time.monotonic())
                     self.wake.clear()
                     if self._stop.is_set():
                         return
