@@ -13,6 +13,10 @@ from .ring import PRIMES, Q2, Q3, N, P
 from .wire import Reader, Series, need
 
 
+def cohort(t, row):
+    return sum((row > 0) & (row >= row.max() / 1000)) >= t.min_clients
+
+
 class Aggregator:
     """`key` and `sealing` are the private keys behind `proposal`."""
 
@@ -30,7 +34,7 @@ class Aggregator:
         """Whether the sender's upload is now complete."""
         t = self.t
         need(self.state == "open", "round", "U1")
-        m = wire.envelope(data, wire.UPLOAD, t.roster, t.round)
+        m = wire.envelope(data, [wire.UPLOAD], t.roster, t.round)
         r, i = Reader(m.body), t.roster.index(m.sender)
         upload = degree, attempt, _ = r.uint(8), r.uint(4), m.series
         need(m.index < len(t.segments), "wrong-layout", "U2")
@@ -57,6 +61,7 @@ class Aggregator:
         done = {i: u[0] for i, (u, held) in self.held.items() if len(held) == len(t.segments)}
         need(len(done) >= t.quorum, "round", "T2")
         degrees = np.array([done.get(i, 0) for i in range(t.n)], "<u8")
+        need(t.robust or cohort(t, degrees), "round", "T2")
         subject, body = (wire.QUERY, degrees > 0) if t.robust else (wire.SUM, degrees)
         self.k, self.state = len(done), "closed" if t.robust else "selected"
         self.pending = wire.sign(self.key, subject, body.tobytes(), t.round)
@@ -64,7 +69,7 @@ class Aggregator:
 
     def answer(self, messages, subject, state):
         need(self.state == state, "round", "T1")
-        series = Series(messages, subject, self.t.key_holder, self.t.round)
+        series = Series(messages, [subject], self.t.key_holder, self.t.round)
         # The head of a robust sum is the rule's choice, so the checker has none to compare.
         if self.pending:
             need(series.head.series == wire.digest(self.pending), "wrong-round", "E10")
@@ -86,8 +91,7 @@ class Aggregator:
         return result
 
     def abort(self):
-        need(self.state != "released", "round", "T1")
-        self.state = "failed"
+        self.state = "released" if self.state == "released" else "failed"
 
 
 def propose(proposal, me, aggregator, known, min_clients, reference=None):
@@ -106,19 +110,21 @@ class KeyHolder:
         self.t, self.s, self.state = terms, ring.transform(secret, 3), "open"
         self.heads, self.answers = {}, {}
 
-    def request(self, messages, subject):
-        """The findings for a query. For a sum, each group's decoded values, less the reference."""
-        series = Series(messages, subject, self.t.aggregator, self.t.round)
+    def request(self, messages):
+        """The subject, with a query's findings or a sum's groups, not yet added to r."""
+        series = Series(messages, [wire.QUERY, wire.SUM], self.t.aggregator, self.t.round)
+        subject = series.head.subject
         if (head := series.head.digest) not in self.answers:  # R1
-            need(self.state not in ("released", "failed"), "round", "R2")
+            need(self.state != "released", "round", "R2")
+            need(self.state != "failed", "round", "T1")
+            need(subject == wire.SUM or (self.t.robust and self.state == "open"), "round", "Q1")
             need(self.heads.get(subject, head) == head, "round", "S9")
             summed = self.robust_sum if self.t.robust else self.plain_sum
             self.answers[head] = (self.query if subject == wire.QUERY else summed)(series)
-        return self.answers[head]
+        return subject, self.answers[head]
 
     def abort(self):
-        need(self.state != "released", "round", "T1")
-        self.state, self.s = "failed", None
+        self.state, self.s = "released" if self.state == "released" else "failed", None
 
     def opened(self, series, count, polynomials):
         """a + const(b·s + c·s·conj(s)). The constant coefficient is the mean of the values."""
@@ -134,7 +140,6 @@ class KeyHolder:
 
     def query(self, series):
         t = self.t
-        need(t.robust and self.state == "open", "round", "Q1")
         with Reader(series.head.body) as r:
             rows = [i for i in range(t.n) if r.choice()]
         need((k := len(rows)) >= t.quorum, "round", "Q2")
@@ -155,9 +160,6 @@ class KeyHolder:
         self.state = "closed" if len(self.valid) >= t.quorum else "failed"
         return findings
 
-    def cohort(self, row):
-        return sum((row > 0) & (row >= row.max() / 1000)) >= self.t.min_clients
-
     def phases(self, series, count, k):
         with series.part() as r:
             ciphertexts = [r.ciphertext(k, "S10") for _ in range(count)]
@@ -169,7 +171,7 @@ class KeyHolder:
         with Reader(series.head.body) as r:
             degrees = r.array("<u8", t.n).tolist()
         need(all(d == 0 or t.allows(i, d) for i, d in enumerate(degrees)), "malformed", "S1")
-        need(self.cohort(np.array(degrees)) and t.n - degrees.count(0) >= t.quorum, "round", "S2")
+        need(cohort(t, np.array(degrees)) and t.n - degrees.count(0) >= t.quorum, "round", "S2")
         self.heads[wire.SUM], T = series.head.digest, sum(degrees) if t.mode == wire.MEAN else 1
         for g, first, end, count in t.segments:
             phase = self.phases(series, count, 2)
@@ -186,12 +188,12 @@ class KeyHolder:
         return values
 
     def selection(self, w, matrix):
-        t, inputs = self.t, matrix @ w if len(matrix) else w
+        inputs = matrix @ w if len(matrix) else w
         need(not np.delete(w, self.valid, axis=1).any(), "round", "S5")
         for rows in (w, matrix, inputs):
             need((rows >= 0).all() and (rows.sum(axis=1) <= 64 + 1e-6).all(), "round", "S6")
         need(((w > 0).sum(axis=0) <= 1).all(), "round", "S7")
-        need(all(self.cohort(row) for row in [*w, *inputs]), "round", "S8")
+        need(all(cohort(self.t, row) for row in [*w, *inputs]), "round", "S8")
 
     def robust_sum(self, series):
         t, chosen, values = self.t, {}, []
@@ -212,7 +214,7 @@ class KeyHolder:
         self.state, self.s = "failed", None  # until every norm has passed
         for g, (weights, matrix) in chosen.items():
             for w, y in zip(weights, sums[g], strict=True):
-                G, w = self.gram[g][np.ix_(w > 0, w > 0)], w[w > 0]
+                G, w = self.gram[g][np.ix_(self.valid, self.valid)], w[self.valid]
                 M = (w @ np.sqrt(abs(G.diagonal()))) ** 2
                 tolerance = 80 * (y @ y) ** 0.5 + 32 * len(y) + 2**13 * w.sum() ** 2 + 1e-10 * M
                 excess = y @ y - M if np.isnan(G).any() else abs(y @ y - w @ G @ w)

@@ -145,4 +145,4 @@ class Client:
 
     def result(self, announcement, release):
         t = wire.announced(announcement, self.key_holder)
-        return read_release(t, wire.Series(release, wire.RELEASE, self.key_holder, t.round))
+        return read_release(t, wire.Series(release, [wire.RELEASE], self.key_holder, t.round))

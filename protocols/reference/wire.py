@@ -18,7 +18,7 @@ PARAMETER, RUNNING_MEAN, RUNNING_VARIANCE, INTEGER = range(4)
 # NumPy has no bfloat16, so dtype 1 is held as its bits.
 DTYPES = [np.dtype("<" + code) for code in "f2 u2 f4 f8 b1 i1 i2 i4 i8 u1 u2 u4 u8".split()]  # noqa: SIM905
 
-Message = namedtuple("Message", "round sender series index body digest")
+Message = namedtuple("Message", "subject round sender series index body digest")
 Tensor = namedtuple("Tensor", "name dtype kind owner shape size")
 
 
@@ -87,15 +87,15 @@ def digest(message):
     return H(message[:114] + H(message[114:-64]))
 
 
-def envelope(data, subject, senders, round=ZERO):
+def envelope(data, subjects, senders, round=ZERO):
     """`senders` is None only for the proposal that a client finds in an announcement."""
     with Reader(data) as r:
         need(r.take(4) == b"SAMG", "malformed", "E1")
         need(r.uint(1) == 1, "version", "E2")
-        stated = r.choice(7)
+        subject = r.choice(7)
         fields = r.take(32), r.take(32), r.take(32), r.uint(4), r.take(r.uint(8))
-        m, signature = Message(*fields, digest(data)), r.take(64)
-    need(stated == subject, "unexpected", "E3")
+        m, signature = Message(subject, *fields, digest(data)), r.take(64)
+    need(subject in subjects, "unexpected", "E3")
     need(senders is None or m.sender in senders, "stranger", "E4")
     try:
         Ed25519PublicKey.from_public_bytes(m.sender).verify(signature, data[:114] + H(m.body))
@@ -109,16 +109,19 @@ def envelope(data, subject, senders, round=ZERO):
 class Series:
     """Checks a head at once, and each part when it is asked for."""
 
-    def __init__(self, messages, subject, sender, round):
-        self.rest = (envelope(data, subject, [sender], round) for data in messages)
-        self.head, self.index = next(self.rest, None), 0
-        need(self.head, "missing", "E9")
+    def __init__(self, messages, subjects, sender, round):
+        self.rest, self.origin, self.index = iter(messages), ([sender], round), 0
+        self.head = self.next(subjects)
         need(self.head.index == 0, "order", "E8")
-        need(subject in (VERDICT, RELEASE) or self.head.series == ZERO, "order", "E8")
+        need(self.head.subject in (VERDICT, RELEASE) or self.head.series == ZERO, "order", "E8")
+
+    def next(self, subjects):
+        need((data := next(self.rest, None)) is not None, "missing", "E9")
+        return envelope(data, subjects, *self.origin)
 
     def part(self):
         self.index += 1
-        need(m := next(self.rest, None), "missing", "E9")
+        m = self.next([self.head.subject])
         need((m.series, m.index) == (self.head.digest, self.index), "order", "E8")
         return Reader(m.body)
 
@@ -160,7 +163,7 @@ class Terms:
     """A checked proposal, and what follows from it."""
 
     def __init__(self, proposal, aggregators=None):
-        m = envelope(proposal, PROPOSAL, aggregators)
+        m = envelope(proposal, [PROPOSAL], aggregators)
         self.proposal, self.aggregator = proposal, m.sender
         with Reader(m.body) as r:
             self.key_holder, self.sealing, self.reference, self.plan = (
@@ -216,7 +219,7 @@ class Terms:
 
 def announced(announcement, key_holder):
     """The terms, with `round` and `key` added."""
-    m = envelope(announcement, ANNOUNCEMENT, [key_holder])
+    m = envelope(announcement, [ANNOUNCEMENT], [key_holder])
     with Reader(m.body) as r:
         terms = Terms(r.take(r.uint(4)))
         terms.round, terms.key = m.digest, r.ciphertext(4, "A1")
