@@ -1,0 +1,96 @@
+"""The reference client takes part in real rounds, beside two of our clients."""
+
+import numpy as np
+import pytest
+from adapters import arrays
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from federation import Trial
+from reference import checker, ring, wire
+from reference.client import Client
+from reference.site import Site
+from support import Parties, batchnorm_like, mean64, perturbed
+
+import secagg
+
+
+def as_model(state):
+    return {name: (wire.DTYPES.index(x.dtype), x.tobytes()) for name, x in state.items()}
+
+
+def private_key(identity):
+    return next(v for v in vars(identity).values() if isinstance(v, Ed25519PrivateKey))
+
+
+def assert_mean(result, updates, reference, robust, degrees=None):
+    for name, values in arrays(result).items():
+        expected = mean64(updates, name, degrees).ravel()
+        if values.dtype.kind == "i":
+            assert values == pytest.approx(reference[name].ravel() if robust else expected, abs=0.5)
+        elif robust and name.endswith("var"):
+            logs = np.log([update[name].astype(float) + 1e-5 for update in updates])
+            assert values + 1e-5 == pytest.approx(np.exp(logs.mean(axis=0)), rel=1e-4)
+        elif robust and name.endswith("mean"):
+            r, unit = reference[name], np.sqrt(reference["bn.running_var"].astype(float) + 1e-5)
+            z = np.mean([np.arcsinh((update[name] - r) / unit) for update in updates], axis=0)
+            assert values == pytest.approx(r + unit * np.sinh(z), abs=1e-3)
+        else:
+            np.testing.assert_allclose(values, expected, rtol=1e-6, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (131_073, {}),
+        (5000, {"degrees": [7, 2, 300]}),
+        (5000, {"max_degree": 2**40}),
+        (5000, {"rule": secagg.rules.MultiKrum(f=0)}),
+    ],
+    ids=["two segments", "weighted", "declared", "robust"],
+)
+def test_in_process(rng, size, options):
+    reference, robust = batchnorm_like(rng, size), "rule" in options
+    updates = [perturbed(reference, rng) for _ in range(3)]
+    degrees = [2**38, 2**39, 2**40] if "max_degree" in options else options.get("degrees", [1] * 3)
+    parties = Parties(reference, reference=reference, **options)
+    announcement, holder = parties.holder.announcement, parties.holder_id.public
+    client = Client(private_key(parties.members[0]), holder, 2)
+    upload = client.upload(announcement, as_model(updates[0]), as_model(reference), degrees[0])
+    assert parties.deliver(upload)[-1]
+    for index in (1, 2):
+        parties.deliver(parties.upload(index, updates[index], degree=degrees[index]))
+
+    secret = ring.untransform(parties.holder._key.residues()[:2].astype(np.int64))
+    twin = checker.KeyHolder(wire.announced(announcement, holder), ring.centre(secret, ring.Q2))
+
+    def ask(request):
+        subject, answer = twin.request(request := list(request))
+        assert subject == wire.SUM or answer == [0, 0, 0]
+        return parties.holder.answer(request)
+
+    ours = parties.aggregator.finish(ask)
+    bound, result = client.result(announcement, parties.aggregator.release())
+    assert (bound, result.keys()) == (ours.error_bound, reference.keys())
+    assert_mean(result, updates, reference, robust, degrees)
+    decoded = reference["conv.weight"] + np.array(list(twin.answers.values())[-1][0])
+    assert abs(decoded - arrays(result)["conv.weight"]).max() <= bound
+
+
+@pytest.mark.parametrize("rule", ["mean", "multi-krum(f=0)"])
+def test_over_http(tmp_path, rng, rule):
+    reference = batchnorm_like(rng)
+    updates = [perturbed(reference, rng) for _ in range(3)]
+    with Trial(tmp_path, reference, rule=rule) as trial:
+        holder, address = trial.identities["key-holder"].public, trial.server("aggregator").address
+        client = Client(private_key(trial.identities["site-1"]), holder, 2)
+        for index in (1, 2):
+            trial.submit(f"site-{index + 1}", updates[index])
+        with pytest.raises(InvalidSignature):
+            Site(client, *address, holder)
+        site = Site(client, *address, trial.identities["aggregator"].public)
+        site.epoch = "00" * 16  # as after a restart: the client must sign again
+        status = site.status()
+        assert (model := site.model(status["model"])) == as_model(reference)
+        assert site.upload(status["round"], as_model(updates[0]), model, degree=1)
+        assert trial.record(1)["outcome"] == "released"
+        assert_mean(site.model(site.status()["model"]), updates, reference, rule != "mean")
