@@ -243,6 +243,7 @@ def opening():
         ("P4", "owner of another kind", {"tensors": [W, (b"x", 2, 1, 0, (2,))]}),
         ("P5", "no values", shaped((0,))),
         ("P5", "robust, no parameters", ROBUST | {"tensors": [(b"w", 2, 1, 0, (2,))]}),
+        ("P5", "robust, integers, no reference", ROBUST | {"tensors": [W, (b"x", 8, 3, 1, (1,))]}),
         ("P6", "no clients", {"roster": []}),
         ("P6", "4,097 clients", {"roster": ROSTER + many[4:]}),
         ("P6", "257 robust clients", ROBUST | {"roster": ROSTER + many[4:257]}),
@@ -351,6 +352,11 @@ def uploading():
     other = r.series(RELEASE, bytes(8), [release[1][114:-64]], r.plain_sum(1, 1, 1, 0)[0])
     good = step("answer", *release, values=values)
     refuse_each("client", r.openings["client"], good, series_faults(*release))
+    for bound in (-1.0, float("nan")):
+        unbounded = r.series(RELEASE, struct.pack("<d", bound), [release[1][114:-64]], head)
+        refuse_each(
+            "client", r.openings["client"], good, [("R3", f"bound {bound}", unbounded, "malformed")]
+        )
     faults = [*series_faults(*release), ("E10", "other request", other, "wrong-round")]
     refuse_each(role, r.openings[role] + closed, good, faults)
     r.add("T1", "release before the close", role, step("answer", *release, code="round"))

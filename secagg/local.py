@@ -3,7 +3,7 @@
 import statistics
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,7 @@ from secagg.roles import Aggregator, Client, KeyHolder, Result, job
 from secagg.roles.choice import require_quorum
 from secagg.roles.result import Group
 from secagg.rules.base import Rule, RuleLike, as_rule
-from secagg.weights.flat import Flat
+from secagg.weights.flat import Flat, shared_ties
 from secagg.weights.layout import Layout
 from secagg.weights.weights import Weights, as_weights, boxed, plain
 from secagg.wire.identity import Identity
@@ -148,7 +148,7 @@ def aggregate(
     if not first:
         raise UsageError("there are no updates; pass at least min_clients of them")
     terms = job.make_terms(
-        _layout(first[0], reference),
+        _layout(first[0], updates, reference, robust),
         known or (MAX_ROBUST_CLIENTS if robust else _SEATS),
         rule,
         degrees=counts,
@@ -175,14 +175,30 @@ def aggregate(
         this_round.abort()
 
 
-def _layout(first: Weights, reference: Weights | None) -> Layout:
+def _layout(
+    first: Weights, updates: Iterable[Any], reference: Weights | None, robust: bool
+) -> Layout:
     """The first update's, unless the reference shows that update to be the odd one out."""
-    if reference is not None:
-        try:
-            first.layout.require(reference.layout, "the reference")
-        except MismatchError:
+    if reference is None:
+        return first.layout
+    if not _matches(first, reference):
+        return reference.layout
+    if not robust:
+        return first.layout
+    # A reference may have other dtypes than the updates, but only most updates together decide so.
+    if not _matches(first, reference, "dtype"):
+        peers = updates if isinstance(updates, Sequence) else ()
+        if 2 * sum(_matches(as_weights(peer), first, "dtype") for peer in peers) <= len(peers):
             return reference.layout
-    return first.layout
+    return shared_ties(first.layout, reference.layout)
+
+
+def _matches(update: Weights, model: Weights, *aspects: str) -> bool:
+    try:
+        model.layout.require(update.layout, "the update", *aspects)
+    except MismatchError:
+        return False
+    return True
 
 
 def _chained(first: list[Weights], rest: Iterator[Any]) -> Iterator[Any]:

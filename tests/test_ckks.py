@@ -177,7 +177,13 @@ def test_products_agree_with_python_integers_on_a_full_batch(rng, fill):
         x[:] = 2**29 - 1
     products = gram.Products(2, 2)
     for threads in (1, 3):
-        products.add_pairs(packing.pack(x).reshape(2, -1), np.array([[1, 0], [1, 1]]), threads)
+        gram.add_segment(
+            packing.pack(x).reshape(2, -1),
+            np.array([[1, 0], [1, 1]]),
+            products,
+            gram.Products(80, 1),
+            threads,
+        )
     heads, polynomials = products.take(0, 2)
 
     def term(a, b):
@@ -196,7 +202,9 @@ def test_opened_products_are_those_of_seals_decryptions(keys, rng):
     engine = NativeEngine(public)
     x = engine.encrypt(ring.residues(np.rint(rng.normal(0, 2**30, (6, N))))).reshape(2, 3, 2, 3, N)
     products = gram.Products(1, 2)
-    products.add_pairs(packing.pack(x).reshape(2, -1), np.array([[1, 0]]), 1)
+    gram.add_segment(
+        packing.pack(x).reshape(2, -1), np.array([[1, 0]]), products, gram.Products(0, 1), 1
+    )
     products.blind(engine, 1)
     [opened] = gram.open_products(*products.take(0, 1), gram.opening_factors(secret.residues()))
     exact = (integers(secret.decrypt(x[0])) * integers(secret.decrypt(x[1]))).sum()
@@ -208,7 +216,7 @@ def test_probes_have_independent_entries_of_the_right_distribution():
     one = np.zeros((1, 2, 3, N), np.uint32)
     one[:, 1] = 1
     probes = gram.Products(gram.PROBES, 1)
-    probes.add_probes(packing.pack(one)[None], 2)
+    gram.add_segment(packing.pack(one)[None], np.zeros((0, 2), int), gram.Products(0, 2), probes, 2)
     directions = integers(ntt.inverse(probes.take(0, gram.PROBES)[1][:, 0])).astype(np.int64)
     counts = np.bincount(directions.ravel() + 1)
     assert stats.chisquare(counts, np.array([1, 2, 1]) * directions.size / 4).pvalue > 1e-7
@@ -228,7 +236,7 @@ def test_without_memfd_no_secret_enters_a_file(monkeypatch, tmp_path):
     written, cleanup = [], tempfile.TemporaryDirectory.cleanup
 
     def spy(folder):
-        written.extend(entry.stat().st_size for entry in os.scandir(folder.name))
+        written.extend(filter(None, (entry.stat().st_size for entry in os.scandir(folder.name))))
         cleanup(folder)
 
     made_here = secagg.Cipher.generate()

@@ -90,6 +90,16 @@ def test_invalid_updates_are_rejected_with_reasons(rng, plaintext):
     )
 
 
+def test_the_first_update_does_not_set_the_dtype():
+    updates = [np.ones(2, np.float16), *[np.ones(2, np.float32)] * 3]
+    options = {"rule": rules.NormClip(), "engine": "native"}
+    for given in (updates, iter(updates)):
+        assert list(aggregate(given, reference=np.zeros(2, np.float32), **options).rejected) == [0]
+    assert (
+        aggregate(updates[::-1], reference=np.zeros(2), **options).weights.unboxed().dtype == "f4"
+    )
+
+
 def test_clip_scales_an_update_to_the_limit():
     result = aggregate([[300.0, 400.0], [0.0, 0.0]], rule=rules.NormBound(6), max_norm=5, clip=True)
     assert result.weights.unboxed() == pytest.approx([1.5, 2], abs=1e-6)

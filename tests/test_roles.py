@@ -65,6 +65,14 @@ def test_clients_may_state_their_degrees_up_to_a_cap():
         Parties(model(0), max_degree=5, rule=rules.GeometricMedian())
 
 
+def test_a_stated_degree_that_dwarfs_the_rest_is_left_out():
+    parties = Parties(model(0), max_degree=10**6)
+    for index, degree in enumerate([600, 10**6, 600]):
+        parties.deliver(parties.upload(index, model(index**2), degree=degree))
+    assert mean_of(parties) == 2
+    assert "1,000 times" in parties.aggregator.result.rejected[1]
+
+
 def test_bad_uploads_are_refused_and_change_nothing(parties):
     good, stranger = parties.upload(0, model(1)), Identity.generate()
     message = Message.parse(good[0], Subject.UPLOAD)

@@ -209,6 +209,25 @@ def test_buckets_are_random_disjoint_and_large_enough(rng, monkeypatch, rule):
         np.testing.assert_allclose(result, np.median(seen[-1].sums @ x, 0), atol=1.4e-5)
 
 
+@pytest.mark.parametrize(
+    ("rule", "crafted", "degree"),
+    [
+        (rules.FLTrust(ROOT / 100), ROOT / 6400, 1),
+        (rules.GeometricMedian(), 0, 19),
+        (rules.NormClip(0.01), 0, 1),
+        (rules.CentredClipping(0.005), 0, 1),
+    ],
+    ids=["FLTrust", "GeometricMedian", "NormClip", "CentredClipping"],
+)
+def test_no_one_update_fails_the_round_by_dwarfing_the_rest(rng, rule, crafted, degree):
+    x = rng.normal(0, 8, (21, 12))
+    x[0] = crafted
+    result = run(x, rule, degrees=[degree] + [1] * 20, min_clients=2)
+    largest, second = np.sort(result.coefficients)[:-3:-1]
+    assert largest / second == pytest.approx(990, rel=1e-3)
+    assert type(rule) is not rules.GeometricMedian or result.coefficients.sum() == pytest.approx(1)
+
+
 def test_a_rule_of_ones_own():
     def drop_the_furthest(gram):
         keep = np.ones(len(gram))

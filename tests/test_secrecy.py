@@ -134,6 +134,18 @@ def test_the_key_holder_reads_a_clipped_update_only_without_the_sums_noise(rng, 
     assert (abs(np.corrcoef(recovered, updates[3])[0, 1]) < 0.1) == noisy
 
 
+def test_the_sums_noise_grows_with_its_multipliers():
+    parties = Parties(np.zeros(N), 2, rule=lambda gram: [32, 32]).send([np.zeros(N)] * 2)
+    parties.aggregator.close()
+    parties.aggregator.accept(parties.holder.answer(parties.aggregator.request()))
+    total = integers(
+        parties.holder._key.decrypt(decrypted_sum(list(parties.aggregator.request()), 3))
+    )
+    assert (total % 2**45).astype(float).std() == pytest.approx(2**45 / 12**0.5, rel=0.05)
+    result = parties.finish()
+    assert np.abs(result.weights.unboxed()).max() <= result.error_bound
+
+
 def test_probes_and_gram_entries_carry_their_noise(monkeypatch):
     opened, real = [], gram.open_products
     monkeypatch.setattr(gram, "open_products", lambda *a: opened.append(real(*a)) or opened[-1])

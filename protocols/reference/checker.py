@@ -61,6 +61,8 @@ class Aggregator:
         done = {i: u[0] for i, (u, held) in self.held.items() if len(held) == len(t.segments)}
         need(len(done) >= t.quorum, "round", "T2")
         degrees = np.array([done.get(i, 0) for i in range(t.n)], "<u8")
+        while t.declared and np.count_nonzero(degrees) > t.quorum and not cohort(t, degrees):
+            degrees[degrees.argmax()] = 0
         need(t.robust or cohort(t, degrees), "round", "T2")
         subject, body = (wire.QUERY, degrees > 0) if t.robust else (wire.SUM, degrees)
         self.k, self.state = len(done), "closed" if t.robust else "selected"
@@ -216,7 +218,9 @@ class KeyHolder:
             for w, y in zip(weights, sums[g], strict=True):
                 G, w = self.gram[g][np.ix_(self.valid, self.valid)], w[self.valid]
                 M = (w @ np.sqrt(abs(G.diagonal()))) ** 2
-                tolerance = 80 * (y @ y) ** 0.5 + 32 * len(y) + 2**13 * w.sum() ** 2 + 1e-10 * M
+                mu = max(1, w.max())
+                tolerance = 80 * mu * (y @ y) ** 0.5 + 32 * mu**2 * len(y)
+                tolerance += 2**13 * w.sum() ** 2 + 1e-10 * M
                 excess = y @ y - M if np.isnan(G).any() else abs(y @ y - w @ G @ w)
                 need(excess <= tolerance, "round", "S11")
             z = reduce(t, matrix @ sums[g] if len(matrix) else sums[g])[: t.sizes[g]]

@@ -99,6 +99,7 @@ def read_release(t, series):
     """The error bound and the result."""
     with wire.Reader(series.head.body) as r:
         bound = float(r.array("<f8"))
+    wire.need(0 <= bound < float("inf"), "malformed", "R3")
     stored, data = t.stored, b""
     if t.mode == wire.TOTAL:
         stored = [s._replace(dtype=8 if s.dtype > 3 else max(s.dtype, 2)) for s in stored]

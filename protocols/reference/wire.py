@@ -182,6 +182,8 @@ class Terms:
         self.groups = [[t for t in self.stored if t.kind in group] for group in kinds]
         self.sizes = [sum(t.size for t in group) for group in self.groups]
         need(self.sizes[0] if self.robust else sum(self.sizes), "malformed", "P5")
+        integers = self.robust and any(t.kind == INTEGER and t.size for t in self.stored)
+        need(not integers or self.reference != ZERO, "malformed", "P5")
         need(1e-30 <= self.limit <= 1e30, "malformed", "P7")
         most = 1 if self.mode == TOTAL else 2**40
         need(all(1 <= d <= most for d in self.degrees), "malformed", "P8")

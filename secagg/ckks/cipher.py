@@ -126,7 +126,7 @@ class Cipher:
         """Encrypt values that the caller has checked against `bound` and `_wide_bound`."""
         unit = 2.0 ** (math.ceil(math.log2(self._bound)) - FRESH_BITS)
         rows = np.concatenate([padded(narrow), padded(wide) / _WIDENING, padded(wide)])
-        engine = engine_class(self._engine)(self._key)
+        engine = engine_class(self._engine)(self._key, thread_count(self._threads), len(rows))
         out = np.empty((len(rows), 2, 3, N), np.uint32)
 
         def encrypt(start: int) -> None:

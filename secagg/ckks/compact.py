@@ -15,7 +15,7 @@ from secagg.ckks import ntt, ring
 from secagg.ckks.engines import Engine
 from secagg.ckks.modular import below, fold, product, reduced, times
 from secagg.ckks.packing import ROWS, append_row, row_of, words_for
-from secagg.ckks.params import PRIMES, Floats, N, Residues, Words, padded
+from secagg.ckks.params import PRIMES, Floats, N, Residues, Words, ciphertexts_for, padded
 from secagg.ckks.simd import LANES, kernel, load, splat, store, widen
 
 _P0, _P1 = PRIMES[:2]
@@ -75,18 +75,18 @@ class Compact:
         """The size of one ciphertext."""
         return sum(words_for(_BITS - bits) for bits in self.dropped)
 
-    def encode(self, numbers: Floats) -> NDArray[np.int64]:
-        offsets = padded(numbers).astype(np.int64)
-        offsets *= self.spacing
+    def encode(self, values: Floats, scale: float) -> NDArray[np.int64]:
+        offsets = np.empty((ciphertexts_for(len(values)), N), np.int64)
+        _quantise(values, scale, self.spacing, offsets.reshape(-1))
         return offsets
 
     def decode(self, phases: Floats) -> Floats:
         return np.rint(phases.reshape(-1) / self.spacing)
 
     @staticmethod
-    def encode_wide(numbers: Floats) -> NDArray[np.int64]:
+    def encode_wide(values: Floats, scale: float) -> NDArray[np.int64]:
         moduli = np.array(_WIDE_MODULI, float)
-        remainders = np.fmod(numbers[:, None], moduli)
+        remainders = np.fmod(np.rint(values * scale)[:, None], moduli)
         remainders -= np.rint(remainders / moduli) * moduli
         return np.rint(padded(remainders * (_Q / moduli))).astype(np.int64)
 
@@ -116,6 +116,13 @@ class Compact:
         out = np.empty((count, 2, 2, N), np.uint32)
         _split(totals, out)
         return ntt.forward(out)
+
+
+@kernel
+def _quantise(values: Floats, scale: float, spacing: int, out: NDArray[np.int64]) -> None:
+    for i in range(len(values)):
+        out[i] = np.int64(np.rint(values[i] * scale)) * spacing
+    out[len(values) :] = 0
 
 
 @kernel

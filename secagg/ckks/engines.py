@@ -12,10 +12,15 @@ from secagg.ckks.modular import below, reduced, times, with_quotients
 from secagg.ckks.ntt import forward_lazy, inverse_lazy
 from secagg.ckks.params import MODULI, PRIMES, N, Residues
 from secagg.ckks.simd import LANES, inline, kernel, load, store
+from secagg.ckks.workers import Workers
 from secagg.errors import UsageError
+
+_WORTH_A_WORKER = 128  # ciphertexts, which take about as long as a worker takes to start
 
 
 class Engine(Protocol):
+    """Made from a public key, and the threads and ciphertexts that the job will have."""
+
     def encrypt(self, messages: Residues) -> Residues:
         """Coefficients [row, 3 primes, N] as transformed ciphertexts [row, 2, 3 primes, N]."""
 
@@ -26,42 +31,46 @@ class Engine(Protocol):
 class SealEngine:
     """Microsoft SEAL's `encrypt_zero`."""
 
-    def __init__(self, key: PublicKey) -> None:
+    def __init__(self, key: PublicKey, threads: int = 1, ciphertexts: int = 0) -> None:
         self._encryptor = seal.encryptor(key.residues)
+        workers = min(threads, ciphertexts // _WORTH_A_WORKER)
+        self._workers = Workers(key.residues, workers if workers > 1 else 0)
+
+    def _zeros(self, count: int, primes: int) -> Residues:
+        zeros = self._workers.encrypt_zeros(count, primes)
+        return seal.encrypt_zeros(self._encryptor, count, primes) if zeros is None else zeros
 
     def encrypt(self, messages: Residues) -> Residues:
-        out = seal.encrypt_zeros(self._encryptor, len(messages), 3)
+        out = self._zeros(len(messages), 3)
         out[:, 0] = ring.combine(out[:, 0], ntt.forward(messages))
         return out
 
     def zeros(self, count: int) -> Residues:
-        return ntt.inverse(seal.encrypt_zeros(self._encryptor, count, 2))
+        return ntt.inverse(self._zeros(count, 2))
 
 
 @inline
-def _transform_small(
-    small: NDArray[np.int32], out: Residues, scratch: Residues, table: Residues, p: int
-) -> None:
+def _transform_small(small: NDArray[np.int32], out: Residues, table: Residues, p: int) -> None:
     for i in range(0, N, LANES):
         store(out, i, load(small, i) + p)
-    forward_lazy(out, scratch, table, p)
+    forward_lazy(out, table, p)
 
 
 @kernel
 def _encrypt(
     small: NDArray[np.int32], messages: Residues, key: Residues, table: Residues, out: Residues
 ) -> None:
-    u, scratch = np.empty(N, np.uint32), np.empty(N, np.uint32)
+    u = np.empty(N, np.uint32)
     for row in range(len(out)):
         for k in range(3):
             p, message = PRIMES[k], messages[row, k]
-            _transform_small(small[row, 0], u, scratch, table[k], p)
+            _transform_small(small[row, 0], u, table[k], p)
             for j in range(2):
                 c, error, factors = out[row, j, k], small[row, 1 + j], key[j, k]
                 for i in range(0, N, LANES):
                     e = load(error, i) + p
                     store(c, i, e if j else e + load(message, i))
-                forward_lazy(c, scratch, table[k], p)
+                forward_lazy(c, table[k], p)
                 for i in range(0, N, LANES):
                     mask = times(load(u, i), load(factors, i), load(factors, N + i), p)
                     store(c, i, reduced(load(c, i) + mask, p))
@@ -71,16 +80,16 @@ def _encrypt(
 def _zeros(
     small: NDArray[np.int32], key: Residues, forward: Residues, backward: Residues, out: Residues
 ) -> None:
-    u, scratch = np.empty(N, np.uint32), np.empty(N, np.uint32)
+    u = np.empty(N, np.uint32)
     for row in range(len(out)):
         for k in range(2):
             p = PRIMES[k]
-            _transform_small(small[row, 0], u, scratch, forward[k], p)
+            _transform_small(small[row, 0], u, forward[k], p)
             for j in range(2):
                 c, error, factors = out[row, j, k], small[row, 1 + j], key[j, k]
                 for i in range(0, N, LANES):
                     store(c, i, times(load(u, i), load(factors, i), load(factors, N + i), p))
-                inverse_lazy(c, scratch, backward[k], p)
+                inverse_lazy(c, backward[k], p)
                 for i in range(0, N, LANES):
                     store(c, i, below(below(load(c, i) + load(error, i) + p, 2 * p), p))
 
@@ -88,7 +97,7 @@ def _zeros(
 class NativeEngine:
     """(u·pk0 + e0, u·pk1 + e1): SEAL's function before its division by the special prime."""
 
-    def __init__(self, key: PublicKey) -> None:
+    def __init__(self, key: PublicKey, threads: int = 1, ciphertexts: int = 0) -> None:
         residues, moduli = key.residues[:, :3], MODULI[:, None]
         self._key = with_quotients(residues, moduli)
         # The lazy inverse transform leaves a factor of N, which this copy cancels.

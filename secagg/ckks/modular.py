@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from secagg.ckks.params import PRIME_BITS, Residues
+from secagg.ckks.params import Residues
 from secagg.ckks.simd import Vector, inline, minimum, mul_high, narrow
 
 LOW = 2**32 - 1
@@ -34,11 +34,10 @@ def product(x: Vector, y: Vector) -> Vector:
 
 @inline
 def fold(x: Vector, p: int) -> Vector:
-    """From 64-bit lanes to 32-bit ones below 5p, using 2²⁹ ≡ gap with gap < 2¹⁸."""
-    gap, mask = 2**PRIME_BITS - p, 2**PRIME_BITS - 1
-    x = product(x >> 32, 8 * gap) + (x & LOW)  # below 2⁵³
-    x = product(x >> PRIME_BITS, gap) + (x & mask)  # below 2⁴²
-    return narrow(product(x >> PRIME_BITS, gap) + (x & mask))
+    """From 64-bit lanes to 32-bit ones below 5p. The low half is below 2³² < 8.01p."""
+    factor = 2**32 - 8 * p  # 2³² modulo p
+    high = times(narrow(x >> 32), factor, (factor << 32) // p, p)
+    return high + below(below(narrow(x), 4 * p), 2 * p)
 
 
 @inline

@@ -1,7 +1,7 @@
 """The negacyclic number-theoretic transform, with SEAL's roots and SEAL's order of outputs.
 
-The stages have constant geometry (Pease): each reads i and i + N/2 and writes 2i and 2i + 1. So
-all twelve run eight lanes wide on a single polynomial, which stays in the first-level cache.
+One polynomial is transformed in place, so it stays in the first-level cache. Eight stages go two
+to a pass. The last four pair values less than 16 apart, so they shuffle two vectors' lanes.
 """
 
 from functools import cache
@@ -10,26 +10,38 @@ import numpy as np
 
 from secagg.ckks.modular import below, times, with_quotients
 from secagg.ckks.params import MODULI, PRIMES, N, Residues
-from secagg.ckks.simd import LANES, evens, inline, kernel, load, odds, store, zip_high, zip_low
+from secagg.ckks.simd import LANES, Vector, inline, kernel, load, picker, store
 
-_STAGES = 12
 _HALF = N // 2
-# Stage s cycles through 2^s twiddles. The first three are repeated to fill a vector.
-_ROW = N + 2 * LANES
+# A table has the twiddles of the first nine stages, then 24 for each block of 16 values.
+_BLOCKS = 512
+_ROW = _BLOCKS + 3 * _HALF
+# Each swap of lanes is its own inverse, and brings partners 4, 2 or 1 apart into the same lane.
+_fours, _other_fours = picker([0, 1, 2, 3, 8, 9, 10, 11]), picker([4, 5, 6, 7, 12, 13, 14, 15])
+_twos, _other_twos = picker([0, 1, 8, 9, 4, 5, 12, 13]), picker([2, 3, 10, 11, 6, 7, 14, 15])
+_ones, _other_ones = picker([0, 8, 2, 10, 4, 12, 6, 14]), picker([1, 9, 3, 11, 5, 13, 7, 15])
+_zip, _other_zip = picker([0, 8, 1, 9, 2, 10, 3, 11]), picker([4, 12, 5, 13, 6, 14, 7, 15])
+_evens, _odds = picker([0, 2, 4, 6, 8, 10, 12, 14]), picker([1, 3, 5, 7, 9, 11, 13, 15])
+
+
+def _powers(root: int, p: int) -> Residues:
+    """The first N, in bit-reversed order."""
+    powers = np.ones(1, np.int64)
+    for bit in reversed(range(12)):
+        powers = np.concatenate([powers, powers * pow(root, 2**bit, p) % p])
+    return powers.astype(np.uint32)
 
 
 def _twiddles(root: int, p: int) -> Residues:
-    powers = np.ones(1, np.int64)
-    for bit in reversed(range(_STAGES)):  # gives the powers in bit-reversed order
-        powers = np.concatenate([powers, powers * pow(root, 2**bit, p) % p])
-    stages = [np.resize(powers[2**s : 2 ** (s + 1)], max(2**s, LANES)) for s in range(_STAGES)]
-    return np.concatenate(stages).astype(np.uint32)
+    powers = _powers(root, p)
+    last = [powers[m : 2 * m].repeat(_HALF // m).reshape(-1, LANES) for m in (512, 1024, 2048)]
+    return np.concatenate([powers[:_BLOCKS], np.hstack(last).reshape(-1)])
 
 
 def _smallest_root(p: int) -> int:
     candidates = (pow(g, (p - 1) // (2 * N), p) for g in range(2, p))
     root = next(r for r in candidates if pow(r, N, p) == p - 1)
-    odd_powers = _twiddles(root, p)[-_HALF:]  # with their negatives, all the primitive roots
+    odd_powers = _powers(root, p)[-_HALF:]  # with their negatives, all the primitive roots
     return min(int(odd_powers.min()), p - int(odd_powers.max()))
 
 
@@ -43,50 +55,90 @@ def tables() -> tuple[Residues, Residues]:
 
 
 @inline
-def _cycle(stage: int) -> tuple[int, int]:
-    """Where a stage's twiddles start, and the mask that cycles through them."""
-    if stage < 3:
-        return stage * LANES, LANES - 1
-    return (1 << stage) + 2 * LANES, (1 << stage) - 1
+def _butterfly(x: Vector, y: Vector, w: Vector, quotient: Vector, p: int) -> tuple[Vector, Vector]:
+    x, t = below(x, 2 * p), times(y, w, quotient, p)
+    return x + t, x + 2 * p - t
 
 
 @inline
-def _forward_stage(a: Residues, b: Residues, table: Residues, stage: int, p: int) -> None:
-    start, mask = _cycle(stage)
-    for i in range(0, _HALF, LANES):
-        at = start + (i & mask)
-        x = below(load(a, i), 2 * p)
-        t = times(load(a, i + _HALF), load(table, at), load(table, at + _ROW), p)
-        upper, lower = x + t, x - t + 2 * p
-        store(b, 2 * i, zip_low(upper, lower))
-        store(b, 2 * i + LANES, zip_high(upper, lower))
-
-
-@inline
-def _inverse_stage(a: Residues, b: Residues, table: Residues, stage: int, p: int) -> None:
-    start, mask = _cycle(stage)
-    for i in range(0, _HALF, LANES):
-        at = start + (i & mask)
-        first, second = load(a, 2 * i), load(a, 2 * i + LANES)
-        x, y = evens(first, second), odds(first, second)
-        store(b, i, below(x + y, 2 * p))
-        store(b, i + _HALF, times(x - y + 2 * p, load(table, at), load(table, at + _ROW), p))
+def _undo(x: Vector, y: Vector, w: Vector, quotient: Vector, p: int) -> tuple[Vector, Vector]:
+    return below(x + y, 2 * p), times(x + 2 * p - y, w, quotient, p)
 
 
 @kernel
-def forward_lazy(a: Residues, scratch: Residues, table: Residues, p: int) -> None:
+def forward_lazy(a: Residues, table: Residues, p: int) -> None:
     """Transform one polynomial in place. Values come and stay in [0, 4p)."""
-    for stage in range(0, _STAGES, 2):
-        _forward_stage(a, scratch, table, stage, p)
-        _forward_stage(scratch, a, table, stage + 1, p)
+    for m in (1, 4, 16, 64):
+        gap = N // (4 * m)
+        for k in range(m, 2 * m):
+            w, w0, w1 = table[0, k], table[0, 2 * k], table[0, 2 * k + 1]
+            q, q0, q1 = table[1, k], table[1, 2 * k], table[1, 2 * k + 1]
+            for i in range(4 * gap * (k - m), 4 * gap * (k - m) + gap, LANES):
+                x0, x2 = _butterfly(load(a, i), load(a, i + 2 * gap), w, q, p)
+                x1, x3 = _butterfly(load(a, i + gap), load(a, i + 3 * gap), w, q, p)
+                x0, x1 = _butterfly(x0, x1, w0, q0, p)
+                x2, x3 = _butterfly(x2, x3, w1, q1, p)
+                _store_four(a, i, gap, x0, x1, x2, x3)
+    for k in range(N // 16):
+        at = _BLOCKS + 24 * k
+        x, y = _butterfly(
+            load(a, 16 * k), load(a, 16 * k + 8), table[0, 256 + k], table[1, 256 + k], p
+        )
+        x, y = _butterfly(
+            _fours(x, y), _other_fours(x, y), load(table, at), load(table, _ROW + at), p
+        )
+        store(a, 16 * k, x)
+        store(a, 16 * k + 8, y)
+    for k in range(N // 16):  # apart from the loop above, as one long chain would idle the core
+        at, x, y = _BLOCKS + 24 * k + 8, load(a, 16 * k), load(a, 16 * k + 8)
+        x, y = _butterfly(
+            _twos(x, y), _other_twos(x, y), load(table, at), load(table, _ROW + at), p
+        )
+        at += 8
+        x, y = _butterfly(
+            _ones(x, y), _other_ones(x, y), load(table, at), load(table, _ROW + at), p
+        )
+        store(a, 16 * k, _zip(x, y))
+        store(a, 16 * k + 8, _other_zip(x, y))
 
 
 @kernel
-def inverse_lazy(a: Residues, scratch: Residues, table: Residues, p: int) -> None:
+def inverse_lazy(a: Residues, table: Residues, p: int) -> None:
     """N times the inverse of one polynomial, in place. Values come and stay in [0, 2p)."""
-    for stage in range(_STAGES - 1, 0, -2):
-        _inverse_stage(a, scratch, table, stage, p)
-        _inverse_stage(scratch, a, table, stage - 1, p)
+    for k in range(N // 16):
+        at, x, y = _BLOCKS + 24 * k + 16, load(a, 16 * k), load(a, 16 * k + 8)
+        x, y = _undo(_evens(x, y), _odds(x, y), load(table, at), load(table, _ROW + at), p)
+        at -= 8
+        x, y = _undo(_ones(x, y), _other_ones(x, y), load(table, at), load(table, _ROW + at), p)
+        store(a, 16 * k, x)
+        store(a, 16 * k + 8, y)
+    for k in range(N // 16):
+        at, x, y = _BLOCKS + 24 * k, load(a, 16 * k), load(a, 16 * k + 8)
+        x, y = _undo(_twos(x, y), _other_twos(x, y), load(table, at), load(table, _ROW + at), p)
+        x, y = _undo(_fours(x, y), _other_fours(x, y), table[0, 256 + k], table[1, 256 + k], p)
+        store(a, 16 * k, x)
+        store(a, 16 * k + 8, y)
+    for m in (64, 16, 4, 1):
+        gap = N // (4 * m)
+        for k in range(m, 2 * m):
+            w, w0, w1 = table[0, k], table[0, 2 * k], table[0, 2 * k + 1]
+            q, q0, q1 = table[1, k], table[1, 2 * k], table[1, 2 * k + 1]
+            for i in range(4 * gap * (k - m), 4 * gap * (k - m) + gap, LANES):
+                x0, x1 = _undo(load(a, i), load(a, i + gap), w0, q0, p)
+                x2, x3 = _undo(load(a, i + 2 * gap), load(a, i + 3 * gap), w1, q1, p)
+                x0, x2 = _undo(x0, x2, w, q, p)
+                x1, x3 = _undo(x1, x3, w, q, p)
+                _store_four(a, i, gap, x0, x1, x2, x3)
+
+
+@inline
+def _store_four(
+    a: Residues, i: int, gap: int, x0: Vector, x1: Vector, x2: Vector, x3: Vector
+) -> None:
+    store(a, i, x0)
+    store(a, i + gap, x1)
+    store(a, i + 2 * gap, x2)
+    store(a, i + 3 * gap, x3)
 
 
 @inline
@@ -96,15 +148,14 @@ def inverse_of_n(p: int) -> int:
 
 @kernel
 def _transform(polynomials: Residues, table: Residues, backwards: bool) -> None:
-    scratch = np.empty(N, np.uint32)
     for row in range(len(polynomials)):
         for k in range(polynomials.shape[1]):
             a, p = polynomials[row, k], PRIMES[k]
             if backwards:
-                inverse_lazy(a, scratch, table[k], p)
+                inverse_lazy(a, table[k], p)
                 factor = inverse_of_n(p)
             else:
-                forward_lazy(a, scratch, table[k], p)
+                forward_lazy(a, table[k], p)
                 factor = 1
             quotient = (factor << 32) // p
             for i in range(0, N, LANES):

@@ -7,11 +7,8 @@ through anonymous memory; where the system has none, they are read one residue a
 import math
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, Self
 
 import numpy as np
 import tenseal.sealapi as api
@@ -19,6 +16,7 @@ import zstandard
 
 from secagg._binary import pack, raw
 from secagg.ckks.params import PRIMES, SPECIAL_PRIME, N, Residues, Words
+from secagg.errors import StorageError
 
 HAS_MEMFD = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 _HEADER = 16
@@ -40,6 +38,7 @@ def context() -> Any:
     return _context()
 
 
+@lru_cache(16)
 def level(seal_context: Any, primes: int) -> Any:
     """SEAL's id for the level that has this many primes, or None."""
     data = seal_context.key_context_data()
@@ -48,30 +47,53 @@ def level(seal_context: Any, primes: int) -> Any:
     return data and data.parms_id()
 
 
-@contextmanager
-def _file() -> Iterator[Path]:
-    """Anonymous memory if there is any. Otherwise a temporary file, which no secret may enter."""
-    if HAS_MEMFD:
-        descriptor = os.memfd_create("secagg")
-        try:
-            yield Path(f"/proc/self/fd/{descriptor}")
-        finally:
-            os.close(descriptor)
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            yield Path(folder, "public")
+class _Passage:
+    """A file for SEAL, in anonymous memory. Without that it is on disk, and no secret may enter."""
 
+    def __enter__(self) -> Self:
+        self._folder = None if HAS_MEMFD else tempfile.TemporaryDirectory()
+        if self._folder:
+            self.path = os.path.join(self._folder.name, "public")
+            self._file = open(self.path, "w+b", buffering=0)
+        else:
+            self._file = open(os.memfd_create("secagg"), "r+b", buffering=0)
+            self.path = f"/proc/self/fd/{self._file.fileno()}"
+        return self
 
-def _saved(item: Any) -> bytes:
-    with _file() as path:
-        item.save(str(path))
-        return path.read_bytes()
+    def __exit__(self, *details: object) -> None:
+        self._file.close()
+        if self._folder:
+            self._folder.cleanup()
+
+    def save(self, item: Any) -> bytes:
+        item.save(self.path)
+        self._file.seek(0)
+        return self._file.readall()
+
+    def load(self, item: Any, data: bytes) -> Any:
+        self._file.seek(0)
+        if self._file.write(data) != len(data):
+            raise StorageError("there is no room for a temporary file; free some memory or disk")
+        item.load(context(), self.path)
+        return item
+
+    def read(self, item: Any, *shape: int) -> Words:
+        """The residues of a plaintext or a ciphertext, by a way that is fit for secrets."""
+        size = math.prod(shape)
+        if self._folder:
+            return np.fromiter(map(item.__getitem__, range(size)), np.uint64, size).reshape(shape)
+        saved = self.save(item)
+        body = saved[_HEADER:]
+        if saved[5]:
+            body = zstandard.decompress(body, max_output_size=8 * size + 128)
+        return np.frombuffer(body, np.uint64, offset=len(body) - 8 * size).reshape(shape)
 
 
 @cache
 def _version() -> bytes:
     """Each SEAL release refuses the others' headers, so take ours from this one."""
-    return _saved(api.Plaintext())[:5]
+    with _Passage() as passage:
+        return passage.save(api.Plaintext())[:5]
 
 
 def _serialised(fields: bytes, residues: Residues | Words) -> bytes:
@@ -90,22 +112,13 @@ def ciphertext_bytes(residues: Residues | Words, seal_context: Any, scale: float
 
 
 def _load(item: Any, data: bytes) -> Any:
-    with _file() as path:
-        path.write_bytes(data)
-        item.load(context(), str(path))
-    return item
+    with _Passage() as passage:
+        return passage.load(item, data)
 
 
 def read(item: Any, *shape: int) -> Words:
-    """The residues of a plaintext or a ciphertext, by a way that is fit for secrets."""
-    size = math.prod(shape)
-    if not HAS_MEMFD:
-        return np.fromiter(map(item.__getitem__, range(size)), np.uint64, size).reshape(shape)
-    saved = _saved(item)
-    body = saved[_HEADER:]
-    if saved[5]:
-        body = zstandard.decompress(body, max_output_size=8 * size + 128)
-    return np.frombuffer(body, np.uint64, offset=len(body) - 8 * size).reshape(shape)
+    with _Passage() as passage:
+        return passage.read(item, *shape)
 
 
 def secret_from_seed(seed: bytes) -> Any:
@@ -138,17 +151,19 @@ def encryptor(public: Residues) -> Any:
 def encrypt_zeros(seal_encryptor: Any, count: int, primes: int) -> Residues:
     out = np.empty((count, 2, primes, N), np.uint32)
     zero, parms_id = api.Ciphertext(), level(context(), primes)
-    for row in out:
-        seal_encryptor.encrypt_zero(parms_id, zero)
-        row[:] = read(zero, 2, primes, N)
+    with _Passage() as passage:
+        for row in out:
+            seal_encryptor.encrypt_zero(parms_id, zero)
+            row[:] = passage.read(zero, 2, primes, N)
     return out
 
 
 def decrypt(secret: Any, ciphertexts: Residues) -> Residues:
     """Raw decryptions, transformed. With its ciphertext, each one gives away the key."""
-    decryptor, plain = api.Decryptor(context(), secret), api.Plaintext()
+    decryptor, loaded, plain = api.Decryptor(context(), secret), api.Ciphertext(), api.Plaintext()
     out = np.empty((len(ciphertexts), *ciphertexts.shape[2:]), np.uint32)
-    for row, residues in zip(out, ciphertexts, strict=True):
-        decryptor.decrypt(_load(api.Ciphertext(), ciphertext_bytes(residues, context())), plain)
-        row[:] = read(plain, *row.shape)
+    with _Passage() as inward, _Passage() as outward:
+        for row, residues in zip(out, ciphertexts, strict=True):
+            decryptor.decrypt(inward.load(loaded, ciphertext_bytes(residues, context())), plain)
+            row[:] = outward.read(plain, *row.shape)
     return out

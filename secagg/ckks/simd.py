@@ -30,7 +30,7 @@ def kernel(function: F) -> F:
 
 def inline(function: F) -> F:
     """A helper that is compiled into the kernels that call it."""
-    return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
+    return cast(F, numba.njit(forceinline=True, error_model="numpy", _nrt=False)(function))
 
 
 class _VectorType(types.Type):
@@ -127,9 +127,26 @@ def _store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     return (types.void(array, offset, value), generate) if fits else None
 
 
+def _prefetch(_: Any, array: Any, offset: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        word, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        address = builder.bitcast(_address(context, builder, signature, args), pointer)
+        builder.call(function, [address, word(0), word(2), word(1)])  # read, into L2, data
+
+    return types.void(array, offset), generate
+
+
 def _mul_high(builder: Any, x: Any, y: Any) -> Any:
-    product = builder.mul(builder.zext(x, _llvm(64)), builder.zext(y, _llvm(64)))
-    return builder.trunc(builder.lshr(product, ir.Constant(_llvm(64), [32] * LANES)), _llvm(32))
+    """Even lanes and odd lanes apart, which is how processors multiply into 64 bits."""
+    pairs = ir.VectorType(ir.IntType(64), LANES // 2)
+    x, y = builder.bitcast(x, pairs), builder.bitcast(y, pairs)
+    low, half = (ir.Constant(pairs, [n] * (LANES // 2)) for n in (2**32 - 1, 32))
+    even = builder.mul(builder.and_(x, low), builder.and_(y, low))
+    odd = builder.mul(builder.lshr(x, half), builder.lshr(y, half))
+    even, odd = builder.bitcast(even, _llvm(32)), builder.bitcast(odd, _llvm(32))
+    return _shuffle(builder, even, odd, [1, 9, 3, 11, 5, 13, 7, 15])
 
 
 def _call(builder: Any, name: str, result: Any, x: Any) -> Any:
@@ -140,12 +157,14 @@ def _call(builder: Any, name: str, result: Any, x: Any) -> Any:
     return builder.call(function, [x])
 
 
-def _picker(lanes: list[int]) -> Any:
+def picker(lanes: list[int]) -> Any:
+    """An operation that picks these lanes from the sixteen of two vectors."""
     return _binary(lambda builder, x, y: _shuffle(builder, x, y, lanes))
 
 
 load = intrinsic(_load)  # (array, flat offset)
 store = intrinsic(_store)  # (array, flat offset, vector)
+prefetch = intrinsic(_prefetch)  # (array, flat offset); only a hint, so any offset is safe
 splat = _unary(lambda builder, x: _spread(builder, x, 64), _U64)
 widen = _unary(lambda builder, x: builder.zext(x, _llvm(64)), _U64)
 narrow = _unary(lambda builder, x: builder.trunc(x, _llvm(32)), _U32)
@@ -156,7 +175,3 @@ total = _unary(
 )
 minimum = _binary(lambda builder, x, y: builder.select(builder.icmp_unsigned("<", x, y), x, y))
 mul_high = _binary(_mul_high)  # the upper halves of the products of 32-bit lanes
-zip_low = _picker([0, 8, 1, 9, 2, 10, 3, 11])
-zip_high = _picker([4, 12, 5, 13, 6, 14, 7, 15])
-evens = _picker(list(range(0, 16, 2)))
-odds = _picker(list(range(1, 16, 2)))

@@ -41,7 +41,11 @@ def bytes_in(record: ConfigRecord, key: str) -> bytes:
 
 
 def weights_of(record: ArrayRecord) -> Weights:
-    return Weights({name: array.numpy() for name, array in record.items()})
+    try:
+        arrays = {name: array.numpy() for name, array in record.items()}
+    except (TypeError, ValueError, EOFError):
+        raise MessageError("malformed", "an ArrayRecord holds something else than arrays") from None
+    return Weights(arrays)
 
 
 def record_of(weights: Weights) -> ArrayRecord:

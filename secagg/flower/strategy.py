@@ -1,7 +1,9 @@
 """The server's side: `FedAvg`, with its arrays summed under encryption."""
 
+import math
 import os
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from logging import INFO, WARNING
 from typing import Any, cast
@@ -205,7 +207,9 @@ class SecureFedAvg(FedAvg):
         for node, reason in rejected.items():
             log(WARNING, "secagg: node %d is rejected: %s", node, reason)
         selected = [nodes[index] for index in result.selected] if result else []
-        metrics = self._metrics([r.content for r in valid if r.metadata.src_node_id in selected])
+        metrics = self._metrics(
+            self.train_metrics_aggr_fn, [r for r in valid if r.metadata.src_node_id in selected]
+        )
         metrics["secagg-released"] = int(result is not None)
         metrics["secagg-selected"], metrics["secagg-rejected"] = selected, sorted(rejected)
         if result is None:
@@ -225,15 +229,35 @@ class SecureFedAvg(FedAvg):
                 return
         raise MessageError("missing", "the upload is incomplete")
 
-    def _metrics(self, contents: list[RecordDict]) -> MetricRecord:
-        """The selected nodes' metrics. One node's nonsense costs the round its metrics, and no
-        more."""
-        try:
-            return (
-                self.train_metrics_aggr_fn(contents, self.weighted_by_key)
-                if contents
-                else MetricRecord()
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        valid, _ = self._check_and_log_replies(replies, is_train=False, validate=False)
+        return self._metrics(self.evaluate_metrics_aggr_fn, valid) or None
+
+    def _metrics(
+        self, combine: Callable[[list[RecordDict], str], MetricRecord], replies: list[Message]
+    ) -> MetricRecord:
+        """Where `FedAvg` would end the run over one node's nonsense, this leaves that node out."""
+        shapes = [_shape(reply.content, self.weighted_by_key) for reply in replies]
+        common = Counter(filter(None, shapes)).most_common(1)
+        kept = [
+            r.content for r, s in zip(replies, shapes, strict=True) if common and s == common[0][0]
+        ]
+        if len(kept) < len(replies):
+            log(
+                WARNING,
+                "secagg: the metrics of %d nodes are unlike the rest",
+                len(replies) - len(kept),
             )
-        except (LookupError, StopIteration, TypeError, ValueError, ZeroDivisionError) as error:
-            log(WARNING, "secagg: the nodes' metrics do not add up: %r", error)
-            return MetricRecord()
+        return combine(kept, self.weighted_by_key) if kept else MetricRecord()
+
+
+def _shape(content: RecordDict, weight: str) -> frozenset[tuple[str, int]] | None:
+    """The names and lengths of a reply's metrics, if they are one record with a positive weight."""
+    if len(content.metric_records) != 1:
+        return None
+    [metrics] = content.metric_records.values()
+    if not isinstance(count := metrics.get(weight), int | float) or not 0 < count < math.inf:
+        return None
+    return frozenset((k, len(v) if isinstance(v, list) else -1) for k, v in metrics.items())

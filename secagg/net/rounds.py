@@ -114,6 +114,7 @@ class Rounds:
             if stored
             else _modelfile.read(federation.model)
         )
+        self._sweep()
         # Built here, so that a setting that cannot work stops the service at once.
         self._next = None if self.finished else self._propose()
         if not stored:
@@ -128,11 +129,15 @@ class Rounds:
             self._store.put("model", messages)
             self._store.put("model/round", [b"%d" % number])
 
+    def _sweep(self) -> None:
+        """Delete what a round that has ended, or a crash, left behind."""
+        shutil.rmtree(self._store.folder / "spool", ignore_errors=True)
+        if not self._store.get("open/announcement"):
+            shutil.rmtree(self._store.folder / "uploads", ignore_errors=True)
+
     def _propose(self) -> ReplayableAggregator:
         federation, store = self._federation, self._store
-        shutil.rmtree(store.folder / "spool", ignore_errors=True)
-        if not store.get("open/announcement"):
-            shutil.rmtree(store.folder / "uploads", ignore_errors=True)
+        self._sweep()
         aggregator = ReplayableAggregator(
             store,
             self._identity,
@@ -202,8 +207,7 @@ class Rounds:
             if getattr(error, "code", "") in ("stranger", "unauthenticated", "http"):
                 raise  # the key holder is set up wrongly, which can be mended with nothing lost
             failure = str(error)
-            aggregator.abort()
-            self._key_holder.abort()
+            aggregator.abort()  # the key goes when the next round is announced, which is at once
         self._end(aggregator, record_of(self._federation, number, aggregator, failure))
 
     def _end(self, aggregator: ReplayableAggregator, record: Record) -> None:
@@ -216,5 +220,5 @@ class Rounds:
             self._model, self.model_round = aggregator.result.weights, record["round"]
             self.released += 1
         self.ended, self.current = record["round"], None
-        shutil.rmtree(aggregator.folder, ignore_errors=True)
+        self._sweep()
         self._observe(record)

@@ -17,7 +17,7 @@ from secagg.ckks.gram import Products
 from secagg.ckks.params import Floats
 from secagg.errors import MessageError, RoundError, UsageError
 from secagg.roles import job, measuring, summing
-from secagg.roles.choice import choose, require_quorum
+from secagg.roles.choice import choose, drop_towering, require_quorum
 from secagg.roles.intake import Intake, Verified
 from secagg.roles.measuring import Verdict
 from secagg.roles.phases import Phase, Step, after
@@ -25,7 +25,7 @@ from secagg.roles.result import Group, Result
 from secagg.roles.robust import GROUPS, RobustScheme
 from secagg.roles.scheme import Segment
 from secagg.roles.spool import DiskSpool, MemorySpool, Stored
-from secagg.rules.base import RuleLike, as_rule, require_cohort
+from secagg.rules.base import RuleLike, as_rule
 from secagg.weights.layout import Layout
 from secagg.weights.weights import as_weights, boxed
 from secagg.wire.envelope import Series, SeriesWriter, Subject
@@ -154,7 +154,7 @@ class Aggregator:
             else:
                 degrees = np.zeros(len(self._coefficients))
                 degrees[senders] = [self._intake.uploads[member].degree for member in senders]
-                require_cohort(degrees, self._terms.min_clients)
+                self._rejected = drop_towering(self._terms, degrees)
                 self._coefficients = degrees / self._terms.divisor(degrees)
                 self._ask_for_sums(summing.plain_head(degrees), [degrees[None]] * 2)
             self._phase = closed
@@ -233,7 +233,8 @@ class Aggregator:
         self._query, self._sums = [], summing.Sums(self._scheme, weights, self._intake.stored, seed)
 
     def _measure(self, scheme: RobustScheme) -> list[Products]:
-        senders, engine = self.senders, self._engine(self._round.key)
+        senders = self.senders
+        engine = self._engine(self._round.key, self._threads, len(scheme.pairs(len(senders))))
         encrypt = None if self._root is None else scheme.prepare(self._root, 1, False, 1)[0]
 
         def stored(segment: Segment) -> list[Stored]:

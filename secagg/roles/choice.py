@@ -9,7 +9,7 @@ from secagg.ckks.params import Floats
 from secagg.errors import RoundError
 from secagg.roles.result import Group
 from secagg.roles.robust import COEFFICIENT_SCALE
-from secagg.rules.base import Rule, Selection, require_safe
+from secagg.rules.base import SIGNIFICANT, Rule, Selection, hidden, require_cohort, require_safe
 from secagg.rules.gram import Gram
 from secagg.wire.terms import Terms
 
@@ -25,6 +25,19 @@ def require_quorum(terms: Terms, valid: int, rejected: dict[int, str] | None = N
         )
 
 
+def drop_towering(terms: Terms, degrees: Floats) -> dict[int, str]:
+    """Make a plain round's degrees a cohort, or raise. If clients state their own, those that dwarf
+    all others are set to zero, and returned with the reason: no one claim may fail the round."""
+    dropped = {}
+    while terms.declared and np.count_nonzero(degrees) > terms.quorum:
+        if np.sort(degrees)[-terms.min_clients] >= SIGNIFICANT * degrees.max():
+            break
+        dropped[member := int(degrees.argmax())] = "its degree is over 1,000 times the others'"
+        degrees[member] = 0
+    require_cohort(degrees, terms.min_clients)
+    return dropped
+
+
 def choose(
     rule: Rule, group: int, terms: Terms, valid: list[int], matrix: Floats, **details: Any
 ) -> tuple[Selection, Group]:
@@ -33,7 +46,10 @@ def choose(
     root = matrix[n] if terms.rooted else None
     gram = Gram(matrix[:n, :n], degrees / degrees.sum(), not terms.all_pairs, root, **details)
     selection = (rule.for_statistics() if group else rule)._select(gram, terms.min_clients)
-    rounded = np.rint(selection.sums * COEFFICIENT_SCALE) / COEFFICIENT_SCALE
+    sums = selection.sums
+    if rule._built_in and terms.reducer.name == "single":
+        sums = hidden(sums[0], terms.min_clients)[None]
+    rounded = np.rint(sums * COEFFICIENT_SCALE) / COEFFICIENT_SCALE
     selection = replace(selection, sums=rounded)
     require_safe(selection, terms.min_clients)
     scores = selection.scores

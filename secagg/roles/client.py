@@ -101,7 +101,9 @@ class Client:
             SealingKey(os.urandom(32)),
         )
         key = sealing.agree(self._round.proposal.sealing_key, round_id, identity.public)
-        engine, fields = self._engine(self._round.key), pack(UPLOAD_FIELDS, degree, attempt)
+        ciphertexts = sum(segment.count for segment in self._scheme.segments)
+        engine = self._engine(self._round.key, self._threads, ciphertexts)
+        fields = pack(UPLOAD_FIELDS, degree, attempt)
 
         def message(segment: Segment) -> bytes:
             sealed = raw(masked(key, segment.index, raw(encrypt(segment, engine))))

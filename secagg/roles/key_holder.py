@@ -102,8 +102,8 @@ class KeyHolder:
             return self._stored(digest)
 
     def _commit_to(self, head: Message) -> None:
-        """From the first decryption on, only this request may be tried again. Parts of two
-        different sums would show their difference, even if neither were finished."""
+        """From the first decryption on, only this cohort may be tried again. Parts of two
+        cohorts' sums would show their difference, even if neither were finished."""
         if self._asked.setdefault(head.subject, head.digest) != head.digest:
             raise RoundError("the key holder has begun another request, and serves only that one")
         self._record()

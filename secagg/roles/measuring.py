@@ -17,7 +17,8 @@ from secagg._binary import Bytes, Reader, raw
 from secagg._pool import mapped, submitted
 from secagg.ckks import gram, randomness
 from secagg.ckks.engines import Engine
-from secagg.ckks.gram import PROBES, Pairs, Products
+from secagg.ckks.gram import Products
+from secagg.ckks.gram_kernels import PROBES, Pairs
 from secagg.ckks.keys import SecretKey
 from secagg.ckks.params import MODULI, NOISE, Floats, N, Residues, Words
 from secagg.roles import robust, spool
@@ -49,7 +50,7 @@ def pair_products(pairs: Pairs, segments: list[list[Stored]]) -> Products:
     """An executor's task: arithmetic on ciphertexts, with no key and no randomness."""
     products = Products(len(pairs), 2)
     for packed in _stacked(segments):
-        products.add_pairs(packed, pairs, 1)
+        gram.add_segment(packed, pairs, products, Products(0, 1), 1)
     return products
 
 
@@ -69,8 +70,7 @@ def compute(
         segments = [stored(segment) for segment in scheme.segments_of(group)]
         if executor is None:
             for packed in _stacked(segments):
-                products.add_pairs(packed, pairs, threads)
-                probes.add_probes(packed, threads)
+                gram.add_segment(packed, pairs, products, probes, threads)
         else:
             tasks = [segments[start : start + _TASK] for start in range(0, len(segments), _TASK)]
             ahead = max(2, min(64, 2**29 // products.nbytes))
@@ -78,7 +78,7 @@ def compute(
             for task, partial_products in zip(tasks, results, strict=True):
                 products.merge(partial_products)
                 for packed in _stacked(task):
-                    probes.add_probes(packed, threads)
+                    gram.add_segment(packed, pairs[:0], Products(0, 2), probes, threads)
         products.blind(engine, threads)
         probes.add_noise(robust.PROBE_NOISE)
         query += [products, probes]

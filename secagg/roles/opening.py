@@ -118,7 +118,7 @@ def _require_predicted(squares: Floats, sums: Floats, matrix: Floats, length: in
     """Compare each sum's squared norm, padding included, with what the Gram matrix says of it."""
     matrix = matrix[: sums.shape[1], : sums.shape[1]]
     most = (sums @ np.sqrt(np.abs(np.diag(matrix)))) ** 2
-    noise = robust.SUM_NOISE / robust.COEFFICIENT_SCALE
+    noise = robust.sum_noise(sums) / robust.COEFFICIENT_SCALE
     slack = 20 * noise * np.sqrt(squares) + 2 * length * noise**2
     slack += 2**13 * sums.sum(axis=1) ** 2 + 1e-10 * most  # the blinding's noise; floats
     # Norms alone give just the triangle inequality.

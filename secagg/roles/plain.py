@@ -74,9 +74,8 @@ class PlainScheme(BaseScheme):
             values = self.values(update, segment, clip)[
                 0
             ]  # checked anew: the caller may write to it
-            values *= degree * self._scales[segment.group]
             encode = self.format.encode_wide if segment.group else self.format.encode
-            return self.format.encrypt(engine, encode(np.rint(values, out=values)))
+            return self.format.encrypt(engine, encode(values, degree * self._scales[segment.group]))
 
         return encrypt, max(mapped(check, self.segments, threads))
 

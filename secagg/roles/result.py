@@ -26,7 +26,9 @@ class Result:
     weights: Weights
     coefficients: Floats  # each update's share of the parameters
     rejected: dict[int, str]  # invalid updates; one that is outvoted is only not selected
-    error_bound: float  # no parameter is further than this from the exact result
+    # No parameter is further than this from the exact result of the rule's choices. Noise may
+    # decide a near-tie, which Bulyan can meet in each coordinate.
+    error_bound: float
     upload_bytes: int  # of one client's upload
     groups: dict[str, Group]  # "parameters" and "statistics"; none in a plain round
 

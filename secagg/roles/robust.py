@@ -6,7 +6,7 @@ import numpy as np
 
 from secagg.ckks import packing, ring
 from secagg.ckks.engines import Engine
-from secagg.ckks.gram import CIPHERTEXT_WORDS, Pairs
+from secagg.ckks.gram_kernels import CIPHERTEXT_WORDS, Pairs
 from secagg.ckks.params import Floats, N, Words, ciphertexts_for, padded
 from secagg.errors import RangeError
 from secagg.roles.scheme import BaseScheme, Encrypt, Segment
@@ -21,12 +21,16 @@ PROBE_NOISE = 2.0**37
 PROBE_LIMIT = 2.0**41
 GRAM_NOISE = 2.0**30
 COEFFICIENT_SCALE = 2.0**40
-SUM_NOISE = 2.0**42
 
 GROUPS = ("parameters", "statistics")
 _EPSILON = 1e-5  # BatchNorm's own
 _STATISTIC_RMS = 16  # a variance may change e¹⁶-fold, on average
 _NORM_SLACK = 1.0001  # for a norm that was cut to the limit in float32; SQUARE_RANGE allows more
+
+
+def sum_noise(coefficients: Floats) -> Floats:
+    """The deviation of a sum's noise: four times its largest multiplier, and at least 2⁴²."""
+    return np.asarray(4 * COEFFICIENT_SCALE * np.maximum(coefficients.max(axis=-1), 1))
 
 
 class RobustScheme(BaseScheme):

@@ -85,24 +85,25 @@ class Sums:
                 )
                 yield SumTask(self._stored(members, segment), segment.count, how)
 
-    def _drown(self, total: Residues, number: int) -> None:
+    def _drown(self, total: Residues, number: int, deviation: float) -> None:
         """Without this noise, the key holder could read a clipped update off the sum."""
         seed = sha256(self._seed + pack("Q", number)).digest()
-        noise = randomness.gaussian(len(total) * N, robust.SUM_NOISE, seed).reshape(-1, N)
+        noise = randomness.gaussian(len(total) * N, deviation, seed).reshape(-1, N)
         total[:, 0] = ring.combine(total[:, 0], ntt.forward(ring.residues(noise)))
 
     def messages(
         self, writer: SeriesWriter, threads: int, executor: Executor | None
     ) -> Iterator[bytes]:
-        def part(item: tuple[int, SumTask | Residues]) -> bytes:
-            number, work = item
+        def part(item: tuple[int, tuple[Floats, SumTask | Residues]]) -> bytes:
+            number, (row, work) = item
             total = work.run() if isinstance(work, SumTask) else np.array(work)
             if self._scheme.terms.robust:
-                self._drown(total, number)
+                self._drown(total, number, float(robust.sum_noise(row)))
             return writer.part(number, raw(packing.pack(total)))
 
         yield writer.head
         work: Iterator[SumTask | Residues] = self._tasks()
         if executor is not None:
             work = submitted(executor, SumTask.run, self._tasks(), 32)
-        yield from mapped(part, enumerate(work), threads)
+        rows = (row for segment in self._scheme.segments for row in self._weights[segment.group])
+        yield from mapped(part, enumerate(zip(rows, work, strict=True)), threads)

@@ -44,6 +44,16 @@ def require_cohort(coefficients: Floats, min_clients: int) -> None:
         )
 
 
+def hidden(coefficients: Floats, min_clients: int) -> Floats:
+    """Cap the coefficients that tower over the rest, so that no one update can fail the round by
+    making the others insignificant. A mean stays a mean."""
+    cap = 0.99 / SIGNIFICANT * np.sort(coefficients)[-min_clients]
+    if not 0 < cap < coefficients.max():
+        return coefficients
+    capped: Floats = np.minimum(coefficients, cap)
+    return capped / capped.sum() if abs(coefficients.sum() - 1) < 1e-9 else capped
+
+
 def require_safe(selection: Selection, min_clients: int) -> None:
     """Raise unless these sums may be decrypted, and what is made of them released."""
     for rows in (selection.sums, selection.mix, selection.inputs):
@@ -67,7 +77,7 @@ class Rule:
 
     def __call__(self, gram: Gram) -> ArrayLike:
         """One coefficient for each update."""
-        if type(self)._select is Rule._select:
+        if not self._built_in:
             raise UsageError(f"{type(self).__name__} must define __call__(self, gram)")
         return self._select(gram, 1).coefficients
 
@@ -78,6 +88,10 @@ class Rule:
     def for_statistics(self) -> "Rule":
         """The rule for running statistics, which a radius meant for parameters does not suit."""
         return self
+
+    @property
+    def _built_in(self) -> bool:
+        return type(self)._select is not Rule._select
 
     @property
     def _root(self) -> Any:

@@ -124,6 +124,8 @@ class Series:
         self.head = Message.parse(self._next(), *subjects).verify(sender, round_id)
         if self.head.index:
             raise MessageError("order", "a part came before its head; send the messages in order")
+        if self.head.subject in (Subject.QUERY, Subject.SUM) and self.head.series != NOTHING:
+            raise MessageError("order", "a request's head claims to be part of a series")
 
     def _next(self) -> Bytes:
         if (data := next(self._messages, None)) is None:

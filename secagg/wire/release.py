@@ -1,5 +1,6 @@
 """The release: the key holder's signed result, which the aggregator passes on to the clients."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -7,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from secagg._binary import pack, raw
-from secagg.weights.flat import Flat
+from secagg.weights.flat import Flat, byte_size
 from secagg.weights.layout import Layout
 from secagg.wire.envelope import MAX_BODY, Series, SeriesWriter, Subject
 from secagg.wire.identity import Identity
@@ -29,13 +30,15 @@ class Release:
 
     @classmethod
     def read(cls, series: Series, layout: Layout) -> Self:
-        head, values = series.head.reader(), Flat(layout)
+        head, size = series.head.reader(), byte_size(layout)
         error_bound = head.one("d")
         head.end()
-        starts = range(0, len(values.buffer), MAX_BODY)
-        for start, part in zip(starts, series.parts(len(starts)), strict=True):
-            reader, target = series.opened(part), values.buffer[start : start + MAX_BODY]
-            target[:] = np.frombuffer(reader.take(len(target)), np.uint8)
+        if not 0 <= error_bound < math.inf:
+            raise head.malformed("its error bound is not a finite number, 0 or more")
+        buffer = bytearray()  # it grows as the parts arrive: the layout's size is only a claim
+        for part in series.parts(-(-size // MAX_BODY)):
+            reader = series.opened(part)
+            buffer += reader.take(min(MAX_BODY, size - len(buffer)))
             reader.end()
         series.end()
-        return cls(values, error_bound)
+        return cls(Flat(layout, buffer=np.frombuffer(buffer, np.uint8)), error_bound)

@@ -16,7 +16,7 @@ from secagg.rules import reducers
 from secagg.rules.reducers import Reducer
 from secagg.weights.dtypes import DTYPES
 from secagg.weights.flat import Flat
-from secagg.weights.layout import Layout
+from secagg.weights.layout import Kind, Layout
 from secagg.wire.envelope import NOTHING, Message, Subject, signed
 from secagg.wire.identity import Identity
 
@@ -137,6 +137,9 @@ class Proposal:
             raise UsageError("the roster names an identity twice; each member needs its own")
         if self.key_holder == self.aggregator or self.aggregator in self.members:
             raise UsageError("the aggregator must be neither the key holder nor a client")
+        integers = self.terms.robust and self.terms.layout.span(Kind.INTEGER).size
+        if integers and self.reference == NOTHING:
+            raise UsageError("a robust round with integer tensors needs a reference")
 
     @cached_property
     def members(self) -> dict[bytes, int]:

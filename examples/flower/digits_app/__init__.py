@@ -1,0 +1,1 @@
+"""A stock Flower app, but for the lines marked `secagg`."""
