@@ -16,7 +16,7 @@ from secagg.weights import Weights, dtypes
 _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 _NESTS = ("state_dict", "model_state_dict", "model", "module", "net")
 _CODES = "F16 BF16 F32 F64 BOOL I8 I16 I32 I64 U8 U16 U32 U64"
-_SAFETENSORS = dict(zip(_CODES.split(), dtypes.DTYPES, strict=True))
+_SAFETENSORS = dict(zip(_CODES.split(), dtypes.NAMES, strict=True))
 
 
 def format_of(path: Path) -> str:
@@ -38,7 +38,9 @@ def _read(path: Path, kind: str) -> Any:
 
         entries: Any = sorted(deserialize(path.read_bytes()))
         return {
-            name: np.frombuffer(entry["data"], _SAFETENSORS[entry["dtype"]]).reshape(entry["shape"])
+            name: np.frombuffer(entry["data"], dtypes.named(_SAFETENSORS[entry["dtype"]])).reshape(
+                entry["shape"]
+            )
             for name, entry in entries
         }
     import torch
@@ -105,7 +107,7 @@ def sync_folder(folder: Path) -> None:
 
 def write(path: Path, weights: Weights) -> None:
     kind, arrays = format_of(path), dict(weights)
-    if kind == "npz" and any(array.dtype == dtypes.BFLOAT16 for array in arrays.values()):
+    if kind == "npz" and any(array.dtype.name == "bfloat16" for array in arrays.values()):
         raise UsageError(f"{path} cannot hold bfloat16; write .safetensors or .pt")
     with atomic(path) as file:
         if kind == "npz":

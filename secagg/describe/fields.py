@@ -108,7 +108,7 @@ class Shaped(Stored):
             self.dtype = np.dtype(dtype)
         except TypeError:
             self.dtype = np.dtype(object)
-        if self.dtype not in dtypes.DTYPES:
+        if self.dtype.name not in dtypes.NAMES or not self.dtype.isnative:
             raise UsageError(f"{description!r} cannot have the dtype {dtype!r}; use a real one")
         self.shape, self.init = shape, init
 

@@ -5,7 +5,7 @@ from secagg import _extras
 
 _extras.require("flower", "flwr")
 
-from secagg.flower.mod import secagg_mod  # noqa: E402
-from secagg.flower.strategy import SecureFedAvg  # noqa: E402
+from secagg.flower.mod import secagg_mod
+from secagg.flower.strategy import SecureFedAvg
 
 __all__ = ["SecureFedAvg", "secagg_mod"]

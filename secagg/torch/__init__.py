@@ -1,11 +1,8 @@
 """Torch modules to and from `Weights`. Needs the `torch` extra."""
 
-from importlib.util import find_spec
+from secagg import _extras
 
-if find_spec("torch") is None:
-    raise ModuleNotFoundError(
-        "secagg.torch needs torch; install secagg's 'torch' extra", name="torch"
-    )
+_extras.require("torch", "torch", "safetensors")
 
 from secagg.torch.adapters import (
     BaseModule,

@@ -13,7 +13,7 @@ from secagg.weights.dtypes import Array
 from secagg.weights.layout import require_names
 from secagg.weights.weights import Weights
 
-_DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.DTYPES}
+_DTYPES = {getattr(torch, name): name for name in dtypes.NAMES}
 
 
 def _state(module: nn.Module, trainable_only: bool) -> dict[str, Tensor]:
@@ -38,12 +38,12 @@ def _converted(name: str, value: Any, like: Tensor) -> Tensor:
         )
     if like.dtype not in _DTYPES:
         raise UsageError(f"the module's tensor {name!r} is {like.dtype}, which is not supported")
-    return as_tensor(dtypes.cast(name, array, _DTYPES[like.dtype]))
+    return as_tensor(dtypes.cast(name, array, dtypes.named(_DTYPES[like.dtype])))
 
 
 def as_tensor(array: Array) -> Tensor:
     array = np.require(array, requirements=["C", "W"])
-    if array.dtype == dtypes.BFLOAT16:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,11 +11,27 @@ from secagg.errors import RangeError, UsageError
 Array = NDArray[Any]
 DType = np.dtype[Any]
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOATS: tuple[DType, ...] = (np.dtype("f2"), BFLOAT16, np.dtype("f4"), np.dtype("f8"))
 # A dtype's place here is its code in every stored format, so append only.
-DTYPES = (*FLOATS, *map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]))
+NAMES: tuple[str, ...] = ("float16", "bfloat16", "float32", "float64", "bool")
+NAMES += ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 EXACT_INTEGERS = 2**53  # float64 holds every whole number up to here
+
+
+def named(name: str) -> DType:
+    if name == "bfloat16":
+        import ml_dtypes  # only now, because it takes longer to import than all the rest
+
+        dtype: DType = np.dtype(ml_dtypes.bfloat16)
+        return dtype
+    return np.dtype(name)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind not in "biu"
+
+
+def _float_info(dtype: DType) -> Any:
+    return (np if dtype.kind == "f" else sys.modules["ml_dtypes"]).finfo(dtype)
 
 
 def is_tensor(value: object) -> bool:
@@ -33,7 +48,7 @@ def as_array(name: str, value: Any) -> Array:
             value = value.detach().cpu()
             value = value if value.layout == torch.strided else value.to_dense()
             if value.dtype == torch.bfloat16:
-                value = value.view(torch.int16).numpy().view(BFLOAT16)
+                value = value.view(torch.int16).numpy().view(named("bfloat16"))
             else:
                 value = value.numpy(force=True)
         array = np.asarray(value)
@@ -41,7 +56,7 @@ def as_array(name: str, value: Any) -> Array:
         array = np.empty(0, object)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if array.dtype not in DTYPES:
+    if array.dtype.name not in NAMES:
         found = getattr(value, "dtype", type(value).__name__)
         raise UsageError(
             f"tensor {name!r} ({found}) is not an array of real numbers, integers or booleans "
@@ -52,14 +67,14 @@ def as_array(name: str, value: Any) -> Array:
 
 def working(dtype: DType) -> DType:
     """The dtype of intermediate results, which must not round or wrap before they are read."""
-    if dtype in FLOATS:
+    if is_float(dtype):
         return dtype if dtype.itemsize >= 4 else np.dtype("f4")
     return np.dtype("f8")
 
 
 def limits(dtype: DType) -> tuple[float, float]:
-    if dtype in FLOATS:
-        largest = float(ml_dtypes.finfo(dtype).max)
+    if is_float(dtype):
+        largest = float(_float_info(dtype).max)
         return -largest, largest
     if dtype.kind == "b":
         return 0, 1
@@ -68,14 +83,14 @@ def limits(dtype: DType) -> tuple[float, float]:
 
 def rounding_error(dtype: DType, magnitude: float) -> float:
     """The most that a cast to a float dtype moves a number of at most this magnitude."""
-    info = ml_dtypes.finfo(dtype)
+    info = _float_info(dtype)
     _, exponent = np.frexp(max(magnitude, float(info.smallest_normal)))
     return 1.001 * float(info.eps) * 2.0 ** (int(exponent) - 2)  # some casts round twice
 
 
 def nearest(values: Array) -> Array:
     """Round to whole numbers, with halves to even in spite of noise below 2⁻¹⁷."""
-    rounded: Array = np.rint(np.rint(values * 2.0**16) * 2.0**-16)
+    rounded: Array = np.rint(np.rint(np.clip(values, -1e300, 1e300) * 2.0**16) * 2.0**-16)
     return rounded
 
 
@@ -93,7 +108,7 @@ def cast(name: str, values: Array, dtype: DType) -> Array:
     require_exact(name, values)
     exact = values.astype(np.float64)
     low, high = limits(dtype)
-    if dtype in FLOATS:
+    if is_float(dtype):
         with np.errstate(over="ignore"):
             result = exact.astype(dtype)
         if np.array_equal(np.isfinite(result), np.isfinite(exact)):

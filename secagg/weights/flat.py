@@ -150,7 +150,7 @@ class Flat:
         for tensor, inside, place in span.pieces(start, start + len(values)):
             target, piece = self[tensor.name], values[place]
             low, high = dtypes.limits(target.dtype)
-            if target.dtype not in dtypes.FLOATS:
+            if not dtypes.is_float(target.dtype):
                 piece = dtypes.nearest(piece)
             target[inside] = np.clip(piece, 0 if tensor.kind is Kind.RUNNING_VAR else low, high)
 

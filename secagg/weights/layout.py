@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from secagg._binary import Reader, pack, text
 from secagg.errors import MismatchError, UsageError
-from secagg.weights.dtypes import DTYPES, FLOATS, DType
+from secagg.weights.dtypes import NAMES, DType, is_float, named
 
 MAX_TENSORS = 2**16
 MAX_VALUES = 2**34  # the error bounds' failure probabilities are summed over this many
@@ -30,7 +30,7 @@ class Kind(enum.StrEnum):
 
 def kind_of(name: str, dtype: DType) -> Kind:
     """Guess from the dtype, and from torch's names for a normalisation layer's buffers."""
-    if dtype not in FLOATS:
+    if not is_float(dtype):
         return Kind.INTEGER
     statistics = (Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
     return next((kind for kind in statistics if name.endswith(kind)), Kind.PARAMETER)
@@ -111,7 +111,7 @@ class Layout(Mapping[str, Tensor]):
             self._check(tensor)
 
     def _check(self, tensor: Tensor) -> None:
-        if (tensor.kind is Kind.INTEGER) == (tensor.dtype in FLOATS):
+        if (tensor.kind is Kind.INTEGER) == is_float(tensor.dtype):
             raise UsageError(
                 f"tensor {tensor.name!r} is {tensor.dtype} and cannot be of kind '{tensor.kind}'; "
                 "convert it first"
@@ -169,7 +169,7 @@ class Layout(Mapping[str, Tensor]):
         places = {name: place for place, name in enumerate(self)}
         entries = (
             text(t.name)
-            + pack("BBI", DTYPES.index(t.dtype), list(Kind).index(t.kind), places[t.owner])
+            + pack("BBI", NAMES.index(t.dtype.name), list(Kind).index(t.kind), places[t.owner])
             + pack(f"B{len(t.shape)}Q", len(t.shape), *t.shape)
             for t in self.values()
         )
@@ -182,7 +182,11 @@ class Layout(Mapping[str, Tensor]):
             raise reader.malformed("it has too many tensors")
         entries = []
         for _ in range(count):
-            name, dtype, kind = reader.text(), reader.choice(DTYPES), reader.choice(list(Kind))
+            name, dtype, kind = (
+                reader.text(),
+                named(reader.choice(NAMES)),
+                reader.choice(list(Kind)),
+            )
             owner, axes = reader.unpack("IB")
             entries.append((name, reader.unpack(f"{axes}Q"), dtype, kind, owner))
         names = [entry[0] for entry in entries]

@@ -159,7 +159,7 @@ class Weights(Mapping[str, Array]):
 
         def changed(tensor: Tensor) -> Tensor:
             array = arrays[tensor.owner]
-            kept = array.dtype in dtypes.FLOATS and tensor.kind is not Kind.INTEGER
+            kept = dtypes.is_float(array.dtype) and tensor.kind is not Kind.INTEGER
             kind = tensor.kind if kept else kind_of(tensor.owner, array.dtype)
             return replace(tensor, shape=array.shape, dtype=array.dtype, kind=kind)
 

@@ -14,7 +14,7 @@ from secagg.ckks.params import Floats
 from secagg.errors import MessageError, UsageError
 from secagg.rules import reducers
 from secagg.rules.reducers import Reducer
-from secagg.weights.dtypes import DTYPES
+from secagg.weights.dtypes import NAMES
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout
 from secagg.wire.envelope import NOTHING, Message, Subject, signed
@@ -114,7 +114,7 @@ def reference_digest(reference: Flat | None, layout: Layout) -> bytes:
     digest = sha256()
     for tensor in layout.stored:
         values = reference[tensor.name]
-        digest.update(text(tensor.name) + pack("BQ", DTYPES.index(values.dtype), values.size))
+        digest.update(text(tensor.name) + pack("BQ", NAMES.index(values.dtype.name), values.size))
         digest.update(raw(values))
     return digest.digest()
 

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from secagg.errors import UsageError
 from secagg.torch.adapters import get_weights
 from secagg.torch.plan import values
-from secagg.weights.dtypes import FLOATS
+from secagg.weights.dtypes import is_float
 from secagg.weights.layout import Kind, Layout
 from secagg.weights.weights import as_weights
 
@@ -46,7 +46,7 @@ class Step:
             self.layout = weights.layout
             owners = [t for t in self.layout.values() if t.owner == t.name]
             self.state = {t.name: values.as_tensor(t.name, weights[t.name]) for t in owners}
-            names = {t.name for t in owners if t.kind is Kind.PARAMETER and t.dtype in FLOATS}
+            names = {t.name for t in owners if t.kind is Kind.PARAMETER and is_float(t.dtype)}
             if self.module is not None:
                 parameters = self.module.named_parameters(remove_duplicate=False)
                 names = {name for name, parameter in parameters if parameter.requires_grad}

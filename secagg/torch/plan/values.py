@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from secagg.errors import UsageError
+from secagg.torch import adapters
 from secagg.weights import dtypes
 
-DTYPES: dict[str, torch.dtype] = {d.name: getattr(torch, d.name) for d in dtypes.DTYPES}
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in dtypes.NAMES}
 _NAMED: dict[str, dict[str, Any]] = {
     "dtype": DTYPES,
     "format": {
@@ -108,7 +109,4 @@ def is_array(value: object) -> bool:
 
 def as_tensor(name: str, value: Any) -> torch.Tensor:
     """A contiguous copy on the CPU. A traced `view` counts on contiguous strides."""
-    array = np.array(dtypes.as_array(name, value), order="C")
-    if array.dtype == dtypes.BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    return adapters.as_tensor(np.array(dtypes.as_array(name, value), order="C"))
