@@ -9,7 +9,7 @@ demo: .venv/.examples
 	$(BIN)/python examples/byzantine.py --output out/byzantine.png
 
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

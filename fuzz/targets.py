@@ -17,7 +17,7 @@ import tenseal as ts
 import torch
 
 import secagg
-from secagg import _rulespec, segments
+from secagg import _keyfile, _rulespec, segments
 from secagg._binary import Reader, blob
 from secagg.errors import SecAggError
 from secagg.net import auth, frames
@@ -145,14 +145,11 @@ def cipher(data):
     assert secagg.Cipher.from_bytes(data + KEY[HEAD:])._wrapped(None) == data + KEY[HEAD:]
 
 
-FOLDER = tempfile.TemporaryDirectory()
-SERVER.save(KEY_FILE := Path(FOLDER.name, "identity"))
-
-
-@target(KEY_FILE.read_bytes())
+@target(_keyfile.wrap(b"SAID", SERVER._key.private_bytes_raw() + SERVER.public, None))
 def identity(data):
-    KEY_FILE.write_bytes(data)
-    assert secagg.Identity.load(KEY_FILE).public == data[-32:]
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(data)
+        assert secagg.Identity.load(file.name).public == data[-32:]
 
 
 @target(signed(SERVER, Subject.SUM, NOTHING, b"body"))

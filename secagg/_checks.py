@@ -1,9 +1,18 @@
 """Checks of the numbers that callers pass."""
 
 import math
+import reprlib
 from numbers import Integral, Real
 
 from secagg.errors import UsageError
+
+
+def shown(value: object) -> str:
+    """A value for an error's text. Python refuses to print an integer of thousands of digits."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:
+        return "so large a number"
 
 
 def whole(name: str, value: object, low: int, high: float = math.inf) -> int:
@@ -14,11 +23,20 @@ def whole(name: str, value: object, low: int, high: float = math.inf) -> int:
         if low <= number <= high:
             return number
     limits = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
-    raise UsageError(f"{name} must be a whole number {limits}, not {value!r}")
+    raise UsageError(f"{name} must be a whole number {limits}, not {shown(value)}")
+
+
+def _float(value: Real) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
 
 
 def positive(name: str, value: object, low: float = 1e-30, high: float = 1e30) -> float:
     """Return `value` as a float, if it lies from `low` to `high`."""
-    if isinstance(value, Real) and not isinstance(value, bool) and low <= float(value) <= high:
+    if isinstance(value, Real) and not isinstance(value, bool) and low <= _float(value) <= high:
         return float(value)
-    raise UsageError(f"{name} must be a positive number from {low:g} to {high:g}, not {value!r}")
+    raise UsageError(
+        f"{name} must be a positive number from {low:g} to {high:g}, not {shown(value)}"
+    )

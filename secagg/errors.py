@@ -36,7 +36,7 @@ class RoundError(SecAggError):
 
 
 class StorageError(SecAggError):
-    """A file could not be read or written."""
+    """A file could not be read or written, or there is no room."""
 
 
 class UnreachableError(SecAggError):

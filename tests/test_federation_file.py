@@ -54,6 +54,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         ("5" * 64, "5" * 63, "64 hexadecimal"),
         ("degree = 300", "", "every site a degree"),
         ("deadline = 900", 'deadline = "900"', "a number"),
+        ("deadline = 900", "deadline = 0x" + "f" * 4000, "so large a number"),
         ("deadline = 900", "deadline = nan", "deadline must"),
         ("https://127.0.0.1:8470", "http://127.0.0.1:8470", "insecure = true"),
         ("https://127.0.0.1:8470", "127.0.0.1:8470", "https://host:port"),

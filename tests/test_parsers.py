@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from targets import TARGETS
 
+from secagg._binary import pack, text
+
 EDGES = [0, 1, 2**31, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
 
 
@@ -46,3 +48,8 @@ def test_a_claimed_size_allocates_nothing(name):
         assert tracemalloc.get_traced_memory()[1] < 2**25
     finally:
         tracemalloc.stop()
+
+
+def test_a_shape_too_large_to_print_is_refused():
+    tensor = text("w") + pack("BBIB", 2, 0, 0, 255) + b"\xff" * 8 * 255
+    assert not TARGETS["payload"][0](b"SAPL" + pack("BBQBI", 1, 0, 1, 0, 1) + tensor)

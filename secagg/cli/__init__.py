@@ -1,5 +1,6 @@
 """The `secagg` command."""
 
+import io
 import sys
 
 from secagg import _extras
@@ -13,4 +14,6 @@ def main() -> None:
         sys.exit(f"secagg: {error}")
     from secagg.cli.app import app
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a site's name may be beyond the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="secagg")

@@ -10,7 +10,7 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from secagg import _keyfile, _rulespec
-from secagg._checks import positive, whole
+from secagg._checks import positive, shown, whole
 from secagg._keyfile import PathLike
 from secagg.ckks.engines import engine_class
 from secagg.errors import UsageError
@@ -69,7 +69,7 @@ def _section(where: str, table: object, keys: dict[str, Any]) -> dict[str, Any]:
             raise _rulespec.unknown(f"key in {where}:", key, keys)
         kind = keys[key][0]
         if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
-            raise UsageError(f"{key} in {where} must be {_WORDS[kind]}, not {value!r}")
+            raise UsageError(f"{key} in {where} must be {_WORDS[kind]}, not {shown(value)}")
     values = {key: table.get(key, default) for key, (_, default) in keys.items()}
     if missing := [key for key, value in values.items() if value is _REQUIRED]:
         raise UsageError(f"{where} lacks the key '{missing[0]}'")
@@ -168,9 +168,10 @@ class Federation:
             raise UsageError("the text is not Unicode; save the file as UTF-8") from None
         except (ValueError, RecursionError) as error:
             raise UsageError(
-                f"this is not TOML: {error}. Text needs straight quotes, and paths need / not \\"
+                f"this is not TOML: {error}. Use straight quotes, plain spaces, LF or CRLF, "
+                "and in paths / not \\"
             ) from None
-        if document.get("version", VERSION) != VERSION:
+        if isinstance(version := document.get("version"), int) and version != VERSION:
             raise UsageError(f"this release reads version {VERSION} of the file; upgrade secagg")
         top = _section("the file", document, _TOP)
         return cls(

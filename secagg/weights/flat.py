@@ -8,7 +8,7 @@ import numpy as np
 
 from secagg._binary import Reader
 from secagg.ckks.params import Floats
-from secagg.errors import MismatchError, RangeError, UsageError
+from secagg.errors import MismatchError, RangeError, StorageError, UsageError
 from secagg.weights import dtypes
 from secagg.weights.dtypes import Array, DType
 from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_of
@@ -73,7 +73,10 @@ class Flat:
         self.layout = layout
         self.working = working and any(dtypes.working(t.dtype) != t.dtype for t in layout.stored)
         self._places, size = _places(layout, self.working)
-        self.buffer = np.empty(size, np.uint8) if buffer is None else buffer
+        try:
+            self.buffer = np.empty(size, np.uint8) if buffer is None else buffer
+        except MemoryError:
+            raise StorageError(f"there is no memory for a model of {size:,} bytes") from None
 
     @classmethod
     def of(cls, values: Any, kinds: Mapping[str, str] | None = None) -> Self:

@@ -96,6 +96,8 @@ class Layout(Mapping[str, Tensor]):
     def __init__(self, tensors: Iterable[Tensor], container: str = "mapping") -> None:
         self._tensors = {tensor.name: tensor for tensor in tensors}
         self.container = container
+        for tensor in self.values():
+            self._check(tensor)
         self.stored = [t for name, t in sorted(self._tensors.items()) if t.owner == name]
         self.size = sum(tensor.size for tensor in self.stored)
         if not self._tensors:
@@ -107,8 +109,6 @@ class Layout(Mapping[str, Tensor]):
             )
         if container == "array" and len(self) != 1:
             raise UsageError("a single array has one tensor")
-        for tensor in self.values():
-            self._check(tensor)
 
     def _check(self, tensor: Tensor) -> None:
         if (tensor.kind is Kind.INTEGER) == is_float(tensor.dtype):
