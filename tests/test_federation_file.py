@@ -52,6 +52,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         ('name = "007"', 'name = "a\\nb"', "one line"),
         ("5" * 64, "1" * 64, "two parties have the identity"),
         ("5" * 64, "5" * 63, "64 hexadecimal"),
+        ('name = "007"', "", "site 3 lacks the key 'name'"),
+        ("version = 1", 'version = "1"', "a whole number"),
         ("degree = 300", "", "every site a degree"),
         ("deadline = 900", 'deadline = "900"', "a number"),
         ("deadline = 900", "deadline = 0x" + "f" * 4000, "so large a number"),

@@ -130,10 +130,16 @@ class TenSEALCipher:
         key_id, size = reader.unpack("32sd")
         if key_id != self.key_id:
             raise MismatchError("the payload is encrypted under another key than this context's")
-        vectors = []
+        vectors, forms = [], set()
         for start in range(0, count, self._slots):
             primes, scale = reader.unpack("Bd")
-            if not (0 < primes < len(self._primes) and 1 <= scale < 2.0**120 and size >= 0):
+            # TenSEAL raises errors of its own for a scale that fills the level, or for unlike ones.
+            fits = (
+                0 < primes < len(self._primes)
+                and 1 <= scale < math.prod(self._primes[:primes]) // 4
+            )
+            forms.add((primes, scale))
+            if not (fits and size >= 0 and len(forms) == 1):
                 raise reader.malformed("a level or a scale is out of range")
             residues = reader.array(np.uint64, 4 * primes * self._slots).reshape(2, primes, -1)
             if (residues.max(axis=-1) >= np.array(self._primes[:primes], np.uint64)).any():
