@@ -44,6 +44,12 @@ MISUSES = {
     "list of sample counts": lambda: secagg.aggregate(ONES, degrees=5),
     "pass it plain": lambda: secagg.aggregate([Weights([1.0]).encrypted(Cipher.generate())] * 2),
     "a model or a reference": lambda: propose(None),
+    "state_dict": lambda: Weights(LINEAR),
+    "to add a number": lambda: Weights([1.0]) + 1,
+    "has no reference": lambda: Parties([1.0]).client(0, reference=[1.0]),
+    "negative variance": lambda: Parties(
+        {"w": [1.0], "running_var": [1.0]}, rule=rules.NormClip()
+    ).upload(0, {"w": [1.0], "running_var": [-1e-6]}),
     "label must": lambda: propose(label="text"),
     "if clients state them": lambda: propose(degrees=[1, 1], max_degree=5),
     "its own secagg.Identity": lambda: propose(identity=b"x"),
@@ -111,6 +117,13 @@ def test_stored_fields_out_of_range(cipher, monkeypatch):
         Cipher.from_bytes(key[:-4] + b"\xff" * 4)
     with refused("malformed", "wider dtypes"):
         Payload.from_bytes(patched(Weights([1.0]).for_remote().to_bytes(), 5, b"\1"))
+    flag = Weights([True]).for_remote().to_bytes()
+    for words, data in [
+        ("neither 0 nor 1", flag[:-1] + b"\2"),
+        ("degree is zero", patched(flag, 6, b"\0")),
+    ]:
+        with refused("malformed", words):
+            Payload.from_bytes(data)
     monkeypatch.setattr(seal, "HAS_MEMFD", False)
     with pytest.raises(StorageError, match="cannot remake"):
         Cipher.from_bytes(patched(key, len(key) - 65536 - 64, bytes(64)))
