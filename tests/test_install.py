@@ -57,7 +57,7 @@ def test_aggregate_runs_in_an_empty_folder(python, repository, tmp_path, source)
     (empty := tmp_path / "empty").mkdir()
     result, *hints = run_python("-c", QUICK_START, cwd=empty, python=python).stdout.splitlines()
     assert result == "[2.]"
-    assert [hint.split("'")[1] for hint in hints] == ["torch", "flower", "net"]
+    assert [hint.split("'")[2] for hint in hints] == ["torch", "flower", "net"]
     assert not list(empty.iterdir())
     assert list(python.parents[1].glob("lib/*/site-packages/secagg/py.typed"))
     command = subprocess.run([python.with_name("secagg")], capture_output=True, text=True)
