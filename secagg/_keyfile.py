@@ -16,6 +16,10 @@ PathLike = str | os.PathLike[str]
 _NONCE = bytes(12)  # each salt gives a key that encrypts once
 
 
+def environment_passphrase() -> str | None:
+    return os.environ.get("SECAGG_PASSPHRASE") or None
+
+
 def _cipher(passphrase: str | bytes, salt: bytes) -> AESGCM:
     if not isinstance(passphrase, str | bytes) or not passphrase:
         raise UsageError("a passphrase must be a string that is not empty")

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import re
 import sys
 import warnings
@@ -17,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from secagg import errors
+from secagg._keyfile import environment_passphrase
 from secagg.wire.identity import Identity
 
 FederationFile = Annotated[Path, typer.Argument(help="The federation's TOML file.")]
@@ -45,13 +45,9 @@ _EXIT_CODES = {
 }
 
 
-def passphrase() -> str | None:
-    return os.environ.get("SECAGG_PASSPHRASE") or None
-
-
 def load_identity(path: Path) -> Identity:
     try:
-        return Identity.load(path, passphrase())
+        return Identity.load(path, environment_passphrase())
     except errors.UsageError:
         raise errors.UsageError(f"{path} is under a passphrase; set SECAGG_PASSPHRASE") from None
 

@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 from secagg import _keyfile, _modelfile
-from secagg.cli.common import AsJson, load_identity, passphrase, print_json
+from secagg.cli.common import AsJson, load_identity, print_json
 from secagg.errors import StorageError
 from secagg.net.federation import Federation
 from secagg.roles import job
@@ -50,7 +50,7 @@ def identity(
     The key file is readable by its owner alone, and under SECAGG_PASSPHRASE if that is set.
     """
     if created := not path.exists():
-        Identity.generate().save(path, passphrase())
+        Identity.generate().save(path, _keyfile.environment_passphrase())
     public = load_identity(path).public.hex()
     if as_json:
         return print_json({"identity": public, "path": str(path), "created": created})
@@ -93,7 +93,7 @@ def init(
     except OSError as error:
         raise StorageError(f"cannot create {folder}: {error.strerror}") from error
     for name, party in parties.items():
-        party.save(folder / f"{name}.key", passphrase())
+        party.save(folder / f"{name}.key", _keyfile.environment_passphrase())
     _modelfile.write(folder / first, weights)
     _keyfile.write(folder / "federation.toml", text.encode(), private=False)
     if as_json:

@@ -1,12 +1,12 @@
 """The node's side: a mod that encrypts what the train handler returns, or holds the key."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
 from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
 
 from secagg._checks import whole
+from secagg._keyfile import environment_passphrase
 from secagg.errors import MessageError, RangeError, SecAggError, UsageError
 from secagg.flower import records
 from secagg.flower.records import CONTROL, MESSAGES
@@ -57,8 +57,7 @@ def _handle(message: Message, context: Context, call_next: Handler) -> Message:
         raise MessageError(
             "policy", "there is no announcement; the ServerApp must use SecureFedAvg"
         )
-    passphrase = os.environ.get("SECAGG_PASSPHRASE") or None
-    identity = Identity.load(str(_setting(context, "identity")), passphrase)
+    identity = Identity.load(str(_setting(context, "identity")), environment_passphrase())
     holds_key = identity.public == _public(context, "key-holder")
     if step == "hello":
         statement = records.greeting(records.bytes_in(control, "challenge"), context.node_id)

@@ -1,7 +1,6 @@
 """The server's side: `FedAvg`, with its arrays summed under encryption."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -14,7 +13,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 from flwr.serverapp.strategy import Result as FlowerResult
 
-from secagg._keyfile import PathLike
+from secagg._keyfile import PathLike, environment_passphrase
 from secagg.errors import MessageError, RoundError, SecAggError, UnreachableError, UsageError
 from secagg.flower import holders, records
 from secagg.flower.mod import INVALID_UPDATE
@@ -30,7 +29,7 @@ from secagg.wire.identity import Identity, from_hex
 def _identity(value: PathLike | Identity) -> Identity:
     if isinstance(value, Identity):
         return value
-    return Identity.load(value, os.environ.get("SECAGG_PASSPHRASE") or None)
+    return Identity.load(value, environment_passphrase())
 
 
 def _public(name: str, value: bytes | str) -> bytes:

@@ -129,11 +129,10 @@ class Site:
                 continue  # a round ended meanwhile
 
     def rounds(self, model: Any = None) -> Iterator[Round]:
-        """Each round as it opens, with `model` set to its weights, and at the end to the last
-        result.
+        """Each round as it opens, with `model` set to its weights, and finally to the last result.
 
-        `model` is a torch module, `Weights` or a dict. Its tensors that the federation's model
-        lacks stay as they are. A site that restarts skips a round to which it has sent already.
+        `model` is a torch module, `Weights` or a dict. A module or dict may hold more than the
+        federation's model. A site that restarts skips a round to which it has sent already.
         """
         last = 0
         while current := self._next_round(last):
