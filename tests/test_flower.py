@@ -275,3 +275,9 @@ def test_the_example_runs_on_a_real_superlink():
     words = output.splitlines()[-1].replace(",", "").split()
     assert float(words[3]) > 0.75
     assert float(words[5]) < 0.1  # the poisoner's share
+
+
+def test_a_quoted_false_does_not_turn_clipping_on(tmp_path):
+    setting = Setting(tmp_path)
+    setting.configs[3] |= {"secagg-clip": "false", "fault": "poisons"}
+    assert sorted(setting.run(bound=1).train_metrics_clientapp[1]["secagg-selected"]) == [1, 2]

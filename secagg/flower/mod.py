@@ -81,6 +81,8 @@ def _reference(message: Message) -> Any:
 
 def _train(message: Message, context: Context, call_next: Handler, identity: Identity) -> Message:
     control = records.control(message.content)
+    if not isinstance(clip := _setting(context, "clip", False), bool):
+        raise UsageError("secagg-clip must be true or false, without quotes")
     named = "secagg-aggregator" in context.node_config
     client = Client(
         identity,
@@ -105,9 +107,7 @@ def _train(message: Message, context: Context, call_next: Handler, identity: Ide
         if len(counts) != 1:
             raise UsageError(f"the train handler must return the metric {weighted_by!r}, once")
         degree = whole(weighted_by, counts[0], 1)
-    upload = client.upload(
-        records.weights_of(record), degree=degree, clip=_setting(context, "clip", False)
-    )
+    upload = client.upload(records.weights_of(record), degree=degree, clip=clip)
     rest = {name: other for name, other in reply.content.items() if name != key}
     reply.content = RecordDict({**rest, MESSAGES: records.carrying(upload)})
     return reply
