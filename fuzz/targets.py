@@ -17,11 +17,13 @@ import tenseal as ts
 import torch
 
 import secagg
-from secagg import _keyfile, _rulespec, segments
-from secagg._binary import Reader, blob
+from secagg import segments
+from secagg._util import keywrap
+from secagg._util.binary import Reader, blob
 from secagg.errors import SecAggError
+from secagg.federation import rulespec
+from secagg.federation.file import Federation
 from secagg.net import auth, frames
-from secagg.net.federation import Federation
 from secagg.roles import job, resumable
 from secagg.roles.measuring import Verdict
 from secagg.torch import Plan
@@ -145,7 +147,7 @@ def cipher(data):
     assert secagg.Cipher.from_bytes(data + KEY[HEAD:])._wrapped(None) == data + KEY[HEAD:]
 
 
-@target(_keyfile.wrap(b"SAID", SERVER._key.private_bytes_raw() + SERVER.public, None))
+@target(keywrap.wrap(b"SAID", SERVER._key.private_bytes_raw() + SERVER.public, None))
 def identity(data):
     with tempfile.NamedTemporaryFile(buffering=0) as file:
         file.write(data)
@@ -260,7 +262,7 @@ def federation(data):
     b"centred-clipping(iterations=2)",
 )
 def rule(data):
-    _rulespec.parse(data.decode("utf-8", "replace")).needs(2)
+    rulespec.parse(data.decode("utf-8", "replace")).needs(2)
 
 
 def _loss(model, x, y):

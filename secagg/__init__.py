@@ -1,7 +1,10 @@
 """Secure and robust aggregation for federated learning."""
 
+from typing import TYPE_CHECKING
+
 from secagg import describe, errors, rules, segments
-from secagg._connect import connect
+from secagg._util.files import PathLike
+from secagg._util.keywrap import Passphrase
 from secagg.ckks.cipher import Cipher
 from secagg.ckks.stock import TenSEALCipher
 from secagg.errors import SecAggError
@@ -9,6 +12,9 @@ from secagg.local import aggregate
 from secagg.roles import Aggregator, Client, KeyHolder, Result
 from secagg.weights import Kind, Layout, Payload, Weights
 from secagg.wire.identity import Identity
+
+if TYPE_CHECKING:
+    from secagg.net.site import Site
 
 __all__ = [
     "Aggregator",
@@ -30,3 +36,24 @@ __all__ = [
     "rules",
     "segments",
 ]
+
+
+def connect(
+    federation: PathLike,
+    *,
+    identity: PathLike | Identity,
+    passphrase: Passphrase = None,
+    patience: float = 600.0,
+    threads: int | None = None,
+) -> "Site":
+    """Join the federation that a TOML file describes, as the site with this identity.
+
+    While the aggregator cannot be reached, each request is retried for `patience` seconds.
+    """
+    # Only now, because the HTTP client is an extra.
+    from secagg.federation.file import Federation
+    from secagg.net.site import Site
+
+    if not isinstance(identity, Identity):
+        identity = Identity.load(identity, passphrase)
+    return Site(Federation.load(federation), identity, patience, threads)

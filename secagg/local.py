@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from secagg._keyfile import PathLike
-from secagg._plaintext import PlaintextRound
-from secagg._pool import thread_count
+from secagg._util.files import PathLike
+from secagg._util.pool import thread_count
 from secagg.ckks.engines import engine_class
 from secagg.errors import MismatchError, PrecisionWarning, RangeError, UsageError
 from secagg.roles import Aggregator, Client, KeyHolder, Result, job
 from secagg.roles.choice import require_quorum
+from secagg.roles.plaintext import PlaintextRound
 from secagg.roles.result import Group
 from secagg.rules.base import Rule, RuleLike, as_rule
 from secagg.weights.flat import Flat, shared_ties

@@ -9,8 +9,8 @@ from hashlib import sha256
 from itertools import islice
 from typing import NamedTuple
 
-from secagg._binary import Bytes, Reader, pack
-from secagg._checks import whole
+from secagg._util.binary import Bytes, Reader, pack
+from secagg._util.checks import whole
 from secagg.errors import MessageError, UsageError
 
 __all__ = ["DEFAULT_SIZE", "join", "split"]

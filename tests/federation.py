@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import secagg
-from secagg import _modelfile
+from secagg.federation import modelfile
+from secagg.federation.file import Federation
 from secagg.net import service, tls
 from secagg.net.aggregator import AggregatorService
-from secagg.net.federation import Federation
 from secagg.net.key_holder import KeyHolderService
 
 ROLES = {"key-holder": KeyHolderService, "aggregator": AggregatorService}
@@ -44,7 +44,7 @@ class Trial:
         self.identities = {name: secagg.Identity.generate() for name in (*ROLES, *self.sites)}
         for name, identity in self.identities.items():
             identity.save(self.folder / f"{name}.key")
-        _modelfile.write(self.folder / "model.safetensors", secagg.Weights(model))
+        modelfile.write(self.folder / "model.safetensors", secagg.Weights(model))
         lines = ['model = "model.safetensors"', f"rounds = {rounds}", "[round]"]
         lines += [
             f"{key} = {json.dumps(value)}" for key, value in ({"engine": "native"} | terms).items()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import secagg
-from secagg._binary import pack, raw
+from secagg._util.binary import pack, raw
 from secagg.ckks import ntt, packing
 from secagg.ckks.engines import NativeEngine
 from secagg.ckks.params import PRIMES, N, Q

@@ -10,7 +10,7 @@ from scipy import stats
 from support import P, coefficients, integers, residues
 
 import secagg
-from secagg._binary import Reader
+from secagg._util.binary import Reader
 from secagg.ckks import gram, ntt, packing, randomness, ring, seal
 from secagg.ckks.compact import Compact
 from secagg.ckks.engines import NativeEngine, SealEngine

@@ -9,8 +9,9 @@ import torch
 from federation import Trial
 from typer.testing import CliRunner
 
-from secagg import Weights, _modelfile
+from secagg import Weights
 from secagg.cli.app import app
+from secagg.federation import modelfile
 
 
 @pytest.fixture
@@ -52,13 +53,13 @@ def test_aggregate_reads_and_writes_every_format(run, output):
 def test_bfloat16_ties_and_awkward_names_survive_their_formats(tmp_path):
     weights = Weights({"b": np.array([1.5], ml_dtypes.bfloat16), "file": np.array(True)})
     for name in ("x.safetensors", "x.pt"):
-        _modelfile.write(tmp_path / name, weights)
-        assert _modelfile.read(tmp_path / name) == weights
-    _modelfile.write(tmp_path / "x.npz", Weights({"file": [1.0]}))
+        modelfile.write(tmp_path / name, weights)
+        assert modelfile.read(tmp_path / name) == weights
+    modelfile.write(tmp_path / "x.npz", Weights({"file": [1.0]}))
     assert np.load(tmp_path / "x.npz")["file"] == [1]
     shared = torch.ones(3)
-    _modelfile.write(tmp_path / "tied.pt", Weights({"a": shared, "b": shared}))
-    assert _modelfile.read(tmp_path / "tied.pt").layout.size == 3
+    modelfile.write(tmp_path / "tied.pt", Weights({"a": shared, "b": shared}))
+    assert modelfile.read(tmp_path / "tied.pt").layout.size == 3
 
 
 def test_a_robust_rule_names_the_bad_files(run):

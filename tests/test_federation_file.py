@@ -5,9 +5,9 @@ import pytest
 from support import FIXTURES
 
 from secagg import rules
-from secagg._rulespec import parse
 from secagg.errors import UsageError
-from secagg.net.federation import Federation
+from secagg.federation.file import Federation
+from secagg.federation.rulespec import parse
 
 TEXT = (FIXTURES / "federation-v1.toml").read_text("utf-8")
 

@@ -16,11 +16,12 @@ from support import Parties, refused
 from test_flower import HOLDER, START, Setting, arrays
 
 import secagg
-from secagg import Cipher, Identity, Payload, Weights, _modelfile, rules, segments
+from secagg import Cipher, Identity, Payload, Weights, rules, segments
 from secagg.ckks import gram, ring, seal
 from secagg.ckks.compact import Compact
 from secagg.ckks.weighted import weighted_sum
 from secagg.errors import RoundError, StorageError, UsageError
+from secagg.federation import modelfile
 from secagg.flower import records, secagg_mod
 from secagg.net import frames, link, models
 from secagg.roles import spool
@@ -146,7 +147,7 @@ def test_tenseal_vectors_are_checked_and_not_pickled():
 
 def test_files_that_cannot_serve(tmp_path):
     with pytest.raises(UsageError, match="cannot hold bfloat16"):
-        _modelfile.write(tmp_path / "x.npz", Weights(np.ones(1, ml_dtypes.bfloat16)))
+        modelfile.write(tmp_path / "x.npz", Weights(np.ones(1, ml_dtypes.bfloat16)))
     (tmp_path / "short").write_bytes(bytes(8))
     with pytest.raises(StorageError, match="too short"):
         spool.load(spool.Extent(tmp_path / "short", 0, 2))

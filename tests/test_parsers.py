@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from targets import TARGETS
 
-from secagg._binary import pack, text
+from secagg._util.binary import pack, text
 
 EDGES = [0, 1, 2**31, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
 

@@ -8,7 +8,7 @@ from support import P, Parties, batchnorm_like, mean64, perturbed, refused
 from torch import nn
 
 from secagg import aggregate, rules
-from secagg._binary import pack
+from secagg._util.binary import pack
 from secagg.ckks import packing
 from secagg.ckks.params import N, Q
 from secagg.errors import RoundError, UsageError

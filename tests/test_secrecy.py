@@ -5,7 +5,7 @@ import pytest
 from support import Parties, coefficients, integers, quotient, residues
 
 from secagg import Weights, rules
-from secagg._binary import Reader
+from secagg._util.binary import Reader
 from secagg.ckks import cipher as cipher_module
 from secagg.ckks import gram, ntt, packing
 from secagg.ckks.keys import SecretKey

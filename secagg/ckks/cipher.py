@@ -5,11 +5,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from secagg import _keyfile
-from secagg._binary import pack
-from secagg._checks import positive
-from secagg._keyfile import Passphrase, PathLike
-from secagg._pool import each, thread_count
+from secagg._util import files, keywrap
+from secagg._util.binary import pack
+from secagg._util.checks import positive
+from secagg._util.files import PathLike
+from secagg._util.keywrap import Passphrase
+from secagg._util.pool import each, thread_count
 from secagg.ckks import ring
 from secagg.ckks.engines import engine_class
 from secagg.ckks.keys import PublicKey, SecretKey, blur, blur_error
@@ -78,7 +79,7 @@ class Cipher:
 
     @classmethod
     def from_bytes(cls, data: bytes, passphrase: Passphrase = None) -> Self:
-        reader = _keyfile.unwrap(_MAGIC, data, passphrase, "the cipher")
+        reader = keywrap.unwrap(_MAGIC, data, passphrase, "the cipher")
         bound, engine, key = reader.one("d"), reader.choice(_ENGINES), PublicKey.read(reader)
         secret = SecretKey.read(reader) if reader.flag() else None
         reader.end()
@@ -90,13 +91,13 @@ class Cipher:
 
     def save(self, path: PathLike, passphrase: Passphrase = None) -> None:
         """Write a new file. One with a secret key is readable by its owner alone."""
-        _keyfile.write(path, self._wrapped(passphrase), private=self.can_decrypt)
+        files.create(path, self._wrapped(passphrase), private=self.can_decrypt)
 
     @classmethod
     def load(cls, path: PathLike, passphrase: Passphrase = None) -> Self:
-        cipher = cls.from_bytes(_keyfile.read(path), passphrase)
+        cipher = cls.from_bytes(files.read(path), passphrase)
         if cipher.can_decrypt and passphrase is None:
-            _keyfile.require_private(path)
+            files.require_private(path)
         return cipher
 
     def __repr__(self) -> str:
@@ -116,7 +117,7 @@ class Cipher:
     def _wrapped(self, passphrase: Passphrase) -> bytes:
         secret = self._secret.to_bytes() if self._secret else b""
         body = pack("dB", self._bound, _ENGINES.index(self._engine)) + self._key.data
-        return _keyfile.wrap(_MAGIC, body + pack("?", self.can_decrypt) + secret, passphrase)
+        return keywrap.wrap(_MAGIC, body + pack("?", self.can_decrypt) + secret, passphrase)
 
     @property
     def _wide_bound(self) -> float:

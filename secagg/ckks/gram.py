@@ -16,7 +16,7 @@ from typing import Self
 
 import numpy as np
 
-from secagg._pool import each, mapped
+from secagg._util.pool import each, mapped
 from secagg.ckks import gram_kernels, ntt, randomness, ring
 from secagg.ckks.engines import Engine
 from secagg.ckks.gram_kernels import CIPHERTEXT_WORDS, PROBES, STRIDE, Pairs

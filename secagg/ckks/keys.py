@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from secagg._binary import Reader, raw
+from secagg._util.binary import Reader, raw
 from secagg.ckks import ntt, packing, randomness, ring, seal
 from secagg.ckks.params import NOISE, PRIMES, SPECIAL_PRIME, Floats, N, Residues
 from secagg.errors import StorageError, UsageError

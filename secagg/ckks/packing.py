@@ -6,7 +6,7 @@ and the eight lanes' words alternate. So one shift packs or unpacks eight coeffi
 
 import numpy as np
 
-from secagg._binary import Reader
+from secagg._util.binary import Reader
 from secagg.ckks.params import PRIME_BITS, N, Residues, Words
 from secagg.ckks.simd import LANES, Vector, inline, kernel, load, narrow, splat, store, widen
 

@@ -14,7 +14,7 @@ import numpy as np
 import tenseal.sealapi as api
 import zstandard
 
-from secagg._binary import pack, raw
+from secagg._util.binary import pack, raw
 from secagg.ckks.params import PRIMES, SPECIAL_PRIME, N, Residues, Words
 from secagg.errors import StorageError
 

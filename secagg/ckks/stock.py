@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 import tenseal as ts
 
-from secagg._binary import Bytes, Reader, pack, raw
-from secagg._checks import positive
+from secagg._util.binary import Bytes, Reader, pack, raw
+from secagg._util.checks import positive
 from secagg.ckks import seal
 from secagg.ckks.params import Floats
 from secagg.errors import MismatchError, RangeError, UsageError

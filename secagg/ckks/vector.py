@@ -7,7 +7,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from secagg._binary import Bytes, Reader, pack, raw
+from secagg._util.binary import Bytes, Reader, pack, raw
 from secagg.ckks import packing, ring
 from secagg.ckks.params import MODULI, Residues
 from secagg.errors import RangeError

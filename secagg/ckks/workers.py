@@ -13,7 +13,7 @@ from subprocess import DEVNULL, PIPE, Popen
 
 import numpy as np
 
-from secagg._binary import raw
+from secagg._util.binary import raw
 from secagg.ckks import seal
 from secagg.ckks.params import N, Residues
 

@@ -3,13 +3,13 @@
 import io
 import sys
 
-from secagg import _extras
+from secagg._util import extras
 from secagg.errors import SecAggError
 
 
 def main() -> None:
     try:
-        _extras.require("cli", "rich", "typer", "httpx", "starlette", "uvicorn")
+        extras.require("cli", "rich", "typer", "httpx", "starlette", "uvicorn")
     except SecAggError as error:
         sys.exit(f"secagg: {error}")
     from secagg.cli.app import app

@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from secagg import errors
-from secagg._keyfile import environment_passphrase
+from secagg._util.keywrap import environment_passphrase
 from secagg.wire.identity import Identity
 
 FederationFile = Annotated[Path, typer.Argument(help="The federation's TOML file.")]

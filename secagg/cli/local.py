@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from secagg import _modelfile, _rulespec, local
+from secagg import local
 from secagg.cli.common import (
     AsJson,
     Clip,
@@ -20,7 +20,8 @@ from secagg.cli.common import (
     progress_bar,
 )
 from secagg.errors import StorageError, UsageError
-from secagg.net.federation import Federation
+from secagg.federation import modelfile, rulespec
+from secagg.federation.file import Federation
 from secagg.roles import forecast, job
 from secagg.weights.weights import Weights, plain
 
@@ -40,7 +41,7 @@ def aggregate(
     rule: Annotated[
         str,
         typer.Option(
-            help=f"One of {', '.join(_rulespec.RULES)}; with options like 'multi-krum(f=1)', "
+            help=f"One of {', '.join(rulespec.RULES)}; with options like 'multi-krum(f=1)', "
             "and steps like 'mixing(f=1) + geometric-median'."
         ),
     ] = "mean",
@@ -58,7 +59,7 @@ def aggregate(
 ) -> None:
     """Run one encrypted round over model files, with every role in this process."""
     for path in (*files, output):
-        _modelfile.format_of(path)
+        modelfile.format_of(path)
     if missing := [path for path in (*files, output.absolute().parent) if not path.exists()]:
         raise StorageError(f"{missing[0]} does not exist")
     if len(counts := _degrees(degrees) or [1] * len(files)) != len(files):
@@ -70,14 +71,14 @@ def aggregate(
 
         def updates() -> Iterator[Weights]:
             for path in bar.track(files, description="encrypting"):
-                yield _modelfile.read(path)
+                yield modelfile.read(path)
 
         try:
             result = local.aggregate(
                 updates(),
                 degrees=counts,
-                reference=reference and _modelfile.read(reference),
-                rule=_rulespec.parse(rule),
+                reference=reference and modelfile.read(reference),
+                rule=rulespec.parse(rule),
                 bound=bound,
                 max_norm=max_norm,
                 min_clients=min_clients,
@@ -88,7 +89,7 @@ def aggregate(
         except UsageError as error:
             named = re.sub(r"^in update (\d+)", lambda m: f"in {files[int(m[1])]}", str(error))
             raise UsageError(named) from None
-    _modelfile.write(output, result.weights)
+    modelfile.write(output, result.weights)
     rows: list[dict[str, Any]] = []
     for index, path in enumerate(files):
         norm = float(result.groups["parameters"].norms[index]) if result.groups else math.nan
@@ -137,10 +138,10 @@ def check(
             f"{federation.model} is not here; get it with `secagg fetch`, "
             "and pass it as --reference"
         )
-    start = _modelfile.read(reference or federation.model)
+    start = modelfile.read(reference or federation.model)
     terms = federation.terms(start.layout)
     scheme = job.make_scheme(terms, job.sound_reference(start, terms))
-    update = plain(start if model is None else _modelfile.read(model), "the model")
+    update = plain(start if model is None else modelfile.read(model), "the model")
     update.conform(terms.layout, "the model", "dtype")
     _, change = scheme.prepare(update, 1, False, 1)
     size, error = forecast.upload_bytes(scheme), forecast.error_bound(scheme, update)

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from secagg._pool import thread_count
+from secagg._util.pool import thread_count
 from secagg.cli.common import FederationFile, IdentityFile, Threads, load_identity
 from secagg.errors import UsageError
-from secagg.net.federation import Federation
+from secagg.federation.file import Federation
 
 
 def _address(option: str, text: str) -> tuple[str, int]:

@@ -9,10 +9,11 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from secagg import _keyfile, _modelfile
+from secagg._util import files, keywrap
 from secagg.cli.common import AsJson, load_identity, print_json
 from secagg.errors import StorageError
-from secagg.net.federation import Federation
+from secagg.federation import modelfile
+from secagg.federation.file import Federation
 from secagg.roles import job
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
@@ -50,7 +51,7 @@ def identity(
     The key file is readable by its owner alone, and under SECAGG_PASSPHRASE if that is set.
     """
     if created := not path.exists():
-        Identity.generate().save(path, _keyfile.environment_passphrase())
+        Identity.generate().save(path, keywrap.environment_passphrase())
     public = load_identity(path).public.hex()
     if as_json:
         return print_json({"identity": public, "path": str(path), "created": created})
@@ -80,22 +81,22 @@ def init(
     names = ["aggregator", "key-holder", *(f"site-{number}" for number in range(1, sites + 1))]
     parties = {name: Identity.generate() for name in names}
     publics = [party.public.hex() for party in parties.values()]
-    first = "model.pt" if model and _modelfile.format_of(model) == "torch" else "model.safetensors"
+    first = "model.pt" if model and modelfile.format_of(model) == "torch" else "model.safetensors"
     quoted = {"model": json.dumps(first), "rule": json.dumps(rule)}
     text = _TEMPLATE.format(**quoted, rounds=rounds, ports=(port, port + 1), servers=publics)
     for name, public in zip(names[2:], publics[2:], strict=True):
         text += f'\n[[sites]]\nname = "{name}"\nidentity = "{public}"\n'
     random = np.random.default_rng().standard_normal((10, 784), np.float32) / 28
-    weights = _modelfile.read(model) if model else Weights({"weight": random})
+    weights = modelfile.read(model) if model else Weights({"weight": random})
     job.sound_reference(weights, Federation.parse(text.encode(), folder).terms(weights.layout))
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise StorageError(f"cannot create {folder}: {error.strerror}") from error
     for name, party in parties.items():
-        party.save(folder / f"{name}.key", _keyfile.environment_passphrase())
-    _modelfile.write(folder / first, weights)
-    _keyfile.write(folder / "federation.toml", text.encode(), private=False)
+        party.save(folder / f"{name}.key", keywrap.environment_passphrase())
+    modelfile.write(folder / first, weights)
+    files.create(folder / "federation.toml", text.encode(), private=False)
     if as_json:
         keys = {name: str(folder / f"{name}.key") for name in names}
         return print_json({"federation": str(folder / "federation.toml"), "identities": keys})

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from secagg import _modelfile
-from secagg._connect import connect
+from secagg import connect
 from secagg.cli.common import (
     AsJson,
     Clip,
@@ -21,6 +20,7 @@ from secagg.cli.common import (
     progress_bar,
 )
 from secagg.errors import RoundError, UsageError
+from secagg.federation import modelfile
 
 Patience = Annotated[float, typer.Option(help="Seconds to keep trying a silent aggregator.")]
 
@@ -42,7 +42,7 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Encrypt a model and send it to the open round."""
-    update, party = _modelfile.read(model), load_identity(identity)
+    update, party = modelfile.read(model), load_identity(identity)
     with connect(federation_file, identity=party, patience=patience, threads=threads) as site:
         site._name()
         status = site._settled()
@@ -75,7 +75,7 @@ def fetch(
     as_json: AsJson = False,
 ) -> None:
     """Write the latest model, once the key holder's signature on it is verified."""
-    _modelfile.format_of(output)
+    modelfile.format_of(output)
     with connect(federation_file, identity=load_identity(identity), patience=patience) as site:
         status = site._wait(
             lambda status: status["ended"] >= after or status["phase"] == "finished"
@@ -83,7 +83,7 @@ def fetch(
         if status["model"] < after:
             reasons = [record["reason"] for record in site.records(after)] or ["it never opened"]
             raise RoundError(f"round {after} has no result: {as_text(reasons[0])}")
-        _modelfile.write(output, site.fetch())
+        modelfile.write(output, site.fetch())
         number = site._model[0] if site._model else 0
     if as_json:
         return print_json({"round": number, "output": str(output)})

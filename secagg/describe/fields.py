@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from secagg._checks import whole
+from secagg._util.checks import whole
 from secagg.errors import MismatchError, UsageError
 from secagg.weights import dtypes
 from secagg.weights.dtypes import Array, DType

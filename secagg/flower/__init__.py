@@ -1,9 +1,9 @@
 """Secure, robust aggregation in a Flower app: `SecureFedAvg` on the server, `secagg_mod` on
 nodes."""
 
-from secagg import _extras
+from secagg._util import extras
 
-_extras.require("flower", "flwr")
+extras.require("flower", "flwr")
 
 from secagg.flower.mod import secagg_mod
 from secagg.flower.strategy import SecureFedAvg

@@ -10,7 +10,7 @@ from secagg.wire.identity import Identity
 from secagg.wire.terms import Proposal
 
 if TYPE_CHECKING:
-    from secagg.net.federation import Federation
+    from secagg.federation.file import Federation
 
 Request = Callable[[], Iterable[bytes]]
 

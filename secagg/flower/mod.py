@@ -5,8 +5,8 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
 
-from secagg._checks import whole
-from secagg._keyfile import environment_passphrase
+from secagg._util.checks import whole
+from secagg._util.keywrap import environment_passphrase
 from secagg.errors import MessageError, RangeError, SecAggError, UsageError
 from secagg.flower import records
 from secagg.flower.records import CONTROL, MESSAGES

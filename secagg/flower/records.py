@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
-from secagg._binary import pack
+from secagg._util.binary import pack
 from secagg.errors import MessageError
 from secagg.weights import Weights
 

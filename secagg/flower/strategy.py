@@ -13,7 +13,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 from flwr.serverapp.strategy import Result as FlowerResult
 
-from secagg._keyfile import PathLike, environment_passphrase
+from secagg._util.files import PathLike
+from secagg._util.keywrap import environment_passphrase
 from secagg.errors import MessageError, RoundError, SecAggError, UnreachableError, UsageError
 from secagg.flower import holders, records
 from secagg.flower.mod import INVALID_UPDATE
@@ -75,7 +76,7 @@ class SecureFedAvg(FedAvg):
         self._holder: holders.Holder = holders.NodeHolder(self._exchange)
         roster = None
         if key_holder_service is not None:
-            from secagg.net.federation import Federation
+            from secagg.federation.file import Federation
 
             federation = Federation.load(key_holder_service)
             self._holder = holders.service_holder(federation, self._identity)

@@ -1,5 +1,5 @@
 """The roles over HTTP. Nothing here is public but `secagg.connect` and the `secagg` command."""
 
-from secagg import _extras
+from secagg._util import extras
 
-_extras.require("net", "httpx", "prometheus_client", "starlette", "uvicorn")
+extras.require("net", "httpx", "prometheus_client", "starlette", "uvicorn")

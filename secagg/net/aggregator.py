@@ -15,10 +15,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from secagg.errors import MessageError, RoundError
-from secagg.net.federation import Federation
+from secagg.federation.file import Federation
+from secagg.federation.records import Record, for_sites
 from secagg.net.key_holder import RemoteKeyHolder
 from secagg.net.link import Link, log
-from secagg.net.records import Record, for_sites
 from secagg.net.rounds import ReplayableAggregator, Rounds
 from secagg.net.service import Service, read_body
 from secagg.net.store import Store

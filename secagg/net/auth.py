@@ -7,7 +7,7 @@ so the list of used nonces need not be stored, and no clock is involved.
 import os
 import re
 
-from secagg._binary import text
+from secagg._util.binary import text
 from secagg.errors import MessageError
 from secagg.wire.identity import Identity, is_signed, sign
 

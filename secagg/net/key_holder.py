@@ -15,8 +15,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from secagg.errors import MessageError, MismatchError, RoundError, SecAggError
+from secagg.federation.file import Federation
 from secagg.net import frames
-from secagg.net.federation import Federation
 from secagg.net.link import Link, log
 from secagg.net.service import Service, read_body
 from secagg.net.store import Store

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import httpx
 
 from secagg.errors import MessageError, RoundError, UnreachableError
+from secagg.federation.file import Server
 from secagg.net import auth, frames, tls
-from secagg.net.federation import Server
 from secagg.wire.identity import Identity
 
 log = logging.getLogger("secagg")

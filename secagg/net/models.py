@@ -1,7 +1,7 @@
 """The federation's model, as the aggregator stores and serves it."""
 
 from secagg.errors import MessageError
-from secagg.net.federation import Federation
+from secagg.federation.file import Federation
 from secagg.weights import Payload, Weights
 from secagg.weights.weights import boxed
 from secagg.wire.envelope import Series, Subject

@@ -15,14 +15,15 @@ from contextlib import contextmanager
 from hashlib import sha256
 from typing import Any
 
-from secagg import _modelfile
-from secagg._binary import Bytes
+from secagg._util import files
+from secagg._util.binary import Bytes
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
-from secagg.net.federation import Federation
+from secagg.federation import modelfile
+from secagg.federation.file import Federation
+from secagg.federation.records import Record, record_of
 from secagg.net.key_holder import RemoteKeyHolder
 from secagg.net.link import log
 from secagg.net.models import label_of, read_model
-from secagg.net.records import Record, record_of
 from secagg.net.store import Store
 from secagg.roles import Aggregator
 from secagg.roles.intake import Verified
@@ -51,7 +52,7 @@ class ReplayableAggregator(Aggregator):
         upload = verified.upload
         path = self.folder / f"{upload.member:04}-{upload.attempt:010}-{verified.segment.index:06}"
         try:
-            with _modelfile.atomic(path) as file:
+            with files.atomic(path) as file:
                 file.write(segment)
             yield
         except StorageError:
@@ -67,7 +68,7 @@ class ReplayableAggregator(Aggregator):
         self.announcement = announcement
         try:
             self.folder.mkdir(0o700, exist_ok=True)
-            _modelfile.sync_folder(self.folder.parent)
+            files.sync_folder(self.folder.parent)
             for path in sorted(self.folder.glob("[0-9]*")):
                 try:
                     self.receive(path.read_bytes())
@@ -112,7 +113,7 @@ class Rounds:
         self._model = (
             read_model(stored, federation, self.model_round)
             if stored
-            else _modelfile.read(federation.model)
+            else modelfile.read(federation.model)
         )
         self._sweep()
         # Built here, so that a setting that cannot work stops the service at once.

@@ -7,7 +7,7 @@ from itertools import count, takewhile
 from typing import Any, Self
 
 from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
-from secagg.net.federation import Federation
+from secagg.federation.file import Federation
 from secagg.net.link import Link, log
 from secagg.net.models import open_announcement, read_model
 from secagg.roles import Client

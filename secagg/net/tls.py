@@ -15,9 +15,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.x509.oid import NameOID
 
-from secagg import _keyfile
+from secagg._util import files
 from secagg.errors import StorageError
-from secagg.net.federation import Server
+from secagg.federation.file import Server
 from secagg.wire.identity import Identity
 
 _PEM = serialization.Encoding.PEM
@@ -88,6 +88,6 @@ def server_context(
     pem = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, locked)
     pem += _certificate("service", key.public_key(), identity.public.hex(), identity._key)
     path.unlink(missing_ok=True)
-    _keyfile.write(path, pem, private=True)
+    files.create(path, pem, private=True)
     context.load_cert_chain(path, password=password)
     return context

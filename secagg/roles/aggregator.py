@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from secagg._binary import Bytes
-from secagg._keyfile import PathLike
-from secagg._pool import thread_count
+from secagg._util.binary import Bytes
+from secagg._util.files import PathLike
+from secagg._util.pool import thread_count
 from secagg.ckks.engines import engine_class
 from secagg.ckks.gram import Products
 from secagg.ckks.params import Floats

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from secagg._binary import Bytes, pack, raw
-from secagg._checks import whole
-from secagg._pool import mapped, thread_count
+from secagg._util.binary import Bytes, pack, raw
+from secagg._util.checks import whole
+from secagg._util.pool import mapped, thread_count
 from secagg.ckks.engines import engine_class
 from secagg.errors import MessageError, MismatchError, UsageError
 from secagg.roles.intake import UPLOAD_FIELDS

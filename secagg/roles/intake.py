@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from secagg._binary import Bytes
+from secagg._util.binary import Bytes
 from secagg.ckks.params import Words
 from secagg.errors import MessageError, UsageError
 from secagg.roles.scheme import Segment

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from secagg._checks import positive, whole
+from secagg._util.checks import positive, whole
 from secagg.errors import MismatchError, RangeError, RoundError, UsageError
 from secagg.roles.plain import PlainScheme
 from secagg.roles.robust import RobustScheme

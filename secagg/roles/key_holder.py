@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from secagg._binary import Bytes
-from secagg._pool import thread_count
+from secagg._util.binary import Bytes
+from secagg._util.pool import thread_count
 from secagg.ckks.keys import SecretKey
 from secagg.errors import MessageError, RoundError
 from secagg.roles import measuring, opening

@@ -13,8 +13,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from secagg._binary import Bytes, Reader, raw
-from secagg._pool import mapped, submitted
+from secagg._util.binary import Bytes, Reader, raw
+from secagg._util.pool import mapped, submitted
 from secagg.ckks import gram, randomness
 from secagg.ckks.engines import Engine
 from secagg.ckks.gram import Products

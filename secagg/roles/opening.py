@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from secagg._binary import Bytes, Reader
-from secagg._pool import mapped
+from secagg._util.binary import Bytes, Reader
+from secagg._util.pool import mapped
 from secagg.ckks import packing
 from secagg.ckks.keys import SecretKey, blur, blur_error
 from secagg.ckks.params import MODULI, NOISE, Floats, N

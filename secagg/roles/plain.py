@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from secagg._pool import mapped
+from secagg._util.pool import mapped
 from secagg.ckks.compact import WIDE_COEFFICIENTS, WIDE_LIMIT, Compact
 from secagg.ckks.engines import Engine
 from secagg.ckks.params import Floats, Words

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from secagg._binary import Bytes, Reader, blob, pack, raw
+from secagg._util.binary import Bytes, Reader, blob, pack, raw
 from secagg.ckks.keys import SecretKey
 from secagg.roles.key_holder import KeyHolder
 from secagg.roles.measuring import Verdict

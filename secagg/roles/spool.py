@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from secagg._binary import raw
-from secagg._keyfile import PathLike
+from secagg._util.binary import raw
+from secagg._util.files import PathLike
 from secagg.ckks.params import Words
 from secagg.errors import StorageError
 from secagg.roles.scheme import Segment

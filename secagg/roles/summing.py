@@ -10,8 +10,8 @@ from hashlib import sha256
 
 import numpy as np
 
-from secagg._binary import pack, raw
-from secagg._pool import mapped, submitted
+from secagg._util.binary import pack, raw
+from secagg._util.pool import mapped, submitted
 from secagg.ckks import ntt, packing, randomness, ring
 from secagg.ckks.compact import Compact
 from secagg.ckks.params import Floats, N, Residues, Words

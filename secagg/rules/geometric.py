@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from secagg._checks import positive, whole
+from secagg._util.checks import positive, whole
 from secagg.errors import UsageError
 from secagg.rules.base import MAX_TOTAL, Rule, Selection
 from secagg.rules.gram import Gram

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from secagg._checks import whole
+from secagg._util.checks import whole
 from secagg.errors import UsageError
 from secagg.rules.base import Rule, Selection, weighted
 from secagg.rules.gram import Floats, Gram, lowest

@@ -1,8 +1,8 @@
 """Torch modules to and from `Weights`. Needs the `torch` extra."""
 
-from secagg import _extras
+from secagg._util import extras
 
-_extras.require("torch", "torch", "safetensors")
+extras.require("torch", "torch", "safetensors")
 
 from secagg.torch.adapters import (
     BaseModule,

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from secagg._checks import whole
+from secagg._util.checks import whole
 from secagg.errors import UsageError
 from secagg.local import aggregate
 from secagg.roles import Result

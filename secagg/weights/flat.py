@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from secagg._binary import Reader
+from secagg._util.binary import Reader
 from secagg.ckks.params import Floats
 from secagg.errors import MismatchError, RangeError, StorageError, UsageError
 from secagg.weights import dtypes

@@ -1,6 +1,6 @@
 """The bytes of a payload: a degree, a layout, and values that are plain or encrypted."""
 
-from secagg._binary import Bytes, Reader, pack, raw
+from secagg._util.binary import Bytes, Reader, pack, raw
 from secagg.ckks.cipher import ciphertext_count
 from secagg.ckks.stock import StockVector, TenSEALCipher
 from secagg.ckks.vector import Encrypted, Vector

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Self
 
-from secagg._binary import Reader, pack, text
+from secagg._util.binary import Reader, pack, text
 from secagg.errors import MismatchError, UsageError
 from secagg.weights.dtypes import NAMES, DType, is_float, named
 

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from secagg import segments as segment_layer
-from secagg._binary import Bytes
-from secagg._checks import whole
+from secagg._util.binary import Bytes
+from secagg._util.checks import whole
 from secagg.ckks.stock import StockVector
 from secagg.errors import MismatchError, UsageError
 from secagg.weights import dtypes, formats, sealed

@@ -12,7 +12,7 @@ from functools import cached_property
 from hashlib import sha256
 from typing import Self
 
-from secagg._binary import Bytes, Reader, pack
+from secagg._util.binary import Bytes, Reader, pack
 from secagg.errors import MessageError, UsageError
 from secagg.wire.identity import Identity, is_signed, sign
 

@@ -10,8 +10,9 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from secagg import _keyfile
-from secagg._keyfile import Passphrase, PathLike
+from secagg._util import files, keywrap
+from secagg._util.files import PathLike
+from secagg._util.keywrap import Passphrase
 from secagg.errors import StorageError, UsageError
 
 _MAGIC = b"SAID"
@@ -30,19 +31,19 @@ class Identity:
 
     def save(self, path: PathLike, passphrase: Passphrase = None) -> None:
         """Write a new file that its owner alone can read."""
-        data = _keyfile.wrap(_MAGIC, self._key.private_bytes_raw() + self.public, passphrase)
-        _keyfile.write(path, data, private=True)
+        data = keywrap.wrap(_MAGIC, self._key.private_bytes_raw() + self.public, passphrase)
+        files.create(path, data, private=True)
 
     @classmethod
     def load(cls, path: PathLike, passphrase: Passphrase = None) -> Self:
-        reader = _keyfile.unwrap(_MAGIC, _keyfile.read(path), passphrase, f"the identity in {path}")
+        reader = keywrap.unwrap(_MAGIC, files.read(path), passphrase, f"the identity in {path}")
         private, public = reader.unpack("32s32s")
         reader.end()
         identity = cls(Ed25519PrivateKey.from_private_bytes(private))
         if identity.public != public:
             raise reader.malformed("its private key does not belong to its public key")
         if passphrase is None:
-            _keyfile.require_private(path)
+            files.require_private(path)
         return identity
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from secagg._binary import pack, raw
+from secagg._util.binary import pack, raw
 from secagg.weights.flat import Flat, byte_size
 from secagg.weights.layout import Layout
 from secagg.wire.envelope import MAX_BODY, Series, SeriesWriter, Subject

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from secagg._binary import Bytes
+from secagg._util.binary import Bytes
 from secagg.ckks.params import Words
 from secagg.errors import MessageError
 

@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from secagg._binary import Bytes, Reader, blob, pack, raw, text
-from secagg._checks import positive, whole
+from secagg._util.binary import Bytes, Reader, blob, pack, raw, text
+from secagg._util.checks import positive, whole
 from secagg.ckks.keys import PublicKey
 from secagg.ckks.params import Floats
 from secagg.errors import MessageError, UsageError

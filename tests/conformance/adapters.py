@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from reference import checker, client, ring, wire
 
 import secagg
-from secagg._binary import Reader
+from secagg._util.binary import Reader
 from secagg.ckks import seal
 from secagg.ckks.keys import SecretKey
 from secagg.errors import MessageError, MismatchError, RoundError

@@ -13,9 +13,9 @@ from typing import Any, Self
 from torch import Tensor
 from torch.optim import Optimizer
 
-from secagg._binary import Bytes
-from secagg._checks import whole
-from secagg._keyfile import PathLike
+from secagg._util.binary import Bytes
+from secagg._util.checks import whole
+from secagg._util.files import PathLike
 from secagg.errors import MessageError, StorageError, UsageError
 from secagg.torch.plan import formats, translators
 from secagg.torch.plan.program import Document, Program

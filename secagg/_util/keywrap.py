@@ -1,18 +1,16 @@
-"""Keys as bytes and as files: under a passphrase, or readable by their owner alone."""
+"""Keys as bytes, in the open or under a passphrase."""
 
 import os
-from pathlib import Path
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
-from secagg._binary import Reader, pack
-from secagg.errors import MessageError, StorageError, UsageError
+from secagg._util.binary import Reader, pack
+from secagg.errors import MessageError, UsageError
 
 VERSION = 1
 Passphrase = str | bytes | None
-PathLike = str | os.PathLike[str]
 _NONCE = bytes(12)  # each salt gives a key that encrypts once
 
 
@@ -54,36 +52,3 @@ def unwrap(magic: bytes, data: bytes, passphrase: Passphrase, what: str) -> Read
         raise MessageError(
             "passphrase", f"{what} does not open: the passphrase is wrong or the data is damaged"
         ) from None
-
-
-def write(path: PathLike, data: bytes, *, private: bool) -> None:
-    """Create the file in place: no key is overwritten, and none passes through a temporary file."""
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
-    try:
-        descriptor = os.open(path, flags, 0o600 if private else 0o644)
-    except FileExistsError:
-        raise StorageError(f"{path} exists; delete it first, or choose another name") from None
-    except OSError as error:
-        raise StorageError(f"cannot create {path}: {error.strerror}") from error
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-    except OSError as error:
-        os.unlink(path)
-        raise StorageError(f"cannot write {path}: {error.strerror}") from error
-
-
-def read(path: PathLike) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from error
-
-
-def require_private(path: PathLike) -> None:
-    if os.name == "posix" and os.stat(path).st_mode & 0o077:
-        raise StorageError(
-            f"{path} holds a secret key that other users can reach; run: chmod 600 {path}"
-        )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from secagg._checks import whole
+from secagg._util.checks import whole
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -4,7 +4,7 @@ import datetime
 import math
 from typing import Any
 
-from secagg.net.federation import Federation
+from secagg.federation.file import Federation
 from secagg.roles import Aggregator
 
 Record = dict[str, Any]

@@ -1,15 +1,13 @@
 """Model files: safetensors, .npz and torch checkpoints. Reading one executes no code."""
 
-import os
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from secagg import _extras
+from secagg._util import extras, files
 from secagg.errors import MessageError, SecAggError, StorageError, UsageError
 from secagg.weights import Weights, dtypes
 
@@ -22,7 +20,7 @@ _SAFETENSORS = dict(zip(_CODES.split(), dtypes.NAMES, strict=True))
 def format_of(path: Path) -> str:
     suffix = path.suffix.lower()
     if suffix in _TORCH:
-        _extras.require("torch", "torch")
+        extras.require("torch", "torch")
         return "torch"
     if suffix not in (".safetensors", ".npz"):
         raise UsageError(f"{path} has no known format; use .safetensors, .npz, {', '.join(_TORCH)}")
@@ -78,38 +76,11 @@ def read(path: Path) -> Weights:
         ) from None
 
 
-@contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears whole and on the disk, or not at all."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-        sync_folder(path.parent)
-    except OSError as error:
-        raise StorageError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        if partial.parent.is_dir():
-            partial.unlink(missing_ok=True)
-
-
-def sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def write(path: Path, weights: Weights) -> None:
     kind, arrays = format_of(path), dict(weights)
     if kind == "npz" and any(array.dtype.name == "bfloat16" for array in arrays.values()):
         raise UsageError(f"{path} cannot hold bfloat16; write .safetensors or .pt")
-    with atomic(path) as file:
+    with files.atomic(path) as file:
         if kind == "npz":
             _write_npz(file, arrays)
         elif kind == "safetensors":

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from secagg import _keyfile, _rulespec
-from secagg._checks import positive, shown, whole
-from secagg._keyfile import PathLike
+from secagg._util import files
+from secagg._util.checks import positive, shown, whole
+from secagg._util.files import PathLike
 from secagg.ckks.engines import engine_class
 from secagg.errors import UsageError
+from secagg.federation import rulespec
 from secagg.roles import job
 from secagg.weights import Layout, Weights
 from secagg.wire.identity import Identity, from_hex
@@ -66,7 +67,7 @@ def _section(where: str, table: object, keys: dict[str, Any]) -> dict[str, Any]:
             homes = ("the top, before any section", _TOP), ("[round]", _ROUND)
             if home := next((name for name, others in homes if key in others), None):
                 raise UsageError(f"the key {key!r} is in {where}, and belongs in {home}")
-            raise _rulespec.unknown(f"key in {where}:", key, keys)
+            raise rulespec.unknown(f"key in {where}:", key, keys)
         kind = keys[key][0]
         if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
             raise UsageError(f"{key} in {where} must be {_WORDS[kind]}, not {shown(value)}")
@@ -155,7 +156,7 @@ class Federation:
     @classmethod
     def load(cls, path: PathLike) -> Self:
         try:
-            return cls.parse(_keyfile.read(path), Path(path).absolute().parent)
+            return cls.parse(files.read(path), Path(path).absolute().parent)
         except UsageError as error:
             raise UsageError(f"in {path}: {error}") from None
 
@@ -208,7 +209,7 @@ class Federation:
     def options(self) -> dict[str, Any]:
         """The terms, as an `Aggregator` takes them. Sites state their degrees only in a plain
         round, and only if the file does not."""
-        rule, degrees = _rulespec.parse(self.rule), [s.degree for s in self.sites if s.degree]
+        rule, degrees = rulespec.parse(self.rule), [s.degree for s in self.sites if s.degree]
         stated = not degrees and job.mode_of(rule) == "mean"
         return {
             "rule": rule,

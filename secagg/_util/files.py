@@ -1,0 +1,71 @@
+"""Files that are written whole or not at all, with errors that name the path."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from secagg.errors import StorageError
+
+PathLike = str | os.PathLike[str]
+
+
+def create(path: PathLike, data: bytes, *, private: bool) -> None:
+    """Create the file in place: no key is overwritten, and none passes through a temporary file."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+    try:
+        descriptor = os.open(path, flags, 0o600 if private else 0o644)
+    except FileExistsError:
+        raise StorageError(f"{path} exists; delete it first, or choose another name") from None
+    except OSError as error:
+        raise StorageError(f"cannot create {path}: {error.strerror}") from error
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+    except OSError as error:
+        os.unlink(path)
+        raise StorageError(f"cannot write {path}: {error.strerror}") from error
+
+
+def read(path: PathLike) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise StorageError(f"cannot read {path}: {error.strerror}") from error
+
+
+def require_private(path: PathLike) -> None:
+    if os.name == "posix" and os.stat(path).st_mode & 0o077:
+        raise StorageError(
+            f"{path} holds a secret key that other users can reach; run: chmod 600 {path}"
+        )
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """A file that appears whole and on the disk, or not at all."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        sync_folder(path.parent)
+    except OSError as error:
+        raise StorageError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        if partial.parent.is_dir():
+            partial.unlink(missing_ok=True)
+
+
+def sync_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

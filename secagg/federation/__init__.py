@@ -1,0 +1,1 @@
+"""What a consortium keeps on disk: its file, rules as text, models and records. No network."""
