@@ -77,7 +77,7 @@ def test_a_read_only_installation_runs(tmp_path):
     )
     path, result = run_python("-B", "-c", program, cwd=tmp_path, env=home).stdout.split()
     assert (Path(path).parents[1], result) == (tmp_path, "[2.]")
-    assert not list(tmp_path.rglob("*.nbi"))
+    assert not list(tmp_path.rglob("*.nbc"))
 
 
 def test_importing_secagg_imports_no_extra():

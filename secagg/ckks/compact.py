@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secagg.ckks import ntt, ring
+from secagg.ckks.compiler import kernel
 from secagg.ckks.engines import Engine
 from secagg.ckks.modular import below, fold, product, reduced, times
 from secagg.ckks.packing import ROWS, append_row, row_of, words_for
 from secagg.ckks.params import PRIMES, Floats, N, Residues, Words, ciphertexts_for, padded
-from secagg.ckks.simd import LANES, kernel, load, splat, store, widen
+from secagg.ckks.simd import LANES, load, splat, store, widen
 
 _P0, _P1 = PRIMES[:2]
 _Q = _P0 * _P1

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secagg.ckks import ntt, randomness, ring, seal
+from secagg.ckks.compiler import inline, kernel
 from secagg.ckks.keys import PublicKey
 from secagg.ckks.modular import below, reduced, times, with_quotients
 from secagg.ckks.ntt import forward_lazy, inverse_lazy
 from secagg.ckks.params import MODULI, PRIMES, N, Residues
-from secagg.ckks.simd import LANES, inline, kernel, load, store
+from secagg.ckks.simd import LANES, load, store
 from secagg.ckks.workers import Workers
 from secagg.errors import UsageError
 

@@ -8,23 +8,12 @@ accumulator takes at most 64 products below 2⁵⁸, so it cannot overflow.
 import numpy as np
 from numpy.typing import NDArray
 
+from secagg.ckks.compiler import inline, kernel
 from secagg.ckks.modular import LOW, fold, product, reduced
 from secagg.ckks.ntt import forward_lazy
 from secagg.ckks.packing import RESIDUE_WORDS, ROWS, row_of
 from secagg.ckks.params import PRIME_BITS, PRIMES, N, Residues, Words
-from secagg.ckks.simd import (
-    LANES,
-    Vector,
-    inline,
-    kernel,
-    load,
-    prefetch,
-    reverse,
-    splat,
-    store,
-    total,
-    widen,
-)
+from secagg.ckks.simd import LANES, Vector, load, prefetch, reverse, splat, store, total, widen
 
 CIPHERTEXT_WORDS = 6 * RESIDUE_WORDS
 PROBES = 40  # an update that wraps passes each with probability ½ at most

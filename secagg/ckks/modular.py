@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from secagg.ckks.compiler import inline
 from secagg.ckks.params import Residues
-from secagg.ckks.simd import Vector, inline, minimum, mul_high, narrow
+from secagg.ckks.simd import Vector, minimum, mul_high, narrow
 
 LOW = 2**32 - 1
 

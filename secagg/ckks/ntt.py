@@ -8,9 +8,10 @@ from functools import cache
 
 import numpy as np
 
+from secagg.ckks.compiler import inline, kernel
 from secagg.ckks.modular import below, times, with_quotients
 from secagg.ckks.params import MODULI, PRIMES, N, Residues
-from secagg.ckks.simd import LANES, Vector, inline, kernel, load, picker, store
+from secagg.ckks.simd import LANES, Vector, load, picker, store
 
 _HALF = N // 2
 # A table has the twiddles of the first nine stages, then 24 for each block of 16 values.

@@ -7,8 +7,9 @@ and the eight lanes' words alternate. So one shift packs or unpacks eight coeffi
 import numpy as np
 
 from secagg._util.binary import Reader
+from secagg.ckks.compiler import inline, kernel
 from secagg.ckks.params import PRIME_BITS, N, Residues, Words
-from secagg.ckks.simd import LANES, Vector, inline, kernel, load, narrow, splat, store, widen
+from secagg.ckks.simd import LANES, Vector, load, narrow, splat, store, widen
 
 ROWS = N // LANES
 RESIDUE_WORDS = PRIME_BITS * N // 64

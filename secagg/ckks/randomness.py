@@ -9,8 +9,9 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
+from secagg.ckks.compiler import inline, kernel
 from secagg.ckks.params import Floats, N, Words
-from secagg.ckks.simd import LANES, Vector, inline, kernel, load, narrow, popcount, splat, store
+from secagg.ckks.simd import LANES, Vector, load, narrow, popcount, splat, store
 from secagg.ckks.simd import total as lane_sum
 
 _ZEROS = memoryview(bytes(2**16))

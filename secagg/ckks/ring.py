@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from secagg.ckks.compiler import kernel
 from secagg.ckks.modular import fold, product, reduced
 from secagg.ckks.params import PRIMES, Floats, N, Residues
-from secagg.ckks.simd import LANES, kernel, load, store, widen
+from secagg.ckks.simd import LANES, load, store, widen
 
 
 @kernel

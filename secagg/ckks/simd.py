@@ -8,29 +8,14 @@ kernel's Python wrapper owns the shapes.
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 8
 Vector = Any
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def kernel(function: F) -> F:
-    """Compile on first use, without the GIL, and cache the code if any folder is writable."""
-    try:
-        return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
-    except RuntimeError:
-        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
-
-
-def inline(function: F) -> F:
-    """A helper that is compiled into the kernels that call it."""
-    return cast(F, numba.njit(forceinline=True, error_model="numpy", _nrt=False)(function))
 
 
 class _VectorType(types.Type):

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from secagg.ckks.compiler import kernel
 from secagg.ckks.modular import below, times, with_quotients
 from secagg.ckks.packing import RESIDUE_WORDS, ROWS, row_of
 from secagg.ckks.params import MODULI, PRIME_BITS, PRIMES, N, Residues, Words
-from secagg.ckks.simd import LANES, kernel, load, narrow, store
+from secagg.ckks.simd import LANES, load, narrow, store
 
 
 @kernel

@@ -1,0 +1,108 @@
+"""Compiling kernels with Numba, and keeping their machine code for the next process.
+
+Numba's own cache checks only the file that a kernel is in, and pip leaves it behind at an upgrade.
+But a kernel holds code and constants of other files, and an old sampler must never run. So a cached
+kernel here is named after the source of this whole package, and has a checksum.
+"""
+
+import pickle
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import sha256
+from importlib import resources
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import llvmlite
+import numba
+from numba.core import caching, serialize
+
+from secagg._util import files
+from secagg.errors import StorageError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PACKAGE = __name__.rpartition(".")[0]
+# Read at import, like the code that it stands for. A frozen application has none.
+_SOURCES = sorted(
+    (item.name, sha256(item.read_bytes()).hexdigest())
+    for item in resources.files(_PACKAGE).iterdir()
+    if item.name.endswith(".py")
+)
+
+
+def _tag(value: object) -> str:
+    return sha256(repr(value).encode()).hexdigest()[:24]
+
+
+_BUILD = _tag((_SOURCES, numba.__version__, llvmlite.__version__))
+
+
+class _CacheFiles:
+    """One kernel's files, one for each signature and processor.
+
+    There is no index, so processes that compile at once cannot mix up each other's entries.
+    """
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder = folder
+        self._prefix = f"{name}.{sys.implementation.cache_tag}"
+
+    def _path(self, key: object) -> Path:
+        return self._folder / f"{self._prefix}.{_BUILD}.{_tag(key)}.nbc"
+
+    @staticmethod
+    def _checksum(path: Path, code: bytes) -> bytes:
+        return sha256(path.name.encode() + code).digest()
+
+    def load(self, key: object) -> Any:
+        """None, for a file that is missing or damaged, has Numba compile and `save` again."""
+        path = self._path(key)
+        with suppress(OSError):
+            data = path.read_bytes()
+            checksum, code = data[:32], data[32:]
+            if checksum == self._checksum(path, code):
+                return pickle.loads(code)  # as trusted as a .pyc file
+        return None
+
+    def save(self, key: object, compiled: Any) -> None:
+        path, code = self._path(key), serialize.dumps(compiled)
+        with files.atomic(path) as file:
+            file.write(self._checksum(path, code) + code)
+        for other in self._folder.glob(f"{self._prefix}.*.nbc"):
+            if _BUILD not in other.name:
+                other.unlink(missing_ok=True)
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    """Numba finds the folder and serialises the code."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        module = function.__module__.removeprefix(f"{_PACKAGE}.")
+        self._cache_file = _CacheFiles(Path(self.cache_path), f"{module}.{function.__name__}")
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError, StorageError):  # a full disk only costs the next process some time
+            super().save_overload(signature, compiled)
+
+
+def _compiled(function: Callable[..., Any], **options: bool) -> Any:
+    if function.__module__.rpartition(".")[0] != _PACKAGE:
+        raise TypeError(f"move {function.__name__} into {_PACKAGE}, whose source keys the cache")
+    return numba.njit(error_model="numpy", **options)(function)
+
+
+def kernel(function: F) -> F:
+    """Compile on first use, without the GIL, and cache the code if any folder is writable."""
+    dispatcher = _compiled(function, nogil=True)
+    if _SOURCES:
+        with suppress(RuntimeError):  # Numba's word that no folder is writable
+            dispatcher._cache = _Cache(function)
+    return cast(F, dispatcher)
+
+
+def inline(function: F) -> F:
+    """A helper that is compiled into the kernels that call it."""
+    return cast(F, _compiled(function, forceinline=True, _nrt=False))

@@ -1,0 +1,83 @@
+"""The kernels' cache, in a copy of the package and across processes."""
+
+import shutil
+
+import pytest
+from support import ROOT, run_python
+
+from secagg.ckks.compiler import inline, kernel
+
+# The sampler, on words whose error is 21 heads less 20 tails.
+PROGRAM = """
+import numpy as np
+from secagg.ckks import randomness
+out = np.empty((1, 3, 4096), np.int32)
+randomness._sample(np.full(8192, 2**42 - 1 - 2**21, np.uint64), out)
+print(out[0, 1, 0], sum(randomness._sample.stats.cache_hits.values()))
+"""
+
+
+def sample(folder, before=""):
+    """An error that the sampler drew, and whether its code came from the cache."""
+    printed = run_python("-B", "-c", before + PROGRAM, cwd=folder, env={"NUMBA_CACHE_DIR": ""})
+    error, hits = printed.stdout.split()
+    return int(error), hits == "1"
+
+
+def cached(folder):
+    return list(folder.rglob("*.nbc"))
+
+
+@pytest.fixture(scope="module")
+def warm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("warm")
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / "secagg", folder / "secagg", ignore=ignore)
+    assert sample(folder) == (1, False)
+    return folder
+
+
+@pytest.fixture
+def installed(warm, tmp_path):
+    return shutil.copytree(warm, tmp_path / "installed")
+
+
+@pytest.mark.system
+def test_a_change_to_code_that_a_kernel_inlines_compiles_it_again(installed):
+    assert sample(installed) == (1, True)
+    simd = installed / "secagg" / "ckks" / "simd.py"
+    simd.write_text(simd.read_text().replace('(operator.sub, "sub")', '(operator.sub, "add")'))
+    assert sample(installed) == (21 + 20, False)
+    assert len(cached(installed)) == 1  # the old code is gone
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "cut short": lambda data: data[: len(data) // 2],
+    "one bit of its machine code": lambda data: (
+        data[: (at := data.index(b"\x7fELF") + 200)] + bytes([data[at] ^ 1]) + data[at + 1 :]
+    ),
+}
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_made_again(installed, damage):
+    [path] = cached(installed)
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    assert [sample(installed) for _ in range(2)] == [(1, False), (1, True)]
+
+
+@pytest.mark.system
+def test_a_full_disk_does_not_stop_a_kernel(installed):
+    [path] = cached(installed)
+    path.unlink()
+    no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    assert sample(installed, no_room) == (1, False)
+    assert not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize("decorator", [kernel, inline])
+def test_a_kernel_outside_the_source_that_keys_the_cache_is_refused(decorator):
+    with pytest.raises(TypeError, match="keys the cache"):
+        decorator(sample)
