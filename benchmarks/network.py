@@ -12,8 +12,8 @@ from scale import perturbed, resnet18, seconds
 
 import secagg
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from federation import ROLES, Trial
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
+from trial import ROLES, Trial
 
 
 def compare(title, model, updates):
@@ -28,7 +28,7 @@ def compare(title, model, updates):
             for name in trial.sites
         ]
         rounds = [next(site.rounds()) for site in sites]
-        options = {"reference": model, "engine": "native"}
+        options = {"reference": model}
         local = min(seconds(lambda: secagg.aggregate(updates, **options)) for _ in range(2))
         start = time.perf_counter()
         with ThreadPoolExecutor(n) as pool:

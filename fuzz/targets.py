@@ -8,7 +8,7 @@ the fields behind the signature.
 import copy
 import json
 import tempfile
-import threading
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,12 +24,14 @@ from secagg.errors import SecAggError
 from secagg.federation import rulespec
 from secagg.federation.file import Federation
 from secagg.net import auth, frames
-from secagg.roles import job, resumable
-from secagg.roles.measuring import Verdict
+from secagg.protocol.journal import Vault
+from secagg.protocol.v1.messages import ENVELOPE, Announcement, Proposal
+from secagg.protocol.v1.robust.verdict import Verdict
+from secagg.protocol.v1.schemes import scheme_of
+from secagg.roles import Journal
 from secagg.torch import Plan
 from secagg.torch.plan import formats
-from secagg.wire.envelope import NOTHING, Message, SeriesWriter, Subject, _header, signed
-from secagg.wire.terms import Announcement, Proposal
+from secagg.wire.envelope import NOTHING, SeriesWriter, Subject, _header
 
 ROOT = Path(__file__).parents[1]
 HEAD = 400  # the bytes of a long input that vary
@@ -53,7 +55,7 @@ def target(*seeds):
 
 
 def body_of(message):
-    return bytes(Message.parse(message, *Subject).body)
+    return bytes(ENVELOPE.parse(message, *Subject).body)
 
 
 MODEL = {"é": np.ones((2, 2), np.float16), "bn.running_var": np.ones(2), "n": np.array([True])}
@@ -61,15 +63,36 @@ SERVER, HOLDER, *SITES = (secagg.Identity.generate() for _ in range(5))
 ROSTER = [site.public for site in SITES]
 
 
+POLICY = {"roster": ROSTER, "reference": MODEL, "min_clients": 1, "threads": 1}
+
+
+class Stored(Journal):
+    def __init__(self, state=b""):
+        self.state = state
+
+    def read(self, name):
+        return self.state
+
+    def write(self, name, data):
+        self.state = data
+
+
+def key_holder(proposal, journal):
+    return secagg.KeyHolder(HOLDER, proposal, aggregator=SERVER.public, journal=journal, **POLICY)
+
+
+def open_aggregator(rule, journal=None):
+    aggregator = secagg.Aggregator(SERVER, key_holder=HOLDER.public, rule=rule, **POLICY)
+    holder = key_holder(aggregator.proposal, journal)
+    aggregator.open(holder.announcement)
+    return aggregator, holder
+
+
 def play(rule):
     """One round, with a copy of each server's state before each message."""
-    shared = {"roster": ROSTER, "reference": MODEL, "min_clients": 1, "threads": 1}
-    aggregator = secagg.Aggregator(
-        SERVER, key_holder=HOLDER.public, rule=rule, engine="native", **shared
-    )
-    holder = secagg.KeyHolder(HOLDER, aggregator.proposal, aggregator=SERVER.public, **shared)
-    aggregator.open(holder.announcement)
-    played = SimpleNamespace(aggregator=aggregator, round=aggregator._round, exchanges=[])
+    aggregator, holder = open_aggregator(rule, journal := Stored())
+    played = SimpleNamespace(aggregator=aggregator, state=journal.state, exchanges=[], pending=[])
+    played.round = Announcement.verified(holder.announcement, HOLDER.public, None)
     for site in SITES:
         played.client = secagg.Client(
             site,
@@ -77,24 +100,24 @@ def play(rule):
             key_holder=HOLDER.public,
             reference=MODEL,
             min_clients=1,
-            engine="native",
         )
         played.upload = list(played.client.upload(MODEL))
         list(map(aggregator.receive, played.upload))
-    played.intake = copy.copy(aggregator._intake)
     aggregator.close()
     while not aggregator.result:
-        request, before = list(aggregator.request()), fresh(holder)
+        request, before = list(aggregator.request()), fresh(holder._side)
+        played.pending.append(aggregator._exchange)
         aggregator.accept(answer := list(holder.answer(request)))
         played.exchanges.append((before, request, answer))
-    played.announcement = holder.announcement
     return played
 
 
-def fresh(holder):
-    holder = copy.copy(holder)
-    holder._asked, holder._lock = dict(holder._asked), threading.RLock()
-    return holder
+def fresh(side):
+    """A copy of a key holder's side, which stores nothing."""
+    side = copy.copy(side)
+    side._state = replace(side._state, asked=dict(side._state.asked))
+    side._vault = Vault(HOLDER, None)
+    return side
 
 
 PLAIN = play(None)
@@ -120,7 +143,7 @@ def payload(data):
     parsed.weights.unboxed()
 
 
-CIPHER = secagg.Cipher.generate(engine="native")
+CIPHER = secagg.Cipher.generate()
 CONTEXT = ts.context(ts.SCHEME_TYPE.CKKS, 4096, coeff_mod_bit_sizes=[60, 49], n_threads=1)
 CONTEXT.global_scale = 2**30
 
@@ -154,53 +177,53 @@ def identity(data):
         assert secagg.Identity.load(file.name).public == data[-32:]
 
 
-@target(signed(SERVER, Subject.SUM, NOTHING, b"body"))
+@target(ENVELOPE.signed(SERVER, Subject.SUM, NOTHING, b"body"))
 def envelope(data):
-    m = Message.parse(data, *Subject)
-    header = _header(m.subject, m.round_id, m.sender, m.series, m.index, len(m.body))
+    m = ENVELOPE.parse(data, *Subject)
+    header = _header(m.version, m.subject, m.round_id, m.sender, m.series, m.index, len(m.body))
     assert header + m.body + m.signature == data
     m.verify(m.sender, None)
 
 
 @target(*(body_of(played.aggregator.proposal) for played in (PLAIN, ROBUST)))
 def proposal(data):
-    message = signed(SERVER, Subject.PROPOSAL, NOTHING, data)
-    parsed = Proposal.open(message, SERVER.public)
+    message = ENVELOPE.signed(SERVER, Subject.PROPOSAL, NOTHING, data)
+    parsed = Proposal.verified(message, SERVER.public)
     assert parsed.signed_by(SERVER) == message
-    job.make_scheme(parsed.terms, None)
+    terms = parsed.charter.terms
+    scheme_of(terms, terms.mode.encoding(terms, None))
 
 
 @target(blob(PLAIN.aggregator.proposal) + PLAIN.round.key.data[:HEAD])
 def announcement(data):
-    message = signed(HOLDER, Subject.ANNOUNCEMENT, NOTHING, data + PLAIN.round.key.data[HEAD:])
-    parsed = Announcement.open(message, HOLDER.public, None)
+    message = ENVELOPE.signed(
+        HOLDER, Subject.ANNOUNCEMENT, NOTHING, data + PLAIN.round.key.data[HEAD:]
+    )
+    parsed = Announcement.verified(message, HOLDER.public, None)
     assert Announcement.signed_by(HOLDER, parsed.proposal.signed_by(SERVER), parsed.key) == message
 
 
-UPLOAD = Message.parse(PLAIN.upload[0], Subject.UPLOAD)
+UPLOAD = ENVELOPE.parse(PLAIN.upload[0], Subject.UPLOAD)
+OPEN, _ = open_aggregator(None)
 
 
 @target(UPLOAD.series + b"\0" + UPLOAD.body[:HEAD])
 def upload(data):
     series, index = Reader(data, "it").unpack("32sB")
-    body = data[33:] + UPLOAD.body[HEAD:]
-    PLAIN.intake.verify(
-        signed(SITES[0], Subject.UPLOAD, UPLOAD.round_id, body, series=series, index=index),
-        PLAIN.round,
-    )
+    frame, body = (SITES[0], Subject.UPLOAD, OPEN._round_id), data[33:] + UPLOAD.body[HEAD:]
+    OPEN._verify(ENVELOPE.signed(*frame, body, series=series, index=index), None)
 
 
 def request_target(name, played, number):
     holder, (head, first, *rest), _ = played.exchanges[number]
-    subject, first, rest = (
-        Message.parse(head, *Subject).subject,
-        body_of(first),
-        list(map(body_of, rest)),
-    )
+    subject = ENVELOPE.parse(head, *Subject).subject
+    first, rest = body_of(first), list(map(body_of, rest))
 
     def parse(data):
         reader = Reader(data, "it")
-        writer = SeriesWriter(SERVER, subject, played.round.round_id, bytes(reader.blob()))
+        writer = SeriesWriter(
+            ENVELOPE, SERVER, subject, played.round.round_id, bytes(reader.blob())
+        )
         parts = (
             writer.part(*part) for part in enumerate([bytes(reader.rest()) + first[64:], *rest])
         )
@@ -217,30 +240,24 @@ request_target("robust_sum", ROBUST, 1)
 
 @target(body_of(ROBUST.exchanges[0][2][0]))
 def verdict(data):
-    parsed = Verdict.read(Reader(data, "it"), ROBUST.aggregator._scheme, [0, 1, 2])
+    query = ROBUST.pending[0]
+    parsed = Verdict.read(Reader(data, "it"), query._geometry, [0, 1, 2])
     assert parsed.to_bytes() == data
-    aggregator = copy.copy(ROBUST.aggregator)
-    aggregator._groups = {}
-    aggregator._select(aggregator._scheme, parsed)
+    query.follow(parsed)
 
 
 @target(b"".join(map(body_of, PLAIN.exchanges[0][2])))
 def release(data):
-    writer = SeriesWriter(HOLDER, Subject.RELEASE, PLAIN.round.round_id, data[:8])
+    writer = SeriesWriter(ENVELOPE, HOLDER, Subject.RELEASE, PLAIN.round.round_id, data[:8])
     result = PLAIN.client.result([writer.head, writer.part(0, data[8:])])
     assert result._store.buffer.tobytes() == data[8:]
     secagg.Payload.from_bytes(result.for_remote().to_bytes()).to_bytes()
 
 
-STATES = []
-POLICY = {"aggregator": SERVER.public, "roster": ROSTER, "reference": MODEL, "min_clients": 1}
-resumable.ResumableKeyHolder(HOLDER, PLAIN.aggregator.proposal, None, STATES.append, **POLICY)
-
-
-@target(STATES[0][:HEAD])
+@target(PLAIN.state[:HEAD])
 def key_holder_state(data):
-    resumable.ResumableKeyHolder(HOLDER, None, data + STATES[0][HEAD:], len, **POLICY)
-    assert data == STATES[0][:HEAD]
+    key_holder(None, Stored(data + PLAIN.state[HEAD:]))
+    assert data == PLAIN.state[:HEAD]
 
 
 GATE = auth.Gate(SERVER.public, set(ROSTER))

@@ -1,8 +1,44 @@
 """Every error that secagg raises on purpose. The class says whose fault it is."""
 
+from collections.abc import Iterable
+
+from secagg._util.remedies import KEYWORDS, advice
+
 
 class SecAggError(Exception):
-    """The base of all of secagg's errors."""
+    """The base of all of secagg's errors. A field is None where it does not apply.
+
+    Attributes:
+        option: The keyword whose value is at fault, or sets the limit that was passed.
+        tensor: The name of the tensor at fault.
+        party: The client at fault, by its place in the roster or among the updates; or the public
+            identity of a party that has no such place.
+    """
+
+    option: str | None = None
+    tensor: str | None = None
+    party: int | bytes | None = None
+    # The message's parts, in order, from which a front end words it anew; see _util/wording.py.
+    place = ""
+    cause = ""
+    remedies: tuple[str, ...] = ()
+    details = ""
+
+    def __init__(
+        self,
+        *args: object,
+        option: str | None = None,
+        tensor: str | None = None,
+        party: int | bytes | None = None,
+        remedies: Iterable[str] = (),
+        details: str = "",
+    ) -> None:
+        self.option, self.tensor, self.party = option, tensor, party
+        self.remedies, self.details = tuple(remedies), details
+        self.cause = str(args[-1]) if args else ""
+        if self.remedies or details:
+            args = (*args[:-1], self.cause + advice(self.remedies, KEYWORDS) + details)
+        super().__init__(*args)
 
 
 class UsageError(SecAggError, ValueError):
@@ -23,8 +59,16 @@ class MessageError(SecAggError):
     `code` is a stable word for the cause; docs/roles.md lists them.
     """
 
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(code, message)
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        *,
+        option: str | None = None,
+        party: int | bytes | None = None,
+        remedies: Iterable[str] = (),
+    ) -> None:
+        super().__init__(code, message, option=option, party=party, remedies=remedies)
         self.code = code
 
     def __str__(self) -> str:

@@ -12,89 +12,31 @@ import numpy as np
 
 from secagg._util.files import PathLike
 from secagg._util.pool import thread_count
-from secagg.ckks.engines import engine_class
+from secagg._util.remedies import KEYWORDS, Spelling
+from secagg._util.wording import located, worded
 from secagg.errors import MismatchError, PrecisionWarning, RangeError, UsageError
-from secagg.roles import Aggregator, Client, KeyHolder, Result, job
-from secagg.roles.choice import require_quorum
+from secagg.roles import (
+    Aggregator,
+    Client,
+    Job,
+    LocalLink,
+    Result,
+    Settings,
+    as_degrees,
+    conclude,
+    jobs,
+)
 from secagg.roles.plaintext import PlaintextRound
 from secagg.roles.result import Group
-from secagg.rules.base import Rule, RuleLike, as_rule
+from secagg.rules.base import RuleLike, as_rule
 from secagg.weights.flat import Flat, shared_ties
 from secagg.weights.layout import Layout
-from secagg.weights.weights import Weights, as_weights, boxed, plain
+from secagg.weights.weights import Weights, as_weights, flat_of, weights_over
 from secagg.wire.identity import Identity
-from secagg.wire.terms import MAX_ROBUST_CLIENTS
 
-_SEATS = 1024  # for a plain round over an iterator of unknown length; the empty ones drop out
+_SEATS = 1024  # for an iterator of unknown length, if the round takes so many; empty ones drop out
 _IN_MEMORY = 2**29  # bytes of uploads; more go to disk
 _COARSE = 0.01  # of the typical update's largest change
-
-
-class _EncryptedRound:
-    def __init__(
-        self, scheme: job.Scheme, rule: Rule, clip: bool, spool: PathLike | None, **options: Any
-    ) -> None:
-        terms, executor = scheme.terms, options.pop("executor")
-        self._scheme, self._clip = scheme, clip
-        self._clients = [Identity.generate() for _ in terms.degrees]
-        aggregator, self._holder = Identity.generate(), Identity.generate()
-        large = 8 * scheme.upload_words * len(terms.degrees) > _IN_MEMORY
-        self._options: dict[str, Any] = options | {
-            "reference": scheme.reference and boxed(scheme.reference),
-            "min_clients": terms.min_clients,
-        }
-        roster = [client.public for client in self._clients]
-        self._aggregator = Aggregator(
-            aggregator,
-            terms.layout,
-            key_holder=self._holder.public,
-            roster=roster,
-            degrees=terms.degrees,
-            rule=rule,
-            bound=terms.limit,
-            max_norm=terms.limit,
-            spool=tempfile.gettempdir() if spool is None and large else spool,
-            executor=executor,
-            **self._options,
-        )
-        shared = {name: value for name, value in self._options.items() if name != "engine"}
-        self._key_holder = KeyHolder(
-            self._holder,
-            self._aggregator.proposal,
-            aggregator=aggregator.public,
-            roster=roster,
-            **shared,
-        )
-        self._aggregator.open(self._key_holder.announcement)
-        self._changes: list[float] = []
-
-    def add(self, index: int, update: Flat) -> None:
-        announcement, holder = self._key_holder.announcement, self._holder.public
-        client = Client(self._clients[index], announcement, key_holder=holder, **self._options)
-        for segment in client.upload(boxed(update), clip=self._clip):
-            self._aggregator.receive(segment)
-        self._changes.append(client._largest_change)
-
-    def finish(self) -> Result:
-        result = self._aggregator.finish(self._key_holder.answer)
-        # The cast to the model's dtype is part of the bound, but no option would cure that part.
-        error = result.error_bound - self._scheme.with_casts(plain(result.weights, "the result"), 0)
-        change = statistics.median(self._changes) * result.coefficients.sum()
-        if error > _COARSE * change > 0:
-            option = "max_norm" if self._scheme.terms.robust else "bound"
-            warnings.warn(
-                f"the error bound, {result.error_bound:.1e}, "
-                "is large against updates that change no "
-                f"parameter by more than about {change:.1e}; lower {option}= from "
-                f"{self._scheme.terms.limit:g} towards their size",
-                PrecisionWarning,
-                stacklevel=3,
-            )
-        return result
-
-    def abort(self) -> None:
-        self._aggregator.abort()
-        self._key_holder.abort()
 
 
 def aggregate(
@@ -103,11 +45,11 @@ def aggregate(
     degrees: Iterable[int] | None = None,
     reference: Any = None,
     rule: RuleLike | None = None,
-    bound: float = 64.0,
-    max_norm: float = 256.0,
+    bound: float = Settings.bound,
+    max_norm: float = Settings.max_norm,
     clip: bool = False,
-    engine: str = "seal",
-    min_clients: int = 2,
+    engine: str = Settings.engine,
+    min_clients: int = Settings.min_clients,
     threads: int | None = None,
     progress: bool = False,
     plaintext: bool = False,
@@ -124,7 +66,7 @@ def aggregate(
         bound: A plain round's limit on each parameter's distance from the reference.
         max_norm: A robust round's limit on the norm of that distance. Precision follows the limit.
         clip: Cut an update down to the limit, in place of refusing it.
-        engine: "seal", Microsoft SEAL's encryption, or "native", the same function and far faster.
+        engine: "native", or "seal" to have Microsoft SEAL compute the same function, far slower.
         min_clients: The fewest updates that a result may rest on.
         threads: The most threads to use. By default, one for each core.
         progress: Show a progress bar.
@@ -132,58 +74,151 @@ def aggregate(
         spool: A folder for the uploads. By default, memory, or a temporary one if large.
         executor: Where to run sums and inner products. By default, in this process.
     """
-    rule = as_rule(rule)
-    engine_class(engine)
-    thread_count(threads)
+    settings = Settings(
+        rule=as_rule(rule),
+        degrees=as_degrees(degrees),
+        bound=bound,
+        max_norm=max_norm,
+        min_clients=min_clients,
+        engine=engine,
+    )
+    return run_round(
+        updates,
+        settings,
+        reference,
+        clip=clip,
+        threads=threads,
+        progress=progress,
+        plaintext=plaintext,
+        spool=spool,
+        executor=executor,
+    )
+
+
+def run_round(
+    updates: Iterable[Any],
+    settings: Settings,
+    reference: Any,
+    *,
+    clip: bool,
+    threads: int | None,
+    progress: bool = False,
+    plaintext: bool = False,
+    spool: PathLike | None = None,
+    executor: Executor | None = None,
+    spelling: Spelling = KEYWORDS,
+) -> Result:
+    """`aggregate` for any front end. Warnings and rejections name options by its `spelling`."""
+    threads = thread_count(threads)
     if isinstance(updates, Mapping | str | bytes) or not isinstance(updates, Iterable):
         raise UsageError("pass a list or an iterator of updates, one for each client")
-    if degrees is not None and not isinstance(degrees, Iterable):
-        raise UsageError("degrees must be a list of sample counts, one for each update")
-    robust = job.mode_of(rule) == "robust"
-    counts = None if degrees is None else [d.item() if hasattr(d, "item") else d for d in degrees]
-    known = len(updates) if isinstance(updates, Sized) else len(counts or ())
+    known = len(updates) if isinstance(updates, Sized) else len(settings.degrees or ())
     reference = None if reference is None else as_weights(reference)
     stream = iter(updates)
     first = [as_weights(update) for _, update in zip(range(1), stream, strict=False)]
     if not first:
         raise UsageError("there are no updates; pass at least min_clients of them")
-    terms = job.make_terms(
-        _layout(first[0], updates, reference, robust),
-        known or (MAX_ROBUST_CLIENTS if robust else _SEATS),
-        rule,
-        degrees=counts,
-        bound=bound,
-        max_norm=max_norm,
-        min_clients=min_clients,
-    )
-    scheme = job.make_scheme(terms, job.sound_reference(reference, terms))
-    options = {"engine": engine, "threads": threads, "executor": executor}
-    this_round = (
-        PlaintextRound(scheme, rule, clip)
-        if plaintext
-        else _EncryptedRound(scheme, rule, clip, spool, **options)
-    )
+    layout = _layout(first[0], updates, reference, settings.mode.rejects_invalid)
+    seats = known or min(_SEATS, jobs.most_clients(settings))
+    job = jobs.make_job(settings, layout, seats, reference)
+    this_round: PlaintextRound | _EncryptedRound
+    if plaintext:
+        this_round = PlaintextRound(job, clip)
+    else:
+        this_round = _EncryptedRound(job, clip, threads, spool, executor, spelling)
     try:
-        count, rejected = _feed(
-            this_round, scheme, _shown(_chained(first, stream), known, progress)
-        )
+        everyone = _shown(_chained(first, stream), known, progress)
+        count, rejected = _feed(this_round, job, everyone, spelling)
         if known and count != known:
-            raise UsageError(f"there are {known} degrees for {count} updates; pass one for each")
-        require_quorum(terms, count - len(rejected), rejected)
+            raise UsageError(
+                f"there are {known} degrees for {count} updates; pass one for each",
+                option="degrees",
+            )
+        job.terms.require_quorum(count - len(rejected), rejected)
         return _trimmed(this_round.finish(), count, rejected)
     finally:
         this_round.abort()
 
 
+class _EncryptedRound:
+    def __init__(
+        self,
+        job: Job,
+        clip: bool,
+        threads: int,
+        spool: PathLike | None,
+        executor: Executor | None,
+        spelling: Spelling,
+    ) -> None:
+        self._job = job
+        self._clip = clip
+        self._threads = threads
+        self._spelling = spelling
+        reference = job.encoding.reference
+        self._reference = None if reference is None else weights_over(reference)
+        self._clients = [Identity.generate() for _ in range(job.terms.clients)]
+        self._changes: list[float] = []
+        roster = [client.public for client in self._clients]
+        server, holder = Identity.generate(), Identity.generate()
+        self._key_holder = holder.public
+        if spool is None and jobs.upload_bytes(job) * len(roster) > _IN_MEMORY:
+            spool = tempfile.gettempdir()
+        self._aggregator = Aggregator.for_job(
+            server,
+            job,
+            key_holder=holder.public,
+            roster=roster,
+            threads=threads,
+            spool=spool,
+            executor=executor,
+        )
+        self._link = LocalLink(holder, server.public, roster, threads)
+        self._aggregator.open(self._link.announce(self._aggregator.proposal, self._reference))
+
+    def add(self, index: int, update: Flat) -> None:
+        client = Client(
+            self._clients[index],
+            self._aggregator.announcement,
+            key_holder=self._key_holder,
+            reference=self._reference,
+            min_clients=self._job.settings.min_clients,
+            engine=self._job.settings.engine,
+            threads=self._threads,
+        )
+        for segment in client.upload(weights_over(update), clip=self._clip):
+            self._aggregator.receive(segment)
+        self._changes.append(client.largest_change)
+
+    def finish(self) -> Result:
+        result, terms = conclude(self._aggregator, self._link), self._job.terms
+        # The cast to the model's dtype is part of the bound, but no option would cure that part.
+        cast = self._job.encoding.with_casts(flat_of(result.weights, "the result"), 0)
+        change = statistics.median(self._changes) * result.coefficients.sum()
+        if result.error_bound - cast > _COARSE * change > 0:
+            option = self._spelling[terms.mode.limit_option]
+            warnings.warn(
+                f"the error bound, {result.error_bound:.1e}, is large against updates that change "
+                f"no parameter by more than about {change:.1e}; lower {option} from "
+                f"{terms.limit:g} towards their size",
+                PrecisionWarning,
+                stacklevel=4,  # the caller of `aggregate`
+            )
+        return result
+
+    def abort(self) -> None:
+        self._aggregator.abort()
+        self._link.abort()
+
+
 def _layout(
-    first: Weights, updates: Iterable[Any], reference: Weights | None, robust: bool
+    first: Weights, updates: Iterable[Any], reference: Weights | None, distrusted: bool
 ) -> Layout:
     """The first update's, unless the reference shows that update to be the odd one out."""
     if reference is None:
         return first.layout
     if not _matches(first, reference):
         return reference.layout
-    if not robust:
+    if not distrusted:
         return first.layout
     # A reference may have other dtypes than the updates, but only most updates together decide so.
     if not _matches(first, reference, "dtype"):
@@ -215,23 +250,28 @@ def _shown(updates: Iterator[Any], total: int, progress: bool) -> Iterable[Any]:
 
 
 def _feed(
-    this_round: _EncryptedRound | PlaintextRound, scheme: job.Scheme, updates: Iterable[Any]
+    this_round: _EncryptedRound | PlaintextRound,
+    job: Job,
+    updates: Iterable[Any],
+    spelling: Spelling,
 ) -> tuple[int, dict[int, str]]:
     """Send each update. Return how many there were, and the invalid ones of a robust round."""
-    count, rejected, seats = 0, {}, len(scheme.terms.degrees)
+    count, rejected, seats = 0, {}, job.terms.clients
     for update in updates:
         if count == seats:
             raise UsageError(
-                f"there are more updates than the {seats} expected; pass degrees= with one for each"
+                f"there are more updates than the {seats} expected",
+                option="degrees",
+                remedies=["pass {degrees} with one for each"],
             )
         try:
-            this_round.add(count, plain(update, f"update {count}"))
+            this_round.add(count, flat_of(update, f"update {count}"))
         except (RangeError, MismatchError) as error:
             # Without a reference, nothing says which of two layouts is the wrong one.
-            at_fault = isinstance(error, RangeError) or scheme.reference is not None
-            if not (scheme.terms.robust and at_fault):
-                raise type(error)(f"in update {count}, {error}") from None
-            rejected[count] = str(error)
+            at_fault = isinstance(error, RangeError) or job.encoding.reference is not None
+            if not (job.terms.mode.rejects_invalid and at_fault):
+                raise located(error, f"in update {count}, ", party=count) from None
+            rejected[count] = worded(error, spelling)
         count += 1
         del update  # before the iterator makes the next
     return count, rejected

@@ -1,5 +1,8 @@
+import gc
 import os
+import sys
 import tempfile
+import traceback
 
 import numpy as np
 import pytest
@@ -15,6 +18,35 @@ _flower_home = tempfile.TemporaryDirectory()
 os.environ["FLWR_HOME"] = _flower_home.name
 
 
+_touched = set()
+
+
+def _watch(event, details):
+    """Note the processes and sockets that this repository's code makes, and not a library's."""
+    if event in ("subprocess.Popen", "os.fork", "socket.bind"):
+        callers = (
+            frame.f_globals.get("__name__", "")
+            for frame, _ in traceback.walk_stack(sys._getframe(1))
+        )
+        caller = next(
+            name for name in callers if name.partition(".")[0] not in sys.stdlib_module_names
+        )
+        if caller.partition(".")[0] in ("secagg", "tests", "support", "trial"):
+            _touched.add(event)
+
+
+sys.addaudithook(_watch)
+
+
+@pytest.fixture(autouse=True)
+def _marked_if_it_needs_the_system(request):
+    """So that `make quick` stays free of processes and sockets."""
+    _touched.clear()
+    yield
+    if _touched and not request.node.get_closest_marker("system"):
+        pytest.fail(f"this test uses {', '.join(sorted(_touched))}; mark it pytest.mark.system")
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
@@ -24,4 +56,8 @@ def rng():
 def cipher():
     import secagg
 
-    return secagg.Cipher.generate(engine="native")
+    return secagg.Cipher.generate()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the collector would otherwise walk all of torch and Flower again and again

@@ -1,7 +1,8 @@
 """The little-endian fields of every message and stored format, read within limits."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -42,15 +43,26 @@ class Reader:
     def malformed(self, reason: str) -> MessageError:
         return MessageError("malformed", f"{self.what} is malformed: {reason}")
 
-    def preamble(self, magic: bytes, version: int) -> None:
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """What would be a caller's mistake is, in fields that were read, their sender's fault."""
+        try:
+            yield
+        except UsageError as error:
+            raise self.malformed(error.cause) from None
+
+    def preamble(self, magic: bytes, *versions: int) -> int:
+        """Return the version, if it is one of these."""
         if self.take(len(magic)) != magic:
             raise self.malformed(f"it does not start with {magic.decode()}")
-        if (found := self.one("B")) != version:
+        found: int = self.one("B")
+        if found not in versions:
             raise MessageError(
                 "version",
                 f"{self.what} has format version {found}, and this release reads version "
-                f"{version}; upgrade secagg",
+                f"{' or '.join(map(str, versions))}; upgrade secagg",
             )
+        return found
 
     def take(self, size: int) -> memoryview:
         if size > len(self._rest):

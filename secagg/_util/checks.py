@@ -15,15 +15,26 @@ def shown(value: object) -> str:
         return "so large a number"
 
 
-def whole(name: str, value: object, low: int, high: float = math.inf) -> int:
-    """Return `value` as an int, if it is a whole number from `low` to `high`."""
+def _refusal(name: str, option: str | None, expected: str, value: object) -> UsageError:
+    if option is None and name.isidentifier():
+        option = name
+    return UsageError(f"{name} must be {expected}, not {shown(value)}", option=option)
+
+
+def whole(
+    name: str, value: object, low: int, high: float = math.inf, *, option: str | None = None
+) -> int:
+    """Return `value` as an int, if it is a whole number from `low` to `high`.
+
+    `name` is an option's keyword, or else a phrase, for which `option` may give the keyword.
+    """
     is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     if is_whole and isinstance(value, Real) and not isinstance(value, bool):
         number = int(math.floor(value))  # noqa: RUF046 (NumPy's integers stay NumPy's otherwise)
         if low <= number <= high:
             return number
     limits = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
-    raise UsageError(f"{name} must be a whole number {limits}, not {shown(value)}")
+    raise _refusal(name, option, f"a whole number {limits}", value)
 
 
 def _float(value: Real) -> float:
@@ -37,6 +48,4 @@ def positive(name: str, value: object, low: float = 1e-30, high: float = 1e30) -
     """Return `value` as a float, if it lies from `low` to `high`."""
     if isinstance(value, Real) and not isinstance(value, bool) and low <= _float(value) <= high:
         return float(value)
-    raise UsageError(
-        f"{name} must be a positive number from {low:g} to {high:g}, not {shown(value)}"
-    )
+    raise _refusal(name, None, f"a positive number from {low:g} to {high:g}", value)

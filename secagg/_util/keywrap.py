@@ -11,6 +11,8 @@ from secagg.errors import MessageError, UsageError
 
 VERSION = 1
 Passphrase = str | bytes | None
+# The spelling of the option for a front end that uses `environment_passphrase`.
+ENVIRONMENT = {"passphrase": "SECAGG_PASSPHRASE in the environment"}
 _NONCE = bytes(12)  # each salt gives a key that encrypts once
 
 
@@ -20,7 +22,7 @@ def environment_passphrase() -> str | None:
 
 def _cipher(passphrase: str | bytes, salt: bytes) -> AESGCM:
     if not isinstance(passphrase, str | bytes) or not passphrase:
-        raise UsageError("a passphrase must be a string that is not empty")
+        raise UsageError("a passphrase must be a string that is not empty", option="passphrase")
     secret = passphrase.encode() if isinstance(passphrase, str) else passphrase
     return AESGCM(Scrypt(salt, length=32, n=2**17, r=8, p=1).derive(secret))
 
@@ -40,15 +42,22 @@ def unwrap(magic: bytes, data: bytes, passphrase: Passphrase, what: str) -> Read
         if passphrase is not None:
             # Otherwise whoever relays a sealed key could swap in an open one of their own.
             raise MessageError(
-                "passphrase", f"{what} is not under a passphrase; if you expect that, pass none"
+                "passphrase",
+                f"{what} is not under a passphrase",
+                option="passphrase",
+                remedies=["if you expect that, leave out {passphrase}"],
             )
         return reader
     if passphrase is None:
-        raise UsageError(f"{what} is under a passphrase; pass passphrase=")
+        raise UsageError(
+            f"{what} is under a passphrase", option="passphrase", remedies=["pass {passphrase}"]
+        )
     cipher = _cipher(passphrase, reader.one("16s"))
     try:
         return Reader(cipher.decrypt(_NONCE, reader.rest(), data[: len(magic) + 2]), what)
     except InvalidTag:
         raise MessageError(
-            "passphrase", f"{what} does not open: the passphrase is wrong or the data is damaged"
+            "passphrase",
+            f"{what} does not open: the passphrase is wrong or the data is damaged",
+            option="passphrase",
         ) from None

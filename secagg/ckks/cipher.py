@@ -12,14 +12,14 @@ from secagg._util.files import PathLike
 from secagg._util.keywrap import Passphrase
 from secagg._util.pool import each, thread_count
 from secagg.ckks import ring
-from secagg.ckks.engines import engine_class
+from secagg.ckks.engines import DEFAULT_ENGINE, engine_class
 from secagg.ckks.keys import PublicKey, SecretKey, blur, blur_error
 from secagg.ckks.params import BATCH, Floats, N, ciphertexts_for, padded
 from secagg.ckks.vector import FRESH_BITS, Vector
 from secagg.errors import UsageError
 
 _MAGIC = b"SACK"
-_ENGINES = ("seal", "native")
+_ENGINES = ("seal", "native")  # an engine's place here is stored, so append only
 _BOUNDS = (2.0**-20, 2.0**30)
 # A wide value is sent twice: at full precision, wrapping round the modulus, and this many times
 # coarser, which tells how often it wrapped. Both are linear, so both survive arithmetic.
@@ -48,7 +48,7 @@ class Cipher:
 
     @classmethod
     def generate(
-        cls, *, bound: float = 4096.0, engine: str = "seal", threads: int | None = None
+        cls, *, bound: float = 4096.0, engine: str = DEFAULT_ENGINE, threads: int | None = None
     ) -> Self:
         """A fresh key for parameters within ±`bound`. They decrypt to about `bound` × 1e-11."""
         secret = SecretKey.generate()
@@ -60,10 +60,12 @@ class Cipher:
 
     @property
     def can_decrypt(self) -> bool:
+        """Whether this holds the secret key."""
         return self._secret is not None
 
     @property
     def bound(self) -> float:
+        """The largest magnitude that a parameter may have when it is encrypted."""
         return self._bound
 
     @property
@@ -74,18 +76,22 @@ class Cipher:
     def to_bytes(self, passphrase: Passphrase = None) -> bytes:
         """The key, to pass on. A secret one must be sealed under a passphrase."""
         if self.can_decrypt and passphrase is None:
-            raise UsageError("a secret key travels sealed: pass passphrase=, or send public()")
+            raise UsageError(
+                "a secret key travels sealed: pass passphrase=, or send public()",
+                option="passphrase",
+            )
         return self._wrapped(passphrase)
 
     @classmethod
     def from_bytes(cls, data: bytes, passphrase: Passphrase = None) -> Self:
+        """Open what `to_bytes` gave."""
         reader = keywrap.unwrap(_MAGIC, data, passphrase, "the cipher")
         bound, engine, key = reader.one("d"), reader.choice(_ENGINES), PublicKey.read(reader)
         secret = SecretKey.read(reader) if reader.flag() else None
         reader.end()
         if not _BOUNDS[0] <= bound <= _BOUNDS[1]:
             raise reader.malformed("its bound is out of range")
-        if secret and not secret.opens(key):
+        if secret and not secret.belongs_to(key):
             raise reader.malformed("its secret key does not belong to its public key")
         return cls(key, secret, bound, engine, None)
 
@@ -95,6 +101,7 @@ class Cipher:
 
     @classmethod
     def load(cls, path: PathLike, passphrase: Passphrase = None) -> Self:
+        """Open what `save` wrote."""
         cipher = cls.from_bytes(files.read(path), passphrase)
         if cipher.can_decrypt and passphrase is None:
             files.require_private(path)

@@ -1,5 +1,7 @@
-"""Two makers of ciphertexts, with one format. What they return before a message is added is
-secret."""
+"""Two makers of ciphertexts, with one format.
+
+What they return is secret until a message is added to it.
+"""
 
 from typing import Protocol
 
@@ -16,6 +18,7 @@ from secagg.ckks.simd import LANES, load, store
 from secagg.ckks.workers import Workers
 from secagg.errors import UsageError
 
+DEFAULT_ENGINE = "native"
 _WORTH_A_WORKER = 128  # ciphertexts, which take about as long as a worker takes to start
 
 
@@ -119,5 +122,5 @@ class NativeEngine:
 
 def engine_class(name: str) -> type[SealEngine | NativeEngine]:
     if name not in ("seal", "native"):
-        raise UsageError(f"engine must be 'seal' or 'native', not {name!r}")
+        raise UsageError(f"engine must be 'seal' or 'native', not {name!r}", option="engine")
     return SealEngine if name == "seal" else NativeEngine

@@ -7,7 +7,7 @@ order of transformed values. Under encryption that is
 
 with head = const(Σ x0·conj(y0)), linear = Σ x1·conj(y0) + y1·conj(x0) and square = Σ x1·conj(y1).
 The aggregator makes those three, and the key holder supplies s. A probe is an inner product with a
-plain vector, which has no square.
+plaintext vector, which has no square.
 """
 
 import itertools
@@ -33,7 +33,7 @@ def _shares(rows: int, threads: int) -> list[tuple[int, int]]:
 
 
 class Products:
-    """Encrypted inner products, each a head and `terms` polynomials, added up over segments."""
+    """Encrypted inner products, each a head and `terms` polynomials, added up over blocks."""
 
     def __init__(self, count: int, terms: int) -> None:
         self.count, self.terms = count, terms
@@ -75,15 +75,15 @@ class Products:
         return heads, polynomials.reshape(len(heads), self.terms, 3, N)
 
 
-def add_segment(
+def add_block(
     packed: Words, pairs: Pairs, paired: Products, probed: Products, threads: int
 ) -> None:
-    """Add one segment, packed[client], to the products of `pairs`, and to each client's products
-    with a fresh segment of each random direction. Either may have a count of zero."""
+    """Add one block, packed[client], to the products of `pairs`, and to each client's products
+    with a fresh block of each random direction. Either may have a count of zero."""
     count, extra = divmod(packed.shape[1], CIPHERTEXT_WORDS)
     clients = max(int(pairs.max(initial=0)) + 1, -(-probed.count // PROBES))
     if extra or count > BATCH or len(packed) < clients or len(pairs) != paired.count:
-        raise ValueError("the segment has the wrong shape")
+        raise ValueError("the block has the wrong shape")
     drawn = count * PROBES if probed.count else 0
     coins = randomness.words(drawn * N // 32).view(np.uint32).reshape(drawn, N // 16)
     directions = np.empty((drawn, STRIDE), np.uint32)
@@ -104,13 +104,13 @@ def add_segment(
             probed._add_heads(k, heads[1])
 
 
-def opening_factors(secret: Residues) -> Residues:
+def decryption_factors(secret: Residues) -> Residues:
     """s and s·conj(s), which are as secret as the key."""
     s = secret[:3].astype(np.uint64)
     return np.stack([s, s * s[:, ::-1] % MODULI[:, None]]).astype(np.uint32)
 
 
-def open_products(heads: Residues, polynomials: Residues, factors: Residues) -> Floats:
+def decrypt_products(heads: Residues, polynomials: Residues, factors: Residues) -> Floats:
     """The key holder's side. These are raw: each is a linear equation in the key."""
     dots = np.zeros((len(heads), 3), np.uint64)
     gram_kernels.dots(polynomials, factors, dots)

@@ -1,6 +1,6 @@
 """The inner loops of `gram`, one prime at a time.
 
-They work on a row of eight values from every ciphertext of a segment, together with the mirror row
+They work on a row of eight values from every ciphertext of a block, together with the mirror row
 that conj pairs it with. That tile stays in cache while every pair and probe is taken from it. An
 accumulator takes at most 64 products below 2⁵⁸, so it cannot overflow.
 """
@@ -51,20 +51,12 @@ def _pairs(near: Words, far: Words, pairs: Pairs, row: int, totals: Totals, p: i
         head = linear = square = linear_far = square_far = splat(0)
         for c in range(count):
             x, y = (pairs[n, 0] * count + c) * 2 * LANES, (pairs[n, 1] * count + c) * 2 * LANES
-            x0, x1, y0, y1 = (
-                load(near, x),
-                load(near, x + LANES),
-                load(far, y),
-                load(far, y + LANES),
-            )
+            x0, x1 = load(near, x), load(near, x + LANES)
+            y0, y1 = load(far, y), load(far, y + LANES)
             head, linear = head + product(x0, y0), linear + product(x1, y0)
             linear_far, square = linear_far + product(x0, y1), square + product(x1, y1)
-            x0, x1, y0, y1 = (
-                load(far, x),
-                load(far, x + LANES),
-                load(near, y),
-                load(near, y + LANES),
-            )
+            x0, x1 = load(far, x), load(far, x + LANES)
+            y0, y1 = load(near, y), load(near, y + LANES)
             head, linear_far = head + product(x0, y0), linear_far + product(x1, y0)
             linear, square_far = linear + product(x0, y1), square_far + product(x1, y1)
         _add_head(heads, n, head)
@@ -92,10 +84,8 @@ def _probes(
             x0, x1 = load(half, x), load(half, x + LANES)
             r, next_r = load(tile, y), load(tile, y + count * LANES)
             head, linear = head + product(x0, r), linear + product(x1, r)
-            next_head, next_linear = (
-                next_head + product(x0, next_r),
-                next_linear + product(x1, next_r),
-            )
+            next_head = next_head + product(x0, next_r)
+            next_linear = next_linear + product(x1, next_r)
         _add_head(heads, n, head)
         _add_head(heads, n + 1, next_head)
         at, first, second = (row * len(heads) + n) * LANES, fold(linear, p), fold(next_linear, p)
@@ -113,8 +103,7 @@ def add_rows(
     directions: Residues,
     probed: Totals,
 ) -> None:
-    """Add these rows of the first half, and their mirror images. Either set of totals may be
-    empty."""
+    """Add these rows of the first half, and their mirror images. Either total may be empty."""
     count, p = packed.shape[1] // CIPHERTEXT_WORDS, PRIMES[k]
     near = np.empty((len(packed), count, 2, LANES), np.uint64)
     far, tile = np.empty_like(near), np.empty((PROBES, count, LANES), np.uint64)

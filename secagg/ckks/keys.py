@@ -13,8 +13,7 @@ from secagg.ckks.params import NOISE, PRIMES, SPECIAL_PRIME, Floats, N, Residues
 from secagg.errors import StorageError, UsageError
 
 _KEY_MODULI = np.array([*PRIMES, SPECIAL_PRIME], np.uint32)
-# What is not decoded exactly leaves with fresh noise of four times its own, on a coarser grid
-# still.
+# What is not decoded exactly leaves with fresh noise of four times its own, on a yet coarser grid.
 _RELEASE_NOISE = 2.0**10
 _RELEASE_GRID = 2.0**13
 
@@ -53,7 +52,7 @@ class SecretKey:
         """`decrypt`, as numbers."""
         return ring.lift(self.decrypt(ciphertexts))
 
-    def opens(self, public: PublicKey) -> bool:
+    def belongs_to(self, public: PublicKey) -> bool:
         """A public key is an encryption of zero, with an error of at most 21."""
         return bool(np.abs(self.phases(public.residues[None, :, :3])).max() <= 21)
 

@@ -82,23 +82,19 @@ def forward_lazy(a: Residues, table: Residues, p: int) -> None:
                 _store_four(a, i, gap, x0, x1, x2, x3)
     for k in range(N // 16):
         at = _BLOCKS + 24 * k
-        x, y = _butterfly(
-            load(a, 16 * k), load(a, 16 * k + 8), table[0, 256 + k], table[1, 256 + k], p
-        )
-        x, y = _butterfly(
-            _fours(x, y), _other_fours(x, y), load(table, at), load(table, _ROW + at), p
-        )
+        x, y = load(a, 16 * k), load(a, 16 * k + 8)
+        x, y = _butterfly(x, y, table[0, 256 + k], table[1, 256 + k], p)
+        x, y = _fours(x, y), _other_fours(x, y)
+        x, y = _butterfly(x, y, load(table, at), load(table, _ROW + at), p)
         store(a, 16 * k, x)
         store(a, 16 * k + 8, y)
     for k in range(N // 16):  # apart from the loop above, as one long chain would idle the core
         at, x, y = _BLOCKS + 24 * k + 8, load(a, 16 * k), load(a, 16 * k + 8)
-        x, y = _butterfly(
-            _twos(x, y), _other_twos(x, y), load(table, at), load(table, _ROW + at), p
-        )
+        x, y = _twos(x, y), _other_twos(x, y)
+        x, y = _butterfly(x, y, load(table, at), load(table, _ROW + at), p)
         at += 8
-        x, y = _butterfly(
-            _ones(x, y), _other_ones(x, y), load(table, at), load(table, _ROW + at), p
-        )
+        x, y = _ones(x, y), _other_ones(x, y)
+        x, y = _butterfly(x, y, load(table, at), load(table, _ROW + at), p)
         store(a, 16 * k, _zip(x, y))
         store(a, 16 * k + 8, _other_zip(x, y))
 

@@ -17,7 +17,7 @@ Q = math.prod(PRIMES)
 # The `seal` engine divides most of it away, but a server cannot know a client's engine.
 NOISE = 240.0
 
-# Ciphertexts in a segment. 2 · 32 products of residues are the most that fit in 64 bits.
+# Ciphertexts in a block. 2 · 32 products of residues are the most that fit in 64 bits.
 BATCH = 32
 
 Residues = NDArray[np.uint32]  # [..., prime, N]; a ciphertext is [polynomial, prime, N]

@@ -160,10 +160,11 @@ def encrypt_zeros(seal_encryptor: Any, count: int, primes: int) -> Residues:
 
 def decrypt(secret: Any, ciphertexts: Residues) -> Residues:
     """Raw decryptions, transformed. With its ciphertext, each one gives away the key."""
-    decryptor, loaded, plain = api.Decryptor(context(), secret), api.Ciphertext(), api.Plaintext()
+    decryptor = api.Decryptor(context(), secret)
+    loaded, decrypted = api.Ciphertext(), api.Plaintext()
     out = np.empty((len(ciphertexts), *ciphertexts.shape[2:]), np.uint32)
     with _Passage() as inward, _Passage() as outward:
         for row, residues in zip(out, ciphertexts, strict=True):
-            decryptor.decrypt(inward.load(loaded, ciphertext_bytes(residues, context())), plain)
-            row[:] = outward.read(plain, *row.shape)
+            decryptor.decrypt(inward.load(loaded, ciphertext_bytes(residues, context())), decrypted)
+            row[:] = outward.read(decrypted, *row.shape)
     return out

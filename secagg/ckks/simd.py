@@ -47,9 +47,8 @@ def _spread(builder: Any, value: Any, bits: int) -> Any:
     if isinstance(value.type, ir.VectorType):
         return value
     if value.type.width != bits:
-        value = (builder.zext if value.type.width < bits else builder.trunc)(
-            value, ir.IntType(bits)
-        )
+        resize = builder.zext if value.type.width < bits else builder.trunc
+        value = resize(value, ir.IntType(bits))
     first = builder.insert_element(ir.Constant(_llvm(bits), None), value, ir.IntType(32)(0))
     return _shuffle(builder, first, first, [0] * LANES)
 
@@ -136,9 +135,8 @@ def _mul_high(builder: Any, x: Any, y: Any) -> Any:
 
 def _call(builder: Any, name: str, result: Any, x: Any) -> Any:
     name = f"llvm.{name}.v{LANES}i{x.type.element.width}"
-    function = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(result, [x.type]), name
-    )
+    kind = ir.FunctionType(result, [x.type])
+    function = cgutils.get_or_insert_function(builder.module, kind, name)
     return builder.call(function, [x])
 
 

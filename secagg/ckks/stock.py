@@ -95,9 +95,11 @@ class TenSEALCipher:
 
     @property
     def can_decrypt(self) -> bool:
+        """Whether the context holds the secret key."""
         return bool(self._context.has_secret_key())
 
     def public(self) -> Self:
+        """The part that encrypts and cannot decrypt."""
         context = self._context.copy()
         if context.has_secret_key():
             context.make_context_public()

@@ -1,6 +1,6 @@
 """SEAL's `encrypt_zero` in worker processes, because SEAL holds the GIL.
 
-They are plain subprocesses, which need no `__main__` guard and may have a daemon for a parent. Each
+They are bare subprocesses, which need no `__main__` guard and may have a daemon for a parent. Each
 gets the public key, answers over an anonymous pipe, and exits when that closes.
 """
 

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -16,7 +15,9 @@ from rich.table import Table
 from rich.text import Text
 
 from secagg import errors
-from secagg._util.keywrap import environment_passphrase
+from secagg._util.keywrap import ENVIRONMENT, environment_passphrase
+from secagg._util.remedies import Spelling
+from secagg._util.wording import worded
 from secagg.wire.identity import Identity
 
 FederationFile = Annotated[Path, typer.Argument(help="The federation's TOML file.")]
@@ -46,41 +47,35 @@ _EXIT_CODES = {
 
 
 def load_identity(path: Path) -> Identity:
-    try:
-        return Identity.load(path, environment_passphrase())
-    except errors.UsageError:
-        raise errors.UsageError(f"{path} is under a passphrase; set SECAGG_PASSPHRASE") from None
+    return Identity.load(path, environment_passphrase())
 
 
-def _in_flags(message: object) -> str:
-    """The library names its keywords. Here they are flags, or keys of the federation file."""
-    text = (
-        str(message).replace("clip=True", "--clip").replace("pass reference=", "pass --reference")
-    )
-    for keyword in ("bound", "max_norm", "min_clients", "degrees"):
-        text = re.sub(rf"\b{keyword}=(?!\d)", keyword, text)
-    return text
-
-
-def reported(command: Callable[..., None]) -> Callable[..., None]:
+def reported(command: Callable[..., None], spelling: Spelling) -> Callable[..., None]:
     """Turn the library's errors and warnings into one line each, and an exit code."""
+
+    def warn(text: object, *where: object) -> None:
+        print(f"secagg: warning: {text}", file=sys.stderr)
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda text, *_: print(
-                f"secagg: warning: {_in_flags(text)}", file=sys.stderr
-            )
+            warnings.showwarning = warn  # type: ignore[assignment]
             try:
                 command(**options)
             except errors.SecAggError as error:
                 code = next((c for kind, c in _EXIT_CODES.items() if isinstance(error, kind)), 2)
+                message = worded(error, {**ENVIRONMENT, **spelling})
                 if options.get("as_json"):
-                    print_json({"error": _in_flags(error), "exit_code": code})
-                print(f"secagg: {_in_flags(error)}", file=sys.stderr)
+                    print_json({"error": message, "exit_code": code})
+                print(f"secagg: {message}", file=sys.stderr)
                 raise typer.Exit(code) from None
 
     return run
+
+
+def flags(*options: str) -> dict[str, str]:
+    """The spelling of options that a command takes as flags."""
+    return {option: f"--{option.replace('_', '-')}" for option in options}
 
 
 def print_json(value: object) -> None:

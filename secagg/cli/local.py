@@ -1,7 +1,6 @@
 """Commands that need no service."""
 
 import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,12 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from secagg import local
+from secagg._util.wording import located
 from secagg.cli.common import (
     AsJson,
     Clip,
     FederationFile,
     Output,
     Threads,
+    flags,
     print_json,
     print_table,
     progress_bar,
@@ -22,8 +23,13 @@ from secagg.cli.common import (
 from secagg.errors import StorageError, UsageError
 from secagg.federation import modelfile, rulespec
 from secagg.federation.file import Federation
-from secagg.roles import forecast, job
-from secagg.weights.weights import Weights, plain
+from secagg.roles import Settings, as_degrees, jobs
+from secagg.roles.result import explained_outcomes
+from secagg.weights.weights import Weights, flat_of
+
+AGGREGATE_FLAGS = flags(
+    "bound", "clip", "degrees", "engine", "max_norm", "min_clients", "reference", "threads"
+)
 
 
 def _degrees(text: str | None) -> list[int] | None:
@@ -49,10 +55,16 @@ def aggregate(
     reference: Annotated[
         Path | None, typer.Option(help="A public model; only differences from it are encrypted.")
     ] = None,
-    bound: Annotated[float, typer.Option(help="A plain round's limit on each value.")] = 64.0,
-    max_norm: Annotated[float, typer.Option(help="A robust round's limit on the norm.")] = 256.0,
-    min_clients: Annotated[int, typer.Option(help="The fewest updates in a result.")] = 2,
-    engine: Annotated[str, typer.Option(help="seal, or the faster native.")] = "seal",
+    bound: Annotated[
+        float, typer.Option(help="A plain round's limit on each value.")
+    ] = Settings.bound,
+    max_norm: Annotated[
+        float, typer.Option(help="A robust round's limit on the norm.")
+    ] = Settings.max_norm,
+    min_clients: Annotated[
+        int, typer.Option(help="The fewest updates in a result.")
+    ] = Settings.min_clients,
+    engine: Annotated[str, typer.Option(help="native, or the far slower seal.")] = Settings.engine,
     clip: Clip = False,
     threads: Threads = None,
     as_json: AsJson = False,
@@ -66,6 +78,15 @@ def aggregate(
         raise UsageError(
             f"there are {len(counts)} degrees for {len(files)} files; give one for each"
         )
+    settings = Settings(
+        rule=rulespec.parse(rule),
+        degrees=as_degrees(counts),
+        bound=bound,
+        max_norm=max_norm,
+        min_clients=min_clients,
+        engine=engine,
+    )
+    start = reference and modelfile.read(reference)
 
     with progress_bar() as bar:
 
@@ -74,31 +95,23 @@ def aggregate(
                 yield modelfile.read(path)
 
         try:
-            result = local.aggregate(
-                updates(),
-                degrees=counts,
-                reference=reference and modelfile.read(reference),
-                rule=rulespec.parse(rule),
-                bound=bound,
-                max_norm=max_norm,
-                min_clients=min_clients,
-                engine=engine,
-                clip=clip,
-                threads=threads,
+            result = local.run_round(
+                updates(), settings, start, clip=clip, threads=threads, spelling=AGGREGATE_FLAGS
             )
         except UsageError as error:
-            named = re.sub(r"^in update (\d+)", lambda m: f"in {files[int(m[1])]}", str(error))
-            raise UsageError(named) from None
+            if isinstance(error.party, int):
+                raise located(error, f"in {files[error.party]}, ") from None
+            raise
     modelfile.write(output, result.weights)
     rows: list[dict[str, Any]] = []
-    for index, path in enumerate(files):
+    for index, outcome in enumerate(explained_outcomes(result)):
         norm = float(result.groups["parameters"].norms[index]) if result.groups else math.nan
         rows.append(
             {
-                "file": str(path),
+                "file": str(files[index]),
                 "norm": norm if math.isfinite(norm) else None,
                 "coefficient": float(result.coefficients[index]),
-                "outcome": result._outcome(index),
+                "outcome": outcome,
             }
         )
     if as_json:
@@ -139,28 +152,18 @@ def check(
             "and pass it as --reference"
         )
     start = modelfile.read(reference or federation.model)
-    terms = federation.terms(start.layout)
-    scheme = job.make_scheme(terms, job.sound_reference(start, terms))
-    update = plain(start if model is None else modelfile.read(model), "the model")
+    job = federation.job(start)
+    terms = job.terms
+    update = flat_of(start if model is None else modelfile.read(model), "the model")
     update.conform(terms.layout, "the model", "dtype")
-    _, change = scheme.prepare(update, 1, False, 1)
-    size, error = forecast.upload_bytes(scheme), forecast.error_bound(scheme, update)
+    change = job.encoding.check(update).largest_change
+    size, error = jobs.upload_bytes(job), jobs.error_bound(job, update)
     report = {"fits": True, "values": terms.layout.size, "upload_bytes": size, "error_bound": error}
     if as_json:
-        return print_json(
-            report
-            | {
-                "largest_change": change,
-                "sites": len(federation.sites),
-                "sites_needed": terms.quorum,
-            }
-        )
+        sites = {"sites": terms.clients, "sites_needed": terms.quorum}
+        return print_json({**report, "largest_change": change, **sites})
     print(f"The model fits: {len(start):,} tensors, {terms.layout.size:,} values.")
-    print(
-        f"A round of {federation.rule} needs {terms.quorum} of the {len(federation.sites)} sites."
-    )
+    print(f"A round of {federation.rule} needs {terms.quorum} of the {terms.clients} sites.")
     print(f"Each upload is {size:,} bytes ({size / terms.layout.size:.1f} a value).")
-    print(
-        f"Expect an error bound of {error:.2g}"
-        + (f", against changes of up to {change:.2g}." if model else ".")
-    )
+    against = f", against changes of up to {change:.2g}" if model else ""
+    print(f"Expect an error bound of {error:.2g}{against}.")

@@ -59,7 +59,8 @@ def _command(role: str, description: str) -> Callable[..., None]:
         server, folder = getattr(federation, role), state or identity.with_suffix(".state")
         federation.require_role(party, server)
         own = (tls_certificate, tls_key) if tls_certificate and tls_key else None
-        if len({tls_certificate is None, tls_key is None, server.certificate is None}) > 1:
+        given = [part is not None for part in (tls_certificate, tls_key, server.certificate)]
+        if any(given) and not all(given):
             raise UsageError(
                 f"--tls-certificate, --tls-key and `certificate` in [{role}] go together; give all "
                 "three or none"

@@ -14,7 +14,7 @@ from secagg.cli.common import AsJson, load_identity, print_json
 from secagg.errors import StorageError
 from secagg.federation import modelfile
 from secagg.federation.file import Federation
-from secagg.roles import job
+from secagg.roles import Settings
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
@@ -26,11 +26,11 @@ rounds = {rounds}  # how many results to make; leave this out to go on without e
 
 [round]
 rule = {rule}  # or "geometric-median", "multi-krum(f=1)", ...
-min_clients = 2  # the fewest updates that a result may rest on
+min_clients = {settings.min_clients}  # the fewest updates that a result may rest on
 deadline = 3600  # seconds until a round closes without those who are late
-bound = 64.0  # for the mean: the most that one parameter may change in a round
-max_norm = 256.0  # for a robust rule: the most that the norm of the change may be
-engine = "seal"  # or "native", the same encryption and far faster
+bound = {settings.bound}  # for the mean: the most that one parameter may change in a round
+max_norm = {settings.max_norm}  # for a robust rule: the most that the norm of the change may be
+engine = "{settings.engine}"  # or "seal": the same encryption by Microsoft SEAL, far slower
 
 [aggregator]
 url = "https://127.0.0.1:{ports[0]}"
@@ -83,12 +83,13 @@ def init(
     publics = [party.public.hex() for party in parties.values()]
     first = "model.pt" if model and modelfile.format_of(model) == "torch" else "model.safetensors"
     quoted = {"model": json.dumps(first), "rule": json.dumps(rule)}
-    text = _TEMPLATE.format(**quoted, rounds=rounds, ports=(port, port + 1), servers=publics)
+    where = {"ports": (port, port + 1), "servers": publics}
+    text = _TEMPLATE.format(**quoted, **where, rounds=rounds, settings=Settings())
     for name, public in zip(names[2:], publics[2:], strict=True):
         text += f'\n[[sites]]\nname = "{name}"\nidentity = "{public}"\n'
     random = np.random.default_rng().standard_normal((10, 784), np.float32) / 28
     weights = modelfile.read(model) if model else Weights({"weight": random})
-    job.sound_reference(weights, Federation.parse(text.encode(), folder).terms(weights.layout))
+    Federation.parse(text.encode(), folder).job(weights)  # so that nothing is made that cannot run
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -105,4 +106,6 @@ def init(
         print(f"  secagg serve {role} federation.toml -i {role}.key &")
     for name in names[2:5]:
         print(f"  secagg submit federation.toml {first} -i {name}.key --degree 100")
-    print("  ...\n" * (sites > 3) + "  secagg status federation.toml -i site-1.key")
+    if sites > 3:
+        print("  ...")
+    print("  secagg status federation.toml -i site-1.key")

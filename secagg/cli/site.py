@@ -1,11 +1,11 @@
 """Commands that call the aggregator."""
 
+from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from secagg import connect
 from secagg.cli.common import (
     AsJson,
     Clip,
@@ -19,10 +19,23 @@ from secagg.cli.common import (
     print_table,
     progress_bar,
 )
-from secagg.errors import RoundError, UsageError
+from secagg.errors import RoundError
 from secagg.federation import modelfile
+from secagg.federation.file import Federation
+
+if TYPE_CHECKING:
+    from secagg.net.remote_aggregator import RemoteAggregator
 
 Patience = Annotated[float, typer.Option(help="Seconds to keep trying a silent aggregator.")]
+
+
+def _connect(
+    federation_file: Path, identity: Path, patience: float, threads: int | None = None
+) -> "closing[RemoteAggregator]":
+    from secagg.net.remote_aggregator import RemoteAggregator  # the other commands need no HTTP
+
+    party = load_identity(identity)
+    return closing(RemoteAggregator(Federation.load(federation_file), party, patience, threads))
 
 
 def submit(
@@ -42,28 +55,25 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Encrypt a model and send it to the open round."""
-    update, party = modelfile.read(model), load_identity(identity)
-    with connect(federation_file, identity=party, patience=patience, threads=threads) as site:
-        site._name()
-        status = site._settled()
+    update = modelfile.read(model)
+    with _connect(federation_file, identity, patience, threads) as aggregator:
+        aggregator.own_name()  # a stranger is told so first
+        status = aggregator.settled()
         if status["phase"] != "open" or round_number not in (None, status["round"]):
             raise RoundError(f"there is no such round to send to. {_summary(status)}")
-        current = site._join(status)
-        if degree is None and current._client._scheme.terms.declared:
-            raise UsageError("this round weighs sites by their sample counts; pass --degree")
+        seat = aggregator.join(status)
         with progress_bar() as bar:
             task = bar.add_task("uploading")
-            accepted = current.submit(
-                update,
-                degree=degree,
-                clip=clip,
-                progress=lambda sent, total: bar.update(task, completed=sent, total=total),
-            )
+
+            def show(sent: int, total: int) -> None:
+                bar.update(task, completed=sent, total=total)
+
+            accepted = aggregator.submit(seat, update, degree, clip, show)
     if not accepted:
-        raise RoundError(f"round {current.number} closed first; fetch its result and train again")
+        raise RoundError(f"round {seat.number} closed first; fetch its result and train again")
     if as_json:
-        return print_json({"round": current.number, "accepted": True})
-    print(f"Round {current.number} has this site's update.")
+        return print_json({"round": seat.number, "accepted": True})
+    print(f"Round {seat.number} has this site's update.")
 
 
 def fetch(
@@ -76,15 +86,14 @@ def fetch(
 ) -> None:
     """Write the latest model, once the key holder's signature on it is verified."""
     modelfile.format_of(output)
-    with connect(federation_file, identity=load_identity(identity), patience=patience) as site:
-        status = site._wait(
-            lambda status: status["ended"] >= after or status["phase"] == "finished"
-        )
+    with _connect(federation_file, identity, patience) as aggregator:
+        status = aggregator.wait(lambda now: now["ended"] >= after or now["phase"] == "finished")
         if status["model"] < after:
-            reasons = [record["reason"] for record in site.records(after)] or ["it never opened"]
-            raise RoundError(f"round {after} has no result: {as_text(reasons[0])}")
-        modelfile.write(output, site.fetch())
-        number = site._model[0] if site._model else 0
+            records = aggregator.records(after)
+            reason = records[0]["reason"] if records else "it never opened"
+            raise RoundError(f"round {after} has no result: {as_text(reason)}")
+        number, model = aggregator.latest()
+    modelfile.write(output, model)
     if as_json:
         return print_json({"round": number, "output": str(output)})
     print(f"Wrote {f'the result of round {number}' if number else 'the first model'} to {output}.")
@@ -95,7 +104,7 @@ def _summary(status: dict[str, Any]) -> str:
         return f"The federation has finished, with {status['released']} results."
     if status["round"] is None:
         return as_text(f"Round {status['ended'] + 1} has not opened yet. {status['problem'] or ''}")
-    left = f" for {status['seconds_left']:,} more seconds" * (status["phase"] == "open")
+    left = f" for {status['seconds_left']:,} more seconds" if status["phase"] == "open" else ""
     sent = ", ".join(status["sent"]) or "nobody yet"
     return as_text(f"Round {status['round']} is {status['phase']}{left}. Sent: {sent}.")
 
@@ -108,22 +117,17 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show the open round, and what became of each site's update in the last ones."""
-    with connect(federation_file, identity=load_identity(identity), patience=patience) as site:
-        now = site.status()
-        records = site.records(now["ended"] - last + 1)
+    with _connect(federation_file, identity, patience) as aggregator:
+        now = aggregator.status()
+        records = aggregator.records(now["ended"] - last + 1)
     if as_json:
         return print_json(now | {"records": records})
     for record in records:
-        print(
-            as_text(
-                f"Round {record['round']} {record['outcome']} at {record['ended']}. "
-                f"{record['reason'] or ''}"
-            )
-        )
-        figures = any("coefficient" in entry for entry in record["sites"])
-        keys = ["name", "outcome", *["coefficient"] * figures, "reason"]
-        print_table(
-            ["site", *keys[1:]], ([entry[key] for key in keys] for entry in record["sites"])
-        )
+        title = f"Round {record['round']} {record['outcome']} at {record['ended']}."
+        print(as_text(f"{title} {record['reason'] or ''}"))
+        sites, keys = record["sites"], ["outcome", "coefficient", "reason"]
+        if not any("coefficient" in site for site in sites):  # only the servers are told these
+            keys.remove("coefficient")
+        print_table(["site", *keys], ([site[key] for key in ("name", *keys)] for site in sites))
         print()
     print(_summary(now))

@@ -12,13 +12,12 @@ from urllib.parse import urlsplit
 from secagg._util import files
 from secagg._util.checks import positive, shown, whole
 from secagg._util.files import PathLike
-from secagg.ckks.engines import engine_class
+from secagg._util.wording import located, wording
 from secagg.errors import UsageError
 from secagg.federation import rulespec
-from secagg.roles import job
+from secagg.roles import DEFAULT_MAX_DEGREE, MAX_DEGREE, Job, Settings, Terms, jobs
 from secagg.weights import Layout, Weights
 from secagg.wire.identity import Identity, from_hex
-from secagg.wire.terms import MAX_DEGREE, Terms
 
 VERSION = 1
 _REQUIRED: Any = object()
@@ -35,13 +34,15 @@ _TOP = {
 }
 _ROUND = {
     "rule": (str, "mean"),
-    "min_clients": (int, 2),
+    "min_clients": (int, Settings.min_clients),
     "deadline": (_NUMBER, 3600),
-    "bound": (_NUMBER, 64),
-    "max_norm": (_NUMBER, 256),
-    "max_degree": (int, 1_000_000),
-    "engine": (str, "seal"),
+    "bound": (_NUMBER, Settings.bound),
+    "max_norm": (_NUMBER, Settings.max_norm),
+    "max_degree": (int, DEFAULT_MAX_DEGREE),
+    "engine": (str, Settings.engine),
 }
+# The spelling of the options that the file sets, for an error's remedies.
+FILE_KEYS = {key: f"{key} in every party's federation file" for key in _ROUND}
 _SERVER = {
     "url": (str, _REQUIRED),
     "identity": (str, _REQUIRED),
@@ -129,9 +130,8 @@ class Member:
     def parse(cls, number: int, table: object) -> Self:
         values = _section(where := f"site {number}", table, _SITE)
         name = unicodedata.normalize("NFC", values["name"].strip())
-        if not 0 < len(name) <= 100 or any(
-            unicodedata.category(c) in ("Cc", "Zl", "Zp") for c in name
-        ):
+        one_line = not any(unicodedata.category(c) in ("Cc", "Zl", "Zp") for c in name)
+        if not (one_line and 0 < len(name) <= 100):
             raise UsageError(f"name in {where} must be one line of 1 to 100 characters")
         if values["degree"] is not None:
             whole(f"degree in {where}", values["degree"], 1, MAX_DEGREE)
@@ -142,13 +142,9 @@ class Member:
 class Federation:
     model: Path  # the first reference, which only the aggregator reads
     rounds: int | None  # how many must release; None for no end
-    rule: str
-    min_clients: int
+    rule: str  # as it was typed
     deadline: float
-    bound: float
-    max_norm: float
-    max_degree: int
-    engine: str
+    settings: Settings
     aggregator: Server
     key_holder: Server
     sites: tuple[Member, ...]
@@ -156,9 +152,10 @@ class Federation:
     @classmethod
     def load(cls, path: PathLike) -> Self:
         try:
-            return cls.parse(files.read(path), Path(path).absolute().parent)
+            with wording(FILE_KEYS):
+                return cls.parse(files.read(path), Path(path).absolute().parent)
         except UsageError as error:
-            raise UsageError(f"in {path}: {error}") from None
+            raise located(error, f"in {path}: ") from None
 
     @classmethod
     def parse(cls, data: bytes, folder: Path) -> Self:
@@ -169,25 +166,38 @@ class Federation:
             raise UsageError("the text is not Unicode; save the file as UTF-8") from None
         except (ValueError, RecursionError) as error:
             raise UsageError(
-                f"this is not TOML: {error}. Use straight quotes, plain spaces, LF or CRLF, "
+                f"this is not TOML: {error}. Use straight quotes, ordinary spaces, LF or CRLF, "
                 "and in paths / not \\"
             ) from None
         if isinstance(version := document.get("version"), int) and version != VERSION:
             raise UsageError(f"this release reads version {VERSION} of the file; upgrade secagg")
         top = _section("the file", document, _TOP)
+        terms = _section("[round]", top["round"], _ROUND)
+        sites = tuple(Member.parse(i, site) for i, site in enumerate(top["sites"], 1))
+        degrees = tuple(site.degree for site in sites if site.degree is not None)
+        if 0 < len(degrees) < len(sites):
+            raise UsageError("give every site a degree, or none of them")
+        settings = Settings(
+            rule=rulespec.parse(terms["rule"]),
+            degrees=degrees or None,
+            bound=terms["bound"],
+            max_norm=terms["max_norm"],
+            min_clients=terms["min_clients"],
+            engine=terms["engine"],
+        )
         return cls(
             model=_path(folder, top["model"]),
             rounds=top["rounds"],
+            rule=terms["rule"],
+            deadline=terms["deadline"],
+            settings=settings.for_training(whole("max_degree", terms["max_degree"], 1, MAX_DEGREE)),
             aggregator=Server.parse("aggregator", top["aggregator"], folder),
             key_holder=Server.parse("key holder", top["key_holder"], folder),
-            sites=tuple(Member.parse(i, site) for i, site in enumerate(top["sites"], 1)),
-            **_section("[round]", top["round"], _ROUND),
+            sites=sites,
         )
 
     def __post_init__(self) -> None:
         positive("deadline", self.deadline, 0.01, 1e8)
-        whole("max_degree", self.max_degree, 1, MAX_DEGREE)
-        engine_class(self.engine)
         if self.rounds is not None:
             whole("rounds", self.rounds, 1)
         servers = self.aggregator.identity, self.key_holder.identity
@@ -197,31 +207,18 @@ class Federation:
         ]:
             if repeated := [value for value, count in Counter(values).items() if count > 1]:
                 raise UsageError(f"two parties have the {what} {repeated[0]!r}; each needs its own")
-        if len({site.degree is None for site in self.sites}) > 1:
-            raise UsageError("give every site a degree, or none of them")
-        if self.terms(Weights([0.0]).layout).mode == "sum":
-            raise UsageError("a sum cannot be the next round's model; choose another rule")
+        self.terms(Weights([0.0]).layout)  # whatever the model, the rule needs enough sites
 
     @property
-    def roster(self) -> list[bytes]:
-        return [site.identity for site in self.sites]
-
-    def options(self) -> dict[str, Any]:
-        """The terms, as an `Aggregator` takes them. Sites state their degrees only in a plain
-        round, and only if the file does not."""
-        rule, degrees = rulespec.parse(self.rule), [s.degree for s in self.sites if s.degree]
-        stated = not degrees and job.mode_of(rule) == "mean"
-        return {
-            "rule": rule,
-            "degrees": degrees or None,
-            "max_degree": self.max_degree if stated else None,
-            "bound": self.bound,
-            "max_norm": self.max_norm,
-            "min_clients": self.min_clients,
-        }
+    def roster(self) -> tuple[bytes, ...]:
+        return tuple(site.identity for site in self.sites)
 
     def terms(self, layout: Layout) -> Terms:
-        return job.make_terms(layout, len(self.sites), **self.options())
+        return jobs.make_terms(self.settings, layout, len(self.sites))
+
+    def job(self, model: Weights) -> Job:
+        """The round that starts from this model."""
+        return jobs.make_job(self.settings, model.layout, len(self.sites), model)
 
     def require_role(self, identity: Identity, server: Server) -> None:
         if identity.public != server.identity:

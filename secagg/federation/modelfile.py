@@ -35,12 +35,11 @@ def _read(path: Path, kind: str) -> Any:
         from safetensors import deserialize
 
         entries: Any = sorted(deserialize(path.read_bytes()))
-        return {
-            name: np.frombuffer(entry["data"], dtypes.named(_SAFETENSORS[entry["dtype"]])).reshape(
-                entry["shape"]
-            )
-            for name, entry in entries
-        }
+        arrays = {}
+        for name, entry in entries:
+            dtype = dtypes.named(_SAFETENSORS[entry["dtype"]])
+            arrays[name] = np.frombuffer(entry["data"], dtype).reshape(entry["shape"])
+        return arrays
     import torch
 
     state = torch.load(path, map_location="cpu", weights_only=True)
@@ -67,11 +66,11 @@ def read(path: Path) -> Weights:
                 state = {name.removeprefix(prefix): value for name, value in state.items()}
         return Weights(state)
     except SecAggError as error:
-        raise UsageError(f"in {path}, {error}") from None
+        raise UsageError(f"in {path}, {error}", tensor=error.tensor) from None
     except Exception as error:  # each library has errors of its own, and may quote the file
         raise MessageError(
             "malformed",
-            f"{path} is damaged, or holds more than tensors ({type(error).__name__}); save a plain "
+            f"{path} is damaged, or holds more than tensors ({type(error).__name__}); save a bare "
             f"state_dict in the {kind} format",
         ) from None
 

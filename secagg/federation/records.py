@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from secagg.federation.file import Federation
-from secagg.roles import Aggregator
+from secagg.roles import Aggregator, Outcome, Result
 
 Record = dict[str, Any]
 
@@ -13,35 +13,22 @@ Record = dict[str, Any]
 def record_of(
     federation: Federation, number: int, aggregator: Aggregator, failure: str | None
 ) -> Record:
-    uploads, senders, result, sites = (
-        aggregator._intake.uploads,
-        aggregator.senders,
-        aggregator.result,
-        [],
-    )
-    for index, site in enumerate(federation.sites):
-        entry: Record = {"name": site.name, "outcome": "absent", "reason": "it sent nothing"}
-        if index in aggregator._rejected:
-            entry |= {"outcome": "rejected", "reason": aggregator._rejected[index]}
-        elif index not in senders:
-            entry |= {"reason": "its upload was incomplete"} if index in uploads else {}
-        elif result is None:
-            entry |= {"outcome": "sent", "reason": "the round failed"}
-        elif result.coefficients[index]:
-            entry |= {"outcome": "selected", "reason": None}
-        else:
-            entry |= {"outcome": "outvoted", "reason": f"{federation.rule} gave it no share"}
-        entry["coefficient"] = float(result.coefficients[index]) if result else 0.0
-        for name, group in result.groups.items() if result else ():
-            figures = {
-                "norm": group.norms[index],
-                "score": group.scores[index],
-                "coefficient": group.coefficients[index],
-            }
-            entry.setdefault("groups", {})[name] = {
-                k: float(v) for k, v in figures.items() if math.isfinite(v)
-            }
-        sites.append(entry)
+    result, rejected, uploads = aggregator.result, aggregator.rejected, aggregator.uploads
+    sites = []
+    for index, outcome in enumerate(aggregator.outcomes):
+        reasons: dict[Outcome, str | None] = {
+            "selected": None,
+            "outvoted": f"{federation.rule} gave it no share",
+            "rejected": rejected.get(index),
+            "absent": "its upload was incomplete" if index in uploads else "it sent nothing",
+            "sent": "the round failed",
+        }
+        entry = {
+            "name": federation.sites[index].name,
+            "outcome": outcome,
+            "reason": reasons[outcome],
+        }
+        sites.append(entry | _figures(result, index))
     return {
         "round": number,
         "outcome": "failed" if failure else "released",
@@ -51,6 +38,19 @@ def record_of(
         "error_bound": result and result.error_bound,
         "sites": sites,
     }
+
+
+def _figures(result: Result | None, index: int) -> Record:
+    if result is None:
+        return {"coefficient": 0.0}
+    figures: Record = {"coefficient": float(result.coefficients[index])}
+    for name, group in result.groups.items():
+        columns = {"norm": group.norms, "score": group.scores, "coefficient": group.coefficients}
+        cells = {key: float(column[index]) for key, column in columns.items()}
+        figures.setdefault("groups", {})[name] = {
+            k: v for k, v in cells.items() if math.isfinite(v)
+        }
+    return figures
 
 
 def for_sites(record: Record) -> Record:

@@ -27,9 +27,8 @@ RULES: dict[str, Callable[..., rules.Rule]] = {
 def unknown(what: str, word: str, known: Iterable[str]) -> UsageError:
     known = list(known)
     close = difflib.get_close_matches(word.lower(), known, 1)
-    hint = (
-        f"did you mean '{close[0]}'?" if close else f"the choices are: {', '.join(known) or 'none'}"
-    )
+    choices = ", ".join(known) or "none"
+    hint = f"did you mean '{close[0]}'?" if close else f"the choices are: {choices}"
     return UsageError(f"unknown {what} {word!r}; {hint}")
 
 

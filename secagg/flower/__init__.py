@@ -1,5 +1,4 @@
-"""Secure, robust aggregation in a Flower app: `SecureFedAvg` on the server, `secagg_mod` on
-nodes."""
+"""Secure, robust aggregation in Flower: `SecureFedAvg` on the server, `secagg_mod` on nodes."""
 
 from secagg._util import extras
 

@@ -50,15 +50,14 @@ class Nodes:
     def get_node_ids(self) -> list[int]:
         online = self._online()
         if self._in_grid and self._key_holder not in online:
-            log(
-                WARNING, "secagg: waiting for the key holder's node, %s", self._key_holder.hex()[:8]
-            )
+            short = self._key_holder.hex()[:8]
+            log(WARNING, "secagg: waiting for the key holder's node, %s", short)
         if self._in_grid and self._roster is None:
             return []
         allowed = online.keys() - {self._key_holder}
-        return [
-            online[i] for i in sorted(allowed if self._roster is None else allowed & self._roster)
-        ]
+        if self._roster is not None:
+            allowed &= self._roster
+        return [online[identity] for identity in sorted(allowed)]
 
     def _greet(self, nodes: set[int]) -> None:
         challenge = os.urandom(32)
@@ -81,7 +80,7 @@ class Nodes:
                 "policy", f"it needs secagg_mod and its settings ({reply.error.reason})"
             )
         hello = records.control(reply.content)
-        identity = public_identity("its identity", records.bytes_in(hello, "identity"))
+        identity = public_identity("identity", records.bytes_in(hello, "identity"), "its identity")
         signature = records.bytes_in(hello, "signature")
         if not is_signed(identity, signature, records.greeting(challenge, node)):
             raise MessageError("signature", "it claims an identity that is not its own")

@@ -28,6 +28,11 @@ def carried(content: RecordDict, key: str = MESSAGES) -> list[bytes]:
     return [record[name].data for name in sorted(record)]
 
 
+def order(step: str, arrays_key: str) -> ConfigRecord:
+    """The control record that asks a node for a step, on the model under `arrays_key`."""
+    return ConfigRecord({"step": step, "arrays": arrays_key})
+
+
 def control(content: RecordDict) -> ConfigRecord:
     return content.config_records.get(CONTROL) or ConfigRecord()
 

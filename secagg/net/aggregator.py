@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,13 @@ from starlette.routing import Route
 from secagg.errors import MessageError, RoundError
 from secagg.federation.file import Federation
 from secagg.federation.records import Record, for_sites
-from secagg.net.key_holder import RemoteKeyHolder
-from secagg.net.link import Link, log
-from secagg.net.rounds import ReplayableAggregator, Rounds
+from secagg.net.link import log
+from secagg.net.remote_key_holder import RemoteKeyHolder
+from secagg.net.rounds import OpenRound, Rounds
 from secagg.net.service import Service, read_body
 from secagg.net.store import Store
+from secagg.roles import Aggregator
 from secagg.segments import DEFAULT_SIZE
-from secagg.wire.envelope import Message, Subject
 from secagg.wire.identity import Identity
 
 RECORDS_A_PAGE = 10
@@ -46,9 +47,7 @@ class AggregatorService(Service):
         super().__init__(identity.public, callers, routes)
         self._federation, self._stop = federation, threading.Event()
         self.store = Store(folder, identity)
-        # The key holder answers when it has decrypted, which takes long for a large model.
-        self._link = Link(federation.key_holder, identity, PATIENCE, self._stop, timeout=3600)
-        holder = RemoteKeyHolder(self._link)
+        self._holder = holder = RemoteKeyHolder(federation, identity, PATIENCE, self._stop)
         try:
             self.rounds = Rounds(
                 federation, identity, self.store, holder, self._stop, self._observe, threads
@@ -78,35 +77,31 @@ class AggregatorService(Service):
             self._stop.set()
             self.rounds.wake.set()
             thread.join(5)  # a round that is cut off here is replayed at the next start
-            self._link.close()
+            self._holder.close()
             self.store.close()
 
     def _observe(self, record: Record) -> None:
         self._ended.labels(record["outcome"]).inc()
-        log.info(
-            "round %d %s%s",
-            record["round"],
-            record["outcome"],
-            f": {record['reason']}" * bool(record["reason"]),
-        )
+        why = f": {record['reason']}" if record["reason"] else ""
+        log.info("round %d %s%s", record["round"], record["outcome"], why)
         for site in record["sites"]:
             self._outcomes.labels(site["name"], site["outcome"]).inc()
             if site["outcome"] in ("rejected", "outvoted", "absent"):
                 log.info("  site %r: %s, as %s", site["name"], site["outcome"], site["reason"])
 
-    def _open_round(self, request: Request) -> ReplayableAggregator:
+    def _open_round(self, request: Request) -> Aggregator:
         number, current = request.path_params["round"], self.rounds.current
-        if current and current[0] == number:
-            return current[1]
+        if current and current.number == number:
+            return current.aggregator
         if number == self.rounds.ended + 1 and not self.rounds.finished:
             raise MessageError("busy", self.rounds.problem or f"round {number} is about to open")
         raise RoundError(f"round {number} is not open")
 
     async def _status(self, request: Request) -> Response:
         """This takes no lock, so it answers while a round computes."""
-        rounds, sites = self.rounds, self._federation.sites
+        rounds = self.rounds
         current = rounds.current
-        status = {
+        status: dict[str, Any] = {
             "round": None,
             "phase": "finished" if rounds.finished else "waiting",
             "ended": rounds.ended,
@@ -114,22 +109,20 @@ class AggregatorService(Service):
             "model": rounds.model_round,
             "problem": rounds.problem,
         }
-        if current and current[0] > rounds.ended:
-            number, aggregator = current
-            uploads, total = dict(aggregator._intake.uploads), len(aggregator._scheme.segments)
-            own = uploads.get(aggregator._proposal.members.get(request.scope["caller"], -1))
-            progress: dict[str, Any] = {
-                "round": number,
-                "phase": aggregator.phase,
-                "seconds_left": math.ceil(max(0, aggregator.deadline - time.monotonic())),
-                "sent": [
-                    sites[i].name for i in sorted(uploads) if len(uploads[i].received) == total
-                ],
-                "upload": own
-                and {"attempt": own.attempt, "received": len(own.received), "segments": total},
-            }
-            status |= progress
+        if current and current.number > rounds.ended:
+            status |= self._progress(current, request.scope["caller"])
         return JSONResponse(status)
+
+    def _progress(self, current: OpenRound, caller: bytes) -> dict[str, Any]:
+        uploads, sites = current.aggregator.uploads, self._federation.sites
+        own = next((u for index, u in uploads.items() if sites[index].identity == caller), None)
+        return {
+            "round": current.number,
+            "phase": current.aggregator.phase,
+            "seconds_left": math.ceil(max(0, current.deadline - time.monotonic())),
+            "sent": [sites[index].name for index, upload in uploads.items() if upload.complete],
+            "upload": own and asdict(own),
+        }
 
     def _records(self, request: Request) -> Response:
         first = min(request.path_params["first"], 2**62)
@@ -150,11 +143,9 @@ class AggregatorService(Service):
 
     async def _upload(self, request: Request) -> Response:
         segment = await read_body(request, DEFAULT_SIZE)
-        aggregator = self._open_round(request)
-        if Message.parse(segment, Subject.UPLOAD).sender != request.scope["caller"]:
-            raise MessageError("stranger", "a site may send only its own upload")
+        aggregator, caller = self._open_round(request), request.scope["caller"]
         try:
-            complete = await run_in_threadpool(aggregator.receive, segment)
+            complete = await run_in_threadpool(aggregator.receive, segment, sender=caller)
         except RoundError:
             self._open_round(request)  # if the round is being replayed, the site should try again
             raise

@@ -1,8 +1,8 @@
-"""The key holder as a service, and the aggregator's link to it. It serves one round at a time."""
+"""The key holder as a service. It serves one round at a time."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,17 +17,34 @@ from starlette.routing import Route
 from secagg.errors import MessageError, MismatchError, RoundError, SecAggError
 from secagg.federation.file import Federation
 from secagg.net import frames
-from secagg.net.link import Link, log
+from secagg.net.link import log
 from secagg.net.service import Service, read_body
 from secagg.net.store import Store
-from secagg.roles.resumable import ResumableKeyHolder
+from secagg.roles import STATE, Journal, KeyHolder
 from secagg.weights import Payload, Weights
-from secagg.weights.weights import boxed
-from secagg.wire.envelope import NOTHING, Message, Subject
 from secagg.wire.identity import Identity
-from secagg.wire.terms import Proposal
 
 MAX_MODEL = 2**34  # bytes of a reference
+
+
+class _RoundJournal(Journal):
+    """A round's state. Its first write also replaces the reference, in the same transaction."""
+
+    def __init__(self, store: Store, reference: Weights | None, *, is_new: bool) -> None:
+        self._store = store
+        self._reference = reference
+        self._is_new = is_new
+
+    def read(self, name: str) -> bytes:
+        return self._store.get_bytes(name)
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._store.transaction():
+            if self._is_new:
+                model = b"" if self._reference is None else Payload(self._reference).to_bytes()
+                self._store.put_bytes("reference", model)
+            self._store.put_bytes(name, data)
+        self._is_new = False
 
 
 class KeyHolderService(Service):
@@ -43,71 +60,60 @@ class KeyHolderService(Service):
             Route("/v1/answers/{digest}", self._answer),
         ]
         super().__init__(identity.public, {federation.aggregator.identity}, routes)
-        self._identity, self._lock = identity, threading.Lock()
-        self._policy: dict[str, Any] = {
-            "aggregator": federation.aggregator.identity,
-            "roster": federation.roster,
-            "min_clients": federation.min_clients,
-            "threads": threads,
-        }
+        self._federation = federation
+        self._identity = identity
+        self._threads = threads
+        self._lock = threading.Lock()
         self.store = Store(folder, identity)
         self._offered: Weights | None = None
-        self._holder: ResumableKeyHolder | None = None
+        self._holder: KeyHolder | None = None
         self._steps = prometheus.Counter(
             "secagg_key_holder_steps", "Phases entered", ["phase"], registry=self.registry
         )
-        if state := self.store.get_bytes("round"):
+        if self.store.get(STATE, count=1):
             stored = self.store.get_bytes("reference")
             try:
-                self._holder = self._make(
-                    None, state, Payload.from_bytes(stored).weights if stored else None
-                )
+                reference = Payload.from_bytes(stored).weights if stored else None
+                self._holder = self._make(None, reference)
             except MessageError as error:
                 if error.code not in ("policy", "stranger"):
                     raise
-                log.warning("the stored round is dropped, as the federation has changed: %s", error)
-                self.store.delete("round")
+                cause = error.cause
+                log.warning("the stored round is dropped, as the federation has changed: %s", cause)
+                self.store.delete(STATE)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         with closing(self.store):
             yield
 
-    def _make(
-        self, proposal: bytes | None, state: bytes | None, reference: Weights | None
-    ) -> ResumableKeyHolder:
-        first = state is None
-
-        def save(state: bytes) -> None:
-            nonlocal first
-            with self.store.transaction():
-                if first:
-                    data = b"" if reference is None else Payload(reference).to_bytes()
-                    self.store.put_bytes("reference", data)
-                self.store.put_bytes("round", state)
-            first = False
-
-        return ResumableKeyHolder(
-            self._identity, proposal, state, save, reference=reference, **self._policy
+    def _make(self, proposal: bytes | None, reference: Weights | None) -> KeyHolder:
+        """A new round's key holder, or with no proposal, the stored round's."""
+        return KeyHolder(
+            self._identity,
+            proposal,
+            aggregator=self._federation.aggregator.identity,
+            roster=self._federation.roster,
+            reference=reference,
+            min_clients=self._federation.settings.min_clients,
+            threads=self._threads,
+            journal=_RoundJournal(self.store, reference, is_new=proposal is not None),
         )
 
-    def _references(self) -> Iterator[Weights]:
-        """The last result, the last reference, or the model that the aggregator has sent."""
-        if self._offered is not None:
-            yield self._offered
-        if self._holder and self._holder._release:
-            yield boxed(self._holder._release.values)
-        if self._holder and self._holder._scheme.reference:
-            yield boxed(self._holder._scheme.reference)
+    def _references(self) -> list[Weights | None]:
+        """The model that the aggregator has sent, the last result, the last reference, or none."""
+        held = [self._offered]
+        if self._holder is not None:
+            held += [self._holder.result, self._holder.reference]
+        return [*(model for model in held if model is not None), None]
 
     def _announce(self, proposal: bytes) -> bytes:
         with self._lock:
             if self._holder is not None and self._holder.proposal == proposal:
                 return self._holder.announcement
-            bare = Proposal.open(proposal, self._policy["aggregator"]).reference == NOTHING
-            for reference in [None] if bare else self._references():
+            for reference in self._references():
                 try:
-                    holder = self._make(proposal, None, reference)  # this overwrites the last key
+                    holder = self._make(proposal, reference)  # this overwrites the last key
                 except MismatchError:
                     continue
                 self._holder, self._offered = holder, None
@@ -115,7 +121,7 @@ class KeyHolderService(Service):
                 return holder.announcement
             raise MessageError("reference", "the key holder lacks this round's reference; send it")
 
-    def _step(self, action: Callable[[ResumableKeyHolder], Any]) -> Any:
+    def _step(self, action: Callable[[KeyHolder], Any]) -> Any:
         with self._lock:
             if self._holder is None:
                 raise RoundError("the key holder has no round; start a new one")
@@ -161,7 +167,7 @@ class KeyHolderService(Service):
         return Response(await run_in_threadpool(self._announce, await read_body(request)))
 
     async def _abort(self, request: Request) -> Response:
-        await run_in_threadpool(self._step, ResumableKeyHolder.abort)
+        await run_in_threadpool(self._step, KeyHolder.abort)
         return Response(status_code=204)
 
     async def _request(self, request: Request) -> Response:
@@ -172,7 +178,7 @@ class KeyHolderService(Service):
             digest = bytes.fromhex(request.path_params["digest"])
         except ValueError:
             digest = b""
-        answer = await run_in_threadpool(self._step, lambda holder: holder._recorded(digest))
+        answer = await run_in_threadpool(self._step, lambda h: h.stored_answer(digest))
         if answer is None:
             raise MessageError("not-found", "the key holder has not answered that request")
         return StreamingResponse(frames.framed(answer))
@@ -183,34 +189,3 @@ async def _drain(chunk: Callable[[], Any]) -> None:
     size = 0
     while size <= MAX_MODEL and (data := await chunk()):
         size += len(data)
-
-
-class RemoteKeyHolder:
-    """What an aggregator needs of the service. Every call is safe to repeat."""
-
-    def __init__(self, link: Link) -> None:
-        self.link = link
-
-    def announce(self, proposal: bytes, reference: Weights) -> bytes:
-        while True:
-            try:
-                return self.link.call("PUT", "/v1/round", proposal)
-            except MessageError as error:
-                if error.code != "reference":
-                    raise
-            self.link.call("PUT", "/v1/reference", Payload(reference).to_segments)
-
-    def answer(self, request: Callable[[], Iterable[bytes]]) -> list[bytes]:
-        head = Message.parse(next(iter(request())), Subject.QUERY, Subject.SUM)
-        path = f"/v1/answers/{head.digest.hex()}"
-        try:
-            return self.link.messages(path)
-        except MessageError as error:
-            if error.code != "not-found":
-                raise
-        self.link.call("POST", "/v1/requests", request)
-        return self.link.messages(path)
-
-    def abort(self) -> None:
-        with suppress(RoundError):
-            self.link.call("DELETE", "/v1/round")

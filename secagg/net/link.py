@@ -74,13 +74,11 @@ class Link:
                 refusal = _refusal(response.status_code, _limited(response.iter_raw()))
             if not re.fullmatch("[0-9a-f]{32}", self._epoch):
                 raise refusal
-        header = auth.authorization(
-            self._identity, self._server.identity, self._epoch, method, path
-        )
+        service = self._server.identity
+        header = auth.authorization(self._identity, service, self._epoch, method, path)
         content = frames.framed(body()) if callable(body) else body
-        with self._http.stream(
-            method, path, content=content, headers={"authorization": header}
-        ) as response:
+        headers = {"authorization": header}
+        with self._http.stream(method, path, content=content, headers=headers) as response:
             if not response.is_success:
                 raise _refusal(response.status_code, _limited(response.iter_raw()))
             return read(response.iter_raw())
@@ -99,9 +97,8 @@ class Link:
                 )
             give_up = give_up or time.monotonic() + self._patience
             # The first retry is at once: a new epoch or a closed connection needs no more.
-            if (pause and time.monotonic() > give_up) or self._stop.wait(
-                pause * random.uniform(0.5, 1)
-            ):
+            out_of_patience = pause > 0 and time.monotonic() > give_up
+            if out_of_patience or self._stop.wait(pause * random.uniform(0.5, 1)):
                 raise UnreachableError(f"{who} does not answer ({reason}); check that it runs")
             if pause >= 1:
                 log.warning("%s does not answer (%s); trying again", who, reason)

@@ -2,22 +2,19 @@
 
 from secagg.errors import MessageError
 from secagg.federation.file import Federation
+from secagg.roles import Announced, read_announcement
 from secagg.weights import Payload, Weights
-from secagg.weights.weights import boxed
-from secagg.wire.envelope import Series, Subject
-from secagg.wire.release import Release
-from secagg.wire.terms import Announcement
+from secagg.weights.weights import weights_over
 
 
 def label_of(number: int) -> bytes:
     return b"round %d" % number
 
 
-def open_announcement(data: bytes, federation: Federation, number: int) -> Announcement:
-    announced = Announcement.open(
-        data, federation.key_holder.identity, federation.aggregator.identity
-    )
-    if announced.proposal.label != label_of(number):
+def announced_round(data: bytes, federation: Federation, number: int) -> Announced:
+    key_holder, aggregator = federation.key_holder.identity, federation.aggregator.identity
+    announced = read_announcement(data, key_holder, aggregator)
+    if announced.charter.label != label_of(number):
         raise MessageError("wrong-round", f"the announcement is not round {number}'s")
     return announced
 
@@ -26,8 +23,5 @@ def read_model(messages: list[bytes], federation: Federation, number: int) -> We
     """The model after round `number`, from its announcement and release, or the first model."""
     if number == 0:
         return Payload.from_segments(messages).weights
-    announced = open_announcement(b"".join(messages[:1]), federation, number)
-    series = Series(
-        messages[1:], federation.key_holder.identity, announced.round_id, Subject.RELEASE
-    )
-    return boxed(Release.read(series, announced.proposal.terms.layout).values)
+    announcement, *release = messages or [b""]
+    return weights_over(announced_round(announcement, federation, number).result(release))

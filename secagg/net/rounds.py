@@ -6,77 +6,35 @@ and the signed segments as they came. A restart replays those through the same `
 
 import json
 import math
-import os
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any
 
-from secagg._util import files
-from secagg._util.binary import Bytes
-from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
+from secagg._util.wording import worded
+from secagg.errors import MessageError, RoundError, SecAggError, UsageError
 from secagg.federation import modelfile
-from secagg.federation.file import Federation
+from secagg.federation.file import FILE_KEYS, Federation
 from secagg.federation.records import Record, record_of
-from secagg.net.key_holder import RemoteKeyHolder
+from secagg.net.journal import UPLOADS, SegmentJournal
 from secagg.net.link import log
 from secagg.net.models import label_of, read_model
 from secagg.net.store import Store
-from secagg.roles import Aggregator
-from secagg.roles.intake import Verified
-from secagg.roles.phases import Phase
+from secagg.roles import Aggregator, KeyHolderLink, Phase, conclude
 from secagg.weights import Payload
-from secagg.wire.identity import Identity, decrypt_stored, encrypt_stored
+from secagg.wire.identity import Identity
+
+# Codes by which the key holder is set up wrongly, which can be mended with nothing lost.
+_MENDABLE = ("stranger", "unauthenticated", "http")
 
 
-class ReplayableAggregator(Aggregator):
-    def __init__(self, store: Store, identity: Identity, **options: Any) -> None:
-        self._store, self.folder = store, store.folder / "uploads"
-        self.replaying, self.announcement, self.deadline = True, b"", 0.0
-        super().__init__(identity, spool=store.folder / "spool", **options)
-
-    def _entropy(self, purpose: str) -> bytes:
-        name = f"open/seed/{purpose}"
-        if not self._store.get(name):
-            self._store.put(name, [encrypt_stored(self._identity, os.urandom(32), name.encode())])
-        return decrypt_stored(self._identity, self._store.get_bytes(name), name.encode())
-
-    @contextmanager
-    def _journal(self, verified: Verified, segment: Bytes) -> Iterator[None]:
-        if self.replaying:
-            yield
-            return
-        upload = verified.upload
-        path = self.folder / f"{upload.member:04}-{upload.attempt:010}-{verified.segment.index:06}"
-        try:
-            with files.atomic(path) as file:
-                file.write(segment)
-            yield
-        except StorageError:
-            path.unlink(missing_ok=True)
-            raise
-        if self._intake.uploads.get(upload.member, upload) != upload:
-            for replaced in self.folder.glob(f"{upload.member:04}-*"):
-                if replaced != path:
-                    replaced.unlink()
-
-    def replay(self, announcement: bytes) -> None:
-        self.open(announcement)
-        self.announcement = announcement
-        try:
-            self.folder.mkdir(0o700, exist_ok=True)
-            files.sync_folder(self.folder.parent)
-            for path in sorted(self.folder.glob("[0-9]*")):
-                try:
-                    self.receive(path.read_bytes())
-                except MessageError as error:
-                    log.warning("the stored segment %s is left out: %s", path, error)
-        except OSError as error:
-            raise StorageError(f"cannot use {self.folder}: {error.strerror}") from error
-        self.replaying = False
+@dataclass
+class OpenRound:
+    number: int
+    aggregator: Aggregator
+    deadline: float  # by time.monotonic()
 
 
 class Rounds:
@@ -87,34 +45,31 @@ class Rounds:
         federation: Federation,
         identity: Identity,
         store: Store,
-        key_holder: RemoteKeyHolder,
+        key_holder: KeyHolderLink,
         stop: threading.Event,
         observe: Callable[[Record], None],
         threads: int | None,
     ) -> None:
-        self._federation, self._identity, self._store = federation, identity, store
-        self._key_holder, self._stop, self._observe, self._threads = (
-            key_holder,
-            stop,
-            observe,
-            threads,
-        )
+        self._federation = federation
+        self._identity = identity
+        self._store = store
+        self._journal = SegmentJournal(store)
+        self._key_holder = key_holder
+        self._stop = stop
+        self._observe = observe
+        self._threads = threads
         self.wake = threading.Event()
         self.problem: str | None = None
-        self.current: tuple[int, ReplayableAggregator] | None = None
+        self.current: OpenRound | None = None
         records = store.get_json("records")
         released = [record["round"] for record in records if record["outcome"] == "released"]
-        self.ended, self.released, self.model_round = (
-            len(records),
-            len(released),
-            max(released, default=0),
-        )
-        stored = store.get("model")
-        self._model = (
-            read_model(stored, federation, self.model_round)
-            if stored
-            else modelfile.read(federation.model)
-        )
+        self.ended = len(records)
+        self.released = len(released)
+        self.model_round = max(released, default=0)
+        if stored := store.get("model"):
+            self._model = read_model(stored, federation, self.model_round)
+        else:
+            self._model = modelfile.read(federation.model)
         self._sweep()
         # Built here, so that a setting that cannot work stops the service at once.
         self._next = None if self.finished else self._propose()
@@ -134,30 +89,27 @@ class Rounds:
         """Delete what a round that has ended, or a crash, left behind."""
         shutil.rmtree(self._store.folder / "spool", ignore_errors=True)
         if not self._store.get("open/announcement"):
-            shutil.rmtree(self._store.folder / "uploads", ignore_errors=True)
+            shutil.rmtree(self._store.folder / UPLOADS, ignore_errors=True)
 
-    def _propose(self) -> ReplayableAggregator:
-        federation, store = self._federation, self._store
+    def _propose(self) -> Aggregator:
+        federation, store, number = self._federation, self._store, self.ended + 1
         self._sweep()
-        aggregator = ReplayableAggregator(
-            store,
+        aggregator = Aggregator.for_job(
             self._identity,
+            federation.job(self._model),
             key_holder=federation.key_holder.identity,
             roster=federation.roster,
-            reference=self._model,
-            label=label_of(self.ended + 1),
-            engine=federation.engine,
+            label=label_of(number),
             threads=self._threads,
-            **federation.options(),
+            spool=store.folder / "spool",
+            journal=self._journal,
         )
         terms = sha256(aggregator.proposal + federation.rule.encode()).digest()
         if store.get("open/terms") != [terms]:
-            if any(aggregator.folder.glob("[0-9]*")):
+            if self._journal.holds_uploads:
                 raise UsageError(
-                    f"round {self.ended + 1} holds uploads, "
-                    "and the federation file has changed its "
-                    "terms; undo the change until it ends, "
-                    f"or delete {aggregator.folder} to drop them"
+                    f"round {number} holds uploads, and the federation file has changed its terms; "
+                    f"undo the change until it ends, or delete {self._journal.folder} to drop them"
                 )
             with store.transaction():
                 for name in ("open/announcement", "open/closed"):
@@ -174,44 +126,51 @@ class Rounds:
                 # The round is neither over nor lost: like a restart, the next try replays it.
                 current, self.current = self.current, None
                 if current:
-                    current[1].abort()
+                    current.aggregator.abort()
                 if not self._stop.is_set():
-                    self.problem = str(error) or repr(error)
-                    log.error("%s", self.problem, exc_info=not isinstance(error, SecAggError))
+                    ours = isinstance(error, SecAggError)
+                    self.problem = _told(error)
+                    log.error("%s", self.problem, exc_info=not ours)
                     self._stop.wait(2)
 
-    def _round(self, aggregator: ReplayableAggregator) -> None:
-        store, number, sites = self._store, self.ended + 1, len(self._federation.sites)
+    def _round(self, aggregator: Aggregator) -> None:
+        store, number = self._store, self.ended + 1
         if not store.get("open/announcement"):
-            store.put(
-                "open/announcement", [self._key_holder.announce(aggregator.proposal, self._model)]
-            )
-        aggregator.replay(store.get_bytes("open/announcement"))
+            announcement = self._key_holder.announce(aggregator.proposal, self._model)
+            store.put("open/announcement", [announcement])
+        aggregator.open(store.get_bytes("open/announcement"))
+        self._journal.replay(aggregator)
         try:
             if store.get("open/closed"):
                 aggregator.close()
-            aggregator.deadline = time.monotonic() + self._federation.deadline
-            self.current, self.problem = (number, aggregator), None
+            current = OpenRound(number, aggregator, time.monotonic() + self._federation.deadline)
+            self.current, self.problem = current, None
             log.info("round %d is %s", number, aggregator.phase)
             if aggregator.phase is Phase.OPEN:
-                while len(aggregator.senders) < sites and time.monotonic() < aggregator.deadline:
-                    self.wake.wait(aggregator.deadline - time.monotonic())
-                    self.wake.clear()
-                    if self._stop.is_set():
-                        return
+                if not self._collect(current):
+                    return
                 aggregator.close()
                 store.put("open/closed", [b"yes"])
-            while aggregator.result is None:
-                aggregator.accept(self._key_holder.answer(aggregator.request))
+            conclude(aggregator, self._key_holder)
             failure = None
         except (RoundError, MessageError) as error:
-            if getattr(error, "code", "") in ("stranger", "unauthenticated", "http"):
-                raise  # the key holder is set up wrongly, which can be mended with nothing lost
-            failure = str(error)
+            if isinstance(error, MessageError) and error.code in _MENDABLE:
+                raise
+            failure = _told(error)
             aggregator.abort()  # the key goes when the next round is announced, which is at once
         self._end(aggregator, record_of(self._federation, number, aggregator, failure))
 
-    def _end(self, aggregator: ReplayableAggregator, record: Record) -> None:
+    def _collect(self, current: OpenRound) -> bool:
+        """Wait for every site, or for the deadline. Returns False if the service stops first."""
+        sites = len(self._federation.sites)
+        while len(current.aggregator.senders) < sites and time.monotonic() < current.deadline:
+            self.wake.wait(current.deadline - time.monotonic())
+            self.wake.clear()
+            if self._stop.is_set():
+                return False
+        return True
+
+    def _end(self, aggregator: Aggregator, record: Record) -> None:
         with self._store.transaction():
             if aggregator.result:
                 self._keep_model(record["round"], [aggregator.announcement, *aggregator.release()])
@@ -223,3 +182,10 @@ class Rounds:
         self.ended, self.current = record["round"], None
         self._sweep()
         self._observe(record)
+
+
+def _told(error: Exception) -> str:
+    """An error, for the coordinator and the sites."""
+    if isinstance(error, SecAggError):
+        return worded(error, FILE_KEYS)
+    return str(error) or repr(error)

@@ -19,7 +19,9 @@ from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from secagg._util.wording import worded
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
+from secagg.federation.file import FILE_KEYS
 from secagg.net import auth, frames
 
 log = logging.getLogger("secagg")
@@ -124,14 +126,17 @@ class Service:
         except ClientDisconnect:
             pass
         except (SecAggError, TimeoutError) as error:
-            code, message = _code(error), str(error) or "the request took too long"
+            code = _code(error)
+            if isinstance(error, SecAggError):
+                message = worded(error, FILE_KEYS)
+            else:
+                message = "the request took too long"
             self._refusals.labels(code).inc()
             log.log(logging.ERROR if code == "storage" else logging.DEBUG, "refused: %s", message)
             if not started:  # the connection closes, so that the rest of the body is never read
                 fields, close = {"code": code, "message": message}, {"connection": "close"}
-                await JSONResponse(fields, _STATUS.get(code, 400), close)(
-                    scope, receive, timed_send
-                )
+                response = JSONResponse(fields, _STATUS.get(code, 400), close)
+                await response(scope, receive, timed_send)
 
 
 class _Protocol(H11Protocol):

@@ -12,13 +12,13 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from cryptography.x509.oid import NameOID
 
 from secagg._util import files
 from secagg.errors import StorageError
 from secagg.federation.file import Server
-from secagg.wire.identity import Identity
+from secagg.wire.identity import Identity, sign_certificate
 
 _PEM = serialization.Encoding.PEM
 
@@ -31,10 +31,9 @@ def _certificate(
     subject: str,
     key: Ed25519PublicKey | ec.EllipticCurvePublicKey,
     issuer: str,
-    signer: Ed25519PrivateKey,
+    signer: Identity,
 ) -> bytes:
-    # The identity is what is trusted or withdrawn, so the dates are wide and no clock must be
-    # right.
+    # It is the identity that is trusted or withdrawn, so the dates are wide and no clock counts.
     builder = x509.CertificateBuilder(
         _name(issuer),
         _name(subject),
@@ -43,7 +42,7 @@ def _certificate(
         datetime.datetime(2000, 1, 1),
         datetime.datetime(2200, 1, 1),
     ).add_extension(x509.BasicConstraints(isinstance(key, Ed25519PublicKey), None), critical=True)
-    return builder.sign(signer, None).public_bytes(_PEM)
+    return sign_certificate(signer, builder).public_bytes(_PEM)
 
 
 def client_context(server: Server) -> ssl.SSLContext:
@@ -58,7 +57,7 @@ def client_context(server: Server) -> ssl.SSLContext:
         return context
     # An anchor is trusted for its key. Nothing checks its own signature, so any key may make that.
     key = Ed25519PublicKey.from_public_bytes(server.identity)
-    anchor = _certificate(server.identity.hex(), key, "secagg", Ed25519PrivateKey.generate())
+    anchor = _certificate(server.identity.hex(), key, "secagg", Identity.generate())
     context.load_verify_locations(cadata=anchor.decode())
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.check_hostname = False  # the identity is pinned, wherever it runs
@@ -77,16 +76,12 @@ def server_context(
         except OSError as error:
             raise StorageError(f"cannot load {own[0]} with the key {own[1]}: {error}") from None
         return context
-    # The ssl module loads keys only from files, so this one is under a password that stays in
-    # memory.
-    key, password, path = (
-        ec.generate_private_key(ec.SECP256R1()),
-        os.urandom(32).hex(),
-        folder / "tls.pem",
-    )
+    key = ec.generate_private_key(ec.SECP256R1())
+    # The ssl module loads keys only from files, so this one has a password that stays in memory.
+    password, path = os.urandom(32).hex(), folder / "tls.pem"
     locked = serialization.BestAvailableEncryption(password.encode())
     pem = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, locked)
-    pem += _certificate("service", key.public_key(), identity.public.hex(), identity._key)
+    pem += _certificate("service", key.public_key(), identity.public.hex(), identity)
     path.unlink(missing_ok=True)
     files.create(path, pem, private=True)
     context.load_cert_chain(path, password=password)

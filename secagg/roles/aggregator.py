@@ -1,38 +1,46 @@
 """`Aggregator`: the party that opens a round, collects ciphertexts and adds them up."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
 from secagg._util.binary import Bytes
 from secagg._util.files import PathLike
-from secagg._util.pool import thread_count
-from secagg.ckks.engines import engine_class
-from secagg.ckks.gram import Products
-from secagg.ckks.params import Floats
 from secagg.errors import MessageError, RoundError, UsageError
-from secagg.roles import job, measuring, summing
-from secagg.roles.choice import choose, drop_towering, require_quorum
-from secagg.roles.intake import Intake, Verified
-from secagg.roles.measuring import Verdict
-from secagg.roles.phases import Phase, Step, after
-from secagg.roles.result import Group, Result
-from secagg.roles.robust import GROUPS, RobustScheme
-from secagg.roles.scheme import Segment
-from secagg.roles.spool import DiskSpool, MemorySpool, Stored
+from secagg.protocol.charter import Charter, plan_digest, reference_digest
+from secagg.protocol.choice import Tally
+from secagg.protocol.intake import Arrival, Intake
+from secagg.protocol.interface import Exchange, Opener, Released
+from secagg.protocol.job import Job
+from secagg.protocol.journal import UploadJournal, Vault
+from secagg.protocol.phases import Phase, Step, after, out_of_phase
+from secagg.protocol.settings import Compute, Settings, as_degrees
+from secagg.protocol.spool import DiskSpool, MemorySpool
+from secagg.protocol.versions import protocol_for
+from secagg.roles.jobs import make_job
+from secagg.roles.result import Outcome, Result, outcome_of, result_of
 from secagg.rules.base import RuleLike, as_rule
 from secagg.weights.layout import Layout
-from secagg.weights.weights import as_weights, boxed
-from secagg.wire.envelope import Series, SeriesWriter, Subject
-from secagg.wire.identity import Identity, own_identity, public_identity
-from secagg.wire.release import Release
-from secagg.wire.sealing import SealingKey
-from secagg.wire.terms import Announcement, Proposal, plan_digest, reference_digest
+from secagg.weights.weights import as_weights
+from secagg.wire.envelope import Subject
+from secagg.wire.identity import Identity, own_identity, public_identities, public_identity
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far one client's upload has come."""
+
+    attempt: int
+    received: int
+    segments: int
+
+    @property
+    def complete(self) -> bool:
+        return self.received == self.segments
 
 
 class Aggregator:
@@ -42,7 +50,7 @@ class Aggregator:
     Clients are known by their place in `roster`. Give their `degrees`, or a `max_degree` up to
     which they state their own. Uploads wait in memory, or under the folder `spool`; sums and inner
     products run on `threads`, or on `executor`. `plan` pins a training plan's digest, and `label`
-    binds any bytes to the round. The other options are those of `aggregate`.
+    binds any bytes to the round. `journal` is for drivers. The other options are `aggregate`'s.
     """
 
     def __init__(
@@ -56,59 +64,108 @@ class Aggregator:
         max_degree: int | None = None,
         reference: Any = None,
         rule: RuleLike | None = None,
-        bound: float = 64.0,
-        max_norm: float = 256.0,
-        min_clients: int = 2,
+        bound: float = Settings.bound,
+        max_norm: float = Settings.max_norm,
+        min_clients: int = Settings.min_clients,
         plan: bytes | None = None,
         label: bytes = b"",
-        engine: str = "seal",
+        engine: str = Settings.engine,
         threads: int | None = None,
         spool: PathLike | None = None,
         executor: Executor | None = None,
+        journal: UploadJournal | None = None,
     ) -> None:
-        self._identity, self._rule = own_identity(identity), as_rule(rule)
-        self._engine, self._threads = engine_class(engine), thread_count(threads)
-        self._executor = executor
-        members = tuple(public_identity("a roster member", member) for member in roster)
-        if model is None and reference is None:
-            raise UsageError("pass a model or a reference, so that the round has a layout")
-        if not isinstance(label, bytes):
-            raise UsageError("label must be bytes")
-        reference = None if reference is None else as_weights(reference)
-        model = reference if model is None else model
-        self._terms = terms = job.make_terms(
-            model if isinstance(model, Layout) else as_weights(model).layout,
-            len(members),
-            self._rule,
-            degrees=degrees,
+        settings = Settings(
+            rule=as_rule(rule),
+            degrees=as_degrees(degrees),
             max_degree=max_degree,
             bound=bound,
             max_norm=max_norm,
             min_clients=min_clients,
+            engine=engine,
         )
-        flat = job.sound_reference(reference, terms)
-        self._scheme = job.make_scheme(terms, flat)
-        self._root = job.root_of(self._rule, self._scheme)
-        sealing = SealingKey(self._entropy("sealing"))
-        servers = identity.public, public_identity("key_holder", key_holder)
-        digests = reference_digest(flat, terms.layout), plan_digest(plan)
-        self._proposal = Proposal(*servers, sealing.public, *digests, label, members, terms)
-        self.proposal = self._proposal.signed_by(identity)
+        if model is None and reference is None:
+            raise UsageError("pass a model or a reference, so that the round has a layout")
+        reference = None if reference is None else as_weights(reference)
+        model = reference if model is None else model
+        layout = model if isinstance(model, Layout) else as_weights(model).layout
+        members = list(roster)
+        job = make_job(settings, layout, len(members), reference)
+        compute = Compute(engine, threads, executor)
+        self._propose(identity, job, key_holder, members, plan, label, compute, spool, journal)
+
+    @classmethod
+    def for_job(
+        cls,
+        identity: Identity,
+        job: Job,
+        *,
+        key_holder: bytes,
+        roster: Iterable[bytes],
+        label: bytes = b"",
+        threads: int | None = None,
+        spool: PathLike | None = None,
+        executor: Executor | None = None,
+        journal: UploadJournal | None = None,
+    ) -> Self:
+        """For drivers, which have their settings and reference checked already."""
+        aggregator, compute = cls.__new__(cls), Compute(job.settings.engine, threads, executor)
+        cls._propose(
+            aggregator, identity, job, key_holder, roster, None, label, compute, spool, journal
+        )
+        return aggregator
+
+    def _propose(
+        self,
+        identity: Identity,
+        job: Job,
+        key_holder: bytes,
+        roster: Iterable[bytes],
+        plan: bytes | None,
+        label: bytes,
+        compute: Compute,
+        spool: PathLike | None,
+        journal: UploadJournal | None,
+    ) -> None:
+        if not isinstance(label, bytes):
+            raise UsageError("label must be bytes", option="label")
+        self._charter = Charter(
+            aggregator=own_identity(identity).public,
+            roster=public_identities(roster),
+            terms=job.terms,
+            reference=reference_digest(job.encoding.reference, job.terms.layout),
+            plan=plan_digest(plan),
+            label=label,
+        )
+        key_holder, vault = public_identity("key_holder", key_holder), Vault(identity, journal)
+        protocol = protocol_for(job.settings)
+        self._envelope = protocol.envelope
+        self._side = protocol.propose(
+            Opener(identity, job, self._charter, key_holder, compute, vault)
+        )
         store = MemorySpool() if spool is None else DiskSpool(spool)
-        self._intake = Intake(self._scheme.segments, sealing, store)
-        self._phase, self._lock = Phase.PROPOSED, threading.RLock()
-        self._round: Announcement  # from `open` on
-        self._writer: SeriesWriter  # of the pending request, from `close` on
-        self._query: list[Products] = []
-        self._sums: summing.Sums | None = None
-        self._coefficients = np.zeros(len(members))
-        self._rejected: dict[int, str] = {}
-        self._groups: dict[str, Group] = {}
+        self._intake = Intake(len(job.encoding.blocks), self._side.words, store, journal)
+        self._tally = Tally(np.zeros(job.terms.clients))
+        self._lock = threading.RLock()
+        self._phase = Phase.PROPOSED
+        self._announcement = self._round_id = b""  # until `open`
+        self._exchange: Exchange[Any] | None = None
         self._release: list[bytes] = []
         self._result: Result | None = None
 
     @property
+    def proposal(self) -> bytes:
+        """The message that the key holder begins with."""
+        return self._side.proposal
+
+    @property
+    def announcement(self) -> bytes:
+        """What `open` took, for the clients. It is empty until then."""
+        return self._announcement
+
+    @property
     def phase(self) -> Phase:
+        """One of "proposed", "open", "closed", "selected", "released" and "failed"."""
         return self._phase
 
     @property
@@ -118,78 +175,90 @@ class Aggregator:
             return self._intake.complete()
 
     @property
+    def uploads(self) -> dict[int, Progress]:
+        """By client, each upload's `attempt`, and how many of its `segments` are `received`.
+
+        This takes no lock, so it answers while the round computes.
+        """
+        return {
+            client: Progress(upload.attempt, len(upload.received), self._intake.blocks)
+            for client, upload in sorted(self._intake.uploads.copy().items())
+        }
+
+    @property
+    def rejected(self) -> dict[int, str]:
+        """The invalid updates found so far, with the reasons. A round that fails keeps these."""
+        return dict(self._tally.rejected)
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        """As `Result.outcomes`. Without a result, a complete upload's outcome is "sent"."""
+        with self._lock:
+            senders, result = set(self.senders), self._result
+            return [
+                outcome_of(
+                    rejected=client in self._tally.rejected,
+                    sent=client in senders,
+                    coefficient=None if result is None else result.coefficients[client],
+                )
+                for client in range(self._charter.terms.clients)
+            ]
+
+    @property
     def result(self) -> Result | None:
+        """None until the round has released."""
         return self._result
 
     def open(self, announcement: Bytes) -> None:
         """Take the key holder's announcement, which the clients need too."""
         with self._lock:
             opened = after(self._phase, Step.OPEN)
-            announced = Announcement.open(
-                announcement, self._proposal.key_holder, self._identity.public
-            )
-            if announced.proposal != self._proposal:
-                raise MessageError("wrong-round", "the announcement answers another proposal")
-            self._round, self._phase = announced, opened
+            self._round_id = self._side.open(announcement)
+            self._announcement = bytes(announcement)
+            self._phase = opened
 
-    def receive(self, segment: Bytes) -> bool:
+    def receive(self, segment: Bytes, *, sender: bytes | None = None) -> bool:
         """Take one message of a client's upload, in any order and from any thread.
 
-        Returns whether that upload is now complete. A refused message changes nothing.
+        Returns whether that upload is now complete. A refused message changes nothing. If your
+        transport knows who is calling, pass that identity as `sender`, to refuse anyone else's.
         """
         after(self._phase, Step.UPLOAD)
-        verified = self._intake.verify(segment, self._round)
+        arrival = self._verify(segment, sender)
         with self._lock:
             after(self._phase, Step.UPLOAD)
-            return self._intake.add(verified, self._journal(verified, segment))
+            return self._intake.add(arrival, segment)
 
     def close(self) -> None:
         """Go on with the complete uploads. If they are too few, this raises and stays open."""
         with self._lock:
-            robust = self._terms.robust
-            closed = after(self._phase, Step.CLOSE_ROBUST if robust else Step.CLOSE_PLAIN)
-            require_quorum(self._terms, len(senders := self.senders))
-            if robust:
-                self._ask(Subject.QUERY, measuring.query_head(len(self._coefficients), senders))
-            else:
-                degrees = np.zeros(len(self._coefficients))
-                degrees[senders] = [self._intake.uploads[member].degree for member in senders]
-                self._rejected = drop_towering(self._terms, degrees)
-                self._coefficients = degrees / self._terms.divisor(degrees)
-                self._ask_for_sums(summing.plain_head(degrees), [degrees[None]] * 2)
+            terms = self._charter.terms
+            closed = after(self._phase, terms.mode.closing)
+            terms.require_quorum(len(self.senders))
+            self._exchange = self._side.close(self._intake, self._tally)
             self._phase = closed
 
     def request(self) -> Iterator[bytes]:
-        """The messages for `KeyHolder.answer()`. Until that is accepted, each call gives the
-        same."""
+        """The messages for `KeyHolder.answer()`; the same again until an answer is accepted."""
         with self._lock:
-            if self._sums is not None:
-                return self._sums.messages(self._writer, self._threads, self._executor)
-            after(self._phase, Step.MEASURE)
-            if not self._query and isinstance(self._scheme, RobustScheme):
-                self._query = self._measure(self._scheme)
-            return measuring.query_messages(self._writer, self._query, self._threads)
+            return self._pending("make a request").request()
 
     def accept(self, answer: Iterable[Bytes]) -> None:
         """Take the key holder's answer. Then there is a `result`, or another request."""
         with self._lock:
-            measured = self._phase is Phase.CLOSED
-            step, subject = (
-                (Step.MEASURE, Subject.VERDICT) if measured else (Step.RELEASE, Subject.RELEASE)
-            )
-            phase, kept = after(self._phase, step), list(answer)
-            series = Series(kept, self._proposal.key_holder, self._round.round_id, subject)
-            if series.head.series != self._writer.digest:
-                raise MessageError("wrong-round", "the answer is to another request")
-            if measured and isinstance(self._scheme, RobustScheme):
-                series.end()
-                self._select(
-                    self._scheme, Verdict.read(series.head.reader(), self._scheme, self.senders)
-                )
+            exchange = self._pending("take an answer")
+            answered = after(self._phase, exchange.step)
+            sound = exchange.read(list(answer))
+            try:
+                following = exchange.follow(sound)
+            except Exception:
+                self.abort()
+                raise
+            if isinstance(following, Released):
+                self._conclude(following)
             else:
-                self._conclude(Release.read(series, self._scheme.result_layout))
-                self._release = list(map(bytes, kept))
-            self._phase = phase
+                self._exchange = following
+            self._phase = answered
 
     def finish(self, ask: Callable[[Iterator[bytes]], Iterable[Bytes]]) -> Result:
         """Close, and run each exchange through `ask`, which stands for `KeyHolder.answer`."""
@@ -211,66 +280,31 @@ class Aggregator:
             self._phase = after(self._phase, Step.FAIL)
             self._forget()
 
-    def _entropy(self, purpose: str) -> bytes:
-        """Secret random bytes. A service keeps them, so that it can replay a round after a
-        crash."""
-        return os.urandom(32)
+    def _verify(self, segment: Bytes, sender: bytes | None) -> Arrival:
+        """This changes nothing, so threads may do it side by side."""
+        if not isinstance(segment, Bytes):
+            found = type(segment).__name__
+            raise UsageError(f"an aggregator takes the bytes from Client.upload(), never {found}")
+        message = self._envelope.parse(segment, Subject.UPLOAD)
+        if sender is not None and public_identity("sender", sender) != message.sender:
+            raise MessageError("stranger", "a client may send only its own upload", party=sender)
+        if (member := self._charter.members.get(message.sender)) is None:
+            cause = f"{message.sender.hex()[:8]} is not on the roster"
+            raise MessageError("stranger", cause, party=message.sender)
+        return self._side.unseal(message.verify(message.sender, self._round_id), member)
 
-    def _journal(self, verified: Verified, segment: Bytes) -> AbstractContextManager[None]:
-        """Entered once a segment is sure to be accepted. A service stores the segment here."""
-        return nullcontext()
+    def _pending(self, action: str) -> Exchange[Any]:
+        if self._exchange is None:
+            raise out_of_phase(action, self._phase)
+        return self._exchange
+
+    def _conclude(self, released: Released) -> None:
+        size = self._intake.uploads[self.senders[0]].size
+        self._release = released.messages
+        self._result = result_of(released.values, released.error_bound, self._tally, size)
+        self._forget()
 
     def _forget(self) -> None:
         self._intake.clear()
-        self._query, self._sums = [], None
-
-    def _ask(self, subject: Subject, head: bytes) -> None:
-        self._writer = SeriesWriter(self._identity, subject, self._round.round_id, head)
-
-    def _ask_for_sums(self, head: bytes, weights: list[Floats]) -> None:
-        seed = self._entropy("noise")
-        self._ask(Subject.SUM, head)
-        self._query, self._sums = [], summing.Sums(self._scheme, weights, self._intake.stored, seed)
-
-    def _measure(self, scheme: RobustScheme) -> list[Products]:
-        senders = self.senders
-        engine = self._engine(self._round.key, self._threads, len(scheme.pairs(len(senders))))
-        encrypt = None if self._root is None else scheme.prepare(self._root, 1, False, 1)[0]
-
-        def stored(segment: Segment) -> list[Stored]:
-            root = [self._intake.park(segment, encrypt(segment, engine))] if encrypt else []
-            return self._intake.stored(senders, segment) + root
-
-        return measuring.compute(
-            scheme, len(senders), stored, engine, self._threads, self._executor
-        )
-
-    def _select(self, scheme: RobustScheme, verdict: Verdict) -> None:
-        self._rejected, selections = verdict.rejected, []
-        try:
-            require_quorum(self._terms, len(verdict.valid), self._rejected)
-            for group in scheme.groups:
-                matrix = verdict.matrix(scheme, group) * scheme.units[group] ** 2
-                floor, blur = measuring.uncertainty(scheme, group)
-                details = {"floor": floor, "blur": blur, "_seed": self._entropy(f"buckets {group}")}
-                selection, report = choose(
-                    self._rule, group, self._terms, verdict.valid, matrix, **details
-                )
-                selections.append(selection)
-                self._groups[GROUPS[group]] = report
-        except Exception:
-            self.abort()
-            raise
-        self._coefficients = selections[0].coefficients
-        self._ask_for_sums(summing.robust_head(selections), [s.sums for s in selections])
-
-    def _conclude(self, release: Release) -> None:
-        self._result = Result(
-            boxed(release.values),
-            self._coefficients,
-            self._rejected,
-            release.error_bound,
-            self._intake.uploads[self.senders[0]].size,
-            self._groups,
-        )
-        self._forget()
+        self._side.forget()
+        self._exchange = None

@@ -1,24 +1,26 @@
 """`Client`: a site's side of one round."""
 
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from secagg._util.binary import Bytes, pack, raw
+from secagg._util.binary import Bytes
 from secagg._util.checks import whole
-from secagg._util.pool import mapped, thread_count
-from secagg.ckks.engines import engine_class
-from secagg.errors import MessageError, MismatchError, UsageError
-from secagg.roles.intake import UPLOAD_FIELDS
-from secagg.roles.job import agreed_scheme
-from secagg.roles.scheme import Encrypt, Segment
+from secagg.errors import MessageError, UsageError
+from secagg.protocol.interface import Announced
+from secagg.protocol.settings import Compute, Settings
+from secagg.protocol.versions import protocol_of
 from secagg.weights.layout import Layout
-from secagg.weights.weights import Weights, boxed, plain
-from secagg.wire.envelope import Series, Subject, signed
+from secagg.weights.weights import Weights, flat_of, weights_over
+from secagg.wire.envelope import Subject
 from secagg.wire.identity import Identity, own_identity, public_identity
-from secagg.wire.release import Release
-from secagg.wire.sealing import SealingKey, masked
-from secagg.wire.terms import Announcement, plan_digest
+
+
+def read_announcement(data: Bytes, key_holder: bytes, aggregator: bytes | None) -> Announced:
+    """Verify an announcement of any protocol. A reader of results need not be on the roster."""
+    key_holder = public_identity("key_holder", key_holder)
+    if aggregator is not None:
+        public_identity("aggregator", aggregator)
+    return protocol_of(data, Subject.ANNOUNCEMENT).announced(data, key_holder, aggregator)
 
 
 class Client:
@@ -37,37 +39,48 @@ class Client:
         aggregator: bytes | None = None,
         reference: Any = None,
         plan: bytes | None = None,
-        min_clients: int = 2,
-        engine: str = "seal",
+        min_clients: int = Settings.min_clients,
+        engine: str = Settings.engine,
         threads: int | None = None,
     ) -> None:
-        self._identity, self._threads = own_identity(identity), thread_count(threads)
-        self._engine = engine_class(engine)
-        if aggregator is not None:
-            public_identity("aggregator", aggregator)
-        self._round = Announcement.open(
-            announcement, public_identity("key_holder", key_holder), aggregator
-        )
-        proposal = self._round.proposal
-        if identity.public not in proposal.members:
-            raise MessageError("stranger", f"{identity!r} is not on this round's roster")
-        proposal.require_min_clients(min_clients)
-        if proposal.plan != plan_digest(plan):
-            raise MismatchError(
-                "the round pins another plan, or none; "
-                "pass plan= with the digest of the round's plan"
-            )
-        self._scheme = agreed_scheme(proposal, reference)
+        self._identity = own_identity(identity)
+        self._compute = Compute(engine, threads)
+        self._round = read_announcement(announcement, key_holder, aggregator)
+        charter = self._round.charter
+        if identity.public not in charter.members:
+            cause = f"{identity!r} is not on this round's roster"
+            raise MessageError("stranger", cause, party=identity.public)
+        charter.require_min_clients(min_clients)
+        charter.require_plan(plan)
+        self._terms = charter.terms
+        self._seat = charter.members[identity.public]
+        self._encoding = charter.encoding(reference)
         self._largest_change = 0.0
 
     @property
     def layout(self) -> Layout:
-        return self._scheme.terms.layout
+        """What an update must look like."""
+        return self._terms.layout
 
     @property
     def label(self) -> bytes:
         """Whatever the aggregator bound to the round, such as its number."""
-        return self._round.proposal.label
+        return self._round.charter.label
+
+    @property
+    def states_degree(self) -> bool:
+        """Whether `upload` needs `degree`. Otherwise the round has fixed it."""
+        return self._terms.declared
+
+    @property
+    def segment_count(self) -> int:
+        """How many messages `upload` gives."""
+        return len(self._encoding.blocks)
+
+    @property
+    def largest_change(self) -> float:
+        """For drivers: the most that the last upload changed a parameter. It must not leave."""
+        return self._largest_change
 
     def upload(
         self, update: Any, *, degree: int | None = None, clip: bool = False, attempt: int = 0
@@ -78,42 +91,25 @@ class Client:
         range in place of raising. A higher `attempt` replaces an upload that was left unfinished.
         """
         degree, attempt = self._degree(degree), whole("attempt", attempt, 0, 2**32 - 1)
-        flat = plain(update, "the update")
+        flat = flat_of(update, "the update")
         flat.conform(self.layout, "the update", "dtype")
-        encrypt, self._largest_change = self._scheme.prepare(flat, degree, clip, self._threads)
-        return self._sealed(encrypt, degree, attempt)
-
-    def _degree(self, degree: int | None) -> int:
-        terms, member = self._scheme.terms, self._round.proposal.members[self._identity.public]
-        allowed = terms.degrees[member]
-        if terms.declared:
-            return whole("degree, the sample count,", degree, 1, allowed)
-        if degree not in (None, allowed):
-            raise UsageError(
-                f"this round fixes the client's degree at {allowed}; leave out degree="
-            )
-        return allowed
-
-    def _sealed(self, encrypt: Encrypt, degree: int, attempt: int) -> Iterator[bytes]:
-        identity, round_id, sealing = (
-            self._identity,
-            self._round.round_id,
-            SealingKey(os.urandom(32)),
-        )
-        key = sealing.agree(self._round.proposal.sealing_key, round_id, identity.public)
-        ciphertexts = sum(segment.count for segment in self._scheme.segments)
-        engine = self._engine(self._round.key, self._threads, ciphertexts)
-        fields = pack(UPLOAD_FIELDS, degree, attempt)
-
-        def message(segment: Segment) -> bytes:
-            sealed = raw(masked(key, segment.index, raw(encrypt(segment, engine))))
-            place: dict[str, Any] = {"series": sealing.public, "index": segment.index}
-            return signed(identity, Subject.UPLOAD, round_id, fields, sealed, **place)
-
-        return mapped(message, self._scheme.segments, self._threads)
+        encoding, compute = self._encoding, self._compute
+        checked = encoding.check(flat, clip, compute.threads)
+        self._largest_change = checked.largest_change
+        return self._round.upload(self._identity, encoding, checked, degree, attempt, compute)
 
     def result(self, release: Iterable[Bytes]) -> Weights:
         """The round's result, from `Aggregator.release()`, if the key holder signed it."""
-        key_holder, round_id = self._round.proposal.key_holder, self._round.round_id
-        series = Series(release, key_holder, round_id, Subject.RELEASE)
-        return boxed(Release.read(series, self._scheme.result_layout).values)
+        return weights_over(self._round.result(release))
+
+    def _degree(self, degree: int | None) -> int:
+        allowed = self._terms.degrees[self._seat]
+        if not self.states_degree:
+            if degree not in (None, allowed):
+                cause = f"this round fixes the client's degree at {allowed}"
+                raise UsageError(cause, option="degree", remedies=["leave out {degree}"])
+            return allowed
+        if degree is None:
+            cause = "this round weighs clients by their sample counts"
+            raise UsageError(cause, option="degree", remedies=["pass {degree}"])
+        return whole("degree, the sample count,", degree, 1, allowed, option="degree")

@@ -1,69 +1,74 @@
 """A round without encryption, for tuning and comparison: the same checks, groups and rules."""
 
+import os
+
 import numpy as np
 
 from secagg.ckks.params import Floats
-from secagg.roles import job
-from secagg.roles.choice import choose
-from secagg.roles.plain import PlainScheme
-from secagg.roles.result import Result
-from secagg.roles.robust import GROUPS, RobustScheme
-from secagg.rules.base import Rule, require_cohort
+from secagg.encoding.base import PARAMETERS, Checked
+from secagg.protocol.choice import COEFFICIENT_SCALE, Tally, choose, gram_of
+from secagg.protocol.job import Job
+from secagg.protocol.modes import PLAIN, ROBUST
+from secagg.roles.result import Result, result_of
+from secagg.rules.base import require_cohort
 from secagg.weights.flat import Flat
-from secagg.weights.weights import boxed
+
+_ROUNDING = 1e-13  # a generous bound on what sums in float64 lose, relative to their terms
+Updates = dict[int, list[Floats]]  # by client, the values of each block
 
 
 class PlaintextRound:
-    def __init__(self, scheme: job.Scheme, rule: Rule, clip: bool) -> None:
-        self._scheme, self._rule, self._clip = scheme, rule, clip
-        self._root = job.root_of(rule, scheme)
-        self._vectors: dict[int, list[Floats]] = {}
+    def __init__(self, job: Job, clip: bool) -> None:
+        self._job = job
+        self._clip = clip
+        self._updates: Updates = {}
 
-    def _segments(self, update: Flat, clip: bool) -> list[Floats]:
-        scheme = self._scheme
-        if isinstance(scheme, PlainScheme):
-            return [scheme.values(update, segment, clip)[0] for segment in scheme.segments]
-        factors, _ = scheme.measure(update, clip)
-        return [scheme.values(update, s) * factors[s.group] for s in scheme.segments]
-
-    def add(self, index: int, update: Flat) -> None:
-        update.conform(self._scheme.terms.layout, "the update", "dtype")
-        self._vectors[index] = self._segments(update, self._clip)
+    def add(self, client: int, update: Flat) -> None:
+        update.conform(self._job.terms.layout, "the update", "dtype")
+        self._updates[client] = _blocks(self._job, self._job.encoding.check(update, self._clip))
 
     def finish(self) -> Result:
-        scheme = self._scheme
-        return self._plain(scheme) if isinstance(scheme, PlainScheme) else self._robust(scheme)
+        job = self._job
+        result = job.encoding.new_result(job.terms.result_layout)
+        tally, error = _COMBINE[job.terms.mode](job, self._updates, result)
+        return result_of(result, job.encoding.with_casts(result, error), tally, 0)
 
     def abort(self) -> None:
-        self._vectors.clear()
+        self._updates.clear()
 
-    def _plain(self, scheme: PlainScheme) -> Result:
-        terms, valid, result = scheme.terms, list(self._vectors), Flat(scheme.result_layout)
-        degrees = np.zeros(len(terms.degrees))
-        degrees[valid] = np.array(terms.degrees)[valid]
-        require_cohort(degrees, terms.min_clients)
-        for segment, *rows in zip(scheme.segments, *self._vectors.values(), strict=True):
-            scheme.store_difference(result, segment, degrees[valid] @ rows / terms.divisor(degrees))
-        coefficients = degrees / terms.divisor(degrees)
-        error = scheme.with_casts(result, 1e-13 * terms.limit * coefficients.sum())
-        return Result(boxed(result), coefficients, {}, error, 0, {})
 
-    def _robust(self, scheme: RobustScheme) -> Result:
-        terms, valid, result, groups = scheme.terms, list(self._vectors), scheme.new_result(), {}
-        everyone = list(self._vectors.values())
-        if self._root is not None:
-            everyone.append(self._segments(self._root, False))
-        for group in scheme.groups:
-            segments = scheme.segments_of(group)
-            blocks = [np.array([vectors[s.index] for vectors in everyone]) for s in segments]
-            matrix = np.sum([block @ block.T for block in blocks], axis=0)
-            floor = 1e-13 * float(np.median(np.diag(matrix)))  # the rounding of float64
-            selection, groups[GROUPS[group]] = choose(
-                self._rule, group, terms, valid, matrix, floor=floor
-            )
-            for segment, block in zip(segments, blocks, strict=True):
-                inputs = selection.inputs[:, valid] @ block[: len(valid)]
-                scheme.store(result, segment, terms.reducer(inputs))
-        # Coefficients are rounded to 2⁻⁴⁰, as under encryption.
-        error = scheme.with_casts(result, 2.0**-40 * len(valid) * terms.limit)
-        return Result(boxed(result), groups[GROUPS[0]].coefficients, {}, error, 0, groups)
+def _blocks(job: Job, update: Checked) -> list[Floats]:
+    return [update.values(block) * update.factors[block.group] for block in job.encoding.blocks]
+
+
+def _add_up(job: Job, updates: Updates, result: Flat) -> tuple[Tally, float]:
+    terms, valid = job.terms, list(updates)
+    degrees = np.zeros(terms.clients)
+    degrees[valid] = np.array(terms.degrees)[valid]
+    require_cohort(degrees, terms.min_clients)
+    for block, *rows in zip(job.encoding.blocks, *updates.values(), strict=True):
+        job.encoding.store(result, block, degrees[valid] @ rows / terms.divisor(degrees))
+    coefficients = degrees / terms.divisor(degrees)
+    return Tally(coefficients), _ROUNDING * terms.limit * coefficients.sum()
+
+
+def _select(job: Job, updates: Updates, result: Flat) -> tuple[Tally, float]:
+    terms, valid, choices = job.terms, list(updates), []
+    everyone = list(updates.values())
+    if job.root is not None:
+        everyone.append(_blocks(job, job.root))
+    for group in job.encoding.groups:
+        blocks = job.encoding.blocks_of(group)
+        stacks = [np.array([update[block.index] for update in everyone]) for block in blocks]
+        matrix = np.sum([stack @ stack.T for stack in stacks], axis=0)
+        floor = _ROUNDING * float(np.median(np.diag(matrix)))
+        gram = gram_of(terms, valid, matrix, floor=floor, blur=0.0, seed=os.urandom(32))
+        choices.append(choice := choose(job.settings.rule, group, terms, valid, gram))
+        for block, stack in zip(blocks, stacks, strict=True):
+            inputs = choice.selection.inputs[:, valid] @ stack[: len(valid)]
+            job.encoding.store(result, block, terms.reducer(inputs))
+    tally = Tally(choices[PARAMETERS].selection.coefficients, choices=choices)
+    return tally, len(valid) * terms.limit / COEFFICIENT_SCALE  # the coefficients are rounded
+
+
+_COMBINE = {PLAIN: _add_up, ROBUST: _select}

@@ -1,11 +1,28 @@
 """`Result`: what a round gives, and what became of each update."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from secagg.ckks.params import Floats
-from secagg.weights.weights import Weights
+from secagg.encoding.robust import GROUP_NAMES
+from secagg.protocol.choice import Tally
+from secagg.weights.flat import Flat
+from secagg.weights.weights import Weights, weights_over
+
+Outcome = Literal["selected", "outvoted", "rejected", "absent", "sent"]
+
+
+def outcome_of(*, rejected: bool, sent: bool, coefficient: float | None) -> Outcome:
+    """What became of one update. Its `coefficient` is None if the round has no result."""
+    if rejected:
+        return "rejected"
+    if not sent:
+        return "absent"
+    if coefficient is None:
+        return "sent"
+    return "selected" if coefficient else "outvoted"
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,33 +40,49 @@ class Group:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
+    """What a round gives, and what became of each update. It prints as a table.
+
+    Attributes:
+        weights: The aggregate.
+        coefficients: Each update's share of the parameters.
+        rejected: The invalid updates, with the reasons. One that is outvoted is not among them.
+        error_bound: No parameter is further than this from the exact result of the rule's choices.
+            Noise may decide a near-tie, which Bulyan can meet in each coordinate.
+        upload_bytes: The size of one client's upload.
+        groups: In a robust round, "parameters" and any "statistics", each with every update's
+            `norms`, `coefficients` and `scores`.
+    """
+
+    # Users' pickles hold exactly these, so derive whatever else is needed.
     weights: Weights
-    coefficients: Floats  # each update's share of the parameters
-    rejected: dict[int, str]  # invalid updates; one that is outvoted is only not selected
-    # No parameter is further than this from the exact result of the rule's choices. Noise may
-    # decide a near-tie, which Bulyan can meet in each coordinate.
+    coefficients: Floats
+    rejected: dict[int, str]
     error_bound: float
-    upload_bytes: int  # of one client's upload
-    groups: dict[str, Group]  # "parameters" and "statistics"; none in a plain round
+    upload_bytes: int
+    groups: dict[str, Group]
 
     @property
     def selected(self) -> list[int]:
         """The updates that contributed to the parameters."""
         return [int(index) for index in np.flatnonzero(self.coefficients)]
 
+    @property
+    def outcomes(self) -> list[Outcome]:
+        """For each client, "selected", "outvoted", "rejected" or "absent"."""
+        # Whoever sent to a robust round was measured, and whoever sent to a plain one has a share.
+        sent = (
+            np.isfinite(self.groups["parameters"].norms) if self.groups else self.coefficients > 0
+        )
+        return [
+            outcome_of(rejected=client in self.rejected, sent=sent[client], coefficient=coefficient)
+            for client, coefficient in enumerate(self.coefficients)
+        ]
+
     def __repr__(self) -> str:
         return (
             f"<Result of {len(self.selected)} of {len(self.coefficients)} updates, "
             f"{len(self.rejected)} rejected, error bound {self.error_bound:.2g}>"
         )
-
-    def _outcome(self, client: int) -> str:
-        if client in self.rejected:
-            return f"rejected: {self.rejected[client]}"
-        if self.coefficients[client]:
-            return "selected"
-        sent = self.groups and np.isfinite(self.groups["parameters"].norms[client])
-        return "outvoted" if sent else "absent"
 
     def __str__(self) -> str:
         columns = [] if self.groups else [("coefficient", self.coefficients)]
@@ -60,8 +93,25 @@ class Result:
         if self.groups:
             lines.append(" " * 6 + "".join(f"  {f' {name} ':-^37}" for name in self.groups))
         lines.append("client" + "".join(f"{title:>13}" for title, _ in columns) + "  outcome")
-        for client in range(len(self.coefficients)):
+        for client, outcome in enumerate(explained_outcomes(self)):
             cells = ("-" if np.isnan(x[client]) else f"{x[client]:.4g}" for _, x in columns)
             row = "".join(f"{cell:>13}" for cell in cells)
-            lines.append(f"{client:>6}{row}  {self._outcome(client)}")
+            lines.append(f"{client:>6}{row}  {outcome}")
         return "\n".join(lines)
+
+
+def explained_outcomes(result: Result) -> list[str]:
+    """Each client's outcome, with the reason for a rejection."""
+    return [
+        f"{outcome}: {result.rejected[client]}" if client in result.rejected else outcome
+        for client, outcome in enumerate(result.outcomes)
+    ]
+
+
+def result_of(values: Flat, error_bound: float, tally: Tally, upload_bytes: int) -> Result:
+    groups = {
+        name: Group(choice.norms, choice.selection.coefficients, choice.scores)
+        for name, choice in zip(GROUP_NAMES, tally.choices, strict=False)
+    }
+    weights, rejected = weights_over(values), dict(tally.rejected)
+    return Result(weights, tally.coefficients, rejected, error_bound, upload_bytes, groups)

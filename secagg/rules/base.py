@@ -39,8 +39,9 @@ def require_cohort(coefficients: Floats, min_clients: int) -> None:
     if (count := int(significant.sum())) < min_clients:
         raise RoundError(
             f"only {count} of the updates would have 1/1000 of the largest share or more, and "
-            f"min_clients is {min_clients}; add clients, even out their weights, "
-            "or lower min_clients"
+            f"min_clients is {min_clients}",
+            option="min_clients",
+            remedies=["add clients", "even out their weights", "lower {min_clients}"],
         )
 
 
@@ -68,7 +69,7 @@ def require_safe(selection: Selection, min_clients: int) -> None:
 
 
 class Rule:
-    """Subclass this and define `__call__`. A plain function serves too, if the defaults suit it."""
+    """Subclass this and define `__call__`. A bare function serves too, if the defaults suit it."""
 
     @property
     def norms_only(self) -> bool:
@@ -148,7 +149,9 @@ def as_rule(rule: RuleLike | None) -> Rule:
     if rule is None:
         return Mean()
     if isinstance(rule, type) or not callable(rule):
-        raise UsageError(f"{rule!r} is not a rule; pass one like rules.GeometricMedian()")
+        raise UsageError(
+            f"{rule!r} is not a rule; pass one like rules.GeometricMedian()", option="rule"
+        )
     return rule if isinstance(rule, Rule) else _Function(rule)
 
 

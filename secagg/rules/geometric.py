@@ -86,9 +86,8 @@ class FLTrust(Rule):
         root_norm = np.sqrt(max(gram.root[-1], 0))
         measurable = np.isfinite(gram.norms) & (np.minimum(gram.norms, root_norm) ** 2 > gram.floor)
         norms = np.where(measurable, gram.norms, 1)
-        trust = np.where(measurable, np.maximum(gram.root[:-1], 0), 0) / (
-            norms * root_norm + 1e-300
-        )
+        aligned = np.where(measurable, np.maximum(gram.root[:-1], 0), 0)
+        trust = aligned / (norms * root_norm + 1e-300)
         # The cap keeps a tiny update from pushing the total over its limit, and failing the round.
         stretch = np.minimum(root_norm / norms, MAX_TOTAL)
         return Selection((trust * stretch / (trust.sum() or 1))[None], trust)

@@ -27,7 +27,7 @@ class Gram:
 
     @classmethod
     def of(cls, vectors: ArrayLike) -> Self:
-        """The Gram matrix of plain row vectors, for trying a rule out."""
+        """The Gram matrix of plaintext row vectors, for trying a rule out."""
         rows = np.asarray(vectors, float)
         with np.errstate(invalid="ignore", over="ignore"):
             return cls(rows @ rows.T, np.full(len(rows), 1 / len(rows)))
@@ -37,13 +37,12 @@ class Gram:
 
     @cached_property
     def norms(self) -> Floats:
-        """One that is not finite counts as infinite."""
+        """Each update's norm. One that is not finite counts as infinite."""
         return np.sqrt(_floored(np.diag(self.matrix), 0))
 
     @cached_property
     def squared_distances(self) -> Floats:
-        """n × n, floored at the noise off the diagonal. One that is not finite counts as
-        infinite."""
+        """n × n, floored at the noise off the diagonal. One that is not finite is infinite."""
         if self.norms_only:
             raise UsageError("a rule that reads distances must have norms_only = False")
         own = np.diag(self.matrix)

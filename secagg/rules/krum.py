@@ -42,8 +42,9 @@ class MultiKrum(Tolerant):
     def needs(self, min_clients: int) -> int:
         if self.m is not None and self.m < min_clients:
             raise UsageError(
-                f"{self!r} releases the mean of {self.m} updates, and min_clients is "
-                f"{min_clients}; raise m, or lower min_clients"
+                f"{self!r} releases the mean of {self.m} updates, and min_clients is {min_clients}",
+                option="min_clients",
+                remedies=["raise m", "lower {min_clients}"],
             )
         return max(2 * self.f + 3, (self.m or min_clients) + self.f)
 
@@ -59,8 +60,12 @@ class Krum(Tolerant):
     def needs(self, min_clients: int) -> int:
         if min_clients > 1:
             raise UsageError(
-                "Krum releases one client's update in clear; pass min_clients=1 to accept that, "
-                "or use MultiKrum or GeometricMedian"
+                "Krum releases one client's update in clear, which takes min_clients=1",
+                option="min_clients",
+                remedies=[
+                    "lower {min_clients} to accept that",
+                    "choose Multi-Krum or the geometric median",
+                ],
             )
         return 2 * self.f + 3
 

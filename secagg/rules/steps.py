@@ -21,8 +21,7 @@ def shrink(gram: Gram, lengths: Floats, radius: float) -> Floats:
 
 @dataclass(frozen=True)
 class NormBound(Rule):
-    """The mean of the updates whose norm is within `limit` (Sun, Kairouz, Suresh and McMahan,
-    2019).
+    """The mean of the updates whose norm is within `limit` (Sun et al. 2019).
 
     The default limit is `factor` times the median norm, which needs n > 2f.
     """

@@ -25,7 +25,9 @@ def _state(module: nn.Module, trainable_only: bool) -> dict[str, Tensor]:
     else:
         state = module.state_dict(keep_vars=True)
     if lazy := [name for name, value in state.items() if nn.parameter.is_lazy(value)]:
-        raise UsageError(f"tensor {lazy[0]!r} has no shape yet; run the module on a batch first")
+        raise UsageError(
+            f"tensor {lazy[0]!r} has no shape yet; run the module on a batch first", tensor=lazy[0]
+        )
     return {name: value for name, value in state.items() if isinstance(value, Tensor)}
 
 
@@ -34,10 +36,13 @@ def _converted(name: str, value: Any, like: Tensor) -> Tensor:
     array = dtypes.as_array(name, value)
     if array.shape != like.shape:
         raise MismatchError(
-            f"tensor {name!r} has shape {array.shape}, and the module's has {tuple(like.shape)}"
+            f"tensor {name!r} has shape {array.shape}, and the module's has {tuple(like.shape)}",
+            tensor=name,
         )
     if like.dtype not in _DTYPES:
-        raise UsageError(f"the module's tensor {name!r} is {like.dtype}, which is not supported")
+        raise UsageError(
+            f"the module's tensor {name!r} is {like.dtype}, which is not supported", tensor=name
+        )
     return as_tensor(dtypes.cast(name, array, dtypes.named(_DTYPES[like.dtype])))
 
 
@@ -87,7 +92,9 @@ def _copy_in(state: Mapping[str, Tensor], named: Mapping[str, Any]) -> None:
     for name, target in state.items():
         other = first.setdefault(id(target), name)
         if other != name and not torch.allclose(tensors[name], tensors[other], 0, 0, True):
-            raise MismatchError(f"the module ties {name!r} to {other!r}, but their values differ")
+            raise MismatchError(
+                f"the module ties {name!r} to {other!r}, but their values differ", tensor=name
+            )
     with torch.no_grad():
         for name in first.values():
             state[name].copy_(tensors[name])
@@ -147,13 +154,17 @@ class BaseModule(nn.Module):
         return list(weights.unboxed().values()) if return_numpy else weights
 
     def set_weights(self, weights: Any, *, trainable_only: bool | None = None) -> None:
+        """As the function `set_weights`."""
         set_weights(self, weights, trainable_only=trainable_only)
 
     def update_weights(self, arrays: Iterable[Any], *, trainable_only: bool = False) -> None:
+        """As the function `update_weights`."""
         update_weights(self, arrays, trainable_only=trainable_only)
 
     def get_gradients(self) -> Weights:
+        """As the function `get_gradients`."""
         return get_gradients(self)
 
     def set_gradients(self, gradients: Any) -> None:
+        """As the function `set_gradients`."""
         set_gradients(self, gradients)

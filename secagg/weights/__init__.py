@@ -1,4 +1,4 @@
-"""Named tensors over one flat buffer, plain or encrypted."""
+"""Named tensors over one flat buffer, plaintext or encrypted."""
 
 from secagg.weights.layout import Kind, Layout
 from secagg.weights.weights import Payload, Weights

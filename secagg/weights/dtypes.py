@@ -60,7 +60,8 @@ def as_array(name: str, value: Any) -> Array:
         found = getattr(value, "dtype", type(value).__name__)
         raise UsageError(
             f"tensor {name!r} ({found}) is not an array of real numbers, integers or booleans "
-            "in memory; convert it, or leave it out"
+            "in memory; convert it, or leave it out",
+            tensor=name,
         )
     return array
 
@@ -98,7 +99,7 @@ def require_exact(name: str, values: Array) -> None:
     """Refuse integers that would lose digits as floats."""
     large = values.dtype.kind in "iu" and values.dtype.itemsize == 8 and values.size
     if large and max(int(values.max()), -int(values.min())) > EXACT_INTEGERS:
-        raise RangeError(f"tensor {name!r} holds integers beyond 2^53; leave it out")
+        raise RangeError(f"tensor {name!r} holds integers beyond 2^53; leave it out", tensor=name)
 
 
 def cast(name: str, values: Array, dtype: DType) -> Array:
@@ -117,5 +118,6 @@ def cast(name: str, values: Array, dtype: DType) -> Array:
         return np.asarray(exact, dtype)
     raise RangeError(
         f"tensor {name!r} does not fit its dtype, {dtype}; divide before you read it, or start "
-        "from a wider dtype"
+        "from a wider dtype",
+        tensor=name,
     )

@@ -1,7 +1,7 @@
-"""The flat buffer behind plain `Weights`."""
+"""The flat buffer behind plaintext `Weights`."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -57,7 +57,9 @@ def _kinds(given: Mapping[str, str], names: Mapping[str, Any]) -> dict[str, Kind
         if name not in names or kind not in list(Kind):
             raise UsageError(
                 f"kinds= has {name!r}: {kind!r}; it must map a tensor's name to one of "
-                + ", ".join(Kind)
+                f"{', '.join(Kind)}",
+                option="kinds",
+                tensor=name,
             )
     return {name: Kind(kind) for name, kind in given.items()}
 
@@ -119,6 +121,12 @@ class Flat:
     def copy(self) -> Self:
         return type(self)(self.layout, self.working, self.buffer.copy())
 
+    def read_only(self) -> Self:
+        """A view on the same buffer."""
+        view = self.buffer.view()
+        view.flags.writeable = False
+        return type(self)(self.layout, self.working, view)
+
     def settled(self) -> Self:
         """These values in the layout's own dtypes."""
         if not self.working:
@@ -136,7 +144,8 @@ class Flat:
             if apart and not np.array_equal(self[name], self[tensor.owner], equal_nan=True):
                 raise MismatchError(
                     f"tensors {name!r} and {tensor.owner!r} are tied, but differ in {what}; "
-                    "tie them everywhere, or clone one to untie them"
+                    "tie them everywhere, or clone one to untie them",
+                    tensor=name,
                 )
 
     def gather(self, span: Span, start: int = 0, stop: int | None = None) -> Floats:
@@ -164,15 +173,31 @@ def shared_ties(first: Layout, second: Layout) -> Layout:
     return first if tensors == list(first.values()) else Layout(tensors, first.container)
 
 
-def require_within(values: Floats, limit: float, span: Span, start: int, remedy: str) -> float:
-    """Return the largest magnitude, or name the first tensor that exceeds `limit`."""
-    peak = max(float(values.max(initial=0)), -float(values.min(initial=0)))
-    if not peak <= limit:
-        for tensor, _, place in span.pieces(start, start + len(values)):
-            if not np.isfinite(values[place]).all():
-                raise RangeError(
-                    f"tensor {tensor.name!r} holds NaN or infinity; check the training"
-                )
-            if np.abs(values[place]).max() > limit:
-                raise RangeError(f"tensor {tensor.name!r} has a value beyond ±{limit:g}; {remedy}")
-    return peak
+@dataclass(frozen=True)
+class Range:
+    """How large values may be, and what to tell a user whose values are larger."""
+
+    limit: float
+    option: str | None  # the keyword that sets the limit
+    remedies: Sequence[str]
+
+    def require(self, values: Floats, span: Span, start: int = 0) -> float:
+        """Return the largest magnitude, or name the first tensor that is out of range."""
+        peak = max(float(values.max(initial=0)), -float(values.min(initial=0)))
+        if not peak <= self.limit:
+            for tensor, _, place in span.pieces(start, start + len(values)):
+                self._require_piece(tensor.name, values[place])
+        return peak
+
+    def _require_piece(self, name: str, values: Floats) -> None:
+        if not np.isfinite(values).all():
+            raise RangeError(
+                f"tensor {name!r} holds NaN or infinity; check the training", tensor=name
+            )
+        if np.abs(values).max() > self.limit:
+            raise RangeError(
+                f"tensor {name!r} has a value beyond ±{self.limit:g}",
+                option=self.option,
+                tensor=name,
+                remedies=self.remedies,
+            )

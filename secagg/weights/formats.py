@@ -1,4 +1,4 @@
-"""The bytes of a payload: a degree, a layout, and values that are plain or encrypted."""
+"""The bytes of a payload: a degree, a layout, and values that are plaintext or encrypted."""
 
 from secagg._util.binary import Bytes, Reader, pack, raw
 from secagg.ckks.cipher import ciphertext_count
@@ -11,13 +11,13 @@ from secagg.weights.sealed import AnyCipher, checked, require_key
 
 Store = Flat | Encrypted
 _MAGIC, _VERSION = b"SAPL", 1
-_FORMS = ("plain", "working", "cipher", "tenseal")
+_FORMS = ("plaintext", "working", "cipher", "tenseal")  # a form's place is stored: append only
 
 
 def to_bytes(layout: Layout, store: Store, degree: int) -> bytes:
     chunks: list[Bytes]
     if isinstance(store, Flat):
-        form, chunks = "working" if store.working else "plain", [raw(store.buffer)]
+        form, chunks = "working" if store.working else "plaintext", [raw(store.buffer)]
     else:
         form, chunks = "tenseal" if isinstance(store, StockVector) else "cipher", store.chunks()
     head = _MAGIC + pack("BBQ", _VERSION, _FORMS.index(form), degree)

@@ -28,6 +28,10 @@ class Kind(enum.StrEnum):
     INTEGER = "integer"
 
 
+# A kind's place here is its code in every stored format, so append only.
+_KINDS = (Kind.PARAMETER, Kind.RUNNING_MEAN, Kind.RUNNING_VAR, Kind.INTEGER)
+
+
 def kind_of(name: str, dtype: DType) -> Kind:
     """Guess from the dtype, and from torch's names for a normalisation layer's buffers."""
     if not is_float(dtype):
@@ -38,8 +42,7 @@ def kind_of(name: str, dtype: DType) -> Kind:
 
 @dataclass(frozen=True)
 class Tensor:
-    """One entry of a layout. `owner` names the tensor that holds its values: itself, unless
-    tied."""
+    """One entry of a layout. `owner` names the tensor with its values: itself, unless tied."""
 
     name: str
     shape: tuple[int, ...]
@@ -61,16 +64,12 @@ class Span:
         self.size = self._starts[-1]
 
     def pieces(self, start: int, stop: int) -> Iterator[tuple[Tensor, slice, slice]]:
-        """Each tensor that meets [start, stop), with the overlap's place in it and in that
-        range."""
+        """Each tensor that meets [start, stop), with the overlap's place in it and in the range."""
         index = bisect_right(self._starts, start) - 1
         while (first := self._starts[index]) < stop:
             low, high = max(first, start), min(self._starts[index + 1], stop)
-            yield (
-                self.tensors[index],
-                slice(low - first, high - first),
-                slice(low - start, high - start),
-            )
+            inside = slice(low - first, high - first)
+            yield self.tensors[index], inside, slice(low - start, high - start)
             index += 1
 
 
@@ -82,9 +81,14 @@ def _some(names: Iterable[str]) -> str:
 def require_names(expected: Set[str], found: Set[str], what: str) -> None:
     missing, extra = expected - found, found - expected
     if missing or extra:
-        faults = [f"{_some(missing)} missing from"] * bool(missing)
-        faults += [f"{_some(extra)} not expected in"] * bool(extra)
-        raise MismatchError(f"tensors match by name: {', and '.join(faults)} {what}")
+        faults = []
+        if missing:
+            faults.append(f"{_some(missing)} missing from")
+        if extra:
+            faults.append(f"{_some(extra)} not expected in")
+        raise MismatchError(
+            f"tensors match by name: {', and '.join(faults)} {what}", tensor=min(missing or extra)
+        )
 
 
 class Layout(Mapping[str, Tensor]):
@@ -114,14 +118,20 @@ class Layout(Mapping[str, Tensor]):
         if (tensor.kind is Kind.INTEGER) == is_float(tensor.dtype):
             raise UsageError(
                 f"tensor {tensor.name!r} is {tensor.dtype} and cannot be of kind '{tensor.kind}'; "
-                "convert it first"
+                "convert it first",
+                tensor=tensor.name,
             )
         if len(tensor.shape) > _MAX_AXES or math.prod(filter(None, tensor.shape)) > MAX_VALUES:
-            raise UsageError(f"tensor {tensor.name!r} has too many axes or values")
+            raise UsageError(
+                f"tensor {tensor.name!r} has too many axes or values", tensor=tensor.name
+            )
         owner = self._tensors.get(tensor.owner)
         expected = Tensor(tensor.owner, tensor.shape, tensor.dtype, tensor.kind, tensor.owner)
         if owner != expected:
-            raise UsageError(f"tensor {tensor.name!r} is tied to {tensor.owner!r} but unlike it")
+            raise UsageError(
+                f"tensor {tensor.name!r} is tied to {tensor.owner!r} but unlike it",
+                tensor=tensor.name,
+            )
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
@@ -162,14 +172,15 @@ class Layout(Mapping[str, Tensor]):
                     label = "is tied to" if aspect == "owner" else f"has {aspect}"
                     raise MismatchError(
                         f"tensor {name!r} of {what} {label} {theirs}, where {ours} is expected; "
-                        "build both from the same model"
+                        "build both from the same model",
+                        tensor=name,
                     )
 
     def to_bytes(self) -> bytes:
         places = {name: place for place, name in enumerate(self)}
         entries = (
             text(t.name)
-            + pack("BBI", NAMES.index(t.dtype.name), list(Kind).index(t.kind), places[t.owner])
+            + pack("BBI", NAMES.index(t.dtype.name), _KINDS.index(t.kind), places[t.owner])
             + pack(f"B{len(t.shape)}Q", len(t.shape), *t.shape)
             for t in self.values()
         )
@@ -182,17 +193,13 @@ class Layout(Mapping[str, Tensor]):
             raise reader.malformed("it has too many tensors")
         entries = []
         for _ in range(count):
-            name, dtype, kind = (
-                reader.text(),
-                named(reader.choice(NAMES)),
-                reader.choice(list(Kind)),
-            )
+            name = reader.text()
+            dtype = named(reader.choice(NAMES))
+            kind = reader.choice(_KINDS)
             owner, axes = reader.unpack("IB")
             entries.append((name, reader.unpack(f"{axes}Q"), dtype, kind, owner))
         names = [entry[0] for entry in entries]
         if len(set(names)) != count or any(entry[4] >= count for entry in entries):
             raise reader.malformed("a name is repeated, or a tie leads nowhere")
-        try:
+        with reader.checking():
             return cls((Tensor(*entry[:4], names[entry[4]]) for entry in entries), container)
-        except UsageError as error:
-            raise reader.malformed(str(error)) from None

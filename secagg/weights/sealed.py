@@ -8,7 +8,7 @@ from secagg.ckks.cipher import Cipher
 from secagg.ckks.stock import TenSEALCipher
 from secagg.ckks.vector import Encrypted
 from secagg.errors import MismatchError, RangeError, UsageError
-from secagg.weights.flat import Flat, require_within
+from secagg.weights.flat import Flat, Range
 from secagg.weights.layout import Kind, Layout
 
 AnyCipher = Cipher | TenSEALCipher
@@ -32,10 +32,10 @@ def require_key(vector: Encrypted, key_id: bytes) -> None:
 
 
 def encrypt(flat: Flat, cipher: AnyCipher) -> Encrypted:
-    layout, remedy = flat.layout, "make the cipher with a larger bound="
+    layout, remedies = flat.layout, ["make the cipher with a larger bound="]
     narrow, wide = flat.gather(layout.parameters), flat.gather(layout.buffers)
-    require_within(narrow, checked(cipher).bound, layout.parameters, 0, remedy)
-    require_within(wide, cipher._wide_bound, layout.buffers, 0, remedy)
+    Range(checked(cipher).bound, "bound", remedies).require(narrow, layout.parameters)
+    Range(cipher._wide_bound, "bound", remedies).require(wide, layout.buffers)
     return cipher._encrypt(narrow, wide)
 
 

@@ -39,7 +39,7 @@ def _read_only(array: Array) -> Array:
 
 
 class Weights(Mapping[str, Array]):
-    """Named tensors in one flat buffer, plain or encrypted.
+    """Named tensors in one flat buffer, plaintext or encrypted.
 
     `values` is a mapping of name to array or tensor, a list of arrays or one array, and is copied.
     `kinds` overrides the `Kind` that a tensor's name suggests.
@@ -50,7 +50,7 @@ class Weights(Mapping[str, Array]):
     def __init__(self, values: Any, *, kinds: Mapping[str, str] | None = None) -> None:
         self._store: Store
         if isinstance(values, Weights) and kinds is None:
-            self._store = values._plain().copy()
+            self._store = values._flat().copy()
         else:
             self._store = Flat.of(values, kinds)
         self._layout = self._store.layout
@@ -61,7 +61,7 @@ class Weights(Mapping[str, Array]):
         weights._layout, weights._store = layout, store
         return weights
 
-    def _plain(self) -> Flat:
+    def _flat(self) -> Flat:
         if not isinstance(self._store, Flat):
             raise UsageError("these Weights are encrypted; call decrypted(cipher) first")
         return self._store
@@ -79,10 +79,12 @@ class Weights(Mapping[str, Array]):
 
     @property
     def layout(self) -> Layout:
+        """The tensors' names, shapes, dtypes and kinds."""
         return self._layout
 
     @property
     def is_encrypted(self) -> bool:
+        """If so, the tensors cannot be read, but can be added and scaled."""
         return not isinstance(self._store, Flat)
 
     def __getitem__(self, name: str | int) -> Array:
@@ -90,7 +92,7 @@ class Weights(Mapping[str, Array]):
         if isinstance(name, int) and self._layout.container != "mapping":
             name = list(self._layout)[name]
         tensor = self._layout[str(name)]
-        held = self._plain().shaped(tensor.name)
+        held = self._flat().shaped(tensor.name)
         if held.dtype == tensor.dtype:
             return held
         return _read_only(dtypes.cast(tensor.name, held, tensor.dtype))
@@ -171,7 +173,7 @@ class Weights(Mapping[str, Array]):
     def _linear(self, layout: Layout, function: Callable[..., Array], *others: Flat) -> Flat:
         out = Flat(layout, working=True)
         for tensor, target in out:
-            operands = [flat[tensor.name] for flat in (self._plain(), *others)]
+            operands = [flat[tensor.name] for flat in (self._flat(), *others)]
             for operand in operands:
                 dtypes.require_exact(tensor.name, operand)
             target[:] = function(*(x.astype(target.dtype, copy=False) for x in operands))
@@ -186,11 +188,10 @@ class Weights(Mapping[str, Array]):
         if isinstance(ours, Flat) and isinstance(theirs, Flat):
             self._layout.require(x.layout, "the other operand", "dtype")
             layout = shared_ties(self._layout, x.layout)
-            return self._result(
-                layout, self._linear(layout, lambda u, v: u + a * v, theirs), inplace
-            )
+            total = self._linear(layout, lambda u, v: u + a * v, theirs)
+            return self._result(layout, total, inplace)
         if isinstance(ours, Flat) or isinstance(theirs, Flat):
-            raise MismatchError("one operand is encrypted and the other is plain; encrypt both")
+            raise MismatchError("one operand is encrypted and the other is plaintext; encrypt both")
         self._layout.require(x.layout, "the other operand", "dtype", "kind", "owner")
         sealed.require_key(theirs, ours.key_id)
         return self._result(self._layout, ours.plus(theirs.scaled(a)), inplace)
@@ -239,11 +240,13 @@ class Weights(Mapping[str, Array]):
         return self._scaled(scalar, divide=True, inplace=True)
 
     def encrypted(self, cipher: AnyCipher, *, inplace: bool = False) -> Self:
+        """These values under the cipher's key."""
         if not isinstance(self._store, Flat):
             raise UsageError("these Weights are encrypted already")
         return self._result(self._layout, sealed.encrypt(self._store, cipher), inplace)
 
     def decrypted(self, cipher: AnyCipher, *, inplace: bool = False) -> Self:
+        """The values, if the cipher holds their secret key."""
         if isinstance(self._store, Flat):
             raise UsageError("these Weights are not encrypted")
         flat = sealed.decrypt(self._store, self._layout, cipher)
@@ -262,15 +265,16 @@ def as_weights(values: Any) -> Weights:
     return values if isinstance(values, Weights) else Weights(values)
 
 
-def plain(values: Any, what: str) -> Flat:
-    """What a role reads: plain values in their own dtypes. Weights are not copied."""
+def flat_of(values: Any, what: str) -> Flat:
+    """What a role reads: plaintext values in their own dtypes. Weights are not copied."""
     weights = as_weights(values)
     if weights.is_encrypted:
-        raise UsageError(f"{what} is encrypted; pass it plain, as a round has a key of its own")
-    return weights._plain().settled()
+        raise UsageError(f"{what} is encrypted; pass it decrypted, as a round has a key of its own")
+    return weights._flat().settled()
 
 
-def boxed(flat: Flat) -> Weights:
+def weights_over(flat: Flat) -> Weights:
+    """Weights that share this buffer."""
     return Weights._over(flat.layout, flat)
 
 
@@ -279,16 +283,18 @@ class Payload:
 
     def __init__(self, weights: Weights, degree: int = 1) -> None:
         self.weights = weights
-        self._degree = whole("a degree", degree, 1, 2**64 - 1)
+        self._degree = whole("a degree", degree, 1, 2**64 - 1, option="degree")
 
     def with_degree(self, degree: int) -> Self:
         """A payload of the same Weights with this sample count."""
         return type(self)(self.weights, degree)
 
     def get_degree(self) -> int:
+        """The sample count."""
         return self._degree
 
     def to_bytes(self) -> bytes:
+        """The whole payload as one byte string."""
         return formats.to_bytes(self.weights.layout, self.weights._store, self._degree)
 
     @classmethod
@@ -298,6 +304,7 @@ class Payload:
         return cls(Weights._over(layout, store), degree)
 
     def to_segments(self, max_size: int = segment_layer.DEFAULT_SIZE) -> list[bytes]:
+        """The payload as byte strings of at most `max_size` bytes each."""
         return list(segment_layer.split(self.to_bytes(), max_size))
 
     @classmethod

@@ -1,1 +1,1 @@
-"""Identities, and the bytes of every message of a round."""
+"""Identities, the signed envelope around every message, and the sealing of uploads."""

@@ -1,14 +1,15 @@
 """The signed frame around every message: header, body, signature.
 
 The signature covers the header and the body's SHA-256 digest. The header's round id is the digest
-of the announcement, and so binds the message to the round's key, layout, reference and roster.
+of the announcement, and so binds the message to the round's key, layout, reference and roster. Its
+version is that of the protocol.
 """
 
 import enum
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 from typing import Self
 
@@ -16,7 +17,7 @@ from secagg._util.binary import Bytes, Reader, pack
 from secagg.errors import MessageError, UsageError
 from secagg.wire.identity import Identity, is_signed, sign
 
-_MAGIC, _VERSION = b"SAMG", 1
+_MAGIC = b"SAMG"
 _FIELDS = "32s32s32sIQ"  # round, sender, series, index, the body's length
 OVERHEAD = 6 + struct.calcsize("<" + _FIELDS) + 64
 NOTHING = bytes(32)
@@ -37,6 +38,7 @@ class Subject(enum.IntEnum):
 class Message:
     """A parsed message. Believe none of it before `verify`."""
 
+    version: int
     subject: Subject
     round_id: bytes
     sender: bytes
@@ -45,23 +47,10 @@ class Message:
     body: memoryview
     signature: bytes
 
-    @classmethod
-    def parse(cls, data: Bytes, *subjects: Subject) -> Self:
-        expected = " or ".join(subject.name.lower() for subject in subjects)
-        reader = Reader(data, f"the {expected} message")
-        reader.preamble(_MAGIC, _VERSION)
-        subject = reader.choice(list(Subject))
-        round_id, sender, series, index, length = reader.unpack(_FIELDS)
-        body, signature = reader.take(length), reader.one("64s")
-        reader.end()
-        if subject not in subjects:
-            raise MessageError("unexpected", f"got {subject.name.lower()}, expected {expected}")
-        return cls(subject, round_id, sender, series, index, body, signature)
-
     @cached_property
     def _signed(self) -> bytes:
         fields = self.subject, self.round_id, self.sender, self.series, self.index
-        return _header(*fields, len(self.body)) + sha256(self.body).digest()
+        return _header(self.version, *fields, len(self.body)) + sha256(self.body).digest()
 
     @property
     def digest(self) -> bytes:
@@ -71,7 +60,9 @@ class Message:
         what = f"the {self.subject.name.lower()} message"
         if self.sender != sender:
             raise MessageError(
-                "stranger", f"{what} comes from {self.sender.hex()[:8]}, not {sender.hex()[:8]}"
+                "stranger",
+                f"{what} comes from {self.sender.hex()[:8]}, not {sender.hex()[:8]}",
+                party=self.sender,
             )
         if not is_signed(sender, self.signature, self._signed):
             raise MessageError("signature", f"{what} has a bad signature: it is forged or altered")
@@ -80,6 +71,7 @@ class Message:
                 "wrong-round",
                 f"{what} was made for another round, key, layout or reference; make it again "
                 "from this round's announcement",
+                party=sender,
             )
         return self
 
@@ -93,35 +85,70 @@ class Message:
         return self.reader()
 
 
-def _header(subject: Subject, *fields: bytes | int) -> bytes:
-    return _MAGIC + pack("BB" + _FIELDS, _VERSION, subject, *fields)
+def _header(version: int, subject: Subject, *fields: bytes | int) -> bytes:
+    return _MAGIC + pack("BB" + _FIELDS, version, subject, *fields)
 
 
-def signed(
-    identity: Identity,
-    subject: Subject,
-    round_id: bytes,
-    *body: Bytes,
-    series: bytes = NOTHING,
-    index: int = 0,
-) -> bytes:
-    digest = sha256()
-    for chunk in body:
-        digest.update(chunk)
-    header = _header(subject, round_id, identity.public, series, index, sum(map(len, body)))
-    return b"".join([header, *body, sign(identity, header + digest.digest())])
+def _names(subjects: Iterable[Subject]) -> str:
+    return " or ".join(subject.name.lower() for subject in subjects)
+
+
+def version_of(data: Bytes, known: Iterable[int], *subjects: Subject) -> int:
+    """The version of a message that should have one of these subjects."""
+    return Reader(data, f"the {_names(subjects)} message").preamble(_MAGIC, *known)
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """The frame as one protocol has it. It takes no message of another version."""
+
+    version: int
+
+    def parse(self, data: Bytes, *subjects: Subject) -> Message:
+        expected = _names(subjects)
+        reader = Reader(data, f"the {expected} message")
+        reader.preamble(_MAGIC, self.version)
+        subject = reader.choice(sorted(Subject))
+        round_id, sender, series, index, length = reader.unpack(_FIELDS)
+        body, signature = reader.take(length), reader.one("64s")
+        reader.end()
+        if subject not in subjects:
+            raise MessageError("unexpected", f"got {subject.name.lower()}, expected {expected}")
+        return Message(self.version, subject, round_id, sender, series, index, body, signature)
+
+    def signed(
+        self,
+        identity: Identity,
+        subject: Subject,
+        round_id: bytes,
+        *body: Bytes,
+        series: bytes = NOTHING,
+        index: int = 0,
+    ) -> bytes:
+        digest = sha256()
+        for chunk in body:
+            digest.update(chunk)
+        fields = round_id, identity.public, series, index, sum(map(len, body))
+        header = _header(self.version, subject, *fields)
+        return b"".join([header, *body, sign(identity, header + digest.digest())])
 
 
 class Series:
     """A head, then parts that must follow in order. Each part is bound to the head."""
 
     def __init__(
-        self, messages: Iterable[Bytes], sender: bytes, round_id: bytes, *subjects: Subject
+        self,
+        envelope: Envelope,
+        messages: Iterable[Bytes],
+        sender: bytes,
+        round_id: bytes,
+        *subjects: Subject,
     ) -> None:
         if isinstance(messages, Bytes):
             raise UsageError("pass all of the messages, as a list or an iterator")
+        self._envelope = envelope
         self._messages, self._index = iter(messages), 0
-        self.head = Message.parse(self._next(), *subjects).verify(sender, round_id)
+        self.head = envelope.parse(self._next(), *subjects).verify(sender, round_id)
         if self.head.index:
             raise MessageError("order", "a part came before its head; send the messages in order")
         if self.head.subject in (Subject.QUERY, Subject.SUM) and self.head.series != NOTHING:
@@ -133,17 +160,16 @@ class Series:
         self._index += 1
         return data
 
-    def opened(self, part: tuple[int, Bytes]) -> Reader:
+    def verified(self, part: tuple[int, Bytes]) -> Reader:
         index, data = part
-        message = Message.parse(data, self.head.subject).verify(
-            self.head.sender, self.head.round_id
-        )
+        message = self._envelope.parse(data, self.head.subject)
+        message.verify(self.head.sender, self.head.round_id)
         if (message.series, message.index) != (self.head.digest, index):
             raise MessageError("order", f"part {index} is out of place; send the messages in order")
         return message.reader()
 
     def parts(self, count: int) -> Iterator[tuple[int, Bytes]]:
-        """The next parts, unverified, for `opened`, which may run on another thread."""
+        """The next parts, unchecked, for `verified`, which may run on another thread."""
         return ((self._index, self._next()) for _ in range(count))
 
     def end(self) -> None:
@@ -156,15 +182,16 @@ class SeriesWriter:
 
     def __init__(
         self,
+        envelope: Envelope,
         identity: Identity,
         subject: Subject,
         round_id: bytes,
         body: bytes,
         series: bytes = NOTHING,
     ) -> None:
-        self._frame = identity, subject, round_id
-        self.head = signed(*self._frame, body, series=series)
-        self.digest = Message.parse(self.head, subject).digest
+        self._signed = partial(envelope.signed, identity, subject, round_id)
+        self.head = self._signed(body, series=series)
+        self.digest = envelope.parse(self.head, subject).digest
 
     def part(self, number: int, *body: Bytes) -> bytes:
-        return signed(*self._frame, *body, series=self.digest, index=number + 1)
+        return self._signed(*body, series=self.digest, index=number + 1)

@@ -2,7 +2,8 @@
 
 import os
 import re
-from typing import NoReturn, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NoReturn, Self
 
 from cryptography.exceptions import InvalidSignature, InvalidTag
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -14,6 +15,9 @@ from secagg._util import files, keywrap
 from secagg._util.files import PathLike
 from secagg._util.keywrap import Passphrase
 from secagg.errors import StorageError, UsageError
+
+if TYPE_CHECKING:
+    from cryptography.x509 import Certificate, CertificateBuilder
 
 _MAGIC = b"SAID"
 
@@ -27,6 +31,7 @@ class Identity:
 
     @classmethod
     def generate(cls) -> Self:
+        """A new identity, from the operating system's randomness."""
         return cls(Ed25519PrivateKey.generate())
 
     def save(self, path: PathLike, passphrase: Passphrase = None) -> None:
@@ -36,6 +41,7 @@ class Identity:
 
     @classmethod
     def load(cls, path: PathLike, passphrase: Passphrase = None) -> Self:
+        """Open what `save` wrote."""
         reader = keywrap.unwrap(_MAGIC, files.read(path), passphrase, f"the identity in {path}")
         private, public = reader.unpack("32s32s")
         reader.end()
@@ -55,6 +61,10 @@ class Identity:
 
 def sign(identity: Identity, data: bytes) -> bytes:
     return identity._key.sign(data)
+
+
+def sign_certificate(identity: Identity, builder: "CertificateBuilder") -> "Certificate":
+    return builder.sign(identity._key, None)
 
 
 def _storage_key(identity: Identity) -> bytes:
@@ -96,7 +106,14 @@ def from_hex(name: str, text: object) -> bytes:
     return bytes.fromhex(text)
 
 
-def public_identity(name: str, value: object) -> bytes:
+def public_identity(option: str, value: object, name: str = "") -> bytes:
     if not isinstance(value, bytes) or len(value) != 32:
-        raise UsageError(f"{name} must be a public identity: the 32 bytes of Identity.public")
+        raise UsageError(
+            f"{name or option} must be a public identity: the 32 bytes of Identity.public",
+            option=option,
+        )
     return value
+
+
+def public_identities(roster: Iterable[object]) -> tuple[bytes, ...]:
+    return tuple(public_identity("roster", member, "a roster member") for member in roster)

@@ -10,12 +10,16 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from reference import checker, client, ring, wire
+from support import MemoryJournal
 
 import secagg
 from secagg._util.binary import Reader
 from secagg.ckks import seal
 from secagg.ckks.keys import SecretKey
 from secagg.errors import MessageError, MismatchError, RoundError
+from secagg.protocol.journal import Vault
+from secagg.protocol.v1.state import State
+from secagg.wire.identity import encrypt_stored
 
 
 class Roles:
@@ -103,41 +107,35 @@ class Reference(Roles):
 
 class Secagg(Roles):
     def propose(self, proposal):
-        t, sealing = wire.Terms(proposal), self.sealing
-
-        class Fixed(secagg.Aggregator):
-            def _entropy(self, purpose):
-                return sealing if purpose == "sealing" else super()._entropy(purpose)
-
-        self.party = Fixed(
-            secagg.Identity(self.key),
+        t, me, seed = wire.Terms(proposal), secagg.Identity(self.key), "open/seed/sealing"
+        self.party = secagg.Aggregator(
+            me,
             {s.name: np.zeros(s.shape, wire.DTYPES[s.dtype]) for s in t.stored},
             key_holder=t.key_holder,
             roster=t.roster,
             rule=secagg.rules.GeometricMedian() if t.robust else None,
             max_degree=t.degrees[0] if t.declared else None,
-            engine="native",
+            journal=MemoryJournal({seed: encrypt_stored(me, self.sealing, seed.encode())}),
         )
         assert self.party.proposal == proposal
 
     def terms(self):
         return {"reference": arrays(self.reference), "min_clients": self.minimum}
 
-    def proposal(self, data, kind=secagg.KeyHolder):
-        me, self.proposed = secagg.Identity(self.key), data
-        self.party = kind(me, data, aggregator=self.server, roster=self.known, **self.terms())
+    def proposal(self, data, journal=None):
+        self.proposed, me = data, secagg.Identity(self.key)
+        policy = {"aggregator": self.server, "roster": self.known} | self.terms()
+        self.party = secagg.KeyHolder(me, data, journal=journal, **policy)
 
     def announce(self, data):
         if not seal.HAS_MEMFD:
             pytest.skip("SEAL takes a given secret key only through memfd_create")
         secret = bytes(64) + ring.transform(self.secret, 4).astype("<u4").tobytes()
-
-        class Fixed(secagg.KeyHolder):
-            def _announce(self, proposal):
-                self._key = SecretKey.read(Reader(secret, "the vectors' key"))
-                return data
-
-        self.proposal(self.proposed, Fixed)
+        state = State(data, key=SecretKey.read(Reader(secret, "the vectors' key")))
+        Vault(secagg.Identity(self.key), journal := MemoryJournal()).save(
+            self.proposed, state.parts
+        )
+        self.proposal(None, journal)
 
     def announcement(self, data):
         if self.role == "aggregator":

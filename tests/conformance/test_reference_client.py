@@ -5,11 +5,11 @@ import pytest
 from adapters import arrays
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from federation import Trial
 from reference import checker, ring, wire
 from reference.client import Client
 from reference.site import Site
 from support import Parties, batchnorm_like, mean64, perturbed
+from trial import Trial
 
 import secagg
 
@@ -60,7 +60,7 @@ def test_in_process(rng, size, options):
     for index in (1, 2):
         parties.deliver(parties.upload(index, updates[index], degree=degrees[index]))
 
-    secret = ring.untransform(parties.holder._key.residues()[:2].astype(np.int64))
+    secret = ring.untransform(parties.holder_state.key.residues()[:2].astype(np.int64))
     twin = checker.KeyHolder(wire.announced(announcement, holder), ring.centre(secret, ring.Q2))
 
     def ask(request):
@@ -77,6 +77,7 @@ def test_in_process(rng, size, options):
 
 
 @pytest.mark.parametrize("rule", ["mean", "multi-krum(f=0)"])
+@pytest.mark.system
 def test_over_http(tmp_path, rng, rule):
     reference = batchnorm_like(rng)
     updates = [perturbed(reference, rng) for _ in range(3)]

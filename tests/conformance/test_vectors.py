@@ -11,6 +11,7 @@ from pathlib import Path
 import adapters
 import generate_vectors
 import pytest
+from support import HELPERS
 
 PROTOCOLS = Path(generate_vectors.__file__).parent
 TEXT = (PROTOCOLS / "vectors" / "v1.json").read_text()
@@ -64,8 +65,11 @@ def test_vector(adapter, vector):
         assert replies[vector["fails_at"]]["label"] == vector["label"]
 
 
+@pytest.mark.system
 def test_a_program_plugs_in():
-    command = shlex.join(["env", f"PYTHONPATH={PROTOCOLS}", sys.executable, adapters.__file__])
+    command = shlex.join(
+        ["env", f"PYTHONPATH={PROTOCOLS}:{HELPERS}", sys.executable, adapters.__file__]
+    )
     with implementation(command) as program:
         for vector in VECTORS:
             if vector["label"] in ("A5", "U6", "R2"):

@@ -70,7 +70,7 @@ def _full(name: str) -> str:
 
 RANDOM = frozenset(map(_full, _RANDOM.split()))
 # Arithmetic on sizes, and picking one result of several.
-PLAIN: dict[str, Callable[..., Any]] = {
+ARITHMETIC: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name)
     for name in ("add", "floordiv", "getitem", "mod", "mul", "neg", "sub", "truediv")
 } | {"float": float}
@@ -81,7 +81,7 @@ def allowed() -> dict[str, Any]:
     """Each listed operation that this version of torch has."""
     pointwise = _POINTWISE.split()
     in_place = ["{}_{}{}".format(*name.partition(".")) for name in pointwise]
-    table: dict[str, Any] = dict(PLAIN)
+    table: dict[str, Any] = dict(ARITHMETIC)
     for name in map(_full, [*pointwise, *in_place, *_RANDOM.split(), *_OTHERS.split()]):
         _, packet, overload = name.split(".")
         found = getattr(getattr(torch.ops.aten, packet, None), overload, None)
@@ -92,7 +92,7 @@ def allowed() -> dict[str, Any]:
 
 @cache
 def parameters(name: str) -> tuple[str, ...]:
-    return () if name in PLAIN else tuple(a.name for a in allowed()[name]._schema.arguments)
+    return () if name in ARITHMETIC else tuple(a.name for a in allowed()[name]._schema.arguments)
 
 
 # The plan never chooses these: its tensors are dense, and where the site puts them.

@@ -124,7 +124,7 @@ class Program:
                 )
 
         def measure(name: str, result: Any) -> None:
-            if name not in operations.PLAIN:
+            if name not in operations.ARITHMETIC:
                 new = not any(r.alias_info for r in operations.allowed()[name]._schema.returns)
                 for item in result if isinstance(result, list | tuple) else [result]:
                     if isinstance(item, Tensor):
@@ -166,7 +166,7 @@ def _apply(name: str, args: list[Any], options: dict[str, Any]) -> Any:
     if name == "getitem":
         if not isinstance(args[0], list | tuple) or type(args[1]) is not int:
             raise ValueError("it picks from a list of results")
-    elif name in operations.PLAIN:
+    elif name in operations.ARITHMETIC:
         # Python would also multiply lists and strings, and integers without end.
         if not all(type(x) is float or (type(x) is int and abs(x) < 2**63) for x in args):
             raise ValueError("it takes numbers within 64 bits")

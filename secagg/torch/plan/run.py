@@ -9,7 +9,7 @@ from secagg.torch.plan import values
 from secagg.torch.plan.program import Program
 from secagg.weights import dtypes
 from secagg.weights.flat import Flat
-from secagg.weights.weights import Weights, boxed, plain
+from secagg.weights.weights import Weights, flat_of, weights_over
 
 
 class Run:
@@ -22,7 +22,7 @@ class Run:
         if state is not None:
             if program.layout is None:
                 raise UsageError("this plan has no state; leave out state=")
-            flat = plain(state, "the state")
+            flat = flat_of(state, "the state")
             flat.conform(program.layout, "the state", "dtype")
             for name, number in program.state.items():
                 self._held[number] = values.as_tensor(name, flat.shaped(name))
@@ -49,7 +49,7 @@ class Run:
         flat = Flat(self._program.layout)
         for name, number in self._program.state.items():
             flat.shaped(name)[...] = dtypes.as_array(name, self._held[number])
-        return boxed(flat)
+        return weights_over(flat)
 
 
 def _copied(result: Any) -> Any:

@@ -1,0 +1,110 @@
+"""A robust round's values: parameters and running statistics, each group within a norm."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from secagg.ckks.params import Floats
+from secagg.encoding.base import BUFFERS, PARAMETERS, Block, Checked, Encoding
+from secagg.errors import RangeError
+from secagg.weights.flat import Flat, Range
+from secagg.weights.layout import Kind, Layout, Tensor
+
+GROUP_NAMES = ("parameters", "statistics")
+_EPSILON = 1e-5  # BatchNorm's own
+_STATISTIC_RMS = 16  # a variance may change e¹⁶-fold, on average
+_NORM_SLACK = 1.0001  # for a norm that was cut to the limit in float32; the servers allow more
+_SQUARABLE = Range(1e100, None, ["check the training"])
+
+
+class RobustEncoding(Encoding):
+    """Each group has a geometry of its own. Integers do not travel: they are the reference's."""
+
+    def __init__(self, layout: Layout, reference: Flat | None, max_norm: float) -> None:
+        statistics = layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
+        super().__init__(layout, reference, statistics, 1)
+        self.limits = max_norm, _STATISTIC_RMS * math.sqrt(statistics.size)
+
+    def _baseline(self, tensor: Tensor, inside: slice) -> tuple[Floats | float, Floats | float]:
+        """A running statistic's value in the reference, and the variance there, plus ε."""
+        is_variance = tensor.kind is Kind.RUNNING_VAR
+        if self.reference is None:
+            return 1.0 if is_variance else 0.0, 1 + _EPSILON
+        own = self.reference[tensor.name][inside].astype(float)
+        partner = self.layout.get(tensor.name.removesuffix("mean") + "var")
+        if is_variance:
+            return own, own + _EPSILON
+        if partner and (partner.kind, partner.shape) == (Kind.RUNNING_VAR, tensor.shape):
+            return own, self.reference[partner.name][inside].astype(float) + _EPSILON
+        return own, 1 + _EPSILON
+
+    def _values(self, update: Flat, block: Block) -> Floats:
+        """Differences for parameters. For statistics, changes relative to the variance."""
+        if block.group == PARAMETERS:
+            return self.difference(update, block)
+        values = update.gather(self.spans[BUFFERS], block.start, block.stop)
+        for tensor, inside, place in self.spans[BUFFERS].pieces(block.start, block.stop):
+            centre, variance = self._baseline(tensor, inside)
+            if tensor.kind is Kind.RUNNING_MEAN:
+                values[place] = np.arcsinh((values[place] - centre) / np.sqrt(variance))
+            elif (values[place] < 0).any():
+                name = tensor.name
+                raise RangeError(f"tensor {name!r} holds a negative variance", tensor=name)
+            else:
+                values[place] = np.log((values[place] + _EPSILON) / variance)
+        return values
+
+    def store(self, result: Flat, block: Block, values: Floats) -> None:
+        if block.group == PARAMETERS:
+            return super().store(result, block, values)
+        values = np.clip(values, -200, 200)  # beyond every dtype's range, within float64's
+        for tensor, inside, place in self.spans[BUFFERS].pieces(block.start, block.stop):
+            centre, variance = self._baseline(tensor, inside)
+            if tensor.kind is Kind.RUNNING_MEAN:
+                values[place] = centre + np.sinh(values[place]) * np.sqrt(variance)
+            else:
+                values[place] = centre + np.expm1(values[place]) * variance
+        result.scatter(self.spans[BUFFERS], block.start, values)
+
+    def new_result(self, layout: Layout) -> Flat:
+        result = Flat(layout)
+        for tensor in layout.span(Kind.INTEGER).tensors:
+            result[tensor.name][:] = self.reference[tensor.name] if self.reference else 0
+        return result
+
+    def check(self, update: Flat, clip: bool = False, threads: int = 1) -> Checked:
+        factors, peaks = [1.0, 1.0], [0.0, 0.0]
+        for group in self.groups:
+            square, limit = 0.0, self.limits[group]
+            for block in self.blocks_of(group):
+                values = self._values(update, block)
+                peak = _SQUARABLE.require(values, self.spans[group], block.start)
+                peaks[group] = max(peaks[group], peak)
+                square += float(np.einsum("i,i", values, values))
+            if square > _NORM_SLACK * limit**2:
+                if not clip:
+                    raise self._too_large(update, group)
+                factors[group] = limit / math.sqrt(square)
+        largest_change = peaks[PARAMETERS] * factors[PARAMETERS]
+        return Checked(partial(self._values, update), factors, largest_change)
+
+    def _too_large(self, update: Flat, group: int) -> RangeError:
+        squares = dict.fromkeys((tensor.name for tensor in self.spans[group].tensors), 0.0)
+        for block in self.blocks_of(group):
+            values = self._values(update, block)
+            for tensor, _, place in self.spans[group].pieces(block.start, block.stop):
+                squares[tensor.name] += float(np.square(values[place]).sum())
+        worst = max(squares, key=squares.__getitem__)
+        if group == PARAMETERS:
+            recentre = ["pass {reference}"] if self.reference is None else []
+            option, remedies = "max_norm", ["raise {max_norm}", *recentre]
+        else:
+            option, remedies = None, ["pass a nearer {reference}"]
+        return RangeError(
+            f"the norm of the {GROUP_NAMES[group]} is over its limit of {self.limits[group]:g}, "
+            f"most of all through tensor {worst!r}",
+            option=option,
+            tensor=worst,
+            remedies=[*remedies, "accept {clip}"],
+        )

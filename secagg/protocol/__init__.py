@@ -1,0 +1,1 @@
+"""What every protocol shares, and a package for each protocol's own exchanges."""

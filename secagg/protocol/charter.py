@@ -1,0 +1,104 @@
+"""`Charter`: what a proposal states in every protocol, and each party's checks of it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+from secagg._util.binary import pack, raw, text
+from secagg._util.checks import whole
+from secagg.encoding.base import Encoding
+from secagg.errors import MessageError, MismatchError, UsageError
+from secagg.protocol.terms import Terms
+from secagg.weights.dtypes import NAMES
+from secagg.weights.flat import Flat
+from secagg.weights.layout import Layout
+from secagg.weights.weights import flat_of
+from secagg.wire.envelope import NOTHING
+
+
+def plan_digest(plan: object) -> bytes:
+    if plan is not None and (not isinstance(plan, bytes) or len(plan) != 32):
+        raise UsageError("plan must be the 32 bytes of Plan.digest", option="plan")
+    return plan or NOTHING
+
+
+def reference_digest(reference: Flat | None, layout: Layout) -> bytes:
+    if reference is None:
+        return NOTHING
+    digest = sha256()
+    for tensor in layout.stored:
+        values = reference[tensor.name]
+        digest.update(text(tensor.name) + pack("BQ", NAMES.index(values.dtype.name), values.size))
+        digest.update(raw(values))
+    return digest.digest()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Charter:
+    aggregator: bytes
+    roster: tuple[bytes, ...]
+    terms: Terms
+    reference: bytes  # a digest, as the plan is; NOTHING for none
+    plan: bytes
+    label: bytes
+
+    def __post_init__(self) -> None:
+        if len(self.roster) != self.terms.clients:
+            cause = f"the roster has {len(self.roster)} members, and the job {self.terms.clients}"
+            raise UsageError(cause, option="roster")
+        if len(self.members) != len(self.roster):
+            raise UsageError(
+                "the roster names an identity twice; each member needs its own", option="roster"
+            )
+        if self.reference == NOTHING:
+            self.terms.mode.check_without_reference(self.terms.layout)
+
+    @cached_property
+    def members(self) -> dict[bytes, int]:
+        return {member: index for index, member in enumerate(self.roster)}
+
+    def require_min_clients(self, min_clients: int) -> None:
+        if self.terms.min_clients < whole("min_clients", min_clients, 1):
+            raise MessageError(
+                "policy",
+                f"the round may release a result of {self.terms.min_clients} clients, and this "
+                f"party asks for {min_clients}",
+                option="min_clients",
+                remedies=["agree on {min_clients}"],
+            )
+
+    def require_plan(self, plan: bytes | None) -> None:
+        if self.plan != plan_digest(plan):
+            raise MismatchError(
+                "the round pins another plan, or none",
+                option="plan",
+                remedies=["pass {plan} with the digest of the round's plan"],
+            )
+
+    def has_reference(self, model: Flat) -> bool:
+        return self.reference == reference_digest(model, model.layout)
+
+    def encoding(self, reference: Any) -> Encoding:
+        """A client's or a key holder's encoding, once its reference is seen to be the round's."""
+        terms = self.terms
+        if self.reference == NOTHING:
+            if reference is not None:
+                raise _other_reference("the round has no reference", "leave out {reference}")
+            return terms.mode.encoding(terms, None)
+        if reference is None:
+            raise _other_reference(
+                "the round has a reference", "pass the same model as {reference}"
+            )
+        flat = flat_of(reference, "the reference")
+        flat.conform(terms.layout, "the reference")
+        if reference_digest(flat, terms.layout) != self.reference:
+            raise _other_reference(
+                "the reference differs from the round's",
+                "fetch the current model, and keep it apart from the copy that you train",
+            )
+        return terms.mode.encoding(terms, flat)
+
+
+def _other_reference(cause: str, remedy: str) -> MismatchError:
+    return MismatchError(cause, option="reference", remedies=[remedy])

@@ -1,0 +1,82 @@
+"""Which updates count, and for how much: by their degrees, or by a rule."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from secagg.ckks.params import Floats
+from secagg.encoding.base import PARAMETERS
+from secagg.protocol.terms import Terms
+from secagg.rules.base import SIGNIFICANT, Rule, Selection, hidden, require_cohort, require_safe
+from secagg.rules.gram import Gram
+
+COEFFICIENT_SCALE = 2.0**40  # a rule's coefficients are rounded to multiples of its inverse
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A rule's answer for one group, stated for the whole roster."""
+
+    selection: Selection
+    norms: Floats
+    scores: Floats
+
+
+@dataclass
+class Tally:
+    """What the aggregator has found out about the updates so far."""
+
+    coefficients: Floats
+    rejected: dict[int, str] = field(default_factory=dict)
+    choices: list[Choice] = field(default_factory=list)  # for each group that was measured
+
+
+def drop_towering(terms: Terms, degrees: Floats) -> dict[int, str]:
+    """Make a plain round's degrees a cohort, or raise.
+
+    If clients state their own, those that dwarf all others are set to zero, and returned with the
+    reason: no one claim may fail the round.
+    """
+    dropped = {}
+    while terms.declared and np.count_nonzero(degrees) > terms.quorum:
+        if np.sort(degrees)[-terms.min_clients] >= SIGNIFICANT * degrees.max():
+            break
+        member = int(degrees.argmax())
+        dropped[member] = "its degree is over 1,000 times the others'"
+        degrees[member] = 0
+    require_cohort(degrees, terms.min_clients)
+    return dropped
+
+
+def gram_of(
+    terms: Terms, valid: list[int], matrix: Floats, *, floor: float, blur: float, seed: bytes
+) -> Gram:
+    """`matrix` covers the valid members, then the root update if the round has one."""
+    n, degrees = len(valid), np.array(terms.degrees, float)[valid]
+    root = matrix[n] if terms.rooted else None
+    shares = degrees / degrees.sum()
+    return Gram(matrix[:n, :n], shares, not terms.all_pairs, root, floor, blur, seed)
+
+
+def choose(rule: Rule, group: int, terms: Terms, valid: list[int], gram: Gram) -> Choice:
+    group_rule = rule if group == PARAMETERS else rule.for_statistics()
+    selection = group_rule._select(gram, terms.min_clients)
+    sums = selection.sums
+    if rule._built_in and terms.reducer.name == "single":
+        sums = hidden(sums[0], terms.min_clients)[None]
+    selection = replace(selection, sums=np.rint(sums * COEFFICIENT_SCALE) / COEFFICIENT_SCALE)
+    require_safe(selection, terms.min_clients)
+    if selection.scores is not None:
+        scores = selection.scores
+    elif terms.all_pairs and len(selection.inputs) == 1:
+        scores = gram.distances_to(selection.coefficients)
+    else:
+        scores = np.full(len(valid), np.nan)
+
+    def spread(values: Floats, absent: float) -> Floats:
+        out = np.full((*values.shape[:-1], terms.clients), absent)
+        out[..., valid] = values
+        return out
+
+    for_roster = Selection(spread(selection.sums, 0.0), mix=selection.mix)
+    return Choice(for_roster, spread(gram.norms, np.nan), spread(scores, np.nan))

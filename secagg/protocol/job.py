@@ -1,0 +1,101 @@
+"""`Job`: a round as its opener has it. What cannot work is refused here, before anyone encrypts."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from secagg._util.wording import located
+from secagg.encoding.base import Checked, Encoding
+from secagg.errors import RangeError, RoundError, UsageError
+from secagg.protocol.settings import Settings
+from secagg.protocol.terms import Terms
+from secagg.rules.base import Mean, Rule, require_cohort
+from secagg.weights.flat import Flat
+from secagg.weights.layout import Kind, Layout
+from secagg.weights.weights import flat_of
+
+
+def terms_of(settings: Settings, layout: Layout, clients: int) -> Terms:
+    rule, degrees = settings.rule, settings.degrees
+    if degrees is None:
+        degrees = (settings.max_degree or 1,) * clients
+    if len(degrees) != clients:
+        raise UsageError(
+            f"there are {len(degrees)} degrees for {clients} clients; pass one for each",
+            option="degrees",
+        )
+    if clients < (quorum := settings.quorum):
+        lower = "lower f or {min_clients}" if hasattr(rule, "f") else "lower {min_clients}"
+        raise UsageError(
+            f"{rule!r} with min_clients={settings.min_clients} needs at least {quorum} clients, "
+            f"not {clients}",
+            option="min_clients",
+            remedies=["add clients", lower],
+        )
+    if type(rule) is Mean:  # its shares are known already
+        try:
+            require_cohort(np.array(degrees, float), settings.min_clients)
+        except RoundError as error:
+            raise UsageError(error.cause, option="degrees", remedies=error.remedies) from None
+    return Terms(
+        layout=layout,
+        mode=settings.mode,
+        summed=settings.summed,
+        limit=settings.limit,
+        degrees=degrees,
+        declared=settings.max_degree is not None,
+        min_clients=settings.min_clients,
+        quorum=quorum,
+        all_pairs=not (rule.norms_only and rule.for_statistics().norms_only),
+        rooted=rule._root is not None,
+        reducer=rule._reducer,
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Job:
+    settings: Settings
+    terms: Terms
+    encoding: Encoding  # which holds the reference
+    root: Checked | None  # the rule's public update, if it has one
+
+    @classmethod
+    def of(cls, settings: Settings, terms: Terms, reference: Any) -> Self:
+        encoding = terms.mode.encoding(terms, _sound_reference(reference, terms))
+        return cls(settings, terms, encoding, _checked_root(settings.rule, encoding))
+
+
+def _sound_reference(reference: Any, terms: Terms) -> Flat | None:
+    """Checked by the opener, so that no client is blamed for a fault in the reference."""
+    if reference is None:
+        terms.mode.check_without_reference(terms.layout)
+        return None
+    flat = flat_of(reference, "the reference")
+    flat.conform(terms.layout, "the reference")
+    if terms.summed:
+        raise UsageError("a sum has no reference; leave it out", option="reference")
+    for tensor in terms.layout.stored:
+        values = flat[tensor.name]
+        negative = tensor.kind is Kind.RUNNING_VAR and (values < 0).any()
+        if negative or not np.isfinite(values).all():
+            raise RangeError(
+                f"tensor {tensor.name!r} of the reference holds NaN, infinity or a negative "
+                "variance",
+                option="reference",
+                tensor=tensor.name,
+            )
+    return flat
+
+
+def _checked_root(rule: Rule, encoding: Encoding) -> Checked | None:
+    if rule._root is None:
+        return None
+    root = flat_of(rule._root, "the root update")
+    root.conform(encoding.layout, "the root update")
+    try:
+        return encoding.check(root)
+    except RangeError as error:
+        remedies = [remedy for remedy in error.remedies if "{clip}" not in remedy]  # it never is
+        fault = RangeError(error.cause, option=error.option, tensor=error.tensor, remedies=remedies)
+        raise located(fault, "in the root update, ") from None

@@ -1,0 +1,72 @@
+"""The phases of a round, which the aggregator and the key holder both go through."""
+
+import enum
+
+from secagg._util.binary import Reader
+from secagg.errors import RoundError
+
+
+class Phase(enum.StrEnum):
+    PROPOSED = "proposed"
+    OPEN = "open"
+    CLOSED = "closed"  # a robust round waits to be measured
+    SELECTED = "selected"  # the sum waits to be decrypted
+    RELEASED = "released"
+    FAILED = "failed"
+
+
+# A new phase takes a new number, wherever it comes in a round.
+STORED_NUMBERS = {
+    Phase.PROPOSED: 0,
+    Phase.OPEN: 1,
+    Phase.CLOSED: 2,
+    Phase.SELECTED: 3,
+    Phase.RELEASED: 4,
+    Phase.FAILED: 5,
+}
+
+
+class Step(enum.StrEnum):
+    OPEN = "open the round"
+    UPLOAD = "take an upload"
+    CLOSE_PLAIN = "close the round"
+    CLOSE_ROBUST = "close the robust round"
+    MEASURE = "measure the updates"
+    RELEASE = "release a result"
+    FAIL = "abort the round"
+
+
+TRANSITIONS = {
+    (Phase.PROPOSED, Step.OPEN): Phase.OPEN,
+    (Phase.OPEN, Step.UPLOAD): Phase.OPEN,
+    (Phase.OPEN, Step.CLOSE_PLAIN): Phase.SELECTED,
+    (Phase.OPEN, Step.CLOSE_ROBUST): Phase.CLOSED,
+    (Phase.CLOSED, Step.MEASURE): Phase.SELECTED,
+    (Phase.SELECTED, Step.RELEASE): Phase.RELEASED,
+    (Phase.PROPOSED, Step.FAIL): Phase.FAILED,
+    (Phase.OPEN, Step.FAIL): Phase.FAILED,
+    (Phase.CLOSED, Step.FAIL): Phase.FAILED,
+    (Phase.SELECTED, Step.FAIL): Phase.FAILED,
+    # Aborting is always safe, and takes back no release.
+    (Phase.RELEASED, Step.FAIL): Phase.RELEASED,
+    (Phase.FAILED, Step.FAIL): Phase.FAILED,
+}
+
+
+def out_of_phase(action: str, phase: Phase) -> RoundError:
+    remedies = ["start a new round"] if phase in (Phase.RELEASED, Phase.FAILED) else []
+    return RoundError(f"cannot {action} in the phase '{phase}'", remedies=remedies)
+
+
+def after(phase: Phase, step: Step) -> Phase:
+    if (phase, step) not in TRANSITIONS:
+        raise out_of_phase(step, phase)
+    return TRANSITIONS[phase, step]
+
+
+def read_phase(reader: Reader) -> Phase:
+    number = reader.one("B")
+    for phase, stored in STORED_NUMBERS.items():
+        if stored == number:
+            return phase
+    raise reader.malformed(f"{number} is not a known phase")

@@ -1,0 +1,98 @@
+"""The aggregator's side of a round's last exchange: the sums that it asks to have decrypted.
+
+The head states who is in each sum, and with what weight. A part follows for each block and sum.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Protocol
+
+import numpy as np
+
+from secagg._util.binary import Bytes, pack, raw
+from secagg._util.pool import mapped, submitted
+from secagg.ckks import ntt, packing, randomness, ring
+from secagg.ckks.params import N, Residues, Words
+from secagg.protocol import spool
+from secagg.protocol.interface import Exchange, Released
+from secagg.protocol.phases import Step
+from secagg.protocol.spool import Stored
+from secagg.protocol.v1.desk import Desk
+from secagg.protocol.v1.release import Release
+from secagg.wire.envelope import Subject
+
+
+class Adder(Protocol):
+    def __call__(self, uploads: Iterable[Words], *, count: int) -> Residues: ...
+
+
+@dataclass(frozen=True)
+class Sum:
+    """One sum over a group's blocks."""
+
+    members: list[int]
+    add: Adder
+    noise: float = 0  # the deviation of what is added to it
+
+
+@dataclass(frozen=True)
+class SumTask:
+    """An executor's task: arithmetic on ciphertexts, with no key and no randomness."""
+
+    stored: list[Stored]
+    count: int
+    add: Adder
+
+    def run(self) -> Residues:
+        size = self.stored[0].size
+        buffer = np.empty(size, np.uint64) if isinstance(self.stored[0], spool.Extent) else None
+        return self.add((spool.load(item, buffer) for item in self.stored), count=self.count)
+
+
+class SumExchange(Exchange[Released]):
+    """Its parts come out the same each time, so a repeat shows nothing new."""
+
+    step = Step.RELEASE
+
+    def __init__(self, desk: Desk, head: bytes, sums: list[list[Sum]]) -> None:
+        """`sums` has a list for each group."""
+        self._desk = desk
+        self._seed = desk.opener.vault.seed("noise")
+        self._writer = desk.request(Subject.SUM, head)
+        blocks = desk.opener.job.encoding.blocks
+        self._parts = [(block, each) for block in blocks for each in sums[block.group]]
+
+    def _tasks(self) -> Iterator[SumTask]:
+        for block, each in self._parts:
+            yield SumTask(self._desk.intake.stored(each.members, block), block.count, each.add)
+
+    def _drown(self, total: Residues, number: int, deviation: float) -> None:
+        """Without this noise, the key holder could read a clipped update off a weighted sum."""
+        seed = sha256(self._seed + pack("Q", number)).digest()
+        noise = randomness.gaussian(len(total) * N, deviation, seed).reshape(-1, N)
+        total[:, 0] = ring.combine(total[:, 0], ntt.forward(ring.residues(noise)))
+
+    def request(self) -> Iterator[bytes]:
+        def part(item: tuple[int, SumTask | Residues]) -> bytes:
+            number, work = item
+            total = work.run() if isinstance(work, SumTask) else np.array(work)
+            _, each = self._parts[number]
+            if each.noise:
+                self._drown(total, number, each.noise)
+            return self._writer.part(number, raw(packing.pack(total)))
+
+        yield self._writer.head
+        compute = self._desk.opener.compute
+        work: Iterator[SumTask | Residues] = self._tasks()
+        if compute.executor is not None:
+            work = submitted(compute.executor, SumTask.run, self._tasks(), 32)
+        yield from mapped(part, enumerate(work), compute.threads)
+
+    def read(self, answer: list[Bytes]) -> Released:
+        series = self._desk.answer_to(self._writer, answer, Subject.RELEASE)
+        release = Release.read(series, self._desk.opener.job.terms.result_layout)
+        return Released(release.values, release.error_bound, list(map(bytes, answer)))
+
+    def follow(self, answer: Released) -> Released:
+        return answer

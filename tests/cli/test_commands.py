@@ -1,0 +1,159 @@
+import json
+import os
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from trial import Trial
+from typer.testing import CliRunner
+
+from secagg.cli.app import app
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(line, code=0):
+        result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return json.loads(result.stdout) if "--json" in line else result.output
+
+    return invoke
+
+
+def state(value):
+    return {
+        "w": torch.full((2, 2), float(value)),
+        "h": torch.tensor([1.5]).half(),
+        "n": torch.tensor(value),
+    }
+
+
+@pytest.mark.parametrize("output", ["out.safetensors", "out.npz", "out.pt"])
+def test_aggregate_reads_and_writes_every_format(run, output):
+    safetensors.torch.save_file(state(1), "a.safetensors")
+    np.savez("b.npz", **{name: tensor.numpy() for name, tensor in state(2).items()})
+    torch.save({"epoch": 3, "state_dict": {f"module.{k}": v for k, v in state(9).items()}}, "c.pth")
+    report = run(f"aggregate a.safetensors b.npz c.pth -o {output} --degrees 600,100,300 --json")
+    load = {"npz": lambda p: dict(np.load(p)), "pt": torch.load}.get(
+        output[4:], safetensors.torch.load_file
+    )
+    result = {name: torch.as_tensor(value) for name, value in load(output).items()}
+    torch.testing.assert_close(
+        result, state(3.5) | {"n": torch.tensor(4)}, atol=report["error_bound"], rtol=0
+    )
+    assert [row["coefficient"] for row in report["updates"]] == pytest.approx([0.6, 0.1, 0.3])
+
+
+def test_a_robust_rule_names_the_bad_files(run):
+    for k, value in enumerate([0, 1, 1.1, 1.2, 1.3, 50, np.nan]):
+        np.savez(f"[{k}].npz", w=np.full(3, value, float))
+    files = " ".join(f"[{k}].npz" for k in range(1, 7))
+    lines = run(
+        f"aggregate {files} -o out.npz --rule multi-krum(f=1) --reference [0].npz --engine seal"
+    ).splitlines()
+    assert lines[5].split()[::3] == ["[5].npz", "outvoted"]
+    assert "rejected: tensor 'w' holds NaN" in lines[6]
+    assert np.load("out.npz")["w"] == pytest.approx([1.15] * 3, abs=2e-5)
+
+
+class Boobytrap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "text"),
+    [
+        ("a.npz absent.npz", 5, "absent.npz does not exist"),
+        ("a.npz a.csv", 2, "no known format"),
+        ("a.npz big.npz", 2, "in big.npz, tensor 'w' has a value beyond"),
+        ("a.npz a.npz --degrees 1", 2, "1 degrees for 2 files"),
+        ("a.npz a.npz --degrees x,y", 2, "whole numbers"),
+        ("a.npz a.npz --rule krun", 2, "did you mean 'krum'"),
+        ("a.npz trap.pt", 3, "more than tensors"),
+        ("a.npz trap.npz", 3, "more than tensors"),
+        ("a.npz cut.safetensors", 3, "damaged"),
+        ("a.npz big.npz --rule geometric-median", 4, "needs 2 valid"),
+    ],
+)
+def test_a_failure_has_its_exit_code_and_keeps_the_old_output(run, tmp_path, line, code, text):
+    np.savez("a.npz", w=[1.0])
+    np.savez("big.npz", w=[1e3])
+    np.savez("trap.npz", w=np.array([Boobytrap()]))
+    torch.save({"w": Boobytrap()}, "trap.pt")
+    (tmp_path / "cut.safetensors").write_bytes(safetensors.torch.save(state(1))[:-3])
+    (tmp_path / "out.npz").write_text("old")
+    assert text in run(f"aggregate {line} -o out.npz --json", code)["error"]
+    assert (tmp_path / "out.npz").read_text() == "old"
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_write_that_fails_half_way_leaves_the_old_file(run, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    np.savez("a.npz", w=[1.0])
+    (tmp_path / "out.npz").write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space left" in run("aggregate a.npz a.npz -o out.npz", 5)
+    assert sorted(os.listdir()) == ["a.npz", "out.npz"]
+    assert (tmp_path / "out.npz").read_text() == "old"
+
+
+def test_identity_is_made_once_and_can_have_a_passphrase(run, monkeypatch):
+    monkeypatch.setenv("SECAGG_PASSPHRASE", "secret")
+    made = run("identity site.key --json")
+    assert made["created"]
+    assert run("identity site.key").strip() == made["identity"]
+    monkeypatch.delenv("SECAGG_PASSPHRASE")
+    assert "SECAGG_PASSPHRASE" in run("identity site.key", 2)
+
+
+def test_init_refuses_to_overwrite_or_to_make_what_cannot_run(run):
+    assert "at least 5" in run("init trial --rule multi-krum(f=1)", 2)
+    assert not os.listdir()
+    run("init trial")
+    assert "not an empty folder" in run("init trial", 5)
+    assert "not the aggregator" in run(
+        "serve aggregator trial/federation.toml -i trial/site-1.key", 2
+    )
+
+
+@pytest.mark.parametrize("rule", ["mean", "geometric-median"])
+@pytest.mark.system
+def test_check_foretells_a_round_and_the_site_commands_run_it(run, tmp_path, rule):
+    start = {"w": np.zeros(140_000, np.float32)}
+    with Trial(tmp_path, start, 2, names=["[bold]Zürich[/]", "1e3"], rule=rule) as trial:
+        for name, value in {"one": 0.1, "two": 0.3, "bad": 100}.items():
+            np.savez(f"{name}.npz", w=start["w"] + value)
+        assert "'w'" in run("check federation.toml bad.npz", 2)
+        forecast = run("check federation.toml two.npz --json")
+        assert "first model" in run("fetch federation.toml -i site-1.key -o first.npz")
+        assert "no such round" in run("submit federation.toml one.npz -i site-1.key --round 2", 4)
+        if rule == "mean":
+            assert "--degree" in run("submit federation.toml one.npz -i site-1.key", 2)
+        assert run("submit federation.toml one.npz -i site-1.key --degree 100 --json")["round"] == 1
+        upload = trial.services["aggregator"].rounds.current.aggregator._intake.uploads[0]
+        assert forecast["upload_bytes"] == upload.size
+        assert "Sent: [bold]Zürich[/]." in run("status federation.toml -i site-2.key")
+        run("submit federation.toml two.npz -i site-2.key --degree 100")
+        run("fetch federation.toml -i site-1.key -o result.npz --after 1")
+        np.testing.assert_allclose(np.load("result.npz")["w"], 0.2, atol=1e-4)
+        [record] = run("status federation.toml -i aggregator.key --json")["records"]
+        assert forecast["error_bound"] == pytest.approx(record["error_bound"], rel=0.1)
+        table = run("status federation.toml -i aggregator.key").splitlines()
+        assert [line.split()[0] for line in table[2:4]] == ["[bold]Zürich[/]", "1e3"]
+        assert "finished" in run("submit federation.toml one.npz -i site-1.key", 4)
+    assert "does not answer" in run("status federation.toml -i site-1.key --patience 0", 6)
+
+
+@pytest.mark.parametrize(
+    "command", ["", "aggregate", "init", "check", "submit", "serve key-holder"]
+)
+def test_help_describes_the_command(run, command):
+    text = run(f"{command} --help")
+    assert "Usage:" in text
+    assert ("Exit codes" in text) == (not command)

@@ -1,0 +1,92 @@
+"""What an earlier release stored must open. Never edit these fixtures: add new ones beside them."""
+
+import re
+import tarfile
+
+import numpy as np
+import pytest
+import tenseal as ts
+from make_fixtures import PASSPHRASE, sample
+from support import FIXTURES, MemoryJournal
+from trial import Trial, free_ports
+
+from secagg import Cipher, Identity, KeyHolder, Payload, TenSEALCipher
+from secagg.errors import RoundError, StorageError
+from secagg.net.frames import unframed
+from secagg.roles import STATE
+
+
+def unpacked(name, folder):
+    with tarfile.open(FIXTURES / f"{name}-v1.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def messages(path):
+    return list(unframed([path.read_bytes()]))
+
+
+def test_keys_and_payloads(tmp_path):
+    folder = unpacked("keys-and-payloads", tmp_path)
+    public = (folder / "identity.public").read_bytes()
+    assert Identity.load(folder / "identity.key").public == public
+    assert Identity.load(folder / "identity-sealed.key", PASSPHRASE).public == public
+    plain, halved, sealed = (
+        Payload.from_segments(messages(folder / f"{name}.segments"))
+        for name in ("plain", "halved", "cipher")
+    )
+    assert plain.get_degree() == 600
+    assert plain.weights == halved.weights * 2 == sample()
+    decrypted = (sealed.weights * 2).decrypted(Cipher.load(folder / "cipher.key", PASSPHRASE))
+    for name, values in sample().items():
+        assert decrypted[name].dtype == values.dtype
+        np.testing.assert_allclose(decrypted[name].astype(float), values.astype(float), atol=1e-7)
+
+
+def test_a_payload_of_tenseal_vectors(tmp_path):
+    folder = unpacked("keys-and-payloads", tmp_path)
+    try:
+        context = ts.context_from((folder / "tenseal.context").read_bytes())
+    except (RuntimeError, ValueError):
+        pytest.skip("this TenSEAL cannot read the context that TenSEAL 0.3.18 saved")
+    cipher = TenSEALCipher(context)
+    weights = Payload.from_segments(messages(folder / "tenseal.segments"), cipher=cipher).weights
+    np.testing.assert_allclose(weights.decrypted(cipher)["weight"], sample()["weight"], atol=1e-5)
+
+
+def test_a_key_holders_states(tmp_path):
+    folder = unpacked("key-holder-states", tmp_path)
+    aggregator, *roster = re.findall(b".{32}", (folder / "parties").read_bytes(), re.DOTALL)
+
+    def resumed(state, identity=None):
+        identity = identity or Identity.load(folder / "holder.key")
+        journal = MemoryJournal({STATE: state})
+        return KeyHolder(identity, None, aggregator=aggregator, roster=roster, journal=journal)
+
+    selected, released = (
+        (folder / f"{name}.state").read_bytes() for name in ("selected", "released")
+    )
+    request = messages(folder / "request")
+    (holder := resumed(selected)).answer(request)
+    assert holder.result["0"] == pytest.approx([2], abs=2e-5)
+    assert list(resumed(released).answer(request)) == messages(folder / "answer")
+    (holder := resumed(selected)).abort()
+    with pytest.raises(RoundError, match="deleted"):
+        holder.answer(request)
+    for state, identity in [(released[:-1] + b"x", None), (released, Identity.generate())]:
+        with pytest.raises(StorageError, match="damaged, or belongs to another"):
+            resumed(state, identity)
+
+
+@pytest.mark.system
+def test_the_services_state_folders(tmp_path):
+    trial = Trial(tmp_path, [0.0], 2)
+    unpacked("services", tmp_path)
+    trial.identities = {name: Identity.load(tmp_path / f"{name}.key") for name in trial.identities}
+    ports = iter(free_ports(2))
+    trial.path.write_text(re.sub(r"1:\d+", lambda _: f"1:{next(ports)}", trial.path.read_text()))
+    with trial:
+        assert trial.connect("site-2").fetch()["w"] == pytest.approx([2] * 3, abs=1e-4)
+        assert trial.submit("site-2", {"w": np.full(3, 20, np.float32)}) == 2
+        assert trial.result(2)["w"] == pytest.approx([15] * 3, abs=1e-4)
+        assert trial.record(1)["outcome"] == "released"

@@ -1,0 +1,94 @@
+"""What a node refuses, and what becomes of one that misbehaves."""
+
+import pytest
+from flower_grid import HOLDER, START, Setting, arrays
+from flwr.app import (
+    ConfigRecord,
+    Message,
+    MetricRecord,
+    RecordDict,
+)
+from flwr.serverapp.strategy import FedAvg
+from support import refused
+
+from secagg.flower import records, secagg_mod
+
+
+def altering(change):
+    """A mod, outside or inside ours, that changes the reply's content."""
+
+    def mod(message, context, call_next):
+        reply = call_next(message, context)
+        change(reply.content)
+        return reply
+
+    return mod
+
+
+def test_flower_nodes_that_misbehave_are_left_out(tmp_path):
+    setting = Setting(tmp_path, 7)
+
+    def claim(content):
+        if "secagg" in content:
+            content["secagg"]["identity"] = setting.trial.identities["site-1"].public
+
+    def plaintext(content):
+        if records.MESSAGES in content:
+            content[records.MESSAGES] = arrays(START)
+
+    setting.grid.mods |= {
+        3: [altering(claim), secagg_mod],
+        4: [altering(plaintext), secagg_mod],
+        5: [secagg_mod, altering(lambda content: content.update(more=arrays(START)))],
+        6: [secagg_mod, altering(lambda content: content.update(metrics=MetricRecord()))],
+    }
+    result = setting.run(fraction_evaluate=0)
+    assert sorted(result.train_metrics_clientapp[1]["secagg-selected"]) == [1, 2, 7]
+    assert result.train_metrics_clientapp[1]["secagg-rejected"] == [4]
+    reasons = {
+        r.metadata.src_node_id: r.error.reason for r in setting.grid.replies if r.has_error()
+    }
+    assert "exactly one ArrayRecord" in reasons[5]
+    assert "num-examples" in reasons[6]
+    with refused("plaintext"):
+        records.carried(RecordDict({records.MESSAGES: arrays(START)}))
+
+
+@pytest.mark.parametrize(
+    ("node", "control", "words"),
+    [
+        (HOLDER, {"step": "train"}, "does not train"),
+        (1, {"step": "announce"}, "no other node holds"),
+        (HOLDER, {"step": "answer"}, "holds no round's key"),
+        (1, {"step": "train"}, "has no announcement"),
+        (1, {"step": "train", "announcement": b"x"}, "has no model"),
+    ],
+)
+def test_a_flower_node_keeps_to_its_role(tmp_path, node, control, words):
+    content = RecordDict(
+        {"secagg": ConfigRecord(control), records.MESSAGES: records.carrying([b"x"])}
+    )
+    assert words in Setting(tmp_path).grid.call(Message(content, node, "train")).error.reason
+
+
+def test_the_mod_never_falls_back_to_plaintext(tmp_path):
+    setting = Setting(tmp_path)
+    del setting.configs[HOLDER]
+    setting.configs[1]["fault"] = "leaks"
+    assert not FedAvg().start(setting.grid, arrays(START), 1).arrays
+    forged = ConfigRecord({"step": "train", "arrays": "arrays", "announcement": b"SAMG"})
+    setting.grid.send_and_receive(
+        [Message(RecordDict({"arrays": arrays(START), "secagg": forged}), 2, "train")]
+    )
+    errors = [reply.error.reason for reply in setting.grid.replies if reply.has_error()]
+    assert len(errors) == 5
+    assert sum("must use SecureFedAvg" in reason for reason in errors) == 3
+    assert not any(
+        reply.content.array_records for reply in setting.grid.replies if reply.has_content()
+    )
+
+
+def test_a_quoted_false_does_not_turn_clipping_on(tmp_path):
+    setting = Setting(tmp_path)
+    setting.configs[3] |= {"secagg-clip": "false", "fault": "poisons"}
+    assert sorted(setting.run(bound=1).train_metrics_clientapp[1]["secagg-selected"]) == [1, 2]

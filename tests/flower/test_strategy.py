@@ -1,0 +1,153 @@
+"""The strategy and the mod, through a grid in this process and on a real SuperLink."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from flower_grid import HOLDER, START, Grid, Setting, arrays
+from flwr.serverapp.strategy import FedAvg
+from support import ROOT
+
+from secagg import Identity, rules
+from secagg.errors import UsageError
+from secagg.flower import SecureFedAvg
+
+
+def shift(result):
+    return pytest.approx(float((result.arrays["w"].numpy() - START["w"]).mean()), abs=2e-5)
+
+
+@pytest.mark.parametrize(
+    "key_holder", ["node", pytest.param("service", marks=pytest.mark.system), "insecure"]
+)
+def test_the_plain_result_is_stock_fedavgs_and_no_reply_is_plaintext(tmp_path, key_holder):
+    setting = Setting(tmp_path, start=["key-holder"] if key_holder == "service" else [])
+    if key_holder != "node":
+        del setting.configs[HOLDER]
+        own = {"insecure_key_holder_in_server": tmp_path / "key-holder.key"}
+        setting.where = (
+            {"key_holder_service": setting.trial.path} if key_holder == "service" else own
+        )
+    with setting.trial:
+        ours = setting.run(2)
+    stock = FedAvg().start(Grid({k: {"k": k} for k in (1, 2, 3)}, ()), arrays(START), 2)
+    bound = sum(metrics["secagg-error-bound"] for metrics in ours.train_metrics_clientapp.values())
+    assert bound < 5e-6
+    np.testing.assert_allclose(
+        ours.arrays["w"].numpy(), stock.arrays["w"].numpy(), atol=bound + 2.4e-7, rtol=0
+    )
+    np.testing.assert_allclose(
+        ours.arrays["bn.running_var"].numpy(), stock.arrays["bn.running_var"].numpy(), rtol=3e-7
+    )
+    assert ours.train_metrics_clientapp[2]["loss"] == pytest.approx(
+        stock.train_metrics_clientapp[2]["loss"]
+    )
+    assert dict(ours.evaluate_metrics_clientapp[2]) == pytest.approx(
+        dict(stock.evaluate_metrics_clientapp[2]), abs=bound
+    )
+    sent = [
+        a
+        for r in setting.grid.replies
+        for record in r.content.array_records.values()
+        for a in record.values()
+    ]
+    assert len(sent) >= 12
+    for array in sent:
+        assert not any(
+            (START["w"][:4] + np.float32(k / 100)).tobytes() in array.data for k in (1, 2, 3)
+        )
+        with pytest.raises(TypeError):
+            array.numpy()
+
+
+def test_a_poisoner_is_outvoted_and_a_nan_rejected(tmp_path):
+    setting = Setting(tmp_path, 6)
+    setting.configs[2]["fault"], setting.configs[5]["fault"] = "poisons", "nan"
+    result = setting.run(rule=rules.MultiKrum(1))
+    metrics = result.train_metrics_clientapp[1]
+    assert sorted(metrics["secagg-selected"]) == [1, 3, 4, 6]
+    assert (metrics["secagg-outvoted"], metrics["secagg-rejected"]) == ([2], [5])
+    assert result.evaluate_metrics_clientapp[1]["score"] == pytest.approx(0.035, abs=2e-5)
+    assert shift(result) == 0.035  # nobody's word on sample counts is taken
+
+
+def test_degrees_from_the_server_weigh_a_robust_round(tmp_path):
+    setting = Setting(tmp_path, 2)
+    degrees = {setting.trial.identities[f"site-{k}"].public: n for k, n in [(1, 3), (2, 1)]}
+    assert shift(setting.run(rule=rules.NormBound(100), degrees=degrees)) == 0.0125
+
+
+def test_nodes_that_fail_time_out_or_do_not_belong_do_not_stop_the_round(tmp_path):
+    setting = Setting(tmp_path, 7)
+    setting.configs[3]["fault"] = "raises"
+    setting.grid.silent = lambda m: m.metadata.dst_node_id == 4 and "arrays" in m.content
+    setting.configs[5]["secagg-key-holder"] = Identity.generate().public.hex()
+    del setting.configs[6]["secagg-identity"]
+    Identity.generate().save(tmp_path / "stranger.key")
+    setting.configs[7]["secagg-identity"] = str(tmp_path / "stranger.key")
+    result = setting.run()
+    assert sorted(result.train_metrics_clientapp[1]["secagg-selected"]) == [1, 2]
+    assert shift(result) == (10 * 0.01 + 20 * 0.02) / 30
+    reasons = {
+        r.metadata.src_node_id: r.error.reason for r in setting.grid.replies if r.has_error()
+    }
+    assert "announcement message comes from" in reasons[5]
+
+
+def test_sampling_never_picks_the_key_holder(tmp_path):
+    result = Setting(tmp_path, 6).run(3, fraction_train=0.5)
+    for metrics in result.train_metrics_clientapp.values():
+        assert len(metrics["secagg-selected"]) == 3
+        assert HOLDER not in metrics["secagg-selected"]
+
+
+def test_a_round_that_cannot_release_keeps_the_model_and_the_next_runs(tmp_path):
+    setting, lost = Setting(tmp_path), iter([True])
+    setting.grid.silent = lambda m: (
+        m.content.get("secagg", {}).get("step") == "answer" and next(lost, False)
+    )
+    result = setting.run(2)
+    assert [m["secagg-released"] for m in result.train_metrics_clientapp.values()] == [0, 1]
+    assert shift(result) == 0.14 / 6
+
+
+def test_a_server_that_makes_its_own_key_gets_nothing(tmp_path):
+    setting = Setting(tmp_path)
+    del setting.configs[HOLDER]
+    setting.where = {"insecure_key_holder_in_server": Identity.generate()}
+    assert setting.run().train_metrics_clientapp[1]["secagg-released"] == 0
+
+
+def test_mistakes_in_the_set_up_are_named(tmp_path):
+    setting = Setting(tmp_path)
+    with pytest.raises(UsageError, match="key_holder="):
+        SecureFedAvg(**setting.options)
+    for config in setting.configs.values():
+        del config["secagg-key-holder"]
+    with pytest.raises(UsageError, match="lacks secagg-key-holder"):
+        setting.run()
+
+
+@pytest.mark.system
+def test_the_example_runs_on_a_real_superlink():
+    command = [sys.executable, ROOT / "examples" / "flower" / "run.py", "--rounds", "1", "--poison"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        try:
+            output = process.communicate(timeout=400)[0]
+        finally:
+            process.terminate()
+    assert process.returncode == 0, output
+    words = output.splitlines()[-1].replace(",", "").split()
+    assert float(words[3]) > 0.75
+    assert float(words[5]) < 0.1  # the poisoner's share
+
+
+def test_flower_options_that_cannot_work(tmp_path):
+    setting = Setting(tmp_path)
+    with pytest.raises(UsageError, match="a sum cannot"):
+        setting.run(rule=rules.Sum())
+    with pytest.raises(UsageError, match="lacks the identity"):
+        setting.run(degrees={bytes(32): 1})

@@ -1,0 +1,85 @@
+"""Write the fixtures of the current stored formats. Those that exist are never written again."""
+
+import lzma
+import tarfile
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import tenseal as ts
+from support import FIXTURES, MemoryJournal, Parties
+from trial import Trial
+
+import secagg
+from secagg.net.frames import framed
+
+PASSPHRASE = "fixture"
+
+
+def sample():
+    return secagg.Weights(
+        {
+            "weight": np.float32([[1.5, -2], [0.25, 8]]),
+            "é": np.array([3], ml_dtypes.bfloat16),
+            "bn.running_var": np.float64([5000, 0.5]),
+            "count": np.array(375_273),
+            "mask": np.array([True, False]),
+        }
+    )
+
+
+def keys_and_payloads(folder):
+    cipher, identity = secagg.Cipher.generate(), secagg.Identity.generate()
+    cipher.save(folder / "cipher.key", PASSPHRASE)
+    identity.save(folder / "identity.key")
+    identity.save(folder / "identity-sealed.key", PASSPHRASE)
+    (folder / "identity.public").write_bytes(identity.public)
+    context = ts.context(ts.SCHEME_TYPE.CKKS, 4096, coeff_mod_bit_sizes=[60, 49])
+    context.global_scale = 2**38
+    (folder / "tenseal.context").write_bytes(
+        context.serialize(save_secret_key=True, save_relin_keys=False)
+    )
+    stock = secagg.TenSEALCipher(context, bound=4e5)
+    forms = {
+        "plain": sample(),
+        "halved": sample() / 2,
+        "cipher": sample().encrypted(cipher) / 2,
+        "tenseal": sample().encrypted(stock),
+    }
+    for name, weights in forms.items():
+        segments = weights.for_remote().with_degree(600).to_segments(50_000)
+        (folder / f"{name}.segments").write_bytes(b"".join(framed(segments)))
+
+
+def key_holder_states(folder):
+    updates = [[1.0], [3.0]]
+    journal = MemoryJournal()
+    parties = Parties(updates[0], 2, rule=secagg.rules.NormClip(9), holder_journal=journal)
+    aggregator, holder, states = parties.aggregator, parties.holder, journal.writes
+    parties.send(updates).aggregator.close()
+    aggregator.accept(holder.answer(aggregator.request()))
+    (folder / "selected.state").write_bytes(states[-1])
+    (folder / "request").write_bytes(b"".join(framed(aggregator.request())))
+    (folder / "answer").write_bytes(b"".join(framed(holder.answer(aggregator.request()))))
+    (folder / "released.state").write_bytes(states[-1])
+    (folder / "parties").write_bytes(b"".join([parties.server.public, *parties.roster]))
+    parties.holder_id.save(folder / "holder.key")
+
+
+def services(folder):
+    """One round released, and a second open with one upload."""
+    with Trial(folder, {"w": np.zeros(3, np.float32)}, 2, rounds=2) as trial:
+        for name, value in [("site-1", 1), ("site-2", 3), ("site-1", 10)]:
+            trial.submit(name, {"w": np.full(3, value, np.float32)})
+
+
+if __name__ == "__main__":
+    for make in (keys_and_payloads, key_holder_states, services):
+        path = FIXTURES / f"{make.__name__.replace('_', '-')}-v1.tar.xz"
+        if not path.exists():
+            with tempfile.TemporaryDirectory() as folder, lzma.open(path, "wb") as file:
+                make(Path(folder))
+                with tarfile.open(fileobj=file, mode="w") as archive:
+                    for item in sorted(Path(folder).iterdir()):
+                        archive.add(item, item.name)

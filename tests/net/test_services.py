@@ -1,0 +1,370 @@
+"""The services and the site API, over TLS on loopback."""
+
+import dataclasses
+import datetime
+import ipaddress
+import json
+import socket
+import threading
+from contextlib import ExitStack
+
+import httpx
+import numpy as np
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from prometheus_client.parser import text_string_to_metric_families
+from support import refused
+from trial import Trial, wait_for
+
+import secagg
+from secagg import Identity, Weights
+from secagg.errors import RoundError, UnreachableError, UsageError
+from secagg.net import auth, models, service, tls
+from secagg.net.link import Link
+
+pytestmark = pytest.mark.system
+
+
+def model(value, size=140_000):
+    return {"w": np.full(size, value, np.float32)}
+
+
+@pytest.fixture
+def trial(tmp_path):
+    with Trial(tmp_path, model(0)) as running:
+        yield running
+
+
+def mean_of(trial, number=1):
+    return pytest.approx(float(trial.result(number)["w"].mean()), abs=2e-5)
+
+
+def test_each_result_is_the_next_reference(tmp_path):
+    def site(name, step, degree, state):
+        with trial.connect(name) as connection:
+            for current in connection.rounds(state):
+                state["w"][:] += step
+                current.submit(state, degree=degree)
+
+    states = [model(99), Weights(model(99))]
+    with Trial(tmp_path, model(0), 2, rounds=3, bound=6) as trial:
+        jobs = zip(trial.sites, (1, 5), (300, 100), states, strict=True)
+        threads = [threading.Thread(target=site, args=job) for job in jobs]
+        for action in (threading.Thread.start, threading.Thread.join):
+            list(map(action, threads))
+    for state in states:
+        np.testing.assert_allclose(state["w"], 6, atol=1e-5)
+
+
+def test_a_deadline_closes_or_fails_a_round_and_the_next_opens(tmp_path):
+    with Trial(tmp_path, model(0, 5), rounds=2) as trial, trial.connect("site-3") as late:
+
+        def pass_the_deadline():
+            rounds = trial.services["aggregator"].rounds
+            rounds.current.deadline = 0
+            rounds.wake.set()
+
+        trial.submit("site-1", model(9, 5))
+        pass_the_deadline()
+        assert "needs 2 valid updates and has 1" in trial.record(1)["reason"]
+        assert [trial.submit(f"site-{k}", model(k, 5)) for k in (1, 2)] == [2, 2]
+        missed = next(late.rounds())
+        pass_the_deadline()
+        assert mean_of(trial, 2) == 1.5
+        assert missed.submit(model(50, 5), degree=1) is False
+        assert [site["outcome"] for site in trial.record(2)["sites"]] == [
+            "selected",
+            "selected",
+            "absent",
+        ]
+
+
+def test_the_deadline_is_the_files(tmp_path):
+    with Trial(tmp_path, model(0, 5), deadline=0.05) as trial:
+        assert trial.record(2)["outcome"] == "failed"
+
+
+class Caller:
+    """Raw requests, so that each part of one can be wrong."""
+
+    def __init__(self, trial, role="aggregator"):
+        self.server = trial.server(role)
+        self.http = httpx.Client(
+            base_url=self.server.url, verify=tls.client_context(self.server), trust_env=False
+        )
+        self.epoch = self.http.get("/v1/epoch").headers[auth.EPOCH_HEADER]
+
+    def header(self, identity, method, path):
+        return auth.authorization(identity, self.server.identity, self.epoch, method, path)
+
+    def code(self, header, method, path, body=None):
+        response = self.http.request(method, path, content=body, headers={"authorization": header})
+        return "ok" if response.is_success else response.json()["code"]
+
+    def stalled(self, identity, path, length, start=b"x"):
+        raw = socket.create_connection(self.server.address, timeout=30)
+        connection = tls.client_context(self.server).wrap_socket(raw)
+        framing = f"content-length: {length}" if length else "transfer-encoding: chunked"
+        signed = self.header(identity, "POST", path)
+        head = f"POST {path} HTTP/1.1\r\nhost: x\r\nauthorization: {signed}\r\n{framing}\r\n\r\n"
+        connection.sendall(head.encode() + start)
+        return connection
+
+
+UPLOADS = "/v1/rounds/1/uploads"
+
+
+def test_bad_callers_are_refused_and_the_round_is_unchanged(tmp_path):
+    with Trial(tmp_path, model(0, 5)) as trial:
+        first, second, server = (trial.identities[n] for n in ("site-1", "site-2", "aggregator"))
+        with trial.connect("site-1") as site:
+            [segment] = next(site.rounds())._seat.client.upload(model(50, 5), degree=1)
+        caller, holder = Caller(trial), Caller(trial, "key-holder")
+        post = "POST", UPLOADS
+        claimed = caller.header(second, *post).replace(second.public.hex(), first.public.hex())
+        assert caller.code("", *post, segment) == "unauthenticated"
+        assert caller.code(caller.header(Identity.generate(), *post), *post, segment) == "stranger"
+        assert caller.code(claimed, *post, segment) == "unauthenticated"
+        assert caller.code(caller.header(second, *post), *post, segment) == "stranger"
+        assert (
+            caller.code(caller.header(first, "GET", "/v1/status"), *post, segment)
+            == "unauthenticated"
+        )
+        assert caller.code("", "GET", "/metrics") == "unauthenticated"
+
+        abort = "DELETE", "/v1/round"
+        assert holder.code(holder.header(first, *abort), *abort) == "stranger"
+        assert holder.code(caller.header(server, *abort), *abort) == "unauthenticated"
+        once = caller.header(first, "GET", "/v1/status")
+        assert [caller.code(once, "GET", "/v1/status") for _ in range(2)] == ["ok", "replay"]
+        caller.epoch, current = "0" * 32, caller.epoch
+        assert caller.code(caller.header(first, *post), *post, segment) == "stale"
+        caller.epoch = current
+
+        with caller.stalled(first, UPLOADS, 10**12) as connection:  # refused on its word alone
+            assert connection.recv(100).startswith(b"HTTP/1.1 413")
+        with caller.stalled(
+            first, UPLOADS, None, b"500000\r\n" + bytes(4 * 2**20 + 1)
+        ) as connection:
+            assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+        assert not trial.services["aggregator"].rounds.current.aggregator.uploads
+        for number in (1, 2, 3):
+            trial.submit(f"site-{number}", model(number, 5))
+        assert mean_of(trial) == 2
+
+
+def test_a_wrong_certificate_is_refused_at_once(trial):
+    """The key holder's address, where the aggregator is expected. Any retry would take for ever."""
+    impostor = dataclasses.replace(trial.server("aggregator"), url=trial.server("key-holder").url)
+    with pytest.raises(UnreachableError, match="wrong certificate"):
+        Link(impostor, trial.identities["site-1"], patience=1e9).call("GET", "/v1/status")
+
+
+def test_a_certificate_with_the_right_issuer_and_the_wrong_signer_is_refused(tmp_path, monkeypatch):
+    real = tls.server_context
+
+    def forged(identity, folder, own):
+        (other := Identity.generate()).public = identity.public
+        return real(other, folder, own)
+
+    monkeypatch.setattr(tls, "server_context", forged)
+    with (
+        Trial(tmp_path, model(0, 5)) as trial,
+        pytest.raises(UnreachableError, match="wrong certificate"),
+    ):
+        trial.connect("site-1").status()
+
+
+def test_a_certificate_from_another_authority(tmp_path):
+    key, name = ec.generate_private_key(ec.SECP256R1()), tls._name("consortium")
+    dates = datetime.datetime(2020, 1, 1), datetime.datetime(2099, 1, 1)
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates).add_extension(
+        address, False
+    )
+    pem, own = serialization.Encoding.PEM, (tmp_path / "own.pem", tmp_path / "own.key")
+    own[0].write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem))
+    own[1].write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    with (
+        Trial(tmp_path, model(0, 5), start=["key-holder"]) as trial,
+        trial.running("aggregator", own),
+    ):
+        with pytest.raises(UnreachableError, match="wrong certificate"):
+            trial.connect("site-1").status()
+        trial.path.write_text(
+            trial.path.read_text().replace("[aggregator]", '[aggregator]\ncertificate = "own.pem"')
+        )
+        assert trial.submit("site-1", model(1, 5)) == 1
+
+
+def test_stalled_callers_hold_up_nobody(trial):
+    caller = Caller(trial)
+    with ExitStack() as stack:
+        for _ in range(50):
+            stack.enter_context(socket.create_connection(caller.server.address))
+        for _ in range(service.IN_FLIGHT):
+            stack.enter_context(caller.stalled(trial.identities["key-holder"], UPLOADS, 1000))
+        status, slow = ("GET", "/v1/status"), trial.identities["key-holder"]
+        wait_for(lambda: trial.services["aggregator"]._in_flight[slow.public] == service.IN_FLIGHT)
+        assert caller.code(caller.header(slow, *status), *status) == "busy"
+        for number in (1, 2, 3):
+            trial.submit(f"site-{number}", model(number))
+        assert mean_of(trial) == 2
+
+
+def test_stalled_callers_are_cut_off(trial, monkeypatch):
+    caller = Caller(trial)
+    monkeypatch.setattr(service, "IDLE_SECONDS", 0.1)
+    with caller.stalled(trial.identities["site-1"], UPLOADS, 1000) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 408")
+    monkeypatch.setattr(service, "HEADER_SECONDS", 0.1)
+    raw = socket.create_connection(caller.server.address, timeout=30)
+    with tls.client_context(caller.server).wrap_socket(raw) as connection:
+        connection.sendall(b"GET /v1/status HTTP/1.1\r\nhost")
+        assert connection.recv(100) == b""
+
+
+def test_an_upload_resumes_at_its_segment_after_a_restart(tmp_path):
+    with Trial(tmp_path, model(0), 2, start=["key-holder"]) as trial, ExitStack() as stack:
+        stack.enter_context(trial.running("aggregator"))
+
+        def restart(sent, total):
+            if sent == 1:
+                stack.close()
+                stack.enter_context(trial.running("aggregator"))
+
+        with trial.connect("site-1") as site:
+            assert next(site.rounds()).submit(model(1), degree=1, progress=restart)
+            assert site.status()["upload"] == {"attempt": 0, "received": 2, "segments": 2}
+        trial.submit("site-2", model(2))
+        assert mean_of(trial) == 1.5
+
+
+def test_a_segment_that_cannot_be_stored_is_not_acknowledged(trial):
+    with trial.connect("site-1", patience=0.2) as site:
+        current, uploads = next(site.rounds()), trial.folder / "aggregator.state" / "uploads"
+        uploads.rmdir()
+        with pytest.raises(UnreachableError, match="cannot write"):
+            current.submit(model(1), degree=1)
+        assert site.status()["upload"] is None
+        uploads.mkdir()
+        assert current.submit(model(1), degree=1)
+        with pytest.raises(RoundError, match="already"):
+            current.submit(model(1), degree=1)
+
+
+def test_a_site_verifies_the_terms_and_every_model(tmp_path):
+    with Trial(tmp_path, model(0, 5), 2) as trial:
+        store, text = trial.services["aggregator"].store, trial.path.read_text()
+        trial.path.write_text(text.replace("[round]", "[round]\nbound = 3"))
+        with refused("policy", "differ"):
+            next(trial.connect("site-1").rounds())
+        trial.path.write_text(text)
+        real = store.get("model")
+        store.put("model", Weights(model(7, 5)).for_remote().to_segments())
+        with refused("altered", "announced"):
+            trial.connect("site-1").fetch()
+        store.put("model", real)
+        for name in trial.sites:
+            trial.submit(name, model(1, 5))
+        assert mean_of(trial) == 1
+        *rest, part = store.get("model")
+        store.put("model", [*rest, part[:-65] + bytes([part[-65] ^ 1]) + part[-64:]])
+        with refused("signature"):
+            trial.connect("site-1").fetch()
+
+
+NAMES = ["Zürich 病院", "007", '[red]a"b\\c}[/]', "../../x", "true"]
+
+
+def test_records_and_metrics_say_who_and_why(tmp_path, monkeypatch):
+    with Trial(tmp_path, model(0, 5), 6, names=[*NAMES, "last"], rule="multi-krum(f=1)") as trial:
+        for name, value in zip(trial.sites, [1, 1.1, 1.2, 1.3, 90], strict=False):
+            trial.submit(name, model(value, 5))
+        with trial.connect("site-6") as site:
+            current = next(site.rounds())
+            # A client with its own check removed.
+            monkeypatch.setattr("secagg.encoding.robust._NORM_SLACK", 1e18)
+            current.submit(model(1e5, 5))
+        sites = trial.record(1)["sites"]
+        assert [site["name"] for site in sites[:5]] == NAMES
+        assert [site["outcome"] for site in sites] == ["selected"] * 4 + ["outvoted", "rejected"]
+        assert "range probe" in sites[5]["reason"]
+        assert sites[4]["groups"]["parameters"]["norm"] == pytest.approx(90 * 5**0.5)
+        assert "norm" not in json.dumps(trial.record(1, "site-1"))
+        link = trial.connect("aggregator")._aggregator._link
+        assert json.loads(link.call("GET", "/health"))["healthy"]
+        families = text_string_to_metric_families(link.call("GET", "/metrics").decode())
+        samples = [
+            s.labels for f in families for s in f.samples if s.name == "secagg_updates_total"
+        ]
+        assert [labels["site"] for labels in samples[:5]] == NAMES
+    with trial.running("aggregator"):
+        assert trial.record(1)["sites"] == sites
+    assert not [path for path in tmp_path.rglob("*") if "Zürich" in path.name or path.name == "x"]
+
+
+def test_a_rounds_key_is_stored_encrypted_and_is_gone_after_the_release(trial):
+    def on_disk(role):
+        return b"".join(
+            p.read_bytes() for p in (trial.folder / f"{role}.state").rglob("*") if p.is_file()
+        )
+
+    trial.submit("site-1", model(1))
+    holder = trial.services["key-holder"]
+    key, state = holder._holder._side._state.key.to_bytes(), holder.store.get_bytes("round")
+    pieces = [state[at : at + 16] for at in range(100, len(key), 1000)]  # of the encrypted key
+    assert sum(piece in on_disk("key-holder") for piece in pieces) > 50
+    assert key[:16] not in on_disk("key-holder")
+    assert key[1000:1016] not in on_disk("key-holder")
+    for name in trial.sites[1:]:
+        trial.submit(name, model(1))
+    assert mean_of(trial) == 1
+    stored = on_disk("key-holder")
+    assert not any(piece in stored for piece in pieces)
+    wait_for(lambda: [p.name for p in (trial.folder / "aggregator.state").rglob("0*")] == [])
+
+
+def test_a_missing_key_holder_shows_in_the_health_and_then_heals(tmp_path, monkeypatch):
+    monkeypatch.setattr("secagg.net.aggregator.PATIENCE", 0)
+    with Trial(tmp_path, model(0, 5), start=["aggregator"]) as trial:
+        assert "does not answer" in wait_for(trial.services["aggregator"].problem)
+        with pytest.raises(UnreachableError, match="cannot open a round"):
+            trial.connect("site-1", patience=0).fetch()
+        with trial.running("key-holder"):
+            assert trial.submit("site-1", model(1, 5)) == 1
+            assert trial.services["aggregator"].problem() is None
+
+
+def test_changed_terms_do_not_drop_acknowledged_uploads(tmp_path):
+    with Trial(tmp_path, model(0, 5)) as trial:
+        trial.submit("site-1", model(1, 5))
+    trial.path.write_text(trial.path.read_text().replace("[round]", "[round]\nbound = 3"))
+    with pytest.raises(UsageError, match="holds uploads"), trial.running("aggregator"):
+        pass
+
+
+def test_a_stranger_is_told_so(trial):
+    with pytest.raises(UsageError, match="not among"):
+        next(secagg.connect(trial.path, identity=Identity.generate()).rounds())
+
+
+def test_a_site_takes_no_older_or_mislabelled_model(tmp_path):
+    with Trial(tmp_path, {"w": np.zeros(1)}, 2, rounds=2) as trial, trial.connect("site-1") as site:
+        with pytest.raises(UsageError, match="a torch module"):
+            next(site.rounds("model"))
+        for name in trial.sites:
+            trial.submit(name, {"w": np.ones(1)})
+        trial.record(1)
+        assert site.fetch()["w"] == pytest.approx([1], abs=1e-3)
+        with refused("wrong-round", "older"):
+            site._aggregator._fetch(0)
+        with pytest.raises(RoundError, match="not the current one"):
+            site._aggregator._link.call("GET", "/v1/models/0/0")
+        with refused("wrong-round", "not round 2's"):
+            models.read_model(trial.services["aggregator"].store.get("model"), trial.federation, 2)

@@ -1,0 +1,39 @@
+import byzantine
+import datasets
+import numpy as np
+import pytest
+from support import ROOT, run_python
+
+
+@pytest.mark.system
+def test_two_parties_match_plaintext_averaging():
+    lines = run_python(ROOT / "examples" / "two_party.py", "--rounds", 3).stdout.splitlines()
+    encrypted, plaintext = (float(line.split()[1].rstrip("%")) for line in lines[-2:])
+    assert plaintext > 85
+    assert abs(encrypted - plaintext) <= 0.5
+
+
+@pytest.fixture(scope="module")
+def digits():
+    return datasets.digits()
+
+
+@pytest.mark.parametrize("attack", ["sign-flip", "gaussian"])
+@pytest.mark.slow
+def test_robust_rules_learn_where_the_mean_fails(digits, attack):
+    def final(rule):
+        return list(byzantine.train(digits, rule, attack, 100, 0.3, plaintext=True))[-1]
+
+    assert np.nan_to_num(final("mean")) < 35
+    assert min(final("multi-krum"), final("geometric-median")) >= 85
+
+
+@pytest.mark.slow
+def test_the_encrypted_run_follows_the_plaintext_one_and_is_drawn(digits, tmp_path):
+    picture = tmp_path / "curve.png"
+    curves = byzantine.main(["--rounds", "5", "--attack", "alie", "--output", str(picture)])
+    for rule, curve in curves.items():
+        assert curve == pytest.approx(
+            list(byzantine.train(digits, rule, "alie", 5, 0.3, plaintext=True)), abs=1
+        )
+    assert picture.read_bytes().startswith(b"\x89PNG")

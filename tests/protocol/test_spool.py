@@ -1,0 +1,72 @@
+"""Uploads on disk."""
+
+import stat
+import tracemalloc
+
+import numpy as np
+import pytest
+from support import Parties
+
+from secagg import Weights, rules
+from secagg.errors import StorageError
+from secagg.protocol import spool
+
+SIZE = 140_000  # two segments
+
+
+def model(value, size=SIZE):
+    return {"w": np.full(size, value, np.float32)}
+
+
+def mean_of(parties):
+    values = parties.finish().weights["w"]
+    assert np.ptp(values) == 0
+    return pytest.approx(float(values[0]), abs=3e-6)
+
+
+def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path):
+    parties = Parties(model(0), spool=tmp_path).send([model(1)])
+    [folder] = tmp_path.iterdir()
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    segments = parties.upload(1, model(2))
+    (folder / "1-0").symlink_to("/dev/full")
+    with pytest.raises(StorageError, match=r"No space left.*send this one again"):
+        parties.deliver(segments)
+    (folder / "1-0").unlink()
+    assert parties.deliver(segments) == [False, True]
+    assert mean_of(parties) == 1.5
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("rule", [None, rules.NormClip()], ids=repr)
+def test_with_a_spool_no_party_holds_a_whole_upload(tmp_path, rule):
+    update = Weights(np.zeros(6_000_000, np.float16))
+    parties = Parties(update, 2, rule=rule, spool=tmp_path, threads=1)
+    next(parties.client(0, threads=1).upload(update))  # so that compiling is not measured
+    tracemalloc.start()
+    try:
+        for index in range(2):
+            parties.deliver(parties.client(index, threads=1).upload(update))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < parties.aggregator._intake.uploads[0].size / 3
+
+
+@pytest.mark.slow
+def test_an_upload_above_2_gb_travels_in_segments(tmp_path):
+    update = Weights(np.resize(np.arange(251, dtype=np.uint8), 56_000_000))
+    parties = Parties(update, 1, max_degree=2**30, min_clients=1, spool=tmp_path)
+    for segment in parties.client(0).upload(update, degree=3):
+        assert len(segment) <= 4 * 2**20
+        parties.aggregator.receive(segment)
+    result = parties.finish()
+    assert result.upload_bytes > 2**31
+    assert result.weights == update
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_spooled_upload_that_is_cut_short_is_an_error(tmp_path):
+    (tmp_path / "short").write_bytes(bytes(8))
+    with pytest.raises(StorageError, match="too short"):
+        spool.load(spool.Extent(tmp_path / "short", 0, 2))
