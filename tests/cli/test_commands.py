@@ -1,5 +1,6 @@
 import json
 import os
+import warnings
 
 import numpy as np
 import pytest
@@ -157,3 +158,33 @@ def test_help_describes_the_command(run, command):
     text = run(f"{command} --help")
     assert "Usage:" in text
     assert ("Exit codes" in text) == (not command)
+
+
+def test_remedies_name_the_commands_own_flags_and_leave_names_alone(run):
+    name = "bound= clip=True {bound}"
+    for file, value in {"tiny": 1e-7, "small": 1.0, "in-update-0": 1e3}.items():
+        np.savez(f"{file}.npz", **{name: [value]})
+    assert run("aggregate small.npz in-update-0.npz -o out.npz --json", 2)["error"] == (
+        f"in in-update-0.npz, tensor '{name}' has a value beyond ±64; raise --bound, pass "
+        "--reference so that only differences count, or accept --clip"
+    )
+    robust = "in-update-0.npz -o out.npz --rule norm-clip --json"
+    remedies = "raise --max-norm, pass --reference, or accept --clip"
+    assert run(f"aggregate small.npz small.npz {robust}")["rejected"]["2"].endswith(remedies)
+    failure = run(f"aggregate small.npz {robust}", 4)["error"]
+    assert "lower f or --min-clients. Client 1" in failure
+    assert failure.endswith(remedies)
+    assert "check --max-norm" in run("aggregate small.npz small.npz -o out.npz --max-norm 0", 2)
+    with warnings.catch_warnings(action="default"):
+        assert "lower --bound from 64" in run("aggregate tiny.npz tiny.npz -o out.npz")
+
+
+@pytest.mark.system
+def test_a_site_is_told_what_it_can_do_with_the_command(run, tmp_path):
+    np.savez("large.npz", w=[100.0])
+    in_the_file = "±64; raise bound in every party's federation file"
+    with Trial(tmp_path, {"w": [0.0]}):
+        submit = "submit federation.toml large.npz -i site-1.key --degree 1"
+        assert run(submit, 2).endswith(f"{in_the_file}, or accept --clip\n")
+        assert run("check federation.toml large.npz", 2).endswith(f"{in_the_file}\n")
+        run(f"{submit} --clip")

@@ -1,8 +1,8 @@
 import pytest
-from flwr.supercore.task_identity import TaskIdentity
+from flower_grid import flower_task
 
 
 @pytest.fixture(autouse=True)
-def _task(monkeypatch):
-    for name in ("_task_id", "_run_id", "_node_id"):
-        monkeypatch.setattr(TaskIdentity, name, 1)
+def _task():
+    with flower_task():
+        yield

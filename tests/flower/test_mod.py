@@ -11,6 +11,7 @@ from flwr.app import (
 from flwr.serverapp.strategy import FedAvg
 from support import refused
 
+from secagg import Identity
 from secagg.flower import records, secagg_mod
 
 
@@ -92,3 +93,35 @@ def test_a_quoted_false_does_not_turn_clipping_on(tmp_path):
     setting = Setting(tmp_path)
     setting.configs[3] |= {"secagg-clip": "false", "fault": "poisons"}
     assert sorted(setting.run(bound=1).train_metrics_clientapp[1]["secagg-selected"]) == [1, 2]
+
+
+def test_a_nodes_remedies_name_flowers_settings(tmp_path):
+    setting = Setting(tmp_path, 5)
+    setting.configs[3]["fault"] = "poisons"
+    setting.configs[4]["secagg-engine"] = "fast"
+    Identity.generate().save(tmp_path / "sealed.key", "a passphrase")
+    setting.configs[5]["secagg-identity"] = str(tmp_path / "sealed.key")
+    setting.run(bound=1, fraction_evaluate=0)
+    told = {r.metadata.src_node_id: r.error.reason for r in setting.grid.replies if r.has_error()}
+    assert {node: reason.partition("; ")[2] for node, reason in told.items()} == {
+        3: "raise the strategy's bound=, or accept secagg-clip=true in this node's configuration",
+        4: "check secagg-engine in this node's configuration",
+        5: "pass SECAGG_PASSPHRASE in the environment",
+    }
+
+
+def test_a_node_that_sends_anothers_upload_is_rejected(tmp_path):
+    setting, seen = Setting(tmp_path), []
+
+    def swap(content):
+        if records.MESSAGES in content:
+            seen.append(content[records.MESSAGES])
+            content[records.MESSAGES] = seen[0]
+
+    setting.grid.mods |= {node: [altering(swap), secagg_mod] for node in (1, 2)}
+    setting.grid.arriving = reversed  # so that the copy is not merely a duplicate
+    metrics = setting.run(fraction_evaluate=0).train_metrics_clientapp[1]
+    order = [r.metadata.src_node_id for r in setting.grid.replies if records.MESSAGES in r.content]
+    owner, copier = (node for node in order if node in (1, 2))
+    assert sorted(metrics["secagg-selected"]) == [owner, 3]
+    assert metrics["secagg-rejected"] == [copier]

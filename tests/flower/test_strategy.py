@@ -151,3 +151,12 @@ def test_flower_options_that_cannot_work(tmp_path):
         setting.run(rule=rules.Sum())
     with pytest.raises(UsageError, match="lacks the identity"):
         setting.run(degrees={bytes(32): 1})
+
+
+def test_the_strategy_checks_its_settings_at_once_and_has_no_passphrase_argument(tmp_path):
+    setting = Setting(tmp_path)
+    with pytest.raises(UsageError, match="bound must be"):
+        SecureFedAvg(**setting.options, **setting.where, bound=0)
+    Identity.generate().save(tmp_path / "sealed.key", "a passphrase")
+    with pytest.raises(UsageError, match="pass SECAGG_PASSPHRASE in the environment"):
+        SecureFedAvg(identity=tmp_path / "sealed.key", **setting.where)

@@ -1,6 +1,7 @@
 """A Flower grid in this process, with a node for each party of a trial federation."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 from flwr.app import (
@@ -14,6 +15,7 @@ from flwr.app import (
 )
 from flwr.clientapp import ClientApp
 from flwr.common import serde
+from flwr.supercore.task_identity import TaskIdentity
 from trial import Trial
 
 from secagg.flower import SecureFedAvg, secagg_mod
@@ -25,6 +27,11 @@ START = {
 
 
 HOLDER = 2**63 + 5  # node ids are unsigned
+
+
+def flower_task():
+    """A context in which messages can be made, as in a ServerApp."""
+    return mock.patch.multiple(TaskIdentity, _task_id=1, _run_id=1, _node_id=1)
 
 
 def arrays(values):
@@ -71,6 +78,7 @@ class Grid:
         self.configs, self.mods = configs, dict.fromkeys(configs, mods)
         self.states = {node: RecordDict() for node in configs}
         self.replies, self.silent = [], lambda message: False
+        self.arriving = iter  # the order in which the server gets the replies
 
     def get_node_ids(self):
         return list(self.configs)
@@ -78,7 +86,7 @@ class Grid:
     def send_and_receive(self, messages, *, timeout=None):
         replies = [self.call(message) for message in messages if not self.silent(message)]
         self.replies += replies
-        return replies
+        return list(self.arriving(replies))
 
     def call(self, message):
         node, message = message.metadata.dst_node_id, copy.copy(message)

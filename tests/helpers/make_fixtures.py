@@ -1,6 +1,7 @@
 """Write the fixtures of the current stored formats. Those that exist are never written again."""
 
 import lzma
+import subprocess
 import tarfile
 import tempfile
 from pathlib import Path
@@ -8,13 +9,14 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import tenseal as ts
-from support import FIXTURES, MemoryJournal, Parties
+from support import FIXTURES, ROOT, MemoryJournal, Parties
 from trial import Trial
 
 import secagg
 from secagg.net.frames import framed
 
 PASSPHRASE = "fixture"
+RELEASE = "ddd2d45"  # the commit that released version 1 of every format
 
 
 def sample():
@@ -75,6 +77,10 @@ def services(folder):
 
 
 if __name__ == "__main__":
+    if not (path := FIXTURES / f"release-{RELEASE}.tar.xz").exists():
+        # The package as released, so that the tests need no git history.
+        source = subprocess.check_output(["git", "archive", RELEASE, "secagg"], cwd=ROOT)
+        path.write_bytes(lzma.compress(source))
     for make in (keys_and_payloads, key_holder_states, services):
         path = FIXTURES / f"{make.__name__.replace('_', '-')}-v1.tar.xz"
         if not path.exists():

@@ -66,7 +66,7 @@ class Parties:
 
     def client(self, index, **options):
         options = {"key_holder": self.holder_id.public} | self.shared | options
-        return secagg.Client(self.members[index], self.holder.announcement, **options)
+        return secagg.Client(self.members[index], self.aggregator.announcement, **options)
 
     def upload(self, index, update, **options):
         return list(self.client(index).upload(update, **options))
@@ -104,6 +104,10 @@ class Parties:
         """A request with any content, from the real aggregator."""
         writer = SeriesWriter(ENVELOPE, self.server, subject, self.round.round_id, head)
         return [writer.head, *(writer.part(number, body) for number, body in enumerate(parts))]
+
+    def sum_request(self, degrees, parts=()):
+        """A plain round's request for any cohort."""
+        return self.resigned(Subject.SUM, np.array(degrees, np.uint64).tobytes(), parts)
 
 
 class MemoryJournal(UploadJournal):

@@ -107,8 +107,10 @@ class Trial:
         self._stack.callback(process.kill)
         return process
 
-    def serve(self, role, *options, launcher=("-m", "secagg.cli")):
-        return self.spawn(*launcher, "serve", role, self.path, "-i", f"{role}.key", *options)
+    def serve(self, role, *options, launcher=("-m", "secagg.cli"), env=None):
+        return self.spawn(
+            *launcher, "serve", role, self.path, "-i", f"{role}.key", *options, env=env
+        )
 
     def connect(self, name, patience=60):
         return secagg.connect(self.path, identity=self.identities[name], patience=patience)

@@ -20,7 +20,7 @@ from trial import Trial, wait_for
 
 import secagg
 from secagg import Identity, Weights
-from secagg.errors import RoundError, UnreachableError, UsageError
+from secagg.errors import RangeError, RoundError, UnreachableError, UsageError
 from secagg.net import auth, models, service, tls
 from secagg.net.link import Link
 
@@ -368,3 +368,23 @@ def test_a_site_takes_no_older_or_mislabelled_model(tmp_path):
             site._aggregator._link.call("GET", "/v1/models/0/0")
         with refused("wrong-round", "not round 2's"):
             models.read_model(trial.services["aggregator"].store.get("model"), trial.federation, 2)
+
+
+@pytest.mark.parametrize(("rule", "key"), [("mean", "bound"), ("geometric-median", "max_norm")])
+def test_a_site_is_told_only_of_what_it_can_change(tmp_path, rule, key):
+    with Trial(tmp_path, model(0, 5), rule=rule) as trial, trial.connect("site-1") as site:
+        current = next(site.rounds())
+        with pytest.raises(RangeError) as caught:
+            current.submit(model(1e3, 5), degree=1)
+        remedies = f"; raise {key} in every party's federation file, or accept clip=True"
+        assert str(caught.value).endswith(remedies)
+        assert (caught.value.option, caught.value.tensor) == (key, "w")
+        assert current.submit(model(1e3, 5), degree=1, clip=True)
+
+
+def test_the_service_words_its_refusals_for_sites(trial):
+    with trial.connect("site-1") as site:
+        client, link = next(site.rounds())._seat.client, site._aggregator._link
+        link.call("POST", UPLOADS, next(client.upload(model(1), degree=1)))
+        with refused("attempt", "another upload; let that one finish$"):
+            link.call("POST", UPLOADS, next(client.upload(model(1), degree=1)))

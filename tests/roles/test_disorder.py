@@ -1,5 +1,4 @@
-"""Whatever order, loss or repetition messages suffer, a round gives the right result or an
-error."""
+"""However messages are shuffled, lost or repeated, each is refused or leads to the right result."""
 
 from contextlib import suppress
 
@@ -8,6 +7,7 @@ import pytest
 from support import Parties, seeded
 
 from secagg import SecAggError, rules
+from secagg.errors import MessageError
 from secagg.protocol.v1.messages import ENVELOPE
 from secagg.wire.envelope import Subject
 
@@ -61,6 +61,7 @@ def test_a_round_is_right_or_refused_and_releases_once(rule, seed):
             steps[rng.integers(len(steps))]()
         if aggregator.result and rng.random() < 0.05:
             break
+    assert aggregator.result, "every attempt to release was refused"
     complete = [i for i in range(4) if sum(index == i for index, _ in accepted) == 2]
     assert aggregator.result.selected == complete
     expected = np.mean([VALUES[i] for i in complete])
@@ -69,7 +70,11 @@ def test_a_round_is_right_or_refused_and_releases_once(rule, seed):
     distinct = [
         ENVELOPE.parse(answer[0], *subjects).subject for answer in set(map(tuple, answers[1:]))
     ]
-    assert sorted(distinct) == list(subjects[rule is None :])
-    for _ in range(10):
-        with suppress(SecAggError):
-            assert parties.client(0).result(pick(answers)) == aggregator.result.weights
+    assert sorted(distinct) == ([Subject.RELEASE] if rule is None else list(subjects))
+    release, client = aggregator.release(), parties.client(0)
+    for attempt in [release, release[::-1], *(pick(answers) for _ in range(10))]:
+        if attempt == release:
+            assert client.result(attempt) == aggregator.result.weights
+        else:
+            with pytest.raises(MessageError):
+                client.result(attempt)

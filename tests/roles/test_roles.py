@@ -179,18 +179,14 @@ def test_too_few_uploads_keep_the_round_open(parties):
     assert mean_of(parties.send([None, model(2)])) == 1.5
 
 
-def sum_request(parties, degrees, parts=()):
-    return parties.resigned(Subject.SUM, np.array(degrees, np.uint64).tobytes(), parts)
-
-
 def test_the_key_holder_checks_the_cohort_itself():
     parties = Parties(model(0, 3), degrees=[1, 50, 5000])
     with pytest.raises(RoundError, match="needs 2"):
-        parties.holder.answer(sum_request(parties, [1, 0, 0]))
+        parties.holder.answer(parties.sum_request([1, 0, 0]))
     with pytest.raises(RoundError, match="1/1000"):
-        parties.holder.answer(sum_request(parties, [1, 0, 5000]))
+        parties.holder.answer(parties.sum_request([1, 0, 5000]))
     with refused("malformed", "degree"):
-        parties.holder.answer(sum_request(parties, [1, 0, 1]))
+        parties.holder.answer(parties.sum_request([1, 0, 1]))
 
 
 def test_a_round_releases_once_and_then_forgets(parties):
@@ -204,7 +200,7 @@ def test_a_round_releases_once_and_then_forgets(parties):
     assert list(parties.holder.answer(request)) == answer
     parts = [ENVELOPE.parse(part, Subject.SUM).body for part in request[1:]]
     with pytest.raises(RoundError, match="key is deleted"):
-        parties.holder.answer(sum_request(parties, [1, 1, 1], parts))
+        parties.holder.answer(parties.sum_request([1, 1, 1], parts))
     parties.aggregator.accept(answer)
     assert parties.holder_state.key is None
     assert not parties.aggregator._intake._spool._uploads
@@ -223,7 +219,7 @@ def test_a_broken_request_may_be_repeated_but_not_changed(parties):
             parties.holder.answer(request)
     parts = [ENVELOPE.parse(part, Subject.SUM).body for part in (first, second)]
     with pytest.raises(RoundError, match="another request"):
-        parties.holder.answer(sum_request(parties, [1, 1, 1], parts))
+        parties.holder.answer(parties.sum_request([1, 1, 1], parts))
     assert mean_of(parties) == 1.5
 
 
@@ -231,7 +227,7 @@ def test_only_the_aggregator_asks_and_only_the_key_holder_answers(parties):
     parties.send([model(1), model(2)]).finish()
     parties.server = parties.members[0]
     with refused("stranger"):
-        parties.holder.answer(sum_request(parties, [1, 1, 0]))
+        parties.holder.answer(parties.sum_request([1, 1, 0]))
     head, part = parties.aggregator.release()
     with refused("signature"):
         parties.client(0).result([head, part[:200] + bytes([part[200] ^ 1]) + part[201:]])

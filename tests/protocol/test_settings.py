@@ -1,0 +1,49 @@
+"""A round's settings: their checks, and the policy on degrees."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from secagg import rules
+from secagg.errors import UsageError
+from secagg.roles import Settings, as_degrees
+
+
+def test_settings_are_frozen_and_hold_pythons_own_numbers():
+    settings = Settings(degrees=as_degrees(np.array([3.0, 4.0])), bound=np.int8(2), min_clients=1.0)
+    numbers = *settings.degrees, settings.bound, settings.min_clients
+    assert list(map(repr, numbers)) == ["3", "4", "2.0", "1"]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        settings.bound = 0
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("bound", 0),
+        ("max_norm", float("nan")),
+        ("min_clients", True),
+        ("degrees", (1, 0)),
+        ("max_degree", 2**40 + 1),
+        ("engine", "fast"),
+    ],
+)
+def test_a_bad_value_is_refused_with_its_option(option, value):
+    with pytest.raises(UsageError) as caught:
+        Settings(**{option: value})
+    assert caught.value.option == option
+
+
+@pytest.mark.parametrize(
+    ("rule", "degrees", "max_degree"),
+    [
+        (rules.Mean(), None, 50),
+        (rules.Mean(), (1, 2), None),
+        (rules.GeometricMedian(), None, None),
+        (rules.GeometricMedian(), (1, 2), None),
+    ],
+)
+def test_sites_state_their_degrees_only_for_a_mean_without_fixed_ones(rule, degrees, max_degree):
+    settings = Settings(rule=rule, degrees=degrees).for_training(50)
+    assert (settings.degrees, settings.max_degree) == (degrees, max_degree)
