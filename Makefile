@@ -1,21 +1,41 @@
 PYTHON ?= python3
+PYTHONS ?= python3.11 python3.12 python3.13
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PIP := -m pip install --quiet --constraint constraints.txt
+PYTEST := -m pytest --numprocesses 2 --dist worksteal
+# The tests that need neither torch, Flower nor Dask.
+CORE := tests/ckks tests/conformance tests/local tests/protocol tests/roles \
+	tests/net/test_services.py tests/compatibility/test_stored_formats.py \
+	--ignore tests/protocol/v1/test_executors.py
 
-.PHONY: demo test lint bench
+.PHONY: demo test quick versions lint api bench
 
 demo: .venv/.examples
 	$(BIN)/python examples/two_party.py
 	$(BIN)/python examples/byzantine.py --output out/byzantine.png
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python $(PYTEST)
+
+# The fuzzer's targets are slow even to import.
+quick: .venv/.dev
+	$(BIN)/python $(PYTEST) -m "not system and not slow" --ignore tests/project/test_fuzz_targets.py
+
+versions:
+	set -e; for python in $(PYTHONS); do \
+		$$python -m venv --clear out/venv; \
+		out/venv/bin/python $(PIP) --editable ".[net]" psutil pytest pytest-xdist scipy; \
+		out/venv/bin/python $(PYTEST) -m "not slow" $(CORE); \
+	done
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+api: .venv/.dev
+	$(BIN)/python docs/make_api.py
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/speed.py --chart out/speed.png
@@ -24,5 +44,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[$*]"
+	$(BIN)/python $(PIP) --editable ".[$*]"
 	touch $@

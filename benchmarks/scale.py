@@ -25,7 +25,7 @@ def seconds(function):
 def small():
     updates = random_updates(20, 25_000)
     for threads in (1, 2):
-        options = {"rule": rules.MultiKrum(4), "engine": "native", "threads": threads}
+        options = {"rule": rules.MultiKrum(4), "threads": threads}
         best = min(seconds(lambda o=options: secagg.aggregate(updates, **o)) for _ in range(8))
         print(f"Multi-Krum, 20 clients, 25,000 values, threads={threads}: {best * 1000:.0f} ms")
     for rule in ("None", "secagg.rules.GeometricMedian()"):
@@ -79,10 +79,9 @@ def resnet():
         "| Round | Seconds | Largest error | `error_bound` | Bytes a value |\n|---|---|---|---|---|"
     )
     for name, options in {
-        "plain, `seal`": {},
-        "plain, `native`": {"engine": "native"},
+        "plain, `seal`": {"engine": "seal"},
+        "plain, `native`": {},
         "Multi-Krum, `native`": {
-            "engine": "native",
             "rule": rules.MultiKrum(2),
             "reference": state,
         },
@@ -137,7 +136,6 @@ def _party(role, pipes, folder, rule):
             roster=roster,
             reference=reference,
             rule=rule,
-            engine="native",
             spool=folder,
         )
         to_holder.send_bytes(aggregator.proposal)
@@ -162,7 +160,7 @@ def _party(role, pipes, folder, rule):
         announcement = pipes[0].recv_bytes()
         for site in sites:
             client = secagg.Client(
-                site, announcement, key_holder=holder.public, reference=reference, engine="native"
+                site, announcement, key_holder=holder.public, reference=reference
             )
             send(pipes[0], client.upload(model))
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6

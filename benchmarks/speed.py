@@ -142,6 +142,7 @@ def main():
 
     print("\n| `aggregate()` | One thread | Two | Gain |\n|---|---|---|---|")
     for name, given, count, settings in [
+        ("Plain, no options", plain, repeats, {}),
         ("Plain, `native`", plain, repeats, {"engine": "native"}),
         ("Plain, `seal`", plain, 1, {"engine": "seal"}),
         (

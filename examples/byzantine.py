@@ -71,7 +71,7 @@ def train(arrays, rule, attack, rounds, rate, seed=0, plaintext=False):
         honest = steps[ATTACKERS:]
         updates = [*(ATTACKS[attack](own, honest, rng) for own in steps[:ATTACKERS]), *honest]
         try:
-            result = secagg.aggregate(updates, engine="native", plaintext=plaintext, **RULES[rule])
+            result = secagg.aggregate(updates, plaintext=plaintext, **RULES[rule])
         except (secagg.errors.RangeError, secagg.errors.RoundError):
             yield from [np.nan] * (rounds - number)  # the model has diverged out of range
             return

@@ -64,7 +64,7 @@ def main(rounds=80):
     x, y, test_x, test_y = digits()
     cuts = [2000, 3200]
     shards = list(zip(np.split(x.astype(float), cuts), np.split(y, cuts), strict=True))
-    encrypted = train(shards, 10, rounds, engine="native")
+    encrypted = train(shards, 10, rounds)
     plaintext = train(shards, 10, rounds, plaintext=True)
     for name, model in (("encrypted", encrypted), ("plaintext", plaintext)):
         print(f"{name} accuracy: {np.mean(model.predict(test_x) == test_y):.1%}")

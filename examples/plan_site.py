@@ -33,7 +33,6 @@ def main(data, folder, digest, key_holder):
         key_holder=bytes.fromhex(key_holder),
         reference=plan.state,
         plan=plan.digest,
-        engine="native",
     )
     run = plan.start()
     for start in range(0, len(y), 32):  # the last batch is shorter

@@ -36,7 +36,7 @@ def accuracy(model, x, y):
 
 
 def weighted_mean(payloads):
-    """The same code for plain and for encrypted weights."""
+    """The same code for plaintext and for encrypted weights."""
     total = sum(payload.get_degree() for payload in payloads)
     return sum(payload.weights * payload.get_degree() for payload in payloads) / total
 

@@ -146,6 +146,7 @@ class Model:
         return self._read(self._gradients())
 
     def set_gradients(self, gradients: Any) -> None:
+        """Copy in what `get_gradients` gives."""
         self._write(self._gradients(), gradients, "the gradients")
 
     @classmethod

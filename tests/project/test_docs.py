@@ -13,7 +13,7 @@ from trial import free_ports
 
 import secagg
 
-PAGES = [ROOT / "README.md", ROOT / "SECURITY.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def blocks(page, language):
@@ -99,3 +99,17 @@ def test_no_block_is_of_a_kind_that_nothing_runs_and_links_lead_somewhere(page):
     }
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_tests_that_a_page_cites_exist(page):
+    cited = re.findall(r"`(tests/[\w/.]*)", page.read_text("utf-8"))
+    assert [path for path in cited if not (ROOT / path).exists()] == []
+
+
+def test_the_readme_claims_only_the_pythons_that_are_tested():
+    [tested] = re.findall(r"^PYTHONS \?= (.*)$", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    [claim] = re.findall(
+        r"^- It is tested on .*\n(?:  .*\n)*", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE
+    )
+    assert set(re.findall(r"3\.\d+", claim)) == set(re.findall(r"3\.\d+", tested))

@@ -134,6 +134,7 @@ class Plan:
         return results
 
     def to_bytes(self) -> bytes:
+        """The built plan as one byte string."""
         self._built()
         return self._data
 
