@@ -9,6 +9,7 @@ import copy
 import json
 import tempfile
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -227,7 +228,8 @@ def request_target(name, played, number):
         parts = (
             writer.part(*part) for part in enumerate([bytes(reader.rest()) + first[64:], *rest])
         )
-        list(fresh(holder).answer(message for group in ([writer.head], parts) for message in group))
+        side = fresh(holder)
+        list(side.answer(side.verify(chain([writer.head], parts))))
 
     parse.__name__ = name
     target(blob(body_of(head)) + first[:64])(parse)

@@ -66,7 +66,8 @@ def test_a_front_end_offers_only_its_own_options_and_leaves_names_alone():
 
 
 def test_a_remedy_that_would_do_nothing_is_not_offered():
-    assert "reference" not in str(raised(lambda: aggregate([GOOD, LARGE], reference=GOOD)))
+    assert "a nearer reference=" in str(raised(lambda: aggregate([GOOD, LARGE], reference=GOOD)))
+    assert " f" not in str(raised(Parties(GOOD).finish))
     message = str(raised(lambda: aggregate([GOOD] * 2, rule=rules.FLTrust(LARGE), clip=True)))
     assert message.startswith("in the root update, the norm")
     assert "clip" not in message

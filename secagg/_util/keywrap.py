@@ -12,7 +12,7 @@ from secagg.errors import MessageError, UsageError
 VERSION = 1
 Passphrase = str | bytes | None
 # The spelling of the option for a front end that uses `environment_passphrase`.
-ENVIRONMENT = {"passphrase": "SECAGG_PASSPHRASE in the environment"}
+ENVIRONMENT = {"passphrase": "SECAGG_PASSPHRASE"}
 _NONCE = bytes(12)  # each salt gives a key that encrypts once
 
 
@@ -45,12 +45,12 @@ def unwrap(magic: bytes, data: bytes, passphrase: Passphrase, what: str) -> Read
                 "passphrase",
                 f"{what} is not under a passphrase",
                 option="passphrase",
-                remedies=["if you expect that, leave out {passphrase}"],
+                remedies=["if you expect that, do not set {passphrase}"],
             )
         return reader
     if passphrase is None:
         raise UsageError(
-            f"{what} is under a passphrase", option="passphrase", remedies=["pass {passphrase}"]
+            f"{what} is under a passphrase", option="passphrase", remedies=["set {passphrase}"]
         )
     cipher = _cipher(passphrase, reader.one("16s"))
     try:

@@ -20,6 +20,11 @@ class _Keywords(dict[str, str]):
 KEYWORDS: Spelling = _Keywords(clip="clip=True")  # for a caller of the library
 
 
+def keywords(*options: str) -> dict[str, str]:
+    """The spelling for a Python front end that takes only these of the library's keywords."""
+    return {option: KEYWORDS[option] for option in options}
+
+
 def advice(remedies: Iterable[str], spelling: Spelling) -> str:
     """The end of a message, such as "; a, b, or c", with the remedies that this user can apply."""
     usable = []

@@ -14,8 +14,9 @@ E = TypeVar("E", bound=SecAggError)
 def worded(error: SecAggError, spelling: Spelling) -> str:
     """The message for a user who spells the options in this way."""
     remedy = advice(error.remedies, spelling)
-    if not remedy and error.option and error.option in spelling:
-        remedy = f"; check {spelling[error.option]}"
+    option = error.option
+    if not remedy and option and option in spelling and error.cause.startswith(option):
+        remedy = f"; check {spelling[option]}"  # the cause has only the library's word for it
     return error.place + (error.cause or str(error)) + remedy + error.details
 
 

@@ -6,6 +6,7 @@ kernel here is named after the source of this whole package, and has a checksum.
 """
 
 import pickle
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,19 +25,33 @@ from secagg.errors import StorageError
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PACKAGE = __name__.rpartition(".")[0]
-# Read at import, like the code that it stands for. A frozen application has none.
-_SOURCES = sorted(
-    (item.name, sha256(item.read_bytes()).hexdigest())
-    for item in resources.files(_PACKAGE).iterdir()
-    if item.name.endswith(".py")
-)
 
 
 def _tag(value: object) -> str:
     return sha256(repr(value).encode()).hexdigest()[:24]
 
 
-_BUILD = _tag((_SOURCES, numba.__version__, llvmlite.__version__))
+def _read_source() -> dict[str, bytes]:
+    folder = resources.files(_PACKAGE)
+    names = sorted(item.name for item in folder.iterdir() if re.fullmatch(r"\w+\.py", item.name))
+    return {name: sha256((folder / name).read_bytes()).digest() for name in names}
+
+
+class _Source:
+    """The package's files as they were imported. A frozen application has none."""
+
+    def __init__(self) -> None:
+        self._files = _read_source()
+        self.tag = _tag((self._files, numba.__version__, llvmlite.__version__))
+
+    def holds(self) -> bool:
+        """False from the first edit on, because a module may then have been reloaded."""
+        if self._files != _read_source():
+            self._files = {}
+        return bool(self._files)
+
+
+_SOURCE = _Source()
 
 
 class _CacheFiles:
@@ -50,7 +65,7 @@ class _CacheFiles:
         self._prefix = f"{name}.{sys.implementation.cache_tag}"
 
     def _path(self, key: object) -> Path:
-        return self._folder / f"{self._prefix}.{_BUILD}.{_tag(key)}.nbc"
+        return self._folder / f"{self._prefix}.{_SOURCE.tag}.{_tag(key)}.nbc"
 
     @staticmethod
     def _checksum(path: Path, code: bytes) -> bytes:
@@ -71,8 +86,12 @@ class _CacheFiles:
         with files.atomic(path) as file:
             file.write(self._checksum(path, code) + code)
         for other in self._folder.glob(f"{self._prefix}.*.nbc"):
-            if _BUILD not in other.name:
+            if _SOURCE.tag not in other.name:
                 other.unlink(missing_ok=True)
+
+    def flush(self) -> None:
+        for path in self._folder.glob(f"{self._prefix}.*.nbc"):
+            path.unlink(missing_ok=True)
 
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
@@ -85,7 +104,8 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with suppress(OSError, StorageError):  # a full disk only costs the next process some time
-            super().save_overload(signature, compiled)
+            if _SOURCE.holds():
+                super().save_overload(signature, compiled)
 
 
 def _compiled(function: Callable[..., Any], **options: bool) -> Any:
@@ -97,7 +117,7 @@ def _compiled(function: Callable[..., Any], **options: bool) -> Any:
 def kernel(function: F) -> F:
     """Compile on first use, without the GIL, and cache the code if any folder is writable."""
     dispatcher = _compiled(function, nogil=True)
-    if _SOURCES:
+    if _SOURCE.holds():
         with suppress(RuntimeError):  # Numba's word that no folder is writable
             dispatcher._cache = _Cache(function)
     return cast(F, dispatcher)

@@ -78,6 +78,7 @@ def aggregate(
         raise UsageError(
             f"there are {len(counts)} degrees for {len(files)} files; give one for each"
         )
+    start = reference and modelfile.read(reference)
     settings = Settings(
         rule=rulespec.parse(rule),
         degrees=as_degrees(counts),
@@ -86,7 +87,6 @@ def aggregate(
         min_clients=min_clients,
         engine=engine,
     )
-    start = reference and modelfile.read(reference)
 
     with progress_bar() as bar:
 

@@ -12,6 +12,7 @@ from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout, Span
 
 PARAMETERS, BUFFERS = 0, 1  # the groups
+NEARER = "pass a nearer {reference}"  # a remedy for a difference that is too large
 
 
 @dataclass(frozen=True)

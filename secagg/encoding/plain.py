@@ -5,7 +5,7 @@ import numpy as np
 from secagg._util.pool import mapped
 from secagg.ckks.compact import WIDE_COEFFICIENTS
 from secagg.ckks.params import Floats
-from secagg.encoding.base import PARAMETERS, Block, Checked, Encoding
+from secagg.encoding.base import NEARER, PARAMETERS, Block, Checked, Encoding
 from secagg.weights.flat import Flat, Range
 from secagg.weights.layout import Layout
 
@@ -16,10 +16,12 @@ class PlainEncoding(Encoding):
     def __init__(self, layout: Layout, reference: Flat | None, bound: float) -> None:
         super().__init__(layout, reference, layout.buffers, WIDE_COEFFICIENTS)
         self.limits = bound, BUFFER_BOUND
-        recentre = ["pass {reference} so that only differences count"] if reference is None else []
+        recentre = NEARER
+        if reference is None:
+            recentre = "pass {reference} so that only differences count"
         self._ranges = (
-            Range(bound, "bound", ["raise {bound}", *recentre, "accept {clip}"]),
-            Range(BUFFER_BOUND, None, [*recentre, "leave the tensor out"]),
+            Range(bound, "bound", ["raise {bound}", recentre, "accept {clip}"]),
+            Range(BUFFER_BOUND, None, [recentre, "leave the tensor out of the model"]),
         )
 
     def _values(self, update: Flat, block: Block, clip: bool) -> tuple[Floats, float]:

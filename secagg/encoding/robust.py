@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from secagg.ckks.params import Floats
-from secagg.encoding.base import BUFFERS, PARAMETERS, Block, Checked, Encoding
+from secagg.encoding.base import BUFFERS, NEARER, PARAMETERS, Block, Checked, Encoding
 from secagg.errors import RangeError
 from secagg.weights.flat import Flat, Range
 from secagg.weights.layout import Kind, Layout, Tensor
@@ -96,11 +96,9 @@ class RobustEncoding(Encoding):
             for tensor, _, place in self.spans[group].pieces(block.start, block.stop):
                 squares[tensor.name] += float(np.square(values[place]).sum())
         worst = max(squares, key=squares.__getitem__)
+        option, remedies = None, ["pass {reference}" if self.reference is None else NEARER]
         if group == PARAMETERS:
-            recentre = ["pass {reference}"] if self.reference is None else []
-            option, remedies = "max_norm", ["raise {max_norm}", *recentre]
-        else:
-            option, remedies = None, ["pass a nearer {reference}"]
+            option, remedies = "max_norm", ["raise {max_norm}", *remedies]
         return RangeError(
             f"the norm of the {GROUP_NAMES[group]} is over its limit of {self.limits[group]:g}, "
             f"most of all through tensor {worst!r}",

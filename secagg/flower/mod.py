@@ -24,9 +24,9 @@ _SPELLING = {
     "max_norm": "the strategy's max_norm=",
     "degree": "the strategy's max_degree=",
     "min_clients": "the strategy's min_clients= and the nodes' secagg-min-clients",
-    "clip": "secagg-clip=true in this node's configuration",
-    "engine": "secagg-engine in this node's configuration",
-    "roster": "secagg-roster in this node's configuration",
+    "clip": "secagg-clip=true in the node's configuration",
+    "engine": "secagg-engine in the node's configuration",
+    "roster": "secagg-roster in the node's configuration",
 }
 
 

@@ -15,6 +15,7 @@ from flwr.serverapp.strategy import Result as FlowerResult
 
 from secagg._util.files import PathLike
 from secagg._util.keywrap import ENVIRONMENT, environment_passphrase
+from secagg._util.remedies import keywords
 from secagg._util.wording import worded, wording
 from secagg.errors import MessageError, SecAggError, UsageError
 from secagg.flower import records
@@ -36,8 +37,7 @@ from secagg.roles import (
 from secagg.rules.base import RuleLike, as_rule
 from secagg.wire.identity import Identity, from_hex
 
-_KEYWORDS = ("bound", "degrees", "engine", "max_degree", "max_norm", "min_clients")
-_SPELLING = ENVIRONMENT | {keyword: f"{keyword}=" for keyword in _KEYWORDS}
+_SPELLING = ENVIRONMENT | keywords("bound", "degrees", "max_degree", "max_norm", "min_clients")
 _PATIENCE = 60  # seconds, for the key holder's service
 
 
@@ -97,7 +97,7 @@ class SecureFedAvg(FedAvg):
         self._degrees = {_public("a key of degrees", k): n for k, n in (degrees or {}).items()}
         self._settings = Settings(
             rule=as_rule(rule),
-            degrees=tuple(self._degrees.values()) or None,
+            degrees=() if self._degrees else None,  # each round has those of its own roster
             bound=bound,
             max_norm=max_norm,
             min_clients=min_clients,

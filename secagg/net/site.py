@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, Self
 
+from secagg._util.remedies import keywords
 from secagg._util.wording import wording
 from secagg.errors import UsageError
 from secagg.federation.file import FILE_KEYS, Federation
@@ -11,7 +12,7 @@ from secagg.net.remote_aggregator import RemoteAggregator, Seat
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
-_SPELLING = FILE_KEYS | {"clip": "clip=True", "degree": "degree="}
+_SPELLING = FILE_KEYS | keywords("clip", "degree")
 
 
 def _is_module(model: object) -> bool:

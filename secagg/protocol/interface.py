@@ -21,7 +21,7 @@ from secagg.protocol.modes import Mode
 from secagg.protocol.phases import Phase, Step
 from secagg.protocol.settings import Compute
 from secagg.weights.flat import Flat
-from secagg.wire.envelope import Envelope, Message
+from secagg.wire.envelope import Envelope, Message, Series
 from secagg.wire.identity import Identity
 
 Answer = TypeVar("Answer")
@@ -124,7 +124,11 @@ class KeyHolderSide(ABC):
     def result(self) -> Flat | None: ...
 
     @abstractmethod
-    def answer(self, request: Iterable[Bytes]) -> Iterator[bytes]: ...
+    def verify(self, request: Iterable[Bytes]) -> Series:
+        """Read a request's head, without the lock: a stranger must not be able to hold that."""
+
+    @abstractmethod
+    def answer(self, series: Series) -> Iterator[bytes]: ...
 
     @abstractmethod
     def stored_answer(self, request_id: bytes) -> Iterator[bytes] | None: ...

@@ -9,8 +9,8 @@ from secagg._util.wording import located
 from secagg.encoding.base import Checked, Encoding
 from secagg.errors import RangeError, RoundError, UsageError
 from secagg.protocol.settings import Settings
-from secagg.protocol.terms import Terms
-from secagg.rules.base import Mean, Rule, require_cohort
+from secagg.protocol.terms import Terms, ways_to_lower
+from secagg.rules.base import Mean, require_cohort
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout
 from secagg.weights.weights import flat_of
@@ -26,12 +26,11 @@ def terms_of(settings: Settings, layout: Layout, clients: int) -> Terms:
             option="degrees",
         )
     if clients < (quorum := settings.quorum):
-        lower = "lower f or {min_clients}" if hasattr(rule, "f") else "lower {min_clients}"
         raise UsageError(
             f"{rule!r} with min_clients={settings.min_clients} needs at least {quorum} clients, "
             f"not {clients}",
             option="min_clients",
-            remedies=["add clients", lower],
+            remedies=["add clients", *ways_to_lower(quorum, settings.min_clients)],
         )
     if type(rule) is Mean:  # its shares are known already
         try:
@@ -58,12 +57,29 @@ class Job:
     settings: Settings
     terms: Terms
     encoding: Encoding  # which holds the reference
-    root: Checked | None  # the rule's public update, if it has one
+    _root: Flat | None
 
     @classmethod
     def of(cls, settings: Settings, terms: Terms, reference: Any) -> Self:
         encoding = terms.mode.encoding(terms, _sound_reference(reference, terms))
-        return cls(settings, terms, encoding, _checked_root(settings.rule, encoding))
+        root = settings.rule._root
+        if root is not None:
+            root = flat_of(root, "the root update")
+            root.conform(terms.layout, "the root update")
+        job = cls(settings, terms, encoding, root)
+        job.checked_root()
+        return job
+
+    def checked_root(self) -> Checked | None:
+        """The rule's public update, if it has one. Checked anew: the caller may write to it."""
+        try:
+            return None if self._root is None else self.encoding.check(self._root)
+        except RangeError as error:
+            remedies = [each for each in error.remedies if "{clip}" not in each]  # it is never cut
+            fault = RangeError(
+                error.cause, option=error.option, tensor=error.tensor, remedies=remedies
+            )
+            raise located(fault, "in the root update, ") from None
 
 
 def _sound_reference(reference: Any, terms: Terms) -> Flat | None:
@@ -86,16 +102,3 @@ def _sound_reference(reference: Any, terms: Terms) -> Flat | None:
                 tensor=tensor.name,
             )
     return flat
-
-
-def _checked_root(rule: Rule, encoding: Encoding) -> Checked | None:
-    if rule._root is None:
-        return None
-    root = flat_of(rule._root, "the root update")
-    root.conform(encoding.layout, "the root update")
-    try:
-        return encoding.check(root)
-    except RangeError as error:
-        remedies = [remedy for remedy in error.remedies if "{clip}" not in remedy]  # it never is
-        fault = RangeError(error.cause, option=error.option, tensor=error.tensor, remedies=remedies)
-        raise located(fault, "in the root update, ") from None

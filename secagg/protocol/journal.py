@@ -1,7 +1,7 @@
 """How a role outlives its process: a driver gives it a journal, which it seals its secrets for.
 
-A journal serves one round of one role. Whoever keeps it must never put back an older copy: that
-would allow a second release.
+A journal holds one round of one role at a time. Whoever keeps it must never put back an older copy:
+that would allow a second release.
 """
 
 import os
@@ -43,7 +43,10 @@ class Receipt:
 
 
 class UploadJournal(Journal):
-    """An aggregator's journal. To resume, propose again with it, and replay the segments."""
+    """An aggregator's journal. To resume, propose again with it, and replay the segments.
+
+    Its keeper empties it when the round ends. Otherwise the next round has the same secrets.
+    """
 
     @abstractmethod
     def keeping(self, receipt: Receipt, segment: Bytes) -> AbstractContextManager[None]:

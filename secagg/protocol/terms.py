@@ -18,6 +18,13 @@ from secagg.weights.layout import Kind, Layout, Tensor
 MAX_DEGREE = 2**40
 
 
+def ways_to_lower(quorum: int, min_clients: int) -> list[str]:
+    """Remedies for a quorum that is too high. Only a rule's f puts it above `min_clients`."""
+    if quorum > min_clients:
+        return ["lower the rule's f", "lower {min_clients}"]
+    return ["lower {min_clients}"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Terms:
     """Every party derives the same encoding from these. A peer's are checked like our own."""
@@ -85,6 +92,6 @@ class Terms:
             raise RoundError(
                 f"the round needs {self.quorum} valid updates and has {valid}, so it releases "
                 "nothing",
-                remedies=["bring more clients", "lower f or {min_clients}"],
+                remedies=["bring more clients", *ways_to_lower(self.quorum, self.min_clients)],
                 details="".join(f". Client {client}: {reason}" for client, reason in reasons),
             )

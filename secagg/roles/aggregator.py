@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -50,7 +51,7 @@ class Aggregator:
     Clients are known by their place in `roster`. Give their `degrees`, or a `max_degree` up to
     which they state their own. Uploads wait in memory, or under the folder `spool`; sums and inner
     products run on `threads`, or on `executor`. `plan` pins a training plan's digest, and `label`
-    binds any bytes to the round. `journal` is for drivers. The other options are `aggregate`'s.
+    binds any bytes to the round. The other options are those of `aggregate`.
     """
 
     def __init__(
@@ -73,7 +74,6 @@ class Aggregator:
         threads: int | None = None,
         spool: PathLike | None = None,
         executor: Executor | None = None,
-        journal: UploadJournal | None = None,
     ) -> None:
         settings = Settings(
             rule=as_rule(rule),
@@ -92,7 +92,7 @@ class Aggregator:
         members = list(roster)
         job = make_job(settings, layout, len(members), reference)
         compute = Compute(engine, threads, executor)
-        self._propose(identity, job, key_holder, members, plan, label, compute, spool, journal)
+        self._propose(identity, job, key_holder, members, plan, label, compute, spool, None)
 
     @classmethod
     def for_job(
@@ -108,7 +108,10 @@ class Aggregator:
         executor: Executor | None = None,
         journal: UploadJournal | None = None,
     ) -> Self:
-        """For drivers, which have their settings and reference checked already."""
+        """For drivers, which have their settings and reference checked already.
+
+        A `journal` that holds a round's seeds repeats that round, so empty it before the next.
+        """
         aggregator, compute = cls.__new__(cls), Compute(job.settings.engine, threads, executor)
         cls._propose(
             aggregator, identity, job, key_holder, roster, None, label, compute, spool, journal
@@ -153,7 +156,7 @@ class Aggregator:
         self._release: list[bytes] = []
         self._result: Result | None = None
 
-    @property
+    @cached_property
     def proposal(self) -> bytes:
         """The message that the key holder begins with."""
         return self._side.proposal

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 from secagg._util.binary import Bytes
@@ -70,7 +71,7 @@ class KeyHolder:
         """The proposal that this round began with."""
         return self._proposal
 
-    @property
+    @cached_property
     def announcement(self) -> bytes:
         """The message that the aggregator opens the round with, and the clients begin with."""
         return self._side.announcement
@@ -92,8 +93,9 @@ class KeyHolder:
 
     def answer(self, request: Iterable[Bytes]) -> Iterator[bytes]:
         """Answer the messages of `Aggregator.request()`. A repeat gets the stored answer."""
+        series = self._side.verify(request)
         with self._lock:
-            return self._side.answer(request)
+            return self._side.answer(series)
 
     def stored_answer(self, request_id: bytes) -> Iterator[bytes] | None:
         """For drivers: the answer that a request has had, without sending that request again."""

@@ -55,8 +55,8 @@ def _add_up(job: Job, updates: Updates, result: Flat) -> tuple[Tally, float]:
 def _select(job: Job, updates: Updates, result: Flat) -> tuple[Tally, float]:
     terms, valid, choices = job.terms, list(updates), []
     everyone = list(updates.values())
-    if job.root is not None:
-        everyone.append(_blocks(job, job.root))
+    if (root := job.checked_root()) is not None:
+        everyone.append(_blocks(job, root))
     for group in job.encoding.groups:
         blocks = job.encoding.blocks_of(group)
         stacks = [np.array([update[block.index] for update in everyone]) for block in blocks]

@@ -10,6 +10,8 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from secagg._util.checks import whole
+from secagg._util.remedies import keywords
+from secagg._util.wording import wording
 from secagg.errors import UsageError
 from secagg.local import aggregate
 from secagg.roles import Result
@@ -17,6 +19,7 @@ from secagg.torch.adapters import get_weights, set_weights
 from secagg.weights import Weights
 
 Loader = Iterable[Sequence[Any]]
+_SPELLING = keywords("bound", "clip", "degrees", "max_norm", "min_clients")  # `fit` sets reference=
 
 
 @dataclass
@@ -96,7 +99,8 @@ class TorchModel:
                 self._train(history.model, x, epochs, trainable_only, losses) for x in loaders
             )
             reference = get_weights(history.model, trainable_only=trainable_only)
-            result = aggregate(updates, reference=reference, **options)
+            with wording(_SPELLING):
+                result = aggregate(updates, reference=reference, **options)
             set_weights(history.model, result.weights, trainable_only=trainable_only)
             row = {"round": number, **_summary(result, losses)}
             if validation is not None:

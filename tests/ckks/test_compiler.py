@@ -51,6 +51,40 @@ def test_a_change_to_code_that_a_kernel_inlines_compiles_it_again(installed):
     assert len(cached(installed)) == 1  # the old code is gone
 
 
+RELOAD = """
+import importlib, pathlib
+from secagg.ckks import {module} as module
+source = pathlib.Path(module.__file__)
+text = source.read_text()
+source.write_text(text.replace({old!r}, {new!r}))
+importlib.reload(module)
+"""
+
+
+@pytest.mark.system
+def test_a_reloaded_module_neither_reads_the_cache_nor_writes_it(installed):
+    edit = RELOAD.format(module="randomness", old="_COINS = 21", new="_COINS = 1")
+    [path] = cached(installed)
+    code = path.read_bytes()
+    assert sample(installed, edit + "source.write_text(text)") == (0, False)
+    assert cached(installed) == [path]
+    assert path.read_bytes() == code
+
+
+@pytest.mark.system
+def test_nothing_is_cached_once_the_source_has_changed_under_a_process(installed):
+    cached(installed)[0].unlink()
+    edit = RELOAD.format(module="params", old="NOISE = 240.0", new="NOISE = 1.0")
+    assert sample(installed, "import secagg" + edit) == (1, False)
+    assert not cached(installed)
+
+
+@pytest.mark.system
+def test_an_editors_lock_file_is_no_source(installed):
+    (installed / "secagg" / "ckks" / ".#simd.py").symlink_to("nowhere")
+    assert sample(installed) == (1, True)
+
+
 DAMAGE = {
     "empty": lambda data: b"",
     "cut short": lambda data: data[: len(data) // 2],

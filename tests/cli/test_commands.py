@@ -114,7 +114,9 @@ def test_identity_is_made_once_and_can_have_a_passphrase(run, monkeypatch):
 
 
 def test_init_refuses_to_overwrite_or_to_make_what_cannot_run(run):
-    assert "at least 5" in run("init trial --rule multi-krum(f=1)", 2)
+    refusal = "at least 5 clients, not 3; add clients, or lower the rule's f"
+    assert refusal in run("init trial --rule multi-krum(f=1)", 2)
+    assert run("init trial --rule sum", 2).endswith("model; choose another rule\n")
     assert not os.listdir()
     run("init trial")
     assert "not an empty folder" in run("init trial", 5)
@@ -172,7 +174,7 @@ def test_remedies_name_the_commands_own_flags_and_leave_names_alone(run):
     remedies = "raise --max-norm, pass --reference, or accept --clip"
     assert run(f"aggregate small.npz small.npz {robust}")["rejected"]["2"].endswith(remedies)
     failure = run(f"aggregate small.npz {robust}", 4)["error"]
-    assert "lower f or --min-clients. Client 1" in failure
+    assert "clients, or lower --min-clients. Client 1" in failure
     assert failure.endswith(remedies)
     assert "check --max-norm" in run("aggregate small.npz small.npz -o out.npz --max-norm 0", 2)
     with warnings.catch_warnings(action="default"):
@@ -186,5 +188,7 @@ def test_a_site_is_told_what_it_can_do_with_the_command(run, tmp_path):
     with Trial(tmp_path, {"w": [0.0]}):
         submit = "submit federation.toml large.npz -i site-1.key --degree 1"
         assert run(submit, 2).endswith(f"{in_the_file}, or accept --clip\n")
-        assert run("check federation.toml large.npz", 2).endswith(f"{in_the_file}\n")
+        assert run("check federation.toml large.npz", 2).endswith(
+            f"{in_the_file}, or pass a nearer --reference\n"
+        )
         run(f"{submit} --clip")

@@ -10,7 +10,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from reference import checker, client, ring, wire
-from support import MemoryJournal
+from support import MemoryJournal, journaled
 
 import secagg
 from secagg._util.binary import Reader
@@ -108,7 +108,7 @@ class Reference(Roles):
 class Secagg(Roles):
     def propose(self, proposal):
         t, me, seed = wire.Terms(proposal), secagg.Identity(self.key), "open/seed/sealing"
-        self.party = secagg.Aggregator(
+        self.party = journaled(
             me,
             {s.name: np.zeros(s.shape, wire.DTYPES[s.dtype]) for s in t.stored},
             key_holder=t.key_holder,

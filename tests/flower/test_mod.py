@@ -104,9 +104,9 @@ def test_a_nodes_remedies_name_flowers_settings(tmp_path):
     setting.run(bound=1, fraction_evaluate=0)
     told = {r.metadata.src_node_id: r.error.reason for r in setting.grid.replies if r.has_error()}
     assert {node: reason.partition("; ")[2] for node, reason in told.items()} == {
-        3: "raise the strategy's bound=, or accept secagg-clip=true in this node's configuration",
-        4: "check secagg-engine in this node's configuration",
-        5: "pass SECAGG_PASSPHRASE in the environment",
+        3: "raise the strategy's bound=, or accept secagg-clip=true in the node's configuration",
+        4: "check secagg-engine in the node's configuration",
+        5: "set SECAGG_PASSPHRASE",
     }
 
 

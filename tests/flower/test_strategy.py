@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 from flower_grid import HOLDER, START, Grid, Setting, arrays
+from flwr.app import Message, RecordDict
 from flwr.serverapp.strategy import FedAvg
 from support import ROOT
 
@@ -158,5 +159,25 @@ def test_the_strategy_checks_its_settings_at_once_and_has_no_passphrase_argument
     with pytest.raises(UsageError, match="bound must be"):
         SecureFedAvg(**setting.options, **setting.where, bound=0)
     Identity.generate().save(tmp_path / "sealed.key", "a passphrase")
-    with pytest.raises(UsageError, match="pass SECAGG_PASSPHRASE in the environment"):
+    with pytest.raises(UsageError, match="set SECAGG_PASSPHRASE"):
         SecureFedAvg(identity=tmp_path / "sealed.key", **setting.where)
+
+
+def test_the_degree_of_a_site_that_is_never_sampled_is_never_read(tmp_path):
+    setting = Setting(tmp_path, 2)
+    degrees = {setting.trial.identities[name].public: 1 for name in setting.trial.sites}
+    assert shift(setting.run(degrees=degrees | {bytes(32): 0})) == 0.015
+
+
+def test_an_upload_from_a_node_that_was_never_greeted_is_rejected(tmp_path):
+    setting = Setting(tmp_path)
+
+    def relabelled(replies):
+        for reply in replies:
+            if reply.metadata.src_node_id == 3 and "secagg.messages" in reply.content:
+                reply = Message(reply.content, reply_to=Message(RecordDict(), 99, "train"))
+            yield reply
+
+    setting.grid.arriving = relabelled
+    metrics = setting.run(fraction_evaluate=0).train_metrics_clientapp[1]
+    assert (sorted(metrics["secagg-selected"]), metrics["secagg-rejected"]) == ([1, 2], [99])

@@ -16,7 +16,8 @@ from secagg.ckks.engines import NativeEngine
 from secagg.ckks.params import PRIMES, N, Q
 from secagg.errors import MessageError, StorageError
 from secagg.protocol.v1.messages import ENVELOPE, Announcement
-from secagg.roles import UploadJournal
+from secagg.roles import Settings, UploadJournal, jobs
+from secagg.rules.base import as_rule
 from secagg.wire.envelope import SeriesWriter, Subject
 from secagg.wire.sealing import SealingKey, masked
 
@@ -26,23 +27,30 @@ HELPERS = ROOT / "tests" / "helpers"
 P = np.array(PRIMES)[:, None]
 
 
+def journaled(identity, model, journal, key_holder, roster, rule=None, **settings):
+    """An aggregator as a driver makes one."""
+    layout = secagg.Weights(model).layout
+    job = jobs.make_job(Settings(rule=as_rule(rule), **settings), layout, len(roster), None)
+    return secagg.Aggregator.for_job(
+        identity, job, key_holder=key_holder, roster=roster, journal=journal
+    )
+
+
 class Parties:
     """The roles of one open round. `like` reuses another round's identities."""
 
-    def __init__(self, model, n=3, like=None, holder_journal=None, **options):
+    def __init__(self, model, n=3, like=None, journal=None, holder_journal=None, **options):
         self.ids = like.ids if like else [secagg.Identity.generate() for _ in range(n + 2)]
         *self.members, self.server, self.holder_id = self.ids
         self.roster = [member.public for member in self.members]
         self.shared = {
             name: options[name] for name in ("reference", "min_clients") if name in options
         }
-        self.aggregator = secagg.Aggregator(
-            self.server,
-            model,
-            key_holder=self.holder_id.public,
-            roster=self.roster,
-            **options,
-        )
+        seats = {"key_holder": self.holder_id.public, "roster": self.roster}
+        if journal is None:
+            self.aggregator = secagg.Aggregator(self.server, model, **seats, **options)
+        else:
+            self.aggregator = journaled(self.server, model, journal, **seats, **options)
         self.holder = secagg.KeyHolder(
             self.holder_id,
             self.aggregator.proposal,
@@ -178,6 +186,17 @@ def run_python(*arguments, cwd=None, env=None, timeout=300, python=sys.executabl
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def model(value, size=140_000):
+    """By default, of two segments."""
+    return {"w": np.full(size, value, np.float32)}
+
+
+def mean_of(parties):
+    values = parties.finish().weights["w"]
+    assert np.ptp(values) == 0
+    return pytest.approx(float(values[0]), abs=3e-6)
 
 
 def seeded(count):

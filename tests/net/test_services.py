@@ -15,7 +15,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from prometheus_client.parser import text_string_to_metric_families
-from support import refused
+from support import model, refused
 from trial import Trial, wait_for
 
 import secagg
@@ -25,10 +25,6 @@ from secagg.net import auth, models, service, tls
 from secagg.net.link import Link
 
 pytestmark = pytest.mark.system
-
-
-def model(value, size=140_000):
-    return {"w": np.full(size, value, np.float32)}
 
 
 @pytest.fixture

@@ -5,23 +5,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import Parties
+from support import Parties, mean_of, model
 
 from secagg import Weights, rules
 from secagg.errors import StorageError
 from secagg.protocol import spool
-
-SIZE = 140_000  # two segments
-
-
-def model(value, size=SIZE):
-    return {"w": np.full(size, value, np.float32)}
-
-
-def mean_of(parties):
-    values = parties.finish().weights["w"]
-    assert np.ptp(values) == 0
-    return pytest.approx(float(values[0]), abs=3e-6)
 
 
 def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path):

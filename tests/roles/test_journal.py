@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support import MemoryJournal, Parties
+from support import MemoryJournal, Parties, journaled
 
-from secagg import Aggregator, KeyHolder, rules
+from secagg import KeyHolder, rules
 from secagg.errors import RoundError, StorageError, UsageError
 from secagg.protocol.journal import Vault
 from secagg.roles import STATE, Receipt, request_id
@@ -29,7 +29,7 @@ def test_both_servers_go_on_from_their_journals_before_each_exchange(rule):
         return resumed_holder(parties, holders).answer(last)
 
     for _ in range(3):
-        aggregator = Aggregator(
+        aggregator = journaled(
             parties.server,
             [0.0],
             key_holder=parties.holder_id.public,

@@ -1,28 +1,16 @@
 """What each role accepts and refuses."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
-from support import Parties, refused
+from support import Parties, mean_of, model, refused
 
 import secagg
 from secagg import Identity, Weights, rules
 from secagg.errors import MismatchError, RoundError, UsageError
 from secagg.protocol.v1.messages import ENVELOPE
 from secagg.wire.envelope import Subject
-
-SIZE = 140_000  # two segments
-
-
-def model(value, size=SIZE):
-    return {"w": np.full(size, value, np.float32)}
-
-
-def mean_of(parties):
-    values = parties.finish().weights["w"]
-    assert np.ptp(values) == 0
-    return pytest.approx(float(values[0]), abs=3e-6)
 
 
 @pytest.fixture
@@ -204,6 +192,7 @@ def test_a_round_releases_once_and_then_forgets(parties):
     parties.aggregator.accept(answer)
     assert parties.holder_state.key is None
     assert not parties.aggregator._intake._spool._uploads
+    assert parties.aggregator._side._sealing is None
     assert parties.holder.phase == parties.aggregator.phase == "released"
 
 
@@ -231,6 +220,16 @@ def test_only_the_aggregator_asks_and_only_the_key_holder_answers(parties):
     head, part = parties.aggregator.release()
     with refused("signature"):
         parties.client(0).result([head, part[:200] + bytes([part[200] ^ 1]) + part[201:]])
+
+
+def test_a_request_that_has_not_shown_its_head_holds_up_nothing(parties):
+    def stalling():
+        aborted = pool.submit(parties.holder.abort)
+        wait([aborted], timeout=20)
+        yield b"SAMG" if aborted.done() else b"the lock is held"
+
+    with ThreadPoolExecutor(1) as pool, refused("truncated"):
+        parties.holder.answer(stalling())
 
 
 def test_an_aborted_round_releases_nothing(parties):

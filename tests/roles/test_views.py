@@ -1,17 +1,12 @@
 """What a driver can read off the roles, and what every driver shares."""
 
-import numpy as np
 import pytest
-from support import Parties, refused
+from support import Parties, model, refused
 
 from secagg import Identity, rules
 from secagg.errors import RoundError, UsageError
 from secagg.roles import Aggregator, LocalLink, Settings, conclude, jobs, request_id
 from secagg.weights import Weights
-
-
-def model(value, size=140_000):  # two segments
-    return {"w": np.full(size, value, np.float32)}
 
 
 def test_uploads_show_each_clients_progress_and_cannot_be_changed():

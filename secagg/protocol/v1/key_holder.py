@@ -80,9 +80,11 @@ class Holding(KeyHolderSide):
         release = self._state.release
         return None if release is None else release.values
 
-    def answer(self, request: Iterable[Bytes]) -> Iterator[bytes]:
+    def verify(self, request: Iterable[Bytes]) -> Series:
         aggregator = self._invited.charter.aggregator
-        series = Series(ENVELOPE, request, aggregator, self._round_id, *REQUESTS)
+        return Series(ENVELOPE, request, aggregator, self._round_id, *REQUESTS)
+
+    def answer(self, series: Series) -> Iterator[bytes]:
         if self._answer_to(series.head.digest) is None:
             if (key := self._state.key) is None:
                 raise RoundError(f"the round is {self.phase}, and its key is deleted")

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from support import P, Parties, refused
 
-from secagg import aggregate, rules
+from secagg import Weights, aggregate, rules
 from secagg._util.binary import pack
 from secagg.ckks import packing
 from secagg.ckks.params import N, Q
-from secagg.errors import RoundError
+from secagg.errors import RangeError, RoundError
 from secagg.protocol.v1.messages import ENVELOPE
 from secagg.wire.envelope import Subject
 
@@ -119,3 +119,14 @@ def test_overlapping_buckets_are_refused(rng):
         parties.holder.answer(
             sum_request(parties, [[1, 1, 0, 0, 0, 0], [0, 1, 1, 0, 0, 0], [1, 0, 1, 0, 0, 0]])
         )
+
+
+@pytest.mark.parametrize("value", [np.nan, 300])
+def test_a_root_that_is_spoilt_after_the_proposal_is_refused(value):
+    root = Weights([1.0])
+    parties = Parties([0.0], 2, rule=rules.FLTrust(root)).send([[1.0], [2.0]])
+    root[0][:] = value
+    with pytest.raises(RangeError, match=r"in the root update.*'0'"):
+        parties.finish()
+    root[0][:] = 3
+    assert parties.finish().weights[0] == pytest.approx([3], abs=1e-4)

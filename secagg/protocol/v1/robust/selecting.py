@@ -42,12 +42,12 @@ class QueryExchange(Exchange[Verdict]):
 
     def _measure(self) -> list[Products]:
         intake, opener, clients = self._desk.intake, self._desk.opener, len(self._senders)
-        pairs = len(self._geometry.pairs(clients))
+        root, pairs = opener.job.checked_root(), len(self._geometry.pairs(clients))
         engine = opener.compute.engine(self._desk.announcement.key, pairs)
 
         def stored(block: Block) -> list[Stored]:
             rows = intake.stored(self._senders, block)
-            if (root := opener.job.root) is not None:
+            if root is not None:
                 rows.append(intake.park(block, self._scheme.encrypt(root, block, 1, engine)))
             return rows
 
