@@ -25,7 +25,7 @@ versions:
 	set -e; for python in $(PYTHONS); do \
 		$$python -m venv --clear out/venv; \
 		out/venv/bin/python $(PIP) --editable ".[net]" psutil pytest pytest-xdist scipy; \
-		out/venv/bin/python $(PYTEST) -m "not slow" $(CORE); \
+		out/venv/bin/python $(PYTEST) -k "not above_2_gb" $(CORE); \
 	done
 
 lint: .venv/.dev

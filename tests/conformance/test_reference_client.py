@@ -48,6 +48,7 @@ def assert_mean(result, updates, reference, robust, degrees=None):
     ],
     ids=["two segments", "weighted", "declared", "robust"],
 )
+@pytest.mark.slow
 def test_in_process(rng, size, options):
     reference, robust = batchnorm_like(rng, size), "rule" in options
     updates = [perturbed(reference, rng) for _ in range(3)]

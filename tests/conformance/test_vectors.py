@@ -30,9 +30,10 @@ def implementation(name):
             yield program
 
 
-@pytest.fixture(
-    scope="module", params=[CHOSEN] if CHOSEN else ["adapters:Reference", "adapters:Secagg"]
-)
+OURS = [pytest.param("adapters:Reference", marks=pytest.mark.slow), "adapters:Secagg"]
+
+
+@pytest.fixture(scope="module", params=[CHOSEN] if CHOSEN else OURS)
 def adapter(request):
     with implementation(request.param) as opened:
         yield opened
@@ -90,6 +91,7 @@ def test_every_must_has_a_vector_with_its_code():
         assert codes - {None} == {code} - {None}, label
 
 
+@pytest.mark.slow
 def test_the_committed_vectors_are_the_generated_ones():
     same = generate_vectors.generate() == (TEXT, PIECES)
     assert same, "run python protocols/generate_vectors.py"

@@ -14,7 +14,7 @@ from secagg.errors import MismatchError, PrecisionWarning, RangeError, UsageErro
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 
 
-@pytest.mark.parametrize("engine", ["seal", "native"])
+@pytest.mark.parametrize("engine", [pytest.param("seal", marks=pytest.mark.slow), "native"])
 def test_a_model_with_resnets_ranges_averages_with_the_defaults(rng, engine):
     state = batchnorm_like(rng, 200_000)
     updates = [perturbed(state, rng) for _ in range(10)]

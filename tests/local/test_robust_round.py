@@ -69,7 +69,7 @@ def test_the_report_has_every_clients_figures():
     assert rows[5][:5] == ["5", "-", "0", "-", "rejected:"]
 
 
-@pytest.mark.parametrize("engine", ["seal", "native"])
+@pytest.mark.parametrize("engine", [pytest.param("seal", marks=pytest.mark.slow), "native"])
 def test_a_model_with_resnets_ranges_passes_with_the_defaults(rng, engine):
     state = batchnorm_like(rng, 200_000)
     updates = [perturbed(state, rng) for _ in range(5)]

@@ -27,6 +27,7 @@ def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("rule", [None, rules.NormClip()], ids=repr)
+@pytest.mark.slow
 def test_with_a_spool_no_party_holds_a_whole_upload(tmp_path, rule):
     update = Weights(np.zeros(6_000_000, np.float16))
     parties = Parties(update, 2, rule=rule, spool=tmp_path, threads=1)

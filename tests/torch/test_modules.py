@@ -160,6 +160,7 @@ def test_fit_equals_federated_averaging_written_by_hand():
 
 
 @pytest.mark.parametrize("rule", [None, rules.GeometricMedian()])
+@pytest.mark.slow
 def test_fit_learns_and_reports_metrics(rule):
     metrics = {
         "accuracy": lambda: torchmetrics.Accuracy("multiclass", num_classes=2),

@@ -61,6 +61,7 @@ def _seeded():
         (mlp, partial(RMSprop, lr=0.01, momentum=0.5), 1e-6),
     ],
 )
+@pytest.mark.slow
 def test_a_reloaded_plan_trains_as_eager_torch_does(tmp_path, make, optimizer, tolerance):
     model, data = make(), batches(8, 8, 20, 3, 1)
     before = get_weights(model)
