@@ -24,15 +24,12 @@ _touched = set()
 def _watch(event, details):
     """Note the processes and sockets that this repository's code makes, and not a library's."""
     if event in ("subprocess.Popen", "os.fork", "socket.bind"):
-        callers = (
-            frame.f_globals.get("__name__", "")
-            for frame, _ in traceback.walk_stack(sys._getframe(1))
-        )
-        caller = next(
-            name for name in callers if name.partition(".")[0] not in sys.stdlib_module_names
-        )
-        if caller.partition(".")[0] in ("secagg", "tests", "support", "trial"):
-            _touched.add(event)
+        for frame, _ in traceback.walk_stack(sys._getframe().f_back):
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if package in ("secagg", "tests", "support", "trial"):
+                _touched.add(event)
+            if package not in sys.stdlib_module_names:
+                return
 
 
 sys.addaudithook(_watch)

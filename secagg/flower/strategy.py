@@ -125,12 +125,8 @@ class SecureFedAvg(FedAvg):
         self._round: _OpenRound | None = None
 
     def summary(self) -> None:
-        log(
-            INFO,
-            "\t├──> secagg: %r, key holder %s",
-            self._settings.rule,
-            self._key_holder.hex()[:8],
-        )
+        rule, key_holder = self._settings.rule, self._key_holder.hex()[:8]
+        log(INFO, "\t├──> secagg: %r, key holder %s", rule, key_holder)
         super().summary()
 
     def start(
