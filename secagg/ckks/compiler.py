@@ -43,11 +43,20 @@ class _Source:
     def __init__(self) -> None:
         self._files = _read_source()
         self.tag = _tag((self._files, numba.__version__, llvmlite.__version__))
+        self._defined: set[str] = set()
 
     def holds(self) -> bool:
         """False from the first edit on, because a module may then have been reloaded."""
         if self._files != _read_source():
             self._files = {}
+        return bool(self._files)
+
+    def covers(self, function: Callable[..., Any]) -> bool:
+        """Whether a new kernel is from these files. They are read again only at a reload."""
+        name = f"{function.__module__}.{function.__qualname__}"
+        if name in self._defined:
+            return self.holds()
+        self._defined.add(name)
         return bool(self._files)
 
 
@@ -117,7 +126,7 @@ def _compiled(function: Callable[..., Any], **options: bool) -> Any:
 def kernel(function: F) -> F:
     """Compile on first use, without the GIL, and cache the code if any folder is writable."""
     dispatcher = _compiled(function, nogil=True)
-    if _SOURCE.holds():
+    if _SOURCE.covers(function):
         with suppress(RuntimeError):  # Numba's word that no folder is writable
             dispatcher._cache = _Cache(function)
     return cast(F, dispatcher)
