@@ -25,7 +25,7 @@ from secagg.federation import modelfile, rulespec
 from secagg.federation.file import Federation
 from secagg.roles import Settings, as_degrees, jobs
 from secagg.roles.result import explained_outcomes
-from secagg.weights.weights import Weights, flat_of
+from secagg.weights.weights import Weights, conformed
 
 AGGREGATE_FLAGS = flags(
     "bound", "clip", "degrees", "engine", "max_norm", "min_clients", "reference", "threads"
@@ -154,8 +154,8 @@ def check(
     start = modelfile.read(reference or federation.model)
     job = federation.job(start)
     terms = job.terms
-    update = flat_of(start if model is None else modelfile.read(model), "the model")
-    update.conform(terms.layout, "the model", "dtype")
+    trained = start if model is None else modelfile.read(model)
+    update = conformed(trained, terms.layout, "the model", "dtype")
     change = job.encoding.check(update).largest_change
     size, error = jobs.upload_bytes(job), jobs.error_bound(job, update)
     report = {"fits": True, "values": terms.layout.size, "upload_bytes": size, "error_bound": error}

@@ -30,7 +30,7 @@ class RobustEncoding(Encoding):
         """A running statistic's value in the reference, and the variance there, plus ε."""
         is_variance = tensor.kind is Kind.RUNNING_VAR
         if self.reference is None:
-            return 1.0 if is_variance else 0.0, 1 + _EPSILON
+            return (1.0 if is_variance else 0.0), 1 + _EPSILON
         own = self.reference[tensor.name][inside].astype(float)
         partner = self.layout.get(tensor.name.removesuffix("mean") + "var")
         if is_variance:

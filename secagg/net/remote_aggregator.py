@@ -140,7 +140,8 @@ class RemoteAggregator:
         progress: Callable[[int, int], object] | None,
     ) -> bool:
         """Returns False if the round closed first."""
-        client, number, status, attempt = seat.client, seat.number, self.settled(), 0
+        client, number = seat.client, seat.number
+        status, attempt = self.settled(), 0
         if status["round"] == number and status.get("upload"):
             if _has_sent(status):
                 raise RoundError(f"this site has sent its update for round {number} already")

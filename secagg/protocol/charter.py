@@ -13,7 +13,7 @@ from secagg.protocol.terms import Terms
 from secagg.weights.dtypes import NAMES
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
-from secagg.weights.weights import flat_of
+from secagg.weights.weights import conformed
 from secagg.wire.envelope import NOTHING
 
 
@@ -90,8 +90,7 @@ class Charter:
             raise _other_reference(
                 "the round has a reference", "pass the same model as {reference}"
             )
-        flat = flat_of(reference, "the reference")
-        flat.conform(terms.layout, "the reference")
+        flat = conformed(reference, terms.layout, "the reference")
         if reference_digest(flat, terms.layout) != self.reference:
             raise _other_reference(
                 "the reference differs from the round's",

@@ -13,7 +13,7 @@ from secagg.protocol.terms import Terms, ways_to_lower
 from secagg.rules.base import Mean, require_cohort
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout
-from secagg.weights.weights import flat_of
+from secagg.weights.weights import conformed
 
 
 def terms_of(settings: Settings, layout: Layout, clients: int) -> Terms:
@@ -64,8 +64,7 @@ class Job:
         encoding = terms.mode.encoding(terms, _sound_reference(reference, terms))
         root = settings.rule._root
         if root is not None:
-            root = flat_of(root, "the root update")
-            root.conform(terms.layout, "the root update")
+            root = conformed(root, terms.layout, "the root update")
         job = cls(settings, terms, encoding, root)
         job.checked_root()
         return job
@@ -87,8 +86,7 @@ def _sound_reference(reference: Any, terms: Terms) -> Flat | None:
     if reference is None:
         terms.mode.check_without_reference(terms.layout)
         return None
-    flat = flat_of(reference, "the reference")
-    flat.conform(terms.layout, "the reference")
+    flat = conformed(reference, terms.layout, "the reference")
     if terms.summed:
         raise UsageError("a sum has no reference; leave it out", option="reference")
     for tensor in terms.layout.stored:

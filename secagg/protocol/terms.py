@@ -19,7 +19,7 @@ MAX_DEGREE = 2**40
 
 
 def ways_to_lower(quorum: int, min_clients: int) -> list[str]:
-    """Remedies for a quorum that is too high. Only a rule's f puts it above `min_clients`."""
+    """Remedies for a quorum that is too high. It is the rule that puts it above `min_clients`."""
     if quorum > min_clients:
         return ["lower the rule's f", "lower {min_clients}"]
     return ["lower {min_clients}"]

@@ -10,7 +10,7 @@ from secagg.protocol.interface import Announced
 from secagg.protocol.settings import Compute, Settings
 from secagg.protocol.versions import protocol_of
 from secagg.weights.layout import Layout
-from secagg.weights.weights import Weights, flat_of, weights_over
+from secagg.weights.weights import Weights, conformed, weights_over
 from secagg.wire.envelope import Subject
 from secagg.wire.identity import Identity, own_identity, public_identity
 
@@ -91,8 +91,7 @@ class Client:
         range in place of raising. A higher `attempt` replaces an upload that was left unfinished.
         """
         degree, attempt = self._degree(degree), whole("attempt", attempt, 0, 2**32 - 1)
-        flat = flat_of(update, "the update")
-        flat.conform(self.layout, "the update", "dtype")
+        flat = conformed(update, self.layout, "the update", "dtype")
         encoding, compute = self._encoding, self._compute
         checked = encoding.check(flat, clip, compute.threads)
         self._largest_change = checked.largest_change

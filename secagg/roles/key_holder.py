@@ -48,7 +48,9 @@ class KeyHolder:
         threads: int | None = None,
         journal: Journal | None = None,
     ) -> None:
-        vault, threads, saved = Vault(own_identity(identity), journal), thread_count(threads), None
+        vault = Vault(own_identity(identity), journal)
+        threads = thread_count(threads)
+        saved = None
         if proposal is None:
             if (saved := vault.load()) is None:
                 raise UsageError("there is no round to go on with; pass the aggregator's proposal")

@@ -69,10 +69,10 @@ class Result:
     @property
     def outcomes(self) -> list[Outcome]:
         """For each client, "selected", "outvoted", "rejected" or "absent"."""
-        # Whoever sent to a robust round was measured, and whoever sent to a plain one has a share.
-        sent = (
-            np.isfinite(self.groups["parameters"].norms) if self.groups else self.coefficients > 0
-        )
+        if self.groups:  # whoever sent to a robust round was measured
+            sent = np.isfinite(self.groups["parameters"].norms)
+        else:  # whoever sent to a plain one has a share
+            sent = self.coefficients > 0
         return [
             outcome_of(rejected=client in self.rejected, sent=sent[client], coefficient=coefficient)
             for client, coefficient in enumerate(self.coefficients)

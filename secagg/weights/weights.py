@@ -273,6 +273,13 @@ def flat_of(values: Any, what: str) -> Flat:
     return weights._flat().settled()
 
 
+def conformed(values: Any, layout: Layout, what: str, *aspects: str) -> Flat:
+    """`flat_of`, for values that must be able to stand for `layout`."""
+    flat = flat_of(values, what)
+    flat.conform(layout, what, *aspects)
+    return flat
+
+
 def weights_over(flat: Flat) -> Weights:
     """Weights that share this buffer."""
     return Weights._over(flat.layout, flat)

@@ -45,9 +45,8 @@ class Joining(Announced):
         fields = pack(UPLOAD_FIELDS, degree, attempt)
 
         def segment(block: Block) -> bytes:
-            sealed = raw(
-                masked(key, block.index, raw(scheme.encrypt(update, block, degree, engine)))
-            )
+            ciphertexts = scheme.encrypt(update, block, degree, engine)
+            sealed = raw(masked(key, block.index, raw(ciphertexts)))
             return ENVELOPE.signed(*frame, fields, sealed, series=sealing.public, index=block.index)
 
         return mapped(segment, encoding.blocks, compute.threads)

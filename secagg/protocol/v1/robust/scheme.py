@@ -31,7 +31,8 @@ class RobustScheme(Scheme):
         self._geometry = Geometry(terms, encoding)
 
     def expected_error(self) -> float:
-        sums, n = 1 if self.terms.reducer.name == "single" else 2, self.terms.clients
+        sums = 1 if self.terms.reducer.name == "single" else 2
+        n = self.terms.clients
         return decrypting.error_of(self._geometry, Selection(np.full((sums, n), 1 / n)))
 
     def encrypt(self, update: Checked, block: Block, degree: int, engine: Engine) -> Words:
