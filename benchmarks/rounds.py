@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -14,9 +15,12 @@ def random_updates(clients, values):
     return [rng.standard_normal(values, np.float32) / 100 for _ in range(clients)]
 
 
-def timed_round(updates, engine="native", threads=1, **options):
-    """Seconds for the clients, the aggregator's intake, its sums and products, and the key
-    holder."""
+def timed_round(updates, key_holders=4, engine="native", threads=1, spool=None, **terms):
+    """Seconds for the clients, the aggregator's intake, its sums and products, and all key holders.
+
+    Also the result, and the bytes to and from the busiest key holder. `key_holders=None` runs
+    protocol 1.
+    """
     seconds, stack = Counter(), []
 
     @contextmanager
@@ -36,33 +40,42 @@ def timed_round(updates, engine="native", threads=1, **options):
                 return
             yield message
 
-    def ask(request):
-        with clock("key holder"):
-            return list(holder.answer(clocked("aggregator", request)))
+    def counted(holder, messages):
+        for message in messages:
+            traffic[holder] += len(message)
+            yield message
 
-    server, holder_id, *members = (secagg.Identity.generate() for _ in range(len(updates) + 2))
+    def ask(holder, request):
+        with clock("key holders"):
+            answer = holder.answer(counted(holder, clocked("aggregator", request)))
+            return list(counted(holder, answer))
+
+    server, *members = (secagg.Identity.generate() for _ in range(len(updates) + 1))
+    identities = [secagg.Identity.generate() for _ in range(key_holders or 1)]
+    committee = {"key_holders": [each.public for each in identities]} if key_holders else {}
+    seats = committee or {"key_holder": identities[0].public}
+    own = {"engine": engine, "threads": threads}
     shared = {"roster": [member.public for member in members], "threads": threads}
     with clock("aggregator"):
         aggregator = secagg.Aggregator(
-            server, updates[0], key_holder=holder_id.public, engine=engine, **shared, **options
+            server, updates[0], spool=spool, **seats | shared | own | terms
         )
-        with clock("key holder"):
-            holder = secagg.KeyHolder(
-                holder_id, aggregator.proposal, aggregator=server.public, **shared
-            )
-        aggregator.open(holder.announcement)
+        with clock("key holders"):
+            holders = {
+                each.public: secagg.KeyHolder(
+                    each, aggregator.proposal, aggregator=server.public, **shared, **committee
+                )
+                for each in identities
+            }
+        aggregator.open([holder.offer for holder in holders.values()])
+    traffic = Counter({h: len(aggregator.proposal) + len(h.offer) for h in holders.values()})
     for member, update in zip(members, updates, strict=True):
         with clock("clients"):
-            client = secagg.Client(
-                member,
-                holder.announcement,
-                key_holder=holder_id.public,
-                engine=engine,
-                threads=threads,
-            )
+            agreed = terms if key_holders else {}
+            client = secagg.Client(member, aggregator.announcement, **seats, **own, **agreed)
             for segment in client.upload(update):
                 with clock("intake"):
                     aggregator.receive(segment)
     with clock("aggregator"):
-        result = aggregator.finish(ask)
-    return seconds, result
+        result = aggregator.finish({name: partial(ask, each) for name, each in holders.items()})
+    return seconds, result, max(traffic.values())

@@ -181,7 +181,9 @@ def identity(data):
 @target(ENVELOPE.signed(SERVER, Subject.SUM, NOTHING, b"body"))
 def envelope(data):
     m = ENVELOPE.parse(data, *Subject)
-    header = _header(m.version, m.subject, m.round_id, m.sender, m.series, m.index, len(m.body))
+    header = _header(
+        m.envelope.version, m.subject, m.round_id, m.sender, m.series, m.index, len(m.body)
+    )
     assert header + m.body + m.signature == data
     m.verify(m.sender, None)
 

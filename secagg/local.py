@@ -19,11 +19,10 @@ from secagg.roles import (
     Aggregator,
     Client,
     Job,
-    LocalLink,
+    KeyHolder,
     Result,
     Settings,
     as_degrees,
-    conclude,
     jobs,
 )
 from secagg.roles.plaintext import PlaintextRound
@@ -55,8 +54,10 @@ def aggregate(
     plaintext: bool = False,
     spool: PathLike | None = None,
     executor: Executor | None = None,
+    key_holders: int | None = None,
+    colluding: int | None = None,
 ) -> Result:
-    """Aggregate `updates` under a fresh key.
+    """Aggregate `updates` under fresh keys.
 
     Args:
         updates: `Weights`, or whatever makes them. An iterator is read one update at a time.
@@ -73,6 +74,10 @@ def aggregate(
         plaintext: Run the same checks and rule with no encryption, for tuning and comparison.
         spool: A folder for the uploads. By default, memory, or a temporary one if large.
         executor: Where to run sums and inner products. By default, in this process.
+        key_holders: How many parties share each client's key, up to 32. This chooses protocol 2.
+            Without it the round runs protocol 1, with one key at one key holder.
+        colluding: How many of them may collude with the aggregator. By default, under a third, but
+            at least one of two or more. A robust round needs more than twice as many key holders.
     """
     settings = Settings(
         rule=as_rule(rule),
@@ -81,6 +86,8 @@ def aggregate(
         max_norm=max_norm,
         min_clients=min_clients,
         engine=engine,
+        key_holders=key_holders,
+        colluding=colluding,
     )
     return run_round(
         updates,
@@ -159,27 +166,48 @@ class _EncryptedRound:
         self._clients = [Identity.generate() for _ in range(job.terms.clients)]
         self._changes: list[float] = []
         roster = [client.public for client in self._clients]
-        server, holder = Identity.generate(), Identity.generate()
-        self._key_holder = holder.public
+        settings, server = job.settings, Identity.generate()
+        holders = [Identity.generate() for _ in range(settings.key_holders or 1)]
+        publics = [holder.public for holder in holders]
+        # What each role is told, in the keywords of the round's protocol.
+        seats: dict[str, Any] = {"key_holder": publics[0]}
+        holding: dict[str, Any] = {"reference": self._reference}
+        self._agreed = seats
+        if settings.key_holders is not None:
+            seats = {"key_holders": publics}
+            holding = seats | {"colluding": settings.colluding}
+            terms = ("rule", "degrees", "bound", "max_norm")
+            self._agreed = holding | {name: getattr(settings, name) for name in terms}
         if spool is None and jobs.upload_bytes(job) * len(roster) > _IN_MEMORY:
             spool = tempfile.gettempdir()
         self._aggregator = Aggregator.for_job(
             server,
             job,
-            key_holder=holder.public,
+            **seats,
             roster=roster,
             threads=threads,
             spool=spool,
             executor=executor,
         )
-        self._link = LocalLink(holder, server.public, roster, threads)
-        self._aggregator.open(self._link.announce(self._aggregator.proposal, self._reference))
+        self._holders = {
+            holder.public: KeyHolder(
+                holder,
+                self._aggregator.proposal,
+                aggregator=server.public,
+                roster=roster,
+                min_clients=settings.min_clients,
+                threads=threads,
+                **holding,
+            )
+            for holder in holders
+        }
+        self._aggregator.open([holder.offer for holder in self._holders.values()])
 
     def add(self, index: int, update: Flat) -> None:
         client = Client(
             self._clients[index],
             self._aggregator.announcement,
-            key_holder=self._key_holder,
+            **self._agreed,
             reference=self._reference,
             min_clients=self._job.settings.min_clients,
             engine=self._job.settings.engine,
@@ -190,7 +218,10 @@ class _EncryptedRound:
         self._changes.append(client.largest_change)
 
     def finish(self) -> Result:
-        result, terms = conclude(self._aggregator, self._link), self._job.terms
+        asks = {public: holder.answer for public, holder in self._holders.items()}
+        # Nothing can stand in for a lone key holder, so its errors are the round's.
+        result = self._aggregator.finish(asks if len(asks) > 1 else asks.popitem()[1])
+        terms = self._job.terms
         # The cast to the model's dtype is part of the bound, but no option would cure that part.
         cast = self._job.encoding.with_casts(flat_of(result.weights, "the result"), 0)
         change = statistics.median(self._changes) * result.coefficients.sum()
@@ -207,7 +238,8 @@ class _EncryptedRound:
 
     def abort(self) -> None:
         self._aggregator.abort()
-        self._link.abort()
+        for holder in self._holders.values():
+            holder.abort()
 
 
 def _layout(

@@ -4,9 +4,11 @@ import numpy as np
 
 from secagg.ckks.compiler import inline
 from secagg.ckks.params import Residues
-from secagg.ckks.simd import Vector, minimum, mul_high, narrow
+from secagg.ckks.simd import Vector, bits_of, minimum, mul_high, narrow
 
 LOW = 2**32 - 1
+_ROUNDER = 1.5 * 2.0**52  # next to it, floats are the whole numbers
+_ROUNDER_BITS = int(np.float64(_ROUNDER).view(np.int64))
 
 
 def with_quotients(factors: Residues, moduli: Residues) -> Residues:
@@ -45,3 +47,16 @@ def fold(x: Vector, p: int) -> Vector:
 def reduced(x: Vector, p: int) -> Vector:
     """From [0, 8p) to [0, p)."""
     return below(below(below(x, 4 * p), 2 * p), p)
+
+
+@inline
+def whole(x: Vector) -> Vector:
+    """Floats within ±2⁵¹, rounded, as 64-bit lanes in two's complement."""
+    return bits_of(x + _ROUNDER) - _ROUNDER_BITS
+
+
+@inline
+def times_any(x: Vector, factor: Vector, p: int) -> Vector:
+    """The product of two residues, in [0, 2p). Shoup's quotient is estimated, at most 2 too low."""
+    quotient = (factor << 3) + mul_high(factor, ((2**32 - 8 * p) << 32) // p)
+    return times(x, factor, quotient, p)

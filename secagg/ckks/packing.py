@@ -8,7 +8,8 @@ import numpy as np
 
 from secagg._util.binary import Reader
 from secagg.ckks.compiler import inline, kernel
-from secagg.ckks.params import PRIME_BITS, N, Residues, Words
+from secagg.ckks.modular import below
+from secagg.ckks.params import PRIME_BITS, PRIMES, N, Residues, Words
 from secagg.ckks.simd import LANES, Vector, load, narrow, splat, store, widen
 
 ROWS = N // LANES
@@ -74,3 +75,28 @@ def read(reader: Reader, rows: int, moduli: Residues) -> Residues:
     if (polynomials.max(axis=-1) >= moduli).any():
         raise reader.malformed("a residue is not below its prime")
     return polynomials
+
+
+@kernel
+def _unpack_any(words: Words, polynomials: Residues) -> None:
+    primes, stride = polynomials.shape[1:]
+    for n in range(len(polynomials) * primes):
+        p = PRIMES[n % primes]
+        for row in range(ROWS):
+            value = narrow(row_of(words, n * RESIDUE_WORDS, row, PRIME_BITS))
+            store(polynomials, n * stride + row * LANES, below(value, p))
+
+
+def unpack_into(words: Words, out: Residues) -> None:
+    """Fill [row, prime, N or more], where any 29 bits serve as a residue."""
+    rows, primes, stride = out.shape
+    if words.size != rows * primes * RESIDUE_WORDS or stride < N:
+        raise ValueError("the packed polynomials have the wrong size")
+    _unpack_any(words, out)
+
+
+def read_any(reader: Reader, rows: int, primes: int) -> Residues:
+    """Packed polynomials [rows, prime, N] from a peer, each field reduced."""
+    words = reader.array(np.uint64, rows * primes * RESIDUE_WORDS)
+    unpack_into(words, out := np.empty((rows, primes, N), np.uint32))
+    return out

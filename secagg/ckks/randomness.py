@@ -1,6 +1,6 @@
 """Random numbers: AES-256 in counter mode, under a key fresh from the operating system.
 
-No state outlives a call, so a forked process never repeats its parent.
+No stream outlives a piece of work, so a forked process never repeats its parent.
 """
 
 import os
@@ -14,18 +14,27 @@ from secagg.ckks.params import Floats, N, Words
 from secagg.ckks.simd import LANES, Vector, load, narrow, popcount, splat, store
 from secagg.ckks.simd import total as lane_sum
 
-_ZEROS = memoryview(bytes(2**16))
+_ZEROS = memoryview(bytes(2**20))
 _COINS = 21  # SEAL's error is heads less tails, of 21 coins each
 
 
+class Stream:
+    """Uniform 64-bit words. A seed serves what must be made again, from any even `start`."""
+
+    def __init__(self, seed: bytes | None = None, start: int = 0) -> None:
+        counter = modes.CTR((start // 2).to_bytes(16, "big"))
+        self._cipher = Cipher(algorithms.AES(seed or os.urandom(32)), counter).encryptor()
+
+    def words(self, count: int) -> Words:
+        out = np.empty(count + 2, np.uint64)  # update_into asks for a block to spare
+        target = out.view(np.uint8).data
+        for start in range(0, 8 * count, len(_ZEROS)):
+            self._cipher.update_into(_ZEROS[: 8 * count - start], target[start:])
+        return out[:count]
+
+
 def words(count: int, seed: bytes | None = None) -> Words:
-    """Uniform 64-bit words. A seed serves a message that must be made again, byte for byte."""
-    stream = Cipher(algorithms.AES(seed or os.urandom(32)), modes.CTR(bytes(16))).encryptor()
-    out = np.empty(count + 2, np.uint64)  # update_into asks for a block to spare
-    target = out.view(np.uint8).data
-    for start in range(0, 8 * count, len(_ZEROS)):
-        stream.update_into(_ZEROS[: 8 * count - start], target[start:])
-    return out[:count]
+    return Stream(seed).words(count)
 
 
 def gaussian(count: int, deviation: float, seed: bytes | None = None) -> Floats:

@@ -1,4 +1,4 @@
-"""Eight-lane unsigned vectors for Numba kernels.
+"""Vectors for Numba kernels: eight unsigned lanes, as a rule.
 
 Numba's loop vectoriser gives up on interleaved stores and on accumulators that should stay in
 registers, so the hot kernels say what they mean. These are LLVM's portable vectors: it lowers them
@@ -19,38 +19,39 @@ Vector = Any
 
 
 class _VectorType(types.Type):
-    def __init__(self, bits: int) -> None:
-        self.bits = bits
-        super().__init__(f"secagg_u{bits}x{LANES}")
+    def __init__(self, bits: int, lanes: int = LANES, real: bool = False) -> None:
+        self.bits, self.lanes, self.real = bits, lanes, real
+        super().__init__(f"secagg_{'f' if real else 'u'}{bits}x{lanes}")
+
+    @property
+    def llvm(self) -> Any:
+        return ir.VectorType(ir.DoubleType() if self.real else ir.IntType(self.bits), self.lanes)
 
 
-_U32, _U64 = _VectorType(32), _VectorType(64)
-
-
-def _llvm(bits: int) -> Any:
-    return ir.VectorType(ir.IntType(bits), LANES)
+_U32, _U64, _F64 = _VectorType(32), _VectorType(64), _VectorType(64, real=True)
+_HALVED = _VectorType(64, LANES // 2)  # as wide as eight 32-bit lanes
 
 
 def _model(manager: Any, kind: _VectorType) -> Any:
-    return models.PrimitiveModel(manager, kind, _llvm(kind.bits))
+    return models.PrimitiveModel(manager, kind, kind.llvm)
 
 
 register_model(_VectorType)(_model)
 
 
 def _shuffle(builder: Any, x: Any, y: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(x, y, ir.Constant(_llvm(32), lanes))
+    return builder.shuffle_vector(x, y, ir.Constant(_VectorType(32, len(lanes)).llvm, lanes))
 
 
-def _spread(builder: Any, value: Any, bits: int) -> Any:
+def _spread(builder: Any, value: Any, kind: _VectorType) -> Any:
     """A vector as it is, and a scalar in every lane."""
     if isinstance(value.type, ir.VectorType):
         return value
-    if value.type.width != bits:
-        resize = builder.zext if value.type.width < bits else builder.trunc
-        value = resize(value, ir.IntType(bits))
-    first = builder.insert_element(ir.Constant(_llvm(bits), None), value, ir.IntType(32)(0))
-    return _shuffle(builder, first, first, [0] * LANES)
+    if not kind.real and value.type.width != kind.bits:
+        resize = builder.zext if value.type.width < kind.bits else builder.trunc
+        value = resize(value, ir.IntType(kind.bits))
+    first = builder.insert_element(ir.Constant(kind.llvm, None), value, ir.IntType(32)(0))
+    return _shuffle(builder, first, first, [0] * kind.lanes)
 
 
 def _unary(emit: Callable[[Any, Any], Any], result: Any = None) -> Any:
@@ -65,15 +66,20 @@ def _binary(emit: Callable[[Any, Any, Any], Any]) -> Any:
 
     def typer(_: Any, x: Any, y: Any) -> Any:
         def generate(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
-            return emit(builder, args[0], _spread(builder, args[1], x.bits))
+            return emit(builder, args[0], _spread(builder, args[1], x))
 
-        return (x(x, y), generate) if y == x or isinstance(y, types.Integer) else None
+        is_scalar = y == types.float64 if x.real else isinstance(y, types.Integer)
+        return (x(x, y), generate) if y == x or is_scalar else None
 
     return intrinsic(typer)
 
 
 def _operator(function: Any, instruction: str) -> None:
-    operation = _binary(lambda builder, x, y: getattr(builder, instruction)(x, y))
+    def emit(builder: Any, x: Any, y: Any) -> Any:
+        prefix = "f" if x.type == _F64.llvm else ""
+        return getattr(builder, prefix + instruction)(x, y)
+
+    operation = _binary(emit)
     overload(function, jit_options={"forceinline": True})(
         lambda x, y: (lambda x, y: operation(x, y)) if isinstance(x, _VectorType) else None
     )
@@ -82,32 +88,36 @@ def _operator(function: Any, instruction: str) -> None:
 _operator(operator.add, "add")
 _operator(operator.sub, "sub")
 _operator(operator.mul, "mul")
+_operator(operator.truediv, "div")
 _operator(operator.and_, "and_")
 _operator(operator.or_, "or_")
 _operator(operator.lshift, "shl")
 _operator(operator.rshift, "lshr")
 
 
+def _row_type(array: Any) -> _VectorType:
+    return _VectorType(array.dtype.bitwidth, real=array.dtype == types.float64)
+
+
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     array = signature.args[0]
     data = context.make_array(array)(context, builder, args[0]).data
     offset = context.cast(builder, args[1], signature.args[1], types.intp)
-    return builder.bitcast(builder.gep(data, [offset]), _llvm(array.dtype.bitwidth).as_pointer())
+    return builder.bitcast(builder.gep(data, [offset]), _row_type(array).llvm.as_pointer())
 
 
 def _load(_: Any, array: Any, offset: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(_address(context, builder, signature, args), align=1)
 
-    lanes = _VectorType(array.dtype.bitwidth)
-    return (lanes(array, offset), generate) if array.layout == "C" else None
+    return (_row_type(array)(array, offset), generate) if array.layout == "C" else None
 
 
 def _store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _address(context, builder, signature, args), align=1)
 
-    fits = array.layout == "C" and array.mutable and array.dtype.bitwidth == value.bits
+    fits = array.layout == "C" and array.mutable and _row_type(array) == value
     return (types.void(array, offset, value), generate) if fits else None
 
 
@@ -124,17 +134,18 @@ def _prefetch(_: Any, array: Any, offset: Any) -> Any:
 
 def _mul_high(builder: Any, x: Any, y: Any) -> Any:
     """Even lanes and odd lanes apart, which is how processors multiply into 64 bits."""
-    pairs = ir.VectorType(ir.IntType(64), LANES // 2)
+    pairs = _HALVED.llvm
     x, y = builder.bitcast(x, pairs), builder.bitcast(y, pairs)
     low, half = (ir.Constant(pairs, [n] * (LANES // 2)) for n in (2**32 - 1, 32))
     even = builder.mul(builder.and_(x, low), builder.and_(y, low))
     odd = builder.mul(builder.lshr(x, half), builder.lshr(y, half))
-    even, odd = builder.bitcast(even, _llvm(32)), builder.bitcast(odd, _llvm(32))
+    even, odd = builder.bitcast(even, _U32.llvm), builder.bitcast(odd, _U32.llvm)
     return _shuffle(builder, even, odd, [1, 9, 3, 11, 5, 13, 7, 15])
 
 
 def _call(builder: Any, name: str, result: Any, x: Any) -> Any:
-    name = f"llvm.{name}.v{LANES}i{x.type.element.width}"
+    element = "f64" if x.type == _F64.llvm else f"i{x.type.element.width}"
+    name = f"llvm.{name}.v{x.type.count}{element}"
     kind = ir.FunctionType(result, [x.type])
     function = cgutils.get_or_insert_function(builder.module, kind, name)
     return builder.call(function, [x])
@@ -148,9 +159,9 @@ def picker(lanes: list[int]) -> Any:
 load = intrinsic(_load)  # (array, flat offset)
 store = intrinsic(_store)  # (array, flat offset, vector)
 prefetch = intrinsic(_prefetch)  # (array, flat offset); only a hint, so any offset is safe
-splat = _unary(lambda builder, x: _spread(builder, x, 64), _U64)
-widen = _unary(lambda builder, x: builder.zext(x, _llvm(64)), _U64)
-narrow = _unary(lambda builder, x: builder.trunc(x, _llvm(32)), _U32)
+splat = _unary(lambda builder, x: _spread(builder, x, _U64), _U64)
+widen = _unary(lambda builder, x: builder.zext(x, _U64.llvm), _U64)
+narrow = _unary(lambda builder, x: builder.trunc(x, _U32.llvm), _U32)
 reverse = _unary(lambda builder, x: _shuffle(builder, x, x, list(range(LANES))[::-1]))
 popcount = _unary(lambda builder, x: _call(builder, "ctpop", x.type, x))
 total = _unary(
@@ -158,3 +169,11 @@ total = _unary(
 )
 minimum = _binary(lambda builder, x, y: builder.select(builder.icmp_unsigned("<", x, y), x, y))
 mul_high = _binary(_mul_high)  # the upper halves of the products of 32-bit lanes
+# Four 64-bit lanes, whose low halves are the even ones of eight 32-bit lanes.
+evens = _unary(lambda builder, x: builder.bitcast(x, _HALVED.llvm), _HALVED)
+# Floats, which round as NumPy's do: no operations are fused or reordered.
+to_float = _unary(lambda builder, x: builder.uitofp(x, _F64.llvm), _F64)
+bits_of = _unary(lambda builder, x: builder.bitcast(x, _U64.llvm), _U64)
+from_bits = _unary(lambda builder, x: builder.bitcast(x, _F64.llvm), _F64)
+rint = _unary(lambda builder, x: _call(builder, "rint", x.type, x))
+sqrt = _unary(lambda builder, x: _call(builder, "sqrt", x.type, x))

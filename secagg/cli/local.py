@@ -29,7 +29,7 @@ from secagg.weights.weights import Weights, conformed
 
 AGGREGATE_FLAGS = flags(
     "bound", "clip", "degrees", "engine", "max_norm", "min_clients", "reference", "threads"
-)
+) | flags("colluding", "key_holders", "rule")
 
 
 def _degrees(text: str | None) -> list[int] | None:
@@ -68,6 +68,12 @@ def aggregate(
     clip: Clip = False,
     threads: Threads = None,
     as_json: AsJson = False,
+    key_holders: Annotated[
+        int | None, typer.Option(help="How many parties share each key. This chooses protocol 2.")
+    ] = None,
+    colluding: Annotated[
+        int | None, typer.Option(help="How many of them may collude with the aggregator.")
+    ] = None,
 ) -> None:
     """Run one encrypted round over model files, with every role in this process."""
     for path in (*files, output):
@@ -86,6 +92,8 @@ def aggregate(
         max_norm=max_norm,
         min_clients=min_clients,
         engine=engine,
+        key_holders=key_holders,
+        colluding=colluding,
     )
 
     with progress_bar() as bar:

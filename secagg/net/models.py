@@ -2,7 +2,7 @@
 
 from secagg.errors import MessageError
 from secagg.federation.file import Federation
-from secagg.roles import Announced, read_announcement
+from secagg.roles import Announced, Committee, read_announcement
 from secagg.weights import Payload, Weights
 from secagg.weights.weights import weights_over
 
@@ -13,7 +13,7 @@ def label_of(number: int) -> bytes:
 
 def announced_round(data: bytes, federation: Federation, number: int) -> Announced:
     key_holder, aggregator = federation.key_holder.identity, federation.aggregator.identity
-    announced = read_announcement(data, key_holder, aggregator)
+    announced = read_announcement(data, Committee.of(key_holder), aggregator)
     if announced.charter.label != label_of(number):
         raise MessageError("wrong-round", f"the announcement is not round {number}'s")
     return announced

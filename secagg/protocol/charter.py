@@ -6,15 +6,15 @@ from hashlib import sha256
 from typing import Any
 
 from secagg._util.binary import pack, raw, text
-from secagg._util.checks import whole
+from secagg._util.checks import shown, whole
 from secagg.encoding.base import Encoding
 from secagg.errors import MessageError, MismatchError, UsageError
-from secagg.protocol.terms import Terms
+from secagg.protocol.terms import Policy, Terms
 from secagg.weights.dtypes import NAMES
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
 from secagg.weights.weights import conformed
-from secagg.wire.envelope import NOTHING
+from secagg.wire.envelope import NOTHING, Hash
 
 
 def plan_digest(plan: object) -> bytes:
@@ -23,22 +23,24 @@ def plan_digest(plan: object) -> bytes:
     return plan or NOTHING
 
 
-def reference_digest(reference: Flat | None, layout: Layout) -> bytes:
+def reference_digest(reference: Flat | None, layout: Layout, hash: Hash = sha256) -> bytes:
     if reference is None:
         return NOTHING
-    digest = sha256()
+    digest = hash()
     for tensor in layout.stored:
         values = reference[tensor.name]
         digest.update(text(tensor.name) + pack("BQ", NAMES.index(values.dtype.name), values.size))
         digest.update(raw(values))
-    return digest.digest()
+    return bytes(digest.digest())
 
 
 @dataclass(frozen=True, kw_only=True)
-class Charter:
+class Outline:
+    """A charter without the model's layout, which is all that a key holder must know."""
+
     aggregator: bytes
     roster: tuple[bytes, ...]
-    terms: Terms
+    terms: Policy
     reference: bytes  # a digest, as the plan is; NOTHING for none
     plan: bytes
     label: bytes
@@ -51,8 +53,6 @@ class Charter:
             raise UsageError(
                 "the roster names an identity twice; each member needs its own", option="roster"
             )
-        if self.reference == NOTHING:
-            self.terms.mode.check_without_reference(self.terms.layout)
 
     @cached_property
     def members(self) -> dict[bytes, int]:
@@ -68,6 +68,26 @@ class Charter:
                 remedies=["agree on {min_clients}"],
             )
 
+    def require_policy(self, own: dict[str, Any]) -> None:
+        """`own` has a party's fields of a `Policy`. It may be asked for less than it allows."""
+        terms = self.terms
+        options = {"mode": "rule", "summed": "rule", "limit": terms.mode.limit_option}
+        options |= {
+            "declared": "max_degree",
+            "degrees": "max_degree" if terms.declared else "degrees",
+        }
+        options |= {"all_pairs": "rule", "rooted": "rule", "reducer": "rule", "quorum": "rule"}
+        for name, option in options.items():
+            theirs = getattr(terms, name)
+            if theirs < own[name] if name == "quorum" else theirs != own[name]:
+                raise MessageError(
+                    "policy",
+                    f"the round {_described(name, theirs)}, and by this party's settings it "
+                    f"{_described(name, own[name])}",
+                    option=option,
+                    remedies=[f"agree on {{{option}}}"],
+                )
+
     def require_plan(self, plan: bytes | None) -> None:
         if self.plan != plan_digest(plan):
             raise MismatchError(
@@ -76,8 +96,19 @@ class Charter:
                 remedies=["pass {plan} with the digest of the round's plan"],
             )
 
+
+@dataclass(frozen=True, kw_only=True)
+class Charter(Outline):
+    terms: Terms
+    hash: Hash = sha256  # of the reference's digest
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.reference == NOTHING:
+            self.terms.mode.check_without_reference(self.terms.layout)
+
     def has_reference(self, model: Flat) -> bool:
-        return self.reference == reference_digest(model, model.layout)
+        return self.reference == reference_digest(model, model.layout, self.hash)
 
     def encoding(self, reference: Any) -> Encoding:
         """A client's or a key holder's encoding, once its reference is seen to be the round's."""
@@ -91,12 +122,29 @@ class Charter:
                 "the round has a reference", "pass the same model as {reference}"
             )
         flat = conformed(reference, terms.layout, "the reference")
-        if reference_digest(flat, terms.layout) != self.reference:
+        if reference_digest(flat, terms.layout, self.hash) != self.reference:
             raise _other_reference(
                 "the reference differs from the round's",
                 "fetch the current model, and keep it apart from the copy that you train",
             )
         return terms.mode.encoding(terms, flat)
+
+
+def _described(name: str, value: Any) -> str:
+    """One field of a `Policy`, as what a round does."""
+    flags = {
+        "summed": ("gives a mean", "gives a sum"),
+        "declared": ("has fixed degrees", "lets clients state their degrees"),
+        "all_pairs": ("measures norms only", "measures all distances"),
+        "rooted": ("has no root update", "measures against a root update"),
+    }
+    if name in flags:
+        return flags[name][value]
+    if name == "mode":
+        return f"is {value.name}"
+    if name == "reducer":
+        return "opens one sum" if value.name == "single" else f"opens buckets for {value}"
+    return f"has the {name} {shown(value)}"
 
 
 def _other_reference(cause: str, remedy: str) -> MismatchError:

@@ -1,5 +1,6 @@
 """Which updates count, and for how much: by their degrees, or by a rule."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -58,7 +59,15 @@ def gram_of(
     return Gram(matrix[:n, :n], shares, not terms.all_pairs, root, floor, blur, seed)
 
 
-def choose(rule: Rule, group: int, terms: Terms, valid: list[int], gram: Gram) -> Choice:
+def choose(
+    rule: Rule,
+    group: int,
+    terms: Terms,
+    valid: list[int],
+    gram: Gram,
+    applied: Callable[[Floats, int], Floats] | None = None,
+) -> Choice:
+    """`applied` gives what a protocol makes of one sum's coefficients, for a `min_clients`."""
     group_rule = rule if group == PARAMETERS else rule.for_statistics()
     selection = group_rule._select(gram, terms.min_clients)
     sums = selection.sums
@@ -66,6 +75,9 @@ def choose(rule: Rule, group: int, terms: Terms, valid: list[int], gram: Gram) -
         sums = hidden(sums[0], terms.min_clients)[None]
     selection = replace(selection, sums=np.rint(sums * COEFFICIENT_SCALE) / COEFFICIENT_SCALE)
     require_safe(selection, terms.min_clients)
+    if applied is not None:
+        rows = [applied(row, terms.min_clients) for row in selection.sums]
+        selection = replace(selection, sums=np.array(rows))
     if selection.scores is not None:
         scores = selection.scores
     elif terms.all_pairs and len(selection.inputs) == 1:

@@ -5,34 +5,48 @@ under its role's lock, unless they say otherwise.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from secagg._util.binary import Bytes
+from secagg.ckks.params import Floats
 from secagg.encoding.base import Checked, Encoding
 from secagg.errors import UsageError
-from secagg.protocol.charter import Charter
+from secagg.protocol.charter import Charter, Outline
 from secagg.protocol.choice import Tally
+from secagg.protocol.committee import Committee
 from secagg.protocol.intake import Arrival, Intake
 from secagg.protocol.job import Job
 from secagg.protocol.journal import Saved, Vault
 from secagg.protocol.modes import Mode
 from secagg.protocol.phases import Phase, Step
-from secagg.protocol.settings import Compute
+from secagg.protocol.settings import Compute, Settings
+from secagg.protocol.terms import Terms
 from secagg.weights.flat import Flat
-from secagg.wire.envelope import Envelope, Message, Series
+from secagg.wire.envelope import Envelope, Message
 from secagg.wire.identity import Identity
 
 Answer = TypeVar("Answer")
+Request = TypeVar("Request")
+Answers = Mapping[bytes, list[Bytes]]  # by key holder; one that is missing has not answered
 
 
 class Announced(ABC):
     """A round whose announcement is verified: the client's side."""
 
+    aspects: tuple[str, ...]  # of each tensor, beyond its shape, that an update must agree in
+
     @property
     @abstractmethod
     def charter(self) -> Charter: ...
+
+    @abstractmethod
+    def agree(self, settings: Settings, vault: Vault) -> None:
+        """Check the round against a client's own settings, and its record of earlier rounds."""
+
+    @abstractmethod
+    def segments(self, encoding: Encoding) -> int: ...
 
     @abstractmethod
     def upload(
@@ -43,8 +57,7 @@ class Announced(ABC):
         degree: int,
         attempt: int,
         compute: Compute,
-    ) -> Iterator[bytes]:
-        """A segment for each block."""
+    ) -> Iterator[bytes]: ...
 
     @abstractmethod
     def result(self, release: Iterable[Bytes]) -> Flat: ...
@@ -57,7 +70,7 @@ class Opener:
     identity: Identity
     job: Job
     charter: Charter
-    key_holder: bytes
+    committee: Committee
     compute: Compute
     vault: Vault
 
@@ -70,30 +83,35 @@ class Released:
 
 
 class Exchange(ABC, Generic[Answer]):
-    """A request of the aggregator's that awaits its answer."""
+    """A request of the aggregator's that awaits its panel's answers."""
 
-    step: Step  # which the answer takes
+    step: Step  # which the answers take, unless another exchange of this step follows
+    panel: tuple[bytes, ...]  # the key holders to ask
 
     @abstractmethod
-    def request(self) -> Iterator[bytes]:
+    def request(self, holder: bytes) -> Iterator[bytes]:
         """The same messages at each call. They may be read after the lock is let go."""
 
     @abstractmethod
-    def read(self, answer: list[Bytes]) -> Answer:
-        """Check the answer. This changes nothing, so a refused one may be sent again."""
+    def read(self, answers: Answers) -> Answer:
+        """Check the answers. This changes nothing, so refused ones may be sent again."""
 
     @abstractmethod
     def follow(self, answer: Answer) -> "Exchange[Any] | Released":
-        """Go on from a sound answer. If this raises, the round fails."""
+        """Go on from a sound answer. If this raises other than for storage, the round fails."""
+
+    def recorded(self) -> Answers | None:
+        """The answers that the journal has, if the round went past this point before a restart."""
+        return None
 
 
 class AggregatorSide(ABC):
     proposal: bytes
-    words: int  # of one ciphertext in an upload
+    sizes: Sequence[int]  # of each segment of an upload, in words; from `open` on
 
     @abstractmethod
-    def open(self, announcement: Bytes) -> bytes:
-        """Check the announcement, and return the round's id."""
+    def open(self, offers: list[Bytes]) -> tuple[bytes, bytes]:
+        """Check the key holders' offers, and return the announcement and the round's id."""
 
     @abstractmethod
     def unseal(self, message: Message, member: int) -> Arrival:
@@ -108,27 +126,31 @@ class AggregatorSide(ABC):
         """Let go of the round's secrets."""
 
 
-class KeyHolderSide(ABC):
+class KeyHolderSide(ABC, Generic[Request]):
     """It saves its state in the vault before anything that rests on that state leaves."""
 
     @property
     @abstractmethod
-    def announcement(self) -> bytes: ...
+    def offer(self) -> bytes: ...
 
     @property
     @abstractmethod
     def phase(self) -> Phase: ...
 
     @property
-    @abstractmethod
-    def result(self) -> Flat | None: ...
+    def reference(self) -> Flat | None:
+        return None
+
+    @property
+    def result(self) -> Flat | None:
+        return None
 
     @abstractmethod
-    def verify(self, request: Iterable[Bytes]) -> Series:
+    def verify(self, request: Iterable[Bytes]) -> Request:
         """Read a request's head, without the lock: a stranger must not be able to hold that."""
 
     @abstractmethod
-    def answer(self, series: Series) -> Iterator[bytes]: ...
+    def answer(self, request: Request, /) -> Iterator[bytes]: ...
 
     @abstractmethod
     def stored_answer(self, request_id: bytes) -> Iterator[bytes] | None: ...
@@ -140,23 +162,25 @@ class KeyHolderSide(ABC):
 class Proposed(ABC):
     """A verified proposal to a key holder."""
 
-    charter: Charter
+    charter: Outline
 
     @abstractmethod
     def accept(
         self,
         identity: Identity,
-        encoding: Encoding,
+        reference: Any,
         threads: int,
+        lifetime: float | None,
         vault: Vault,
         saved: Saved | None,
-    ) -> KeyHolderSide:
+    ) -> KeyHolderSide[Any]:
         """Begin the round, or go on from `saved`."""
 
 
 class Protocol(ABC):
     envelope: Envelope
     most_clients: Mapping[Mode, int]
+    applied: Callable[[Floats, int], Floats] | None = None  # as `choose` takes it
 
     def require_roster(self, mode: Mode, clients: int) -> None:
         if not 1 <= clients <= (most := self.most_clients[mode]):
@@ -164,6 +188,9 @@ class Protocol(ABC):
                 f"a {mode.name} round takes 1 to {most:,} clients, not {clients:,}",
                 remedies=["sample fewer for each round" if clients else "pass some"],
             )
+
+    def require_terms(self, settings: Settings, terms: Terms) -> None:  # noqa: B027
+        """Refuse what this protocol alone cannot serve."""
 
     @abstractmethod
     def upload_bytes(self, job: Job) -> int: ...
@@ -176,9 +203,11 @@ class Protocol(ABC):
     def propose(self, opener: Opener) -> AggregatorSide: ...
 
     @abstractmethod
-    def proposed(self, proposal: Bytes, key_holder: bytes, aggregator: bytes) -> Proposed: ...
+    def proposed(
+        self, proposal: Bytes, own: bytes, committee: Committee, aggregator: bytes
+    ) -> Proposed: ...
 
     @abstractmethod
     def announced(
-        self, announcement: Bytes, key_holder: bytes, aggregator: bytes | None
+        self, announcement: Bytes, committee: Committee, aggregator: bytes | None
     ) -> Announced: ...

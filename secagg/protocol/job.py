@@ -17,9 +17,8 @@ from secagg.weights.weights import conformed
 
 
 def terms_of(settings: Settings, layout: Layout, clients: int) -> Terms:
-    rule, degrees = settings.rule, settings.degrees
-    if degrees is None:
-        degrees = (settings.max_degree or 1,) * clients
+    policy = settings.policy(clients)
+    rule, degrees = settings.rule, policy["degrees"]
     if len(degrees) != clients:
         raise UsageError(
             f"there are {len(degrees)} degrees for {clients} clients; pass one for each",
@@ -37,19 +36,7 @@ def terms_of(settings: Settings, layout: Layout, clients: int) -> Terms:
             require_cohort(np.array(degrees, float), settings.min_clients)
         except RoundError as error:
             raise UsageError(error.cause, option="degrees", remedies=error.remedies) from None
-    return Terms(
-        layout=layout,
-        mode=settings.mode,
-        summed=settings.summed,
-        limit=settings.limit,
-        degrees=degrees,
-        declared=settings.max_degree is not None,
-        min_clients=settings.min_clients,
-        quorum=quorum,
-        all_pairs=not (rule.norms_only and rule.for_statistics().norms_only),
-        rooted=rule._root is not None,
-        reducer=rule._reducer,
-    )
+    return Terms(layout=layout, **policy)
 
 
 @dataclass(frozen=True, repr=False)

@@ -17,7 +17,7 @@ from secagg.wire.identity import Identity, decrypt_stored, encrypt_stored
 # These names are stored, and that of a seed is also bound into its encryption.
 STATE = "round"
 _SEED = "open/seed/{}"
-_MAGIC, _VERSION = b"SAKH", 1
+_MAGIC, _NOTE, _VERSION = b"SAKH", b"SANT", 1
 
 
 class Journal(ABC):
@@ -79,6 +79,22 @@ class Vault:
         seed = os.urandom(32)
         self._journal.write(name, encrypt_stored(self._identity, seed, name.encode()))
         return seed
+
+    def note(self, name: str, data: bytes) -> None:
+        """Keep public bytes, until `recall` in a later process."""
+        if self._journal is not None:
+            self._journal.write(name, _NOTE + pack("B", _VERSION) + data)
+
+    def recall(self, name: str) -> Reader | None:
+        if self._journal is None or not (data := self._journal.read(name)):
+            return None
+        reader = Reader(data, f"the journal's entry {name!r}")
+        reader.preamble(_NOTE, _VERSION)
+        return reader
+
+    @property
+    def lasts(self) -> bool:
+        return self._journal is not None
 
     def save(self, proposal: bytes, state: Callable[[], tuple[Sequence[Bytes], bytes]]) -> None:
         """`state` gives the public parts and the secret, whose encryption vouches for them."""

@@ -13,7 +13,7 @@ from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout
 
 if TYPE_CHECKING:
-    from secagg.protocol.terms import Terms
+    from secagg.protocol.terms import Policy, Terms
 
 _NOTHING = "there is nothing to aggregate; pass tensors that hold floats"
 
@@ -26,8 +26,12 @@ class Mode(ABC):
     rejects_invalid: bool  # whether the round goes on without an invalid update
 
     @abstractmethod
-    def check(self, terms: "Terms") -> None:
+    def check(self, policy: "Policy") -> None:
         """Refuse terms that such a round cannot serve."""
+
+    @abstractmethod
+    def check_layout(self, layout: Layout) -> None:
+        """Refuse a model that such a round cannot serve."""
 
     @abstractmethod
     def check_without_reference(self, layout: Layout) -> None:
@@ -46,11 +50,13 @@ class _Plain(Mode):
     takes_stated_degrees = True
     rejects_invalid = False
 
-    def check(self, terms: "Terms") -> None:
-        if not terms.layout.size:
-            raise UsageError(_NOTHING)
-        if terms.all_pairs or terms.rooted or terms.reducer != Reducer():
+    def check(self, policy: "Policy") -> None:
+        if policy.all_pairs or policy.rooted or policy.reducer != Reducer():
             raise UsageError("a plain round measures nothing")
+
+    def check_layout(self, layout: Layout) -> None:
+        if not layout.size:
+            raise UsageError(_NOTHING)
 
     def check_without_reference(self, layout: Layout) -> None:
         """Every tensor travels, so any layout will do."""
@@ -68,8 +74,11 @@ class _Robust(Mode):
     takes_stated_degrees = False
     rejects_invalid = True
 
-    def check(self, terms: "Terms") -> None:
-        if not terms.layout.parameters.size:
+    def check(self, policy: "Policy") -> None:
+        """It can measure and reduce in every way."""
+
+    def check_layout(self, layout: Layout) -> None:
+        if not layout.parameters.size:
             raise UsageError(_NOTHING)
 
     def check_without_reference(self, layout: Layout) -> None:

@@ -31,6 +31,7 @@ class Step(enum.StrEnum):
     UPLOAD = "take an upload"
     CLOSE_PLAIN = "close the round"
     CLOSE_ROBUST = "close the robust round"
+    SHARE = "hand over the key shares"
     MEASURE = "measure the updates"
     RELEASE = "release a result"
     FAIL = "abort the round"
@@ -41,6 +42,8 @@ TRANSITIONS = {
     (Phase.OPEN, Step.UPLOAD): Phase.OPEN,
     (Phase.OPEN, Step.CLOSE_PLAIN): Phase.SELECTED,
     (Phase.OPEN, Step.CLOSE_ROBUST): Phase.CLOSED,
+    (Phase.CLOSED, Step.SHARE): Phase.CLOSED,
+    (Phase.SELECTED, Step.SHARE): Phase.SELECTED,
     (Phase.CLOSED, Step.MEASURE): Phase.SELECTED,
     (Phase.SELECTED, Step.RELEASE): Phase.RELEASED,
     (Phase.PROPOSED, Step.FAIL): Phase.FAILED,

@@ -10,6 +10,7 @@ from secagg._util.pool import thread_count
 from secagg.ckks.engines import DEFAULT_ENGINE, Engine, engine_class
 from secagg.ckks.keys import PublicKey
 from secagg.errors import UsageError
+from secagg.protocol.committee import MOST_HOLDERS, require_no_collusion, require_size, tolerated
 from secagg.protocol.modes import PLAIN, ROBUST, Mode
 from secagg.protocol.terms import MAX_DEGREE
 from secagg.rules.base import Mean, Rule, Sum
@@ -28,6 +29,8 @@ class Settings:
     max_norm: float = 256.0
     min_clients: int = 2
     engine: str = DEFAULT_ENGINE
+    key_holders: int | None = None  # which chooses protocol 2
+    colluding: int | None = None
 
     def __post_init__(self) -> None:
         def keep(name: str, value: object) -> None:
@@ -47,6 +50,12 @@ class Settings:
             keep("degrees", tuple(counts))
         if self.max_degree is not None:
             keep("max_degree", whole("max_degree", self.max_degree, 1, MAX_DEGREE))
+        if self.key_holders is not None:
+            keep("key_holders", count := whole("key_holders", self.key_holders, 1, MOST_HOLDERS))
+            keep("colluding", colluding := tolerated(count, self.colluding))
+            require_size(self.mode, count, colluding)
+        else:
+            require_no_collusion(self.colluding)
 
     @property
     def mode(self) -> Mode:
@@ -67,6 +76,22 @@ class Settings:
         """The fewest valid uploads that the rule works with."""
         rules = self.rule, self.rule.for_statistics()
         return max(self.min_clients, *(rule.needs(self.min_clients) for rule in rules))
+
+    def policy(self, clients: int) -> dict[str, Any]:
+        """The fields of the `Policy` that these settings ask for, not yet checked."""
+        rule, unstated = self.rule, (self.max_degree or 1,) * clients
+        return {
+            "mode": self.mode,
+            "summed": self.summed,
+            "limit": self.limit,
+            "degrees": unstated if self.degrees is None else self.degrees,
+            "declared": self.max_degree is not None,
+            "min_clients": self.min_clients,
+            "quorum": self.quorum,
+            "all_pairs": not (rule.norms_only and rule.for_statistics().norms_only),
+            "rooted": rule._root is not None,
+            "reducer": rule._reducer,
+        }
 
     def for_training(self, max_degree: int) -> Self:
         """These settings for a series of rounds among sites, each result the next model.
@@ -98,6 +123,7 @@ class Compute:
 
     def __init__(self, engine: str, threads: int | None, executor: Executor | None = None) -> None:
         self._engine = engine_class(engine)
+        self.engine_name = engine
         self.threads = thread_count(threads)
         self.executor = executor
 

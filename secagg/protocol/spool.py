@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +28,18 @@ class Extent:
 
 
 Stored = Words | Extent
+
+
+def sliced(stored: Stored, start: int, size: int) -> Stored:
+    if isinstance(stored, Extent):
+        return Extent(stored.path, stored.offset + start, size)
+    return stored[start : start + size]
+
+
+def loaded(items: list[Stored]) -> Iterator[Words]:
+    """Items of one size, each of which lasts until the next is taken."""
+    buffer = np.empty(items[0].size, np.uint64) if isinstance(items[0], Extent) else None
+    return (load(item, buffer) for item in items)
 
 
 def load(stored: Stored, out: Words | None = None) -> Words:

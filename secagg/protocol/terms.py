@@ -4,18 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
+from secagg._util.binary import Reader, pack
 from secagg._util.checks import positive, whole
 from secagg.ckks.params import Floats
 from secagg.errors import RoundError, UsageError
-from secagg.protocol.modes import Mode
+from secagg.protocol.modes import PLAIN, ROBUST, Mode
+from secagg.rules import reducers
 from secagg.rules.reducers import Reducer
 from secagg.weights import dtypes
 from secagg.weights.layout import Kind, Layout, Tensor
 
 MAX_DEGREE = 2**40
+_MODES = ((PLAIN, False), (PLAIN, True), (ROBUST, False))  # by number: the mode, and `summed`
 
 
 def ways_to_lower(quorum: int, min_clients: int) -> list[str]:
@@ -26,10 +30,9 @@ def ways_to_lower(quorum: int, min_clients: int) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
-    """Every party derives the same encoding from these. A peer's are checked like our own."""
+class Policy:
+    """The terms that do not depend on the model. A peer's are checked like our own."""
 
-    layout: Layout
     mode: Mode
     summed: bool  # whether the result is the sum, and not the mean
     limit: float  # the value of the mode's `limit_option`
@@ -65,19 +68,6 @@ class Terms:
     def clients(self) -> int:
         return len(self.degrees)
 
-    @cached_property
-    def result_layout(self) -> Layout:
-        """A sum gets dtypes that it cannot overflow."""
-
-        def widened(tensor: Tensor) -> Tensor:
-            whole_numbers = tensor.kind is Kind.INTEGER
-            dtype = np.dtype("i8") if whole_numbers else dtypes.working(tensor.dtype)
-            return replace(tensor, dtype=dtype)
-
-        if not self.summed:
-            return self.layout
-        return Layout(map(widened, self.layout.values()), self.layout.container)
-
     def divisor(self, degrees: Floats) -> float:
         """What a plain round's weighted sum over a cohort with these degrees is divided by."""
         return 1.0 if self.summed else float(degrees.sum())
@@ -95,3 +85,49 @@ class Terms:
                 remedies=["bring more clients", *ways_to_lower(self.quorum, self.min_clients)],
                 details="".join(f". Client {client}: {reason}" for client, reason in reasons),
             )
+
+    def to_bytes(self) -> bytes:
+        mode = _MODES.index((self.mode, self.summed))
+        return b"".join(
+            [
+                pack("BdII", mode, self.limit, self.min_clients, self.quorum),
+                pack("???", self.declared, self.all_pairs, self.rooted),
+                pack("BI", reducers.NAMES.index(self.reducer.name), self.reducer.f),
+                pack(f"I{self.clients}Q", self.clients, *self.degrees),
+            ]
+        )
+
+
+def read_policy(reader: Reader) -> dict[str, Any]:
+    """A `Policy`'s fields, not yet checked."""
+    fields: dict[str, Any] = {}
+    fields["mode"], fields["summed"] = reader.choice(_MODES)
+    fields["limit"], fields["min_clients"], fields["quorum"] = reader.unpack("dII")
+    fields |= {name: reader.flag() for name in ("declared", "all_pairs", "rooted")}
+    fields["reducer"] = Reducer(reader.choice(reducers.NAMES), reader.one("I"))
+    fields["degrees"] = tuple(reader.array(np.uint64, reader.one("I")).tolist())
+    return fields
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms(Policy):
+    """Every party that handles values derives the same encoding from these."""
+
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.mode.check_layout(self.layout)
+
+    @cached_property
+    def result_layout(self) -> Layout:
+        """A sum gets dtypes that it cannot overflow."""
+
+        def widened(tensor: Tensor) -> Tensor:
+            whole_numbers = tensor.kind is Kind.INTEGER
+            dtype = np.dtype("i8") if whole_numbers else dtypes.working(tensor.dtype)
+            return replace(tensor, dtype=dtype)
+
+        if not self.summed:
+            return self.layout
+        return Layout(map(widened, self.layout.values()), self.layout.container)

@@ -4,6 +4,7 @@ The roles take bytes and return bytes, and each object serves one round. A drive
 and never from `secagg.protocol`.
 """
 
+from secagg.protocol.committee import Committee
 from secagg.protocol.interface import Announced
 from secagg.protocol.job import Job
 from secagg.protocol.journal import STATE, Journal, Receipt, UploadJournal
@@ -23,6 +24,7 @@ __all__ = [
     "Aggregator",
     "Announced",
     "Client",
+    "Committee",
     "Job",
     "Journal",
     "KeyHolder",

@@ -1,7 +1,7 @@
 """`Aggregator`: the party that opens a round, collects ciphertexts and adds them up."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,9 +11,10 @@ import numpy as np
 
 from secagg._util.binary import Bytes
 from secagg._util.files import PathLike
-from secagg.errors import MessageError, RoundError, UsageError
+from secagg.errors import MessageError, RoundError, StorageError, UsageError
 from secagg.protocol.charter import Charter, plan_digest, reference_digest
 from secagg.protocol.choice import Tally
+from secagg.protocol.committee import Committee
 from secagg.protocol.intake import Arrival, Intake
 from secagg.protocol.interface import Exchange, Opener, Released
 from secagg.protocol.job import Job
@@ -23,6 +24,7 @@ from secagg.protocol.settings import Compute, Settings, as_degrees
 from secagg.protocol.spool import DiskSpool, MemorySpool
 from secagg.protocol.versions import protocol_for
 from secagg.roles.jobs import make_job
+from secagg.roles.polling import Ask, poll
 from secagg.roles.result import Outcome, Result, outcome_of, result_of
 from secagg.rules.base import RuleLike, as_rule
 from secagg.weights.layout import Layout
@@ -45,13 +47,15 @@ class Progress:
 
 
 class Aggregator:
-    """Propose a round, receive its uploads, and have the key holder release the result.
+    """Propose a round, receive its uploads, and have the key holders release the result.
 
+    `key_holders` are the committee's identities, for protocol 2; `key_holder` is protocol 1's one.
     `model` is a `Layout` or anything that has the updates' layout; by default, the reference.
     Clients are known by their place in `roster`. Give their `degrees`, or a `max_degree` up to
     which they state their own. Uploads wait in memory, or under the folder `spool`; sums and inner
     products run on `threads`, or on `executor`. `plan` pins a training plan's digest, and `label`
-    binds any bytes to the round. The other options are those of `aggregate`.
+    binds any bytes to the round. The other options are those of `aggregate`, but where a key
+    holder is on the roster, `min_clients` defaults to `colluding` + 2.
     """
 
     def __init__(
@@ -59,7 +63,7 @@ class Aggregator:
         identity: Identity,
         model: Any = None,
         *,
-        key_holder: bytes,
+        key_holder: bytes | None = None,
         roster: Iterable[bytes],
         degrees: Iterable[int] | None = None,
         max_degree: int | None = None,
@@ -67,32 +71,36 @@ class Aggregator:
         rule: RuleLike | None = None,
         bound: float = Settings.bound,
         max_norm: float = Settings.max_norm,
-        min_clients: int = Settings.min_clients,
+        min_clients: int | None = None,
         plan: bytes | None = None,
         label: bytes = b"",
         engine: str = Settings.engine,
         threads: int | None = None,
         spool: PathLike | None = None,
         executor: Executor | None = None,
+        key_holders: Iterable[bytes] | None = None,
+        colluding: int | None = None,
     ) -> None:
+        committee, members = Committee.of(key_holder, key_holders, colluding), list(roster)
         settings = Settings(
             rule=as_rule(rule),
             degrees=as_degrees(degrees),
             max_degree=max_degree,
             bound=bound,
             max_norm=max_norm,
-            min_clients=min_clients,
+            min_clients=committee.min_clients(min_clients, members, Settings.min_clients),
             engine=engine,
+            key_holders=committee.size,
+            colluding=committee.colluding,
         )
         if model is None and reference is None:
             raise UsageError("pass a model or a reference, so that the round has a layout")
         reference = None if reference is None else as_weights(reference)
         model = reference if model is None else model
         layout = model if isinstance(model, Layout) else as_weights(model).layout
-        members = list(roster)
         job = make_job(settings, layout, len(members), reference)
         compute = Compute(engine, threads, executor)
-        self._propose(identity, job, key_holder, members, plan, label, compute, spool, None)
+        self._propose(identity, job, committee, members, plan, label, compute, spool, None)
 
     @classmethod
     def for_job(
@@ -100,21 +108,25 @@ class Aggregator:
         identity: Identity,
         job: Job,
         *,
-        key_holder: bytes,
+        key_holder: bytes | None = None,
         roster: Iterable[bytes],
         label: bytes = b"",
         threads: int | None = None,
         spool: PathLike | None = None,
         executor: Executor | None = None,
         journal: UploadJournal | None = None,
+        key_holders: Iterable[bytes] | None = None,
     ) -> Self:
         """For drivers, which have their settings and reference checked already.
 
         A `journal` that holds a round's seeds repeats that round, so empty it before the next.
         """
+        committee = Committee.of(key_holder, key_holders, job.settings.colluding)
+        if committee.size != job.settings.key_holders:
+            raise UsageError("the job is for another number of key holders", option="key_holders")
         aggregator, compute = cls.__new__(cls), Compute(job.settings.engine, threads, executor)
         cls._propose(
-            aggregator, identity, job, key_holder, roster, None, label, compute, spool, journal
+            aggregator, identity, job, committee, roster, None, label, compute, spool, journal
         )
         return aggregator
 
@@ -122,7 +134,7 @@ class Aggregator:
         self,
         identity: Identity,
         job: Job,
-        key_holder: bytes,
+        committee: Committee,
         roster: Iterable[bytes],
         plan: bytes | None,
         label: bytes,
@@ -132,22 +144,23 @@ class Aggregator:
     ) -> None:
         if not isinstance(label, bytes):
             raise UsageError("label must be bytes", option="label")
+        protocol = protocol_for(job.settings)
+        self._envelope = protocol.envelope
         self._charter = Charter(
             aggregator=own_identity(identity).public,
             roster=public_identities(roster),
             terms=job.terms,
-            reference=reference_digest(job.encoding.reference, job.terms.layout),
+            reference=reference_digest(
+                job.encoding.reference, job.terms.layout, self._envelope.hash
+            ),
             plan=plan_digest(plan),
             label=label,
+            hash=self._envelope.hash,
         )
-        key_holder, vault = public_identity("key_holder", key_holder), Vault(identity, journal)
-        protocol = protocol_for(job.settings)
-        self._envelope = protocol.envelope
         self._side = protocol.propose(
-            Opener(identity, job, self._charter, key_holder, compute, vault)
+            Opener(identity, job, self._charter, committee, compute, Vault(identity, journal))
         )
-        store = MemorySpool() if spool is None else DiskSpool(spool)
-        self._intake = Intake(len(job.encoding.blocks), self._side.words, store, journal)
+        self._intake = Intake(MemorySpool() if spool is None else DiskSpool(spool), journal)
         self._tally = Tally(np.zeros(job.terms.clients))
         self._lock = threading.RLock()
         self._phase = Phase.PROPOSED
@@ -158,12 +171,12 @@ class Aggregator:
 
     @cached_property
     def proposal(self) -> bytes:
-        """The message that the key holder begins with."""
+        """The message that each key holder begins with."""
         return self._side.proposal
 
     @property
     def announcement(self) -> bytes:
-        """What `open` took, for the clients. It is empty until then."""
+        """The message that the clients begin with. It is empty until `open`."""
         return self._announcement
 
     @property
@@ -184,7 +197,7 @@ class Aggregator:
         This takes no lock, so it answers while the round computes.
         """
         return {
-            client: Progress(upload.attempt, len(upload.received), self._intake.blocks)
+            client: Progress(upload.attempt, len(upload.received), self._intake.segments)
             for client, upload in sorted(self._intake.uploads.copy().items())
         }
 
@@ -212,12 +225,23 @@ class Aggregator:
         """None until the round has released."""
         return self._result
 
-    def open(self, announcement: Bytes) -> None:
-        """Take the key holder's announcement, which the clients need too."""
+    @property
+    def panel(self) -> list[bytes]:
+        """The key holders that the pending request is for."""
+        with self._lock:
+            return list(self._pending("name a panel").panel)
+
+    def open(self, announcement: Bytes | Iterable[Bytes]) -> None:
+        """Take a list of the key holders' offers, or in protocol 1, the key holder's announcement.
+
+        A key holder whose offer is not among them is left out of the round.
+        """
+        several = isinstance(announcement, Iterable) and not isinstance(announcement, Bytes | str)
+        offers: list[Any] = list(announcement) if several else [announcement]
         with self._lock:
             opened = after(self._phase, Step.OPEN)
-            self._round_id = self._side.open(announcement)
-            self._announcement = bytes(announcement)
+            self._announcement, self._round_id = self._side.open(offers)
+            self._intake.expect(self._side.sizes)
             self._phase = opened
 
     def receive(self, segment: Bytes, *, sender: bytes | None = None) -> bool:
@@ -240,20 +264,33 @@ class Aggregator:
             terms.require_quorum(len(self.senders))
             self._exchange = self._side.close(self._intake, self._tally)
             self._phase = closed
+            while self._exchange is not None and (answers := self._exchange.recorded()) is not None:
+                self.accept(answers)
 
-    def request(self) -> Iterator[bytes]:
-        """The messages for `KeyHolder.answer()`; the same again until an answer is accepted."""
+    def request(self, key_holder: bytes | None = None) -> Iterator[bytes]:
+        """The messages for `KeyHolder.answer()` at this member of the `panel`.
+
+        They are the same again until answers are accepted. A panel of one needs no name.
+        """
         with self._lock:
-            return self._pending("make a request").request()
+            exchange = self._pending("make a request")
+            return exchange.request(_member(exchange, key_holder))
 
-    def accept(self, answer: Iterable[Bytes]) -> None:
-        """Take the key holder's answer. Then there is a `result`, or another request."""
+    def accept(self, answer: Mapping[bytes, Iterable[Bytes]] | Iterable[Bytes]) -> None:
+        """Take the panel's answers, by key holder. Then there is a `result`, or another request.
+
+        Leave out those that gave none. If the round cannot do without them, or an answer is
+        refused, this raises and changes nothing. A panel of one may pass its bare answer.
+        """
         with self._lock:
             exchange = self._pending("take an answer")
             answered = after(self._phase, exchange.step)
-            sound = exchange.read(list(answer))
+            given = answer.items() if isinstance(answer, Mapping) else [(None, answer)]
+            sound = exchange.read({_member(exchange, holder): list(each) for holder, each in given})
             try:
                 following = exchange.follow(sound)
+            except StorageError:
+                raise
             except Exception:
                 self.abort()
                 raise
@@ -261,18 +298,26 @@ class Aggregator:
                 self._conclude(following)
             else:
                 self._exchange = following
-            self._phase = answered
+            if isinstance(following, Released) or following.step is not exchange.step:
+                self._phase = answered
 
-    def finish(self, ask: Callable[[Iterator[bytes]], Iterable[Bytes]]) -> Result:
-        """Close, and run each exchange through `ask`, which stands for `KeyHolder.answer`."""
+    def finish(self, ask: Ask | Mapping[bytes, Ask]) -> Result:
+        """Close, and run each exchange. `ask` has each `KeyHolder.answer`, by identity.
+
+        If it can, the round does without a key holder that is missing there, or that raises a
+        secagg error or an `OSError`. One key holder's `answer` may be passed bare.
+        """
         if self._phase is Phase.OPEN:
             self.close()
         while self._result is None:
-            self.accept(ask(self.request()))
+            if isinstance(ask, Mapping):
+                poll(self.panel, self.request, ask, self.accept)
+            else:
+                self.accept(ask(self.request()))
         return self._result
 
     def release(self) -> list[bytes]:
-        """The key holder's signed result, for `Client.result()`."""
+        """The signed result, for `Client.result()`."""
         if self._result is None:
             raise RoundError(f"there is no release in the phase '{self._phase}'")
         return list(self._release)
@@ -311,3 +356,16 @@ class Aggregator:
         self._intake.clear()
         self._side.forget()
         self._exchange = None
+
+
+def _member(exchange: Exchange[Any], key_holder: object) -> bytes:
+    if key_holder is None and len(exchange.panel) == 1:
+        return exchange.panel[0]
+    if key_holder is None:
+        raise UsageError(
+            "this round has a committee; make a request for each key holder in `panel`, and pass "
+            "the answers as a dict by identity"
+        )
+    if (holder := public_identity("key_holder", key_holder)) not in exchange.panel:
+        raise UsageError(f"{holder.hex()[:8]} is not in the `panel` of this request", party=holder)
+    return holder

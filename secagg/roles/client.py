@@ -6,28 +6,34 @@ from typing import Any
 from secagg._util.binary import Bytes
 from secagg._util.checks import whole
 from secagg.errors import MessageError, UsageError
+from secagg.protocol.committee import Committee, only_with_committee
 from secagg.protocol.interface import Announced
-from secagg.protocol.settings import Compute, Settings
-from secagg.protocol.versions import protocol_of
+from secagg.protocol.journal import Journal, Vault
+from secagg.protocol.settings import Compute, Settings, as_degrees
+from secagg.protocol.versions import agreed_protocol
+from secagg.rules.base import RuleLike, as_rule
 from secagg.weights.layout import Layout
 from secagg.weights.weights import Weights, conformed, weights_over
 from secagg.wire.envelope import Subject
 from secagg.wire.identity import Identity, own_identity, public_identity
 
 
-def read_announcement(data: Bytes, key_holder: bytes, aggregator: bytes | None) -> Announced:
+def read_announcement(data: Bytes, committee: Committee, aggregator: bytes | None) -> Announced:
     """Verify an announcement of any protocol. A reader of results need not be on the roster."""
-    key_holder = public_identity("key_holder", key_holder)
     if aggregator is not None:
         public_identity("aggregator", aggregator)
-    return protocol_of(data, Subject.ANNOUNCEMENT).announced(data, key_holder, aggregator)
+    protocol = agreed_protocol(committee, data, Subject.ANNOUNCEMENT)
+    return protocol.announced(data, committee, aggregator)
 
 
 class Client:
     """Check a round's announcement, encrypt an update for it, and check its result.
 
-    The announcement must be signed by `key_holder`, proposed by `aggregator` if that is given, and
-    promise a cohort of `min_clients` or more. `reference` and `plan` must be the round's.
+    The round must have these `key_holders` and `colluding`, or protocol 1's one `key_holder`. It
+    must come from `aggregator` if that is given, and promise a cohort of `min_clients` or more.
+    `reference` and `plan` must be the round's. In protocol 2, so must `rule`, `degrees`,
+    `max_degree` and the limit, all with the defaults of `Aggregator`. `journal` is for drivers: the
+    client then joins one announcement for each label, ever.
     """
 
     def __init__(
@@ -35,26 +41,49 @@ class Client:
         identity: Identity,
         announcement: Bytes,
         *,
-        key_holder: bytes,
+        key_holder: bytes | None = None,
         aggregator: bytes | None = None,
         reference: Any = None,
         plan: bytes | None = None,
-        min_clients: int = Settings.min_clients,
+        min_clients: int | None = None,
         engine: str = Settings.engine,
         threads: int | None = None,
+        key_holders: Iterable[bytes] | None = None,
+        colluding: int | None = None,
+        rule: RuleLike | None = None,
+        degrees: Iterable[int] | None = None,
+        max_degree: int | None = None,
+        bound: float | None = None,
+        max_norm: float | None = None,
+        journal: Journal | None = None,
     ) -> None:
         self._identity = own_identity(identity)
         self._compute = Compute(engine, threads)
-        self._round = read_announcement(announcement, key_holder, aggregator)
+        committee = Committee.of(key_holder, key_holders, colluding)
+        own = {"rule": rule, "degrees": degrees, "max_degree": max_degree, "journal": journal}
+        for option, value in (own | {"bound": bound, "max_norm": max_norm}).items():
+            if value is not None and committee.size is None:  # protocol 1 would ignore it
+                raise only_with_committee(option)
+        self._round = read_announcement(announcement, committee, aggregator)
         charter = self._round.charter
         if identity.public not in charter.members:
             cause = f"{identity!r} is not on this round's roster"
             raise MessageError("stranger", cause, party=identity.public)
-        charter.require_min_clients(min_clients)
+        settings = Settings(
+            rule=as_rule(rule),
+            degrees=as_degrees(degrees),
+            max_degree=max_degree,
+            bound=Settings.bound if bound is None else bound,
+            max_norm=Settings.max_norm if max_norm is None else max_norm,
+            min_clients=committee.min_clients(min_clients, charter.members, Settings.min_clients),
+            engine=engine,
+        )
+        charter.require_min_clients(settings.min_clients)
         charter.require_plan(plan)
         self._terms = charter.terms
         self._seat = charter.members[identity.public]
         self._encoding = charter.encoding(reference)
+        self._round.agree(settings, Vault(identity, journal))
         self._largest_change = 0.0
 
     @property
@@ -75,7 +104,7 @@ class Client:
     @property
     def segment_count(self) -> int:
         """How many messages `upload` gives."""
-        return len(self._encoding.blocks)
+        return self._round.segments(self._encoding)
 
     @property
     def largest_change(self) -> float:
@@ -91,14 +120,17 @@ class Client:
         range in place of raising. A higher `attempt` replaces an upload that was left unfinished.
         """
         degree, attempt = self._degree(degree), whole("attempt", attempt, 0, 2**32 - 1)
-        flat = conformed(update, self.layout, "the update", "dtype")
+        flat = conformed(update, self.layout, "the update", *self._round.aspects)
         encoding, compute = self._encoding, self._compute
         checked = encoding.check(flat, clip, compute.threads)
         self._largest_change = checked.largest_change
         return self._round.upload(self._identity, encoding, checked, degree, attempt, compute)
 
     def result(self, release: Iterable[Bytes]) -> Weights:
-        """The round's result, from `Aggregator.release()`, if the key holder signed it."""
+        """The round's result, from `Aggregator.release()`, if it is signed for this round.
+
+        In protocol 1 the key holder signs it, and in protocol 2 the aggregator.
+        """
         return weights_over(self._round.result(release))
 
     def _degree(self, degree: int | None) -> int:

@@ -15,8 +15,11 @@ def most_clients(settings: Settings) -> int:
 
 
 def make_terms(settings: Settings, layout: Layout, clients: int) -> Terms:
-    protocol_for(settings).require_roster(settings.mode, clients)
-    return terms_of(settings, layout, clients)
+    protocol = protocol_for(settings)
+    protocol.require_roster(settings.mode, clients)
+    terms = terms_of(settings, layout, clients)
+    protocol.require_terms(settings, terms)
+    return terms
 
 
 def make_job(settings: Settings, layout: Layout, clients: int, reference: Any) -> Job:

@@ -9,6 +9,7 @@ from secagg.encoding.base import PARAMETERS, Checked
 from secagg.protocol.choice import COEFFICIENT_SCALE, Tally, choose, gram_of
 from secagg.protocol.job import Job
 from secagg.protocol.modes import PLAIN, ROBUST
+from secagg.protocol.versions import protocol_for
 from secagg.roles.result import Result, result_of
 from secagg.rules.base import require_cohort
 from secagg.weights.flat import Flat
@@ -63,7 +64,8 @@ def _select(job: Job, updates: Updates, result: Flat) -> tuple[Tally, float]:
         matrix = np.sum([stack @ stack.T for stack in stacks], axis=0)
         floor = _ROUNDING * float(np.median(np.diag(matrix)))
         gram = gram_of(terms, valid, matrix, floor=floor, blur=0.0, seed=os.urandom(32))
-        choices.append(choice := choose(job.settings.rule, group, terms, valid, gram))
+        applied = protocol_for(job.settings).applied
+        choices.append(choice := choose(job.settings.rule, group, terms, valid, gram, applied))
         for block, stack in zip(blocks, stacks, strict=True):
             inputs = choice.selection.inputs[:, valid] @ stack[: len(valid)]
             job.encoding.store(result, block, terms.reducer(inputs))

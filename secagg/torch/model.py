@@ -19,7 +19,17 @@ from secagg.torch.adapters import get_weights, set_weights
 from secagg.weights import Weights
 
 Loader = Iterable[Sequence[Any]]
-_SPELLING = keywords("bound", "clip", "degrees", "max_norm", "min_clients")  # `fit` sets reference=
+_SPELLING = keywords(  # `fit` sets reference=
+    "bound",
+    "clip",
+    "colluding",
+    "degrees",
+    "engine",
+    "key_holders",
+    "max_norm",
+    "min_clients",
+    "rule",
+)
 
 
 @dataclass
@@ -85,7 +95,8 @@ class TorchModel:
     ) -> History:
         """Train one site on each loader, and average them under encryption after every round.
 
-        Each site starts each round with a new optimiser. Other options go to `secagg.aggregate`.
+        Each site starts each round with a new optimiser. Other options, such as `key_holders`, go
+        to `secagg.aggregate`.
         """
         rounds, epochs = whole("rounds", rounds, 1), whole("epochs", epochs, 1)
         if not isinstance(loaders, Sequence) or any(isinstance(x, Iterator) for x in loaders):

@@ -1,17 +1,17 @@
 """The signed frame around every message: header, body, signature.
 
-The signature covers the header and the body's SHA-256 digest. The header's round id is the digest
-of the announcement, and so binds the message to the round's key, layout, reference and roster. Its
-version is that of the protocol.
+The signature covers the header and the body's digest. The header's round id comes from the
+announcement, and so binds the message to the round's keys, layout, reference and roster. Its
+version is that of the protocol, which also chooses the hash.
 """
 
 import enum
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from hashlib import sha256
-from typing import Self
+from typing import Any, Self
 
 from secagg._util.binary import Bytes, Reader, pack
 from secagg.errors import MessageError, UsageError
@@ -22,6 +22,7 @@ _FIELDS = "32s32s32sIQ"  # round, sender, series, index, the body's length
 OVERHEAD = 6 + struct.calcsize("<" + _FIELDS) + 64
 NOTHING = bytes(32)
 MAX_BODY = 2**22 - 256  # of a part, which keeps its message within 4 MiB
+Hash = Callable[..., Any]  # a constructor like hashlib's, of 32-byte digests
 
 
 class Subject(enum.IntEnum):
@@ -32,13 +33,21 @@ class Subject(enum.IntEnum):
     VERDICT = 4
     SUM = 5
     RELEASE = 6
+    # From protocol 2 on.
+    OFFER = 7
+    TICKET = 8
+    SHARES = 9
+    ANSWER = 10
+
+
+REQUESTS = (Subject.SHARES, Subject.QUERY, Subject.SUM)
 
 
 @dataclass(frozen=True, repr=False)
 class Message:
     """A parsed message. Believe none of it before `verify`."""
 
-    version: int
+    envelope: "Envelope"
     subject: Subject
     round_id: bytes
     sender: bytes
@@ -48,13 +57,17 @@ class Message:
     signature: bytes
 
     @cached_property
+    def body_digest(self) -> bytes:
+        return self.envelope.digest(self.body)
+
+    @property
     def _signed(self) -> bytes:
         fields = self.subject, self.round_id, self.sender, self.series, self.index
-        return _header(self.version, *fields, len(self.body)) + sha256(self.body).digest()
+        return _header(self.envelope.version, *fields, len(self.body)) + self.body_digest
 
     @property
     def digest(self) -> bytes:
-        return sha256(self._signed).digest()
+        return self.envelope.digest(self._signed)
 
     def verify(self, sender: bytes, round_id: bytes | None) -> Self:
         what = f"the {self.subject.name.lower()} message"
@@ -103,18 +116,26 @@ class Envelope:
     """The frame as one protocol has it. It takes no message of another version."""
 
     version: int
+    hash: Hash = sha256
+    last: Subject = Subject.RELEASE  # of the subjects that it knows
+
+    def digest(self, *chunks: Bytes) -> bytes:
+        state = self.hash()
+        for chunk in chunks:
+            state.update(chunk)
+        return bytes(state.digest())
 
     def parse(self, data: Bytes, *subjects: Subject) -> Message:
         expected = _names(subjects)
         reader = Reader(data, f"the {expected} message")
         reader.preamble(_MAGIC, self.version)
-        subject = reader.choice(sorted(Subject))
+        subject = Subject(reader.choice(range(self.last + 1)))
         round_id, sender, series, index, length = reader.unpack(_FIELDS)
         body, signature = reader.take(length), reader.one("64s")
         reader.end()
         if subject not in subjects:
             raise MessageError("unexpected", f"got {subject.name.lower()}, expected {expected}")
-        return Message(self.version, subject, round_id, sender, series, index, body, signature)
+        return Message(self, subject, round_id, sender, series, index, body, signature)
 
     def signed(
         self,
@@ -125,12 +146,9 @@ class Envelope:
         series: bytes = NOTHING,
         index: int = 0,
     ) -> bytes:
-        digest = sha256()
-        for chunk in body:
-            digest.update(chunk)
         fields = round_id, identity.public, series, index, sum(map(len, body))
         header = _header(self.version, subject, *fields)
-        return b"".join([header, *body, sign(identity, header + digest.digest())])
+        return b"".join([header, *body, sign(identity, header + self.digest(*body))])
 
 
 class Series:
@@ -141,7 +159,7 @@ class Series:
         envelope: Envelope,
         messages: Iterable[Bytes],
         sender: bytes,
-        round_id: bytes,
+        round_id: bytes | None,
         *subjects: Subject,
     ) -> None:
         if isinstance(messages, Bytes):
@@ -151,7 +169,7 @@ class Series:
         self.head = envelope.parse(self._next(), *subjects).verify(sender, round_id)
         if self.head.index:
             raise MessageError("order", "a part came before its head; send the messages in order")
-        if self.head.subject in (Subject.QUERY, Subject.SUM) and self.head.series != NOTHING:
+        if self.head.subject in REQUESTS and self.head.series != NOTHING:
             raise MessageError("order", "a request's head claims to be part of a series")
 
     def _next(self) -> Bytes:
@@ -161,12 +179,15 @@ class Series:
         return data
 
     def verified(self, part: tuple[int, Bytes]) -> Reader:
+        return self.verified_message(part).reader()
+
+    def verified_message(self, part: tuple[int, Bytes]) -> Message:
         index, data = part
         message = self._envelope.parse(data, self.head.subject)
         message.verify(self.head.sender, self.head.round_id)
         if (message.series, message.index) != (self.head.digest, index):
             raise MessageError("order", f"part {index} is out of place; send the messages in order")
-        return message.reader()
+        return message
 
     def parts(self, count: int) -> Iterator[tuple[int, Bytes]]:
         """The next parts, unchecked, for `verified`, which may run on another thread."""
@@ -191,7 +212,11 @@ class SeriesWriter:
     ) -> None:
         self._signed = partial(envelope.signed, identity, subject, round_id)
         self.head = self._signed(body, series=series)
-        self.digest = envelope.parse(self.head, subject).digest
+        self._parsed = envelope.parse(self.head, subject)
+
+    @cached_property
+    def digest(self) -> bytes:
+        return self._parsed.digest
 
     def part(self, number: int, *body: Bytes) -> bytes:
         return self._signed(*body, series=self.digest, index=number + 1)

@@ -1,4 +1,4 @@
-"""Uploads are sealed to the aggregator, because the key holder could decrypt one that it saw.
+"""Uploads are sealed to the aggregator, because key holders could decrypt one that they saw.
 
 X25519 between two single-use keys, HKDF-SHA256, then AES-256 in counter mode. The client signs the
 sealed bytes, which the aggregator verifies first, so a second authenticator would add nothing. The
@@ -17,18 +17,21 @@ from secagg.errors import MessageError
 
 
 class SealingKey:
-    """One side's key: the aggregator's for a round, or a client's for an upload."""
+    """One side's key: a server's for a round, or a client's for an upload."""
 
     def __init__(self, entropy: bytes) -> None:
         self._key = X25519PrivateKey.from_private_bytes(entropy)
         self.public = self._key.public_key().public_bytes_raw()
 
-    def agree(self, peer: bytes, round_id: bytes, sender: bytes) -> bytes:
+    def agree(
+        self, peer: bytes, round_id: bytes, context: bytes, purpose: bytes = b"secagg upload 1"
+    ) -> bytes:
+        """A key for one purpose. An upload's `context` is its sender."""
         try:
             secret = self._key.exchange(X25519PublicKey.from_public_bytes(peer))
         except ValueError:
             raise MessageError("malformed", "the peer's sealing key is not valid") from None
-        info = b"secagg upload 1" + round_id + sender + b"".join(sorted([self.public, peer]))
+        info = purpose + round_id + context + b"".join(sorted([self.public, peer]))
         return HKDF(SHA256(), 32, None, info).derive(secret)
 
 

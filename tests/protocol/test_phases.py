@@ -15,14 +15,14 @@ def test_phases_only_move_forward(phase, step):
     allowed = {
         "proposed": {Step.OPEN},
         "open": {Step.UPLOAD, Step.CLOSE_PLAIN, Step.CLOSE_ROBUST},
-        "closed": {Step.MEASURE},
-        "selected": {Step.RELEASE},
+        "closed": {Step.SHARE, Step.MEASURE},
+        "selected": {Step.SHARE, Step.RELEASE},
     }
     if step is Step.FAIL:
         assert after(phase, step) == ("released" if phase == "released" else "failed")
     elif step in allowed.get(phase, ()):
         moved = list(Phase).index(after(phase, step)) - list(Phase).index(phase)
-        assert moved == 0 if step is Step.UPLOAD else moved > 0
+        assert moved == 0 if step in (Step.UPLOAD, Step.SHARE) else moved > 0
     else:
         with pytest.raises(RoundError, match=phase):
             after(phase, step)

@@ -1,11 +1,10 @@
-"""The roles go by the envelope's version, and know a protocol only through its interface."""
+"""A party's own settings choose its protocol, and it takes no message of another."""
 
 import pytest
+from committee import Committee
 from support import Parties, refused
 
 import secagg
-from secagg.protocol import versions
-from secagg.protocol.v1 import Protocol1
 from secagg.roles import request_id
 from secagg.wire.envelope import Envelope
 
@@ -37,31 +36,25 @@ def test_an_unknown_version_asks_for_an_upgrade(entrances):
             enter(as_version(message, 9))
 
 
-class Reached(Exception):
-    pass
+def test_a_peer_cannot_choose_a_partys_protocol():
+    first, second = Parties([0.0]), Committee([0.0])
+    seats = {"aggregator": first.server.public, "roster": first.roster}
+    with refused("version", "runs protocol 1.*set up for protocol 2.*key_holders="):
+        secagg.Client(first.members[0], first.holder.announcement, key_holders=second.publics)
+    with refused("version", "runs protocol 2.*set up for protocol 1"):
+        secagg.Client(
+            second.members[0], second.aggregator.announcement, key_holder=second.publics[0]
+        )
+    with refused("version", "runs protocol 1"):
+        secagg.KeyHolder(
+            first.holder_id, first.aggregator.proposal, key_holders=second.publics, **seats
+        )
 
 
-class Ninth(Protocol1):
-    def reach(self, *arguments):
-        raise Reached
-
-    proposed = announced = reach
-    envelope = property(reach)
-
-
-def test_a_message_reaches_the_protocol_that_its_version_names(entrances, monkeypatch):
-    monkeypatch.setitem(versions.PROTOCOLS, 9, Ninth())
-    for enter, message in entrances:
-        enter(message)
-        with pytest.raises(Reached):
-            enter(as_version(message, 9))
-
-
-def test_a_round_takes_no_message_of_another_protocol(monkeypatch):
-    monkeypatch.setitem(versions.PROTOCOLS, 9, Ninth())
+def test_a_round_takes_no_message_of_another_protocol():
     parties = Parties([0.0])
     m = Envelope(1).parse(parties.upload(0, [1.0])[0], *secagg.wire.envelope.Subject)
     frame = parties.members[0], m.subject, m.round_id, m.body
     with refused("version"):
-        parties.aggregator.receive(Envelope(9).signed(*frame, series=m.series))
+        parties.aggregator.receive(Envelope(2).signed(*frame, series=m.series))
     assert parties.aggregator.receive(Envelope(1).signed(*frame, series=m.series))

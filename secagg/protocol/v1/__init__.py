@@ -3,6 +3,7 @@
 import struct
 
 from secagg._util.binary import Bytes
+from secagg.protocol.committee import Committee
 from secagg.protocol.interface import AggregatorSide, Announced, Opener, Proposed, Protocol
 from secagg.protocol.job import Job
 from secagg.protocol.v1.aggregator import Aggregating
@@ -28,10 +29,13 @@ class Protocol1(Protocol):
     def propose(self, opener: Opener) -> AggregatorSide:
         return Aggregating(opener)
 
-    def proposed(self, proposal: Bytes, key_holder: bytes, aggregator: bytes) -> Proposed:
-        return Invited(proposal, key_holder, aggregator)
+    def proposed(
+        self, proposal: Bytes, own: bytes, committee: Committee, aggregator: bytes
+    ) -> Proposed:
+        return Invited(proposal, own, aggregator)
 
     def announced(
-        self, announcement: Bytes, key_holder: bytes, aggregator: bytes | None
+        self, announcement: Bytes, committee: Committee, aggregator: bytes | None
     ) -> Announced:
+        [key_holder] = committee.members
         return Joining(Announcement.verified(announcement, key_holder, aggregator))

@@ -8,9 +8,10 @@ from secagg._util.pool import mapped
 from secagg.encoding.base import Block, Checked, Encoding
 from secagg.protocol.charter import Charter
 from secagg.protocol.interface import Announced
-from secagg.protocol.settings import Compute
+from secagg.protocol.journal import Vault
+from secagg.protocol.release import Release
+from secagg.protocol.settings import Compute, Settings
 from secagg.protocol.v1.messages import ENVELOPE, UPLOAD_FIELDS, Announcement
-from secagg.protocol.v1.release import Release
 from secagg.protocol.v1.schemes import scheme_of
 from secagg.weights.flat import Flat
 from secagg.wire.envelope import Series, Subject
@@ -19,6 +20,8 @@ from secagg.wire.sealing import SealingKey, masked
 
 
 class Joining(Announced):
+    aspects = ("dtype",)
+
     def __init__(self, announcement: Announcement) -> None:
         self._round_id = announcement.round_id
         self._proposal = announcement.proposal
@@ -27,6 +30,12 @@ class Joining(Announced):
     @property
     def charter(self) -> Charter:
         return self._proposal.charter
+
+    def agree(self, settings: Settings, vault: Vault) -> None:
+        """Beyond its charter, the client takes the key holder's word."""
+
+    def segments(self, encoding: Encoding) -> int:
+        return len(encoding.blocks)
 
     def upload(
         self,

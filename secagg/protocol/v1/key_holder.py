@@ -1,11 +1,13 @@
 """The key holder's side: it makes the round's key, and decrypts one result with it."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from secagg._util.binary import Bytes
 from secagg.ckks.keys import SecretKey
-from secagg.encoding.base import Encoding
 from secagg.errors import MessageError, RoundError
+from secagg.protocol.charter import Charter
+from secagg.protocol.committee import only_with_committee
 from secagg.protocol.interface import KeyHolderSide, Proposed
 from secagg.protocol.journal import Saved, Vault
 from secagg.protocol.phases import Phase, Step, after
@@ -21,6 +23,8 @@ from secagg.wire.identity import Identity
 
 
 class Invited(Proposed):
+    charter: Charter
+
     def __init__(self, proposal: Bytes, key_holder: bytes, aggregator: bytes) -> None:
         verified = Proposal.verified(proposal, aggregator)
         if verified.key_holder != key_holder:
@@ -31,12 +35,15 @@ class Invited(Proposed):
     def accept(
         self,
         identity: Identity,
-        encoding: Encoding,
+        reference: Any,
         threads: int,
+        lifetime: float | None,
         vault: Vault,
         saved: Saved | None,
-    ) -> KeyHolderSide:
-        scheme = scheme_of(self.charter.terms, encoding)
+    ) -> "Holding":
+        if lifetime is not None:
+            raise only_with_committee("lifetime")
+        scheme = scheme_of(self.charter.terms, self.charter.encoding(reference))
         if saved is not None:
             state = State.read(saved, scheme)
         else:
@@ -47,7 +54,7 @@ class Invited(Proposed):
         return Holding(identity, self, scheme, threads, vault, state)
 
 
-class Holding(KeyHolderSide):
+class Holding(KeyHolderSide[Series]):
     def __init__(
         self,
         identity: Identity,
@@ -68,12 +75,16 @@ class Holding(KeyHolderSide):
         self._saved_at = self._progress
 
     @property
-    def announcement(self) -> bytes:
+    def offer(self) -> bytes:
         return self._state.announcement
 
     @property
     def phase(self) -> Phase:
         return self._state.phase
+
+    @property
+    def reference(self) -> Flat | None:
+        return self._scheme.encoding.reference
 
     @property
     def result(self) -> Flat | None:
@@ -126,7 +137,7 @@ class Holding(KeyHolderSide):
         if state.told and request_id == state.asked[Subject.QUERY]:
             return iter([state.told])
         if state.release and request_id == state.asked[Subject.SUM]:
-            return state.release.messages(self._identity, self._round_id, request_id)
+            return state.release.messages(ENVELOPE, self._identity, self._round_id, request_id)
         return None
 
     def _commit_to(self, head: Message) -> None:

@@ -3,16 +3,12 @@
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
-from secagg._util.binary import Bytes, Reader, blob, pack
+from secagg._util.binary import Bytes, Reader, blob
 from secagg.ckks.keys import PublicKey
 from secagg.errors import UsageError
 from secagg.protocol.charter import Charter
 from secagg.protocol.modes import PLAIN, ROBUST
-from secagg.protocol.terms import Terms
-from secagg.rules import reducers
-from secagg.rules.reducers import Reducer
+from secagg.protocol.terms import Terms, read_policy
 from secagg.weights.layout import Layout
 from secagg.wire.envelope import NOTHING, Envelope, Subject
 from secagg.wire.identity import Identity
@@ -23,45 +19,14 @@ MOST_CLIENTS = {
     PLAIN: 4096,  # the sum's range and noise then leave few bits to drop
     ROBUST: 256,  # the aggregator holds 96 KiB for each pair, 3 GiB here
 }
-_MODES = ((PLAIN, False), (PLAIN, True), (ROBUST, False))  # by number: the mode, and `summed`
-
-
-def _terms_bytes(terms: Terms) -> bytes:
-    mode = _MODES.index((terms.mode, terms.summed))
-    return b"".join(
-        [
-            pack("BdII", mode, terms.limit, terms.min_clients, terms.quorum),
-            pack("???", terms.declared, terms.all_pairs, terms.rooted),
-            pack("BI", reducers.NAMES.index(terms.reducer.name), terms.reducer.f),
-            pack(f"I{terms.clients}Q", terms.clients, *terms.degrees),
-            terms.layout.to_bytes(),
-        ]
-    )
 
 
 def _read_terms(reader: Reader) -> Terms:
-    mode, summed = reader.choice(_MODES)
-    limit, min_clients, quorum = reader.unpack("dII")
-    declared, all_pairs, rooted = reader.flag(), reader.flag(), reader.flag()
-    reducer = Reducer(reader.choice(reducers.NAMES), reader.one("I"))
-    degrees = tuple(reader.array(np.uint64, reader.one("I")).tolist())
-    layout = Layout.read(reader)
-    if len(degrees) > MOST_CLIENTS[mode]:
+    policy, layout = read_policy(reader), Layout.read(reader)
+    if len(policy["degrees"]) > MOST_CLIENTS[mode := policy["mode"]]:
         raise reader.malformed(f"a {mode.name} round takes at most {MOST_CLIENTS[mode]:,} clients")
     with reader.checking():
-        return Terms(
-            layout=layout,
-            mode=mode,
-            summed=summed,
-            limit=limit,
-            degrees=degrees,
-            declared=declared,
-            min_clients=min_clients,
-            quorum=quorum,
-            all_pairs=all_pairs,
-            rooted=rooted,
-            reducer=reducer,
-        )
+        return Terms(layout=layout, **policy)
 
 
 @dataclass(frozen=True)
@@ -80,7 +45,8 @@ class Proposal:
     def signed_by(self, identity: Identity) -> bytes:
         charter = self.charter
         head = self.key_holder + self.sealing_key + charter.reference + charter.plan
-        body = head, blob(charter.label), _terms_bytes(charter.terms), *charter.roster
+        terms = charter.terms.to_bytes(), charter.terms.layout.to_bytes()
+        body = head, blob(charter.label), *terms, *charter.roster
         return ENVELOPE.signed(identity, Subject.PROPOSAL, NOTHING, *body)
 
     @classmethod

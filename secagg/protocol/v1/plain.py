@@ -18,9 +18,9 @@ from secagg.ckks.params import MODULI, Floats, Words
 from secagg.encoding.base import BUFFERS, PARAMETERS, Block, Checked, Encoding
 from secagg.errors import RoundError
 from secagg.protocol.choice import drop_towering
+from secagg.protocol.release import Release
 from secagg.protocol.terms import Terms
 from secagg.protocol.v1.desk import Desk
-from secagg.protocol.v1.release import Release
 from secagg.protocol.v1.scheme import Scheme, Sums
 from secagg.protocol.v1.summing import Sum, SumExchange
 from secagg.rules.base import require_cohort

@@ -15,9 +15,9 @@ from secagg.ckks.params import Floats, N, Residues, Words
 from secagg.encoding.base import Block, Checked, Encoding
 from secagg.errors import RoundError
 from secagg.protocol.interface import Exchange
+from secagg.protocol.release import Release
 from secagg.protocol.terms import Terms
 from secagg.protocol.v1.desk import Desk
-from secagg.protocol.v1.release import Release
 from secagg.wire.envelope import Series
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from secagg._util.binary import Bytes, blob, pack, raw
 from secagg.ckks.keys import SecretKey
 from secagg.protocol.journal import Saved
 from secagg.protocol.phases import STORED_NUMBERS, Phase, read_phase
-from secagg.protocol.v1.release import Release
+from secagg.protocol.release import Release
 from secagg.protocol.v1.robust.verdict import Verdict
 from secagg.protocol.v1.scheme import Scheme
 from secagg.weights.flat import Flat

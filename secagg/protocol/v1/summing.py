@@ -3,28 +3,20 @@
 The head states who is in each sum, and with what weight. A part follows for each block and sum.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Protocol
 
-import numpy as np
-
-from secagg._util.binary import Bytes, pack, raw
-from secagg._util.pool import mapped, submitted
+from secagg._util.binary import pack, raw
+from secagg._util.pool import mapped
 from secagg.ckks import ntt, packing, randomness, ring
-from secagg.ckks.params import N, Residues, Words
-from secagg.protocol import spool
-from secagg.protocol.interface import Exchange, Released
+from secagg.ckks.params import N, Residues
+from secagg.protocol.adding import Adder, SumTask, deferred
+from secagg.protocol.interface import Answers, Released
 from secagg.protocol.phases import Step
-from secagg.protocol.spool import Stored
-from secagg.protocol.v1.desk import Desk
-from secagg.protocol.v1.release import Release
+from secagg.protocol.release import Release
+from secagg.protocol.v1.desk import Asking, Desk
 from secagg.wire.envelope import Subject
-
-
-class Adder(Protocol):
-    def __call__(self, uploads: Iterable[Words], *, count: int) -> Residues: ...
 
 
 @dataclass(frozen=True)
@@ -32,40 +24,28 @@ class Sum:
     """One sum over a group's blocks."""
 
     members: list[int]
-    add: Adder
+    add: Adder[Residues]
     noise: float = 0  # the deviation of what is added to it
 
 
-@dataclass(frozen=True)
-class SumTask:
-    """An executor's task: arithmetic on ciphertexts, with no key and no randomness."""
-
-    stored: list[Stored]
-    count: int
-    add: Adder
-
-    def run(self) -> Residues:
-        size = self.stored[0].size
-        buffer = np.empty(size, np.uint64) if isinstance(self.stored[0], spool.Extent) else None
-        return self.add((spool.load(item, buffer) for item in self.stored), count=self.count)
-
-
-class SumExchange(Exchange[Released]):
+class SumExchange(Asking[Released]):
     """Its parts come out the same each time, so a repeat shows nothing new."""
 
     step = Step.RELEASE
 
     def __init__(self, desk: Desk, head: bytes, sums: list[list[Sum]]) -> None:
         """`sums` has a list for each group."""
-        self._desk = desk
+        super().__init__(desk)
         self._seed = desk.opener.vault.seed("noise")
         self._writer = desk.request(Subject.SUM, head)
         blocks = desk.opener.job.encoding.blocks
         self._parts = [(block, each) for block in blocks for each in sums[block.group]]
 
-    def _tasks(self) -> Iterator[SumTask]:
+    def _tasks(self) -> Iterator[SumTask[Residues]]:
         for block, each in self._parts:
-            yield SumTask(self._desk.intake.stored(each.members, block), block.count, each.add)
+            yield SumTask(
+                self._desk.intake.stored(each.members, block.index), block.count, each.add
+            )
 
     def _drown(self, total: Residues, number: int, deviation: float) -> None:
         """Without this noise, the key holder could read a clipped update off a weighted sum."""
@@ -73,10 +53,10 @@ class SumExchange(Exchange[Released]):
         noise = randomness.gaussian(len(total) * N, deviation, seed).reshape(-1, N)
         total[:, 0] = ring.combine(total[:, 0], ntt.forward(ring.residues(noise)))
 
-    def request(self) -> Iterator[bytes]:
-        def part(item: tuple[int, SumTask | Residues]) -> bytes:
+    def request(self, holder: bytes) -> Iterator[bytes]:
+        def part(item: tuple[int, Callable[[], Residues]]) -> bytes:
             number, work = item
-            total = work.run() if isinstance(work, SumTask) else np.array(work)
+            total = work()
             _, each = self._parts[number]
             if each.noise:
                 self._drown(total, number, each.noise)
@@ -84,12 +64,11 @@ class SumExchange(Exchange[Released]):
 
         yield self._writer.head
         compute = self._desk.opener.compute
-        work: Iterator[SumTask | Residues] = self._tasks()
-        if compute.executor is not None:
-            work = submitted(compute.executor, SumTask.run, self._tasks(), 32)
+        work = deferred(self._tasks(), compute.executor)
         yield from mapped(part, enumerate(work), compute.threads)
 
-    def read(self, answer: list[Bytes]) -> Released:
+    def read(self, answers: Answers) -> Released:
+        answer = self._desk.sole(answers)
         series = self._desk.answer_to(self._writer, answer, Subject.RELEASE)
         release = Release.read(series, self._desk.opener.job.terms.result_layout)
         return Released(release.values, release.error_bound, list(map(bytes, answer)))

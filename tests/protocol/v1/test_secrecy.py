@@ -104,7 +104,7 @@ def test_the_key_holder_reads_a_one_ciphertext_model_only_without_blinding(
     pairs = np.frombuffer(ENVELOPE.parse(view[1], Subject.QUERY).body[3 * 12 :], np.uint32)
     linear, square = pairs.reshape(3, 2, 3, N)[:, :, 0].astype(np.int64).transpose(1, 0, 2)
     # The attacker's best case: it is also handed c1, as a leaked upload's first half would give it.
-    words = parties.aggregator._intake.stored([0], parties.blocks[0])[0]
+    words = parties.aggregator._intake.stored([0], 0)[0]
     c1 = packing.read(Reader(words.tobytes(), "it"), 1, MODULI)[0, 1, 0]
     guess = quotient(
         (linear[0] + 2 * (square[0] * s[::-1] % p)) % p, 2 * c1.astype(np.int64) % p, p

@@ -8,7 +8,7 @@ from secagg.ckks.params import MODULI, NOISE, Floats
 from secagg.encoding.base import PARAMETERS, Block
 from secagg.errors import RoundError
 from secagg.protocol.choice import COEFFICIENT_SCALE
-from secagg.protocol.v1.release import Release
+from secagg.protocol.release import Release
 from secagg.protocol.v1.robust.geometry import Geometry, sum_noise
 from secagg.protocol.v1.robust.verdict import Verdict
 from secagg.protocol.v1.scheme import Sums, WrongSumError

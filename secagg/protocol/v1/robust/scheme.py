@@ -12,9 +12,9 @@ from secagg.ckks.gram_kernels import CIPHERTEXT_WORDS
 from secagg.ckks.params import Words, padded
 from secagg.encoding.base import Block, Checked, Encoding
 from secagg.errors import RoundError
+from secagg.protocol.release import Release
 from secagg.protocol.terms import Terms
 from secagg.protocol.v1.desk import Desk
-from secagg.protocol.v1.release import Release
 from secagg.protocol.v1.robust import decrypting
 from secagg.protocol.v1.robust.geometry import Geometry
 from secagg.protocol.v1.robust.selecting import QueryExchange

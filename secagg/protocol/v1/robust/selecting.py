@@ -5,16 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from secagg._util.binary import Bytes, pack
+from secagg._util.binary import pack
 from secagg.ckks.gram import Products
 from secagg.ckks.params import Floats, Words
 from secagg.ckks.weighted import weighted_sum
 from secagg.encoding.base import PARAMETERS, Block
 from secagg.protocol.choice import COEFFICIENT_SCALE, Choice, choose, gram_of
-from secagg.protocol.interface import Exchange
+from secagg.protocol.interface import Answers
 from secagg.protocol.phases import Step
 from secagg.protocol.spool import Stored
-from secagg.protocol.v1.desk import Desk
+from secagg.protocol.v1.desk import Asking, Desk
 from secagg.protocol.v1.robust.geometry import Geometry, sum_noise
 from secagg.protocol.v1.robust.query import compute_query, query_head, query_messages
 from secagg.protocol.v1.robust.verdict import Verdict
@@ -24,18 +24,18 @@ from secagg.rules.base import Selection
 from secagg.wire.envelope import Subject
 
 
-class QueryExchange(Exchange[Verdict]):
+class QueryExchange(Asking[Verdict]):
     step = Step.MEASURE
 
     def __init__(self, desk: Desk, scheme: Scheme) -> None:
-        self._desk = desk
+        super().__init__(desk)
         self._scheme = scheme
         self._geometry: Geometry = scheme.geometry()
         self._senders = desk.intake.complete()
         self._writer = desk.request(Subject.QUERY, query_head(scheme.terms.clients, self._senders))
         self._query: list[Products] = []
 
-    def request(self) -> Iterator[bytes]:
+    def request(self, holder: bytes) -> Iterator[bytes]:
         if not self._query:
             self._query = self._measure()
         return query_messages(self._writer, self._query, self._desk.opener.compute.threads)
@@ -46,15 +46,15 @@ class QueryExchange(Exchange[Verdict]):
         engine = opener.compute.engine(self._desk.announcement.key, pairs)
 
         def stored(block: Block) -> list[Stored]:
-            rows = intake.stored(self._senders, block)
+            rows = intake.stored(self._senders, block.index)
             if root is not None:
-                rows.append(intake.park(block, self._scheme.encrypt(root, block, 1, engine)))
+                rows.append(intake.park(block.index, self._scheme.encrypt(root, block, 1, engine)))
             return rows
 
         return compute_query(self._geometry, clients, stored, engine, opener.compute)
 
-    def read(self, answer: list[Bytes]) -> Verdict:
-        series = self._desk.answer_to(self._writer, answer, Subject.VERDICT)
+    def read(self, answers: Answers) -> Verdict:
+        series = self._desk.answer_to(self._writer, self._desk.sole(answers), Subject.VERDICT)
         series.end()
         return Verdict.read(series.head.reader(), self._geometry, self._senders)
 

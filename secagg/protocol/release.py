@@ -1,4 +1,4 @@
-"""The release: the key holder's signed result, which the aggregator passes on to the clients."""
+"""The release: a round's result for the clients, signed by the party that decrypted it."""
 
 import math
 from collections.abc import Iterator
@@ -8,10 +8,9 @@ from typing import Self
 import numpy as np
 
 from secagg._util.binary import pack, raw
-from secagg.protocol.v1.messages import ENVELOPE
 from secagg.weights.flat import Flat, byte_size
 from secagg.weights.layout import Layout
-from secagg.wire.envelope import MAX_BODY, Series, SeriesWriter, Subject
+from secagg.wire.envelope import MAX_BODY, NOTHING, Envelope, Series, SeriesWriter, Subject
 from secagg.wire.identity import Identity
 
 
@@ -20,9 +19,11 @@ class Release:
     values: Flat
     error_bound: float
 
-    def messages(self, identity: Identity, round_id: bytes, request: bytes) -> Iterator[bytes]:
+    def messages(
+        self, envelope: Envelope, identity: Identity, round_id: bytes, request: bytes = NOTHING
+    ) -> Iterator[bytes]:
         head = pack("d", self.error_bound)
-        writer = SeriesWriter(ENVELOPE, identity, Subject.RELEASE, round_id, head, request)
+        writer = SeriesWriter(envelope, identity, Subject.RELEASE, round_id, head, request)
         yield writer.head
         buffer = self.values.buffer
         for number, start in enumerate(range(0, len(buffer), MAX_BODY)):

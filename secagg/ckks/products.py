@@ -1,0 +1,230 @@
+"""Inner products under protocol 2, where x = b - a·s and each client has its own s.
+
+⟨x, y⟩ is the constant coefficient of Σ x·conj(y), which is N⁻¹ times the dot product of the one's
+transformed values with the other's in reverse. With u = Σ conj(a)·b, w = Σ conj(a)·ρ for a public
+direction ρ, and A = Σ conj(a)·a:
+
+    ⟨x_i, x_j⟩ = ⟨b_i, b_j⟩ - ⟨u_i, s_j⟩ - ⟨u_j, s_i⟩ + ⟨A·s_i, s_j⟩
+    ⟨x_i, ρ⟩   = ⟨b_i, ρ⟩ - ⟨w, s_i⟩
+
+The aggregator computes the first terms and the polynomials. Key holders evaluate the other terms on
+their shares. Results are residues [prime, ...].
+"""
+
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+
+from secagg.ckks import ntt, packing
+from secagg.ckks.compiler import inline, kernel
+from secagg.ckks.dots import (
+    ACROSS,
+    DOWN,
+    Spans,
+    add_all,
+    add_five,
+    conjugate,
+    rounded_up,
+    spans_of,
+)
+from secagg.ckks.gram_kernels import PROBES
+from secagg.ckks.modular import below, times, times_any
+from secagg.ckks.ntt import forward_lazy
+from secagg.ckks.packing import ROWS
+from secagg.ckks.params import MODULI, PRIMES, N, Residues, Words
+from secagg.ckks.randomness import Stream
+from secagg.ckks.samplers import STRIDE
+from secagg.ckks.simd import LANES, load, mul_high, store
+
+COIN_WORDS = PROBES * N // 32  # that the directions take for each ciphertext
+MOST_CIPHERTEXTS = 64  # in a stripe, after which sums of 2⁵⁷ each are reduced
+_P = MODULI.astype(np.uint64)[:, None, None]
+_INVERSES_OF_N = np.array([pow(N, -1, p) for p in PRIMES], np.uint64)[:, None, None]
+
+
+def _constants(dots: Words) -> Words:
+    constants: Words = dots % _P * _INVERSES_OF_N % _P
+    return constants
+
+
+class Stripe:
+    """The same few ciphertexts of every client, unpacked. It is filled again and again."""
+
+    def __init__(self, clients: int, ciphertexts: int) -> None:
+        self.rows = np.zeros((clients, min(ciphertexts, MOST_CIPHERTEXTS), 3, STRIDE), np.uint32)
+        self.scratch = np.zeros((rounded_up(clients, DOWN), STRIDE), np.uint32)
+        self.count = 0
+
+    def fill(self, uploads: Iterable[Words], count: int) -> None:
+        self.count = count
+        for room, words in zip(self.rows, uploads, strict=True):
+            packing.unpack_into(words, room[:count])
+
+
+class Sums:
+    """What the aggregator adds up over a group's stripes, for n clients."""
+
+    def __init__(self, clients: int, all_pairs: bool) -> None:
+        self._clients = clients
+        self._spans = spans_of(clients, above=False, below=all_pairs)
+        rows = rounded_up(clients, DOWN)
+        self._pairs = np.zeros((3, rows, rounded_up(clients, ACROSS)), np.uint64)
+        self._directions = np.zeros((3, rows, PROBES + ACROSS), np.uint64)  # the root's comes last
+        self._polynomials = np.zeros((3, 0, N), np.uint32)  # until the first directions
+
+    def add_pairs(self, stripe: Stripe) -> None:
+        """This takes nothing but ciphertexts, so an executor may do it."""
+        _add_pairs(stripe.rows, stripe.count, self._spans, stripe.scratch, self._pairs)
+        self._pairs %= _P
+
+    def add_directions(self, stripe: Stripe, a: Residues, coins: Stream, root: Residues) -> None:
+        """`root` is a public update, transformed, as [ciphertext, prime, N]; it may be empty."""
+        if len(a) != stripe.count or len(root) not in (0, len(a)):
+            raise ValueError("the stripe has the wrong shape")
+        self._make_room()
+        drawn = coins.words(len(a) * COIN_WORDS).view(np.uint32).reshape(len(a), PROBES, -1)
+        sums = self._directions, self._polynomials
+        _add_directions(stripe.rows, a, drawn, root, ntt.tables()[0], stripe.scratch, *sums)
+        self._directions %= _P
+
+    def _make_room(self) -> None:
+        if not self._polynomials.size:
+            self._polynomials = np.zeros((3, self._clients + PROBES + 2, N), np.uint32)
+
+    def merged(self, other: Self) -> Self:
+        """These sums, with the other's added in place."""
+        self._pairs = (self._pairs + other._pairs) % _P
+        self._directions = (self._directions + other._directions) % _P
+        if other._polynomials.size:
+            self._make_room()
+            self._polynomials += other._polynomials
+            self._polynomials %= MODULI[:, None, None]
+        return self
+
+    def pairs(self) -> Words:
+        """⟨b_i, b_j⟩ as [prime, i, j], for j ≤ i or on the diagonal alone."""
+        return _constants(self._pairs[:, : self._clients, : self._clients])
+
+    def directions(self, rooted: bool) -> Words:
+        """⟨b_i, ρ⟩ as [prime, i, direction]."""
+        return _constants(self._directions[:, : self._clients, : PROBES + rooted])
+
+    def polynomials(self, rooted: bool) -> Residues:
+        """A, each u and each w, as [polynomial, prime, N]."""
+        return self._polynomials[:, : 1 + self._clients + PROBES + rooted].transpose(1, 0, 2)
+
+
+@kernel
+def _add_pairs(rows: Residues, count: int, spans: Spans, left: Residues, out: Words) -> None:
+    five = np.zeros((ACROSS, STRIDE), np.uint32)
+    for c in range(count):
+        for k in range(3):
+            for i in range(len(rows)):
+                conjugate(rows[i, c, k], left[i])
+            for n in range(len(spans)):
+                for j in range(min(ACROSS, len(rows) - ACROSS * n)):
+                    source, target = rows[ACROSS * n + j, c, k], five[j]
+                    for i in range(0, N, LANES):
+                        store(target, i, load(source, i))
+                add_five(left, spans[n, 0], spans[n, 1], five, PRIMES[k], out[k], ACROSS * n)
+
+
+@inline
+def _project(row: Residues, factors: Residues, total: Residues, p: int) -> None:
+    """Add conj(a)·row. The total stays below p."""
+    for i in range(0, N, LANES):
+        term = times(load(row, i), load(factors, i), load(factors, STRIDE + i), p)
+        store(total, i, below(below(load(total, i) + term, 2 * p), p))
+
+
+@inline
+def _draw(coins: Residues, table: Residues, p: int, out: Residues) -> None:
+    """A transformed polynomial whose coefficients are one coin less another: -1, 0, 0 or 1."""
+    for word in range(ROWS // 16):
+        bits = load(coins, word * LANES)
+        for row in range(16 * word, 16 * word + 16):
+            store(out, row * LANES, (bits & 1) - (bits >> 1 & 1) + p)
+            bits = bits >> 2
+    forward_lazy(out, table, p)
+    for i in range(0, N, LANES):
+        store(out, i, below(below(load(out, i), 2 * p), p))
+
+
+@kernel
+def _add_directions(
+    rows: Residues,
+    a: Residues,
+    coins: Residues,
+    root: Residues,
+    table: Residues,
+    left: Residues,
+    out: Words,
+    polynomials: Residues,
+) -> None:
+    clients = len(rows)
+    five, factors = np.zeros((ACROSS, STRIDE), np.uint32), np.empty((2, STRIDE), np.uint32)
+    for k in range(3):
+        p, totals = PRIMES[k], polynomials[k]
+        for c in range(len(a)):
+            conjugate(a[c, k], factors[0])
+            for i in range(0, N, LANES):  # Shoup's quotients, as `times_any` estimates them
+                x = load(factors, i)
+                store(factors, STRIDE + i, (x << 3) + mul_high(x, ((2**32 - 8 * p) << 32) // p))
+            _project(a[c, k], factors, totals[0], p)
+            for i in range(clients):
+                conjugate(rows[i, c, k], left[i])
+                _project(rows[i, c, k], factors, totals[1 + i], p)
+            for first in range(0, PROBES, ACROSS):
+                for j in range(ACROSS):
+                    _draw(coins[c, first + j], table[k], p, five[j])
+                    _project(five[j], factors, totals[1 + clients + first + j], p)
+                add_five(left, 0, clients, five, p, out[k], first)
+            if len(root):
+                five[0, :N] = root[c, k]
+                _project(five[0], factors, totals[1 + clients + PROBES], p)
+                add_five(left, 0, clients, five, p, out[k], PROBES)
+
+
+@kernel
+def _halved_terms(shares: Residues, polynomials: Residues, k: int, out: Residues) -> None:
+    """z_j = A·s_j/2 - u_j, so that a pair's three terms are ⟨s_i, z_j⟩ + ⟨s_j, z_i⟩."""
+    p, square = PRIMES[k], polynomials[0, k]
+    for j in range(len(shares)):
+        s, u, z = shares[j, k], polynomials[1 + j, k], out[j]
+        for i in range(0, N, LANES):
+            x = below(times_any(load(s, i), load(square, i), p), p)
+            x = (x + (x & 1) * p) >> 1
+            store(z, i, below(x + p - load(u, i), p))
+
+
+def _dots(left: Residues, right: Residues, spans: Spans, k: int) -> Words:
+    out = np.zeros((len(left), len(right)), np.uint64)
+    add_all(left, right, spans, PRIMES[k], out)
+    return out
+
+
+def on_shares(
+    shares: Residues, polynomials: Residues, others: Residues, all_pairs: bool
+) -> tuple[Words, Words]:
+    """A key holder's part, from its shares [client, prime, N] and the query's polynomials.
+
+    It gives the pairs' other three terms [prime, i, j], and each share's products with every w and
+    then with the `others` [prime, i, polynomial].
+    """
+    n = len(shares)
+    public = np.concatenate([polynomials[1 + n :], others])
+    left, terms, right = (
+        np.zeros((rounded_up(count, multiple), STRIDE), np.uint32)
+        for count, multiple in ((n, DOWN), (n, ACROSS), (len(public), ACROSS))
+    )
+    square = spans_of(n, above=all_pairs, below=all_pairs)
+    everyone = np.tile(np.array([0, n], np.int64), (len(right) // ACROSS, 1))
+    halves, linear = [], []
+    for k in range(3):
+        left[:n, :N], right[: len(public), :N] = shares[:, k, ::-1], public[:, k]
+        _halved_terms(shares, polynomials, k, terms)
+        halves.append(_dots(left, terms, square, k)[:n, :n])
+        linear.append(_dots(left, right, everyone, k)[:n, : len(public)])
+    half = _constants(np.array(halves))
+    return (half + half.transpose(0, 2, 1)) % _P, _constants(np.array(linear))

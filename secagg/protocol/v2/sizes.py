@@ -1,0 +1,62 @@
+"""What follows from a round's terms for the size of its ciphertexts and its keys."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from secagg.ckks.gram_kernels import PROBES
+from secagg.ckks.packing import RESIDUE_WORDS
+from secagg.ckks.rounded import MOST_BITS, Rounded
+from secagg.errors import UsageError
+from secagg.protocol.modes import ROBUST
+from secagg.protocol.terms import Policy, Terms
+from secagg.weights.layout import Kind
+
+SEED = 32  # bytes
+_BITS = 27  # for one client: 25 from zero to the bound, a sign, and half of the range to spare
+
+
+def log2_up(number: int) -> int:
+    return (number - 1).bit_length()
+
+
+def headroom(policy: Policy) -> int:
+    """A stated degree may be far below its cap, so steps must be finer by this many bits."""
+    return log2_up(max(policy.degrees)) if policy.declared else 0
+
+
+def plain_format(policy: Policy) -> Rounded:
+    width = _BITS + log2_up(policy.clients) + headroom(policy)
+    if width > MOST_BITS:
+        most = MOST_BITS - _BITS - log2_up(policy.clients)
+        raise UsageError(
+            f"{policy.clients:,} clients can state degrees of up to 2^{most} at full precision",
+            option="max_degree",
+            remedies=["lower {max_degree}", "count the samples in larger units"],
+        )
+    return Rounded(width)
+
+
+def key_count(terms: Terms) -> int:
+    """In a robust round each group has weights of its own, and so needs a key of its own."""
+    statistics = terms.layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
+    return 2 if terms.mode is ROBUST and statistics.size else 1
+
+
+@dataclass(frozen=True)
+class Secrets:
+    """The shape of what one client shares: keys, and for each the noise of its probes."""
+
+    keys: int
+    primes: int
+    scalars: int
+
+    @classmethod
+    def of(cls, policy: Policy, keys: int) -> Self:
+        if policy.mode is ROBUST:
+            return cls(keys, 3, PROBES)
+        return cls(keys, plain_format(policy).primes, 0)
+
+    def share_bytes(self, place: int, colluding: int) -> int:
+        """The first c + 1 holders get a seed for their shares of the keys."""
+        keys = SEED if place <= colluding else self.keys * self.primes * 8 * RESIDUE_WORDS
+        return keys + self.keys * self.primes * 4 * self.scalars
