@@ -26,7 +26,6 @@ def block_size(bits: float, error: float, secret: float | None = None) -> int:
 
 CASES = {
     "SEAL's limit for 128 bits": (109, 3.2, (2 / 3) ** 0.5),
-    "Plain, two primes": (58, SEAL_ERROR),
     "Plain, two primes, given the sum of two errors": (58, SEAL_ERROR / 2**0.5),
     "Plain, three primes, given the sum of two errors": (87, SEAL_ERROR / 2**0.5),
     "Robust upload, or u": (87, 2**10),

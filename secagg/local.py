@@ -1,5 +1,6 @@
 """`aggregate`: one round with every role in this process, through the real wire bytes."""
 
+import itertools
 import statistics
 import tempfile
 import warnings
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from secagg._util.files import PathLike
-from secagg._util.pool import thread_count
+from secagg._util.pool import mapped, thread_count
 from secagg._util.remedies import KEYWORDS, Spelling
 from secagg._util.wording import located, worded
 from secagg.errors import MismatchError, PrecisionWarning, RangeError, UsageError
@@ -128,14 +129,17 @@ def run_round(
     layout = _layout(first[0], updates, reference, settings.mode.rejects_invalid)
     seats = known or min(_SEATS, jobs.most_clients(settings))
     job = jobs.make_job(settings, layout, seats, reference)
+    # Protocol 2 encrypts so fast that a client's serial steps matter, so two clients overlap.
+    overlap = settings.key_holders and isinstance(updates, Sequence) and not plaintext
+    abreast = min(threads, 2) if overlap else 1
     this_round: PlaintextRound | _EncryptedRound
     if plaintext:
         this_round = PlaintextRound(job, clip)
     else:
-        this_round = _EncryptedRound(job, clip, threads, spool, executor, spelling)
+        this_round = _EncryptedRound(job, clip, threads, abreast, spool, executor, spelling)
     try:
         everyone = _shown(_chained(first, stream), known, progress)
-        count, rejected = _feed(this_round, job, everyone, spelling)
+        count, rejected = _feed(this_round, job, everyone, abreast, spelling)
         if known and count != known:
             raise UsageError(
                 f"there are {known} degrees for {count} updates; pass one for each",
@@ -153,13 +157,14 @@ class _EncryptedRound:
         job: Job,
         clip: bool,
         threads: int,
+        abreast: int,
         spool: PathLike | None,
         executor: Executor | None,
         spelling: Spelling,
     ) -> None:
         self._job = job
         self._clip = clip
-        self._threads = threads
+        self._threads = -(-threads // abreast)  # for each client
         self._spelling = spelling
         reference = job.encoding.reference
         self._reference = None if reference is None else weights_over(reference)
@@ -285,28 +290,34 @@ def _feed(
     this_round: _EncryptedRound | PlaintextRound,
     job: Job,
     updates: Iterable[Any],
+    abreast: int,
     spelling: Spelling,
 ) -> tuple[int, dict[int, str]]:
     """Send each update. Return how many there were, and the invalid ones of a robust round."""
-    count, rejected, seats = 0, {}, job.terms.clients
-    for update in updates:
-        if count == seats:
+    seats, numbers = job.terms.clients, itertools.count()
+
+    def send(item: tuple[int, Any]) -> str | None:
+        index, update = item
+        if index >= seats:
             raise UsageError(
                 f"there are more updates than the {seats} expected",
                 option="degrees",
                 remedies=["pass {degrees} with one for each"],
             )
         try:
-            this_round.add(count, flat_of(update, f"update {count}"))
+            this_round.add(index, flat_of(update, f"update {index}"))
         except (RangeError, MismatchError) as error:
             # Without a reference, nothing says which of two layouts is the wrong one.
             at_fault = isinstance(error, RangeError) or job.encoding.reference is not None
             if not (job.terms.mode.rejects_invalid and at_fault):
-                raise located(error, f"in update {count}, ", party=count) from None
-            rejected[count] = worded(error, spelling)
-        count += 1
-        del update  # before the iterator makes the next
-    return count, rejected
+                raise located(error, f"in update {index}, ", party=index) from None
+            return worded(error, spelling)
+        return None
+
+    # Unlike `enumerate`, this lets go of an update before the iterator makes the next.
+    numbered = map(lambda update: (next(numbers), update), updates)  # noqa: C417
+    reasons = list(mapped(send, numbered, abreast))
+    return len(reasons), {index: reason for index, reason in enumerate(reasons) if reason}
 
 
 def _trimmed(result: Result, count: int, rejected: dict[int, str]) -> Result:

@@ -17,7 +17,7 @@ from secagg.protocol.v2.shares import Parcel
 from secagg.protocol.v2.sizes import Secrets, key_count
 
 SEGMENT = 64  # ciphertexts: enough that a signature costs little, and within 4 MiB
-PIECE = 16  # ciphertexts that are worked on at once, so that they stay in cache
+PIECE = 32  # ciphertexts at once: more leave the cache, and with fewer, threads wait for the GIL
 # With one ciphertext, a holder of the key reads a robust update from the query, and a lying holder
 # can shift a plain result unseen.
 FEWEST_CIPHERTEXTS = 2
