@@ -44,7 +44,7 @@ def encode_plain(t, g, model, reference, degree):
     return [round(Fraction(Q2 * (M % m), m)) for M in wide for m in MODULI]
 
 
-def encode_robust(t, g, model, reference):
+def encode_robust(t, g, model, reference, scale=2**38):
     variances = {v.name: v.shape for v in t.stored if v.kind == wire.RUNNING_VARIANCE}
     z = []
     for tensor in t.groups[g]:
@@ -64,7 +64,7 @@ def encode_robust(t, g, model, reference):
     limit = 16 * math.sqrt(len(z)) if g else t.limit
     if not math.hypot(*z) <= limit:
         raise ValueError("the update's norm is above the round's limit")
-    return [round(v * 2**38 / limit) for v in z]
+    return [round(v * scale / limit) for v in z]
 
 
 def encrypt(t, coefficients, random):

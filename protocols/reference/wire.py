@@ -77,51 +77,69 @@ class Reader:
         return values
 
 
-def sign(key, subject, body, round=ZERO, series=ZERO, index=0):
-    header = b"SAMG" + bytes([1, subject]) + round + identity(key) + series
-    header += struct.pack("<IQ", index, len(body))
-    return header + body + key.sign(header + H(body))
+class Envelope:
+    """One version's: its H, how many subjects it lists, and those that stand alone."""
+
+    def __init__(self, version, H, listed, alone):
+        self.version, self.H, self.listed, self.alone = version, H, listed, alone
+
+    def sign(self, key, subject, body, round=ZERO, series=ZERO, index=0):
+        header = b"SAMG" + bytes([self.version, subject]) + round + identity(key) + series
+        header += struct.pack("<IQ", index, len(body))
+        return header + body + key.sign(header + self.H(body))
+
+    def signed(self, message):
+        return message[:114] + self.H(message[114:-64])
+
+    def digest(self, message):
+        return self.H(self.signed(message))
+
+    def read(self, data, subjects):
+        """The checks up to [E3]."""
+        with Reader(data) as r:
+            need(r.take(4) == b"SAMG", "malformed", "E1")
+            need(r.uint(1) == self.version, "version", "E2")
+            subject = r.choice(self.listed)
+            fields = r.take(32), r.take(32), r.take(32), r.uint(4), r.take(r.uint(8))
+            r.take(64)
+        need(subject in subjects, "unexpected", "E3")
+        return Message(subject, *fields, self.digest(data))
+
+    def check(self, data, subjects, senders, round=ZERO):
+        """`senders` is None if the receiver does not know them, and `round` if it checks later."""
+        m = self.read(data, subjects)
+        need(senders is None or m.sender in senders, "stranger", "E4")
+        try:
+            Ed25519PublicKey.from_public_bytes(m.sender).verify(data[-64:], self.signed(data))
+        except InvalidSignature:
+            raise Refusal("signature", "E5") from None
+        need(round in (None, m.round), "wrong-round", "E6")
+        need(m.subject not in self.alone or (m.series, m.index) == (ZERO, 0), "malformed", "E7")
+        return m
 
 
-def digest(message):
-    return H(message[:114] + H(message[114:-64]))
-
-
-def envelope(data, subjects, senders, round=ZERO):
-    """`senders` is None only for the proposal that a client finds in an announcement."""
-    with Reader(data) as r:
-        need(r.take(4) == b"SAMG", "malformed", "E1")
-        need(r.uint(1) == 1, "version", "E2")
-        subject = r.choice(7)
-        fields = r.take(32), r.take(32), r.take(32), r.uint(4), r.take(r.uint(8))
-        m, signature = Message(subject, *fields, digest(data)), r.take(64)
-    need(subject in subjects, "unexpected", "E3")
-    need(senders is None or m.sender in senders, "stranger", "E4")
-    try:
-        Ed25519PublicKey.from_public_bytes(m.sender).verify(signature, data[:114] + H(m.body))
-    except InvalidSignature:
-        raise Refusal("signature", "E5") from None
-    need(m.round == round, "wrong-round", "E6")
-    need(subject > ANNOUNCEMENT or (m.series, m.index) == (ZERO, 0), "malformed", "E7")
-    return m
+ENVELOPE = Envelope(1, H, 7, [PROPOSAL, ANNOUNCEMENT])
+sign, digest, envelope = ENVELOPE.sign, ENVELOPE.digest, ENVELOPE.check
 
 
 class Series:
     """Checks a head at once, and each part when it is asked for."""
 
-    def __init__(self, messages, subjects, sender, round):
-        self.rest, self.origin, self.index = iter(messages), ([sender], round), 0
-        self.head = self.next(subjects)
-        need(self.head.index == 0, "order", "E8")
-        need(self.head.subject in (VERDICT, RELEASE) or self.head.series == ZERO, "order", "E8")
+    form, requests = ENVELOPE, (QUERY, SUM)
 
-    def next(self, subjects):
+    def __init__(self, messages, subjects, sender, round):
+        self.rest, self.sender, self.index = iter(messages), sender, 0
+        self.head = self.next(subjects, round)
+        need(self.head.index == 0, "order", "E8")
+        need(self.head.subject not in self.requests or self.head.series == ZERO, "order", "E8")
+
+    def next(self, subjects, round):
         need((data := next(self.rest, None)) is not None, "missing", "E9")
-        return envelope(data, subjects, *self.origin)
+        return self.form.check(data, subjects, [self.sender], round)
 
     def part(self):
         self.index += 1
-        m = self.next([self.head.subject])
+        m = self.next([self.head.subject], self.head.round)
         need((m.series, m.index) == (self.head.digest, self.index), "order", "E8")
         return Reader(m.body)
 
@@ -148,7 +166,7 @@ def layout(r):
     return stored
 
 
-def reference_digest(stored, reference):
+def reference_digest(stored, reference, H=H):
     """`reference` is None, or maps each stored name to (dtype, the values' bytes)."""
     if reference is None:
         return ZERO
@@ -159,7 +177,37 @@ def reference_digest(stored, reference):
     return H(data)
 
 
-class Terms:
+class Rules:
+    """The fields and conditions that the proposals of both versions have."""
+
+    def read_rules(self, r):
+        """From the mode to n."""
+        self.mode, self.limit = r.choice(3), float(r.array("<f8"))
+        self.robust, self.min_clients, self.quorum = self.mode == ROBUST, r.uint(4), r.uint(4)
+        self.declared, self.all_pairs, self.rooted = r.choice(), r.choice(), r.choice()
+        self.reducer, self.f, self.n = r.choice(4), r.uint(4), r.uint(4)
+
+    def check_rules(self):
+        need(1e-30 <= self.limit <= 1e30, "malformed", "P7")
+        most = 1 if self.mode == TOTAL else 2**40
+        need(all(1 <= d <= most for d in self.degrees), "malformed", "P8")
+        need(self.mode == MEAN or not self.declared, "malformed", "P9")
+        measured = self.all_pairs or self.rooted or self.reducer or self.f
+        need(self.robust or not measured, "malformed", "P9")
+
+    def make_groups(self):
+        kinds = [PARAMETER], [RUNNING_MEAN, RUNNING_VARIANCE] + [INTEGER] * (not self.robust)
+        self.groups = [[t for t in self.stored if t.kind in group] for group in kinds]
+        self.sizes = [sum(t.size for t in group) for group in self.groups]
+        need(self.sizes[0] if self.robust else sum(self.sizes), "malformed", "P5")
+        integers = self.robust and any(t.kind == INTEGER and t.size for t in self.stored)
+        need(not integers or self.reference != ZERO, "malformed", "P5")
+
+    def allows(self, client, degree):
+        return (1 if self.declared else self.degrees[client]) <= degree <= self.degrees[client]
+
+
+class Terms(Rules):
     """A checked proposal, and what follows from it."""
 
     def __init__(self, proposal, aggregators=None):
@@ -169,27 +217,14 @@ class Terms:
             self.key_holder, self.sealing, self.reference, self.plan = (
                 r.take(32) for _ in range(4)
             )
-            self.label, self.mode = r.take(r.uint(4)), r.choice(3)
-            self.limit, self.robust = float(r.array("<f8")), self.mode == ROBUST
-            self.min_clients, self.quorum = r.uint(4), r.uint(4)
-            self.declared, self.all_pairs, self.rooted = r.choice(), r.choice(), r.choice()
-            self.reducer, self.f, self.n = r.choice(4), r.uint(4), r.uint(4)
+            self.label = r.take(r.uint(4))
+            self.read_rules(r)
             most = 256 if self.robust else 4096
             need(1 <= self.min_clients <= self.quorum <= self.n <= most, "malformed", "P6")
             self.degrees, self.stored = r.array("<u8", self.n).tolist(), layout(r)
             self.roster = [r.take(32) for _ in range(self.n)]
-        kinds = [PARAMETER], [RUNNING_MEAN, RUNNING_VARIANCE] + [INTEGER] * (not self.robust)
-        self.groups = [[t for t in self.stored if t.kind in group] for group in kinds]
-        self.sizes = [sum(t.size for t in group) for group in self.groups]
-        need(self.sizes[0] if self.robust else sum(self.sizes), "malformed", "P5")
-        integers = self.robust and any(t.kind == INTEGER and t.size for t in self.stored)
-        need(not integers or self.reference != ZERO, "malformed", "P5")
-        need(1e-30 <= self.limit <= 1e30, "malformed", "P7")
-        most = 1 if self.mode == TOTAL else 2**40
-        need(all(1 <= d <= most for d in self.degrees), "malformed", "P8")
-        need(self.mode == MEAN or not self.declared, "malformed", "P9")
-        measured = self.all_pairs or self.rooted or self.reducer or self.f
-        need(self.robust or not measured, "malformed", "P9")
+        self.make_groups()
+        self.check_rules()
         need(len(set(self.roster)) == self.n, "malformed", "P10")
         need(m.sender not in [*self.roster, self.key_holder], "malformed", "P10")
 
@@ -210,9 +245,6 @@ class Terms:
             return self.plain_format(n, h // 2)
         b0 = ((6 * V).bit_length() - 1) // 2
         self.dropped = b0, (((12 * V - 4**b0) // N).bit_length() - 1) // 2
-
-    def allows(self, client, degree):
-        return (1 if self.declared else self.degrees[client]) <= degree <= self.degrees[client]
 
     def pairs(self, k):
         rows = range(k + self.rooted)

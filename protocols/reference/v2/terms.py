@@ -1,0 +1,123 @@
+"""Section 3: a proposal, the offers and an announcement, and what follows from each."""
+
+import math
+from collections import namedtuple
+
+from .. import wire
+from ..ring import PRIMES, N
+from ..wire import ANNOUNCEMENT, PROPOSAL, Reader, blob, need
+from .messages import OFFER, envelope, inherited
+from .primitives import D, log
+
+Segment = namedtuple("Segment", "number group key first end ciphertexts")
+
+
+def extensions(r):
+    if r.uint(1):
+        r.uint(2)
+        raise wire.Refusal("version", "P2")
+
+
+class Proposal(wire.Rules):
+    """Reads a proposal's body, and checks it up to [P9]."""
+
+    def __init__(self, r, aggregator):
+        self.sealing, self.reference, self.plan, self.model = (r.take(32) for _ in range(4))
+        self.keys, self.c = r.uint(1), r.uint(1)
+        self.committee, self.label = [r.take(32) for _ in range(r.uint(1))], r.take(r.uint(4))
+        self.read_rules(r)
+        need(self.n <= (1024 if self.robust else 4096), "malformed", "P1")
+        self.degrees = r.array("<u8", self.n).tolist()
+        self.roster = [r.take(32) for _ in range(self.n)]
+        extensions(r)
+        self.aggregator, self.body = aggregator, r.data[: r.at]
+        self.id = D("proposal", aggregator + self.body)
+
+        need(1 <= self.min_clients <= self.quorum <= self.n, "malformed", "P3")
+        with inherited("P3"):
+            self.check_rules()
+        need(len(set(self.roster)) == self.n, "malformed", "P4")
+        self.h = log(max(self.degrees)) if self.declared else 0
+        self.w, self.S = 27 + log(self.n) + self.h, sum(self.degrees)
+        need(self.robust or self.w <= 74, "malformed", "P5")
+        need(1 <= len(set(self.committee)) == len(self.committee) <= 32, "malformed", "P6")
+        self.fewest = (1 + self.robust) * self.c + 1
+        need(len(self.committee) >= self.fewest, "malformed", "P7")
+        need(self.c or aggregator not in self.committee, "malformed", "P8")
+        need(1 <= self.keys <= 1 + self.robust, "malformed", "P9")
+        self.r = 2 if not self.robust and self.w <= 45 else 3
+        self.Q = math.prod(PRIMES[: self.r])
+
+    def has_committee(self, committee, c):
+        return (sorted(committee), c) == (sorted(self.committee), self.c)
+
+    def offer(self, data):
+        m = envelope(data, [OFFER], self.committee, self.id)
+        with Reader(m.body) as r:
+            return m.sender, r.take(32)
+
+    def cohort(self, degrees):
+        most = max(degrees, default=0)
+        return sum(1000 * degree >= most for degree in degrees) >= self.min_clients
+
+    def pairs(self, rows):
+        return [(i, j) for i in range(rows) for j in range(i + 1) if i == j or self.all_pairs]
+
+
+def proposed(data, aggregators=None):
+    m = envelope(data, [PROPOSAL], aggregators)
+    with Reader(m.body) as r:
+        return Proposal(r, m.sender)
+
+
+def offers_field(offers):
+    return bytes([len(offers)]) + b"".join(map(blob, offers))
+
+
+class Round:
+    """A proposal with its offers, which this reads and checks up to [A1].
+
+    The proposal's attributes are the round's too.
+    """
+
+    def __init__(self, proposal, r):
+        self.proposal, self.offers = proposal, [r.take(r.uint(4)) for _ in range(r.uint(1))]
+        offers = [proposal.offer(offer) for offer in self.offers]
+        self.holders, self.round_keys = [o[0] for o in offers], [o[1] for o in offers]
+        self.k, in_order = len(offers), [h for h in self.committee if h in self.holders]
+        need(self.holders == in_order and self.k >= self.fewest, "malformed", "A1")
+        self.id = D("round", proposal.id + b"".join(map(b"".join, offers)))
+
+    def __getattr__(self, name):
+        return getattr(self.proposal, name)
+
+    def smallest_panel(self, query):
+        return max((self.k + self.c) // 2 + 1, 2 * self.c + 1 if query else 0)
+
+    def describe(self, description):
+        need(D("model", description) == self.model, "malformed", "A2")
+        with Reader(description) as r:
+            with inherited("A3"):
+                self.stored = wire.layout(r)
+            extensions(r)
+        with inherited("A3"):
+            wire.Rules.make_groups(self)
+        need(self.keys == 1 + (self.robust and self.sizes[1] > 0), "malformed", "A4")
+        self.g = 1, 1 if self.robust else 3 + math.ceil(self.h / 26)
+        self.segments = []
+        for group, (size, g) in enumerate(zip(self.sizes, self.g, strict=True)):
+            key, alone = min(group, self.keys - 1), self.keys == 2 or not self.sizes[1 - group]
+            for first in range(0, size, 262144 // g):
+                end = min(first + 262144 // g, size)
+                count = 2 if alone and size * g <= N else math.ceil((end - first) * g / N)
+                self.segments.append(Segment(len(self.segments), group, key, first, end, count))
+
+
+def announced(data, aggregator=None):
+    """The round, checked up to [A4]."""
+    m = envelope(data, [ANNOUNCEMENT], aggregator and [aggregator])
+    with Reader(m.body) as r:
+        t = Round(Proposal(r, m.sender), r)
+        description = r.take(r.uint(4))
+    t.describe(description)
+    return t
