@@ -1,7 +1,7 @@
 """Sections 3 and 6 to 8, for the aggregator.
 
-This is a checker, not a server. Its only rule weighs the clients that pass alike, it has no public
-update, and it ends with each group's values, from which it makes no release.
+This is a checker, not a server. Its only rule weighs the clients that pass alike, its public
+update is zero, and it ends with each group's values, from which it makes no release.
 """
 
 import os
@@ -55,8 +55,8 @@ class Aggregator:
 
     def close(self):
         need(self.state == "open", "round", "T1")
-        t, seats = self.t, self.intake.counted(self.intake.complete())
-        need(seats, "round", "U8")
+        t, seats = self.t, self.intake.complete()
+        need(self.intake.counted(seats), "round", "U8")
         self.seats, self.state = seats, "closed" if t.robust else "selected"
         parcels, bodies = [self.intake.parcel(seat) for seat in seats], {}
         for place in range(t.k):
@@ -79,10 +79,9 @@ class Aggregator:
         self.subject = subject
         self.requests = {j: write_long(self.key, subject, x, self.t.id) for j, x in bodies.items()}
 
-    def ask(self, subject, panel, rest=b""):
+    def ask(self, subject, panel, rest):
         tickets = {seat: digest(self.intake.parcel(seat)[0]) for seat in self.seats}
         listing = flags(self.seats, self.t.n) + uploads_digest(tickets, self.seats)
-        self.rest = rest
         self.pend(subject, dict.fromkeys(panel, flags(panel, self.t.k) + listing + rest))
 
     def accept(self, answers):
@@ -110,10 +109,19 @@ class Aggregator:
     def handed(self, heard):
         t = self.t
         need(len(heard) >= t.smallest_panel(t.robust), "round", "H6")
-        self.rejected = {i for i in self.seats if any(i not in x for x in heard.values())}  # H7
-        self.seats = self.intake.counted(i for i in self.seats if i not in self.rejected)
-        self.fail_unless(self.seats, "H8")
-        self.ask(*(QUERY, heard, self.query()) if t.robust else (SUM, heard))
+        seats = self.intake.counted(set(self.seats).intersection(*heard.values()))  # H7
+        self.fail_unless(seats, "H8")
+        self.seats, self.rejected = seats, set(self.seats) - set(seats)
+        self.silences = dict.fromkeys(sorted(heard), 0)
+        if t.robust:
+            self.ask(QUERY, heard, self.query())
+        else:
+            self.ask_sum(b"")
+
+    def ask_sum(self, weights):
+        panel = sorted(self.silences, key=self.silences.get)[: self.t.smallest_panel(False)]
+        self.asked = weights
+        self.ask(SUM, sorted(panel), weights)
 
     def query(self):
         """What follows a query's listing."""
@@ -153,13 +161,16 @@ class Aggregator:
         self.rejected |= {seat for seat, ok in zip(self.seats, passed, strict=True) if not ok}
         self.fail_unless(passed.sum() >= t.quorum, "Q6")
         self.state, self.weights = "selected", passed.astype(int)
-        self.ask(SUM, heard, b"".join(struct.pack("<HB", 0, W) for W in self.weights) * t.keys)
+        self.ask_sum(b"".join(struct.pack("<HB", 0, W) for W in self.weights) * t.keys)
 
     def summed(self, heard):
         t = self.t
-        if len(heard) < len(self.requests):
-            need(len(heard) >= t.smallest_panel(False), "round", "S6")
-            return self.ask(SUM, heard, self.rest)
+        if silent := set(self.requests) - set(heard):
+            counts = {j: count + (j in silent) for j, count in self.silences.items()}
+            left = {j: count for j, count in counts.items() if count < 2}
+            need(len(left) >= t.smallest_panel(False), "round", "S6")
+            self.silences = left
+            return self.ask_sum(self.asked)
         s = sum(heard.values()) % P[: t.r]
         self.stop("failed")  # until every check has passed
         self.values = self.robust_values(s) if t.robust else self.plain_values(s[0])
@@ -180,7 +191,7 @@ class Aggregator:
             y = (np.tensordot(W, b, 1) - a * s[key]) % P[:3]
             y = ring.centre(np.concatenate([ring.untransform(x[:2]) for x in y]), ring.Q2)
             M = sum(w * G[i, i] ** 0.5 for i, w in enumerate(W) if w) ** 2
-            excess = abs(y @ y - W @ G @ W) if t.all_pairs else y @ y - M
+            excess = abs(y @ y - W @ G @ W) if t.all_pairs or W.sum() == 1 else y @ y - M
             need(excess <= 1e-9 * M, "round", "D4")
             limit = 16 * t.sizes[1] ** 0.5 if key else t.limit
             values.append(y[: t.sizes[key]] * limit / (2**36 * int(W.sum())))

@@ -19,7 +19,7 @@ from .messages import (
     sign,
     write_long,
 )
-from .primitives import ROW, D, K, U, inner, lagrange, pack, seal, unpack
+from .primitives import ROW, D, K, U, conj, inner, lagrange, pack, seal, unpack
 from .terms import Round, proposed
 
 Share = namedtuple("Share", "degree s g")
@@ -42,7 +42,8 @@ class KeyHolder:
         self.t = self.measured = self.content = None
         self.answers, self.shares, self.tickets = {}, {}, {}
 
-    def end(self):
+    def abort(self):
+        """The round is over."""
         self.round_key, self.answers, self.shares = None, {}, {}
 
     def answer(self, messages):
@@ -60,8 +61,8 @@ class KeyHolder:
         with r:
             place = r.choice(t.k)
             for _ in range(r.uint(4)):
-                ticket, box = r.take(r.uint(4)), r.take(r.uint(4))
-                m = ENVELOPE.read(ticket, [TICKET])
+                m = ENVELOPE.read(ticket := r.take(r.uint(4)), [TICKET])
+                box = r.take(r.uint(4))
                 need(m.sender in t.roster, "stranger", "H1")
                 need((seat := t.roster.index(m.sender)) not in items, "duplicate", "H2")
                 items[seat] = ticket, box
@@ -119,6 +120,7 @@ class KeyHolder:
         """One key's, each as three residues. `held` is each row's shares of the key and noise."""
         t, primes = self.t, PRIMES[:3]
         (A,), u, w = np.split(polynomials, [1, 1 + len(held)])
+        A = (A + conj(A)) * ((P[:3] + 1) // 2) % P[:3]
         for i, j in t.pairs(len(held)):
             s_i, s_j = held[i][0], held[j][0]
             yield inner(A * s_i % P[:3], s_j) - inner(u[i], s_j) - inner(u[j], s_i)

@@ -1,10 +1,9 @@
 """Section 5, for the aggregator: the segments that it holds, and the close."""
 
-from .. import wire
 from ..wire import UPLOAD, Reader, Refusal, need
 from . import encoding, shares
 from .messages import TICKET, envelope
-from .primitives import K, seal
+from .primitives import K, seal, secret
 from .shares import FIELDS
 
 
@@ -24,8 +23,8 @@ class Intake:
         upload = degree, attempt, _ = *FIELDS.unpack(fields), m.series
         need(self.lengths[m.index : m.index + 1] == [len(sealed)], "wrong-layout", "U2")
         need(t.allows(seat, degree), "degree", "U3")
+        need(secret(self.sealing, m.series), "malformed", "U4")
         key = K("secagg upload 2", t.id, m.sender, self.sealing, m.series)
-        need(key, "malformed", "U4")
         content = seal(key, m.index, sealed)
         if m.index == len(t.segments):
             self.check_ticket(m, fields, content[: shares.parcel_lengths(t)[0]])
@@ -53,7 +52,7 @@ class Intake:
 
     def counted(self, seats):
         """Those of `seats` that count, or None if they do not meet [U8]."""
-        t, seats = self.t, list(seats)
+        t, seats = self.t, sorted(seats)
         while t.declared and len(seats) > t.quorum and not t.cohort(self.degrees(seats)):
             seats.remove(max(seats, key=lambda seat: self.uploads[seat][0]))
         enough = len(seats) >= t.quorum and (t.robust or t.cohort(self.degrees(seats)))
@@ -61,7 +60,7 @@ class Intake:
 
     def parcel(self, seat):
         """The ticket, and the boxes by place."""
-        r = wire.Reader(self.segments[seat][len(self.t.segments)])
+        r = Reader(self.segments[seat][len(self.t.segments)])
         ticket, *boxes, _ = map(r.take, shares.parcel_lengths(self.t))
         return ticket, boxes
 

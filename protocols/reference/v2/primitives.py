@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from .. import ring
 from ..ring import PRIMES, N, P
-from ..wire import identity
+from ..wire import identity, need
 
 ROW = 512 * 29  # the bytes of a packed polynomial, for each prime
 
@@ -38,8 +38,9 @@ def secret(private, public):
 
 
 def K(purpose, round, context, private, public):
+    need(shared := secret(private, public), "malformed", "K1")
     info = purpose.encode() + round + context + b"".join(sorted([identity(private), public]))
-    return (shared := secret(private, public)) and HKDF(SHA256(), 32, None, info).derive(shared)
+    return HKDF(SHA256(), 32, None, info).derive(shared)
 
 
 def seal(key, index, data):

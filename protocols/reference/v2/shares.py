@@ -70,7 +70,7 @@ def open_share(t, place, round_key, ticket, box):
         degree, _ = FIELDS.unpack(fields)
         key = box_key(t, m.sender, fields, place, round_key, m.series)
         sound = len(box) == box_length(t, place) and H(box) == digests[place]
-        if not (t.allows(t.roster.index(m.sender), degree) and sound and key):
+        if not (t.allows(t.roster.index(m.sender), degree) and sound):
             return None
         r = Reader(AESGCM(key).decrypt(bytes(12), box, None))
     except (Refusal, InvalidTag):

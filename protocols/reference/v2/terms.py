@@ -26,8 +26,8 @@ class Proposal(wire.Rules):
         self.keys, self.c = r.uint(1), r.uint(1)
         self.committee, self.label = [r.take(32) for _ in range(r.uint(1))], r.take(r.uint(4))
         self.read_rules(r)
-        need(self.n <= (1024 if self.robust else 4096), "malformed", "P1")
         self.degrees = r.array("<u8", self.n).tolist()
+        need(self.n <= (1024 if self.robust else 4096), "malformed", "P1")
         self.roster = [r.take(32) for _ in range(self.n)]
         extensions(r)
         self.aggregator, self.body = aggregator, r.data[: r.at]
@@ -81,8 +81,10 @@ class Round:
     """
 
     def __init__(self, proposal, r):
-        self.proposal, self.offers = proposal, [r.take(r.uint(4)) for _ in range(r.uint(1))]
-        offers = [proposal.offer(offer) for offer in self.offers]
+        self.proposal, self.offers, offers = proposal, [], []
+        for _ in range(r.uint(1)):
+            self.offers.append(r.take(r.uint(4)))
+            offers.append(proposal.offer(self.offers[-1]))
         self.holders, self.round_keys = [o[0] for o in offers], [o[1] for o in offers]
         self.k, in_order = len(offers), [h for h in self.committee if h in self.holders]
         need(self.holders == in_order and self.k >= self.fewest, "malformed", "A1")
