@@ -1,30 +1,28 @@
-"""Writes vectors/v1.json and vectors/v1-messages.json.xz; docs/conformance.md gives their form.
+"""Writes the files in vectors/; docs/conformance.md gives their form.
 
-Public keys are zero, and so are most polynomials. That is legal, and it compresses.
+Protocol 2's vectors are in `vectors_v2`, and protocol 1's here. Their public keys are zero, and so
+are most polynomials. That is legal, and it compresses.
 """
 
-import json
-import lzma
 import math
 import random
-import re
 import struct
 from functools import cache
-from pathlib import Path
 
 import numpy as np
+import vectors_v2
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from reference import ring, wire
 from reference.ring import PRIMES, Q2, Q3, N, P
 from reference.wire import ANNOUNCEMENT, PROPOSAL, QUERY, RELEASE, SUM, UPLOAD, VERDICT, ZERO, H
+from vector_suite import OTHER, Suite, layout, patch, step, write
 
-FOLDER = Path(__file__).parent / "vectors"
 SERVER, HOLDER, STRANGER, *CLIENTS = (
     Ed25519PrivateKey.from_private_bytes(H(bytes([i]))) for i in range(7)
 )
 SEALING, FRESH, FRESH2 = (X25519PrivateKey.from_private_bytes(H(bytes([i]))) for i in (7, 8, 9))
-ROSTER, OTHER = [wire.identity(key) for key in CLIENTS], H(b"other")
+ROSTER = [wire.identity(key) for key in CLIENTS]
 SECRET = np.array([byte % 3 - 1 for byte in random.Random(0).randbytes(N)])
 S = ring.transform(SECRET, 3)
 NO_KEY = bytes(8 * 512 * 29)
@@ -36,8 +34,9 @@ DEFAULTS = {
     "min_clients": 2, "quorum": 2, "declared": 0, "all_pairs": 0, "rooted": 0, "reducer": 0,
     "f": 0, "degrees": None, "container": 0, "tensors": [W, COUNT], "roster": ROSTER,
 }  # fmt: skip
-SUBJECTS = ("proposal", "announcement", "upload", "query", "verdict", "sum", "release")
-VECTORS = []
+SUITE = Suite(wire.Series, [SERVER, HOLDER, *CLIENTS], STRANGER)
+VECTORS, add, edit, refuse_each = SUITE.vectors, SUITE.add, SUITE.edit, SUITE.refuse_each
+envelope_faults, series_faults = SUITE.envelope_faults, SUITE.series_faults
 
 
 def proposal(**changes):
@@ -46,39 +45,12 @@ def proposal(**changes):
     body = wire.identity(p["holder"]) + wire.identity(SEALING) + p["reference"] + p["plan"]
     body += wire.blob(p["label"]) + struct.pack("<BdII3B", *map(p.get, choices.split()))
     body += struct.pack(f"<BII{n}Q", p["reducer"], p["f"], n, *(p["degrees"] or [1] * n))
-    tensors = [
-        wire.blob(name) + struct.pack(f"<BBIB{len(shape)}Q", *fields, len(shape), *shape)
-        for name, *fields, shape in p["tensors"]
-    ]
-    layout = struct.pack("<BI", p["container"], len(tensors)) + b"".join(tensors)
-    return wire.sign(SERVER, PROPOSAL, body + layout + b"".join(p["roster"]))
+    body += layout(p["container"], p["tensors"])
+    return wire.sign(SERVER, PROPOSAL, body + b"".join(p["roster"]))
 
 
 def announce(proposal, key=NO_KEY):
     return wire.sign(HOLDER, ANNOUNCEMENT, wire.blob(proposal) + key)
-
-
-def edit(message, **changes):
-    """The message with other fields, validly signed."""
-    key = next(k for k in (SERVER, HOLDER, *CLIENTS) if wire.identity(k) == message[38:70])
-    fields = {"key": key, "subject": message[5], "body": message[114:-64], "round": message[6:38]}
-    fields |= {"series": message[70:102], "index": int.from_bytes(message[102:106], "little")}
-    return wire.sign(**fields | changes)
-
-
-def patch(data, at, new):
-    return data[:at] + new + data[at + len(new) :]
-
-
-def step(name, *messages, **expect):
-    return {"step": name, "messages": messages, "expect": expect}
-
-
-def add(label, name, role, *steps, **setup):
-    codes = [(i, s["expect"]["code"]) for i, s in enumerate(steps) if "code" in s["expect"]]
-    fails_at, code = codes[0] if codes else (None, None)
-    vector = {"name": f"{label} {role}: {name}", "label": label, "fails_at": fails_at, "code": code}
-    VECTORS.append(vector | {"role": role, "setup": setup, "steps": steps})
 
 
 class Round:
@@ -149,58 +121,6 @@ def ciphertext(phase, k):
     """With c1 = 1, so that the key matters."""
     m = np.array([*phase, *[0] * (N - len(phase))], object)
     return ring.pack_full([(ring.transform(m, k) - S[:k]) % P[:k], np.ones((k, N), int)])
-
-
-def envelope_faults(message):
-    yield "F1", "cut in the header", message[:50], "truncated"
-    yield "F1", "cut in the signature", message[:-1], "truncated"
-    yield "F1", "length of 2^63", patch(message, 106, struct.pack("<Q", 2**63)), "truncated"
-    yield "F1", "body cut in a field", edit(message, body=message[114:117]), "truncated"
-    yield "F2", "byte after the signature", message + b"\0", "malformed"
-    yield "F3", "subject 7", edit(message, subject=7), "malformed"
-    yield "E1", "other magic", patch(message, 0, b"SAMH"), "malformed"
-    yield "E2", "version 2", patch(message, 4, b"\2"), "version"
-    other = UPLOAD if message[5] != UPLOAD else VERDICT
-    yield "E3", "other subject", edit(message, subject=other), "unexpected"
-    yield "E4", "other sender", edit(message, key=STRANGER), "stranger"
-    yield "E5", "altered body", patch(message, 114, bytes([message[114] ^ 1])), "signature"
-    yield "E6", "other round", edit(message, round=OTHER), "wrong-round"
-    if message[5] != UPLOAD:
-        yield "F2", "byte after the body", edit(message, body=message[114:-64] + b"\0"), "malformed"
-    if message[5] <= ANNOUNCEMENT:
-        yield "E7", "a series", edit(message, series=OTHER), "malformed"
-        yield "E7", "an index", edit(message, index=1), "malformed"
-
-
-def series_faults(head, *parts):
-    for label, name, message, code in envelope_faults(head):
-        yield label, f"head, {name}", [message, *(after(message, p) for p in parts)], code
-    yield "E9", "no messages", [], "missing"
-    yield "E8", "head twice", [head, *parts, head], "order"
-    if head[5] in (QUERY, SUM):
-        bad = edit(head, series=OTHER)
-        yield "E8", "head with a series", [bad, *(after(bad, p) for p in parts)], "order"
-    if parts:
-        first, *rest = parts
-        yield "E8", "part before the head", [first, head, *rest], "order"
-        yield "E8", "part of another head", [head, edit(first, series=OTHER), *rest], "order"
-        yield "E8", "part with another index", [head, edit(first, index=9), *rest], "order"
-        yield "E9", "last part lost", [head, *parts[:-1]], "missing"
-        for label, name, message, code in envelope_faults(first):
-            yield label, f"part, {name}", [head, message, *rest], code
-
-
-def after(head, part):
-    return edit(part, series=wire.digest(head))
-
-
-def refuse_each(role, before, good, faults):
-    """The valid step follows each fault, because a refusal changes nothing."""
-    for label, name, messages, code in faults:
-        messages = messages if isinstance(messages, list) else [messages]
-        bad = step(good["step"], *messages, code=code)
-        subject = SUBJECTS[good["messages"][0][5]]
-        add(label, f"{subject}, {name}", role, *before, bad, good)
 
 
 def opening():
@@ -537,16 +457,6 @@ def generate():
     VECTORS.clear()
     for section in (opening, uploading, plain_release, robust_release):
         section()
-    messages = {}
-
-    @cache
-    def name(data):
-        pieces = re.split(rb"(\0{64}\0*)", data)
-        messages[key := H(data).hex()[:8]] = [
-            len(piece) if i % 2 else piece.hex() for i, piece in enumerate(pieces) if piece
-        ]
-        return key
-
     parties = {
         "client": CLIENTS[0].private_bytes_raw().hex(),
         "aggregator": SERVER.private_bytes_raw().hex(),
@@ -556,12 +466,9 @@ def generate():
         "min_clients": 2,
         "secret": "".join("-0+"[x + 1] for x in SECRET),
     }
-    lines = ",\n".join(json.dumps(vector, default=name) for vector in VECTORS)
-    text = f'{{"version": 1,\n"parties": {json.dumps(parties)},\n"vectors": [\n{lines}\n]}}\n'
-    return text, json.dumps(messages)
+    return SUITE.texts(parties)
 
 
 if __name__ == "__main__":
-    vectors, messages = generate()
-    (FOLDER / "v1.json").write_text(vectors)
-    (FOLDER / "v1-messages.json.xz").write_bytes(lzma.compress(messages.encode()))
+    write("v1", *generate())
+    write("v2", *vectors_v2.generate())

@@ -1,0 +1,13 @@
+"""Protocol 2's vectors. `generate_vectors.py` writes them."""
+
+from . import asking, holding, opening, rounds, uploading
+
+SECTIONS = *opening.SECTIONS, *uploading.SECTIONS, *holding.SECTIONS, *asking.SECTIONS
+
+
+def generate():
+    """The text of the vectors, and that of their messages."""
+    rounds.SUITE.vectors.clear()
+    for section in SECTIONS:
+        section()
+    return rounds.SUITE.texts(rounds.PARTIES)

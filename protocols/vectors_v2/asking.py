@@ -1,0 +1,261 @@
+"""Sections 6 and 7, for the aggregator.
+
+But for one real round, each client's key is zero, so a ciphertext is its message and the key
+holders' answers can state any total. Those answers are sealed as the vector is replayed.
+"""
+
+import random
+import struct
+
+import numpy as np
+from reference import ring
+from reference.ring import PRIMES, N
+from reference.v2 import client, encoding
+from reference.v2.holder import KeyHolder
+from reference.v2.messages import ANSWER, SHARES, digest, flags, write_long
+from reference.v2.primitives import pack
+from reference.v2.shares import FIELDS
+from reference.wire import QUERY, SUM
+from vector_suite import OTHER, step
+
+from .rounds import (
+    ALONE,
+    CLIENTS,
+    COMMITTEE,
+    FOUR,
+    HOLDERS,
+    ROBUST,
+    ROSTER,
+    ROUND_KEYS,
+    STATED,
+    SUITE,
+    Round,
+    edit,
+)  # fmt: skip
+
+ROLE, REFUSED = "aggregator", {"code": "round"}
+
+
+def pending(subject, requests, **expect):
+    """The reply of an aggregator with these requests, by holder."""
+    heads = [digest(messages[0]).hex() for messages in requests.values()]
+    return {"subject": subject, "panel": list(requests), "requests": heads} | expect
+
+
+def answers(by_holder, **expect):
+    listed = (x for holder, messages in by_holder.items() for x in (COMMITTEE[holder], *messages))
+    return step("answers", *listed, **expect)
+
+
+class Closed:
+    """A round that has taken these uploads, and closed."""
+
+    def __init__(self, r, uploads):
+        self.r, self.t = r, r.t
+        last = [x["messages"][0] for x in uploads if x["expect"]["complete"]]
+        parcels = {ROSTER.index(message[38:70]): r.parcel(message) for message in last}
+        self.tickets = {seat: parcels[seat][0] for seat in sorted(parcels)}
+        self.handovers = {
+            j: r.request(
+                SHARES, r.handover(j, [(x, parcels[i][1][j]) for i, x in self.tickets.items()])
+            )
+            for j in range(r.t.k)
+        }
+        self.steps = [*uploads, step("close", **pending(SHARES, self.handovers))]
+
+    def case(self, label, name, *steps):
+        self.r.add(label, name, ROLE, *self.steps, *steps)
+
+    def opened(self, holder, seats):
+        request = digest(self.handovers[holder][0])
+        return write_long(HOLDERS[holder], ANSWER, flags(seats, self.t.n), self.t.id, request)
+
+    def handed(self, holders=None, spoiled=(), **expect):
+        """The last of the holders could not open the `spoiled` shares."""
+        *first, last = holders or range(self.t.k)
+        by_holder = {holder: self.opened(holder, self.tickets) for holder in first}
+        return answers(
+            by_holder | {last: self.opened(last, self.tickets.keys() - spoiled)}, **expect
+        )
+
+    def sum(self, panel, seats=None, weights=()):
+        listing = self.r.listing({seat: self.tickets[seat] for seat in seats or self.tickets})
+        entries = b"".join(struct.pack("<HB", 0, weight) for weight in weights)
+        return dict.fromkeys(panel, self.r.request(SUM, flags(panel, self.t.k) + listing + entries))
+
+    def stating(self, holders, entries=(), **expect):
+        """Answers whose total has these entries, and then zeros."""
+        total = np.zeros((self.t.r, N), int)
+        total[:, : len(entries)] = [[x % p for x in entries] for p in PRIMES[: self.t.r]]
+        bodies = {holder: [pack(total * (holder == holders[0]))] for holder in holders}
+        return answers(bodies, **expect) | {"seal_for": self.t.id.hex()}
+
+
+def shares():
+    r = Round(**ALONE)
+    x = Closed(r, r.uploads(0, 1, 3))
+    (head,), good = x.opened(0, x.tickets), x.handed(**pending(SUM, x.sum([0]), rejected=[]))
+    faults = [
+        *SUITE.series_faults(head),
+        ("F3", "flag of 2", [edit(head, body=b"\0\1\1\2\1")], "malformed"),
+        ("R3", "to another request", [edit(head, series=OTHER)], "wrong-round"),
+    ]
+    r.refuse_each(ROLE, x.steps, good, [(*y, [COMMITTEE[0], *bad], c) for *y, bad, c in faults])
+    x.case("R3", "answer to the shares again", good, x.handed(code="wrong-round"))
+    r.add("T1", "answer before the close", ROLE, x.handed(**REFUSED))
+    x.case("T1", "answer after an abort", step("abort"), x.handed(**REFUSED))
+
+    r = Round(**FOUR)
+    x = Closed(r, r.uploads(3, 1, 0))
+    good = x.handed([0, 2, 3], **pending(SUM, x.sum([0, 2, 3]), rejected=[]))
+    x.case("H6", "too few for a panel", x.handed([0, 1], **REFUSED), good)
+    without = pending(SUM, x.sum([0, 1, 2], [0, 3]), rejected=[1])
+    x.case("H7", "one holder could not open it", x.handed(spoiled=[1], **without))
+    x.case("H8", "below the quorum", x.handed(spoiled=[0, 1], **REFUSED), x.handed(**REFUSED))
+
+    r = Round(**ALONE | STATED)
+    x = Closed(r, [*r.uploads(0, 1), *r.uploads(2, degree=5000)])
+    x.case(
+        "U8", "the largest is left out", x.handed(**pending(SUM, x.sum([0], [0, 1]), rejected=[2]))
+    )
+    x.case("H8", "no cohort is left", x.handed(spoiled=[0], **REFUSED), x.handed(**REFUSED))
+
+
+def plain(r, *steps):
+    """An upload of client 0 with these numbers in each segment, beside one of zeros."""
+    rows = [np.array([*row, *[0] * (N - len(row))], object) % 2**r.t.w for row in steps]
+    zeros = [bytes(512 * r.t.w)] * len(steps)
+    contents = [encoding.pack_plain(row, r.t.w) for row in rows]
+    return Closed(r, [*r.uploads(0, contents=contents), *r.uploads(1, contents=zeros)])
+
+
+def decoding():
+    r, moduli = Round(**ALONE), encoding.MODULI[:3]
+    most, wide = 2**r.t.w // 8, 2**75  # of Y and of ΣM, for two of four clients
+
+    def remainders(M):
+        return [encoding.nearest(2**r.t.w * ring.centre(M, m), m) for m in moduli]
+
+    for label, name, first, second, values in [
+        ("D1", "padding of one step", [0, 0, 1, -1], [0, 0, 0, 1], {"w": [0, 0], "x": [0]}),
+        ("D1", "padding of two steps", [0, 0, 2], [], None),
+        ("D1", "padding of two steps, in group 1", [], [0] * (N - 1) + [-2], None),
+        ("D2", "one step off the grid", [], [1, 0, -1], {"w": [0, 0], "x": [0]}),
+        ("D2", "two steps off the grid", [], [0, 2, 0], None),
+        (
+            "D3",
+            "at the limits",
+            [most + 1, -most],
+            remainders(-wide),
+            {"w": [64, -64], "x": [-(2**40)]},
+        ),
+        ("D3", "above the limit", [0, most + 2], [], None),
+        ("D3", "below the limit", [-most - 2], [], None),
+        ("D3", "above the limit of group 1", [], remainders(wide + 2**37), None),
+    ]:
+        x = plain(r, first, second)
+        then = [x.stating([0], values=values)] if values else [x.stating([0], **REFUSED)] * 2
+        x.case(label, name, x.handed(), *then)
+    x = plain(r, [], [])
+    x.case("T1", "answer after the release", x.handed(), x.stating([0]), x.stating([0], **REFUSED))
+
+
+def panels():
+    x, values = plain(Round(**FOUR), [2**20], []), {"w": [1, 0], "x": [0]}
+    first, second = x.handed(**pending(SUM, x.sum([0, 1, 2]))), pending(SUM, x.sum([0, 2, 3]))
+    x.case(
+        "S6",
+        "another panel",
+        first,
+        x.stating([0, 2], **second),
+        x.stating([0, 2, 3], values=values),
+    )
+    again, good = pending(SUM, x.sum([0, 1, 2])), x.stating([0, 1, 2], values=values)
+    silent = x.stating([0, 2], **again), x.stating([0, 2], **REFUSED)
+    x.case("S6", "no other panel", x.handed([0, 1, 2]), *silent, good)
+
+
+def real():
+    """Real keys and masks, with the answers as they were sent."""
+    r, uploads = Round(degrees=[1, 3, 1, 1]), []
+    for seat, (w, count) in enumerate([((2, -8), 10), ((0, 0.5), -30)]):
+        model = {"w": (2, struct.pack("<2f", *w)), "x": (8, struct.pack("<q", count))}
+        groups = [encoding.encode(r.t, g, model, None, degree := r.t.degrees[seat]) for g in (0, 1)]
+        sent = client.upload(
+            r.t, CLIENTS[seat], groups, FIELDS.pack(degree, 0), random.Random(seat).randbytes
+        )
+        uploads += [step("upload", message, complete=message == sent[-1]) for message in sent]
+    own = {"aggregator": r.t.aggregator, "committee": r.t.committee, "c": 1, "known": ROSTER}
+    holders = [
+        KeyHolder(HOLDERS[j], ROUND_KEYS[j], r.proposal, own | {"min_clients": 2}) for j in range(3)
+    ]
+    x = Closed(r, uploads)
+    handed, summed = (
+        {j: holders[j].answer(request) for j, request in requests.items()}
+        for requests in (x.handovers, x.sum(range(3)))
+    )
+    values = {"w": [0.5, -1.625], "x": [-20]}
+    x.case("M4", "a real round", answers(handed), answers(summed, values=values))
+
+
+def robust(changes, count):
+    """Client 0 has sent (3, −4), in steps of 256 / 2^36, and the others zeros."""
+    r, m = Round(**ROBUST | changes), np.zeros((2, N), int)
+    zeros, m[0, :2] = pack([m[0]] * 6), (3 << 28, -4 << 28)
+    uploads = r.uploads(0, contents=[pack([ring.transform(row, 3) for row in m])])
+    return Closed(r, [*uploads, *r.uploads(*range(1, count), contents=[zeros])])
+
+
+def measuring():
+    x, everyone = robust({"rooted": 1}, 3), [0, 1, 2]
+    asked, most = x.handed(subject=QUERY, panel=everyone, rejected=[]), int(1.001 * 2**72)
+    square, probes, parities = 5, 6 + 2 * 41, 6 + 3 * 41 + 4  # client 2's first entry of each
+
+    def measured(changes, **expect):
+        return x.stating(everyone, [changes.get(i, 0) for i in range(parities + 2)], **expect)
+
+    def selected(changes, rejected=()):
+        weights = [seat not in rejected for seat in everyone]
+        return measured(
+            changes, **pending(SUM, x.sum(everyone, None, weights), rejected=[*rejected])
+        )
+
+    x.case("H6", "2c answers, if robust", x.handed([0, 1], **REFUSED))
+    x.case("Q2", "a member is silent", asked, x.stating([0, 1], **REFUSED), selected({}))
+    for label, name, changes, rejected in [
+        ("Q3", "first parity", {parities: 1}, [2]),
+        ("Q3", "second parity", {parities - 1: -1}, [1]),
+        (
+            "Q4",
+            "probes at the limits",
+            {probes: 2**41, probes + 39: -(2**41), probes + 40: 2**70},
+            [],
+        ),
+        ("Q4", "probe too high", {probes + 39: 2**41 + 1}, [2]),
+        ("Q4", "probe too low", {probes: -(2**41) - 1}, [2]),
+        ("Q5", "square at the limit", {square: most - 2**30}, []),
+        ("Q5", "square too high", {square: most + 2**30}, [2]),
+        ("Q5", "square of −1", {square: -1}, [2]),
+    ]:
+        x.case(label, name, asked, selected(changes, rejected))
+    failed = measured({square: -1, parities - 1: 1}, **REFUSED), measured({}, **REFUSED)
+    x.case("Q6", "one client is left", asked, *failed)
+    released = x.stating(everyone, values={"w": [1.5, -2]})
+    x.case("D4", "the predicted norm", asked, selected({square: -1}, [2]), released)
+    x.case(
+        "D4",
+        "norm too low",
+        asked,
+        selected({square: 2**40}),
+        *[x.stating(everyone, **REFUSED)] * 2,
+    )
+
+    x = robust(ALONE | {"all_pairs": 0}, 2)
+    for name, entries, expect in [
+        ("within the triangle inequality", [0, 2**60], {"values": {"w": [1.5, -2]}}),
+        ("beyond the triangle inequality", [-(2**40)], REFUSED),
+    ]:
+        x.case("D4", name, x.handed(), x.stating([0], entries), x.stating([0], **expect))
+
+
+SECTIONS = shares, decoding, panels, real, measuring

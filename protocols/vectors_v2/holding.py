@@ -1,0 +1,275 @@
+"""Section 6, for a key holder. The reference computes the answers that are expected."""
+
+import random
+import struct
+from functools import cache
+
+import numpy as np
+from reference.ring import N
+from reference.v2 import shares
+from reference.v2.holder import KeyHolder
+from reference.v2.messages import SHARES, digest, flags, sign
+from reference.v2.primitives import ROW, H, pack
+from reference.wire import QUERY, SUM, UPLOAD, ZERO, identity
+from vector_suite import OTHER, patch, step
+
+from .rounds import (
+    ALONE,
+    FOUR,
+    FRESH,
+    FRESH2,
+    HOLDERS,
+    MEAN,
+    ROBUST,
+    ROSTER,
+    ROUND_KEYS,
+    SERVER,
+    STATED,
+    STRANGER,
+    SUITE,
+    Round,
+    W,
+    edit,
+)  # fmt: skip
+
+ROLE = "key-holder"
+
+
+def refused(messages, code="round"):
+    return step("request", *messages, code=code)
+
+
+@cache
+def sparse(number):
+    """A packed polynomial with a few values, so that it compresses.
+
+    One is above its prime, and the polynomial is not its own conjugate, as an honest A is.
+    """
+    values, draw = np.zeros((3, N), int), random.Random(number)
+    values[:, [number, N - 1, 7]] = [[draw.getrandbits(28), number, 2**29 - 1] for _ in range(3)]
+    return pack(values)
+
+
+class Held(Round):
+    """A round as one key holder sees it. Each client has made a box for this holder only."""
+
+    def __init__(self, holder=0, stated=(1, 1, 1, 1), **changes):
+        super().__init__(**changes)
+        t, self.setup = self.t, self.setup | ({"holder": holder} if holder else {})
+        self.place = t.holders.index(identity(HOLDERS[holder]))
+        self.items = [self.item(client, degree) for client, degree in enumerate(stated)]
+        own = {"aggregator": t.aggregator, "committee": t.committee, "c": t.c, "known": ROSTER}
+        self.twin = KeyHolder(
+            HOLDERS[holder], ROUND_KEYS[holder], self.proposal, own | {"min_clients": 2}
+        )
+        self.handed = self.answered(self.shares(self.items), opened=[0, 1, 2, 3])
+
+    def item(self, client, degree=1, attempt=0, extra=b"", box=None):
+        """A ticket and a box. Any bits are a share; only the first 32 bytes are the client's."""
+        t, size = self.t, shares.box_length(self.t, self.place) - 16
+        share = H(bytes([client, attempt])) + random.Random(0).randbytes(size - 32) + extra
+        stated = shares.FIELDS.pack(degree, attempt)
+        box = box or shares.box(t, ROSTER[client], FRESH, stated, self.place, share)
+        boxes = [box * (place == self.place) for place in range(t.k)]
+        return self.ticket(client, degree, attempt, boxes=boxes), box
+
+    def shares(self, items, **options):
+        return self.request(SHARES, self.handover(self.place, items, **options))
+
+    def start(self, seats, panel):
+        listing = self.listing({seat: self.items[seat][0] for seat in seats})
+        return flags(range(self.t.k) if panel is None else panel, self.t.k) + listing
+
+    def query(self, seats=(0, 1, 2), panel=None, nonce=OTHER):
+        count = 1 + len(seats) + 40 + self.t.rooted
+        polynomials = b"".join(map(sparse, range(self.t.keys * count)))
+        return self.request(QUERY, self.start(seats, panel) + nonce + polynomials)
+
+    def sum(self, seats=(0, 1, 2), panel=None, entries=()):
+        chosen = b"".join(struct.pack("<HB", *entry) for entry in entries)
+        return self.request(SUM, self.start(seats, panel) + chosen)
+
+    def answered(self, messages, **expect):
+        """A step with the answer of a holder that has had the requests so far."""
+        answer = H(b"".join(self.twin.answer(messages))).hex()
+        return step("request", *messages, answer=answer, **expect)
+
+    def summed(self, messages):
+        """The same for a sum, whose pin the twin then forgets."""
+        answered, self.twin.content = self.answered(messages), None
+        return answered
+
+    def case(self, label, name, *steps):
+        self.add(label, name, ROLE, self.handed, *steps)
+
+
+def cut(head, at):
+    """The same long body, in two pieces."""
+    first, second = head[115:-64][:at], head[115:-64][at:]
+    head = edit(head, body=b"\1" + H(second) + first)
+    return [head, sign(SERVER, head[5], second, head[6:38], digest(head), 1)]
+
+
+def long_bodies():
+    r = Held()
+    head, part = good = cut(*r.sum(), 20)
+    changed = ("part, body cut in a field", "part, byte after the body")
+    faults = [
+        ("E10", name, messages, "order") if name in changed else (label, name, messages, code)
+        for label, name, messages, code in SUITE.series_faults(head, part)
+    ]
+    faults += [
+        ("E10", "another piece", [head, edit(part, body=bytes(len(part) - 178))], "order"),
+        ("F3", "64 further pieces", [edit(head, body=b"\x40" + bytes(64 * 32))], "malformed"),
+        (
+            "F3",
+            "flag of 2",
+            [edit(*r.sum(), body=patch(r.sum()[0][114:-64], 1, b"\2"))],
+            "malformed",
+        ),
+    ]
+    r.refuse_each(ROLE, [r.handed], r.answered(good), faults)
+
+
+def handing():
+    r = Held()
+    (ticket, box), *others = r.items
+    fresh = [r.offer(0, identity(FRESH2)), *r.offers[1:]]
+
+    def first(ticket):
+        return r.shares([(ticket, box), *others])
+
+    faults = [
+        ("F3", "place of k", r.request(SHARES, r.handover(3, r.items)), "malformed"),
+        (
+            "F2",
+            "byte after the boxes",
+            r.request(SHARES, r.handover(0, r.items) + b"\0"),
+            "malformed",
+        ),
+        ("A1", "offers out of order", r.shares(r.items, offers=r.offers[::-1]), "malformed"),
+        (
+            "E5",
+            "offer not signed",
+            r.shares([], offers=[x[:-64] + bytes(64) for x in r.offers]),
+            "signature",
+        ),
+        ("F1", "ticket cut", first(ticket[:-1]), "truncated"),
+        ("E3", "ticket of another subject", first(edit(ticket, subject=UPLOAD)), "unexpected"),
+        ("H1", "ticket of a stranger", first(edit(ticket, key=STRANGER)), "stranger"),
+        ("H2", "two tickets of a client", r.shares([*r.items, r.item(0, attempt=1)]), "duplicate"),
+        ("H3", "other round", [edit(*r.shares(r.items), round=OTHER)], "wrong-round"),
+        ("H3", "other offers", r.shares(r.items, offers=r.offers[:2]), "wrong-round"),
+        ("H3", "another holder's place", r.request(SHARES, r.handover(1, r.items)), "wrong-round"),
+        (
+            "H3",
+            "another key of its own",
+            (x := Round(lambda _: fresh)).request(SHARES, x.handover(0, [])),
+            "wrong-round",
+        ),
+    ]
+    r.refuse_each(ROLE, [], r.handed, faults)
+    for name, item in {
+        "not signed": (ticket[:-64] + bytes(64), box),
+        "of another round": (edit(ticket, round=OTHER), box),
+        "with a byte more": (edit(ticket, body=ticket[114:-64] + b"\0"), box),
+        "with a byte less": (edit(ticket, body=ticket[114:-65]), box),
+        "with a zero secret": (edit(ticket, series=ZERO), box),
+        "with a degree not allowed": r.item(0, degree=2),
+        "with a longer box": r.item(0, extra=b"\0"),
+        "with another box's digest": (r.ticket(0), box),
+        "with a box that does not decrypt": r.item(0, box=bytes(len(box))),
+        "with another client's box": r.item(0, box=others[0][1]),
+        "with another attempt's box": r.item(0, attempt=1, box=box),
+    }.items():
+        spoiled = r.answered(r.shares([item, *others]), opened=[1, 2, 3])
+        r.add("H5", f"ticket {name}", ROLE, spoiled)
+    r.add(
+        "H5",
+        "a ticket's index",
+        ROLE,
+        r.answered(first(edit(ticket, index=1)), opened=[0, 1, 2, 3]),
+    )
+    fewer = r.answered(r.shares(others), opened=[1, 2, 3])
+    r.case("M3", "share that was replaced", fewer, refused(r.sum()), r.summed(r.sum([1, 2])))
+
+
+def plain_sums():
+    r, four = Held(), Held(**FOUR)
+    good = r.summed(r.sum())
+    r.add("M1", "sum before the shares", ROLE, refused(r.sum()), r.handed, good)
+    four.case("M2", "panel without it", refused(four.sum(panel=[1, 2, 3])))
+    four.case("M2", "panel too small", refused(four.sum(panel=[0, 1])))
+    other = r.request(SUM, r.start([0, 1, 2], None)[:-32] + OTHER)
+    r.case("M3", "other digest", refused(other), good)
+    r.case("M3", "below the quorum", refused(r.sum([0])), good)
+    r.case("Q1", "plain query", refused(r.query()), good)
+    r.case("H4", "shares after a sum", good, refused(r.shares(r.items[:3])))
+    r.case("R1", "shares and sum again", good, r.handed | {"same_as": 1}, good | {"same_as": 2})
+    r.case("R2", "sum after the end", step("abort"), refused(r.sum()))
+    r.case(
+        "R2",
+        "answered requests after the end",
+        good,
+        step("abort"),
+        refused(r.sum()),
+        refused(r.shares(r.items)),
+    )
+    r.case("S1", "other cohort", good, refused(r.sum([0, 1])), good)
+    panels = [four.summed(four.sum(panel=panel)) for panel in ([0, 1, 2], [0, 1, 3])]
+    four.case("S1", "other panel", *panels, refused(four.sum([0, 1], [0, 2, 3])))
+    stated = Held(stated=(1, 1000, 1001, 1), **STATED)
+    stated.case(
+        "S2", "a share below 1/1000", refused(stated.sum([0, 2])), stated.summed(stated.sum([0, 1]))
+    )
+    for name, x in {
+        "round key": Held(offers=lambda d: [*d.offers[:2], d.offer(2, ZERO)]),
+        "sealing key": Held(sealing=ZERO),
+    }.items():
+        x.case("K1", f"zero secret with a {name}", refused(x.sum(), "malformed"))
+    for name, x in {
+        "a committee of one": Held(**ALONE),
+        "the middle place": Held(1),
+        "a share that is no seed": Held(2),
+        "a holder made no offer": Held(2, offers=lambda d: d.offers[1:], **FOUR),
+        "three primes": Held(declared=1, degrees=[2**17] * 4),
+    }.items():
+        x.case("M4", f"plain sum, {name}", x.summed(x.sum()))
+
+
+def robust_sums():
+    r = Held(**ROBUST | FOUR)
+    seats, panel, weights = [0, 1, 2], [0, 1, 2], [(0, 255), (0, 0), (0, 3)]
+    query, total = r.query(panel=panel), r.sum(seats, panel, weights)
+    measured, good = r.answered(query), r.summed(total)
+    r.add("M1", "query before the shares", ROLE, refused(query))
+    r.case("E6", "query of another round", refused([edit(*query, round=OTHER)], "wrong-round"))
+    r.case("F1", "query cut", refused([edit(*query, body=query[0][114 : -64 - ROW])], "truncated"))
+    r.case("M3", "query below the quorum", refused(r.query([0])))
+    r.case("S3", "sum before the query", refused(total), measured, good)
+    r.case("H4", "shares after a query", measured, refused(r.shares(r.items[:3])))
+    r.case("Q1", "second query", measured, refused(r.query(panel=panel, nonce=ZERO)))
+    r.case("R1", "query again, after the sum", measured, good, measured | {"same_as": 2})
+    r.case("S1", "other weights", measured, good, refused(r.sum(seats, panel, [(0, 1)] * 3)))
+    for label, name, bad in [
+        ("S3", "other listing", r.sum([0, 1], panel, [(0, 1)] * 2)),
+        ("S3", "a member that did not measure", r.sum(seats, [0, 1, 3], weights)),
+        ("S4", "single with two rows", r.sum(seats, panel, [(0, 1), (0, 1), (1, 0)])),
+        ("S5", "one positive weight", r.sum(seats, panel, [(0, 1), (0, 0), (0, 0)])),
+    ]:
+        r.case(label, name, measured, refused(bad), good)
+
+    five = {"committee": [*FOUR["committee"], identity(STRANGER)], "c": 2}
+    wide = Held(offers=lambda d: [*d.offers, edit(d.offers[0], key=STRANGER)], **ROBUST | five)
+    wide.case("M2", "query to 2c members", refused(wide.query(panel=[0, 1, 2, 3])))
+
+    everything = {"keys": 2, "tensors": [W, MEAN], "rooted": 1, "all_pairs": 0, "reducer": 1}
+    r, seats = Held(3, **ROBUST | FOUR | everything), [0, 1, 2, 3]
+    measured, whole = r.answered(r.query(seats)), [(0, 1)] * 4
+    good = r.summed(r.sum(seats, [0, 1, 3], [(1, 1), (0, 2), (0, 3), (1, 4), *whole]))
+    r.case("M4", "two keys, a root, buckets, and no seed", measured, good)
+    bad = [refused(r.sum(seats, None, whole + x)) for x in ([(1, 1)] * 4, [*whole[:3], (65535, 1)])]
+    r.case("S5", "an empty row of the second key", measured, *bad, good)
+
+
+SECTIONS = long_bodies, handing, plain_sums, robust_sums

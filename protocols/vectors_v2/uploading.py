@@ -1,0 +1,104 @@
+"""Section 5, as the aggregator takes uploads and closes."""
+
+from reference.wire import UPLOAD, ZERO
+from vector_suite import OTHER, patch, step
+
+from .rounds import ALONE, CLIENTS, FRESH2, MEAN, ROBUST, STATED, SUITE, Round, W, add, edit
+
+ROLE = "aggregator"
+
+
+def segments():
+    r, stated = Round(), Round(**STATED)
+    message, ticket = r.upload(0), r.ticket(0)
+    faults = [
+        *SUITE.envelope_faults(message),
+        ("U2", "no such segment", edit(message, index=3), "wrong-layout"),
+        ("U2", "short", edit(message, body=message[115:-64]), "wrong-layout"),
+        ("U2", "long", edit(message, body=b"\0" + message[114:-64]), "wrong-layout"),
+        ("U2", "ciphertexts as the parcel", edit(message, index=2), "wrong-layout"),
+        ("U3", "other degree", r.upload(0, degree=2), "degree"),
+        ("U4", "zero secret", edit(message, series=ZERO), "malformed"),
+    ]
+    r.refuse_each(ROLE, [], r.uploads(0)[0], faults)
+    for degree in (0, 5001):
+        bad = step("upload", stated.upload(0, degree=degree), code="degree")
+        stated.add("U3", f"declared degree of {degree}", ROLE, bad)
+    tickets = {
+        "of another magic": patch(ticket, 0, b"SAMH"),
+        "of another subject": edit(ticket, subject=UPLOAD),
+        "of another round": edit(ticket, round=OTHER),
+        "of another client": edit(ticket, key=CLIENTS[1]),
+        "of another series": r.ticket(0, fresh=FRESH2),
+        "of another degree": r.ticket(0, degree=2),
+        "of another attempt": r.ticket(0, attempt=1),
+        "not signed": ticket[:-64] + bytes(64),
+    }
+    faults = [
+        ("U5", f"ticket {x}", r.upload(0, 2, start=y), "malformed") for x, y in tickets.items()
+    ]
+    r.refuse_each(ROLE, [], step("upload", r.upload(0, 2), complete=False), faults)
+    r.add(
+        "U5", "a ticket's index", ROLE, step("upload", r.upload(0, 2, start=edit(ticket, index=1)))
+    )
+
+
+def lengths():
+    """Each of these has segments of other lengths."""
+    one, big = {"tensors": [W]}, (b"w", 2, 0, 0, (262145,))
+    for name, changes in {
+        "one ciphertext gets a second": one,
+        "robust, each key gets a second": ROBUST | {"keys": 2, "tensors": [W, MEAN]},
+        "a short last segment gets none": {"tensors": [big]},
+        "wide values in two segments": {"tensors": [(b"x", 8, 3, 0, (87382,))]},
+        "a width of 45, two primes": {"declared": 1, "degrees": [2**16] * 4},
+        "a width of 46, three primes": {"declared": 1, "degrees": [2**16 + 1] * 4},
+        "a width of 69, five moduli": {
+            "declared": 1,
+            "degrees": [2**40] * 4,
+            "tensors": [(b"x", 8, 3, 0, (1639,))],
+        },
+    }.items():
+        r = Round(**changes)
+        r.add("U2", name, ROLE, *r.uploads(0))
+
+
+def attempts():
+    r, stated = Round(), Round(**STATED)
+    first, *rest = r.uploads(0)
+    r.add("U6", "segment twice", ROLE, first, step("upload", r.upload(0), code="duplicate"), *rest)
+    again = step("upload", r.upload(0, attempt=1), code="duplicate")
+    r.add("U6", "second upload", ROLE, first, *rest, again)
+    backwards = (step("upload", r.upload(0, i), complete=i == 0) for i in (2, 1, 0))
+    r.add("U6", "any order", ROLE, *backwards)
+    for name, change in (("series", {"fresh": FRESH2}), ("degree", {"degree": 2})):
+        bad = step("upload", stated.upload(0, 1, **change), code="attempt")
+        stated.add("U7", f"other {name}, same attempt", ROLE, stated.uploads(0)[0], bad)
+    higher = r.uploads(0, attempt=1)
+    r.add("U7", "lower attempt", ROLE, higher[0], step("upload", r.upload(0, 1), code="attempt"))
+    r.add("U7", "replaced", ROLE, *r.uploads(0)[:2], *higher)
+
+
+def closes():
+    r, stated = Round(**ALONE), Round(**ALONE | STATED)
+    late, refused = step("upload", r.upload(2), code="round"), step("close", code="round")
+    closed = [*r.uploads(0, 1), step("close")]
+    add("U1", "before the offers", ROLE, r.proposed, late, **r.setup)
+    r.add("U1", "after the close", ROLE, *closed, late)
+    r.add(
+        "U1",
+        "after an abort, before the envelope",
+        ROLE,
+        step("abort"),
+        step("upload", b"", code="round"),
+    )
+    *most, last = r.uploads(1)
+    r.add("U8", "below the quorum", ROLE, *r.uploads(0), *most, refused, last, step("close"))
+    for name, degree, close in (("no cohort", 1001, refused), ("1/1000", 1000, step("close"))):
+        stated.add("U8", name, ROLE, *stated.uploads(0), *stated.uploads(1, degree=degree), close)
+    add("T1", "close before the offers", ROLE, r.proposed, refused, **r.setup)
+    r.add("T1", "close twice", ROLE, *closed, refused)
+    r.add("T1", "close after an abort", ROLE, *r.uploads(0, 1), step("abort"), refused)
+
+
+SECTIONS = segments, lengths, attempts, closes
