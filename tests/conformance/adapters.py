@@ -1,4 +1,4 @@
-"""The implementations that the vectors are replayed against; see docs/conformance.md."""
+"""The implementations that protocol 1's vectors are replayed against; see docs/conformance.md."""
 
 import json
 import shlex
@@ -36,6 +36,9 @@ class Roles:
         self.holder = wire.identity(keys["key-holder"])
         self.known = list(map(bytes.fromhex, setup["known"]))
         self.secret = np.array(["-0+".index(sign) - 1 for sign in setup["secret"]])
+        self.read_pins(setup)
+
+    def read_pins(self, setup):
         self.plan = bytes.fromhex(setup.get("plan", ""))
         held = setup.get("reference", {}).items()
         self.reference = {name: (dtype, bytes.fromhex(x)) for name, (dtype, x) in held} or None
@@ -183,11 +186,15 @@ class Program:
         return self.call(step=name, messages=messages)
 
 
-if __name__ == "__main__":  # the reference, as such a program
-    adapter = Reference()
+def serve(adapter):
+    """Be such a program."""
     for call in map(json.loads, sys.stdin):
         if "role" in call:
             reply = adapter.start(call["role"], call["setup"]) or {}
         else:
             reply = adapter.step(call["step"], list(map(bytes.fromhex, call["messages"])))
         print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    serve(Reference())

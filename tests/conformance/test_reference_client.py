@@ -3,39 +3,15 @@
 import numpy as np
 import pytest
 from adapters import arrays
+from comparing import as_model, assert_mean, private_key
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from reference import checker, ring, wire
 from reference.client import Client
 from reference.site import Site
-from support import Parties, batchnorm_like, mean64, perturbed
+from support import Parties, batchnorm_like, perturbed
 from trial import Trial
 
 import secagg
-
-
-def as_model(state):
-    return {name: (wire.DTYPES.index(x.dtype), x.tobytes()) for name, x in state.items()}
-
-
-def private_key(identity):
-    return next(v for v in vars(identity).values() if isinstance(v, Ed25519PrivateKey))
-
-
-def assert_mean(result, updates, reference, robust, degrees=None):
-    for name, values in arrays(result).items():
-        expected = mean64(updates, name, degrees).ravel()
-        if values.dtype.kind == "i":
-            assert values == pytest.approx(reference[name].ravel() if robust else expected, abs=0.5)
-        elif robust and name.endswith("var"):
-            logs = np.log([update[name].astype(float) + 1e-5 for update in updates])
-            assert values + 1e-5 == pytest.approx(np.exp(logs.mean(axis=0)), rel=1e-4)
-        elif robust and name.endswith("mean"):
-            r, unit = reference[name], np.sqrt(reference["bn.running_var"].astype(float) + 1e-5)
-            z = np.mean([np.arcsinh((update[name] - r) / unit) for update in updates], axis=0)
-            assert values == pytest.approx(r + unit * np.sinh(z), abs=1e-3)
-        else:
-            np.testing.assert_allclose(values, expected, rtol=1e-6, atol=2e-5)
 
 
 @pytest.mark.parametrize(

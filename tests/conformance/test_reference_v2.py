@@ -1,0 +1,165 @@
+"""Protocol 2's reference roles take part in real rounds, beside ours."""
+
+import numpy as np
+import pytest
+from adapters import arrays
+from comparing import as_model, assert_mean, private_key
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from reference import wire
+from reference.v2 import terms
+from reference.v2.aggregator import Aggregator
+from reference.v2.client import SETTINGS, Client
+from reference.v2.holder import KeyHolder
+from reference.v2.messages import sign
+from support import batchnorm_like, mean64, perturbed
+
+import secagg
+from secagg import rules
+
+pytestmark = pytest.mark.slow
+
+
+class Mixed:
+    """A round in which client 0 and every other key holder are the reference's."""
+
+    def __init__(self, model, k, c, n=3, **options):
+        self.server, *ids = (secagg.Identity.generate() for _ in range(1 + n + k))
+        self.members, self.model = ids[:n], model
+        roster, self.committee = [x.public for x in ids[:n]], [x.public for x in ids[n:]]
+        shared = {"key_holders": self.committee, "colluding": c}
+        self.options = shared | {"reference": model} | options
+        self.aggregator = secagg.Aggregator(self.server, model, roster=roster, **self.options)
+        self.p = terms.proposed(proposal := self.aggregator.proposal)
+        self.own = {name: getattr(self.p, name) for name in (*SETTINGS, "quorum", "aggregator")}
+        self.own |= {"committee": self.committee, "c": c, "known": roster, "min_clients": 2}
+        self.ids, self.shared = (
+            ids[n:],
+            shared | {"aggregator": self.server.public, "roster": roster},
+        )
+        self.seat_holders(proposal)
+
+    def seat_holders(self, proposal):
+        self.holders = {
+            x.public: secagg.KeyHolder(x, proposal, **self.shared)
+            if j % 2
+            else KeyHolder(private_key(x), X25519PrivateKey.generate(), proposal, self.own)
+            for j, x in enumerate(self.ids)
+        }
+        self.offers = [holder.offer for holder in self.holders.values()]
+        self.client = Client(private_key(self.members[0]), self.own, self.server.public)
+
+    def uploads(self, announcement, updates, degrees=None):
+        degrees = degrees or [None] * len(updates)
+        reference = self.options["reference"] and as_model(self.model)
+        yield from self.client.upload(announcement, as_model(updates[0]), reference, degrees[0])
+        for seat in range(1, len(updates)):
+            self.ours = secagg.Client(self.members[seat], announcement, **self.options)
+            yield from self.ours.upload(updates[seat], degree=degrees[seat])
+
+    def run(self, updates, degrees=None):
+        """Our aggregator's result, and the release as the reference client reads it."""
+        aggregator = self.aggregator
+        aggregator.open(self.offers)
+        for segment in self.uploads(aggregator.announcement, updates, degrees):
+            aggregator.receive(segment)
+        aggregator.close()
+        while not aggregator.result:
+            aggregator.accept(
+                {h: self.holders[h].answer(aggregator.request(h)) for h in aggregator.panel}
+            )
+        bound, result = self.client.result(aggregator.announcement, aggregator.release())
+        assert (bound, result.keys()) == (aggregator.result.error_bound, self.model.keys())
+        assert not aggregator.rejected
+        return aggregator.result, result
+
+
+@pytest.mark.parametrize(
+    ("size", "k", "c", "options", "form"),
+    [
+        (262_145, 1, 0, {}, (29, 2, 3)),
+        (5000, 5, 1, {"degrees": [7, 2, 300]}, (29, 2, 3)),
+        (5000, 3, 2, {"max_degree": 2**16}, (45, 2, 4)),
+        (5000, 3, 1, {"max_degree": 2**27}, (56, 3, 5)),
+        (5000, 3, 1, {"max_degree": 2**28}, (57, 3, 5)),
+        (5000, 3, 0, {"max_degree": 2**40}, (69, 3, 5)),
+        (5000, 5, 1, {"rule": rules.MultiKrum(f=0)}, (29, 3, 1)),
+        (100, 5, 2, {"rule": rules.NormBound()}, (29, 3, 1)),
+    ],
+    ids=["two segments", "weighted", "45 bits", "56 bits", "57 bits", "69 bits", "robust", "norms"],
+)
+def test_the_mean(rng, size, k, c, options, form):
+    model, robust = batchnorm_like(rng, size), "rule" in options
+    updates = [perturbed(model, rng) for _ in range(3)]
+    most = options.get("max_degree")
+    degrees = [most, most // 3, most // 7] if most else options.get("degrees", [1] * 3)
+    mixed = Mixed(model, k, c, **options)
+    ours, result = mixed.run(updates, degrees)
+    t = terms.announced(mixed.aggregator.announcement)
+    assert (t.w, t.r, t.g[1]) == form
+    assert_mean(result, updates, model, robust, degrees)
+    error = arrays(result)["conv.weight"] - mean64(updates, "conv.weight", degrees)
+    assert abs(error).max() <= ours.error_bound
+
+
+def test_a_sum_of_wide_values_in_two_segments(rng):
+    updates = [{"counts": rng.integers(-(2**40), 2**40, 87_382)} for _ in range(3)]
+    updates[0]["counts"][:2] = 2**40, -(2**40)
+    _, result = Mixed(updates[0], 1, 0, rule=rules.Sum(), reference=None).run(updates)
+    assert (arrays(result)["counts"] == sum(update["counts"] for update in updates)).all()
+
+
+def test_a_public_update(rng):
+    root = rng.normal(size=50)
+    updates = root + rng.normal(size=(3, 50))
+    mixed = Mixed({"w": np.zeros(50)}, 3, 1, rule=rules.FLTrust({"w": root}))
+    _, result = mixed.run([{"w": x} for x in updates])
+    units = updates / np.linalg.norm(updates, axis=1, keepdims=True)
+    expected = np.average(units, axis=0, weights=units @ root) * np.linalg.norm(root)
+    assert arrays(result)["w"] == pytest.approx(expected, abs=0.05)  # weights have eight bits
+
+
+def test_buckets(rng):
+    """Whichever way six updates are paired, the one that stands out is in one pair of three."""
+    common = rng.normal(size=50)
+    mixed = Mixed({"w": np.zeros(50)}, 3, 1, n=6, rule=rules.CoordinateMedian(f=1))
+    _, result = mixed.run([{"w": common + 5 * (seat == 3)} for seat in range(6)])
+    assert arrays(result)["w"] == pytest.approx(common, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_degree": 2**40}, {"rule": rules.MultiKrum(f=0)}], ids=["plain", "robust"]
+)
+def test_the_reference_aggregator(rng, options):
+    model = batchnorm_like(rng, 100)
+    updates, mixed = [perturbed(model, rng) for _ in range(3)], Mixed(model, 4, 1, **options)
+    degrees = [1] * 3 if "rule" in options else [2**38, 2**39, 2**40]
+    key, sealing = private_key(mixed.server), X25519PrivateKey.generate()
+    proposal = sign(key, wire.PROPOSAL, wire.identity(sealing) + mixed.p.body[32:])
+    mixed.seat_holders(proposal)
+    aggregator = Aggregator(key, sealing, proposal, secagg.Weights(model).layout.to_bytes() + b"\0")
+    for segment in mixed.uploads(aggregator.open(mixed.offers), updates, degrees):
+        aggregator.upload(segment)
+    aggregator.close()
+    while aggregator.requests:
+        asked = {mixed.committee[j]: request for j, request in aggregator.requests.items()}
+        aggregator.accept({h: mixed.holders[h].answer(request) for h, request in asked.items()})
+    assert not aggregator.rejected
+    expected = mean64(updates, "conv.weight", degrees) - model["conv.weight"]
+    assert aggregator.values[0] == pytest.approx(expected, abs=2e-5)
+
+
+def test_a_client_refuses_a_zero_secret():
+    """[K1] as a client meets it, which is when it uploads."""
+    mixed = Mixed({"w": np.zeros(2)}, 1, 0)
+    body = wire.ZERO + mixed.p.body[32:]
+    mixed.seat_holders(sign(key := private_key(mixed.server), wire.PROPOSAL, body))
+    description = secagg.Weights(mixed.model).layout.to_bytes() + b"\0"
+    announcement = sign(
+        key, wire.ANNOUNCEMENT, body + terms.offers_field(mixed.offers) + wire.blob(description)
+    )
+    with pytest.raises(wire.Refusal, match="K1"):
+        mixed.client.upload(announcement, as_model(mixed.model), as_model(mixed.model))
+    ours = secagg.Client(mixed.members[1], announcement, **mixed.options)
+    with pytest.raises(secagg.errors.MessageError) as refusal:
+        next(ours.upload(mixed.model))
+    assert refusal.value.code == "malformed"
