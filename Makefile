@@ -11,8 +11,9 @@ CORE := tests/ckks tests/conformance tests/local tests/protocol tests/roles \
 .PHONY: demo test quick versions lint api bench
 
 demo: .venv/.examples
-	$(BIN)/python examples/two_party.py
+	$(BIN)/python examples/four_sites.py
 	$(BIN)/python examples/byzantine.py --output out/byzantine.png
+	$(BIN)/python examples/two_party.py
 
 test: .venv/.dev
 	$(BIN)/python $(PYTEST)

@@ -14,7 +14,7 @@ from tqdm import tqdm
 import secagg
 from secagg import rules
 
-CLIENTS, ATTACKERS, BATCH, MOMENTUM = 20, 4, 32, 0.9
+CLIENTS, ATTACKERS, KEY_HOLDERS, BATCH, MOMENTUM = 20, 4, 4, 32, 0.9
 DATA = {
     "digits": (datasets.digits, 100, 0.3),
     "fashion": (datasets.fashion, 300, 0.1),
@@ -58,6 +58,7 @@ def train(arrays, rule, attack, rounds, rate, seed=0, plaintext=False):
     torch.manual_seed(seed)
     model = torch.nn.Sequential(torch.nn.Linear(784, 32), torch.nn.ReLU(), torch.nn.Linear(32, 10))
     parameters, shards = list(model.parameters()), split(y.numpy(), rng)
+    protection = {"plaintext": True} if plaintext else {"key_holders": KEY_HOLDERS}
     flat = torch.nn.utils.parameters_to_vector
     momenta = np.zeros((CLIENTS, len(flat(parameters))), np.float32)
     for number in range(rounds):
@@ -71,7 +72,7 @@ def train(arrays, rule, attack, rounds, rate, seed=0, plaintext=False):
         honest = steps[ATTACKERS:]
         updates = [*(ATTACKS[attack](own, honest, rng) for own in steps[:ATTACKERS]), *honest]
         try:
-            result = secagg.aggregate(updates, plaintext=plaintext, **RULES[rule])
+            result = secagg.aggregate(updates, **protection, **RULES[rule])
         except (secagg.errors.RangeError, secagg.errors.RoundError):
             yield from [np.nan] * (rounds - number)  # the model has diverged out of range
             return

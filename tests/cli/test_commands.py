@@ -48,6 +48,19 @@ def test_aggregate_reads_and_writes_every_format(run, output):
     assert [row["coefficient"] for row in report["updates"]] == pytest.approx([0.6, 0.1, 0.3])
 
 
+def test_aggregate_runs_protocol_2_with_key_holders(run):
+    for k, value in enumerate([1, 1.1, 1.2, 1.3, 50]):
+        np.savez(f"{k}.npz", w=np.full(100_000, value / 100))
+    line = "aggregate 0.npz 1.npz 2.npz 3.npz 4.npz -o out.npz --key-holders"
+    report = run(f"{line} 4 --json")
+    assert report["upload_bytes"] < 5 * 100_000
+    assert np.abs(np.load("out.npz")["w"] - 0.1092).max() <= report["error_bound"]
+    report = run(f"{line} 5 --colluding 2 --rule multi-krum(f=1) --json")
+    assert np.abs(np.load("out.npz")["w"] - 0.0115).max() <= report["error_bound"]
+    refusal = " ".join(run(f"{line} 2 --rule multi-krum(f=1)", code=2).split())
+    assert "raise --key-holders, or lower --colluding" in refusal
+
+
 def test_a_robust_rule_names_the_bad_files(run):
     for k, value in enumerate([0, 1, 1.1, 1.2, 1.3, 50, np.nan]):
         np.savez(f"[{k}].npz", w=np.full(3, value, float))

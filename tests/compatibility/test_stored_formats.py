@@ -2,15 +2,17 @@
 
 import re
 import tarfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tenseal as ts
+from committee import Committee
 from make_fixtures import PASSPHRASE, sample
-from support import FIXTURES, MemoryJournal
+from support import FIXTURES, MemoryJournal, refused
 from trial import Trial, free_ports
 
-from secagg import Cipher, Identity, KeyHolder, Payload, TenSEALCipher
+from secagg import Cipher, Identity, KeyHolder, Payload, TenSEALCipher, rules
 from secagg.errors import RoundError, StorageError
 from secagg.net.frames import unframed
 from secagg.roles import STATE
@@ -76,6 +78,30 @@ def test_a_key_holders_states(tmp_path):
     for state, identity in [(released[:-1] + b"x", None), (released, Identity.generate())]:
         with pytest.raises(StorageError, match="damaged, or belongs to another"):
             resumed(state, identity)
+
+
+def test_a_round_of_protocol_2_goes_on_from_its_journals(tmp_path):
+    folder = unpacked("committee-journals", tmp_path)
+
+    def journal(number):
+        parts = messages(folder / f"{number}.journal")
+        return MemoryJournal(
+            zip((bytes(name).decode() for name in parts[::2]), parts[1::2], strict=True)
+        )
+
+    like = SimpleNamespace(ids=[Identity.load(folder / f"{number}.key") for number in range(6)])
+    parties = Committee([0.0], 2, 3, like=like, rule=rules.NormClip(9), label=b"round 1")
+    parties.journal, site, *parties.journals = map(journal, range(5))
+    with refused("wrong-round", "another announcement"):
+        parties.client(0, journal=site)
+    announcement, *segments = messages(folder / "messages")
+    parties.restart_holders()
+    parties.restart_aggregator(announcement)
+    parties.client(0, journal=site)
+    parties.deliver(segments)
+    parties.aggregator.close()
+    assert {party.phase for party in (parties.aggregator, *parties.holders)} == {"selected"}
+    assert parties.finish().weights.unboxed() == pytest.approx([2], abs=3e-5)
 
 
 @pytest.mark.system

@@ -60,8 +60,8 @@ class Committee:
     def restart_holders(self):
         self.holders = [self.holder(h) for h in range(len(self.holders))]
 
-    def restart_aggregator(self):
-        announcement, segments = self.aggregator.announcement, self.journal.segments
+    def restart_aggregator(self, announcement=None):
+        announcement, segments = announcement or self.aggregator.announcement, self.journal.segments
         self.aggregator, self.journal.segments = self._aggregator(), []
         self.aggregator.open(announcement)
         self.deliver(segment for _, segment in segments)

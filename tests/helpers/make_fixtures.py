@@ -9,6 +9,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import tenseal as ts
+from committee import Committee
 from support import FIXTURES, ROOT, MemoryJournal, Parties
 from trial import Trial
 
@@ -69,6 +70,21 @@ def key_holder_states(folder):
     parties.holder_id.save(folder / "holder.key")
 
 
+def committee_journals(folder):
+    """Protocol 2: every party's journal, in a robust round that waits for its sum."""
+    terms = {"rule": secagg.rules.NormClip(9), "label": b"round 1"}
+    parties, site = Committee([0.0], 2, 3, **terms), MemoryJournal()
+    parties.client(0, journal=site)
+    parties.send([[1.0], [3.0]]).handed_over().exchange()
+    for number, journal in enumerate([parties.journal, site, *parties.journals]):
+        entries = (part for name, data in journal.entries.items() for part in (name.encode(), data))
+        (folder / f"{number}.journal").write_bytes(b"".join(framed(entries)))
+    for number, identity in enumerate(parties.ids):
+        identity.save(folder / f"{number}.key")
+    messages = [parties.aggregator.announcement, *(data for _, data in parties.journal.segments)]
+    (folder / "messages").write_bytes(b"".join(framed(messages)))
+
+
 def services(folder):
     """One round released, and a second open with one upload."""
     with Trial(folder, {"w": np.zeros(3, np.float32)}, 2, rounds=2) as trial:
@@ -81,7 +97,7 @@ if __name__ == "__main__":
         # The package as released, so that the tests need no git history.
         source = subprocess.check_output(["git", "archive", RELEASE, "secagg"], cwd=ROOT)
         path.write_bytes(lzma.compress(source))
-    for make in (keys_and_payloads, key_holder_states, services):
+    for make in (keys_and_payloads, key_holder_states, committee_journals, services):
         path = FIXTURES / f"{make.__name__.replace('_', '-')}-v1.tar.xz"
         if not path.exists():
             with tempfile.TemporaryDirectory() as folder, lzma.open(path, "wb") as file:

@@ -1,5 +1,6 @@
 import byzantine
 import datasets
+import four_sites
 import numpy as np
 import pytest
 from support import ROOT, run_python
@@ -11,6 +12,14 @@ def test_two_parties_match_plaintext_averaging():
     encrypted, plaintext = (float(line.split()[1].rstrip("%")) for line in lines[-2:])
     assert plaintext > 85
     assert abs(encrypted - plaintext) <= 0.5
+
+
+@pytest.mark.slow
+def test_four_sites_match_plaintext_averaging_with_a_site_down(capsys):
+    encrypted, plaintext = four_sites.main(["--rounds", "3"])
+    assert plaintext > 80
+    assert abs(encrypted - plaintext) <= 0.5
+    assert "3 sites" in capsys.readouterr().out
 
 
 @pytest.fixture(scope="module")

@@ -52,7 +52,8 @@ def exact_flower(monkeypatch):
 
 @pytest.mark.usefixtures("exact_flower")
 @seeded(8)
-def test_krum_family_agrees_with_flower(seed):
+@pytest.mark.parametrize("holders", [None, 3])
+def test_krum_family_agrees_with_flower(seed, holders):
     x, f, degrees = case(seed, 11), 1 + seed // 4, list(range(3, 14))
     for rule, options, [expected] in [
         (rules.Krum(f), {}, flower.aggregate_krum(as_flower(x), f, 0)),
@@ -63,10 +64,10 @@ def test_krum_family_agrees_with_flower(seed):
             flower.aggregate_krum(as_flower(x, degrees), f, 11 - f),
         ),
     ]:
-        result = run(x, rule, **options)
+        result = run(x, rule, key_holders=holders, **options)
         assert np.abs(result.weights.unboxed() - expected).max() <= result.error_bound
     [expected] = flower.aggregate_bulyan(as_flower(x), f, flower.aggregate_krum, to_keep=0)
-    result = run(x, rules.Bulyan(f))
+    result = run(x, rules.Bulyan(f), key_holders=holders)
     # Where two values are equally far from the median and only one is kept, either is right.
     chosen = x[result.selected]
     gaps = np.sort(np.abs(chosen - np.median(chosen, 0)), 0)
@@ -147,6 +148,17 @@ def test_rules_agree_with_their_papers(rule, paper, seed):
     np.testing.assert_allclose(
         run(x, rule, plaintext=True).weights.unboxed(), paper(x), atol=1e-7, rtol=0
     )
+
+
+@seeded(4)
+@pytest.mark.parametrize(("rule", "paper"), PAPERS, ids=[type(rule).__name__ for rule, _ in PAPERS])
+def test_rules_agree_with_their_papers_under_protocol_2(rule, paper, seed):
+    """Up to its weights, each of which may be rounded by 1/255 of the largest."""
+    x = case(seed)
+    result, exact = run(x, rule, key_holders=3), run(x, rule, plaintext=True).coefficients
+    assert np.abs(result.coefficients - exact).max() <= 3 * exact.max() / 255
+    rounding = np.abs(result.coefficients - exact) @ np.abs(x)
+    assert (np.abs(result.weights.unboxed() - paper(x)) <= rounding + 1e-4).all()
 
 
 def test_the_geometric_median_minimises_the_weighted_distances():

@@ -142,9 +142,10 @@ def recipe(metrics=()):
     return TorchModel(new_model, nn.CrossEntropyLoss, lambda p: torch.optim.SGD(p, lr=0.2), metrics)
 
 
-def test_fit_equals_federated_averaging_written_by_hand():
+@pytest.mark.parametrize("options", [{}, {"key_holders": 4, "colluding": 1}])
+def test_fit_equals_federated_averaging_written_by_hand(options):
     loaders = [loader(size) for size in (40, 160)]
-    history, states = recipe().fit(loaders), []
+    history, states = recipe().fit(loaders, **options), []
     for batches in loaders:
         model = new_model()
         for x, y in batches:

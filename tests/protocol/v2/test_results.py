@@ -1,0 +1,251 @@
+"""What rounds of protocol 2 give, against NumPy in float64 and Python's integers."""
+
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+
+import ml_dtypes
+import numpy as np
+import pytest
+from committee import ROBUST, Committee
+from support import batchnorm_like, mean64, perturbed, seeded
+
+from secagg import Weights, aggregate, rules
+from secagg.errors import RangeError, UsageError
+from secagg.protocol.v2 import measuring, weighing
+
+pytestmark = pytest.mark.filterwarnings("ignore::secagg.errors.PrecisionWarning")
+FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
+
+
+def drawn_committee(rng, seed, robust):
+    """k, c, the holders that make no offer, and as many as may die after theirs."""
+    k = [1, 32][seed] if seed < 2 else int(rng.integers(2, 9))
+    c = int(rng.integers((k + 1) // 2 if robust else k))
+    fewest = (2 if robust else 1) * c + 1
+    offers = int(rng.integers(fewest, k + 1))
+    places = rng.permutation(k).tolist()
+    return k, c, places[offers:], places[max((offers + c) // 2 + 1, fewest) : offers]
+
+
+@seeded(32)
+def test_a_plain_rounds_error_bound_holds(seed):
+    rng = np.random.default_rng(seed)
+    k, c, absent, dead = drawn_committee(rng, seed, robust=False)
+    n, bound = int(rng.integers(2, 12)), float(2.0 ** rng.integers(-6, 12) * rng.choice([1, 1.5]))
+    degrees = rng.integers(1, rng.choice([2, 10, 900]), n).tolist()
+    terms = [
+        {"degrees": degrees},
+        {"max_degree": 2 ** int(rng.integers(10, 41))},
+        {"rule": rules.Sum()},
+    ][seed % 3]
+    edges = np.resize([bound, -bound, 0, np.nan, np.nan], 5000)  # the same for every client
+    values = np.where(np.isnan(edges), rng.uniform(-bound, bound, (n, 5000)), edges)
+    updates = [{"w": row.astype(FLOATS[seed % 4])} for row in values]
+    senders = sorted(rng.permutation(n)[: rng.integers(2, n + 1)])
+    parties = Committee(updates[0], n, k, absent=absent, colluding=c, bound=bound, **terms)
+    for seat in senders:
+        stated = degrees[seat] if "max_degree" in terms else None
+        parties.deliver((client := parties.client(seat)).upload(updates[seat], degree=stated))
+    result, sent = parties.finish(dead), [updates[seat] for seat in senders]
+    exact = mean64(sent, "w", [degrees[seat] for seat in senders])
+    exact = mean64(sent, "w") * len(sent) if "rule" in terms else exact
+    assert np.abs(result.weights["w"].astype(float) - exact).max() <= result.error_bound
+    assert client.result(parties.aggregator.release()) == result.weights
+    assert result.selected == senders
+
+
+@seeded(16)
+def test_a_robust_rounds_error_bound_holds(seed):
+    rng = np.random.default_rng(seed)
+    k, c, absent, dead = drawn_committee(rng, seed, robust=True)
+    rule = [rules.GeometricMedian(), rules.NormClip(), rules.MultiKrum(1)][seed % 3]
+    n, limit = int(rng.integers(5, 9)), float(2.0 ** rng.integers(-2, 9))
+    values = rng.normal(size=(n, 5000))
+    values *= limit * rng.uniform(0.3, 0.99, (n, 1)) / np.linalg.norm(values, axis=1)[:, None]
+    updates = [{"w": row.astype(FLOATS[seed % 4])} for row in values]
+    terms = {"rule": rule, "max_norm": limit, "degrees": rng.integers(1, 50, n).tolist()}
+    parties = Committee(updates[0], n, k, absent=absent, colluding=c, **terms)
+    senders = rng.permutation(n)[: rng.integers(5, n + 1)]
+    result = parties.send(u if s in senders else None for s, u in enumerate(updates)).finish(dead)
+    exact = result.coefficients @ np.array([update["w"] for update in updates], float)
+    assert np.abs(result.weights["w"].astype(float) - exact).max() <= result.error_bound
+    assert result.rejected == {}
+
+
+def test_the_error_bounds_are_the_designs_and_are_not_loose(rng):
+    update = rng.uniform(-64, 64, 50_000)
+    result = aggregate([update, update], key_holders=1)
+    assert result.error_bound == pytest.approx(1.01 * 64 * 2.0**-26, rel=1e-3)
+    assert 0.97 < np.abs(result.weights.unboxed() - update).max() / result.error_bound <= 1
+    update /= 100
+    result = aggregate([update] * 4, key_holders=1, rule=rules.NormClip(256.0))
+    assert result.error_bound == pytest.approx(1.2e-7 * 256 / 2, rel=0.01)
+    assert (result.weights.unboxed() - update).std() * 8.1 == pytest.approx(
+        result.error_bound, rel=0.02
+    )
+
+
+@pytest.mark.parametrize("cap", [1000, 2**26, 2**27, 2**40])
+def test_stated_degrees_cost_no_precision(cap):
+    """Protocol 1 loses these updates, at degrees so far below their cap."""
+    update = {"w": np.full(3, 2e-4), "running_var": np.array([2.0**40, 1e-9]), "n": [-(2**40)]}
+    parties = Committee(update, 20, max_degree=cap)
+    for seat in range(20):
+        parties.deliver(parties.client(seat).upload(update, degree=1))
+    result = parties.finish()
+    assert np.abs(result.weights["w"] - 2e-4).max() <= result.error_bound < 1e-6
+    assert result.weights["running_var"] == pytest.approx(
+        [2.0**40, 1e-9], abs=20 * 2**-36, rel=1e-15
+    )
+    assert result.weights["n"] == [-(2**40)]
+
+
+def test_a_degree_that_dwarfs_the_others_is_left_out():
+    parties = Committee([0.0], max_degree=10**6)
+    for seat, degree in enumerate([1, 3, 10**6]):
+        parties.deliver(parties.client(seat).upload([float(seat)], degree=degree))
+    result = parties.finish()
+    assert (list(result.rejected), result.weights.unboxed()) == ([2], pytest.approx([0.75]))
+
+
+def test_a_sum_is_exact_on_integers():
+    update = {"i": np.int8([127, -128]), "big": np.arange(-90_000, 1) + 2**40, "w": [0.5]}
+    total = aggregate([update] * 7, rule=rules.Sum(), key_holders=3).weights
+    assert total["i"].tolist() == [889, -896]
+    np.testing.assert_array_equal(total["big"], 7 * update["big"])
+
+
+@pytest.mark.parametrize("engine", [pytest.param("seal", marks=pytest.mark.slow), "native"])
+@pytest.mark.parametrize("rule", [None, rules.MultiKrum(1)], ids=repr)
+def test_both_groups_of_a_model_with_resnets_ranges(rng, engine, rule):
+    state = batchnorm_like(rng, 300_000)
+    updates = [perturbed(state, rng) for _ in range(5)]
+    result = aggregate(updates, reference=state, rule=rule, engine=engine, key_holders=4)
+    exact = mean64(updates, "conv.weight", result.coefficients)
+    assert np.abs(result.weights["conv.weight"] - exact).max() <= result.error_bound < 2e-5
+    variances = np.array([update["bn.running_var"] for update in updates], float) + 1e-5
+    if rule is None:
+        expected = variances.mean(0)
+    else:
+        expected = np.exp(result.groups["statistics"].coefficients @ np.log(variances))
+    np.testing.assert_allclose(result.weights["bn.running_var"] + 1e-5, expected, rtol=3e-5)
+
+
+def test_the_gram_matrix_equals_pythons_integers(rng, monkeypatch):
+    opened, real = [], measuring.Measuring._opened
+    monkeypatch.setattr(
+        measuring.Measuring, "_opened", lambda *a: opened.append(real(*a)) or opened[0]
+    )
+    updates = list(rng.normal(0, 0.07, (7, 9000)))
+    parties = Committee(updates[0], 7, 7, **ROBUST).send(updates).handed_over()
+    phases = np.array([parties.phases(seat, parties.scheme.blocks[0]) for seat in range(7)])
+    noise = phases[:, :9000].astype(float) - np.array(updates) * 2**33
+    assert noise.std() == pytest.approx(2**10, rel=0.02)
+    parties.finish()
+    exact = (phases @ phases.T)[np.tril_indices(7)]
+    assert opened[0][:, :28].tolist() == [(exact % int(p)).tolist() for p in measuring.MODULI]
+
+
+@pytest.mark.parametrize("rule", [None, rules.MultiKrum(1), rules.TrimmedMean(1)], ids=repr)
+def test_the_spool_and_an_executor_change_no_result(rng, tmp_path, rule):
+    x = rng.normal(0, 0.01, (5, 300_000)) * np.arange(1, 6)[:, None]
+    options = {"rule": rule, "min_clients": 1, "key_holders": 3}
+    with ThreadPoolExecutor(2) as executor:
+        result = aggregate(list(x), spool=tmp_path, executor=executor, **options)
+    exact = aggregate(list(x), plaintext=True, **options).weights.unboxed()
+    assert np.abs(result.weights.unboxed() - exact).max() <= result.error_bound
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("terms", [{}, ROBUST], ids=["plain", "robust"])
+def test_a_key_holders_traffic_does_not_depend_on_the_model(terms):
+    def traffic(model):
+        parties, sizes = Committee(model, **terms).send([model] * 3), []
+        parties.aggregator.close()
+        while parties.aggregator.result is None:
+            sizes += [
+                sum(map(len, parties.aggregator.request(h))) for h in parties.aggregator.panel
+            ]
+            parties.exchange()
+        return len(parties.aggregator.proposal), sizes, len(parties.journals[0].writes[-1])
+
+    assert traffic([0.0]) == traffic({str(name): np.zeros(3000) for name in range(100)})
+
+
+@pytest.mark.slow
+def test_a_query_of_several_messages(rng):
+    x = rng.normal(size=(60, 3))
+    result = aggregate(list(x), rule=rules.NormClip(100.0), key_holders=3)
+    assert np.abs(result.weights.unboxed() - x.mean(0)).max() <= result.error_bound
+
+
+@pytest.mark.parametrize(
+    ("coefficients", "weights"),
+    [
+        ([0.25, 0.25, 0, 0.5], [1, 1, 0, 2]),
+        ([3 / 517, 255 / 517, 254 / 517, 5 / 517], [3, 255, 254, 5]),
+        ([0.5, 0.5 / np.pi, 0.1], [255, 81, 51]),  # a clipped update is rounded down
+        ([0.9999, 0.0001], [255, 1]),
+    ],
+)
+def test_weights_are_whole_and_keep_the_ratios_that_fit(coefficients, weights):
+    assert weighing.whole(np.array(coefficients), 2)[0].tolist() == weights
+    applied = weighing.applied(np.array(coefficients), 2)
+    assert [Fraction(x / applied.max()).limit_denominator(255) for x in applied] == [
+        Fraction(weight, max(weights)) for weight in weights
+    ]
+    assert applied.sum() == pytest.approx(sum(coefficients), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "match"),
+    [
+        (3, {"key_holders": 0}, "key_holders must be"),
+        (3, {"key_holders": 33}, "key_holders must be"),
+        (3, {"key_holders": True}, "key_holders must be"),
+        (3, {"colluding": 1}, "protocol 2 only; choose that with key_holders="),
+        (3, {"key_holders": 2, "colluding": 2}, "no honest one; raise key_holders=, or lower"),
+        (3, {"key_holders": 2, "colluding": -1}, "colluding must be"),
+        (3, {"key_holders": 2} | ROBUST, "needs 3 key holders, not 2; raise key_holders=, or"),
+        (1025, {"key_holders": 3} | ROBUST, "1 to 1,024 clients"),
+        (4097, {"key_holders": 3}, "1 to 4,096 clients"),
+        (2, {"key_holders": 3, "degrees": [1, 1001]}, "1/1000"),
+    ],
+)
+def test_impossible_settings_are_refused_before_anyone_encrypts(monkeypatch, count, options, match):
+    monkeypatch.delattr("secagg.roles.Client.upload")
+    with pytest.raises(UsageError, match=match):
+        aggregate([[1.0]] * count, **options)
+
+
+def test_degrees_that_would_cost_precision_are_refused():
+    with pytest.raises(UsageError, match=r"up to 2\^39 at full precision; lower max_degree="):
+        Committee([0.0], 129, max_degree=2**40)
+
+
+@pytest.mark.parametrize(("k", "c"), [(1, 0), (2, 1), (6, 1), (7, 2), (32, 10)])
+def test_the_default_collusion(k, c):
+    assert Committee([0.0], 2, k).opened.proposal.colluding == c
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_first_bad_update_is_named_on_any_threads(threads):
+    updates = [[1.0], [2.0], [np.nan], [99.0], [3.0]]
+    with pytest.raises(RangeError, match="update 2, tensor '0' holds NaN"):
+        aggregate(updates, key_holders=3, threads=threads)
+    result = aggregate(updates, key_holders=3, threads=threads, **ROBUST)
+    assert list(result.rejected) == [2, 3]
+    assert result.weights.unboxed() == pytest.approx([2], abs=0.01)
+
+
+def test_a_client_holds_a_few_segments_whatever_the_model():
+    update = Weights(np.zeros(4_000_000, np.float32))
+    client = Committee(update).client(0, threads=1)
+    list(Committee([0.0]).client(0).upload([0.0]))  # loads the kernels
+    tracemalloc.start()
+    try:
+        assert sum(map(len, client.upload(update))) < 4 * 4_000_000
+        assert tracemalloc.get_traced_memory()[1] < 8e6
+    finally:
+        tracemalloc.stop()

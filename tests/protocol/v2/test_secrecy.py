@@ -1,0 +1,243 @@
+"""An aggregator that departs from the protocol, with c key holders, still reads no update.
+
+Where a guard refuses, the test also takes what the aggregator can get without the refusal.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+from committee import ROBUST, Committee
+from support import P, coefficients, quotient
+
+import secagg
+from secagg import rules
+from secagg._util.binary import Reader, raw
+from secagg.ckks import shamir
+from secagg.ckks.params import PRIMES, N
+from secagg.errors import RoundError
+from secagg.protocol.v2 import measuring
+from secagg.protocol.v2.framing import Received
+from secagg.protocol.v2.requests import Query, flags
+from secagg.wire.envelope import Subject
+
+UPDATES = list(np.random.default_rng(0).normal(0, 0.05, (5, 2 * N)))
+
+
+def closed(**terms):
+    return Committee(UPDATES[0], 5, **terms).send(UPDATES).handed_over()
+
+
+def measured(**terms):
+    (parties := closed(**ROBUST | terms)).exchange()
+    return parties
+
+
+def total(parts):
+    return shamir.combined(parts, [1] * len(parts))
+
+
+def decrypted(parties, seats, key):
+    """The sum of these clients' uploads, as far as this key opens it."""
+    scheme, [block] = parties.scheme, parties.scheme.blocks
+    summed = scheme.format.add([parties.stored(seat, 0) for seat in seats], block.count)
+    public = scheme.public(parties.opened.round_id, block)
+    return scheme.format.decrypt(scheme.key(key[0], "native"), public, summed).ravel()
+
+
+def likeness(seen, secret):
+    return abs(np.corrcoef(seen, secret)[0, 1])
+
+
+def forgetful(parties, place):
+    """A key holder that colludes, and so answers anything."""
+    parties.holders[place]._side._state.summed = b""
+    return place
+
+
+def test_one_upload_cannot_be_passed_off_as_the_sum():
+    parties = closed(min_clients=5)
+    for place, seats in itertools.product(range(3), ([0], [0, 1, 2, 3])):
+        with pytest.raises(RoundError, match="needs 5 valid updates"):
+            parties.heard(place, parties.sum_request([0, 1, 2], seats))
+    request = parties.sum_request([0, 1, 2], range(5))
+    key = total([parties.heard(place, request) for place in range(3)])
+    assert likeness(decrypted(parties, range(5), key), sum(UPDATES)) > 0.999
+    assert likeness(decrypted(parties, [0], key), UPDATES[0]) < 0.06
+
+
+def test_a_cohort_counts_by_the_degrees_that_were_signed():
+    parties = Committee(UPDATES[0], max_degree=10**6)
+    for seat, degree in enumerate([10**6, 1, 10**6]):
+        parties.deliver(parties.client(seat).upload(UPDATES[seat], degree=degree))
+    with pytest.raises(RoundError, match="1/1000"):
+        parties.handed_over().heard(0, parties.sum_request([0, 1, 2], [0, 1]))
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_two_cohorts_cannot_be_asked_of_two_panels(restart):
+    """Their difference would be client 4's key. Holder 1 colludes, and 2 is in both panels."""
+    parties = closed()
+    first, second = (
+        parties.sum_request([0, 1, 2], range(5)),
+        parties.sum_request([1, 2, 3], range(4)),
+    )
+    heard = [parties.heard(place, first) for place in range(3)]
+    if restart:
+        parties.restart_holders()
+    with pytest.raises(RoundError, match="serves only that one"):
+        parties.heard(2, second)
+    with pytest.raises(RoundError, match="serves only that one"):
+        parties.heard(2, parties.sum_request([0, 1, 2], range(4)))
+    with pytest.raises(RoundError, match="serves only that one"):
+        parties.hand(2, [])
+    with pytest.raises(RoundError, match="a panel needs 3"):
+        parties.heard(3, parties.sum_request([1, 3], range(4)))
+    with pytest.raises(RoundError, match="not in"):
+        parties.heard(3, parties.sum_request([0, 1, 2], range(4)))
+    # Two shares would be enough, if the answers had no masks.
+    weights = [
+        [pow(w, -1, p) for w, p in zip(ws, PRIMES, strict=True)]
+        for ws in shamir.lagrange([1, 2, 3])
+    ]
+    known = {
+        place: shamir.combined(
+            [parties.heard(forgetful(parties, place), second)], [weights[place - 1]]
+        )
+        for place in (1, 3)
+    }
+    key = shamir.interpolated(known, shamir.SECRET)
+    assert likeness(decrypted(parties, range(4), key), sum(UPDATES[:4])) < 0.06
+    np.testing.assert_array_equal(parties.heard(2, first), heard[2])
+
+
+def test_masks_cancel_only_among_answers_to_one_request():
+    """Else answers for several cohorts would add up to a chosen mix of shares."""
+    parties = closed()
+    cohorts = [range(5), range(5), range(4)]
+    heard = [parties.heard(h, parties.sum_request([0, 1, 2], cohorts[h])) for h in range(3)]
+    own = [total([parties.holders[h]._side._share(s, h)[0] for s in cohorts[h]]) for h in range(3)]
+    assert (total(heard) == shamir.combined(own, shamir.lagrange([0, 1, 2]))).mean() < 0.01
+
+
+def test_a_robust_round_is_measured_once_also_after_a_restart():
+    parties = closed(**ROBUST)
+    request = list(parties.aggregator.request(parties.publics[0]))
+    body = bytes(Received.of(request, parties.server.public, None, Subject.QUERY).body)
+    with pytest.raises(RoundError, match="must be measured before"):
+        parties.heard(0, parties.sum_request([0, 1, 2], range(5), [(0, 1)] * 5))
+    answer = list(parties.holders[0].answer(request))
+    parties.restart_holders()
+    for other in (flags([0, 1, 2], 4) + body[4:], body[:-1] + bytes([body[-1] ^ 1])):
+        with pytest.raises(RoundError, match="serves only that one"):
+            parties.holders[0].answer(parties.request(Subject.QUERY, other).messages)
+    assert list(parties.holders[0].answer(request)) == answer
+
+
+def test_a_plain_round_cannot_be_measured():
+    parties = closed()
+    query = Query(parties.listing(range(5)), bytes(32), [np.zeros((46, 3, N), np.uint32)])
+    chunks = flags(range(4), 4), *query.chunks(parties.opened.proposal.terms)
+    with pytest.raises(RoundError, match="measures nothing"):
+        parties.holders[0].answer(parties.request(Subject.QUERY, *chunks).messages)
+
+
+@pytest.mark.parametrize(
+    ("terms", "seats", "entries", "match"),
+    [
+        ({}, range(5), [(0, 255), *[(0, 0)] * 4], "has 1 of the updates"),
+        ({}, range(5), [(0, 1)] * 3 + [(1, 1)] * 2, "one sum, and no buckets"),
+        ({"rule": rules.TrimmedMean(0)}, range(5), [(0, 1)] * 4 + [(1, 1)], "has 1 of the updates"),
+        ({}, range(4), [(0, 1)] * 4, "other uploads than were measured"),
+    ],
+)
+def test_a_robust_sum_must_hide_its_members(terms, seats, entries, match):
+    parties = measured(**terms)
+    with pytest.raises(RoundError, match=match):
+        parties.heard(0, parties.sum_request([0, 1, 2], seats, entries))
+
+
+def test_a_robust_sum_is_asked_of_those_who_measured():
+    parties = Committee(UPDATES[0], 5, **ROBUST).send(UPDATES)
+    parties.aggregator.close()
+    parties.exchange(dead=[3])
+    parties.exchange()
+    with pytest.raises(RoundError, match="another panel"):
+        parties.heard(0, parties.sum_request([0, 1, 3], range(5), [(0, 1)] * 5))
+
+
+def test_a_crafted_ciphertext_reaches_no_key(rng):
+    """Under protocol 1, a client can make the result spell out the round's key. Here key holders
+    see no ciphertext, and what they give opens only the honest clients' sum."""
+    parties = Committee(UPDATES[0], 3, min_clients=3).send([None, *UPDATES[1:3]])
+    crafted = np.zeros(2 * parties.scheme.words, np.uint64)
+    crafted[0] = 1
+    keys, dealt = parties.deal()
+    parties.deliver(parties.forged(0, [raw(crafted)], dealt))
+    request = parties.handed_over().sum_request([0, 1, 2], range(3))
+    assert sum(map(len, request.messages)) < 300
+    key = shamir.combined([*(parties.heard(h, request) for h in range(3)), keys], [1, 1, 1, -1])
+    assert likeness(decrypted(parties, [1, 2], key), UPDATES[1] + UPDATES[2]) > 0.999
+    for seat in (1, 2):
+        assert likeness(decrypted(parties, [seat], key), UPDATES[seat]) < 0.06
+    with pytest.raises(RoundError, match="nothing is released"):
+        parties.finish()
+
+
+@pytest.mark.parametrize("fewest", [1, None])
+def test_key_holders_read_a_model_of_one_value_only_without_the_second_ciphertext(
+    monkeypatch, fewest
+):
+    """u - A·s is Σ conj(a)·x, and a is public."""
+    if fewest:
+        monkeypatch.setattr("secagg.protocol.v2.scheme.FEWEST_CIPHERTEXTS", fewest)
+    parties = Committee([0.0], 2, **ROBUST).send([[0.01], [0.02]]).handed_over()
+    request = parties.aggregator.request(parties.publics[0])
+    body = Received.of(request, parties.server.public, None, Subject.QUERY).body
+    square, u, *_ = Query.read(Reader(body[4:], "it"), parties.opened.proposal).polynomials[0]
+    rest = (u - square.astype(np.int64) * parties.key(0)[0]) % P
+    a = parties.public(parties.scheme.blocks[0])[0, 0]
+    guess = coefficients(quotient(rest[0], a[::-1], PRIMES[0])) / 2**33
+    assert (np.abs(guess - np.eye(1, N)[0] * 0.01).max() < 1e-5) == bool(fewest)
+
+
+def test_the_probes_have_the_clients_noise(monkeypatch):
+    seen, real = [], measuring.Measured.finding
+    monkeypatch.setattr(measuring.Measured, "finding", lambda *a: seen.append(a[0]) or real(*a))
+    Committee([0.0], 8, **ROBUST).send([[0.0]] * 8).finish()
+    assert seen[0].directions.std() == pytest.approx(2**37.5, rel=0.25)
+
+
+def test_only_the_aggregator_can_unseal_an_upload_or_an_answer():
+    parties = closed()
+    [(_, segment), *_] = parties.journal.segments
+    assert bytes(raw(parties.stored(0, 0)))[:64] not in segment
+    request = parties.sum_request([0, 1, 2], range(5))
+    [answer] = parties.holders[0].answer(request.messages)
+    assert secagg.ckks.packing.pack(parties.heard(0, request)).tobytes()[:64] not in answer
+
+
+def test_no_secret_is_stored_in_clear_and_all_go_when_the_round_ends():
+    parties = closed()
+    state, request = parties.holders[0]._side._state, parties.sum_request([0, 1, 2], range(5))
+    secrets = [state.key, *(held.share for held in state.held.values())]
+    parties.heard(0, request)
+    stored = b"".join(parties.journals[0].writes)
+    assert not any(secret in stored or repr(secret) in repr(state) for secret in secrets)
+    parties.holders[0].abort()
+    parties.restart_holders()
+    state = parties.holders[0]._side._state
+    assert (state.key, state.held, parties.holders[0].phase) == (b"", {}, "released")
+    with pytest.raises(RoundError, match="deleted its key"):
+        parties.heard(0, request)
+
+
+def test_a_key_holder_deletes_its_key_at_its_own_deadline(monkeypatch):
+    parties = closed()
+    later = secagg.protocol.v2.key_holder.time.time() + 8 * 24 * 3600
+    monkeypatch.setattr("time.time", lambda: later)
+    with pytest.raises(RoundError, match="deleted its key"):
+        parties.heard(0, parties.sum_request([0, 1, 2], range(5)))
+    monkeypatch.undo()
+    assert [parties.holder(h).phase for h in (0, 1)] == ["failed", "selected"]
+    assert parties.holder(2, parties.aggregator.proposal, lifetime=1e-9).phase == "failed"

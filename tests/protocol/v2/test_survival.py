@@ -1,0 +1,172 @@
+"""Key holders that die, parties that start again, and journals that fail."""
+
+import numpy as np
+import pytest
+from committee import ROBUST, Committee
+from support import refused
+
+from secagg import rules
+from secagg.errors import RoundError, StorageError, UsageError
+
+UPDATES = [np.full(3, value) for value in (1.0, 2.0, 6.0)]
+MEAN = pytest.approx([3] * 3, abs=1e-4)
+MODES = pytest.mark.parametrize(
+    "terms", [{}, {"rule": rules.NormClip(99.0)}], ids=["plain", "robust"]
+)
+
+
+def dying(answer, calls, unheard):
+    """It serves so many requests. If `unheard`, it then answers one more, which is lost."""
+    served = []
+
+    def ask(request):
+        served.append(request)
+        if len(served) <= calls:
+            return answer(request)
+        if unheard and len(served) == calls + 1:
+            answer(request)
+        raise ConnectionError("it is dead")
+
+    return ask
+
+
+@pytest.mark.parametrize("victim", range(4))
+@pytest.mark.parametrize(
+    ("calls", "unheard"), [(None, False), (0, False), (0, True), (1, False), (1, True), (2, False)]
+)
+def test_a_plain_round_survives_any_one_death_at_any_step(victim, calls, unheard):
+    parties = Committee(UPDATES[0], absent=[victim] if calls is None else []).send(UPDATES)
+    asks, name = parties.asks(), parties.publics[victim]
+    asks[name] = dying(asks[name], calls or 0, unheard)
+    assert parties.aggregator.finish(asks).weights.unboxed() == MEAN
+
+
+@pytest.mark.parametrize("calls", [0, 1, 2])
+def test_a_robust_round_needs_its_measuring_panel_back(calls):
+    parties = Committee(UPDATES[0], rule=rules.NormClip(99.0)).send(UPDATES)
+    asks, name = parties.asks(), parties.publics[1]
+    asks[name] = dying(asks[name], calls, unheard=True)
+    if calls == 1:
+        with pytest.raises(RoundError, match=f"no answer from {name.hex()[:8]}.*it is dead"):
+            parties.aggregator.finish(asks)
+        parties.restart_holders()
+        asks = parties.asks()
+    assert parties.aggregator.finish(asks).weights.unboxed() == MEAN
+
+
+@pytest.mark.parametrize("exchanges", [0, 1])
+def test_a_round_without_a_panel_releases_nothing_until_one_is_back(exchanges):
+    parties = Committee(UPDATES[0], k=3).send(UPDATES)
+    if exchanges:
+        parties.handed_over()
+    with pytest.raises(RoundError, match=r"needs 3 key holders.*ask again once they are back"):
+        parties.finish(dead=[0])
+    assert parties.aggregator.result is None
+    assert parties.finish().weights.unboxed() == MEAN
+
+
+def test_a_key_holder_whose_answer_is_unsound_is_done_without():
+    parties = Committee(UPDATES[0]).send(UPDATES).handed_over()
+    asks, name = parties.asks(), parties.publics[0]
+    stale = list(parties.holders[0]._side._state.answers.popitem()[1][1])
+    with refused("wrong-round", "another request"):
+        parties.aggregator.accept({name: stale})
+    asks[name] = lambda request: stale
+    assert parties.aggregator.finish(asks).weights.unboxed() == MEAN
+
+
+@MODES
+def test_every_party_can_start_again_at_each_step(terms):
+    parties = Committee(UPDATES[0], **terms)
+
+    def restart():
+        parties.restart_holders()
+        parties.restart_aggregator()
+
+    for seat, update in enumerate(UPDATES):
+        for segment in parties.client(seat).upload(update):
+            restart()
+            parties.aggregator.receive(segment)
+    parties.aggregator.close()
+    while parties.aggregator.result is None:
+        panel = parties.aggregator.panel
+        requests = [list(parties.aggregator.request(holder)) for holder in panel]
+        parties.asks()[panel[0]](requests[0])  # an answer that is lost
+        restart()
+        parties.aggregator.close()
+        assert [list(parties.aggregator.request(holder)) for holder in panel] == requests
+        parties.exchange()
+    release = parties.aggregator.release()
+    restart()
+    parties.aggregator.close()
+    assert parties.aggregator.release() == release
+    assert parties.client(0).result(release).unboxed() == MEAN
+
+
+@MODES
+def test_a_restart_changes_neither_the_cohort_nor_the_panel(terms):
+    parties = Committee(UPDATES[0], 4, **terms).send(UPDATES)
+    late = list(parties.client(3).upload(np.full(3, 50.0)))
+    parties.aggregator.close()
+    parties.exchange(dead=[0])
+    parties.restart_aggregator()
+    parties.deliver(late)
+    result = parties.finish()
+    assert (result.weights.unboxed(), list(result.rejected)) == (MEAN, [3])
+    assert parties.holders[0].phase == "open"
+
+
+def test_a_restart_without_the_uploads_says_so():
+    parties = Committee(UPDATES[0]).send(UPDATES).handed_over()
+    del parties.journal.segments[-1]
+    parties.restart_aggregator()
+    with pytest.raises(RoundError, match="client 2's upload, which is not here"):
+        parties.finish()
+
+
+@MODES
+def test_no_answer_leaves_before_its_pin_is_stored(terms):
+    parties = Committee(UPDATES[0], **terms).send(UPDATES)
+    parties.aggregator.close()
+    while parties.aggregator.result is None:
+        request = list(parties.aggregator.request(parties.publics[0]))
+        parties.journals[0].full = True
+        for _ in range(2):
+            with pytest.raises(StorageError):
+                parties.holders[0].answer(request)
+        parties.journals[0].full, parties.journal.full = False, True
+        with pytest.raises(StorageError):
+            parties.exchange()
+        parties.journal.full = False
+        parties.exchange()
+    assert parties.aggregator.result.weights.unboxed() == MEAN
+
+
+def test_each_attempt_has_a_fresh_key_and_replaces_the_last():
+    parties = Committee(UPDATES[0])
+    first, second = (list(parties.client(0).upload(UPDATES[0], attempt=n)) for n in (0, 1))
+    parties.deliver(first[:1])
+    abandoned = parties.stored(0, 0)
+    assert parties.deliver(second[::-1]) == [False, True]
+    assert (parties.stored(0, 0) == abandoned).mean() < 0.01
+    assert parties.send([None, *UPDATES[1:]]).finish().weights.unboxed() == MEAN
+
+
+def test_misuse_of_the_roles_names_the_remedy():
+    parties = Committee(UPDATES[0], **ROBUST).send(UPDATES[:2])
+    parties.aggregator.close()
+    for call, match in [
+        (parties.aggregator.request, "each key holder in `panel`"),
+        (lambda: parties.aggregator.request(parties.roster[0]), "not in the `panel`"),
+        (lambda: parties.holders[0].announcement, "`offer`"),
+        (lambda: parties.holder(0, reference=UPDATES[0]), "never holds the model"),
+        (lambda: parties.client(0, key_holders=4), "list of public identities"),
+        (lambda: parties.client(0, key_holders=parties.publics * 2), "an identity twice"),
+        (lambda: parties.client(0, key_holder=parties.publics[0]), "either key_holders="),
+        (
+            lambda: parties.client(0, key_holders=None, key_holder=parties.publics[0]),
+            "rule has a meaning in protocol 2 only",
+        ),
+    ]:
+        with pytest.raises(UsageError, match=match):
+            call()
