@@ -12,7 +12,10 @@ import atheris
 OUT = Path(__file__).parents[1] / "out" / "fuzz"
 MEMORY_MB = 2048
 # Numba cannot compile instrumented functions. The modules left out are kernels, and parse nothing.
-KERNELS = "compiler simd modular ntt ring packing randomness engines compact gram_kernels weighted"
+KERNELS = (
+    "compiler simd modular ntt ring packing randomness engines compact gram_kernels weighted "
+    "dots products rounded samplers shamir unrounded"
+)
 
 with atheris.instrument_imports(
     include=["secagg"], exclude=[f"secagg.ckks.{m}" for m in KERNELS.split()]

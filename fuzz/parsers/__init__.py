@@ -1,0 +1,1 @@
+"""The targets, by subject. Each module registers its own as it is imported."""
