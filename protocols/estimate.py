@@ -1,6 +1,6 @@
 """The BKZ block sizes in security-2.md: the primal attack, by the 2016 estimate.
 
-An attack with m samples works once σ·√β ≤ δ^(2β - d - 1)·vol^(1/d), where d = N + m + 1. The secret
+An attack with m samples works once σ·√β ≤ δ^(2β - d - 1)·vol^(1/d), where d = n + m + 1. The secret
 is scaled to the error's size. A uniform secret is no easier than one drawn like the error.
 """
 
@@ -12,11 +12,15 @@ N = 4096
 SEAL_ERROR = 10.5**0.5
 
 
-def block_size(bits: float, error: float, secret: float | None = None) -> int:
-    samples = np.arange(1, 3 * N)
-    d = N + samples + 1
-    log_volume = samples * bits * math.log(2) + N * math.log(error / (secret or error))
-    for beta in range(50, 2 * N):
+Case = tuple[int, int, float, float]  # n, the bits of Q, and the error's and the secret's deviation
+SEALS_LIMIT = N, 109, 3.2, (2 / 3) ** 0.5
+
+
+def block_size(n: int, bits: int, error: float, secret: float) -> int:
+    samples = np.arange(1, 3 * n)
+    d = n + samples + 1
+    log_volume = samples * bits * math.log(2) + n * math.log(error / secret)
+    for beta in range(50, 2 * n):
         root = (math.pi * beta) ** (1 / beta) * beta / (2 * math.pi * math.e)
         log_delta = math.log(root) / (2 * (beta - 1))
         if math.log(error * beta**0.5) <= ((2 * beta - d - 1) * log_delta + log_volume / d).max():
@@ -24,14 +28,26 @@ def block_size(bits: float, error: float, secret: float | None = None) -> int:
     raise ValueError("no block size is enough")
 
 
-CASES = {
-    "SEAL's limit for 128 bits": (109, 3.2, (2 / 3) ** 0.5),
-    "Plain, two primes, given the sum of two errors": (58, SEAL_ERROR / 2**0.5),
-    "Plain, three primes, given the sum of two errors": (87, SEAL_ERROR / 2**0.5),
-    "Robust upload, or u": (87, 2**10),
-    "The same, given a sum with weights of 255 and 1": (87, 2**10 / math.hypot(255, 1)),
-}
+def uniform(bits: int, error: float, n: int = N) -> Case:
+    return n, bits, error, error
+
+
+def after_leak(rank: int, entries: int, error: float = 2**9.5) -> Case:
+    """Each entry's 87 bits buy whole coefficients of e, and each of those is a dimension."""
+    entropy = math.log2(error * math.sqrt(2 * math.pi * math.e))
+    return uniform(87, error, int(rank * N - 87 * entries / entropy))
+
 
 if __name__ == "__main__":
-    for name, case in CASES.items():
-        print(f"| {name} | {case[0]} | {case[1]:.4g} | {block_size(*case)} |")
+    for name, case in {
+        "SEAL's limit for 128 bits, with its ternary key": SEALS_LIMIT,
+        "Plain, two primes": uniform(58, SEAL_ERROR / 2**0.5),
+        "Plain, three primes": uniform(87, SEAL_ERROR / 2**0.5),
+        "Robust upload, or u": uniform(87, 2**9.5),
+        "The same, given weights of 255 and 1": uniform(87, 2**10 / 255),
+        "After a query of norms only": after_leak(1, 42),
+        "After a query of 128 clients' pairs": after_leak(1, 128 + 41),
+        "After one of 640, at rank 2": after_leak(2, 640 + 41),
+        "After one of 1,024, at rank 3": after_leak(3, 1024 + 41),
+    }.items():
+        print(f"| {name} | {case[0]:,} | {case[1]} | {case[2]:.3g} | {block_size(*case)} |")

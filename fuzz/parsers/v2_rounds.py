@@ -109,7 +109,7 @@ class Played:
         )
 
     def client(self, announcement, seat=0, journal=None):
-        return secagg.Client(SITES[seat], announcement, journal=journal, **self._own)
+        return secagg.Client(SITES[seat], announcement, label=b"7", journal=journal, **self._own)
 
     def proposed(self):
         """An aggregator that waits for offers."""

@@ -8,7 +8,8 @@ direction ρ, and A = Σ conj(a)·a:
     ⟨x_i, ρ⟩   = ⟨b_i, ρ⟩ - ⟨w, s_i⟩
 
 The aggregator computes the first terms and the polynomials. Key holders evaluate the other terms on
-their shares. Results are residues [prime, ...].
+their shares. Results are residues [prime, ...]. Where a key has several polynomials, so have a, u
+and w, and A is a matrix: their number is the *rank*.
 """
 
 from collections.abc import Iterable
@@ -35,7 +36,7 @@ from secagg.ckks.packing import ROWS
 from secagg.ckks.params import MODULI, PRIMES, N, Residues, Words
 from secagg.ckks.randomness import Stream
 from secagg.ckks.samplers import STRIDE
-from secagg.ckks.simd import LANES, load, mul_high, store
+from secagg.ckks.simd import LANES, load, mul_high, narrow, splat, store
 
 COIN_WORDS = PROBES * N // 32  # that the directions take for each ciphertext
 MOST_CIPHERTEXTS = 64  # in a stripe, after which sums of 2⁵⁷ each are reduced
@@ -65,13 +66,14 @@ class Stripe:
 class Sums:
     """What the aggregator adds up over a group's stripes, for n clients."""
 
-    def __init__(self, clients: int, all_pairs: bool) -> None:
+    def __init__(self, clients: int, all_pairs: bool, rank: int = 1) -> None:
         self._clients = clients
+        self._rank = rank
         self._spans = spans_of(clients, above=False, below=all_pairs)
         rows = rounded_up(clients, DOWN)
         self._pairs = np.zeros((3, rows, rounded_up(clients, ACROSS)), np.uint64)
         self._directions = np.zeros((3, rows, PROBES + ACROSS), np.uint64)  # the root's comes last
-        self._polynomials = np.zeros((3, 0, N), np.uint32)  # until the first directions
+        self._polynomials = np.zeros((3, rank, 0, N), np.uint32)  # until the first directions
 
     def add_pairs(self, stripe: Stripe) -> None:
         """This takes nothing but ciphertexts, so an executor may do it."""
@@ -79,8 +81,9 @@ class Sums:
         self._pairs %= _P
 
     def add_directions(self, stripe: Stripe, a: Residues, coins: Stream, root: Residues) -> None:
-        """`root` is a public update, transformed, as [ciphertext, prime, N]; it may be empty."""
-        if len(a) != stripe.count or len(root) not in (0, len(a)):
+        """`a` is [ciphertext, rank, prime, STRIDE]. `root` is a public update, transformed, as
+        [ciphertext, prime, N]; it may be empty."""
+        if a.shape[:2] != (stripe.count, self._rank) or len(root) not in (0, len(a)):
             raise ValueError("the stripe has the wrong shape")
         self._make_room()
         drawn = coins.words(len(a) * COIN_WORDS).view(np.uint32).reshape(len(a), PROBES, -1)
@@ -90,7 +93,8 @@ class Sums:
 
     def _make_room(self) -> None:
         if not self._polynomials.size:
-            self._polynomials = np.zeros((3, self._clients + PROBES + 2, N), np.uint32)
+            count = self._rank + self._clients + PROBES + 1
+            self._polynomials = np.zeros((3, self._rank, count, N), np.uint32)
 
     def merged(self, other: Self) -> Self:
         """These sums, with the other's added in place."""
@@ -99,7 +103,7 @@ class Sums:
         if other._polynomials.size:
             self._make_room()
             self._polynomials += other._polynomials
-            self._polynomials %= MODULI[:, None, None]
+            self._polynomials %= MODULI[:, None, None, None]
         return self
 
     def pairs(self) -> Words:
@@ -111,8 +115,9 @@ class Sums:
         return _constants(self._directions[:, : self._clients, : PROBES + rooted])
 
     def polynomials(self, rooted: bool) -> Residues:
-        """A, each u and each w, as [polynomial, prime, N]."""
-        return self._polynomials[:, : 1 + self._clients + PROBES + rooted].transpose(1, 0, 2)
+        """A's row, each u and each w, as [rank, polynomial, prime, N]."""
+        count = self._rank + self._clients + PROBES + rooted
+        return self._polynomials[:, :, :count].transpose(1, 2, 0, 3)
 
 
 @kernel
@@ -131,11 +136,13 @@ def _add_pairs(rows: Residues, count: int, spans: Spans, left: Residues, out: Wo
 
 
 @inline
-def _project(row: Residues, factors: Residues, total: Residues, p: int) -> None:
-    """Add conj(a)·row. The total stays below p."""
-    for i in range(0, N, LANES):
-        term = times(load(row, i), load(factors, i), load(factors, STRIDE + i), p)
-        store(total, i, below(below(load(total, i) + term, 2 * p), p))
+def _project(row: Residues, factors: Residues, totals: Residues, at: int, p: int) -> None:
+    """Add conj(a)·row to each totals[rank, at], which stays below p."""
+    for r in range(len(factors)):
+        own, total = factors[r], totals[r, at]
+        for i in range(0, N, LANES):
+            term = times(load(row, i), load(own, i), load(own, STRIDE + i), p)
+            store(total, i, below(below(load(total, i) + term, 2 * p), p))
 
 
 @inline
@@ -162,69 +169,70 @@ def _add_directions(
     out: Words,
     polynomials: Residues,
 ) -> None:
-    clients = len(rows)
-    five, factors = np.zeros((ACROSS, STRIDE), np.uint32), np.empty((2, STRIDE), np.uint32)
+    clients, rank = len(rows), a.shape[1]
+    five, factors = np.zeros((ACROSS, STRIDE), np.uint32), np.empty((rank, 2, STRIDE), np.uint32)
     for k in range(3):
         p, totals = PRIMES[k], polynomials[k]
         for c in range(len(a)):
-            conjugate(a[c, k], factors[0])
-            for i in range(0, N, LANES):  # Shoup's quotients, as `times_any` estimates them
-                x = load(factors, i)
-                store(factors, STRIDE + i, (x << 3) + mul_high(x, ((2**32 - 8 * p) << 32) // p))
-            _project(a[c, k], factors, totals[0], p)
+            for r in range(rank):
+                own = factors[r]
+                conjugate(a[c, r, k], own[0])
+                for i in range(0, N, LANES):  # Shoup's quotients, as `times_any` estimates them
+                    x = load(own, i)
+                    store(own, STRIDE + i, (x << 3) + mul_high(x, ((2**32 - 8 * p) << 32) // p))
+            for r in range(rank):
+                _project(a[c, r, k], factors, totals, r, p)
             for i in range(clients):
                 conjugate(rows[i, c, k], left[i])
-                _project(rows[i, c, k], factors, totals[1 + i], p)
+                _project(rows[i, c, k], factors, totals, rank + i, p)
             for first in range(0, PROBES, ACROSS):
                 for j in range(ACROSS):
                     _draw(coins[c, first + j], table[k], p, five[j])
-                    _project(five[j], factors, totals[1 + clients + first + j], p)
+                    _project(five[j], factors, totals, rank + clients + first + j, p)
                 add_five(left, 0, clients, five, p, out[k], first)
             if len(root):
                 five[0, :N] = root[c, k]
-                _project(five[0], factors, totals[1 + clients + PROBES], p)
+                _project(five[0], factors, totals, rank + clients + PROBES, p)
                 add_five(left, 0, clients, five, p, out[k], PROBES)
 
 
 @kernel
 def _halved_terms(shares: Residues, polynomials: Residues, k: int, out: Residues) -> None:
     """z_j = A·s_j/2 - u_j, so that a pair's three terms are ⟨s_i, z_j⟩ + ⟨s_j, z_i⟩."""
-    p, square = PRIMES[k], polynomials[0, k]
+    p, rank = PRIMES[k], shares.shape[1]
     for j in range(len(shares)):
-        s, u, z = shares[j, k], polynomials[1 + j, k], out[j]
+        u, z = polynomials[rank + j, k], out[j]
         for i in range(0, N, LANES):
-            x = below(times_any(load(s, i), load(square, i), p), p)
-            x = (x + (x & 1) * p) >> 1
-            store(z, i, below(x + p - load(u, i), p))
-
-
-def _dots(left: Residues, right: Residues, spans: Spans, k: int) -> Words:
-    out = np.zeros((len(left), len(right)), np.uint64)
-    add_all(left, right, spans, PRIMES[k], out)
-    return out
+            store(z, i, below(narrow(splat(p)) - load(u, i), p))
+        for r in range(rank):
+            s, square = shares[j, r, k], polynomials[r, k]
+            for i in range(0, N, LANES):
+                x = below(times_any(load(s, i), load(square, i), p), p)
+                store(z, i, below(load(z, i) + ((x + (x & 1) * p) >> 1), p))
 
 
 def on_shares(
     shares: Residues, polynomials: Residues, others: Residues, all_pairs: bool
 ) -> tuple[Words, Words]:
-    """A key holder's part, from its shares [client, prime, N] and the query's polynomials.
+    """A key holder's part, from its shares [client, rank, prime, N] and the query's polynomials.
 
-    It gives the pairs' other three terms [prime, i, j], and each share's products with every w and
-    then with the `others` [prime, i, polynomial].
+    Those and the `others` are [rank, polynomial, prime, N]. It gives the pairs' other three terms
+    [prime, i, j], and each share's products with every w and then the others [prime, i, which].
     """
-    n = len(shares)
-    public = np.concatenate([polynomials[1 + n :], others])
+    n, rank = shares.shape[:2]
+    public = np.concatenate([polynomials[:, rank + n :], others], axis=1)
+    count = public.shape[1]
     left, terms, right = (
-        np.zeros((rounded_up(count, multiple), STRIDE), np.uint32)
-        for count, multiple in ((n, DOWN), (n, ACROSS), (len(public), ACROSS))
+        np.zeros((rounded_up(rows, multiple), STRIDE), np.uint32)
+        for rows, multiple in ((n, DOWN), (n, ACROSS), (count, ACROSS))
     )
     square = spans_of(n, above=all_pairs, below=all_pairs)
     everyone = np.tile(np.array([0, n], np.int64), (len(right) // ACROSS, 1))
-    halves, linear = [], []
-    for k in range(3):
-        left[:n, :N], right[: len(public), :N] = shares[:, k, ::-1], public[:, k]
-        _halved_terms(shares, polynomials, k, terms)
-        halves.append(_dots(left, terms, square, k)[:n, :n])
-        linear.append(_dots(left, right, everyone, k)[:n, : len(public)])
-    half = _constants(np.array(halves))
-    return (half + half.transpose(0, 2, 1)) % _P, _constants(np.array(linear))
+    halves, linear = (np.zeros((3, len(left), len(each)), np.uint64) for each in (terms, right))
+    for r, k in np.ndindex(rank, 3):
+        left[:n, :N], right[:count, :N] = shares[:, r, k, ::-1], public[r, :, k]
+        _halved_terms(shares, polynomials[r], k, terms)
+        add_all(left, terms, square, PRIMES[k], halves[k])
+        add_all(left, right, everyone, PRIMES[k], linear[k])
+    half = _constants(halves[:, :n, :n])
+    return (half + half.transpose(0, 2, 1)) % _P, _constants(linear[:, :n, :count])

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from secagg.ckks import seal
-from secagg.ckks.modular import with_quotients
-from secagg.ckks.params import MODULI, N, Residues
+from secagg.ckks.compiler import kernel
+from secagg.ckks.modular import below, times, with_quotients
+from secagg.ckks.params import MODULI, PRIMES, N, Residues
 from secagg.ckks.samplers import Uniform
+from secagg.ckks.simd import LANES, load, store
 from secagg.errors import UsageError
 
 
@@ -20,30 +22,46 @@ def require_engine(engine: str) -> None:
         )
 
 
-class Key:
-    """A key [prime, N], transformed, in the form in which kernels multiply by it.
+@kernel
+def _add_products(a: Residues, factors: Residues, out: Residues) -> None:
+    rank, primes = factors.shape[:2]
+    for n in range(len(a)):
+        for k in range(primes):
+            p, s, operand, total = PRIMES[k], factors[n % rank, k], a[n, k], out[n // rank, k]
+            for i in range(0, N, LANES):
+                x = load(total, i) + times(load(operand, i), load(s, i), load(s, N + i), p)
+                store(total, i, below(below(x, 2 * p), p))
 
-    The product of `operands` and `factors` is a·s·scale. Under the `seal` engine, SEAL's decryptor
-    has computed a·s already, and the factors are the scale alone.
+
+class Key:
+    """A key [prime, N] or [rank, prime, N], transformed, in the form that kernels multiply by.
+
+    The product of `operands` and `factors` is a·s·scale, where a·s is a sum over the rank. Above
+    rank 1, or under the `seal` engine, the operands are a·s already, and the factors the scale.
     """
 
     def __init__(self, residues: Residues, engine: str, scales: Sequence[int] = (1, 1, 1)) -> None:
         require_engine(engine)
-        self.primes = len(residues)
-        self._secret = None
+        self.primes = residues.shape[-2]
+        residues, moduli = residues.reshape(-1, self.primes, N), MODULI[: self.primes, None]
+        self._rank, self._secrets, self._terms = len(residues), [], None
         if engine == "seal":
-            padded = np.zeros((4, N), np.uint32)
-            padded[: self.primes] = residues
-            self._secret, residues = seal.secret_from_residues(padded), np.ones_like(residues)
-        moduli = MODULI[: self.primes, None]
-        scaled = residues * np.array(scales[: self.primes], np.uint64)[:, None] % moduli
+            padded = np.pad(residues, ((0, 0), (0, 4 - self.primes), (0, 0)))
+            self._secrets = list(map(seal.secret_from_residues, padded))
+            residues = np.ones_like(residues)
+        if self._rank > 1:
+            self._terms, residues = with_quotients(residues, moduli), np.ones_like(residues)
+        scaled = residues[0] * np.array(scales[: self.primes], np.uint64)[:, None] % moduli
         self.factors = with_quotients(scaled.astype(np.uint32), moduli)
 
     def operands(self, public: Uniform, count: int) -> Residues:
-        a = public.take(count)
+        a = public.take(count * self._rank)
         if a.shape[1] != self.primes:
             raise ValueError("the key and the public polynomials have different primes")
-        if self._secret is not None:
-            ciphertexts = np.stack([np.zeros_like(a), a], axis=1)[..., :N]
-            a[..., :N] = seal.decrypt(self._secret, ciphertexts)
-        return a
+        for place, secret in enumerate(self._secrets):
+            own = a[place :: self._rank, :, :N]
+            own[:] = seal.decrypt(secret, np.stack([np.zeros_like(own), own], axis=1))
+        if self._terms is None:
+            return a
+        _add_products(a, self._terms, out := np.zeros_like(a[:count]))
+        return out

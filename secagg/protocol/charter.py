@@ -88,6 +88,13 @@ class Outline:
                     remedies=[f"agree on {{{option}}}"],
                 )
 
+    def require_label(self, label: bytes | None) -> None:
+        if label is not None and not isinstance(label, bytes):
+            raise UsageError("label must be bytes", option="label")
+        if label not in (None, self.label):
+            cause = f"the round has the label {shown(self.label)}, and not {shown(label)}"
+            raise MessageError("wrong-round", cause, option="label", remedies=["agree on {label}"])
+
     def require_plan(self, plan: bytes | None) -> None:
         if self.plan != plan_digest(plan):
             raise MismatchError(

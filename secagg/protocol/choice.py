@@ -12,6 +12,8 @@ from secagg.rules.base import SIGNIFICANT, Rule, Selection, hidden, require_coho
 from secagg.rules.gram import Gram
 
 COEFFICIENT_SCALE = 2.0**40  # a rule's coefficients are rounded to multiples of its inverse
+# What a protocol makes of one sum's coefficients, given the updates' norms and `min_clients`.
+Applied = Callable[[Floats, Floats, int], Floats]
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,8 @@ def choose(
     terms: Terms,
     valid: list[int],
     gram: Gram,
-    applied: Callable[[Floats, int], Floats] | None = None,
+    applied: Applied | None = None,
 ) -> Choice:
-    """`applied` gives what a protocol makes of one sum's coefficients, for a `min_clients`."""
     group_rule = rule if group == PARAMETERS else rule.for_statistics()
     selection = group_rule._select(gram, terms.min_clients)
     sums = selection.sums
@@ -76,7 +77,7 @@ def choose(
     selection = replace(selection, sums=np.rint(sums * COEFFICIENT_SCALE) / COEFFICIENT_SCALE)
     require_safe(selection, terms.min_clients)
     if applied is not None:
-        rows = [applied(row, terms.min_clients) for row in selection.sums]
+        rows = [applied(row, gram.norms, terms.min_clients) for row in selection.sums]
         selection = replace(selection, sums=np.array(rows))
     if selection.scores is not None:
         scores = selection.scores

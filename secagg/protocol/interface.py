@@ -5,16 +5,15 @@ under its role's lock, unless they say otherwise.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from secagg._util.binary import Bytes
-from secagg.ckks.params import Floats
 from secagg.encoding.base import Checked, Encoding
 from secagg.errors import UsageError
 from secagg.protocol.charter import Charter, Outline
-from secagg.protocol.choice import Tally
+from secagg.protocol.choice import Applied, Tally
 from secagg.protocol.committee import Committee
 from secagg.protocol.intake import Arrival, Intake
 from secagg.protocol.job import Job
@@ -180,7 +179,7 @@ class Proposed(ABC):
 class Protocol(ABC):
     envelope: Envelope
     most_clients: Mapping[Mode, int]
-    applied: Callable[[Floats, int], Floats] | None = None  # as `choose` takes it
+    applied: Applied | None = None
 
     def require_roster(self, mode: Mode, clients: int) -> None:
         if not 1 <= clients <= (most := self.most_clients[mode]):

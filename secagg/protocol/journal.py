@@ -1,7 +1,7 @@
 """How a role outlives its process: a driver gives it a journal, which it seals its secrets for.
 
-A journal holds one round of one role at a time. Whoever keeps it must never put back an older copy:
-that would allow a second release.
+A journal holds one round of one role at a time. Whoever keeps it must never put back an older copy,
+nor give it to two live roles at once: either would allow a second release.
 """
 
 import os

@@ -31,9 +31,9 @@ class Client:
 
     The round must have these `key_holders` and `colluding`, or protocol 1's one `key_holder`. It
     must come from `aggregator` if that is given, and promise a cohort of `min_clients` or more.
-    `reference` and `plan` must be the round's. In protocol 2, so must `rule`, `degrees`,
-    `max_degree` and the limit, all with the defaults of `Aggregator`. `journal` is for drivers: the
-    client then joins one announcement for each label, ever.
+    `reference`, `plan` and any `label` must be the round's. In protocol 2, so must `rule`,
+    `degrees`, `max_degree` and the limit, all with the defaults of `Aggregator`. `journal` is for
+    drivers: the client then joins one announcement for each `label`, ever.
     """
 
     def __init__(
@@ -55,6 +55,7 @@ class Client:
         max_degree: int | None = None,
         bound: float | None = None,
         max_norm: float | None = None,
+        label: bytes | None = None,
         journal: Journal | None = None,
     ) -> None:
         self._identity = own_identity(identity)
@@ -64,6 +65,12 @@ class Client:
         for option, value in (own | {"bound": bound, "max_norm": max_norm}).items():
             if value is not None and committee.size is None:  # protocol 1 would ignore it
                 raise only_with_committee(option)
+        if journal is not None and not label:
+            raise UsageError(
+                "a client's journal tells rounds apart by labels that the client knows itself",
+                option="label",
+                remedies=["number the rounds with {label}, here and at the aggregator"],
+            )
         self._round = read_announcement(announcement, committee, aggregator)
         charter = self._round.charter
         if identity.public not in charter.members:
@@ -80,6 +87,7 @@ class Client:
         )
         charter.require_min_clients(settings.min_clients)
         charter.require_plan(plan)
+        charter.require_label(label)
         self._terms = charter.terms
         self._seat = charter.members[identity.public]
         self._encoding = charter.encoding(reference)

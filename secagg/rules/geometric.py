@@ -85,7 +85,7 @@ class FLTrust(Rule):
             raise UsageError("FLTrust needs a Gram matrix with a root update")
         root_norm = np.sqrt(max(gram.root[-1], 0))
         measurable = np.isfinite(gram.norms) & (np.minimum(gram.norms, root_norm) ** 2 > gram.floor)
-        norms = np.where(measurable, gram.norms, 1)
+        norms = np.where(measurable, np.hypot(gram.norms, gram._unseen), 1)
         aligned = np.where(measurable, np.maximum(gram.root[:-1], 0), 0)
         trust = aligned / (norms * root_norm + 1e-300)
         # The cap keeps a tiny update from pushing the total over its limit, and failing the round.

@@ -24,6 +24,8 @@ class Gram:
     floor: float = 0.0  # a squared distance D is known to within floor + blur·√D
     blur: float = 0.0
     _seed: bytes = field(default_factory=lambda: os.urandom(32), repr=False)  # of the buckets
+    # The norm of the noise that is taken off each update's. A client may send values in its place.
+    _unseen: Floats | float = field(default=0.0, repr=False)
 
     @classmethod
     def of(cls, vectors: ArrayLike) -> Self:
@@ -66,13 +68,15 @@ class Gram:
 
     def _scaled(self, factors: Floats) -> Self:
         root = None if self.root is None else self.root * np.append(factors, 1)
-        return replace(self, matrix=self.matrix * np.outer(factors, factors), root=root)
+        matrix = self.matrix * np.outer(factors, factors)
+        return replace(self, matrix=matrix, root=root, _unseen=self._unseen * factors)
 
     def _mixed(self, rows: Floats) -> Self:
         """The Gram matrix of these combinations of the updates."""
         root = None if self.root is None else np.append(rows @ self.root[:-1], self.root[-1])
         shares = self.shares if len(rows) == len(self) else np.full(len(rows), 1 / len(rows))
-        return replace(self, matrix=rows @ self.matrix @ rows.T, shares=shares, root=root)
+        matrix, unseen = rows @ self.matrix @ rows.T, (rows * self._unseen).sum(axis=1)
+        return replace(self, matrix=matrix, shares=shares, root=root, _unseen=unseen)
 
 
 def _floored(squares: Floats, floor: float) -> Floats:

@@ -80,7 +80,9 @@ def test_a_key_holders_states(tmp_path):
             resumed(state, identity)
 
 
-def test_a_round_of_protocol_2_goes_on_from_its_journals(tmp_path):
+def test_a_round_of_protocol_2_goes_on_from_its_journals(tmp_path, monkeypatch):
+    """With the clock set back to before the key holders' deadlines."""
+    monkeypatch.setattr("secagg.protocol.v2.key_holder.time", SimpleNamespace(time=lambda: 0.0))
     folder = unpacked("committee-journals", tmp_path)
 
     def journal(number):

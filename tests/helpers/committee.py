@@ -67,7 +67,7 @@ class Committee:
         self.deliver(segment for _, segment in segments)
 
     def client(self, seat, **options):
-        options = {"key_holders": self.publics} | self.terms | options
+        options = {"key_holders": self.publics, "label": self.label} | self.terms | options
         return secagg.Client(self.members[seat], self.aggregator.announcement, **options)
 
     def deliver(self, segments):
@@ -103,20 +103,27 @@ class Committee:
         return shares.Parcel.of(self.opened).split(raw(self.stored(seat, len(self.scheme.blocks))))
 
     def key(self, seat):
-        """What only c + 1 key holders together can know, as [key, prime, N]."""
+        """What only c + 1 key holders together can know, as [polynomial, prime, N]."""
         places = range(self.opened.proposal.colluding + 1)
         known = {h: self.holders[h]._side._share(seat, h)[0] for h in places}
         return shamir.interpolated(known, shamir.SECRET)
 
     def public(self, block):
-        return self.scheme.public(self.opened.round_id, block).take(block.count)[..., :N]
+        """As [ciphertext, rank, prime, N]."""
+        secrets, a = self.scheme.secrets, self.scheme.public(self.opened.round_id, block)
+        return secrets.split(a.take(block.count * secrets.rank)[..., :N])
+
+    def masks(self, keys, block):
+        """a·s, without the package's kernels."""
+        key = self.scheme.secrets.split(keys)[self.scheme.key_of(block)]
+        return (self.public(block) * key.astype(np.int64)).sum(axis=1)
 
     def phases(self, seat, block):
         """A robust upload's b - a·s in Python's integers."""
         b = np.empty((block.count, 3, N), np.uint32)
         packing.unpack_into(self.stored(seat, block.index), b)
-        key = self.key(seat)[self.scheme.key_of(block)].astype(np.int64)
-        return integers(ntt.inverse(((b - self.public(block) * key) % P).astype(np.uint32))).ravel()
+        phases = (b - self.masks(self.key(seat), block)) % P
+        return integers(ntt.inverse(phases.astype(np.uint32))).ravel()
 
     def deal(self):
         secrets, colluding = self.scheme.secrets, self.opened.proposal.colluding
@@ -126,14 +133,14 @@ class Committee:
         """A robust round's segments for whole numbers of any size, with one block a group."""
         for block, numbers in zip(self.scheme.blocks, groups, strict=True):
             phases = ntt.forward(residues([*numbers, *[0] * (block.count * N - len(numbers))]))
-            b = phases + self.public(block) * keys[self.scheme.key_of(block)].astype(np.int64)
+            b = phases + self.masks(keys, block)
             yield raw(packing.pack((b % P).astype(np.uint32)))
 
     def honest(self, keys, update, degree=1):
         """The segments of an update under these keys."""
         scheme, checked = self.scheme, self.scheme.encoding.check(secagg.Weights(update)._flat())
         for block in scheme.blocks:
-            key = scheme.key(keys[scheme.key_of(block)], "native")
+            key = scheme.key(scheme.secrets.split(keys)[scheme.key_of(block)], "native")
             a = scheme.public(self.opened.round_id, block)
             yield raw(scheme.encrypt(key, a, checked, block, degree))
 

@@ -11,10 +11,6 @@ from secagg._util.binary import pack, text
 pytestmark = pytest.mark.slow
 
 EDGES = [0, 1, 2**31, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
-LAX = {
-    "v2_closed_note": "bytes may follow the flags",
-    "v2_state_fields": "a seat may be repeated, and a digest may have no answer",
-}
 # How far into its first seed a target has sizes.
 SIZED = dict.fromkeys(
     ["segment", "payload", "cipher_payload", "envelope", "proposal", "robust_sum"], 260
@@ -29,15 +25,6 @@ SIZED = dict.fromkeys(
     "v2_state_fields": 272,
     "v2_shares_note": 50,
 }
-
-
-def cases(names):
-    """A target in `LAX` accepts a second encoding of one value."""
-    for name in names:
-        lax = pytest.mark.xfail(
-            name in LAX, reason=LAX.get(name, ""), raises=AssertionError, strict=True
-        )
-        yield pytest.param(name, marks=lax)
 
 
 def changed(rng, seed):
@@ -57,7 +44,7 @@ def changed(rng, seed):
     return data
 
 
-@pytest.mark.parametrize("name", list(cases(TARGETS)))
+@pytest.mark.parametrize("name", TARGETS)
 def test_changed_input_is_refused_or_encodes_the_same(rng, name):
     parse, seeds = TARGETS[name]
     assert all(map(parse, seeds))
@@ -77,16 +64,12 @@ def test_a_claimed_size_allocates_nothing(name):
         tracemalloc.stop()
 
 
-@pytest.mark.xfail(
-    reason="the later of the two replaces the earlier", raises=AssertionError, strict=True
-)
 def test_a_note_that_names_a_key_holder_twice_is_refused():
     parse, [seed] = TARGETS["v2_shares_note"]
     count, entries = seed[5], seed[6:]
     assert not parse(seed[:5] + pack("B", count + 1) + entries + entries[: len(entries) // count])
 
 
-@pytest.mark.xfail(reason="the note's senders face no quorum", raises=IndexError, strict=True)
 def test_a_note_of_a_close_without_senders_is_refused():
     parse, [seed] = TARGETS["v2_closed_note"]
     assert not parse(seed[:-3] + bytes(3))

@@ -125,7 +125,11 @@ class Aggregating(AggregatorSide):
             raise StorageError(
                 "the aggregator's journal holds another round; empty it between rounds"
             )
-        return read_flags(reader, self._scheme.terms.clients)
+        senders = read_flags(reader, self._scheme.terms.clients)
+        reader.end()
+        if len(senders) < self._scheme.terms.quorum:
+            raise reader.malformed("it has too few senders")
+        return senders
 
     def forget(self) -> None:
         self._key, self._seals = None, {}

@@ -21,15 +21,17 @@ def measured(
     query: Query, shares: list[Share], opened: Opened, panel: list[int], own: int
 ) -> Residues:
     """This holder's value for each entry of each group's `Shape`, in rows of N."""
-    shape = Shape(opened.proposal.terms, len(shares))
-    drawn = samplers.uniform(digest_of("parity", query.nonce), 2 * PARITIES, 3)
-    gammas, extras = drawn[:PARITIES], drawn[PARITIES:].astype(np.uint64).transpose(1, 0, 2)
+    shape, secrets = Shape(opened.proposal.terms, len(shares)), opened.proposal.secrets
+    drawn = samplers.uniform(digest_of("parity", query.nonce), 2 * PARITIES * secrets.rank, 3)
+    drawn = drawn.reshape(secrets.rank, 2, PARITIES, 3, N)
+    gammas, extras = drawn[:, 0], drawn[0, 1].astype(np.uint64).transpose(1, 0, 2)
     duals = _duals(extras[..., PROBES : PROBES + len(panel) - opened.proposal.colluding - 1], own)
     entries = []
     for key, polynomials in enumerate(query.polynomials):
-        keys = np.array([share[0][key] for share in shares])
+        keys = np.array([secrets.split(share[0])[key] for share in shares])
         noise = np.array([share[1][key] for share in shares], np.uint64).transpose(1, 0, 2)
-        pairs, linear = products.on_shares(keys, polynomials, gammas, shape.terms.all_pairs)
+        rows = polynomials.reshape(secrets.rank, -1, 3, N)
+        pairs, linear = products.on_shares(keys, rows, gammas, shape.terms.all_pairs)
         directions = _P - linear[..., : shape.directions]
         directions[..., :PROBES] += noise
         # Forty products of residues fit 64 bits.

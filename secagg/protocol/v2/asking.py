@@ -112,6 +112,8 @@ class Asking(Exchange[Heard[Part]]):
         found: dict[bytes, list[Bytes]] = {}
         for _ in range(reader.one("B")):
             holder, count = reader.unpack("32sB")
+            if holder in found:
+                raise reader.malformed("it names a key holder twice")
             found[holder] = [reader.blob() for _ in range(count)]
         reader.end()
         return found

@@ -7,7 +7,7 @@ from secagg._util.binary import Bytes, raw
 from secagg._util.pool import mapped
 from secagg.ckks.symmetric import require_engine
 from secagg.encoding.base import Checked, Encoding
-from secagg.errors import MessageError, UsageError
+from secagg.errors import MessageError
 from secagg.protocol.charter import Charter
 from secagg.protocol.committee import Committee
 from secagg.protocol.interface import Announced
@@ -45,12 +45,6 @@ class Joining(Announced):
     def _record(self, vault: Vault) -> None:
         """One update in two rounds would enter two sums, whose difference could show it."""
         label, round_id = self._charter.label, self._opened.round_id
-        if not label:
-            raise UsageError(
-                "a client's journal tells rounds apart by their labels, and this round has none",
-                option="label",
-                remedies=["have the aggregator number its rounds with {label}"],
-            )
         name = f"joined/{digest_of('label', label).hex()}"
         if (earlier := vault.recall(name)) is None:
             vault.note(name, round_id)
@@ -79,7 +73,7 @@ class Joining(Announced):
         seal = sealing.agree(proposal.sealing_key, round_id, identity.public, b"secagg upload 2")
         residues, dealt = shares.deal(scheme.secrets, len(opened.offers), proposal.colluding)
         parcel = shares.boxed(identity, opened, sealing, fields, dealt)
-        keys = [scheme.key(key, compute.engine_name) for key in residues]
+        keys = [scheme.key(key, compute.engine_name) for key in scheme.secrets.split(residues)]
 
         def segment(index: int) -> bytes:
             content: Bytes = parcel

@@ -18,7 +18,7 @@ ENVELOPE = Envelope(version=2, hash=blake3, last=Subject.ANSWER)
 UPLOAD_FIELDS = struct.Struct("<QI")
 UPLOAD_OVERHEAD = OVERHEAD + UPLOAD_FIELDS.size
 _PIECE = 2**22 - 2**12  # bytes of a long body in one message
-_MOST_PARTS = 63  # the longest body, 4,096 clients' shares, takes 46
+_MOST_PARTS = 127  # the longest body, a query about 1,024 clients, takes 68
 
 
 def digest_of(purpose: str, *chunks: Bytes) -> bytes:

@@ -188,8 +188,9 @@ class Holding(KeyHolderSide[Received]):
         else:
             degrees = [state.held[seat].degree for seat in sums.listing.seats]
             require_cohort(np.array(degrees, float), terms.min_clients)
+        split = self._proposal.secrets.split
         totals = [
-            shamir.combined((self._share(seat, own)[0][key, None] for seat in row), row.values())
+            shamir.combined((split(self._share(seat, own)[0])[key] for seat in row), row.values())
             for key, own_rows in enumerate(rows)
             for row in own_rows
         ]

@@ -1,6 +1,6 @@
 """A robust round's second exchange: the query, the findings, and the rule's choice."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -116,15 +116,13 @@ class Measuring(Masked):
 
     def _choose(self, group: int, measured: Measured, valid: list[int]) -> Choice:
         opener, scheme, terms = self._desk.opener, self._scheme, self._desk.terms
-        matrix = measured.matrix[np.ix_(valid, valid)] - scheme.noise_share(group) * np.eye(
-            len(valid)
-        )
+        noise, unit = scheme.noise_share(group), scheme.units[group]
+        matrix = measured.matrix[np.ix_(valid, valid)] - noise * np.eye(len(valid))
         if terms.rooted:
             root = measured.directions[valid, PROBES:]
             matrix = np.block([[matrix, root], [root.T, np.array([[self._root_squares[group]]])]])
         seats = [self._listing.seats[client] for client in valid]
         (floor, blur), seed = scheme.uncertainty(group), opener.vault.seed(f"buckets {group}")
-        gram = gram_of(
-            terms, seats, matrix * scheme.units[group] ** 2, floor=floor, blur=blur, seed=seed
-        )
+        gram = gram_of(terms, seats, matrix * unit**2, floor=floor, blur=blur, seed=seed)
+        gram = replace(gram, _unseen=noise**0.5 * unit)
         return choose(opener.job.settings.rule, group, terms, seats, gram, weighing.applied)

@@ -18,7 +18,8 @@ from secagg.protocol.terms import Terms
 from secagg.protocol.v2.scheme import Scheme, in_rows, pieces
 from secagg.protocol.v2.sizes import headroom, log2_up, plain_format
 
-_ROUNDING = 0.505  # steps for each client: half of one, e, the finer grid, and floats
+_ROUNDING = 0.505  # steps for each client: half of one, e, and the finer grid
+_FLOATS = 2.0**-50  # of the limit. At the greatest widths, a step is finer than float64
 _TYPICAL_DEGREE = 100  # for a forecast, where clients state their own
 # A wide value travels as its remainders by three or more of these, so their sums tell its sum and
 # nothing more. Digits would also tell the carries.
@@ -53,7 +54,8 @@ class PlainScheme(Scheme):
 
     def error(self, degrees: Floats) -> float:
         steps = _ROUNDING * np.count_nonzero(degrees)
-        return steps / self._scales[PARAMETERS] / self.terms.divisor(degrees)
+        floats = _FLOATS * self.encoding.limits[PARAMETERS] * float(degrees.sum())
+        return (steps / self._scales[PARAMETERS] + floats) / self.terms.divisor(degrees)
 
     def expected_error(self) -> float:
         most = _TYPICAL_DEGREE if self.terms.declared else np.inf

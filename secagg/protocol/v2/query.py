@@ -18,7 +18,7 @@ from secagg.protocol.v2.robust import RobustScheme
 from secagg.protocol.v2.scheme import SEGMENT, pieces
 
 _STRIPE = 80  # ciphertexts of all clients together, 4 MB, unless one each is more
-_THREADS = 4096  # over the clients: each thread holds about 150 KB for every one
+_THREADS = 4096  # over the clients: each thread holds 150 to 250 KB for every one
 _NO_ROOT = np.empty((0, 3, N), np.uint32)
 
 
@@ -42,6 +42,7 @@ def products_of(
     """The directions are drawn here, after the close, and never leave this process."""
     compute, all_pairs, blocks = desk.opener.compute, desk.terms.all_pairs, scheme.blocks_of(group)
     seed, length = desk.opener.vault.seed(f"directions {group}"), _stripe_length(len(seats))
+    rank = scheme.secrets.rank
     everything = [piece for block in blocks for piece in pieces(block, length)]
     waiting, lock = iter(everything), threading.Lock()
 
@@ -50,15 +51,15 @@ def products_of(
             return next(waiting, None)
 
     def work(_: int) -> Sums:
-        sums, stripe = Sums(len(seats), all_pairs), Stripe(len(seats), length)
+        sums, stripe = Sums(len(seats), all_pairs, rank), Stripe(len(seats), length)
         while (piece := taken()) is not None:
             stripe.fill(spool.loaded(desk.stored(seats, piece, scheme.words)), piece.count)
             if compute.executor is None:
                 sums.add_pairs(stripe)
-            a = scheme.public(desk.opened.round_id, piece).take(piece.count)
+            a = scheme.public(desk.opened.round_id, piece).take(piece.count * rank)
             coins = Stream(seed, (piece.index * SEGMENT + piece.first) * COIN_WORDS)
             own = _NO_ROOT if root is None else scheme.transformed(root, piece)
-            sums.add_directions(stripe, a, coins, own)
+            sums.add_directions(stripe, scheme.secrets.split(a), coins, own)
         return sums
 
     def tasks() -> Iterator[list[tuple[list[Stored], int]]]:

@@ -81,6 +81,7 @@ class RobustRelease(Releasing):
 
     def decrypt(self, keys: Residues) -> tuple[Flat, float]:
         result = self._scheme.encoding.new_result(self._desk.terms.result_layout)
+        keys = self._scheme.secrets.split(keys)
         for group, rows in enumerate(self.sums.rows()):
             own, keys = keys[: len(rows)], keys[len(rows) :]
             squares = self._decrypt_group(group, rows, own, result)

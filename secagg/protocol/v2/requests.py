@@ -15,6 +15,7 @@ from secagg.errors import MessageError, RoundError
 from secagg.protocol.terms import Policy
 from secagg.protocol.v2.framing import ENVELOPE, digest_of
 from secagg.protocol.v2.opening import Opened, Proposal
+from secagg.protocol.v2.sizes import rank
 from secagg.wire.envelope import Message, Subject
 
 PARITIES = 2
@@ -107,7 +108,8 @@ class Shape:
 
     @property
     def polynomials(self) -> int:
-        return 1 + self.clients + self.directions
+        """For each of a key's polynomials, a row of A, each u and each w."""
+        return rank(self.terms) * (rank(self.terms) + self.clients + self.directions)
 
     @property
     def pairs(self) -> tuple[NDArray[np.intp], ...]:
@@ -130,7 +132,7 @@ class Shape:
 class Query:
     listing: Listing
     nonce: bytes
-    polynomials: list[Residues]  # for each key: A, each u and each w
+    polynomials: list[Residues]  # for each key, as `Shape.polynomials` counts them
 
     def chunks(self, terms: Policy) -> list[Bytes]:
         packed = (raw(packing.pack(group)) for group in self.polynomials)

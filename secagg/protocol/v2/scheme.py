@@ -18,9 +18,9 @@ from secagg.protocol.v2.sizes import Secrets, key_count
 
 SEGMENT = 64  # ciphertexts: enough that a signature costs little, and within 4 MiB
 PIECE = 32  # ciphertexts at once: more leave the cache, and with fewer, threads wait for the GIL
-# With one ciphertext, a holder of the key reads a robust update from the query, and a lying holder
-# can shift a plain result unseen.
-FEWEST_CIPHERTEXTS = 2
+# With no more ciphertexts than a key has polynomials, a holder of the key reads a robust update
+# from the query, and a lying holder can shift a plain result unseen.
+SPARE_CIPHERTEXTS = 1
 
 
 def in_rows(values: Floats, count: int) -> Floats:
@@ -52,10 +52,11 @@ class Scheme(ABC):
                 stop = min(start + step, size)
                 count = ciphertexts_for(each * (stop - start))
                 self.blocks.append(Block(len(self.blocks), group, start, stop, 0, count))
+        fewest = self.secrets.rank + SPARE_CIPHERTEXTS
         for key in range(self.secrets.keys):
             own = [block for block in self.blocks if self.key_of(block) == key]
-            if sum(block.count for block in own) < FEWEST_CIPHERTEXTS:
-                self.blocks[own[0].index] = replace(own[0], count=FEWEST_CIPHERTEXTS)
+            if sum(block.count for block in own) < fewest:
+                self.blocks[own[0].index] = replace(own[0], count=fewest)
 
     def key_of(self, block: Block) -> int:
         return min(block.group, self.secrets.keys - 1)
@@ -66,9 +67,9 @@ class Scheme(ABC):
         return [*(block.count * self.words for block in self.blocks), parcel.words]
 
     def public(self, round_id: bytes, block: Block) -> Uniform:
-        """The polynomials a of a block, or of a piece of one."""
+        """The polynomials a of a block, or of a piece of one: `rank` for each ciphertext."""
         seed = digest_of("a", round_id, pack("BI", block.group, block.index))
-        return Uniform(seed, self.secrets.primes, block.first)
+        return Uniform(seed, self.secrets.primes, block.first * self.secrets.rank)
 
     @abstractmethod
     def key(self, residues: Residues, engine: str) -> Key: ...

@@ -26,11 +26,10 @@ _NONCE = bytes(12)  # each box has a key of its own
 
 
 def deal(secrets: Secrets, holders: int, colluding: int) -> tuple[Residues, list[bytes]]:
-    """Fresh keys [key, prime, N], and each holder's share of them as bytes."""
+    """Fresh keys, end to end as [polynomial, prime, N], and each holder's share as bytes."""
     seeds = [os.urandom(SEED) for _ in range(colluding + 1)]
-    known = {
-        h: samplers.uniform(seed, secrets.keys, secrets.primes) for h, seed in enumerate(seeds)
-    }
+    shape = secrets.polynomials, secrets.primes
+    known = {h: samplers.uniform(seed, *shape) for h, seed in enumerate(seeds)}
     others = (shamir.interpolated(known, h) for h in range(len(seeds), holders))
     shares = [*seeds, *(packing.pack(share).tobytes() for share in others)]
     if secrets.scalars:
@@ -51,13 +50,14 @@ def _deal_noise(secrets: Secrets, holders: int, colluding: int) -> list[Residues
 
 
 def expanded(share: bytes, secrets: Secrets, seeded: bool) -> tuple[Residues, Residues]:
-    """A share of the right size, as keys [key, prime, N] and scalars [key, prime, scalar]."""
-    reader, shape = Reader(share, "a share"), (secrets.keys, secrets.primes)
+    """A share of the right size, as `deal` has the keys, and scalars [key, prime, scalar]."""
+    reader, shape = Reader(share, "a share"), (secrets.polynomials, secrets.primes)
     if seeded:
         keys = samplers.uniform(reader.one(f"{SEED}s"), *shape)
     else:
         keys = packing.read_any(reader, *shape)
-    scalars = np.frombuffer(reader.rest(), np.uint32).reshape(*shape, secrets.scalars)
+    scalars = np.frombuffer(reader.rest(), np.uint32)
+    scalars = scalars.reshape(secrets.keys, secrets.primes, secrets.scalars)
     return keys, scalars % MODULI[: secrets.primes, None]
 
 

@@ -5,6 +5,7 @@ from typing import Self
 
 from secagg.ckks.gram_kernels import PROBES
 from secagg.ckks.packing import RESIDUE_WORDS
+from secagg.ckks.params import Residues
 from secagg.ckks.rounded import MOST_BITS, Rounded
 from secagg.errors import UsageError
 from secagg.protocol.modes import ROBUST
@@ -42,21 +43,36 @@ def key_count(terms: Terms) -> int:
     return 2 if terms.mode is ROBUST and statistics.size else 1
 
 
+def rank(policy: Policy) -> int:
+    """The polynomials in a key. Each of a client's pairs can leak 87 bits of its key, and about 570
+    give away a key of one polynomial. protocols/security-2.md derives these steps."""
+    return 1 + -(-(policy.clients - 128) // 512) if policy.all_pairs else 1
+
+
 @dataclass(frozen=True)
 class Secrets:
     """The shape of what one client shares: keys, and for each the noise of its probes."""
 
     keys: int
+    rank: int
     primes: int
     scalars: int
 
     @classmethod
     def of(cls, policy: Policy, keys: int) -> Self:
         if policy.mode is ROBUST:
-            return cls(keys, 3, PROBES)
-        return cls(keys, plain_format(policy).primes, 0)
+            return cls(keys, rank(policy), 3, PROBES)
+        return cls(keys, 1, plain_format(policy).primes, 0)
+
+    @property
+    def polynomials(self) -> int:
+        return self.keys * self.rank
+
+    def split(self, polynomials: Residues) -> Residues:
+        """Keys end to end, as [key, rank, prime, N]."""
+        return polynomials.reshape(-1, self.rank, *polynomials.shape[1:])
 
     def share_bytes(self, place: int, colluding: int) -> int:
         """The first c + 1 holders get a seed for their shares of the keys."""
-        keys = SEED if place <= colluding else self.keys * self.primes * 8 * RESIDUE_WORDS
+        keys = SEED if place <= colluding else self.polynomials * self.primes * 8 * RESIDUE_WORDS
         return keys + self.keys * self.primes * 4 * self.scalars

@@ -64,8 +64,12 @@ class State:
             digest, count = public.unpack("32sB")
             if count:
                 state.answers[subject] = digest, [bytes(public.blob()) for _ in range(count)]
+            elif digest != NOTHING:
+                raise public.malformed("a request has no answer")
         for _ in range(secret.one("I")):
             seat, ticket, degree = secret.unpack("I32sQ")
+            if seat in state.held:
+                raise secret.malformed("a seat is repeated")
             state.held[seat] = Held(ticket, degree, bytes(secret.blob()))
         public.end()
         secret.end()

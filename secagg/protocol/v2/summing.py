@@ -27,7 +27,7 @@ class Summing(Masked):
         super().__init__(desk, sorted(panel), number)
         self._releasing = releasing
         self._misses = misses
-        self._rows = sum(map(len, releasing.sums.rows()))
+        self._rows = sum(map(len, releasing.sums.rows())) * desk.opened.proposal.secrets.rank
 
     @cached_property
     def _request(self) -> Written:

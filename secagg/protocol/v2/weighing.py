@@ -7,6 +7,15 @@ from secagg.ckks.params import Floats
 
 MOST_WEIGHT = 255  # a quarter of the noise's deviation, which hides one weight from another
 _NEAR = 1e-6  # a ratio that is this close to a whole number is that number
+_LOSS = 0.02  # of the sum of the terms' norms
+
+
+def _floored(ratios: Floats, largest: int) -> NDArray[np.int64]:
+    return np.floor(ratios * largest * (1 + 2 * _NEAR)).astype(np.int64)
+
+
+def _is_mean(coefficients: Floats) -> bool:
+    return bool(abs(coefficients.sum() - 1) < 1e-9)
 
 
 def whole(coefficients: Floats, min_clients: int) -> tuple[NDArray[np.int64], float]:
@@ -19,13 +28,29 @@ def whole(coefficients: Floats, min_clients: int) -> tuple[NDArray[np.int64], fl
     tries = np.arange(1, MOST_WEIGHT + 1)[:, None] * np.unique(ratios)
     exact = np.flatnonzero((np.abs(tries - np.rint(tries)) <= _NEAR * tries).all(axis=1))
     largest = exact[0] + 1 if len(exact) else MOST_WEIGHT
-    weights = np.floor(ratios * largest * (1 + 2 * _NEAR)).astype(np.int64)
-    if abs(coefficients.sum() - 1) < 1e-9:  # a mean stays a mean
+    weights = _floored(ratios, int(largest))
+    if _is_mean(coefficients):  # it stays one
         return weights, 1 / int(weights.sum())
     return weights, float(capped.max() / largest)
 
 
-def applied(coefficients: Floats, min_clients: int) -> Floats:
-    """What a sum really weighs its updates by. `whole` gives the same weights for these."""
-    weights, scale = whole(coefficients, min_clients)
-    return weights.astype(np.float64) * scale
+def applied(coefficients: Floats, norms: Floats, min_clients: int) -> Floats:
+    """What a sum really weighs updates of these norms by. `whole` gives the same weights for these.
+
+    A rule may stretch a tiny update, whose weight would round everyone else's to zero. So where
+    rounding could move the sum far, the largest coefficients are capped as moves it least.
+    """
+    members = np.flatnonzero(coefficients)
+    wanted, sizes = coefficients[members], norms[members]
+    weights, scale = whole(wanted, min_clients)
+    if np.abs(weights * scale - wanted) @ sizes > _LOSS * (wanted @ sizes):
+        highest = min(wanted.max(), MOST_WEIGHT * np.sort(wanted)[-min_clients])
+        caps = np.unique(np.minimum(wanted, highest))[::-1, None]
+        tries = _floored(np.minimum(wanted, caps) / caps, MOST_WEIGHT)
+        is_mean = _is_mean(wanted)
+        scales = 1 / tries.sum(axis=1, keepdims=True) if is_mean else caps / MOST_WEIGHT
+        best = np.argmin(np.abs(tries * scales - wanted) @ sizes)
+        weights, scale = tries[best], scales[best, 0]
+    out = np.zeros(len(coefficients))
+    out[members] = weights * scale
+    return out

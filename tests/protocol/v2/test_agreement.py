@@ -75,5 +75,7 @@ def test_a_client_with_a_journal_joins_one_announcement_of_a_round():
     with refused("wrong-round", "another announcement"):
         Committee([0.0], like=first, label=b"round 1").client(0, journal=journal)
     Committee([0.0], like=first, label=b"round 2").client(0, journal=journal)
+    with refused("wrong-round", "label b'round 01', and not b'round 1'"):
+        Committee([0.0], like=first, label=b"round 01").client(0, label=b"round 1", journal=journal)
     with pytest.raises(UsageError, match="label="):
         Committee([0.0], like=first).client(0, journal=journal)

@@ -5,7 +5,7 @@ import pytest
 from committee import ROBUST, Committee
 from support import refused
 
-from secagg import rules
+from secagg import aggregate, rules
 from secagg._util.binary import raw
 from secagg.ckks.params import PRIMES, N, Q
 from secagg.errors import RoundError
@@ -67,6 +67,17 @@ def test_a_robust_round_rejects_by_name_and_completes(fault, reason):
     assert list(result.rejected) == [0]
     assert reason in result.rejected[0]
     assert np.abs(result.weights.unboxed() - 1.1).max() <= result.error_bound
+
+
+@pytest.mark.parametrize("polynomial", range(3))
+def test_parity_covers_each_polynomial_of_a_key(polynomial):
+    parties = Committee(GOOD[0], 641, **ROBUST).send([None, *GOOD])
+    keys, dealt = parties.deal()
+    dealt[3] = flipped(dealt[3], 44_544 * polynomial)
+    parties.deliver(parties.forged(0, parties.encrypted(keys, [1]), dealt))
+    assert parties.finish().rejected == {
+        0: "its key shares for the parameters do not belong together"
+    }
 
 
 def test_a_fault_in_the_statistics_rejects_the_whole_update():
@@ -166,3 +177,35 @@ def test_a_sum_that_is_short_of_the_prediction_fails_the_round():
     [other] = parties.honest(parties.key(1), GOOD[1] / 2)
     raw(parties.stored(1, 0))[:] = other
     assert_fails(parties, "not what the Gram matrix predicts")
+
+
+def unit(x):
+    return x / np.linalg.norm(x)
+
+
+@pytest.mark.parametrize("name", ["FLTrust", "NormClip"])
+def test_a_tiny_update_does_not_round_the_others_weights_to_zero(rng, name):
+    root = unit(rng.normal(size=200))
+    honest = [(3 + k / 16) * unit(root / 2 + unit(rng.normal(size=200))) for k in range(19)]
+    rule = rules.FLTrust(root) if name == "FLTrust" else rules.NormClip(0.01)
+    updates = [*honest, root / 64 if name == "FLTrust" else 0 * root]
+    result = aggregate(updates, rule=rule, max_norm=8, key_holders=3)
+    wanted = aggregate(updates, rule=rule, plaintext=True).coefficients
+    np.testing.assert_allclose(result.coefficients[:19], wanted[:19], rtol=0.02)
+    assert result.coefficients[19] <= wanted[19]
+
+
+def test_a_client_without_noise_gains_no_trust(rng):
+    """The noise's share comes off its norm all the same, which then reads far too low."""
+    root = unit(rng.normal(size=2**18)) / 50
+    parties = Committee(root, rule=rules.FLTrust(root)).send([None, root, root])
+    size = (parties.scheme.noise_share(0) * 1.07) ** 0.5
+    keys, dealt = parties.deal()
+    parties.deliver(
+        parties.forged(
+            0, parties.encrypted(keys, np.rint(unit(root) * size).astype(int).tolist()), dealt
+        )
+    )
+    result = parties.finish()
+    assert result.groups["parameters"].scores == pytest.approx([1] * 3, abs=0.02)
+    assert np.linalg.norm(result.weights.unboxed()) == pytest.approx(1 / 50, rel=0.03)

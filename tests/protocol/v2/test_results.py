@@ -109,6 +109,28 @@ def test_a_degree_that_dwarfs_the_others_is_left_out():
     assert (list(result.rejected), result.weights.unboxed()) == ([2], pytest.approx([0.75]))
 
 
+def test_the_error_bound_holds_where_a_step_is_finer_than_a_float(rng):
+    x, degrees = rng.uniform(-57, 57, 500), [2**40 - 1, 2**40 - 7]
+    updates, parties = [x, rng.normal(-x, 1e-3)], Committee(x, 2, max_degree=2**40)
+    for seat in (0, 1):
+        parties.deliver(parties.client(seat).upload(updates[seat], degree=degrees[seat]))
+    result, exactly = parties.finish(), np.vectorize(Fraction, [object])
+    exact = sum(exactly(x) * d for x, d in zip(updates, degrees, strict=True)) / sum(degrees)
+    assert np.abs(exactly(result.weights.unboxed()) - exact).max() <= result.error_bound < 1e-13
+
+
+@pytest.mark.parametrize("engine", [pytest.param("seal", marks=pytest.mark.slow), "native"])
+def test_keys_of_three_polynomials_with_both_groups_buckets_and_a_root(rng, engine):
+    """An iterator gets 1,024 seats."""
+    updates = [{"w": rng.normal(1, 0.1, 20_000), "running_mean": np.ones(2)} for _ in range(5)]
+    for then in (rules.FLTrust(updates[0]), rules.TrimmedMean(1)):
+        options = {"rule": rules.NearestNeighbourMixing(1, then=then), "min_clients": 1}
+        result = aggregate(iter(updates), key_holders=3, engine=engine, **options)
+        exact = aggregate(updates, plaintext=True, key_holders=3, **options).weights
+        assert np.abs(result.weights["w"] - exact["w"]).max() <= result.error_bound + 1e-6
+        assert result.weights["running_mean"] == pytest.approx([1, 1], abs=1e-4)
+
+
 def test_a_sum_is_exact_on_integers():
     update = {"i": np.int8([127, -128]), "big": np.arange(-90_000, 1) + 2**40, "w": [0.5]}
     total = aggregate([update] * 7, rule=rules.Sum(), key_holders=3).weights
@@ -132,17 +154,20 @@ def test_both_groups_of_a_model_with_resnets_ranges(rng, engine, rule):
     np.testing.assert_allclose(result.weights["bn.running_var"] + 1e-5, expected, rtol=3e-5)
 
 
-def test_the_gram_matrix_equals_pythons_integers(rng, monkeypatch):
+@pytest.mark.parametrize("seats", [7, 129, 641], ids=["rank 1", "rank 2", "rank 3"])
+def test_the_gram_matrix_equals_pythons_integers(rng, monkeypatch, seats):
     opened, real = [], measuring.Measuring._opened
     monkeypatch.setattr(
         measuring.Measuring, "_opened", lambda *a: opened.append(real(*a)) or opened[0]
     )
     updates = list(rng.normal(0, 0.07, (7, 9000)))
-    parties = Committee(updates[0], 7, 7, **ROBUST).send(updates).handed_over()
+    parties = Committee(updates[0], seats, 7, **ROBUST).send(updates).handed_over()
     phases = np.array([parties.phases(seat, parties.scheme.blocks[0]) for seat in range(7)])
     noise = phases[:, :9000].astype(float) - np.array(updates) * 2**33
     assert noise.std() == pytest.approx(2**10, rel=0.02)
-    parties.finish()
+    result = parties.finish()
+    error = result.weights.unboxed() - result.coefficients[:7] @ updates
+    assert (result.rejected, np.abs(error).max() <= result.error_bound) == ({}, True)
     exact = (phases @ phases.T)[np.tril_indices(7)]
     assert opened[0][:, :28].tolist() == [(exact % int(p)).tolist() for p in measuring.MODULI]
 
@@ -191,7 +216,7 @@ def test_a_query_of_several_messages(rng):
 )
 def test_weights_are_whole_and_keep_the_ratios_that_fit(coefficients, weights):
     assert weighing.whole(np.array(coefficients), 2)[0].tolist() == weights
-    applied = weighing.applied(np.array(coefficients), 2)
+    applied = weighing.applied(np.array(coefficients), np.ones(len(weights)), 2)
     assert [Fraction(x / applied.max()).limit_denominator(255) for x in applied] == [
         Fraction(weight, max(weights)) for weight in weights
     ]

@@ -5,13 +5,14 @@ Where a guard refuses, the test also takes what the aggregator can get without t
 
 import itertools
 
+import estimate
 import numpy as np
 import pytest
 from committee import ROBUST, Committee
 from support import P, coefficients, quotient
 
 import secagg
-from secagg import rules
+from secagg import Weights, rules
 from secagg._util.binary import Reader, raw
 from secagg.ckks import shamir
 from secagg.ckks.params import PRIMES, N
@@ -19,6 +20,8 @@ from secagg.errors import RoundError
 from secagg.protocol.v2 import measuring
 from secagg.protocol.v2.framing import Received
 from secagg.protocol.v2.requests import Query, flags
+from secagg.protocol.v2.schemes import scheme_of
+from secagg.roles import Settings, jobs
 from secagg.wire.envelope import Subject
 
 UPDATES = list(np.random.default_rng(0).normal(0, 0.05, (5, 2 * N)))
@@ -184,21 +187,34 @@ def test_a_crafted_ciphertext_reaches_no_key(rng):
         parties.finish()
 
 
-@pytest.mark.parametrize("fewest", [1, None])
+@pytest.mark.parametrize("spare", [0, 1])
 def test_key_holders_read_a_model_of_one_value_only_without_the_second_ciphertext(
-    monkeypatch, fewest
+    monkeypatch, spare
 ):
     """u - A·s is Σ conj(a)·x, and a is public."""
-    if fewest:
-        monkeypatch.setattr("secagg.protocol.v2.scheme.FEWEST_CIPHERTEXTS", fewest)
+    if not spare:
+        monkeypatch.setattr("secagg.protocol.v2.scheme.SPARE_CIPHERTEXTS", 0)
     parties = Committee([0.0], 2, **ROBUST).send([[0.01], [0.02]]).handed_over()
     request = parties.aggregator.request(parties.publics[0])
     body = Received.of(request, parties.server.public, None, Subject.QUERY).body
     square, u, *_ = Query.read(Reader(body[4:], "it"), parties.opened.proposal).polynomials[0]
     rest = (u - square.astype(np.int64) * parties.key(0)[0]) % P
-    a = parties.public(parties.scheme.blocks[0])[0, 0]
+    a = parties.public(parties.scheme.blocks[0])[0, 0, 0]
     guess = coefficients(quotient(rest[0], a[::-1], PRIMES[0])) / 2**33
-    assert (np.abs(guess - np.eye(1, N)[0] * 0.01).max() < 1e-5) == bool(fewest)
+    assert (np.abs(guess - np.eye(1, N)[0] * 0.01).max() < 1e-5) != bool(spare)
+
+
+@pytest.mark.parametrize("clients", [2, 128, 129, 640, 641, 1024])
+def test_what_a_query_can_leak_leaves_a_key_as_hard_as_seals_limit(clients):
+    for rule, entries in [(rules.GeometricMedian(), clients + 41), (rules.NormClip(), 42)]:
+        job = jobs.make_job(
+            Settings(rule=rule, key_holders=3), Weights([0.0]).layout, clients, None
+        )
+        scheme = scheme_of(job.terms, job.encoding)
+        size = estimate.block_size(*estimate.after_leak(scheme.secrets.rank, entries))
+        assert size >= estimate.block_size(*estimate.SEALS_LIMIT)
+        assert scheme.blocks[0].count > scheme.secrets.rank
+    assert scheme.secrets.rank == 1  # norms alone leak no more among many clients
 
 
 def test_the_probes_have_the_clients_noise(monkeypatch):
