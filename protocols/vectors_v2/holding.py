@@ -3,6 +3,7 @@
 import random
 import struct
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 from reference.ring import N
@@ -19,6 +20,7 @@ from .rounds import (
     FRESH,
     FRESH2,
     HOLDERS,
+    MANY,
     MEAN,
     ROBUST,
     ROSTER,
@@ -58,7 +60,9 @@ class Held(Round):
         t, self.setup = self.t, self.setup | ({"holder": holder} if holder else {})
         self.place = t.holders.index(identity(HOLDERS[holder]))
         self.items = [self.item(client, degree) for client, degree in enumerate(stated)]
-        own = {"aggregator": t.aggregator, "committee": t.committee, "c": t.c, "known": ROSTER}
+        own = {"aggregator": t.aggregator, "committee": t.committee, "c": t.c, "known": t.roster}
+        if t.roster != ROSTER:
+            self.setup["known"] = [member.hex() for member in t.roster]
         self.twin = KeyHolder(
             HOLDERS[holder], ROUND_KEYS[holder], self.proposal, own | {"min_clients": 2}
         )
@@ -81,7 +85,7 @@ class Held(Round):
         return flags(range(self.t.k) if panel is None else panel, self.t.k) + listing
 
     def query(self, seats=(0, 1, 2), panel=None, nonce=OTHER):
-        count = 1 + len(seats) + 40 + self.t.rooted
+        count = self.t.R * (self.t.R + len(seats) + 40 + self.t.rooted)
         polynomials = b"".join(map(sparse, range(self.t.keys * count)))
         return self.request(QUERY, self.start(seats, panel) + nonce + polynomials)
 
@@ -103,11 +107,12 @@ class Held(Round):
         self.add(label, name, ROLE, self.handed, *steps)
 
 
-def cut(head, at):
-    """The same long body, in two pieces."""
-    first, second = head[115:-64][:at], head[115:-64][at:]
-    head = edit(head, body=b"\1" + H(second) + first)
-    return [head, sign(SERVER, head[5], second, head[6:38], digest(head), 1)]
+def cut(head, *places):
+    """The same long body, in pieces that end at these places and at its end."""
+    first, *rest = (head[115:-64][a:b] for a, b in pairwise([0, *places, None]))
+    head = edit(head, body=bytes([len(rest)]) + b"".join(map(H, rest)) + first)
+    parts = (sign(SERVER, head[5], x, head[6:38], digest(head), i) for i, x in enumerate(rest, 1))
+    return [head, *parts]
 
 
 def long_bodies():
@@ -120,7 +125,7 @@ def long_bodies():
     ]
     faults += [
         ("E10", "another piece", [head, edit(part, body=bytes(len(part) - 178))], "order"),
-        ("F3", "64 further pieces", [edit(head, body=b"\x40" + bytes(64 * 32))], "malformed"),
+        ("F3", "128 further pieces", [edit(head, body=b"\x80" + bytes(128 * 32))], "malformed"),
         (
             "F3",
             "flag of 2",
@@ -129,6 +134,9 @@ def long_bodies():
         ),
     ]
     r.refuse_each(ROLE, [r.handed], r.answered(good), faults)
+    r = Held()
+    most = r.answered(cut(*r.shares(r.items), *range(1, 128)), opened=[0, 1, 2, 3])
+    r.add("F3", "127 further pieces", ROLE, most)
 
 
 def handing():
@@ -272,4 +280,12 @@ def robust_sums():
     r.case("S5", "an empty row of the second key", measured, *bad, good)
 
 
-SECTIONS = long_bodies, handing, plain_sums, robust_sums
+def ranks():
+    """A differs from its conjugate transpose, which no real round shows."""
+    r, seats = Held(**ROBUST | {"roster": MANY[:129], "rooted": 1, "reducer": 1}), [0, 1, 2, 3]
+    measured = r.answered(r.query(seats))
+    summed = r.summed(r.sum(seats, None, [(1, 1), (0, 2), (0, 3), (1, 4)]))
+    r.case("M4", "rank 2, a root and buckets", measured, summed)
+
+
+SECTIONS = long_bodies, handing, plain_sums, robust_sums, ranks

@@ -13,6 +13,7 @@ from .rounds import (
     COMMITTEE,
     FOUR,
     FRESH,
+    MANY,
     MEAN,
     ROBUST,
     ROSTER,
@@ -26,7 +27,6 @@ from .rounds import (
     agreeing,
 )  # fmt: skip
 
-MANY = ROSTER + [i.to_bytes(32, "big") for i in range(4, 4097)]
 EXTENSION = b"\1" + struct.pack("<HI", 7, 0)
 
 
@@ -97,6 +97,7 @@ def policies():
     held = {"reference": {name: [dtype, data.hex()] for name, (dtype, data) in model.items()}}
     pinned = {"reference": reference_digest(Round().t.stored, model, H)}
     robust, trimmed = agreeing(ROBUST), ROBUST | {"reducer": 2}
+    later = {"label": b"round 2"}
     for labels, name, changes, setup, code in [
         ("P10 -", "not in the committee", {"committee": COMMITTEE[1:]}, {}, "stranger"),
         ("P11 A5", "a further key holder", FOUR, {}, "policy"),
@@ -113,6 +114,10 @@ def policies():
         ("- A8", "reference not stated", {}, held, "mismatch"),
         ("- A8", "the same plan", {"plan": OTHER}, {"plan": OTHER.hex()}, None),
         ("- A8", "other plan", {"plan": H(b"")}, {"plan": OTHER.hex()}, "mismatch"),
+        ("- A10", "other label", later, {}, "wrong-round"),
+        ("- A10", "empty label", {"label": b""}, {}, "wrong-round"),
+        ("- A8", "other plan, before the label", later | {"plan": OTHER}, {}, "mismatch"),
+        ("- A10", "other label, before the reference", later | pinned, {}, "wrong-round"),
         ("- A9", "a sum", {"mode": 1}, {}, "policy"),
         ("- A9", "plain, not robust", {"limit": 256.0}, robust, "policy"),
         ("- A9", "other limit", {"limit": 32.0}, {}, "policy"),
@@ -159,12 +164,23 @@ def offers():
     add("O2", "c + 1, in any order", role, r.proposed, taken)
     r.add("T1", "offers twice", role, step("offers", *r.offers, code="round"))
 
-    again = r.announce([first, second, r.offer(2, identity(FRESH))])
-    later = step("announcement", Draft(label=b"round 2").announcement)
-    refused = step("announcement", again, code="wrong-round")
-    r.add(
-        "A10", "other offers, same label", "client", refused, later, *r.openings["client"], refused
-    )
+
+def labels():
+    r, role = Round(), "client"
+    (joined,), later = r.openings[role], Draft(label=b"round 2")
+
+    def refused(announcement, code="wrong-round"):
+        return step("announcement", announcement, code=code)
+
+    again = r.announce([*r.offers[:2], r.offer(2, identity(FRESH))])
+    onward = step("label", b"round 2"), step("announcement", later.announcement)
+    back = step("label", b"round 1"), refused(again), joined
+    r.add("A10", "other offers, same label", role, refused(again), *onward, *back)
+    r.add("A10", "a label that it has left", role, *onward, refused(r.announcement))
+    early = refused(later.announce(later.offers[1:]))
+    add("A10", "other label, which records nothing", role, early, joined, *onward)
+    limited = refused(Draft(limit=32.0).announcement, "policy")
+    add("A9", "other limit, before the record", role, limited, joined, limited)
 
 
 def announcements():
@@ -217,4 +233,4 @@ def releases():
     )
 
 
-SECTIONS = envelopes, proposals, policies, offers, announcements, releases
+SECTIONS = envelopes, proposals, policies, offers, labels, announcements, releases

@@ -20,6 +20,7 @@ SEALING, FRESH, FRESH2, *ROUND_KEYS = (
     X25519PrivateKey.from_private_bytes(H(bytes([i]))) for i in range(10, 17)
 )
 ROSTER, COMMITTEE = list(map(identity, CLIENTS)), list(map(identity, HOLDERS))
+MANY = ROSTER + [i.to_bytes(32, "big") for i in range(4, 4097)]
 W = (b"w", 2, 0, 0, (2,))  # name, dtype, kind, owner, shape
 COUNT, MEAN = (b"x", 8, 3, 1, (1,)), (b"x.running_mean", 2, 1, 1, (1,))
 DEFAULTS = {
@@ -61,6 +62,7 @@ PARTIES = {
     "holder": 0,
     "known": [member.hex() for member in ROSTER],
     "min_clients": 2,
+    "label": DEFAULTS["label"].hex(),
 } | settings({})
 
 

@@ -3,9 +3,9 @@
 from reference.wire import UPLOAD, ZERO
 from vector_suite import OTHER, patch, step
 
-from .rounds import ALONE, CLIENTS, FRESH2, MEAN, ROBUST, STATED, SUITE, Round, W, add, edit
+from .rounds import ALONE, CLIENTS, FRESH2, MANY, MEAN, ROBUST, STATED, SUITE, Round, W, add, edit
 
-ROLE = "aggregator"
+ROLE, BIG = "aggregator", (b"w", 2, 0, 0, (262145,))
 
 
 def segments():
@@ -45,11 +45,10 @@ def segments():
 
 def lengths():
     """Each of these has segments of other lengths."""
-    one, big = {"tensors": [W]}, (b"w", 2, 0, 0, (262145,))
     for name, changes in {
-        "one ciphertext gets a second": one,
+        "one ciphertext gets a second": {"tensors": [W]},
         "robust, each key gets a second": ROBUST | {"keys": 2, "tensors": [W, MEAN]},
-        "a short last segment gets none": {"tensors": [big]},
+        "a short last segment gets none": {"tensors": [BIG]},
         "wide values in two segments": {"tensors": [(b"x", 8, 3, 0, (87382,))]},
         "a width of 45, two primes": {"declared": 1, "degrees": [2**16] * 4},
         "a width of 46, three primes": {"declared": 1, "degrees": [2**16 + 1] * 4},
@@ -60,6 +59,28 @@ def lengths():
         },
     }.items():
         r = Round(**changes)
+        r.add("U2", name, ROLE, *r.uploads(0))
+
+
+def ranks():
+    """The rank shows in the length of the ciphertexts, and in that of the third holder's box."""
+
+    def seating(n, **changes):
+        return Round(**ROBUST | {"roster": MANY[:n]} | changes)
+
+    for rank, n in (1, 128), (2, 640):
+        below, above = seating(n), seating(n + 1)
+        for r, other, name in (below, above, f"rank {rank}"), (above, below, f"rank {rank + 1}"):
+            misfits = (edit(other.upload(0, i), round=r.t.id) for i in (0, 1))
+            refused = (step("upload", message, code="wrong-layout") for message in misfits)
+            r.add("U2", f"{r.t.n} seats have {name}", ROLE, *refused, *r.uploads(0))
+    for name, r in {
+        "641 seats have rank 1 without all pairs": seating(641, all_pairs=0),
+        "rank 2, two ciphertexts get a third": seating(129, tensors=[(b"w", 2, 0, 0, (8192,))]),
+        "rank 2, three get no fourth": seating(129, tensors=[(b"w", 2, 0, 0, (8193,))]),
+        "rank 2, a short last segment gets none": seating(129, tensors=[BIG]),
+        "rank 3, each key gets four": seating(641, keys=2, tensors=[W, MEAN]),
+    }.items():
         r.add("U2", name, ROLE, *r.uploads(0))
 
 
@@ -101,4 +122,4 @@ def closes():
     r.add("T1", "close after an abort", ROLE, *r.uploads(0, 1), step("abort"), refused)
 
 
-SECTIONS = segments, lengths, attempts, closes
+SECTIONS = segments, lengths, ranks, attempts, closes

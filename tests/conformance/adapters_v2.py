@@ -44,6 +44,10 @@ class Roles(adapters.Roles):
         self.own["aggregator"] = wire.identity(signing(setup["aggregator"]))
         self.read_pins(setup)
         self.party, self.journal = None, MemoryJournal()
+        self.label(bytes.fromhex(setup["label"]))
+
+    def label(self, label):
+        self.own["label"] = label
 
     def pending(self, heads, rejected):
         """`heads` are those of the pending requests, by holder."""
@@ -66,6 +70,7 @@ class Reference(Roles):
     def announcement(self, data):
         plan = self.plan or wire.ZERO
         self.party = self.party or client.Client(self.key, self.own, self.own["aggregator"], plan)
+        self.party.label = self.own["label"]
         self.party.check(data, self.reference)
         self.announced = data
 
@@ -144,7 +149,8 @@ class Secagg(Roles):
     def announcement(self, data):
         pins = {"reference": arrays(self.reference), "plan": self.plan or None}
         own = self.committee() | self.settings() | pins | {"aggregator": self.own["aggregator"]}
-        self.party = secagg.Client(secagg.Identity(self.key), data, journal=self.journal, **own)
+        own |= {"label": self.own["label"], "journal": self.journal}
+        self.party = secagg.Client(secagg.Identity(self.key), data, **own)
 
     def release(self, *release):
         return listed(self.party.result(release))

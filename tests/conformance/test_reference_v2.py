@@ -101,6 +101,20 @@ def test_the_mean(rng, size, k, c, options, form):
     assert abs(error).max() <= ours.error_bound
 
 
+@pytest.mark.parametrize(("n", "rank", "size"), [(129, 2, 13_000), (641, 3, 5000)])
+def test_a_higher_rank(rng, n, rank, size):
+    """Three clients send. Each implementation has a holder with a seed, and one without."""
+    model = batchnorm_like(rng, size)
+    updates = [perturbed(model, rng) for _ in range(3)]
+    mixed = Mixed(model, 4, 1, n, rule=rules.MultiKrum(f=0))
+    ours, result = mixed.run(updates)
+    t = terms.announced(mixed.aggregator.announcement)
+    assert (t.R, [segment.ciphertexts for segment in t.segments]) == (rank, [4, rank + 1])
+    assert_mean(result, updates, model, True)
+    error = arrays(result)["conv.weight"] - mean64(updates, "conv.weight")
+    assert abs(error).max() <= ours.error_bound
+
+
 def test_a_sum_of_wide_values_in_two_segments(rng):
     updates = [{"counts": rng.integers(-(2**40), 2**40, 87_382)} for _ in range(3)]
     updates[0]["counts"][:2] = 2**40, -(2**40)
@@ -127,7 +141,13 @@ def test_buckets(rng):
 
 
 @pytest.mark.parametrize(
-    "options", [{"max_degree": 2**40}, {"rule": rules.MultiKrum(f=0)}], ids=["plain", "robust"]
+    "options",
+    [
+        {"max_degree": 2**40},
+        {"rule": rules.MultiKrum(f=0)},
+        {"rule": rules.MultiKrum(f=0), "n": 129},
+    ],
+    ids=["plain", "robust", "rank 2"],
 )
 def test_the_reference_aggregator(rng, options):
     model = batchnorm_like(rng, 100)

@@ -15,8 +15,8 @@ from ..wire import ANNOUNCEMENT, QUERY, SUM, Reader, Refusal, blob, need
 from . import encoding
 from .intake import Intake
 from .messages import ANSWER, SHARES, digest, flags, read_flags, read_long, sign, write_long
-from .primitives import ROW, K, conj, inner, pack, seal, secret, unpack
-from .shares import uploads_digest
+from .primitives import ROW, K, conj, dot, inner, pack, seal, secret, unpack
+from .shares import by_key, uploads_digest
 from .terms import announced, offers_field, proposed
 
 
@@ -102,7 +102,7 @@ class Aggregator:
         if self.subject == SHARES:
             return read_flags(r, t.n)
         entries = t.keys * (len(t.pairs(len(self.seats))) + (42 + t.rooted) * len(self.seats))
-        count = -(-entries // N) if self.subject == QUERY else t.keys
+        count = -(-entries // N) if self.subject == QUERY else t.keys * t.R
         key = K("secagg answer 2", t.id, holder + request, self.sealing, t.round_keys[place])
         return unpack(seal(key, 0, r.take(count * t.r * ROW)), t.r)
 
@@ -135,8 +135,9 @@ class Aggregator:
             ]
             coins = np.frombuffer(os.urandom(40 * len(a) * N), "u1").reshape(40, -1, N).astype(int)
             rho = [np.array([ring.transform(x % 2 - x // 2 % 2, 3) for x in row]) for row in coins]
-            rho += [np.zeros_like(a)] * t.rooted
-            body += pack([(conj(a) * x % P[:3]).sum(axis=0) % P[:3] for x in [a, *b, *rho]])
+            rho += [np.zeros_like(rho[0])] * t.rooted
+            columns = a.swapaxes(0, 1)  # a[x], over the key's ciphertexts
+            body += pack([dot(conj(x), y) for x in columns for y in [*columns, *b, *rho]])
             self.a.append(a)
             self.b.append(b)
             self.directions.append(rho)
@@ -171,7 +172,7 @@ class Aggregator:
             need(len(left) >= t.smallest_panel(False), "round", "S6")
             self.silences = left
             return self.ask_sum(self.asked)
-        s = sum(heard.values()) % P[: t.r]
+        s = by_key(t, sum(heard.values()) % P[: t.r])
         self.stop("failed")  # until every check has passed
         self.values = self.robust_values(s) if t.robust else self.plain_values(s[0])
         self.state = "released"
@@ -188,7 +189,7 @@ class Aggregator:
         """Each group's z."""
         t, W, values = self.t, self.weights, []
         for key, (a, b, G) in enumerate(zip(self.a, self.b, self.gram, strict=True)):
-            y = (np.tensordot(W, b, 1) - a * s[key]) % P[:3]
+            y = (np.tensordot(W, b, 1) - dot(a, s[key])) % P[:3]
             y = ring.centre(np.concatenate([ring.untransform(x[:2]) for x in y]), ring.Q2)
             M = sum(w * G[i, i] ** 0.5 for i, w in enumerate(W) if w) ** 2
             excess = abs(y @ y - W @ G @ W) if t.all_pairs or W.sum() == 1 else y @ y - M

@@ -27,22 +27,28 @@ class Client:
     """`key` is the client's Ed25519 private key.
 
     `own` has its settings: `committee`, `c`, `min_clients`, `quorum` and each of `SETTINGS`.
+    With a `label`, which its user sets anew for each round, it keeps state.
     """
 
-    def __init__(self, key, own, aggregator=None, plan=ZERO):
+    def __init__(self, key, own, aggregator=None, plan=ZERO, label=None):
         self.key, self.own, self.aggregator, self.plan = key, own, aggregator, plan
+        self.label = label
         self.rounds = {}  # by label. A deployment would keep these on disk
 
     def check(self, announcement, reference=None):
+        if self.label == b"":
+            raise ValueError("a client that keeps state needs a label that is not empty")
         t, own = announced(announcement, self.aggregator), self.own
         need(t.has_committee(own["committee"], own["c"]), "policy", "A5")
         need(identity(self.key) in t.roster, "stranger", "A6")
         need(t.min_clients >= own["min_clients"], "policy", "A7")
         need(t.plan == self.plan, "mismatch", "A8")
+        need(self.label in (None, t.label), "wrong-round", "A10")
         need(t.reference == reference_digest(t.stored, reference, H), "mismatch", "A8")
         same = all(getattr(t, name) == own[name] for name in SETTINGS)
         need(same and t.quorum >= own["quorum"], "policy", "A9")
-        need(self.rounds.setdefault(t.label, t.id) == t.id, "wrong-round", "A10")
+        if self.label:
+            need(self.rounds.setdefault(self.label, t.id) == t.id, "wrong-round", "A10")
         return t
 
     def upload(

@@ -8,15 +8,15 @@ import numpy as np
 from .. import client, ring, wire
 from ..ring import N, P
 from ..wire import need
-from .primitives import ROW, D, U, gaussians, log, pack, unpack
+from .primitives import ROW, D, U, dot, gaussians, log, pack, unpack
 
 MODULI = tuple(2**26 - x for x in (1, 3, 5, 9, 11))
 
 
 def public(t, segment):
-    """The a of each of a segment's ciphertexts."""
+    """The a of each of a segment's ciphertexts: a row of R polynomials."""
     seed = D("a", t.id + struct.pack("<BI", segment.group, segment.number))
-    return U(seed, t.r, segment.ciphertexts)
+    return U(seed, t.r, segment.ciphertexts * t.R).reshape(-1, t.R, t.r, N)
 
 
 def length(t, segment):
@@ -60,10 +60,11 @@ def encrypt(t, segment, s, coefficients, random):
     padded[: len(coefficients)], data = coefficients, b""
     for a, m in zip(public(t, segment), padded.reshape(-1, N), strict=True):
         if t.robust:
-            data += pack((a * s + ring.transform(gaussians(N, 2**10, random) + m, 3)) % P[:3])
+            noisy = ring.transform(gaussians(N, 2**10, random) + m, 3)
+            data += pack((dot(a, s) + noisy) % P[:3])
             continue
         coins = (np.frombuffer(random(42 * N), "u1") & 1).reshape(2, N, 21).sum(axis=2, dtype=int)
-        v = (ring.untransform(a * s % P[: t.r]) + coins[0] - coins[1]) % t.Q
+        v = (ring.untransform(dot(a, s)) + coins[0] - coins[1]) % t.Q
         data += pack_plain(nearest(256 * 2**t.w * v + m * t.Q, 256 * t.Q) % 2**t.w, t.w)
     return data
 
@@ -80,7 +81,7 @@ def ciphertexts(t, data):
 
 def decode(t, segment, b, s, degrees):
     """A plain segment's values, less x0, from Σb, Σs and the cohort's degrees."""
-    v = np.concatenate([ring.untransform(a * s % P[: t.r]) for a in public(t, segment)])
+    v = np.concatenate([ring.untransform(dot(a, s)) for a in public(t, segment)])
     Y = ring.centre(b * t.Q - 2**t.w * v, 2**t.w * t.Q)  # times Q, which keeps it whole
     E, nu, g = sum(degrees), 0.505 * len(degrees), t.g[segment.group]
     T, allowance = 1 if t.mode == wire.TOTAL else E, 1 + 1e-12

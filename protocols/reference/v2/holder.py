@@ -19,7 +19,7 @@ from .messages import (
     sign,
     write_long,
 )
-from .primitives import ROW, D, K, U, conj, inner, lagrange, pack, seal, unpack
+from .primitives import ROW, D, K, U, conj, dot, inner, lagrange, pack, seal, unpack
 from .terms import Round, proposed
 
 Share = namedtuple("Share", "degree s g")
@@ -104,7 +104,7 @@ class KeyHolder:
         t, panel = self.t, self.panel(head, r)
         with r:
             seats, digest, nonce = read_flags(r, t.n), r.take(32), r.take(32)
-            size = (1 + len(seats) + 40 + t.rooted) * 3 * ROW
+            size = t.R * (t.R + len(seats) + 40 + t.rooted) * 3 * ROW
             data = [r.take(size) for _ in range(t.keys)]
         self.check_listing(seats, digest)
         entries = []
@@ -119,15 +119,17 @@ class KeyHolder:
     def entries(self, held, polynomials, nonce, members):
         """One key's, each as three residues. `held` is each row's shares of the key and noise."""
         t, primes = self.t, PRIMES[:3]
-        (A,), u, w = np.split(polynomials, [1, 1 + len(held)])
-        A = (A + conj(A)) * ((P[:3] + 1) // 2) % P[:3]
+        A, u, w = np.split(polynomials.reshape(t.R, -1, 3, N), [t.R, t.R + len(held)], axis=1)
+        u, w = u.swapaxes(0, 1), w.swapaxes(0, 1)  # each is then a row over x
+        A = (A + conj(A.swapaxes(0, 1))) * ((P[:3] + 1) // 2) % P[:3]
         for i, j in t.pairs(len(held)):
             s_i, s_j = held[i][0], held[j][0]
-            yield inner(A * s_i % P[:3], s_j) - inner(u[i], s_j) - inner(u[j], s_i)
+            yield inner(dot(A, s_i), s_j) - inner(u[i], s_j) - inner(u[j], s_i)
         for s, g in held:
             for rho, direction in enumerate(w):
                 yield (g[:, rho] if rho < 40 else 0) - inner(direction, s)
-        gammas, etas = np.split(U(D("parity", nonce), 3, 4), 2)
+        drawn = U(D("parity", nonce), 3, 4 * t.R)
+        gammas, etas = (drawn[0::4], drawn[1::4]), drawn[2:4]
         for s, g in held:
             for gamma, eta in zip(gammas, etas, strict=True):
                 f = np.zeros(3, np.int64)
@@ -156,6 +158,6 @@ class KeyHolder:
             for row in range(counts[key]):
                 weights = {i: W for i, (x, W) in zip(seats, entries, strict=True) if x == row and W}
                 need(len(weights) >= t.min_clients, "round", "S5")
-                value.append(sum(W * self.shares[i].s[key] for i, W in weights.items()) % P[: t.r])
+                value.extend(sum(W * self.shares[i].s[key] for i, W in weights.items()) % P[: t.r])
         self.content = content
         return self.masked(head, panel, np.array(value))

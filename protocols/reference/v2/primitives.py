@@ -75,6 +75,12 @@ def conj(x):
     return x[..., ::-1]
 
 
+def dot(a, s):
+    """a·s, for rows of R polynomials. `a` may be several such rows, as a matrix is."""
+    p = P[: s.shape[-2]]
+    return (a * s % p).sum(axis=-3) % p
+
+
 def inner(x, y):
     """⟨x, y⟩ modulo each of three primes, for two polynomials or two rows of them."""
     total = (x * conj(y) % P[:3]).reshape(-1, 3, N).sum(axis=(0, 2)) % PRIMES[:3]

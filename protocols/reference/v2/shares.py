@@ -6,7 +6,7 @@ import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from ..ring import P
+from ..ring import N, P
 from ..wire import Reader, Refusal, identity
 from .messages import TICKET, envelope, sign
 from .primitives import ROW, D, H, K, U, gaussians, lagrange, pack, unpack
@@ -19,10 +19,23 @@ def interpolate(known, at, r):
     return sum(lagrange(known, x, at, r) * y % P[:r] for x, y in known.items()) % P[:r]
 
 
+def by_key(t, polynomials):
+    """A row of R for each key."""
+    return polynomials.reshape(t.keys, t.R, t.r, N)
+
+
+def expand(t, seed):
+    return by_key(t, U(seed, t.r, t.keys * t.R))
+
+
+def packed_length(t):
+    return t.keys * t.R * t.r * ROW
+
+
 def deal(t, random):
     """The keys, and each place's share."""
     seeds = [random(32) for _ in range(t.c + 1)]
-    known = {j + 1: U(seed, t.r, t.keys) for j, seed in enumerate(seeds)}
+    known = {j + 1: expand(t, seed) for j, seed in enumerate(seeds)}
     shares = seeds + [pack(interpolate(known, j + 1, t.r)) for j in range(t.c + 1, t.k)]
     if t.robust:
         # Uniform values at c points, and the noise at 0, make a uniform polynomial.
@@ -34,7 +47,7 @@ def deal(t, random):
 
 
 def box_length(t, place):
-    return (32 if place <= t.c else t.keys * t.r * ROW) + t.robust * t.keys * 3 * 40 * 4 + 16
+    return (32 if place <= t.c else packed_length(t)) + t.robust * t.keys * 3 * 40 * 4 + 16
 
 
 def parcel_lengths(t):
@@ -75,7 +88,7 @@ def open_share(t, place, round_key, ticket, box):
         r = Reader(AESGCM(key).decrypt(bytes(12), box, None))
     except (Refusal, InvalidTag):
         return None
-    s = U(r.take(32), t.r, t.keys) if place <= t.c else unpack(r.take(t.keys * t.r * ROW), t.r)
+    s = expand(t, r.take(32)) if place <= t.c else by_key(t, unpack(r.take(packed_length(t)), t.r))
     return degree, s, r.array("<u4", t.keys, 3, 40) % P[:3] if t.robust else np.empty(0)
 
 

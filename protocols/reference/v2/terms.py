@@ -46,6 +46,7 @@ class Proposal(wire.Rules):
         need(self.c or aggregator not in self.committee, "malformed", "P8")
         need(1 <= self.keys <= 1 + self.robust, "malformed", "P9")
         self.r = 2 if not self.robust and self.w <= 45 else 3
+        self.R = 1 + (self.n > 128) + (self.n > 640) if self.all_pairs else 1
         self.Q = math.prod(PRIMES[: self.r])
 
     def has_committee(self, committee, c):
@@ -111,7 +112,8 @@ class Round:
             key, alone = min(group, self.keys - 1), self.keys == 2 or not self.sizes[1 - group]
             for first in range(0, size, 262144 // g):
                 end = min(first + 262144 // g, size)
-                count = 2 if alone and size * g <= N else math.ceil((end - first) * g / N)
+                filled = alone and size * g <= self.R * N
+                count = self.R + 1 if filled else math.ceil((end - first) * g / N)
                 self.segments.append(Segment(len(self.segments), group, key, first, end, count))
 
 
