@@ -3,6 +3,8 @@
 import argparse
 import os
 import sys
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -14,7 +16,7 @@ from rounds import random_updates, timed_round
 import secagg
 
 SLICE = 2**18  # of values, on which the encrypted peers are timed
-PLAIN, ROBUST, F = 10, 20, 4
+PLAIN, ROBUST, F, HOLDERS = 10, 20, 4, 4
 
 
 def best(repeats, measure):
@@ -22,8 +24,8 @@ def best(repeats, measure):
     return {key: min(run[key] for run in runs) for key in runs[0]}
 
 
-def ours(updates, engine, **options):
-    seconds, result = timed_round(updates, engine, **options)
+def ours(updates, key_holders, engine="native", **options):
+    seconds, result, _ = timed_round(updates, key_holders, engine, **options)
     values, n = len(updates[0]), len(updates)
     exact = sum(
         share * update.astype(float)
@@ -34,15 +36,32 @@ def ours(updates, engine, **options):
     return {
         "encrypt": ns["clients"] / n,
         "add": (ns["intake"] + ns["aggregator"]) / n,
-        "decrypt": ns["key holder"],
+        "decrypt": ns["key holders"],
         "bytes": result.upload_bytes / values,
         "servers": sum(ns.values()) - ns["clients"],
         "round": sum(ns.values()),
     }
 
 
-def whole(updates, **options):
-    return peers.timed(lambda: secagg.aggregate(updates, **options))[0] / len(updates[0])
+def whole(updates, repeats, **options):
+    """Seconds for `aggregate()` on one thread and on two, which take turns."""
+    return best(
+        repeats,
+        lambda: {
+            threads: peers.timed(partial(secagg.aggregate, updates, threads=threads, **options))[0]
+            / 1e9
+            for threads in (1, 2)
+        },
+    )
+
+
+def verdicts(title, rows):
+    """A row has the work, our figure, the one to compare it with, and the least ratio."""
+    print(f"\n| {title} | secagg | Against | Ratio | Target | |\n|---|---|---|---|---|---|")
+    for work, own, peer, target in rows:
+        verdict = "met" if peer / own >= target else "missed"
+        cells = work, f"{own:,.1f}", f"{peer:,.1f}", f"{peer / own:.3g}", f"{target:.3g}", verdict
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def draw(costs, path):
@@ -68,7 +87,7 @@ def draw(costs, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--values", type=int, default=4_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--chart", type=Path, default=Path("speed.png"))
     parser.add_argument(
         "--openfhe",
@@ -79,9 +98,8 @@ def main():
     repeats, rule = options.repeats, secagg.rules.MultiKrum(F)
     updates, [piece] = random_updates(ROBUST, options.values), random_updates(1, SLICE)
     plain = updates[:PLAIN]
-    for engine in ("native", "seal"):
-        for warm in (None, rule):
-            secagg.aggregate(random_updates(11, 10), rule=warm, engine=engine)
+    for holders, engine, warm in product((None, HOLDERS), ("native", "seal"), (None, rule)):
+        secagg.aggregate(random_updates(11, 10), rule=warm, engine=engine, key_holders=holders)
 
     costs = {
         name: best(repeats, lambda name=name: peers.tenseal(name, piece)) for name in peers.SETTINGS
@@ -95,21 +113,25 @@ def main():
     costs["Flower SecAgg+ masking"] = masking = best(
         repeats, lambda: peers.flower_masking(updates[0])
     )
-    costs["secagg, seal"] = seal = ours(plain, "seal")
-    costs["secagg, native"] = native = best(repeats, lambda: ours(plain, "native"))
-    robust = best(repeats, lambda: ours(updates, "native", rule=rule))
+    costs["secagg 1, seal"] = seal = ours(plain, None, "seal")
+    costs["secagg 1"] = first = best(repeats, lambda: ours(plain, None))
+    costs["secagg 2, seal"] = ours(plain, HOLDERS, "seal")
+    costs["secagg 2"] = second = best(repeats, lambda: ours(plain, HOLDERS))
+    first_robust = best(repeats, lambda: ours(updates, None, rule=rule))
+    robust = best(repeats, lambda: ours(updates, HOLDERS, rule=rule))
     krum = min(peers.flower_multi_krum(updates, F)[0] for _ in range(repeats))
-    product = min(peers.lazy_inner_product(piece) for _ in range(repeats))
+    pair = min(peers.lazy_inner_product(piece) for _ in range(repeats))
 
     print(
         f"{options.values:,} values; TenSEAL and OpenFHE on {SLICE:,}, and scaled. "
         "Times in ns a value.\n"
     )
     print(
-        "| | Encrypt and serialise | Load and add | Decrypt | Bytes a value "
+        "| | Encrypt and serialise | Load and add | Decrypt, or key holders | Bytes a value "
         "|\n|---|---|---|---|---|"
     )
-    for name, cost in (costs | {"secagg, native, Multi-Krum": robust}).items():
+    robust_costs = {"secagg 1, Multi-Krum": first_robust, "secagg 2, Multi-Krum": robust}
+    for name, cost in (costs | robust_costs).items():
         cells = (
             f"{cost[key]:,.1f}" if key in cost else ""
             for key in ("encrypt", "add", "decrypt", "bytes")
@@ -120,40 +142,52 @@ def main():
     stock_round = PLAIN * (stock["encrypt"] + stock["add"]) + stock["decrypt"]
     lazy_round = (
         ROBUST * (stock["encrypt"] + stock["add"])
-        + ROBUST * (ROBUST + 1) / 2 * product
+        + ROBUST * (ROBUST + 1) / 2 * pair
         + stock["decrypt"]
     )
-    print("\n| Work | secagg | Peer | Times as fast | Target | |\n|---|---|---|---|---|---|")
-    for work, own, peer, target in [
-        ("Client, `native`, against stock TenSEAL", native["encrypt"], stock["encrypt"], 40),
-        ("Client, `native`, against Flower's masking", native["encrypt"], masking["encrypt"], 1),
-        ("Client, `seal`, against stock TenSEAL", seal["encrypt"], stock["encrypt"], 2),
-        ("Aggregator, one plain upload taken in and added", native["add"], stock["add"], 12),
-        (f"Plain round of {PLAIN}, `native`", native["round"], stock_round, 25),
-        (f"Plain round of {PLAIN}, `seal`", seal["round"], stock_round, 2),
-        (f"Multi-Krum round of {ROBUST}, against lazy TenSEAL", robust["round"], lazy_round, 20),
-        ("Its two servers, against Flower's plaintext Multi-Krum", robust["servers"], krum, 0.2),
-    ]:
-        verdict = "met" if peer / own >= target else "missed"
-        print(
-            f"| {work} | {own:,.1f} | {peer:,.0f} | {peer / own:.3g} | {target} | {verdict} |",
-            flush=True,
-        )
-
-    print("\n| `aggregate()` | One thread | Two | Gain |\n|---|---|---|---|")
-    for name, given, count, settings in [
-        ("Plain, no options", plain, repeats, {}),
-        ("Plain, `native`", plain, repeats, {"engine": "native"}),
-        ("Plain, `seal`", plain, 1, {"engine": "seal"}),
-        (
-            "Multi-Krum, `native`, which spools to disk if large",
-            updates,
-            1,
-            {"engine": "native", "rule": rule},
-        ),
-    ]:
-        one, two = (min(whole(given, threads=t, **settings) for _ in range(count)) for t in (1, 2))
-        print(f"| {name} | {one:,.0f} | {two:,.0f} | {one / two:.2f} |", flush=True)
+    small = whole(random_updates(ROBUST, 25_000), 2 * repeats, rule=rule, key_holders=HOLDERS)
+    threaded = {
+        "Protocol 2, plain": whole(plain, 2 * repeats, key_holders=HOLDERS),
+        "Protocol 2, Multi-Krum": whole(updates, 2, key_holders=HOLDERS, rule=rule),
+        "Protocol 1, plain": whole(plain, 2),
+        "Protocol 1, Multi-Krum": whole(updates, 1, rule=rule),
+    }
+    one, two = (1000 * seconds for seconds in threaded["Protocol 2, plain"].values())
+    verdicts(
+        "Protocol 2",
+        [
+            ("Plain upload, against 4 bytes a value", second["bytes"], 4, 1),
+            ("Robust upload, against 11", robust["bytes"], 11, 1),
+            ("Client, against stock TenSEAL", second["encrypt"], stock["encrypt"], 100),
+            ("Aggregator, one plain upload taken in and added", second["add"], stock["add"], 20),
+            (f"Plain round of {PLAIN}", second["round"], stock_round, 70),
+            (
+                f"Multi-Krum round of {ROBUST}, against lazy TenSEAL",
+                robust["round"],
+                lazy_round,
+                40,
+            ),
+            ("Its servers, against Flower's plaintext Multi-Krum", robust["servers"], krum, 1 / 3),
+            (f"Multi-Krum, {ROBUST} × 25,000 values, against 200 ms", 1000 * small[1], 200, 1),
+            ("Plain `aggregate()` in ms, two threads against one", two, one, 1.6),
+        ],
+    )
+    verdicts(
+        "Protocol 1",
+        [
+            ("Client, against stock TenSEAL", first["encrypt"], stock["encrypt"], 40),
+            ("Client, against Flower's masking", first["encrypt"], masking["encrypt"], 1),
+            ("Client, `seal`, against stock TenSEAL", seal["encrypt"], stock["encrypt"], 2),
+            ("Aggregator, one plain upload taken in and added", first["add"], stock["add"], 12),
+            (f"Plain round of {PLAIN}", first["round"], stock_round, 25),
+            (f"Plain round of {PLAIN}, `seal`", seal["round"], stock_round, 2),
+            ("Multi-Krum round, against lazy TenSEAL", first_robust["round"], lazy_round, 20),
+            ("Its servers, against Flower's Multi-Krum", first_robust["servers"], krum, 0.2),
+        ],
+    )
+    print("\n| `aggregate()`, in seconds | One thread | Two | Gain |\n|---|---|---|---|")
+    for name, times in threaded.items():
+        print(f"| {name} | {times[1]:.2f} | {times[2]:.2f} | {times[1] / times[2]:.2f} |")
     draw(costs, options.chart)
     print(f"\nThe chart is in {options.chart}")
 

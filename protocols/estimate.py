@@ -13,6 +13,8 @@ SEAL_ERROR = 10.5**0.5
 
 
 Case = tuple[int, int, float, float]  # n, the bits of Q, and the error's and the secret's deviation
+# What is left of a robust error, given a sum with equal weights, or with 255 and 254.
+EQUAL, UNEQUAL = 2**10 / math.hypot(1, 1), 2**10 / math.hypot(255, 254)
 SEALS_LIMIT = N, 109, 3.2, (2 / 3) ** 0.5
 
 
@@ -32,7 +34,7 @@ def uniform(bits: int, error: float, n: int = N) -> Case:
     return n, bits, error, error
 
 
-def after_leak(rank: int, entries: int, error: float = 2**9.5) -> Case:
+def after_leak(rank: int, entries: int, error: float) -> Case:
     """Each entry's 87 bits buy whole coefficients of e, and each of those is a dimension."""
     entropy = math.log2(error * math.sqrt(2 * math.pi * math.e))
     return uniform(87, error, int(rank * N - 87 * entries / entropy))
@@ -43,11 +45,12 @@ if __name__ == "__main__":
         "SEAL's limit for 128 bits, with its ternary key": SEALS_LIMIT,
         "Plain, two primes": uniform(58, SEAL_ERROR / 2**0.5),
         "Plain, three primes": uniform(87, SEAL_ERROR / 2**0.5),
-        "Robust upload, or u": uniform(87, 2**9.5),
-        "The same, given weights of 255 and 1": uniform(87, 2**10 / 255),
-        "After a query of norms only": after_leak(1, 42),
-        "After a query of 128 clients' pairs": after_leak(1, 128 + 41),
-        "After one of 640, at rank 2": after_leak(2, 640 + 41),
-        "After one of 1,024, at rank 3": after_leak(3, 1024 + 41),
+        "Robust upload, or u; equal weights": uniform(87, EQUAL),
+        "The same; any weights": uniform(87, UNEQUAL),
+        "Pairs of 32 clients; any weights": after_leak(1, 32 + 1, UNEQUAL),
+        "Pairs of 198, at rank 2; any weights": after_leak(2, 198 + 1, UNEQUAL),
+        "Pairs of 1,024, at rank 7; any weights": after_leak(7, 1024 + 1, UNEQUAL),
+        "A crafted query about 32; equal weights": after_leak(1, 32 + 41, EQUAL),
+        "A crafted query about 32; crafted weights": after_leak(1, 32 + 41, UNEQUAL),
     }.items():
         print(f"| {name} | {case[0]:,} | {case[1]} | {case[2]:.3g} | {block_size(*case)} |")

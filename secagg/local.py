@@ -34,7 +34,7 @@ from secagg.weights.layout import Layout
 from secagg.weights.weights import Weights, as_weights, flat_of, weights_over
 from secagg.wire.identity import Identity
 
-_SEATS = 1024  # for an iterator of unknown length, if the round takes so many; empty ones drop out
+_SEATS = {"plain": 1024, "robust": 256}  # for an iterator of unknown length; empty ones drop out
 _IN_MEMORY = 2**29  # bytes of uploads; more go to disk
 _COARSE = 0.01  # of the typical update's largest change
 
@@ -127,7 +127,7 @@ def run_round(
     if not first:
         raise UsageError("there are no updates; pass at least min_clients of them")
     layout = _layout(first[0], updates, reference, settings.mode.rejects_invalid)
-    seats = known or min(_SEATS, jobs.most_clients(settings))
+    seats = known or _SEATS[settings.mode.name]
     job = jobs.make_job(settings, layout, seats, reference)
     # Protocol 2 encrypts so fast that a client's serial steps matter, so two clients overlap.
     overlap = settings.key_holders and isinstance(updates, Sequence) and not plaintext

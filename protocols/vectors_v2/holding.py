@@ -125,7 +125,6 @@ def long_bodies():
     ]
     faults += [
         ("E10", "another piece", [head, edit(part, body=bytes(len(part) - 178))], "order"),
-        ("F3", "128 further pieces", [edit(head, body=b"\x80" + bytes(128 * 32))], "malformed"),
         (
             "F3",
             "flag of 2",
@@ -135,8 +134,8 @@ def long_bodies():
     ]
     r.refuse_each(ROLE, [r.handed], r.answered(good), faults)
     r = Held()
-    most = r.answered(cut(*r.shares(r.items), *range(1, 128)), opened=[0, 1, 2, 3])
-    r.add("F3", "127 further pieces", ROLE, most)
+    most = r.answered(cut(*r.shares(r.items), *range(1, 256)), opened=[0, 1, 2, 3])
+    r.add("F3", "255 further pieces", ROLE, most)
 
 
 def handing():
@@ -282,7 +281,7 @@ def robust_sums():
 
 def ranks():
     """A differs from its conjugate transpose, which no real round shows."""
-    r, seats = Held(**ROBUST | {"roster": MANY[:129], "rooted": 1, "reducer": 1}), [0, 1, 2, 3]
+    r, seats = Held(**ROBUST | {"roster": MANY[:33], "rooted": 1, "reducer": 1}), [0, 1, 2, 3]
     measured = r.answered(r.query(seats))
     summed = r.summed(r.sum(seats, None, [(1, 1), (0, 2), (0, 3), (1, 4)]))
     r.case("M4", "rank 2, a root and buckets", measured, summed)

@@ -68,18 +68,18 @@ def ranks():
     def seating(n, **changes):
         return Round(**ROBUST | {"roster": MANY[:n]} | changes)
 
-    for rank, n in (1, 128), (2, 640):
+    for rank, n in (1, 32), (2, 198), (6, 862):
         below, above = seating(n), seating(n + 1)
         for r, other, name in (below, above, f"rank {rank}"), (above, below, f"rank {rank + 1}"):
             misfits = (edit(other.upload(0, i), round=r.t.id) for i in (0, 1))
             refused = (step("upload", message, code="wrong-layout") for message in misfits)
             r.add("U2", f"{r.t.n} seats have {name}", ROLE, *refused, *r.uploads(0))
     for name, r in {
-        "641 seats have rank 1 without all pairs": seating(641, all_pairs=0),
-        "rank 2, two ciphertexts get a third": seating(129, tensors=[(b"w", 2, 0, 0, (8192,))]),
-        "rank 2, three get no fourth": seating(129, tensors=[(b"w", 2, 0, 0, (8193,))]),
-        "rank 2, a short last segment gets none": seating(129, tensors=[BIG]),
-        "rank 3, each key gets four": seating(641, keys=2, tensors=[W, MEAN]),
+        "199 seats have rank 1 without all pairs": seating(199, all_pairs=0),
+        "rank 2, two ciphertexts get a third": seating(33, tensors=[(b"w", 2, 0, 0, (8192,))]),
+        "rank 2, three get no fourth": seating(33, tensors=[(b"w", 2, 0, 0, (8193,))]),
+        "rank 2, a short last segment gets none": seating(33, tensors=[BIG]),
+        "rank 3, each key gets four": seating(199, keys=2, tensors=[W, MEAN]),
     }.items():
         r.add("U2", name, ROLE, *r.uploads(0))
 

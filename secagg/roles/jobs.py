@@ -10,10 +10,6 @@ from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
 
 
-def most_clients(settings: Settings) -> int:
-    return protocol_for(settings).most_clients[settings.mode]
-
-
 def make_terms(settings: Settings, layout: Layout, clients: int) -> Terms:
     protocol = protocol_for(settings)
     protocol.require_roster(settings.mode, clients)

@@ -101,7 +101,7 @@ def test_the_mean(rng, size, k, c, options, form):
     assert abs(error).max() <= ours.error_bound
 
 
-@pytest.mark.parametrize(("n", "rank", "size"), [(129, 2, 13_000), (641, 3, 5000)])
+@pytest.mark.parametrize(("n", "rank", "size"), [(33, 2, 13_000), (199, 3, 5000)])
 def test_a_higher_rank(rng, n, rank, size):
     """Three clients send. Each implementation has a holder with a seed, and one without."""
     model = batchnorm_like(rng, size)
@@ -145,7 +145,7 @@ def test_buckets(rng):
     [
         {"max_degree": 2**40},
         {"rule": rules.MultiKrum(f=0)},
-        {"rule": rules.MultiKrum(f=0), "n": 129},
+        {"rule": rules.MultiKrum(f=0), "n": 33},
     ],
     ids=["plain", "robust", "rank 2"],
 )

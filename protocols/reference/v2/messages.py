@@ -27,7 +27,7 @@ def read_long(messages, subjects, sender, round):
     """The head, and the whole body."""
     series = Series(messages, subjects, sender, round)
     r = Reader(series.head.body)
-    digests = [r.take(32) for _ in range(r.choice(128))]
+    digests = [r.take(32) for _ in range(r.choice(256))]
     pieces = [r.data[r.at :]]
     for stated in digests:
         pieces.append(series.part().data)

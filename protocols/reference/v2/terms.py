@@ -46,7 +46,7 @@ class Proposal(wire.Rules):
         need(self.c or aggregator not in self.committee, "malformed", "P8")
         need(1 <= self.keys <= 1 + self.robust, "malformed", "P9")
         self.r = 2 if not self.robust and self.w <= 45 else 3
-        self.R = 1 + (self.n > 128) + (self.n > 640) if self.all_pairs else 1
+        self.R = (self.n + 299) // 166 if self.all_pairs else 1
         self.Q = math.prod(PRIMES[: self.r])
 
     def has_committee(self, committee, c):

@@ -1,6 +1,6 @@
 """What a key holder computes on its shares, and the masks under which that leaves it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -18,18 +18,21 @@ Share = tuple[Residues, Residues]  # of the keys, and of the probes' noise
 
 
 def measured(
-    query: Query, shares: list[Share], opened: Opened, panel: list[int], own: int
+    query: Query, share_of: Callable[[int], Share], opened: Opened, panel: list[int], own: int
 ) -> Residues:
     """This holder's value for each entry of each group's `Shape`, in rows of N."""
-    shape, secrets = Shape(opened.proposal.terms, len(shares)), opened.proposal.secrets
+    seats, secrets = query.listing.seats, opened.proposal.secrets
+    shape = Shape(opened.proposal.terms, len(seats))
+    keys = np.empty((len(seats), secrets.rank, 3, N), np.uint32)
+    noise = np.empty((3, len(seats), PROBES), np.uint64)
     drawn = samplers.uniform(digest_of("parity", query.nonce), 2 * PARITIES * secrets.rank, 3)
     drawn = drawn.reshape(secrets.rank, 2, PARITIES, 3, N)
     gammas, extras = drawn[:, 0], drawn[0, 1].astype(np.uint64).transpose(1, 0, 2)
     duals = _duals(extras[..., PROBES : PROBES + len(panel) - opened.proposal.colluding - 1], own)
     entries = []
     for key, polynomials in enumerate(query.polynomials):
-        keys = np.array([secrets.split(share[0])[key] for share in shares])
-        noise = np.array([share[1][key] for share in shares], np.uint64).transpose(1, 0, 2)
+        for client, (share, scalars) in enumerate(map(share_of, seats)):
+            keys[client], noise[:, client] = secrets.split(share)[key], scalars[key]
         rows = polynomials.reshape(secrets.rank, -1, 3, N)
         pairs, linear = products.on_shares(keys, rows, gammas, shape.terms.all_pairs)
         directions = _P - linear[..., : shape.directions]

@@ -17,8 +17,7 @@ ENVELOPE = Envelope(version=2, hash=blake3, last=Subject.ANSWER)
 # chunks out of step with the sender's buffer, which slows it by half.
 UPLOAD_FIELDS = struct.Struct("<QI")
 UPLOAD_OVERHEAD = OVERHEAD + UPLOAD_FIELDS.size
-_PIECE = 2**22 - 2**12  # bytes of a long body in one message
-_MOST_PARTS = 127  # the longest body, a query about 1,024 clients, takes 68
+_PIECE = 2**22 - 2**12  # bytes in one message; the longest body, a query, takes 160 of 256
 
 
 def digest_of(purpose: str, *chunks: Bytes) -> bytes:
@@ -63,7 +62,7 @@ class Received:
     ) -> Self:
         series = Series(ENVELOPE, messages, sender, round_id, *subjects)
         reader = series.head.reader()
-        digests = [reader.one("32s") for _ in range(reader.choice(range(_MOST_PARTS + 1)))]
+        digests = [reader.one("32s") for _ in range(reader.one("B"))]
         pieces = [reader.rest()]
         for digest, part in zip(digests, series.parts(len(digests)), strict=True):
             message = series.verified_message(part)

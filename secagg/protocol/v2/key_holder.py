@@ -167,8 +167,7 @@ class Holding(KeyHolderSide[Received]):
         panel = read_panel(reader, opened, own, opened.smallest_measuring_panel)
         query = Query.read(reader, self._proposal)
         self._require_held(query.listing)
-        held = [self._share(seat, own) for seat in query.listing.seats]
-        value = answers.measured(query, held, opened, panel, own)
+        value = answers.measured(query, lambda seat: self._share(seat, own), opened, panel, own)
         body = answers.hidden(value, SealingKey(state.key), opened, panel, own, head.digest)
         state.measured = flags(panel, len(opened.offers)) + query.listing.to_bytes(terms)
         state.phase = Phase.SELECTED

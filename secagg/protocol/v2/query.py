@@ -18,7 +18,7 @@ from secagg.protocol.v2.robust import RobustScheme
 from secagg.protocol.v2.scheme import SEGMENT, pieces
 
 _STRIPE = 80  # ciphertexts of all clients together, 4 MB, unless one each is more
-_THREADS = 4096  # over the clients: each thread holds 150 to 250 KB for every one
+_MEMORY = 20_000  # polynomials, 1 GB, in all threads; each has rank + 2 for every client
 _NO_ROOT = np.empty((0, 3, N), np.uint32)
 
 
@@ -66,7 +66,7 @@ def products_of(
         for block in blocks:
             yield [(desk.stored(seats, p, scheme.words), p.count) for p in pieces(block, length)]
 
-    threads = min(compute.threads, len(everything), _THREADS // len(seats))
+    threads = min(compute.threads, len(everything), _MEMORY // (len(seats) * (rank + 2)))
     sums = reduce(Sums.merged, mapped(work, range(threads), threads))
     if compute.executor is not None:
         shares = submitted(compute.executor, partial(pair_products, all_pairs), tasks(), 16)

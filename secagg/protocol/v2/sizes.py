@@ -44,9 +44,9 @@ def key_count(terms: Terms) -> int:
 
 
 def rank(policy: Policy) -> int:
-    """The polynomials in a key. Each of a client's pairs can leak 87 bits of its key, and about 570
-    give away a key of one polynomial. protocols/security-2.md derives these steps."""
-    return 1 + -(-(policy.clients - 128) // 512) if policy.all_pairs else 1
+    """The polynomials in a key. Each of a client's pairs can leak 87 bits of its key, and 167 of
+    them can use up a polynomial. protocols/security-2.md derives these steps."""
+    return 1 + -(-(policy.clients - 32) // 166) if policy.all_pairs else 1
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def test_a_robust_round_rejects_by_name_and_completes(fault, reason):
 
 @pytest.mark.parametrize("polynomial", range(3))
 def test_parity_covers_each_polynomial_of_a_key(polynomial):
-    parties = Committee(GOOD[0], 641, **ROBUST).send([None, *GOOD])
+    parties = Committee(GOOD[0], 199, **ROBUST).send([None, *GOOD])
     keys, dealt = parties.deal()
     dealt[3] = flipped(dealt[3], 44_544 * polynomial)
     parties.deliver(parties.forged(0, parties.encrypted(keys, [1]), dealt))

@@ -121,7 +121,7 @@ def test_the_error_bound_holds_where_a_step_is_finer_than_a_float(rng):
 
 @pytest.mark.parametrize("engine", [pytest.param("seal", marks=pytest.mark.slow), "native"])
 def test_keys_of_three_polynomials_with_both_groups_buckets_and_a_root(rng, engine):
-    """An iterator gets 1,024 seats."""
+    """An iterator gets 256 seats."""
     updates = [{"w": rng.normal(1, 0.1, 20_000), "running_mean": np.ones(2)} for _ in range(5)]
     for then in (rules.FLTrust(updates[0]), rules.TrimmedMean(1)):
         options = {"rule": rules.NearestNeighbourMixing(1, then=then), "min_clients": 1}
@@ -154,7 +154,7 @@ def test_both_groups_of_a_model_with_resnets_ranges(rng, engine, rule):
     np.testing.assert_allclose(result.weights["bn.running_var"] + 1e-5, expected, rtol=3e-5)
 
 
-@pytest.mark.parametrize("seats", [7, 129, 641], ids=["rank 1", "rank 2", "rank 3"])
+@pytest.mark.parametrize("seats", [7, 33, 1024], ids=["rank 1", "rank 2", "rank 7"])
 def test_the_gram_matrix_equals_pythons_integers(rng, monkeypatch, seats):
     opened, real = [], measuring.Measuring._opened
     monkeypatch.setattr(

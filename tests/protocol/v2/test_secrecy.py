@@ -204,15 +204,16 @@ def test_key_holders_read_a_model_of_one_value_only_without_the_second_ciphertex
     assert (np.abs(guess - np.eye(1, N)[0] * 0.01).max() < 1e-5) != bool(spare)
 
 
-@pytest.mark.parametrize("clients", [2, 128, 129, 640, 641, 1024])
+@pytest.mark.parametrize("clients", [2, 32, 33, 198, 199, 364, 530, 696, 862, 1024])
 def test_what_a_query_can_leak_leaves_a_key_as_hard_as_seals_limit(clients):
-    for rule, entries in [(rules.GeometricMedian(), clients + 41), (rules.NormClip(), 42)]:
+    for rule, entries in [(rules.GeometricMedian(), clients + 1), (rules.NormClip(), 2)]:
         job = jobs.make_job(
             Settings(rule=rule, key_holders=3), Weights([0.0]).layout, clients, None
         )
         scheme = scheme_of(job.terms, job.encoding)
-        size = estimate.block_size(*estimate.after_leak(scheme.secrets.rank, entries))
-        assert size >= estimate.block_size(*estimate.SEALS_LIMIT)
+        for leak in [(entries, estimate.UNEQUAL), (entries + 40, estimate.EQUAL)]:
+            size = estimate.block_size(*estimate.after_leak(scheme.secrets.rank, *leak))
+            assert size >= estimate.block_size(*estimate.SEALS_LIMIT)
         assert scheme.blocks[0].count > scheme.secrets.rank
     assert scheme.secrets.rank == 1  # norms alone leak no more among many clients
 

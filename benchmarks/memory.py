@@ -1,0 +1,121 @@
+"""Peak resident memory, which needs Linux: each role with distilgpt2, and 1,000 robust clients."""
+
+import multiprocessing
+import tempfile
+import time
+from functools import partial
+from itertools import chain, product
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from rounds import random_updates
+from safetensors.numpy import load_file
+
+import secagg
+from secagg import rules
+
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def peak():
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
+def distilgpt2():
+    state = load_file(hf_hub_download("distilbert/distilgpt2", "model.safetensors"))
+    return {name: array for name, array in state.items() if not name.endswith(".attn.bias")}
+
+
+def send(pipe, messages):
+    for message in messages:
+        pipe.send_bytes(message)
+    pipe.send_bytes(b"")
+
+
+def received(pipe):
+    return iter(pipe.recv_bytes, b"")
+
+
+def ask(pipe, request):
+    send(pipe, request)
+    return received(pipe)
+
+
+def party(role, pipes, folder, rule, protocol, report):
+    """One role, in a process of its own. A key holder's role is its place."""
+    server, *others = (secagg.Identity.load(path) for path in sorted(Path(folder).glob("*.key")))
+    sites, holders = others[:3], others[3:]
+    roster, publics = [site.public for site in sites], [holder.public for holder in holders]
+    seats = {"key_holders": publics} if protocol == 2 else {"key_holder": publics[0]}
+    blind = protocol == 2 and isinstance(role, int)
+    reference = None if blind else secagg.Weights(distilgpt2())
+    model = distilgpt2() if role == "client" else None
+    Path("/proc/self/clear_refs").write_text("5")  # loading's own peak does not count
+    if role == "aggregator":
+        to_client, *to_holders = pipes
+        aggregator = secagg.Aggregator(
+            server, **seats, roster=roster, reference=reference, rule=rule, spool=folder
+        )
+        for pipe in to_holders:
+            pipe.send_bytes(aggregator.proposal)
+        aggregator.open([pipe.recv_bytes() for pipe in to_holders])
+        to_client.send_bytes(aggregator.announcement)
+        for _ in sites:
+            for segment in received(to_client):
+                aggregator.receive(segment)
+        aggregator.finish({h: partial(ask, p) for h, p in zip(publics, to_holders, strict=True)})
+        for pipe in to_holders:
+            pipe.send_bytes(b"")
+    elif role == "client":
+        announcement, own = pipes[0].recv_bytes(), {"rule": rule} if protocol == 2 else {}
+        for site in sites:
+            client = secagg.Client(site, announcement, reference=reference, **seats, **own)
+            send(pipes[0], client.upload(model))
+    else:
+        own = seats if blind else {"reference": reference}
+        holder = secagg.KeyHolder(
+            holders[role], pipes[0].recv_bytes(), aggregator=server.public, roster=roster, **own
+        )
+        pipes[0].send_bytes(holder.offer)
+        while head := pipes[0].recv_bytes():
+            send(pipes[0], holder.answer(chain([head], received(pipes[0]))))
+    report.put((role, peak() - (0 if blind else 2 * 4 * reference.layout.size / 1e6)))
+
+
+def roles(protocol, rule):
+    """MB beyond the reference and the model or result, for a role that holds those."""
+    names, report = ["client", *range(4 if protocol == 2 else 1)], SPAWN.SimpleQueue()
+    near, far = zip(*(SPAWN.Pipe() for _ in names), strict=True)
+    pipes = {"aggregator": near} | {name: [end] for name, end in zip(names, far, strict=True)}
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(3 + len(names)):
+            secagg.Identity.generate().save(Path(folder, f"{number}.key"))
+        processes = [
+            SPAWN.Process(target=party, args=(*role, folder, rule, protocol, report))
+            for role in pipes.items()
+        ]
+        for process in processes:
+            process.start()
+        for end in (*near, *far):
+            end.close()
+        for process in processes:
+            process.join()
+    assert not any(process.exitcode for process in processes)
+    peaks = dict(report.get() for _ in processes)
+    return peaks.pop("client"), peaks.pop("aggregator"), max(peaks.values())
+
+
+def crowd():
+    updates, start = random_updates(1000, 25_000), time.perf_counter()
+    result = secagg.aggregate(updates, rule=rules.MultiKrum(100), key_holders=4)
+    assert len(result.selected) == 900
+    spent = time.perf_counter() - start
+    print(f"\nMulti-Krum, 1,000 clients, all roles in one process: {peak():,.0f} MB, {spent:.0f} s")
+
+
+if __name__ == "__main__":
+    print("| Round | Client | Aggregator | Key holder |\n|---|---|---|---|")
+    for protocol, rule in product((2, 1), (None, rules.GeometricMedian())):
+        cells = " | ".join(f"{each:.0f}" for each in roles(protocol, rule))
+        print(f"| Protocol {protocol}, {'robust' if rule else 'plain'} | {cells} |", flush=True)
+    crowd()
