@@ -11,10 +11,10 @@ from secagg.ckks.compiler import inline, kernel
 from secagg.ckks.modular import LOW, product
 from secagg.ckks.params import N, Residues, Words
 from secagg.ckks.samplers import STRIDE
-from secagg.ckks.simd import LANES, Vector, evens, load, reverse, store, total
+from secagg.ckks.simd import LANES, WIDE, Vector, evens, load, load_wide, reverse, store, total
 
 DOWN, ACROSS = 2, 5  # the left rows come in multiples of the one, the right rows of the other
-_RUN = 32 * LANES  # values between two folds
+_RUN = 32 * WIDE  # values between two folds
 _CHUNK = 1024  # values of the five right rows that stay in the first-level cache
 Spans = NDArray[np.int64]  # for each five right rows, the left rows [start, stop) that they meet
 Five = tuple[Vector, Vector, Vector, Vector, Vector]
@@ -32,17 +32,17 @@ def conjugate(row: Residues, out: Residues) -> None:
 
 @inline
 def _step(s: Five, t: Five, x: Residues, y: Residues, i: int, j: int) -> tuple[Five, Five]:
-    """Four of the eight values at these places. The other four begin one place later."""
-    x0, x1 = evens(load(x, i)), evens(load(x, i + STRIDE))
-    y0 = evens(load(y, j))
+    """The even ones of the values at these places. The others begin one place later."""
+    x0, x1 = evens(load_wide(x, i)), evens(load_wide(x, i + STRIDE))
+    y0 = evens(load_wide(y, j))
     s0, t0 = s[0] + product(x0, y0), t[0] + product(x1, y0)
-    y1 = evens(load(y, j + STRIDE))
+    y1 = evens(load_wide(y, j + STRIDE))
     s1, t1 = s[1] + product(x0, y1), t[1] + product(x1, y1)
-    y2 = evens(load(y, j + 2 * STRIDE))
+    y2 = evens(load_wide(y, j + 2 * STRIDE))
     s2, t2 = s[2] + product(x0, y2), t[2] + product(x1, y2)
-    y3 = evens(load(y, j + 3 * STRIDE))
+    y3 = evens(load_wide(y, j + 3 * STRIDE))
     s3, t3 = s[3] + product(x0, y3), t[3] + product(x1, y3)
-    y4 = evens(load(y, j + 4 * STRIDE))
+    y4 = evens(load_wide(y, j + 4 * STRIDE))
     s4, t4 = s[4] + product(x0, y4), t[4] + product(x1, y4)
     return (s0, s1, s2, s3, s4), (t0, t1, t2, t3, t4)
 
@@ -70,17 +70,17 @@ def _add(s: Five, out: Words, row: int, column: int) -> None:
 def add_five(
     left: Residues, start: int, stop: int, five: Residues, p: int, out: Words, column: int
 ) -> None:
-    """Add less than 2⁵⁷ to each of out[start:stop, column:column + 5].
+    """Add less than 2⁵⁸ to each of out[start:stop, column:column + 5].
 
     Rows are STRIDE apart, and their values are below p.
     """
-    zero = evens(load(five, 0)) & 0
+    zero = evens(load_wide(five, 0)) & 0
     for chunk in range(0, N, _CHUNK):
         for row in range(start, stop, DOWN):
             s = t = (zero, zero, zero, zero, zero)
             for run in range(chunk, chunk + _CHUNK, _RUN):
                 for first in range(run, run + 2):
-                    for j in range(first, first + _RUN, LANES):
+                    for j in range(first, first + _RUN, WIDE):
                         s, t = _step(s, t, left, five, row * STRIDE + j, j)
                 s, t = _folded(s, p), _folded(t, p)
             _add(s, out, row, column)

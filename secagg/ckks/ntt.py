@@ -11,7 +11,7 @@ import numpy as np
 from secagg.ckks.compiler import inline, kernel
 from secagg.ckks.modular import below, times, with_quotients
 from secagg.ckks.params import MODULI, PRIMES, N, Residues
-from secagg.ckks.simd import LANES, Vector, load, picker, store
+from secagg.ckks.simd import LANES, WIDE, Vector, load, load_wide, picker, store
 
 _HALF = N // 2
 # A table has the twiddles of the first nine stages, then 24 for each block of 16 values.
@@ -74,9 +74,9 @@ def forward_lazy(a: Residues, table: Residues, p: int) -> None:
         for k in range(m, 2 * m):
             w, w0, w1 = table[0, k], table[0, 2 * k], table[0, 2 * k + 1]
             q, q0, q1 = table[1, k], table[1, 2 * k], table[1, 2 * k + 1]
-            for i in range(4 * gap * (k - m), 4 * gap * (k - m) + gap, LANES):
-                x0, x2 = _butterfly(load(a, i), load(a, i + 2 * gap), w, q, p)
-                x1, x3 = _butterfly(load(a, i + gap), load(a, i + 3 * gap), w, q, p)
+            for i in range(4 * gap * (k - m), 4 * gap * (k - m) + gap, WIDE):
+                x0, x2 = _butterfly(load_wide(a, i), load_wide(a, i + 2 * gap), w, q, p)
+                x1, x3 = _butterfly(load_wide(a, i + gap), load_wide(a, i + 3 * gap), w, q, p)
                 x0, x1 = _butterfly(x0, x1, w0, q0, p)
                 x2, x3 = _butterfly(x2, x3, w1, q1, p)
                 _store_four(a, i, gap, x0, x1, x2, x3)
@@ -120,9 +120,9 @@ def inverse_lazy(a: Residues, table: Residues, p: int) -> None:
         for k in range(m, 2 * m):
             w, w0, w1 = table[0, k], table[0, 2 * k], table[0, 2 * k + 1]
             q, q0, q1 = table[1, k], table[1, 2 * k], table[1, 2 * k + 1]
-            for i in range(4 * gap * (k - m), 4 * gap * (k - m) + gap, LANES):
-                x0, x1 = _undo(load(a, i), load(a, i + gap), w0, q0, p)
-                x2, x3 = _undo(load(a, i + 2 * gap), load(a, i + 3 * gap), w1, q1, p)
+            for i in range(4 * gap * (k - m), 4 * gap * (k - m) + gap, WIDE):
+                x0, x1 = _undo(load_wide(a, i), load_wide(a, i + gap), w0, q0, p)
+                x2, x3 = _undo(load_wide(a, i + 2 * gap), load_wide(a, i + 3 * gap), w1, q1, p)
                 x0, x2 = _undo(x0, x2, w, q, p)
                 x1, x3 = _undo(x1, x3, w, q, p)
                 _store_four(a, i, gap, x0, x1, x2, x3)

@@ -36,10 +36,10 @@ from secagg.ckks.packing import ROWS
 from secagg.ckks.params import MODULI, PRIMES, N, Residues, Words
 from secagg.ckks.randomness import Stream
 from secagg.ckks.samplers import STRIDE
-from secagg.ckks.simd import LANES, load, mul_high, narrow, splat, store
+from secagg.ckks.simd import LANES, WIDE, load, load_wide, mul_high, narrow, splat, store
 
 COIN_WORDS = PROBES * N // 32  # that the directions take for each ciphertext
-MOST_CIPHERTEXTS = 64  # in a stripe, after which sums of 2⁵⁷ each are reduced
+MOST_CIPHERTEXTS = 64  # in a stripe, after which sums of 2⁵⁸ each are reduced
 _P = MODULI.astype(np.uint64)[:, None, None]
 _INVERSES_OF_N = np.array([pow(N, -1, p) for p in PRIMES], np.uint64)[:, None, None]
 
@@ -140,9 +140,9 @@ def _project(row: Residues, factors: Residues, totals: Residues, at: int, p: int
     """Add conj(a)·row to each totals[rank, at], which stays below p."""
     for r in range(len(factors)):
         own, total = factors[r], totals[r, at]
-        for i in range(0, N, LANES):
-            term = times(load(row, i), load(own, i), load(own, STRIDE + i), p)
-            store(total, i, below(below(load(total, i) + term, 2 * p), p))
+        for i in range(0, N, WIDE):
+            term = times(load_wide(row, i), load_wide(own, i), load_wide(own, STRIDE + i), p)
+            store(total, i, below(below(load_wide(total, i) + term, 2 * p), p))
 
 
 @inline
@@ -154,8 +154,8 @@ def _draw(coins: Residues, table: Residues, p: int, out: Residues) -> None:
             store(out, row * LANES, (bits & 1) - (bits >> 1 & 1) + p)
             bits = bits >> 2
     forward_lazy(out, table, p)
-    for i in range(0, N, LANES):
-        store(out, i, below(below(load(out, i), 2 * p), p))
+    for i in range(0, N, WIDE):
+        store(out, i, below(below(load_wide(out, i), 2 * p), p))
 
 
 @kernel

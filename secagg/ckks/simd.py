@@ -10,11 +10,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 8
+# The 32-bit lanes of the processor's registers. Either number gives the same results.
+WIDE = 16 if binding.get_host_cpu_features().get("avx512f") else LANES
 Vector = Any
 
 
@@ -29,7 +31,7 @@ class _VectorType(types.Type):
 
 
 _U32, _U64, _F64 = _VectorType(32), _VectorType(64), _VectorType(64, real=True)
-_HALVED = _VectorType(64, LANES // 2)  # as wide as eight 32-bit lanes
+_WIDE, _HALVED = _VectorType(32, WIDE), _VectorType(64, WIDE // 2)
 
 
 def _model(manager: Any, kind: _VectorType) -> Any:
@@ -99,25 +101,33 @@ def _row_type(array: Any) -> _VectorType:
     return _VectorType(array.dtype.bitwidth, real=array.dtype == types.float64)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _address(context: Any, builder: Any, signature: Any, args: Any, kind: Any) -> Any:
     array = signature.args[0]
     data = context.make_array(array)(context, builder, args[0]).data
     offset = context.cast(builder, args[1], signature.args[1], types.intp)
-    return builder.bitcast(builder.gep(data, [offset]), _row_type(array).llvm.as_pointer())
+    return builder.bitcast(builder.gep(data, [offset]), kind.as_pointer())
+
+
+def _read(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    address = _address(context, builder, signature, args, signature.return_type.llvm)
+    return builder.load(address, align=1)
 
 
 def _load(_: Any, array: Any, offset: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args), align=1)
+    return (_row_type(array)(array, offset), _read) if array.layout == "C" else None
 
-    return (_row_type(array)(array, offset), generate) if array.layout == "C" else None
+
+def _load_wide(_: Any, array: Any, offset: Any) -> Any:
+    fits = array.layout == "C" and _row_type(array) == _U32
+    return (_WIDE(array, offset), _read) if fits else None
 
 
 def _store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, signature, args), align=1)
+        builder.store(args[2], _address(context, builder, signature, args, value.llvm), align=1)
 
-    fits = array.layout == "C" and array.mutable and _row_type(array) == value
+    suits = _row_type(array) == (_U32 if value == _WIDE else value)
+    fits = array.layout == "C" and array.mutable and suits
     return (types.void(array, offset, value), generate) if fits else None
 
 
@@ -126,7 +136,7 @@ def _prefetch(_: Any, array: Any, offset: Any) -> Any:
         word, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
         kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        address = builder.bitcast(_address(context, builder, signature, args), pointer)
+        address = _address(context, builder, signature, args, ir.IntType(8))
         builder.call(function, [address, word(0), word(2), word(1)])  # read, into L2, data
 
     return types.void(array, offset), generate
@@ -134,13 +144,14 @@ def _prefetch(_: Any, array: Any, offset: Any) -> Any:
 
 def _mul_high(builder: Any, x: Any, y: Any) -> Any:
     """Even lanes and odd lanes apart, which is how processors multiply into 64 bits."""
-    pairs = _HALVED.llvm
+    kind, lanes = x.type, x.type.count
+    pairs = _VectorType(64, lanes // 2).llvm
     x, y = builder.bitcast(x, pairs), builder.bitcast(y, pairs)
-    low, half = (ir.Constant(pairs, [n] * (LANES // 2)) for n in (2**32 - 1, 32))
+    low, half = (ir.Constant(pairs, [n] * (lanes // 2)) for n in (2**32 - 1, 32))
     even = builder.mul(builder.and_(x, low), builder.and_(y, low))
     odd = builder.mul(builder.lshr(x, half), builder.lshr(y, half))
-    even, odd = builder.bitcast(even, _U32.llvm), builder.bitcast(odd, _U32.llvm)
-    return _shuffle(builder, even, odd, [1, 9, 3, 11, 5, 13, 7, 15])
+    highs = [lane + side for lane in range(1, lanes, 2) for side in (0, lanes)]
+    return _shuffle(builder, builder.bitcast(even, kind), builder.bitcast(odd, kind), highs)
 
 
 def _call(builder: Any, name: str, result: Any, x: Any) -> Any:
@@ -157,6 +168,7 @@ def picker(lanes: list[int]) -> Any:
 
 
 load = intrinsic(_load)  # (array, flat offset)
+load_wide = intrinsic(_load_wide)  # the same, of WIDE 32-bit lanes
 store = intrinsic(_store)  # (array, flat offset, vector)
 prefetch = intrinsic(_prefetch)  # (array, flat offset); only a hint, so any offset is safe
 splat = _unary(lambda builder, x: _spread(builder, x, _U64), _U64)
@@ -169,7 +181,7 @@ total = _unary(
 )
 minimum = _binary(lambda builder, x, y: builder.select(builder.icmp_unsigned("<", x, y), x, y))
 mul_high = _binary(_mul_high)  # the upper halves of the products of 32-bit lanes
-# Four 64-bit lanes, whose low halves are the even ones of eight 32-bit lanes.
+# 64-bit lanes, whose low halves are the even ones of WIDE 32-bit lanes.
 evens = _unary(lambda builder, x: builder.bitcast(x, _HALVED.llvm), _HALVED)
 # Floats, which round as NumPy's do: no operations are fused or reordered.
 to_float = _unary(lambda builder, x: builder.uitofp(x, _F64.llvm), _F64)
