@@ -181,8 +181,8 @@ def test_a_crafted_ciphertext_reaches_no_key(rng):
     assert sum(map(len, request.messages)) < 300
     key = shamir.combined([*(parties.heard(h, request) for h in range(3)), keys], [1, 1, 1, -1])
     assert likeness(decrypted(parties, [1, 2], key), UPDATES[1] + UPDATES[2]) > 0.999
-    for seat in (1, 2):
-        assert likeness(decrypted(parties, [seat], key), UPDATES[seat]) < 0.06
+    for seat, known in itertools.product((1, 2), (key, keys)):
+        assert likeness(decrypted(parties, [seat], known), UPDATES[seat]) < 0.06
     with pytest.raises(RoundError, match="nothing is released"):
         parties.finish()
 
