@@ -125,8 +125,8 @@ def main(arguments=None):
     start = time.perf_counter()
     plaintext = *plaintext_run(arrays, rounds), time.perf_counter() - start
     print(
-        f"Two parties, {rounds} "
-        f"rounds\n{'':10}{'accuracy':>10}{'bytes an upload':>18}{'seconds':>10}"
+        f"Two parties with one shared key and no round protocol, {rounds} rounds\n"
+        f"{'':10}{'accuracy':>10}{'bytes an upload':>18}{'seconds':>10}"
     )
     for name, (score, sent, seconds) in ("encrypted", encrypted), ("plaintext", plaintext):
         print(f"{name:10}{score:9.1f}%{sent:18,}{seconds:10.1f}")

@@ -88,4 +88,4 @@ class UnreachableError(SecAggError):
 
 
 class PrecisionWarning(UserWarning):
-    """The error bound is large against the size of the updates."""
+    """The error bound is large against the size of the updates, or whole weights are too coarse."""

@@ -1,5 +1,6 @@
 """Which updates count, and for how much: by their degrees, or by a rule."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -7,11 +8,13 @@ import numpy as np
 
 from secagg.ckks.params import Floats
 from secagg.encoding.base import PARAMETERS
+from secagg.errors import PrecisionWarning
 from secagg.protocol.terms import Terms
 from secagg.rules.base import SIGNIFICANT, Rule, Selection, hidden, require_cohort, require_safe
 from secagg.rules.gram import Gram
 
 COEFFICIENT_SCALE = 2.0**40  # a rule's coefficients are rounded to multiples of its inverse
+_FAR = 0.02
 # What a protocol makes of one sum's coefficients, given the updates' norms and `min_clients`.
 Applied = Callable[[Floats, Floats, int], Floats]
 
@@ -23,6 +26,7 @@ class Choice:
     selection: Selection
     norms: Floats
     scores: Floats
+    is_coarse: bool  # whether the protocol's weights may have moved a sum far from the rule's
 
 
 @dataclass
@@ -32,6 +36,26 @@ class Tally:
     coefficients: Floats
     rejected: dict[int, str] = field(default_factory=dict)
     choices: list[Choice] = field(default_factory=list)  # for each group that was measured
+
+    def warn_if_coarse(self) -> None:
+        if any(choice.is_coarse for choice in self.choices):
+            warnings.warn(
+                "the rule's coefficients are too uneven for whole weights up to 255, so the result "
+                f"may be over {_FAR:.0%} from the rule's own; see Result.coefficients, and if the "
+                "degrees differ a hundredfold, cap the largest",
+                PrecisionWarning,
+                stacklevel=3,
+            )
+
+
+def usual_norm(norms: Floats) -> float:
+    """A longer update counts as an outlier."""
+    return 2 * float(np.median(norms))
+
+
+def is_far(applied: Floats, wanted: Floats, norms: Floats) -> bool:
+    """Whether other coefficients may move a sum by much, against its terms' norms."""
+    return bool(np.any(np.abs(applied - wanted) @ norms > _FAR * (wanted @ norms)))
 
 
 def drop_towering(terms: Terms, degrees: Floats) -> dict[int, str]:
@@ -76,9 +100,12 @@ def choose(
         sums = hidden(sums[0], terms.min_clients)[None]
     selection = replace(selection, sums=np.rint(sums * COEFFICIENT_SCALE) / COEFFICIENT_SCALE)
     require_safe(selection, terms.min_clients)
+    is_coarse = False
     if applied is not None:
-        rows = [applied(row, gram.norms, terms.min_clients) for row in selection.sums]
-        selection = replace(selection, sums=np.array(rows))
+        rows = np.array([applied(row, gram.norms, terms.min_clients) for row in selection.sums])
+        # To drop an outlier that the rule has all but dropped is no loss.
+        is_coarse = is_far(rows, selection.sums, np.minimum(gram.norms, usual_norm(gram.norms)))
+        selection = replace(selection, sums=rows)
     if selection.scores is not None:
         scores = selection.scores
     elif terms.all_pairs and len(selection.inputs) == 1:
@@ -92,4 +119,4 @@ def choose(
         return out
 
     for_roster = Selection(spread(selection.sums, 0.0), mix=selection.mix)
-    return Choice(for_roster, spread(gram.norms, np.nan), spread(scores, np.nan))
+    return Choice(for_roster, spread(gram.norms, np.nan), spread(scores, np.nan), is_coarse)

@@ -24,12 +24,12 @@ from secagg.protocol.settings import Compute, Settings, as_degrees
 from secagg.protocol.spool import DiskSpool, MemorySpool
 from secagg.protocol.versions import protocol_for
 from secagg.roles.jobs import make_job
-from secagg.roles.polling import Ask, poll
+from secagg.roles.polling import Ask, poll, require_asks
 from secagg.roles.result import Outcome, Result, outcome_of, result_of
 from secagg.rules.base import RuleLike, as_rule
 from secagg.weights.layout import Layout
 from secagg.weights.weights import as_weights
-from secagg.wire.envelope import Subject
+from secagg.wire.envelope import Subject, messages_of
 from secagg.wire.identity import Identity, own_identity, public_identities, public_identity
 
 
@@ -81,7 +81,10 @@ class Aggregator:
         key_holders: Iterable[bytes] | None = None,
         colluding: int | None = None,
     ) -> None:
-        committee, members = Committee.of(key_holder, key_holders, colluding), list(roster)
+        committee, members = (
+            Committee.of(key_holder, key_holders, colluding),
+            public_identities(roster),
+        )
         settings = Settings(
             rule=as_rule(rule),
             degrees=as_degrees(degrees),
@@ -146,6 +149,7 @@ class Aggregator:
             raise UsageError("label must be bytes", option="label")
         protocol = protocol_for(job.settings)
         self._envelope = protocol.envelope
+        self._holders = committee.members
         self._charter = Charter(
             aggregator=own_identity(identity).public,
             roster=public_identities(roster),
@@ -236,6 +240,8 @@ class Aggregator:
 
         A key holder whose offer is not among them is left out of the round.
         """
+        if isinstance(announcement, Mapping):
+            announcement = announcement.values()
         several = isinstance(announcement, Iterable) and not isinstance(announcement, Bytes | str)
         offers: list[Any] = list(announcement) if several else [announcement]
         with self._lock:
@@ -286,7 +292,13 @@ class Aggregator:
             exchange = self._pending("take an answer")
             answered = after(self._phase, exchange.step)
             given = answer.items() if isinstance(answer, Mapping) else [(None, answer)]
-            sound = exchange.read({_member(exchange, holder): list(each) for holder, each in given})
+            sound = exchange.read(
+                {
+                    _member(exchange, h): list(messages_of(each))
+                    for h, each in given
+                    if each is not None
+                }
+            )
             try:
                 following = exchange.follow(sound)
             except StorageError:
@@ -300,13 +312,16 @@ class Aggregator:
                 self._exchange = following
             if isinstance(following, Released) or following.step is not exchange.step:
                 self._phase = answered
+            if isinstance(following, Released):
+                self._tally.warn_if_coarse()
 
     def finish(self, ask: Ask | Mapping[bytes, Ask]) -> Result:
         """Close, and run each exchange. `ask` has each `KeyHolder.answer`, by identity.
 
         If it can, the round does without a key holder that is missing there, or that raises a
-        secagg error or an `OSError`. One key holder's `answer` may be passed bare.
+        secagg error, an `OSError` or an `EOFError`. One key holder's `answer` may be passed bare.
         """
+        require_asks(ask, self._holders)
         if self._phase is Phase.OPEN:
             self.close()
         while self._result is None:

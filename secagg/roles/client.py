@@ -22,6 +22,8 @@ def read_announcement(data: Bytes, committee: Committee, aggregator: bytes | Non
     """Verify an announcement of any protocol. A reader of results need not be on the roster."""
     if aggregator is not None:
         public_identity("aggregator", aggregator)
+    if isinstance(data, bytes) and not data:
+        raise MessageError("truncated", "the announcement is empty until the aggregator opens")
     protocol = agreed_protocol(committee, data, Subject.ANNOUNCEMENT)
     return protocol.announced(data, committee, aggregator)
 
@@ -31,9 +33,10 @@ class Client:
 
     The round must have these `key_holders` and `colluding`, or protocol 1's one `key_holder`. It
     must come from `aggregator` if that is given, and promise a cohort of `min_clients` or more.
-    `reference`, `plan` and any `label` must be the round's. In protocol 2, so must `rule`,
-    `degrees`, `max_degree` and the limit, all with the defaults of `Aggregator`. `journal` is for
-    drivers: the client then joins one announcement for each `label`, ever.
+    `reference`, `plan` and any `label` must be the round's. In protocol 2, so must `degrees`,
+    `max_degree`, the limit, and what `rule` measures and opens; its choice of weights is the
+    aggregator's own. All have the defaults of `Aggregator`. `journal` is for drivers: the client
+    then joins one announcement for each `label`, ever.
     """
 
     def __init__(

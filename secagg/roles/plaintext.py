@@ -32,6 +32,7 @@ class PlaintextRound:
         job = self._job
         result = job.encoding.new_result(job.terms.result_layout)
         tally, error = _COMBINE[job.terms.mode](job, self._updates, result)
+        tally.warn_if_coarse()
         return result_of(result, job.encoding.with_casts(result, error), tally, 0)
 
     def abort(self) -> None:

@@ -3,9 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from secagg._util.binary import Bytes
-from secagg.errors import MessageError, RoundError, SecAggError
+from secagg.errors import MessageError, RoundError, SecAggError, UsageError
 
 Ask = Callable[[Iterator[bytes]], Iterable[Bytes]]  # it stands for `KeyHolder.answer`
+
+
+def require_asks(asks: object, holders: tuple[bytes, ...]) -> None:
+    named = asks if isinstance(asks, Mapping) else {holders[0]: asks}
+    if not all(holder in holders and callable(ask) for holder, ask in named.items()):
+        raise UsageError("pass each key holder's `answer` method, in a dict by its Identity.public")
 
 
 def poll(
@@ -21,7 +27,7 @@ def poll(
         messages = request(holder)  # a fault in this is the aggregator's own
         try:
             answers[holder] = list(asks[holder](messages))
-        except (SecAggError, OSError) as error:
+        except (SecAggError, OSError, EOFError) as error:
             faults[holder] = error
     while True:
         try:

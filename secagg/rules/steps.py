@@ -117,7 +117,7 @@ class NearestNeighbourMixing(_Step):
     """Replace each update by the mean of its n - f nearest, itself included, then apply `then`
     (Allouah et al., "Fixing by mixing", AISTATS 2023). Needs n > 2f.
 
-    In front of a coordinate-wise rule it mixes the buckets' means, because the key holder could
+    In front of a coordinate-wise rule it mixes the buckets' means, because whoever decrypts could
     solve overlapping sums for single updates.
     """
 

@@ -151,6 +151,12 @@ class Envelope:
         return b"".join([header, *body, sign(identity, header + self.digest(*body))])
 
 
+def messages_of(messages: Iterable[Bytes]) -> Iterator[Bytes]:
+    if isinstance(messages, Bytes) or not isinstance(messages, Iterable):
+        raise UsageError("pass all of the messages, as a list or an iterator of bytes")
+    return iter(messages)
+
+
 class Series:
     """A head, then parts that must follow in order. Each part is bound to the head."""
 
@@ -162,10 +168,8 @@ class Series:
         round_id: bytes | None,
         *subjects: Subject,
     ) -> None:
-        if isinstance(messages, Bytes):
-            raise UsageError("pass all of the messages, as a list or an iterator")
         self._envelope = envelope
-        self._messages, self._index = iter(messages), 0
+        self._messages, self._index = messages_of(messages), 0
         self.head = envelope.parse(self._next(), *subjects).verify(sender, round_id)
         if self.head.index:
             raise MessageError("order", "a part came before its head; send the messages in order")

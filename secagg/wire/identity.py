@@ -116,4 +116,6 @@ def public_identity(option: str, value: object, name: str = "") -> bytes:
 
 
 def public_identities(roster: Iterable[object]) -> tuple[bytes, ...]:
+    if not isinstance(roster, Iterable):
+        raise UsageError("roster must be a list of public identities", option="roster")
     return tuple(public_identity("roster", member, "a roster member") for member in roster)

@@ -1,7 +1,7 @@
 """What the aggregator's exchanges with a panel have in common."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -122,8 +122,9 @@ class Asking(Exchange[Heard[Part]]):
     def _name(self) -> str:
         return f"open/answers/{self._number}"
 
-    def _too_few(self, need: str, answered: list[int]) -> RoundError:
-        silent = self._desk.opened.identities(p for p in self._places if p not in answered)
+    def _too_few(self, need: str, answered: list[int], missed: Iterable[int] = ()) -> RoundError:
+        """`missed` are holders that were silent before."""
+        silent = self._desk.opened.identities(sorted({*self._places, *missed} - {*answered}))
         return RoundError(
             f"{need}, and there is no answer from {', '.join(h.hex()[:8] for h in silent)}",
             party=silent[0],

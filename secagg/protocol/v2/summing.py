@@ -22,7 +22,7 @@ class Summing(Masked):
     def __init__(
         self, desk: Desk, releasing: Releasing, misses: dict[int, int], number: int
     ) -> None:
-        """`misses` has the holders that may be asked, and how often each has been silent."""
+        """`misses` has the holders that took the shares, and how often each has been silent."""
         panel = sorted(misses, key=misses.__getitem__)[: desk.opened.smallest_panel]
         super().__init__(desk, sorted(panel), number)
         self._releasing = releasing
@@ -34,19 +34,20 @@ class Summing(Masked):
         desk, panel = self._desk, flags(self._places, len(self._desk.opened.offers))
         return desk.written(Subject.SUM, panel, self._releasing.sums.to_bytes(desk.terms))
 
-    def _left(self, answered: list[int]) -> dict[int, int]:
+    def _counted(self, answered: list[int]) -> dict[int, int]:
         silent = set(self._places) - set(answered)
-        misses = {place: count + (place in silent) for place, count in self._misses.items()}
-        return {place: count for place, count in misses.items() if count < _CHANCES}
+        return {place: count + (place in silent) for place, count in self._misses.items()}
 
     def _require_enough(self, answered: list[int]) -> None:
-        if len(self._left(answered)) < (needed := len(self._places)):
-            raise self._too_few(f"the sum needs {needed} key holders", answered)
+        left = sum(count < _CHANCES for count in self._counted(answered).values())
+        if left < (needed := len(self._places)):
+            missed = (place for place, count in self._misses.items() if count)
+            raise self._too_few(f"the sum needs {needed} key holders", answered, missed)
 
     def _follow(self, parts: dict[int, Residues]) -> Exchange[Any] | Released:
         desk = self._desk
         if len(parts) < len(self._places):
-            return Summing(desk, self._releasing, self._left(list(parts)), self._number + 1)
+            return Summing(desk, self._releasing, self._counted(list(parts)), self._number + 1)
         values, error = self._releasing.decrypt(self._total(parts))
         release = Release(values, desk.opener.job.encoding.with_casts(values, error))
         messages = release.messages(ENVELOPE, desk.opener.identity, desk.opened.round_id)

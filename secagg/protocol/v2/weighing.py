@@ -4,31 +4,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secagg.ckks.params import Floats
+from secagg.protocol.choice import is_far, usual_norm
 
 MOST_WEIGHT = 255  # a quarter of the noise's deviation, which hides one weight from another
 _NEAR = 1e-6  # a ratio that is this close to a whole number is that number
-_LOSS = 0.02  # of the sum of the terms' norms
+Flags = NDArray[np.bool_] | bool
 
 
-def _floored(ratios: Floats, largest: int) -> NDArray[np.int64]:
-    return np.floor(ratios * largest * (1 + 2 * _NEAR)).astype(np.int64)
+def _rounded(ratios: Floats, largest: int, nearest: Flags) -> NDArray[np.int64]:
+    return np.floor(ratios * largest * (1 + 2 * _NEAR) + nearest / 2).astype(np.int64)
 
 
 def _is_mean(coefficients: Floats) -> bool:
     return bool(abs(coefficients.sum() - 1) < 1e-9)
 
 
-def whole(coefficients: Floats, min_clients: int) -> tuple[NDArray[np.int64], float]:
+def whole(
+    coefficients: Floats, min_clients: int, nearest: Flags = False
+) -> tuple[NDArray[np.int64], float]:
     """Weights, and the scale that makes coefficients of them. `min_clients` must be positive.
 
-    Ratios that fit are kept. Others are rounded down, so that no clipped update grows again.
+    Ratios that fit are kept. Others are rounded down, except where `nearest`.
     """
     capped = np.minimum(coefficients, MOST_WEIGHT * np.sort(coefficients)[-min_clients])
     ratios = capped / capped.max()
     tries = np.arange(1, MOST_WEIGHT + 1)[:, None] * np.unique(ratios)
     exact = np.flatnonzero((np.abs(tries - np.rint(tries)) <= _NEAR * tries).all(axis=1))
     largest = exact[0] + 1 if len(exact) else MOST_WEIGHT
-    weights = _floored(ratios, int(largest))
+    weights = _rounded(ratios, int(largest), nearest)
     if _is_mean(coefficients):  # it stays one
         return weights, 1 / int(weights.sum())
     return weights, float(capped.max() / largest)
@@ -42,12 +45,13 @@ def applied(coefficients: Floats, norms: Floats, min_clients: int) -> Floats:
     """
     members = np.flatnonzero(coefficients)
     wanted, sizes = coefficients[members], norms[members]
-    weights, scale = whole(wanted, min_clients)
-    if np.abs(weights * scale - wanted) @ sizes > _LOSS * (wanted @ sizes):
+    is_mean = _is_mean(wanted)
+    nearest = is_mean & (sizes <= usual_norm(norms))  # no clipped update or outlier may grow again
+    weights, scale = whole(wanted, min_clients, nearest)
+    if is_far(weights.astype(np.float64) * scale, wanted, sizes):
         highest = min(wanted.max(), MOST_WEIGHT * np.sort(wanted)[-min_clients])
         caps = np.unique(np.minimum(wanted, highest))[::-1, None]
-        tries = _floored(np.minimum(wanted, caps) / caps, MOST_WEIGHT)
-        is_mean = _is_mean(wanted)
+        tries = _rounded(np.minimum(wanted, caps) / caps, MOST_WEIGHT, nearest)
         scales = 1 / tries.sum(axis=1, keepdims=True) if is_mean else caps / MOST_WEIGHT
         best = np.argmin(np.abs(tries * scales - wanted) @ sizes)
         weights, scale = tries[best], scales[best, 0]

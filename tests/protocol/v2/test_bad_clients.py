@@ -183,6 +183,7 @@ def unit(x):
     return x / np.linalg.norm(x)
 
 
+@pytest.mark.filterwarnings("ignore:the rule's coefficients are too uneven")
 @pytest.mark.parametrize("name", ["FLTrust", "NormClip"])
 def test_a_tiny_update_does_not_round_the_others_weights_to_zero(rng, name):
     root = unit(rng.normal(size=200))

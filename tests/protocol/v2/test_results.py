@@ -1,6 +1,7 @@
 """What rounds of protocol 2 give, against NumPy in float64 and Python's integers."""
 
 import tracemalloc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
@@ -11,7 +12,7 @@ from committee import ROBUST, Committee
 from support import batchnorm_like, mean64, perturbed, seeded
 
 from secagg import Weights, aggregate, rules
-from secagg.errors import RangeError, UsageError
+from secagg.errors import PrecisionWarning, RangeError, UsageError
 from secagg.protocol.v2 import measuring, weighing
 
 pytestmark = pytest.mark.filterwarnings("ignore::secagg.errors.PrecisionWarning")
@@ -211,16 +212,27 @@ def test_a_query_of_several_messages(rng):
         ([0.25, 0.25, 0, 0.5], [1, 1, 0, 2]),
         ([3 / 517, 255 / 517, 254 / 517, 5 / 517], [3, 255, 254, 5]),
         ([0.5, 0.5 / np.pi, 0.1], [255, 81, 51]),  # a clipped update is rounded down
+        ([0.9923, 0.0077], [255, 2]),  # a mean's are rounded to the nearest
         ([0.9999, 0.0001], [255, 1]),
     ],
 )
 def test_weights_are_whole_and_keep_the_ratios_that_fit(coefficients, weights):
-    assert weighing.whole(np.array(coefficients), 2)[0].tolist() == weights
     applied = weighing.applied(np.array(coefficients), np.ones(len(weights)), 2)
     assert [Fraction(x / applied.max()).limit_denominator(255) for x in applied] == [
         Fraction(weight, max(weights)) for weight in weights
     ]
     assert applied.sum() == pytest.approx(sum(coefficients), abs=1e-3)
+    assert np.multiply(*weighing.whole(applied, 2)) == pytest.approx(applied, rel=1e-12)
+
+
+def test_an_outliers_weight_is_rounded_down_without_a_warning(rng):
+    updates = [*rng.normal(0, 1, (8, 50)), np.full(50, 0.0)]
+    updates[8][0] = 2200
+    options = {"rule": rules.GeometricMedian(), "max_norm": 4000}
+    wanted = aggregate(updates, plaintext=True, **options).coefficients
+    assert 0.5 < 255 * wanted[8] / wanted.max() < 1
+    with warnings.catch_warnings(action="error"):
+        assert aggregate(updates, key_holders=3, **options).selected == list(range(8))
 
 
 @pytest.mark.parametrize(
@@ -242,6 +254,20 @@ def test_impossible_settings_are_refused_before_anyone_encrypts(monkeypatch, cou
     monkeypatch.delattr("secagg.roles.Client.upload")
     with pytest.raises(UsageError, match=match):
         aggregate([[1.0]] * count, **options)
+
+
+@pytest.mark.parametrize("plaintext", [False, True])
+def test_weights_that_are_too_coarse_for_the_degrees_warn(plaintext):
+    updates = [[1.0]] * 2 + [[2.0]] * 28
+
+    def mean(small):
+        options = {"rule": rules.NormBound(100), "key_holders": 3, "plaintext": plaintext}
+        return aggregate(updates, degrees=[30_000] * 2 + [small] * 28, **options).weights.unboxed()
+
+    with warnings.catch_warnings(action="error"):
+        assert mean(230) == pytest.approx([1 + 6440 / 66_440], abs=3e-3)
+    with pytest.warns(PrecisionWarning, match="too uneven.*cap the largest"):
+        mean(50)
 
 
 def test_degrees_that_would_cost_precision_are_refused():

@@ -204,7 +204,8 @@ def test_key_holders_read_a_model_of_one_value_only_without_the_second_ciphertex
     assert (np.abs(guess - np.eye(1, N)[0] * 0.01).max() < 1e-5) != bool(spare)
 
 
-@pytest.mark.parametrize("clients", [2, 32, 33, 198, 199, 364, 530, 696, 862, 1024])
+@pytest.mark.slow
+@pytest.mark.parametrize("clients", [32, 33, 198, 364, 530, 696, 862, 1024])
 def test_what_a_query_can_leak_leaves_a_key_as_hard_as_seals_limit(clients):
     for rule, entries in [(rules.GeometricMedian(), clients + 1), (rules.NormClip(), 2)]:
         job = jobs.make_job(

@@ -65,6 +65,16 @@ def test_a_round_without_a_panel_releases_nothing_until_one_is_back(exchanges):
     assert parties.finish().weights.unboxed() == MEAN
 
 
+def test_every_silent_key_holder_is_named():
+    parties = Committee(UPDATES[0], k=6).send(UPDATES).handed_over()
+    with pytest.raises(RoundError, match="needs 4 key holders") as caught:
+        parties.finish(dead=[0, 2, 5])
+    assert [h for h in range(6) if parties.publics[h].hex()[:8] in str(caught.value)] == [0, 2, 5]
+    panel = parties.aggregator.panel
+    with pytest.raises(RoundError, match="needs 4 key holders"):
+        parties.aggregator.accept(dict.fromkeys(panel))
+
+
 def test_a_key_holder_whose_answer_is_unsound_is_done_without():
     parties = Committee(UPDATES[0]).send(UPDATES).handed_over()
     asks, name = parties.asks(), parties.publics[0]
@@ -158,6 +168,16 @@ def test_misuse_of_the_roles_names_the_remedy():
     for call, match in [
         (parties.aggregator.request, "each key holder in `panel`"),
         (lambda: parties.aggregator.request(parties.roster[0]), "not in the `panel`"),
+        (
+            lambda: parties.aggregator.finish(
+                dict(zip(parties.publics, parties.holders, strict=True))
+            ),
+            "`answer` method",
+        ),
+        (lambda: parties.aggregator.finish({parties.holder_ids[0]: print}), "Identity.public"),
+        (lambda: parties.aggregator.accept({parties.publics[0]: 5}), "as a list"),
+        (lambda: parties.client(0).result(None), "as a list"),
+        (lambda: parties.holder(0, roster=6), "roster must be a list"),
         (lambda: parties.holders[0].announcement, "`offer`"),
         (lambda: parties.holder(0, reference=UPDATES[0]), "never holds the model"),
         (lambda: parties.client(0, key_holders=4), "list of public identities"),
