@@ -14,7 +14,7 @@ MEMORY_MB = 2048
 # Numba cannot compile instrumented functions. The modules left out are kernels, and parse nothing.
 KERNELS = (
     "compiler simd modular ntt ring packing randomness engines compact gram_kernels weighted "
-    "dots products rounded samplers shamir unrounded"
+    "dots products rounded samplers shamir symmetric unrounded"
 )
 
 with atheris.instrument_imports(

@@ -56,7 +56,6 @@ def whole(x: Vector) -> Vector:
 
 
 @inline
-def times_any(x: Vector, factor: Vector, p: int) -> Vector:
-    """The product of two residues, in [0, 2p). Shoup's quotient is estimated, at most 2 too low."""
-    quotient = (factor << 3) + mul_high(factor, ((2**32 - 8 * p) << 32) // p)
-    return times(x, factor, quotient, p)
+def quotient_of(factor: Vector, p: int) -> Vector:
+    """Shoup's quotient, at most 2 too low. That serves `times` if both sides are residues."""
+    return (factor << 3) + mul_high(factor, ((2**32 - 8 * p) << 32) // p)

@@ -31,8 +31,8 @@ def ciphertexts_for(coefficients: int) -> int:
     return -(-coefficients // N)
 
 
-def padded(values: Floats) -> Floats:
-    """Values as rows of N coefficients, with zeros after the last."""
-    if values.size % N:
-        values = np.concatenate([values.reshape(-1), np.zeros(-values.size % N)])
+def padded(values: Floats, rows: int = 0) -> Floats:
+    """Values as `rows` or more rows of N coefficients, with zeros after the last."""
+    if missing := max(rows, ciphertexts_for(values.size)) * N - values.size:
+        values = np.concatenate([values.reshape(-1), np.zeros(missing)])
     return values.reshape(-1, N)

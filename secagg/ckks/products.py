@@ -30,13 +30,13 @@ from secagg.ckks.dots import (
     spans_of,
 )
 from secagg.ckks.gram_kernels import PROBES
-from secagg.ckks.modular import below, times, times_any
+from secagg.ckks.modular import below, quotient_of, times
 from secagg.ckks.ntt import forward_lazy
 from secagg.ckks.packing import ROWS
 from secagg.ckks.params import MODULI, PRIMES, N, Residues, Words
 from secagg.ckks.randomness import Stream
 from secagg.ckks.samplers import STRIDE
-from secagg.ckks.simd import LANES, WIDE, load, load_wide, mul_high, narrow, splat, store
+from secagg.ckks.simd import LANES, WIDE, load, load_wide, narrow, splat, store
 
 COIN_WORDS = PROBES * N // 32  # that the directions take for each ciphertext
 MOST_CIPHERTEXTS = 64  # in a stripe, after which sums of 2⁵⁸ each are reduced
@@ -177,9 +177,8 @@ def _add_directions(
             for r in range(rank):
                 own = factors[r]
                 conjugate(a[c, r, k], own[0])
-                for i in range(0, N, LANES):  # Shoup's quotients, as `times_any` estimates them
-                    x = load(own, i)
-                    store(own, STRIDE + i, (x << 3) + mul_high(x, ((2**32 - 8 * p) << 32) // p))
+                for i in range(0, N, LANES):
+                    store(own, STRIDE + i, quotient_of(load(own, i), p))
             for r in range(rank):
                 _project(a[c, r, k], factors, totals, r, p)
             for i in range(clients):
@@ -207,7 +206,8 @@ def _halved_terms(shares: Residues, polynomials: Residues, k: int, out: Residues
         for r in range(rank):
             s, square = shares[j, r, k], polynomials[r, k]
             for i in range(0, N, LANES):
-                x = below(times_any(load(s, i), load(square, i), p), p)
+                factor = load(square, i)
+                x = below(times(load(s, i), factor, quotient_of(factor, p), p), p)
                 store(z, i, below(load(z, i) + ((x + (x & 1) * p) >> 1), p))
 
 

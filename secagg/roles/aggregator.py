@@ -81,10 +81,8 @@ class Aggregator:
         key_holders: Iterable[bytes] | None = None,
         colluding: int | None = None,
     ) -> None:
-        committee, members = (
-            Committee.of(key_holder, key_holders, colluding),
-            public_identities(roster),
-        )
+        committee = Committee.of(key_holder, key_holders, colluding)
+        members = public_identities(roster)
         settings = Settings(
             rule=as_rule(rule),
             degrees=as_degrees(degrees),
@@ -308,12 +306,12 @@ class Aggregator:
                 raise
             if isinstance(following, Released):
                 self._conclude(following)
+                self._phase = answered
+                self._tally.warn_if_coarse()
             else:
                 self._exchange = following
-            if isinstance(following, Released) or following.step is not exchange.step:
-                self._phase = answered
-            if isinstance(following, Released):
-                self._tally.warn_if_coarse()
+                if following.step is not exchange.step:
+                    self._phase = answered
 
     def finish(self, ask: Ask | Mapping[bytes, Ask]) -> Result:
         """Close, and run each exchange. `ask` has each `KeyHolder.answer`, by identity.

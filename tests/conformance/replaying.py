@@ -2,8 +2,11 @@
 
 import json
 import lzma
+import os
 import pkgutil
 import re
+import shlex
+import sys
 from contextlib import contextmanager
 
 import adapters
@@ -13,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from reference.v2.messages import ANSWER, write_long
 from reference.v2.primitives import K, seal
 from reference.wire import identity
+from support import HELPERS
 from vector_suite import FOLDER
 
 
@@ -23,6 +27,25 @@ def implementation(name):
     else:
         with (program := adapters.Program(name)).process:
             yield program
+
+
+def as_program(module):
+    """A module's reference adapter, in a process of its own."""
+    path = f"PYTHONPATH={FOLDER.parent}:{HELPERS}"
+    return implementation(shlex.join(["env", path, sys.executable, module.__file__]))
+
+
+def adapter_fixture(module):
+    """The chosen implementation, or else each of a module's two."""
+    chosen, name = os.environ.get("SECAGG_IMPLEMENTATION"), module.__name__
+    ours = [pytest.param(f"{name}:Reference", marks=pytest.mark.slow), f"{name}:Secagg"]
+
+    @pytest.fixture(scope="module", params=[chosen] if chosen else ours)
+    def adapter(request):
+        with implementation(request.param) as opened:
+            yield opened
+
+    return adapter
 
 
 def exchanging(key):

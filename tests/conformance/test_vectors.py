@@ -1,23 +1,13 @@
-import os
 import re
-import shlex
 import sys
 
 import adapters
 import generate_vectors
 import pytest
-from replaying import FOLDER, Vectors, implementation, rules
-from support import HELPERS
+from replaying import FOLDER, Vectors, adapter_fixture, as_program, rules
 
 PROTOCOLS, VECTORS = FOLDER.parent, Vectors("v1")
-CHOSEN = os.environ.get("SECAGG_IMPLEMENTATION")
-OURS = [pytest.param("adapters:Reference", marks=pytest.mark.slow), "adapters:Secagg"]
-
-
-@pytest.fixture(scope="module", params=[CHOSEN] if CHOSEN else OURS)
-def adapter(request):
-    with implementation(request.param) as opened:
-        yield opened
+adapter = adapter_fixture(adapters)
 
 
 @pytest.mark.parametrize("vector", VECTORS.all, ids=lambda vector: vector["name"])
@@ -30,10 +20,7 @@ def test_vector(adapter, vector):
 
 @pytest.mark.system
 def test_a_program_plugs_in():
-    command = shlex.join(
-        ["env", f"PYTHONPATH={PROTOCOLS}:{HELPERS}", sys.executable, adapters.__file__]
-    )
-    with implementation(command) as program:
+    with as_program(adapters) as program:
         for vector in VECTORS.all:
             if vector["label"] in ("A5", "U6", "R2"):
                 VECTORS.replay(program, vector)

@@ -1,22 +1,10 @@
-import os
-import shlex
-import sys
-
 import adapters_v2
 import pytest
 import vectors_v2
-from replaying import FOLDER, Vectors, implementation, rules
-from support import HELPERS
+from replaying import Vectors, adapter_fixture, as_program, rules
 
 VECTORS = Vectors("v2")
-CHOSEN = os.environ.get("SECAGG_IMPLEMENTATION")
-OURS = [pytest.param("adapters_v2:Reference", marks=pytest.mark.slow), "adapters_v2:Secagg"]
-
-
-@pytest.fixture(scope="module", params=[CHOSEN] if CHOSEN else OURS)
-def adapter(request):
-    with implementation(request.param) as opened:
-        yield opened
+adapter = adapter_fixture(adapters_v2)
 
 
 @pytest.mark.parametrize("vector", VECTORS.all, ids=lambda vector: vector["name"])
@@ -29,8 +17,7 @@ def test_vector(adapter, vector):
 
 @pytest.mark.system
 def test_a_program_plugs_in():
-    path = f"PYTHONPATH={FOLDER.parent}:{HELPERS}"
-    with implementation(shlex.join(["env", path, sys.executable, adapters_v2.__file__])) as program:
+    with as_program(adapters_v2) as program:
         for vector in VECTORS.all:
             if vector["label"] in ("A10", "R2", "S6"):
                 VECTORS.replay(program, vector)

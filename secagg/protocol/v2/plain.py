@@ -8,14 +8,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from secagg.ckks import ring
-from secagg.ckks.params import Floats, Residues, Words
+from secagg.ckks.params import Floats, Residues, Words, padded
 from secagg.ckks.randomness import Stream
 from secagg.ckks.samplers import Uniform
 from secagg.ckks.symmetric import Key
 from secagg.encoding.base import BUFFERS, PARAMETERS, Block, Checked, Encoding
 from secagg.errors import RoundError
 from secagg.protocol.terms import Terms
-from secagg.protocol.v2.scheme import Scheme, in_rows, pieces
+from secagg.protocol.v2.scheme import Scheme, pieces
 from secagg.protocol.v2.sizes import headroom, log2_up, plain_format
 
 _ROUNDING = 0.505  # steps for each client: half of one, e, and the finer grid
@@ -72,7 +72,7 @@ class PlainScheme(Scheme):
             if block.group == BUFFERS:
                 values, scale = self._remainders(np.rint(values * scale)), self._range
             target = out[piece.first : piece.first + piece.count].reshape(-1)
-            self.format.encrypt(key, a, coins, in_rows(values, piece.count), scale, target)
+            self.format.encrypt(key, a, coins, padded(values, piece.count), scale, target)
         return out.reshape(-1)
 
     def _remainders(self, numbers: Floats) -> Floats:

@@ -8,13 +8,13 @@ import math
 import numpy as np
 
 from secagg.ckks import ntt, ring, samplers, unrounded
-from secagg.ckks.params import Floats, N, Residues, Words
+from secagg.ckks.params import Floats, N, Residues, Words, padded
 from secagg.ckks.randomness import Stream
 from secagg.ckks.samplers import Uniform
 from secagg.ckks.symmetric import Key
 from secagg.encoding.base import PARAMETERS, Block, Checked, Encoding
 from secagg.protocol.terms import Terms
-from secagg.protocol.v2.scheme import Scheme, in_rows, pieces
+from secagg.protocol.v2.scheme import Scheme, pieces
 from secagg.rules.base import Selection
 
 FULL_SCALE = 2.0**36  # the limit on a norm
@@ -40,7 +40,7 @@ class RobustScheme(Scheme):
         """The message m, as [ciphertext, N]."""
         values = update.values(piece)
         values *= update.factors[piece.group] / self.units[piece.group]
-        return in_rows(np.rint(values, out=values), piece.count)
+        return padded(np.rint(values, out=values), piece.count)
 
     def transformed(self, root: Checked, piece: Block) -> Residues:
         return ntt.forward(ring.residues(self.steps(root, piece)))

@@ -4,10 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from secagg._util.binary import pack
-from secagg.ckks.params import Floats, N, Residues, Words, ciphertexts_for
+from secagg.ckks.params import N, Residues, Words, ciphertexts_for
 from secagg.ckks.samplers import Uniform
 from secagg.ckks.symmetric import Key
 from secagg.encoding.base import BUFFERS, PARAMETERS, Block, Checked, Encoding
@@ -21,13 +19,6 @@ PIECE = 32  # ciphertexts at once: more leave the cache, and with fewer, threads
 # With no more ciphertexts than a key has polynomials, a holder of the key reads a robust update
 # from the query, and a lying holder can shift a plain result unseen.
 SPARE_CIPHERTEXTS = 1
-
-
-def in_rows(values: Floats, count: int) -> Floats:
-    """As `count` rows of N coefficients, with zeros after the last value."""
-    if missing := count * N - values.size:
-        values = np.concatenate([values.reshape(-1), np.zeros(missing)])
-    return values.reshape(count, N)
 
 
 def pieces(block: Block, count: int = PIECE) -> Iterator[Block]:

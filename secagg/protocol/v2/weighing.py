@@ -15,6 +15,12 @@ def _rounded(ratios: Floats, largest: int, nearest: Flags) -> NDArray[np.int64]:
     return np.floor(ratios * largest * (1 + 2 * _NEAR) + nearest / 2).astype(np.int64)
 
 
+def _capped(coefficients: Floats, min_clients: int) -> Floats:
+    """So that `min_clients` of them keep a positive weight."""
+    capped: Floats = np.minimum(coefficients, MOST_WEIGHT * np.sort(coefficients)[-min_clients])
+    return capped
+
+
 def _is_mean(coefficients: Floats) -> bool:
     return bool(abs(coefficients.sum() - 1) < 1e-9)
 
@@ -26,7 +32,7 @@ def whole(
 
     Ratios that fit are kept. Others are rounded down, except where `nearest`.
     """
-    capped = np.minimum(coefficients, MOST_WEIGHT * np.sort(coefficients)[-min_clients])
+    capped = _capped(coefficients, min_clients)
     ratios = capped / capped.max()
     tries = np.arange(1, MOST_WEIGHT + 1)[:, None] * np.unique(ratios)
     exact = np.flatnonzero((np.abs(tries - np.rint(tries)) <= _NEAR * tries).all(axis=1))
@@ -49,8 +55,7 @@ def applied(coefficients: Floats, norms: Floats, min_clients: int) -> Floats:
     nearest = is_mean & (sizes <= usual_norm(norms))  # no clipped update or outlier may grow again
     weights, scale = whole(wanted, min_clients, nearest)
     if is_far(weights.astype(np.float64) * scale, wanted, sizes):
-        highest = min(wanted.max(), MOST_WEIGHT * np.sort(wanted)[-min_clients])
-        caps = np.unique(np.minimum(wanted, highest))[::-1, None]
+        caps = np.unique(_capped(wanted, min_clients))[::-1, None]
         tries = _rounded(np.minimum(wanted, caps) / caps, MOST_WEIGHT, nearest)
         scales = 1 / tries.sum(axis=1, keepdims=True) if is_mean else caps / MOST_WEIGHT
         best = np.argmin(np.abs(tries * scales - wanted) @ sizes)
