@@ -11,7 +11,7 @@ from secagg.errors import SecAggError
 from secagg.local import aggregate
 from secagg.roles import Aggregator, Client, KeyHolder, Result
 from secagg.weights import Kind, Layout, Payload, Weights
-from secagg.wire.identity import Identity
+from secagg.wire.identity import Identity, load_identity
 
 if TYPE_CHECKING:
     from secagg.net.site import Site
@@ -45,15 +45,19 @@ def connect(
     passphrase: Passphrase = None,
     patience: float = 600.0,
     threads: int | None = None,
+    state: PathLike | None = None,
 ) -> "Site":
     """Join the federation that a TOML file describes, as the site with this identity.
 
-    While the aggregator cannot be reached, each request is retried for `patience` seconds.
+    While the aggregator cannot be reached, each request is retried for `patience` seconds. The
+    `passphrase` of a key file defaults to SECAGG_PASSPHRASE. In protocol 2 the site keeps a little
+    in the folder `state`, by default beside its key; if it is a key holder, it serves as one in the
+    background until it is closed.
     """
     # Only now, because the HTTP client is an extra.
     from secagg.federation.file import Federation
     from secagg.net.site import Site
 
     if not isinstance(identity, Identity):
-        identity = Identity.load(identity, passphrase)
-    return Site(Federation.load(federation), identity, patience, threads)
+        identity = load_identity(identity, passphrase)
+    return Site(Federation.load(federation), identity, patience, threads, state)

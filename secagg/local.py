@@ -25,6 +25,7 @@ from secagg.roles import (
     Settings,
     as_degrees,
     jobs,
+    precision,
 )
 from secagg.roles.plaintext import PlaintextRound
 from secagg.roles.result import Group
@@ -36,7 +37,6 @@ from secagg.wire.identity import Identity
 
 _SEATS = {"plain": 1024, "robust": 256}  # for an iterator of unknown length; empty ones drop out
 _IN_MEMORY = 2**29  # bytes of uploads; more go to disk
-_COARSE = 0.01  # of the typical update's largest change
 
 
 def aggregate(
@@ -227,10 +227,8 @@ class _EncryptedRound:
         # Nothing can stand in for a lone key holder, so its errors are the round's.
         result = self._aggregator.finish(asks if len(asks) > 1 else asks.popitem()[1])
         terms = self._job.terms
-        # The cast to the model's dtype is part of the bound, but no option would cure that part.
-        cast = self._job.encoding.with_casts(flat_of(result.weights, "the result"), 0)
         change = statistics.median(self._changes) * result.coefficients.sum()
-        if result.error_bound - cast > _COARSE * change > 0:
+        if precision.is_coarse(precision.without_casts(self._job, result), change):
             option = self._spelling[terms.mode.limit_option]
             warnings.warn(
                 f"the error bound, {result.error_bound:.1e}, is large against updates that change "

@@ -14,6 +14,7 @@ os.environ.update(
     FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
     OMP_NUM_THREADS="1",
 )
+os.environ["no_proxy"] = "127.0.0.1"  # whatever proxy this machine has
 _flower_home = tempfile.TemporaryDirectory()
 os.environ["FLWR_HOME"] = _flower_home.name
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -45,21 +45,49 @@ def require_private(path: PathLike) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears whole and on the disk, or not at all."""
+def atomic(path: Path, *, replace: bool = True) -> Iterator[BinaryIO]:
+    """A file that appears whole and on the disk, or not at all. Without `replace`, one that is
+    there already stays."""
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        if replace:
+            partial.replace(path)
+        else:
+            with suppress(FileExistsError):
+                os.link(partial, path)
         sync_folder(path.parent)
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}") from error
     finally:
         if partial.parent.is_dir():
             partial.unlink(missing_ok=True)
+
+
+def write_once(path: Path, data: bytes) -> None:
+    """Of all that call this for one path, at any time, only those with the first's data return."""
+    make_folder(path.parent)
+    with atomic(path, replace=False) as file:
+        file.write(data)
+    if read(path) != data:
+        raise StorageError(f"another process has just written {path}; try again")
+
+
+def make_folder(folder: Path) -> None:
+    """A folder for its owner alone, which a power cut does not take away."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        try:
+            folder.mkdir(0o700, exist_ok=True)
+            sync_folder(folder.parent)
+        except OSError as error:
+            raise StorageError(
+                f"cannot keep state in {folder}: {error.strerror}",
+                remedies=["choose another folder with {state}"],
+            ) from error
 
 
 def sync_folder(folder: Path) -> None:

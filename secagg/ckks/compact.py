@@ -28,6 +28,7 @@ _QUOTIENT = (_INVERSE << 32) // _P1
 _LEVELS = 2**25  # steps from zero to the bound, for each client
 _SIGMAS = 10  # a coefficient decodes wrongly with probability below 2⁻⁷¹
 _FLOAT_SLACK = 128  # what 58-bit numbers can lose as floats, on the way in and on the way out
+_STRAY = 0.45  # of a step, which is over 8.9 deviations. A tenth of all garbage lies further out
 _FRESH_VARIANCE = 300**2  # a generous bound, for any key
 
 # A wide value travels as its remainders by these, so their sums tell its sum and nothing more.
@@ -45,6 +46,13 @@ def _spare_variance(clients: int, levels: int) -> int:
 
 def _spacing(clients: int, levels: int) -> int:
     return _Q // (2 * (levels + clients) + 1)
+
+
+def _nearest(steps: Floats) -> Floats:
+    """Whole numbers, with NaN for any that noise alone cannot have left so far away."""
+    whole = np.rint(steps)
+    whole[np.abs(steps - whole) > _STRAY] = np.nan
+    return whole
 
 
 def _log4(number: int) -> int:
@@ -82,7 +90,8 @@ class Compact:
         return offsets
 
     def decode(self, phases: Floats) -> Floats:
-        return np.rint(phases.reshape(-1) / self.spacing)
+        """NaN stands for garbage, here and in `decode_wide`."""
+        return _nearest(phases.reshape(-1) / self.spacing)
 
     @staticmethod
     def encode_wide(values: Floats, scale: float) -> NDArray[np.int64]:
@@ -95,7 +104,9 @@ class Compact:
     def decode_wide(phases: Floats, count: int) -> Floats:
         moduli = np.array(_WIDE_MODULI, float)
         fractions = phases.reshape(-1)[: count * len(moduli)].reshape(count, -1) / _Q
-        remainders = np.mod(np.rint(fractions * moduli), moduli).astype(np.uint32)
+        if np.isnan(nearest := _nearest(fractions * moduli)).any():
+            return np.full(count, np.nan)
+        remainders = np.mod(nearest, moduli).astype(np.uint32)
         return ring.lift(remainders.T[None], _WIDE_MODULI).reshape(-1)
 
     def encrypt(self, engine: Engine, offsets: NDArray[np.int64]) -> Words:

@@ -4,6 +4,7 @@ import io
 import sys
 
 from secagg._util import extras
+from secagg.cli import signals
 from secagg.errors import SecAggError
 
 
@@ -16,4 +17,5 @@ def main() -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a site's name may be beyond the locale
         sys.stdout.reconfigure(errors="backslashreplace")
+    signals.install()
     app(prog_name="secagg")

@@ -1,13 +1,15 @@
 """The list of commands."""
 
 from collections.abc import Callable
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
 from secagg._util.remedies import Spelling
-from secagg.cli import local, serve, setup, site
+from secagg.cli import check, local, serve, setup, site
 from secagg.cli.common import flags, reported
-from secagg.federation.file import FILE_KEYS
+from secagg.federation.keys import FILE_KEYS
 
 app = typer.Typer(
     help="Secure and robust aggregation for federated learning. Start with: secagg init trial",
@@ -16,25 +18,41 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks print local variables, such as keys
-    rich_markup_mode=None,
+    rich_markup_mode="markdown",  # with None, some releases print backslashes before brackets
 )
-services = typer.Typer(
-    help="Run one of the two services.", no_args_is_help=True, rich_markup_mode=None
-)
+services = typer.Typer(help="Run the aggregator or a key holder.", no_args_is_help=True)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"secagg {metadata.version('secagg')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+        ),
+    ] = False,
+) -> None:
+    """The options that come before a command."""
 
 
 # Each command, and how its user sets the options that an error may name.
 _COMMANDS: dict[Callable[..., None], Spelling] = {
     local.aggregate: local.AGGREGATE_FLAGS,
-    setup.init: flags("rule"),
+    setup.init: flags("rule", "key_holders", "colluding"),
     setup.identity: {},
-    local.check: FILE_KEYS | flags("reference"),
-    site.submit: FILE_KEYS | flags("clip", "degree", "threads"),
-    site.fetch: FILE_KEYS,
+    check.check: FILE_KEYS | flags("reference"),
+    site.submit: FILE_KEYS | flags("clip", "degree", "state", "threads"),
+    site.fetch: FILE_KEYS | flags("state"),
     site.status: FILE_KEYS,
 }
 for command, spelling in _COMMANDS.items():
     app.command()(reported(command, spelling))
 for service in (serve.aggregator, serve.key_holder):
-    services.command()(reported(service, FILE_KEYS | flags("threads")))
+    services.command()(reported(service, FILE_KEYS | flags("state", "threads")))
 app.add_typer(services, name="serve")

@@ -33,7 +33,13 @@ Output = Annotated[
     Path, typer.Option("--output", "-o", help="A .safetensors, .npz or .pt file to write.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome, or the error, as JSON.")]
-Threads = Annotated[int | None, typer.Option(help="The most threads to use. [default: all cores]")]
+Threads = Annotated[
+    int | None, typer.Option(help="The most threads to use.", show_default="all cores")
+]
+State = Annotated[
+    Path | None,
+    typer.Option(help="The folder for durable state.", show_default="beside the key, NAME.state"),
+]
 Clip = Annotated[
     bool, typer.Option("--clip", help="Cut an update down to the limit, in place of refusing it.")
 ]

@@ -1,4 +1,4 @@
-"""Commands that need no service."""
+"""The command that runs a round over files, with no service."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ from secagg._util.wording import located
 from secagg.cli.common import (
     AsJson,
     Clip,
-    FederationFile,
     Output,
     Threads,
     flags,
@@ -22,10 +21,9 @@ from secagg.cli.common import (
 )
 from secagg.errors import StorageError, UsageError
 from secagg.federation import modelfile, rulespec
-from secagg.federation.file import Federation
-from secagg.roles import Settings, as_degrees, jobs
+from secagg.roles import Settings, as_degrees
 from secagg.roles.result import explained_outcomes
-from secagg.weights.weights import Weights, conformed
+from secagg.weights.weights import Weights
 
 AGGREGATE_FLAGS = flags(
     "bound", "clip", "degrees", "engine", "max_norm", "min_clients", "reference", "threads"
@@ -139,39 +137,3 @@ def aggregate(
         f"Wrote {output}. Error bound {result.error_bound:.2g}; "
         f"{result.upload_bytes:,} bytes an upload."
     )
-
-
-def check(
-    federation_file: FederationFile,
-    model: Annotated[
-        Path | None, typer.Argument(help="A trained model to try. [default: the first model]")
-    ] = None,
-    reference: Annotated[
-        Path | None,
-        typer.Option(help="The model that it was trained from. [default: the first model]"),
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Say whether a model fits the federation's settings, and what a round will cost."""
-    federation = Federation.load(federation_file)
-    if reference is None and model is not None and not federation.model.exists():
-        raise UsageError(
-            f"{federation.model} is not here; get it with `secagg fetch`, "
-            "and pass it as --reference"
-        )
-    start = modelfile.read(reference or federation.model)
-    job = federation.job(start)
-    terms = job.terms
-    trained = start if model is None else modelfile.read(model)
-    update = conformed(trained, terms.layout, "the model", "dtype")
-    change = job.encoding.check(update).largest_change
-    size, error = jobs.upload_bytes(job), jobs.error_bound(job, update)
-    report = {"fits": True, "values": terms.layout.size, "upload_bytes": size, "error_bound": error}
-    if as_json:
-        sites = {"sites": terms.clients, "sites_needed": terms.quorum}
-        return print_json({**report, "largest_change": change, **sites})
-    print(f"The model fits: {len(start):,} tensors, {terms.layout.size:,} values.")
-    print(f"A round of {federation.rule} needs {terms.quorum} of the {terms.clients} sites.")
-    print(f"Each upload is {size:,} bytes ({size / terms.layout.size:.1f} a value).")
-    against = f", against changes of up to {change:.2g}" if model else ""
-    print(f"Expect an error bound of {error:.2g}{against}.")

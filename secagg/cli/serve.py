@@ -1,16 +1,42 @@
-"""Commands that run the services."""
+"""Commands that keep running: the aggregator, and a key holder."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from secagg._util import files
 from secagg._util.pool import thread_count
-from secagg.cli.common import FederationFile, IdentityFile, Threads, load_identity
+from secagg.cli.common import FederationFile, IdentityFile, State, Threads, load_identity
+from secagg.cli.signals import Terminated
 from secagg.errors import UsageError
 from secagg.federation.file import Federation
+from secagg.federation.parties import Server
+from secagg.federation.watched import Watched
+from secagg.wire.identity import Identity, state_folder
+
+if TYPE_CHECKING:
+    from secagg.net.health import Health
+    from secagg.net.service import Service
+
+log = logging.getLogger("secagg")
+Listen = Annotated[
+    str | None, typer.Option(help="HOST:PORT to bind.", show_default="those of the service's url")
+]
+Monitor = Annotated[
+    str | None,
+    typer.Option(help="PORT or HOST:PORT for open /health and /metrics, on 127.0.0.1 by default."),
+]
+Certificate = Annotated[
+    Path | None,
+    typer.Option(
+        help="A certificate from your own authority.", show_default="one from the identity"
+    ),
+]
+CertificateKey = Annotated[Path | None, typer.Option(help="That certificate's key.")]
 
 
 def _address(option: str, text: str) -> tuple[str, int]:
@@ -20,62 +46,118 @@ def _address(option: str, text: str) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
-def _command(role: str, description: str) -> Callable[..., None]:
-    def command(
-        federation_file: FederationFile,
-        identity: IdentityFile,
-        state: Annotated[
-            Path | None,
-            typer.Option(
-                help="The folder for durable state. [default: beside the key, as NAME.state]"
-            ),
-        ] = None,
-        listen: Annotated[
-            str | None,
-            typer.Option(help="HOST:PORT to bind. [default: those of the service's url]"),
-        ] = None,
-        monitor: Annotated[
-            str | None,
-            typer.Option(
-                help="[HOST:]PORT for open /health and /metrics, on 127.0.0.1 by default."
-            ),
-        ] = None,
-        tls_certificate: Annotated[
-            Path | None,
-            typer.Option(
-                help="A certificate from your own authority. [default: one from the identity]"
-            ),
-        ] = None,
-        tls_key: Annotated[Path | None, typer.Option(help="That certificate's key.")] = None,
-        threads: Threads = None,
-    ) -> None:
-        from secagg.net import service, tls
-        from secagg.net.aggregator import AggregatorService
-        from secagg.net.key_holder import KeyHolderService
+@contextmanager
+def _until_stopped() -> Iterator[None]:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log.setLevel(logging.INFO)
+    with suppress(Terminated):  # which is how a service is meant to end
+        yield
 
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        service.log.setLevel(logging.INFO)
+
+def _own_certificate(
+    server: Server, certificate: Path | None, key: Path | None, listen: str | None
+) -> tuple[Path, Path] | None:
+    if certificate and key and server.certificate:
+        return certificate, key
+    if certificate or key or (server.certificate and not listen):
+        raise UsageError(
+            f"--tls-certificate, --tls-key and `certificate` in [{server.role.replace(' ', '_')}] "
+            "go together; give all three or none. Behind a proxy that ends TLS, give `certificate` "
+            "and --listen"
+        )
+    return None
+
+
+def _monitor(health: "Health", monitor: str | None) -> None:
+    from secagg.net import server
+
+    if monitor:
+        server.in_background(health.app, server.listen(*_address("--monitor", monitor)))
+
+
+def _listen(
+    service: "Service",
+    at: Server,
+    party: Identity,
+    folder: Path,
+    own: tuple[Path, Path] | None,
+    listen: str | None,
+    monitor: str | None,
+) -> None:
+    from secagg.net import server, tls
+
+    context = tls.server_context(party, folder, own) if at.secure else None
+    listener = server.listen(*(_address("--listen", listen) if listen else at.address))
+    _monitor(service.health, monitor)
+    log.info("the %s serves %s, with its state in %s", at.role, at.url, folder)
+    with service.running():
+        server.make_server(service, context).run([listener])
+
+
+def aggregator(
+    federation_file: FederationFile,
+    identity: IdentityFile,
+    state: State = None,
+    listen: Listen = None,
+    monitor: Monitor = None,
+    tls_certificate: Certificate = None,
+    tls_key: CertificateKey = None,
+    threads: Threads = None,
+    drop_round: Annotated[
+        int | None, typer.Option(help="End this round without a result, and open the next.")
+    ] = None,
+) -> None:
+    """Open rounds, collect the sites' uploads and serve the model."""
+    from secagg.net.aggregator import AggregatorService
+
+    with _until_stopped():
         federation, party = Federation.load(federation_file), load_identity(identity)
-        server, folder = getattr(federation, role), state or identity.with_suffix(".state")
-        federation.require_role(party, server)
-        own = (tls_certificate, tls_key) if tls_certificate and tls_key else None
-        given = [part is not None for part in (tls_certificate, tls_key, server.certificate)]
-        if any(given) and not all(given):
-            raise UsageError(
-                f"--tls-certificate, --tls-key and `certificate` in [{role}] go together; give all "
-                "three or none"
-            )
-        kind = AggregatorService if role == "aggregator" else KeyHolderService
-        running = kind(federation, party, folder, thread_count(threads))
-        context = tls.server_context(party, folder, own) if server.secure else None
-        listener = service.listen(*(_address("--listen", listen) if listen else server.address))
-        watcher = service.listen(*_address("--monitor", monitor)) if monitor else None
-        service.log.info("the %s serves %s, with its state in %s", server.role, server.url, folder)
-        service.serve(running, listener, context, watcher)
-
-    command.__name__, command.__doc__ = role, description
-    return command
+        at, folder = federation.aggregator, state_folder(party, state)
+        own = _own_certificate(at, tls_certificate, tls_key, listen)
+        service = AggregatorService(federation, party, folder, thread_count(threads), drop_round)
+        _listen(service, at, party, folder, own, listen, monitor)
 
 
-aggregator = _command("aggregator", "Open rounds, collect the sites' uploads and serve the model.")
-key_holder = _command("key_holder", "Make each round's key, and decrypt one result with it.")
+def key_holder(
+    federation_file: FederationFile,
+    identity: IdentityFile,
+    state: State = None,
+    listen: Listen = None,
+    monitor: Monitor = None,
+    tls_certificate: Certificate = None,
+    tls_key: CertificateKey = None,
+    threads: Threads = None,
+) -> None:
+    """Be one of the file's key_holders, who call the aggregator; or protocol 1's, who listens."""
+    from secagg.net.key_holder import KeyHolderService
+
+    with _until_stopped():
+        federation, party = Federation.load(federation_file), load_identity(identity)
+        if (at := federation.key_holder) is None:
+            if listen or tls_certificate or tls_key:
+                raise UsageError(
+                    "this federation's key holders listen nowhere; leave out --listen, "
+                    "--tls-certificate and --tls-key"
+                )
+            return _call_in(federation, party, state, monitor)
+        folder = state_folder(party, state)
+        own = _own_certificate(at, tls_certificate, tls_key, listen)
+        service = KeyHolderService(federation, party, folder, thread_count(threads))
+        _listen(service, at, party, folder, own, listen, monitor)
+
+
+def _call_in(
+    federation: Federation, party: Identity, state: Path | None, monitor: str | None
+) -> None:
+    from secagg.net.duty import Duty
+    from secagg.net.health import Health
+    from secagg.net.site_state import folder_of
+
+    if party.public not in federation.committee.members:
+        raise UsageError(f"{party!r} is not among the key holders that the federation file names")
+    file, folder = Watched(federation), folder_of(party, federation.aggregator.identity, state)
+    files.make_folder(folder)
+    with closing(Duty(file, party, folder)) as duty:
+        _monitor(Health(folder, lambda: [duty.problem, file.fault]), monitor)
+        log.info("the key holder calls %s, with its state in %s", federation.aggregator.url, folder)
+        duty.run()

@@ -11,35 +11,35 @@ import typer
 
 from secagg._util import files, keywrap
 from secagg.cli.common import AsJson, load_identity, print_json
-from secagg.errors import StorageError
+from secagg.errors import StorageError, UsageError
 from secagg.federation import modelfile
 from secagg.federation.file import Federation
-from secagg.roles import Settings
+from secagg.roles import MOST_HOLDERS, Committee, Settings
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
 _TEMPLATE = """\
 # Every party holds a copy of this file. It has no secrets. Paths are relative to it.
-version = 1
+version = {version}
 model = {model}  # the first model, which only the aggregator reads
 rounds = {rounds}  # how many results to make; leave this out to go on without end
-
+{committee}
 [round]
 rule = {rule}  # or "geometric-median", "multi-krum(f=1)", ...
-min_clients = {settings.min_clients}  # the fewest updates that a result may rest on
-deadline = 3600  # seconds until a round closes without those who are late
+min_clients = {min_clients}  # the fewest updates that a result may rest on
+{colluding}deadline = 3600  # seconds until a round closes without those who are late
 bound = {settings.bound}  # for the mean: the most that one parameter may change in a round
 max_norm = {settings.max_norm}  # for a robust rule: the most that the norm of the change may be
 engine = "{settings.engine}"  # or "seal": the same encryption by Microsoft SEAL, far slower
 
 [aggregator]
-url = "https://127.0.0.1:{ports[0]}"
-identity = "{servers[0]}"
-
-[key_holder]
-url = "https://127.0.0.1:{ports[1]}"
-identity = "{servers[1]}"
+url = "https://127.0.0.1:{port}"
+identity = "{aggregator}"
 """
+_SERVICE = '\n[key_holder]\nurl = "https://127.0.0.1:{}"\nidentity = "{}"\n'
+_MEMBER = '\n[[{}]]\nname = "{}"\nidentity = "{}"\n'
+_SITES = 'key_holders = "sites"  # every site holds a share of every key\n'
+_COLLUDING = "colluding = {}  # the most key holders that may collude with the aggregator\n"
 
 
 def identity(
@@ -58,18 +58,45 @@ def identity(
     print(public)
 
 
+def _holders(choice: str | None, sites: list[str]) -> list[str]:
+    if choice is None:
+        return ["key-holder"]
+    word = choice.strip().lower()
+    if word == "sites" and len(sites) <= MOST_HOLDERS:
+        return sites
+    if word not in map(str, range(1, MOST_HOLDERS + 1)):
+        raise UsageError(
+            f"--key-holders takes a number from 1 to {MOST_HOLDERS}, or `sites` if there are no "
+            f"more than that, and not {choice!r}"
+        )
+    return [f"key-holder-{number}" for number in range(1, int(word) + 1)]
+
+
 def init(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     sites: Annotated[int, typer.Option(min=2, max=4096, help="How many sites.")] = 3,
     model: Annotated[
-        Path | None, typer.Option(help="The first model. [default: a small random one]")
+        Path | None, typer.Option(help="The first model.", show_default="a small random one")
     ] = None,
     rule: Annotated[str, typer.Option(help="As for `secagg aggregate`.")] = "mean",
     rounds: Annotated[int, typer.Option(help="How many results to make.")] = 3,
     port: Annotated[
-        int, typer.Option(min=1, max=65534, help="The aggregator's; the key holder has the next.")
+        int,
+        typer.Option(
+            min=1, max=65534, help="The aggregator's; protocol 1's key holder has the next."
+        ),
     ] = 8470,
     as_json: AsJson = False,
+    key_holders: Annotated[
+        str | None,
+        typer.Option(
+            metavar="sites|NUMBER",
+            help="The sites, or this many separate parties. This chooses protocol 2.",
+        ),
+    ] = None,
+    colluding: Annotated[
+        int | None, typer.Option(help="How many of them may collude with the aggregator.")
+    ] = None,
 ) -> None:
     """Make a whole trial federation on this machine: identities, a first model and the TOML file.
 
@@ -78,15 +105,35 @@ def init(
     """
     if folder.exists() and (not folder.is_dir() or os.listdir(folder)):
         raise StorageError(f"{folder} is not an empty folder; choose a new one")
-    names = ["aggregator", "key-holder", *(f"site-{number}" for number in range(1, sites + 1))]
+    members = [f"site-{number}" for number in range(1, sites + 1)]
+    holders = _holders(key_holders, members)
+    names = list(dict.fromkeys(["aggregator", *holders, *members]))
     parties = {name: Identity.generate() for name in names}
-    publics = [party.public.hex() for party in parties.values()]
+    publics = {name: party.public for name, party in parties.items()}
+    if key_holders is None:
+        committee = Committee.of(publics["key-holder"], None, colluding)
+    else:
+        committee = Committee.of(None, [publics[name] for name in holders], colluding)
     first = "model.pt" if model and modelfile.format_of(model) == "torch" else "model.safetensors"
-    quoted = {"model": json.dumps(first), "rule": json.dumps(rule)}
-    where = {"ports": (port, port + 1), "servers": publics}
-    text = _TEMPLATE.format(**quoted, **where, rounds=rounds, settings=Settings())
-    for name, public in zip(names[2:], publics[2:], strict=True):
-        text += f'\n[[sites]]\nname = "{name}"\nidentity = "{public}"\n'
+    text = _TEMPLATE.format(
+        version=1 if key_holders is None else 2,
+        model=json.dumps(first),
+        rounds=rounds,
+        committee=_SITES if holders == members else "",
+        rule=json.dumps(rule),
+        min_clients=committee.min_clients(
+            None, [publics[m] for m in members], Settings.min_clients
+        ),
+        colluding="" if key_holders is None else _COLLUDING.format(committee.colluding),
+        settings=Settings(),
+        port=port,
+        aggregator=publics["aggregator"].hex(),
+    )
+    if key_holders is None:
+        text += _SERVICE.format(port + 1, publics["key-holder"].hex())
+    elif holders != members:
+        text += "".join(_MEMBER.format("key_holders", h, publics[h].hex()) for h in holders)
+    text += "".join(_MEMBER.format("sites", name, publics[name].hex()) for name in members)
     random = np.random.default_rng().standard_normal((10, 784), np.float32) / 28
     weights = modelfile.read(model) if model else Weights({"weight": random})
     Federation.parse(text.encode(), folder).job(weights)  # so that nothing is made that cannot run
@@ -102,9 +149,10 @@ def init(
         keys = {name: str(folder / f"{name}.key") for name in names}
         return print_json({"federation": str(folder / "federation.toml"), "identities": keys})
     print(f"Made a federation of {sites} sites. To try it:\n\n  cd {shlex.quote(str(folder))}")
-    for role in reversed(names[:2]):
-        print(f"  secagg serve {role} federation.toml -i {role}.key &")
-    for name in names[2:5]:
+    for name in holders:
+        print(f"  secagg serve key-holder federation.toml -i {name}.key &")
+    print("  secagg serve aggregator federation.toml -i aggregator.key &")
+    for name in members[:3]:
         print(f"  secagg submit federation.toml {first} -i {name}.key --degree 100")
     if sites > 3:
         print("  ...")

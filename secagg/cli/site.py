@@ -12,6 +12,7 @@ from secagg.cli.common import (
     FederationFile,
     IdentityFile,
     Output,
+    State,
     Threads,
     as_text,
     load_identity,
@@ -19,9 +20,12 @@ from secagg.cli.common import (
     print_table,
     progress_bar,
 )
-from secagg.errors import RoundError
+from secagg.errors import RoundError, UsageError
 from secagg.federation import modelfile
 from secagg.federation.file import Federation
+from secagg.federation.keys import FILE_KEYS
+from secagg.federation.watched import Watched
+from secagg.weights import Weights
 
 if TYPE_CHECKING:
     from secagg.net.remote_aggregator import RemoteAggregator
@@ -30,12 +34,16 @@ Patience = Annotated[float, typer.Option(help="Seconds to keep trying a silent a
 
 
 def _connect(
-    federation_file: Path, identity: Path, patience: float, threads: int | None = None
+    federation_file: Path,
+    identity: Path,
+    patience: float,
+    threads: int | None = None,
+    state: Path | None = None,
 ) -> "closing[RemoteAggregator]":
     from secagg.net.remote_aggregator import RemoteAggregator  # the other commands need no HTTP
 
-    party = load_identity(identity)
-    return closing(RemoteAggregator(Federation.load(federation_file), party, patience, threads))
+    party, file = load_identity(identity), Watched(Federation.load(federation_file))
+    return closing(RemoteAggregator(file, party, patience, threads, state))
 
 
 def submit(
@@ -53,10 +61,13 @@ def submit(
     patience: Patience = 60,
     threads: Threads = None,
     as_json: AsJson = False,
+    state: State = None,
 ) -> None:
     """Encrypt a model and send it to the open round."""
+    from secagg.net import sending
+
     update = modelfile.read(model)
-    with _connect(federation_file, identity, patience, threads) as aggregator:
+    with _connect(federation_file, identity, patience, threads, state) as aggregator:
         aggregator.own_name()  # a stranger is told so first
         status = aggregator.settled()
         if status["phase"] != "open" or round_number not in (None, status["round"]):
@@ -68,7 +79,7 @@ def submit(
             def show(sent: int, total: int) -> None:
                 bar.update(task, completed=sent, total=total)
 
-            accepted = aggregator.submit(seat, update, degree, clip, show)
+            accepted = sending.submit(aggregator, seat, update, degree, clip, show, FILE_KEYS)
     if not accepted:
         raise RoundError(f"round {seat.number} closed first; fetch its result and train again")
     if as_json:
@@ -80,23 +91,59 @@ def fetch(
     federation_file: FederationFile,
     identity: IdentityFile,
     output: Output,
-    after: Annotated[int, typer.Option(help="First wait until this round has released.")] = 0,
+    after: Annotated[
+        int,
+        typer.Option(
+            help="First wait for the result of this round. Failed rounds have numbers too."
+        ),
+    ] = 0,
     patience: Patience = 60,
     as_json: AsJson = False,
+    upcoming: Annotated[
+        bool,
+        typer.Option(
+            "--next",
+            help="Wait for a round that this site has not sent to, write its model, and print only "
+            "its number. The exit code is 4 once the federation has finished.",
+        ),
+    ] = False,
+    final: Annotated[
+        bool, typer.Option("--final", help="First wait until the federation has finished.")
+    ] = False,
+    state: State = None,
 ) -> None:
-    """Write the latest model, once the key holder's signature on it is verified."""
+    """Write the latest model, once the signature on it is verified."""
     modelfile.format_of(output)
-    with _connect(federation_file, identity, patience) as aggregator:
-        status = aggregator.wait(lambda now: now["ended"] >= after or now["phase"] == "finished")
-        if status["model"] < after:
-            records = aggregator.records(after)
-            reason = records[0]["reason"] if records else "it never opened"
-            raise RoundError(f"round {after} has no result: {as_text(reason)}")
-        number, model = aggregator.latest()
+    if bool(after) + upcoming + final > 1:
+        raise UsageError("give only one of --after, --next and --final")
+    with _connect(federation_file, identity, patience, state=state) as aggregator:
+        if not upcoming:
+            number, model = _result(aggregator, after, final)
+        elif seat := aggregator.next_seat(0):
+            number, model = seat.number, seat.model
+        else:
+            raise RoundError(_summary(aggregator.status()))
+        status = aggregator.status()
     modelfile.write(output, model)
     if as_json:
         return print_json({"round": number, "output": str(output)})
-    print(f"Wrote {f'the result of round {number}' if number else 'the first model'} to {output}.")
+    what = f"the result of round {number}" if number else "the first model"
+    more = "" if status["phase"] == "finished" else " The federation has not finished."
+    print(number if upcoming else f"Wrote {what} to {output}.{more}")
+
+
+def _result(aggregator: "RemoteAggregator", after: int, final: bool) -> tuple[int, Weights]:
+    status = aggregator.wait(
+        lambda now: (now["ended"] >= after and not final) or now["phase"] == "finished"
+    )
+    if status["model"] < after:
+        records = aggregator.records(after)
+        reason = records[0]["reason"] if records else "it never opened"
+        raise RoundError(
+            f"round {after} has no result: {as_text(reason)}. To go on whatever becomes of a "
+            "round, use --next and --final"
+        )
+    return aggregator.latest()
 
 
 def _summary(status: dict[str, Any]) -> str:
@@ -124,10 +171,13 @@ def status(
         return print_json(now | {"records": records})
     for record in records:
         title = f"Round {record['round']} {record['outcome']} at {record['ended']}."
-        print(as_text(f"{title} {record['reason'] or ''}"))
+        warning = f"Warning: {record['warning']}" if record.get("warning") else ""
+        print(as_text(f"{title} {record['reason'] or warning}"))
         sites, keys = record["sites"], ["outcome", "coefficient", "reason"]
         if not any("coefficient" in site for site in sites):  # only the servers are told these
             keys.remove("coefficient")
         print_table(["site", *keys], ([site[key] for key in ("name", *keys)] for site in sites))
         print()
+    for problem in now.get("health", ()):
+        print(as_text(f"Unhealthy: {problem}"))
     print(_summary(now))

@@ -2,140 +2,72 @@
 
 import codecs
 import tomllib
-import unicodedata
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 from secagg._util import files
-from secagg._util.checks import positive, shown, whole
+from secagg._util.checks import positive, whole
 from secagg._util.files import PathLike
 from secagg._util.wording import located, wording
 from secagg.errors import UsageError
-from secagg.federation import rulespec
-from secagg.roles import DEFAULT_MAX_DEGREE, MAX_DEGREE, Job, Settings, Terms, jobs
+from secagg.federation import keys, rulespec
+from secagg.federation.keys import FILE_KEYS
+from secagg.federation.parties import Member, Server
+from secagg.roles import MAX_DEGREE, MOST_HOLDERS, Committee, Job, Settings, Terms, jobs
 from secagg.weights import Layout, Weights
-from secagg.wire.identity import Identity, from_hex
-
-VERSION = 1
-_REQUIRED: Any = object()
-_NUMBER = (int, float)
-# Each key's type and default.
-_TOP = {
-    "version": (int, VERSION),
-    "model": (str, _REQUIRED),
-    "rounds": (int, None),
-    "round": (dict, {}),
-    "aggregator": (dict, _REQUIRED),
-    "key_holder": (dict, _REQUIRED),
-    "sites": (list, _REQUIRED),
-}
-_ROUND = {
-    "rule": (str, "mean"),
-    "min_clients": (int, Settings.min_clients),
-    "deadline": (_NUMBER, 3600),
-    "bound": (_NUMBER, Settings.bound),
-    "max_norm": (_NUMBER, Settings.max_norm),
-    "max_degree": (int, DEFAULT_MAX_DEGREE),
-    "engine": (str, Settings.engine),
-}
-# The spelling of the options that the file sets, for an error's remedies.
-FILE_KEYS = {key: f"{key} in every party's federation file" for key in _ROUND}
-_SERVER = {
-    "url": (str, _REQUIRED),
-    "identity": (str, _REQUIRED),
-    "certificate": (str, None),
-    "insecure": (bool, False),
-}
-_SITE = {"name": (str, _REQUIRED), "identity": (str, _REQUIRED), "degree": (int, None)}
-_WORDS = {
-    int: "a whole number",
-    _NUMBER: "a number",
-    str: "text in quotes",
-    bool: "true or false",
-    dict: "a [section]",
-    list: "a list of [[sections]]",
-}
+from secagg.wire.identity import Identity
 
 
-def _section(where: str, table: object, keys: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(table, dict):
-        raise UsageError(f"{where} must be a section")
-    for key, value in table.items():
-        if key not in keys:
-            homes = ("the top, before any section", _TOP), ("[round]", _ROUND)
-            if home := next((name for name, others in homes if key in others), None):
-                raise UsageError(f"the key {key!r} is in {where}, and belongs in {home}")
-            raise rulespec.unknown(f"key in {where}:", key, keys)
-        kind = keys[key][0]
-        if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
-            raise UsageError(f"{key} in {where} must be {_WORDS[kind]}, not {shown(value)}")
-    values = {key: table.get(key, default) for key, (_, default) in keys.items()}
-    if missing := [key for key, value in values.items() if value is _REQUIRED]:
-        raise UsageError(f"{where} lacks the key '{missing[0]}'")
-    return values
+def _document(data: bytes) -> dict[str, Any]:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        document = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UsageError("the text is not Unicode; save the file as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"this is not TOML: {error}. Use straight quotes, ordinary spaces, LF or CRLF, "
+            "and in paths / not \\"
+        ) from None
+    if isinstance(version := document.get("version"), int) and not 1 <= version <= keys.VERSION:
+        raise UsageError(
+            f"this release reads versions 1 to {keys.VERSION} of the file; upgrade secagg"
+        )
+    return document
 
 
-def _path(folder: Path, text: str) -> Path:
-    if not text.isprintable():
-        raise UsageError(f"the path {text!r} has a control character; write / in place of \\")
-    return folder / text.replace("\\", "/")
+def _holders(top: dict[str, Any], sites: tuple[Member, ...]) -> tuple[Member, ...]:
+    """Protocol 2's key holders, or none."""
+    if (top["key_holder"] is None) == ((named := top["key_holders"]) is None):
+        raise UsageError(
+            'the file needs key_holders, such as key_holders = "sites" at its top, or else '
+            "protocol 1's one [key_holder] section, and not both"
+        )
+    if named is None:
+        return ()
+    if isinstance(named, list):
+        holders = tuple(
+            Member.parse(f"key holder {i}", table, keys.HOLDER) for i, table in enumerate(named, 1)
+        )
+    elif named.strip().lower() == "sites":
+        holders = sites
+    else:
+        raise UsageError(f'key_holders must be "sites", or [[key_holders]] sections, not {named!r}')
+    if not 1 <= len(holders) <= MOST_HOLDERS:
+        raise UsageError(
+            f"there can be 1 to {MOST_HOLDERS} key holders, not {len(holders)}; name them in "
+            "[[key_holders]] sections"
+        )
+    return holders
 
 
-@dataclass(frozen=True)
-class Server:
-    role: str
-    url: str
-    identity: bytes
-    certificate: Path | None  # by default, the service's identity vouches for its certificate
-
-    @classmethod
-    def parse(cls, role: str, table: object, folder: Path) -> Self:
-        where = f"[{role.replace(' ', '_')}]"
-        values = _section(where, table, _SERVER)
-        url = values["url"].strip().rstrip("/")
-        try:
-            parts = urlsplit(url)
-            sound = parts.hostname and parts.port != 0 and url.isprintable() and " " not in url
-            sound = sound and not (parts.path or parts.query or parts.fragment or parts.username)
-        except ValueError:
-            sound = False
-        if not sound or parts.scheme not in ("http", "https"):
-            raise UsageError(f"url in {where} must look like https://host:port, not {url!r}")
-        if parts.scheme == "http" and not values["insecure"]:
-            raise UsageError(f"url in {where} has no TLS; write https, or set insecure = true")
-        certificate = _path(folder, values["certificate"]) if values["certificate"] else None
-        url = parts.geturl()
-        return cls(role, url, from_hex(f"identity in {where}", values["identity"]), certificate)
-
-    @property
-    def secure(self) -> bool:
-        return self.url.startswith("https:")
-
-    @property
-    def address(self) -> tuple[str, int]:
-        parts = urlsplit(self.url)
-        return str(parts.hostname), parts.port or (443 if self.secure else 80)
-
-
-@dataclass(frozen=True)
-class Member:
-    name: str
-    identity: bytes
-    degree: int | None
-
-    @classmethod
-    def parse(cls, number: int, table: object) -> Self:
-        values = _section(where := f"site {number}", table, _SITE)
-        name = unicodedata.normalize("NFC", values["name"].strip())
-        one_line = not any(unicodedata.category(c) in ("Cc", "Zl", "Zp") for c in name)
-        if not (one_line and 0 < len(name) <= 100):
-            raise UsageError(f"name in {where} must be one line of 1 to 100 characters")
-        if values["degree"] is not None:
-            whole(f"degree in {where}", values["degree"], 1, MAX_DEGREE)
-        return cls(name, from_hex(f"identity in {where}", values["identity"]), values["degree"])
+def _require_distinct(what: str, values: Iterable[str]) -> None:
+    if repeated := [value for value, count in Counter(values).items() if count > 1]:
+        raise UsageError(f"two parties have the {what} {repeated[0]!r}; each needs its own")
 
 
 @dataclass(frozen=True)
@@ -144,74 +76,100 @@ class Federation:
     rounds: int | None  # how many must release; None for no end
     rule: str  # as it was typed
     deadline: float
+    grace: float
     settings: Settings
     aggregator: Server
-    key_holder: Server
+    key_holder: Server | None  # protocol 1's
+    holders: tuple[Member, ...]  # protocol 2's
+    committee: Committee  # either
     sites: tuple[Member, ...]
+    text: bytes = field(repr=False, compare=False)
+    path: Path | None = field(default=None, compare=False)
 
     @classmethod
-    def load(cls, path: PathLike) -> Self:
+    def load(cls, path: PathLike, text: bytes | None = None) -> Self:
+        """`text` stands for what is in the file."""
+        whole_path = Path(path).absolute()
         try:
             with wording(FILE_KEYS):
-                return cls.parse(files.read(path), Path(path).absolute().parent)
+                parsed = cls.parse(files.read(path) if text is None else text, whole_path.parent)
         except UsageError as error:
             raise located(error, f"in {path}: ") from None
+        return replace(parsed, path=whole_path)
 
     @classmethod
     def parse(cls, data: bytes, folder: Path) -> Self:
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            document = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
-        except UnicodeDecodeError:
-            raise UsageError("the text is not Unicode; save the file as UTF-8") from None
-        except (ValueError, RecursionError) as error:
-            raise UsageError(
-                f"this is not TOML: {error}. Use straight quotes, ordinary spaces, LF or CRLF, "
-                "and in paths / not \\"
-            ) from None
-        if isinstance(version := document.get("version"), int) and version != VERSION:
-            raise UsageError(f"this release reads version {VERSION} of the file; upgrade secagg")
-        top = _section("the file", document, _TOP)
-        terms = _section("[round]", top["round"], _ROUND)
-        sites = tuple(Member.parse(i, site) for i, site in enumerate(top["sites"], 1))
+        top = keys.section("the file", _document(data), keys.TOP)
+        terms = keys.section("[round]", top["round"], keys.ROUND)
+        sites = tuple(
+            Member.parse(f"site {i}", site, keys.SITE) for i, site in enumerate(top["sites"], 1)
+        )
         degrees = tuple(site.degree for site in sites if site.degree is not None)
         if 0 < len(degrees) < len(sites):
             raise UsageError("give every site a degree, or none of them")
+        if holders := _holders(top, sites):
+            _require_distinct("identity", (holder.identity.hex() for holder in holders))
+            key_holder = None
+            committee = Committee.of(None, [h.identity for h in holders], terms["colluding"])
+        else:
+            key_holder = Server.parse("key holder", top["key_holder"], folder)
+            committee = Committee.of(key_holder.identity, None, terms["colluding"])
+        roster = {site.identity for site in sites}
         settings = Settings(
             rule=rulespec.parse(terms["rule"]),
             degrees=degrees or None,
             bound=terms["bound"],
             max_norm=terms["max_norm"],
-            min_clients=terms["min_clients"],
+            min_clients=committee.min_clients(terms["min_clients"], roster, Settings.min_clients),
             engine=terms["engine"],
+            key_holders=committee.size,
+            colluding=committee.colluding,
         )
         return cls(
-            model=_path(folder, top["model"]),
+            model=keys.path_in(folder, top["model"]),
             rounds=top["rounds"],
             rule=terms["rule"],
             deadline=terms["deadline"],
+            grace=terms["grace"],
             settings=settings.for_training(whole("max_degree", terms["max_degree"], 1, MAX_DEGREE)),
             aggregator=Server.parse("aggregator", top["aggregator"], folder),
-            key_holder=Server.parse("key holder", top["key_holder"], folder),
+            key_holder=key_holder,
+            holders=holders,
+            committee=committee,
             sites=sites,
+            text=data,
         )
 
     def __post_init__(self) -> None:
         positive("deadline", self.deadline, 0.01, 1e8)
+        positive("grace", self.grace, 0.01, 1e8)
         if self.rounds is not None:
             whole("rounds", self.rounds, 1)
-        servers = self.aggregator.identity, self.key_holder.identity
-        for what, values in [
-            ("name", [site.name for site in self.sites]),
-            ("identity", [identity.hex() for identity in (*servers, *self.roster)]),
-        ]:
-            if repeated := [value for value, count in Counter(values).items() if count > 1]:
-                raise UsageError(f"two parties have the {what} {repeated[0]!r}; each needs its own")
+        # One party may be a site and a key holder, and in protocol 2 the aggregator too.
+        members = {(member.name, member.identity) for member in (*self.sites, *self.holders)}
+        for names in ([site.name for site in self.sites], sorted(name for name, _ in members)):
+            _require_distinct("name", names)
+        servers = (self.aggregator.identity, self.key_holder.identity) if self.key_holder else ()
+        _require_distinct("identity", (identity.hex() for identity in (*servers, *self.roster)))
+        self.committee.require_distrust(self.aggregator.identity)
         self.terms(Weights([0.0]).layout)  # whatever the model, the rule needs enough sites
 
     @property
+    def folder(self) -> Path:
+        return self.path.parent if self.path else Path()
+
+    @cached_property
     def roster(self) -> tuple[bytes, ...]:
         return tuple(site.identity for site in self.sites)
+
+    @cached_property
+    def parties(self) -> frozenset[bytes]:
+        return frozenset({self.aggregator.identity, *self.committee.members, *self.roster})
+
+    def label(self, number: int) -> bytes:
+        """What the aggregator binds to a round. In protocol 2 it so signs for the rule's name."""
+        rule = f": {rulespec.canonical(self.settings.rule)}" if self.holders else ""
+        return f"round {number}{rule}".encode()
 
     def terms(self, layout: Layout) -> Terms:
         return jobs.make_terms(self.settings, layout, len(self.sites))
@@ -225,3 +183,11 @@ class Federation:
             raise UsageError(
                 f"{identity!r} is not the {server.role} that the federation file names"
             )
+
+    def key_holder_service(self) -> Server:
+        if self.key_holder is None:
+            raise UsageError(
+                "the federation file has key_holders, which call out; only protocol 1's "
+                "[key_holder] is a service"
+            )
+        return self.key_holder

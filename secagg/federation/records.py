@@ -5,13 +5,17 @@ import math
 from typing import Any
 
 from secagg.federation.file import Federation
-from secagg.roles import Aggregator, Outcome, Result
+from secagg.roles import Aggregator, Outcome, Progress, Result
 
 Record = dict[str, Any]
 
 
 def record_of(
-    federation: Federation, number: int, aggregator: Aggregator, failure: str | None
+    federation: Federation,
+    number: int,
+    aggregator: Aggregator,
+    failure: str | None,
+    warning: str | None = None,
 ) -> Record:
     result, rejected, uploads = aggregator.result, aggregator.rejected, aggregator.uploads
     sites = []
@@ -28,7 +32,7 @@ def record_of(
             "outcome": outcome,
             "reason": reasons[outcome],
         }
-        sites.append(entry | _figures(result, index))
+        sites.append(entry | {"receipt": receipt_of(uploads.get(index))} | _figures(result, index))
     return {
         "round": number,
         "outcome": "failed" if failure else "released",
@@ -36,8 +40,14 @@ def record_of(
         "ended": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "rule": federation.rule,
         "error_bound": result and result.error_bound,
+        "warning": warning,
         "sites": sites,
     }
+
+
+def receipt_of(upload: Progress | None) -> str | None:
+    """Which of a site's uploads is the one that counts."""
+    return upload.series.hex() if upload and upload.complete else None
 
 
 def _figures(result: Result | None, index: int) -> Record:
@@ -54,7 +64,7 @@ def _figures(result: Result | None, index: int) -> Record:
 
 
 def for_sites(record: Record) -> Record:
-    """Norms and scores are the servers' knowledge, and no site's."""
+    """Norms and scores are for the aggregator and protocol 1's key holder alone."""
     hidden = ("groups", "coefficient")
     sites = [{k: v for k, v in site.items() if k not in hidden} for site in record["sites"]]
     return record | {"sites": sites}

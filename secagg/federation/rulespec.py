@@ -1,9 +1,11 @@
 """Rules as people type them: `multi-krum(f=2)`, or `mixing(f=2) + geometric-median`."""
 
+import dataclasses
 import difflib
 import inspect
 import re
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from secagg import rules
 from secagg.errors import UsageError
@@ -65,3 +67,16 @@ def parse(text: str) -> rules.Rule:
     for step in reversed(steps):
         rule = _step(step, rule)
     return rule
+
+
+def canonical(rule: Any) -> str:
+    """One text for all spellings of what `parse` gave. It is on the wire, and must not change."""
+    [name] = (name for name, kind in RULES.items() if type(rule) is kind)
+    options = [
+        f"{option.name}={float(value)!r}".removesuffix(".0")
+        for option in dataclasses.fields(rule)
+        if option.name != "then" and (value := getattr(rule, option.name)) != option.default
+    ]
+    text = f"{name}({', '.join(sorted(options))})" if options else name
+    then = getattr(rule, "then", None)
+    return text if then in (None, rules.Mean()) else f"{text} + {canonical(then)}"

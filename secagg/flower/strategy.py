@@ -112,7 +112,7 @@ class SecureFedAvg(FedAvg):
 
             federation = Federation.load(key_holder_service)
             self._service = RemoteKeyHolder(federation, self._identity, _PATIENCE)
-            self._key_holder, roster = federation.key_holder.identity, federation.roster
+            self._key_holder, roster = federation.key_holder_service().identity, federation.roster
         elif insecure_key_holder_in_server is not None:
             log(WARNING, "secagg: the key is in the ServerApp, which can read every update")
             self._own_key_holder = _identity(insecure_key_holder_in_server)

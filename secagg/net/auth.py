@@ -6,6 +6,7 @@ so the list of used nonces need not be stored, and no clock is involved.
 
 import os
 import re
+from collections.abc import Callable
 
 from secagg._util.binary import text
 from secagg.errors import MessageError
@@ -27,8 +28,8 @@ def authorization(identity: Identity, service: bytes, epoch: str, method: str, p
 
 
 class Gate:
-    def __init__(self, service: bytes, callers: set[bytes]) -> None:
-        self._service, self._callers = service, callers
+    def __init__(self, service: bytes, may_call: Callable[[bytes], bool]) -> None:
+        self._service, self._may_call = service, may_call
         self.epoch, self._used = os.urandom(16).hex(), set[str]()
 
     def admit(self, header: str, method: str, path: str) -> bytes:
@@ -36,8 +37,9 @@ class Gate:
         if not (match := _HEADER.fullmatch(header)):
             raise MessageError("unauthenticated", "the request is not signed")
         caller, epoch, nonce = bytes.fromhex(match[1]), match[2], match[3]
-        if caller not in self._callers:
-            raise MessageError("stranger", f"{match[1][:8]} may not call this service")
+        if not self._may_call(caller):
+            cause = f"{match[1][:8]} may not call this service; its federation file does not say so"
+            raise MessageError("stranger", cause)
         statement = _statement(self._service, epoch, nonce, method, path)
         if not is_signed(caller, bytes.fromhex(match[4]), statement):
             raise MessageError("unauthenticated", "the request's signature is wrong")

@@ -1,4 +1,4 @@
-"""The key holder as a service. It serves one round at a time."""
+"""Protocol 1's key holder, as a service. It serves one round at a time."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -16,11 +16,12 @@ from starlette.routing import Route
 
 from secagg.errors import MessageError, MismatchError, RoundError, SecAggError
 from secagg.federation.file import Federation
+from secagg.federation.watched import Watched
 from secagg.net import frames
 from secagg.net.link import log
 from secagg.net.service import Service, read_body
-from secagg.net.store import Store
-from secagg.roles import STATE, Journal, KeyHolder
+from secagg.net.store import ForeignError, Store
+from secagg.roles import Journal, KeyHolder, parties_of, resumed
 from secagg.weights import Payload, Weights
 from secagg.wire.identity import Identity
 
@@ -51,7 +52,9 @@ class KeyHolderService(Service):
     def __init__(
         self, federation: Federation, identity: Identity, folder: Path, threads: int | None = None
     ) -> None:
-        federation.require_role(identity, federation.key_holder)
+        self._file = Watched(
+            federation, lambda new: new.require_role(identity, new.key_holder_service())
+        )
         routes = [
             Route("/v1/reference", self._put_reference, methods=["PUT"]),
             Route("/v1/round", self._propose, methods=["PUT"]),
@@ -59,45 +62,48 @@ class KeyHolderService(Service):
             Route("/v1/requests", self._request, methods=["POST"]),
             Route("/v1/answers/{digest}", self._answer),
         ]
-        super().__init__(identity.public, {federation.aggregator.identity}, routes)
-        self._federation = federation
+        super().__init__(identity.public, folder, routes)
         self._identity = identity
         self._threads = threads
         self._lock = threading.Lock()
-        self.store = Store(folder, identity)
+        try:
+            self.store = Store(folder, identity)
+        except ForeignError:  # an earlier identity's, whose secrets this one cannot open
+            self.store = Store(folder / identity.public.hex()[:8], identity)
         self._offered: Weights | None = None
-        self._holder: KeyHolder | None = None
         self._steps = prometheus.Counter(
-            "secagg_key_holder_steps", "Phases entered", ["phase"], registry=self.registry
+            "secagg_key_holder_steps", "Phases entered", ["phase"], registry=self.health.registry
         )
-        if self.store.get(STATE, count=1):
-            stored = self.store.get_bytes("reference")
-            try:
-                reference = Payload.from_bytes(stored).weights if stored else None
-                self._holder = self._make(None, reference)
-            except MessageError as error:
-                if error.code not in ("policy", "stranger"):
-                    raise
-                cause = error.cause
-                log.warning("the stored round is dropped, as the federation has changed: %s", cause)
-                self.store.delete(STATE)
+        stored = self.store.get_bytes("reference")
+        reference = Payload.from_bytes(stored).weights if stored else None
+        journal = _RoundJournal(self.store, reference, is_new=False)
+        self._holder = resumed(identity, journal, reference, threads)
+
+    def may_call(self, caller: bytes) -> bool:
+        """The file's aggregator, or the one whose round this is."""
+        if caller == self._file.read().aggregator.identity:
+            return True
+        return self._holder is not None and caller == parties_of(self._holder.offer).aggregator
+
+    def problems(self) -> list[str | None]:
+        return [self._file.fault]
 
     @contextmanager
     def running(self) -> Iterator[None]:
         with closing(self.store):
             yield
 
-    def _make(self, proposal: bytes | None, reference: Weights | None) -> KeyHolder:
-        """A new round's key holder, or with no proposal, the stored round's."""
+    def _make(self, proposal: bytes, reference: Weights | None) -> KeyHolder:
+        federation = self._file.read()
         return KeyHolder(
             self._identity,
             proposal,
-            aggregator=self._federation.aggregator.identity,
-            roster=self._federation.roster,
+            aggregator=federation.aggregator.identity,
+            roster=federation.roster,
             reference=reference,
-            min_clients=self._federation.settings.min_clients,
+            min_clients=federation.settings.min_clients,
             threads=self._threads,
-            journal=_RoundJournal(self.store, reference, is_new=proposal is not None),
+            journal=_RoundJournal(self.store, reference, is_new=True),
         )
 
     def _references(self) -> list[Weights | None]:
@@ -116,7 +122,7 @@ class KeyHolderService(Service):
                     holder = self._make(proposal, reference)  # this overwrites the last key
                 except MismatchError:
                     continue
-                self._holder, self._offered = holder, None
+                self._holder, self._offered, self.health.storage = holder, None, None
                 self._steps.labels(holder.phase).inc()
                 return holder.announcement
             raise MessageError("reference", "the key holder lacks this round's reference; send it")
@@ -127,7 +133,9 @@ class KeyHolderService(Service):
                 raise RoundError("the key holder has no round; start a new one")
             before = self._holder.phase
             try:
-                return action(self._holder)
+                outcome = action(self._holder)
+                self.health.storage = None
+                return outcome
             finally:
                 if self._holder.phase is not before:
                     self._steps.labels(self._holder.phase).inc()

@@ -6,23 +6,21 @@ import random
 import re
 import threading
 import time
+import urllib.request
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import httpx
 
-from secagg.errors import MessageError, RoundError, UnreachableError
-from secagg.federation.file import Server
+from secagg.errors import MessageError, UnreachableError, UsageError
+from secagg.federation.parties import Server
 from secagg.net import auth, frames, tls
+from secagg.net.refusals import Busy, refusal
 from secagg.wire.identity import Identity
 
 log = logging.getLogger("secagg")
 R = TypeVar("R")
 Body = bytes | Callable[[], Iterable[bytes]] | None  # a function gives messages afresh for each try
-
-
-class _Busy(Exception):
-    """The service asks to be called again."""
 
 
 def _limited(chunks: Iterator[bytes]) -> bytes:
@@ -34,15 +32,13 @@ def _limited(chunks: Iterator[bytes]) -> bytes:
     return bytes(held)
 
 
-def _refusal(status: int, body: bytes) -> Exception:
-    try:
-        fields = json.loads(body)
-        code, message = str(fields["code"]), str(fields["message"])
-    except (ValueError, KeyError, TypeError):
-        code, message = "http", f"the service answered with status {status}; check its url"
-    if status >= 500 or code in ("stale", "busy", "timeout"):
-        return _Busy(message)
-    return RoundError(message) if code == "round" else MessageError(code, message)
+def _proxy_for(server: Server) -> tuple[str, str] | None:
+    """The variable that names a proxy for this service, and its value, which may hold a secret."""
+    proxies, (host, port) = urllib.request.getproxies(), server.address
+    for scheme in ("https" if server.secure else "http", "all"):
+        if (url := proxies.get(scheme)) and not urllib.request.proxy_bypass(f"{host}:{port}"):
+            return f"{scheme.upper()}_PROXY", url if "://" in url else f"http://{url}"
+    return None
 
 
 class Link:
@@ -56,53 +52,77 @@ class Link:
     ) -> None:
         self._server, self._identity, self._patience = server, identity, patience
         self._stop, self._epoch = stop or threading.Event(), ""
-        self._http = httpx.Client(
-            base_url=server.url,
-            verify=tls.client_context(server),
-            timeout=httpx.Timeout(timeout, connect=10),
-            limits=httpx.Limits(keepalive_expiry=3),  # under the services' own limit
-            trust_env=False,
-        )
+        self._who = f"the {server.role} at {server.url}"
+        variable, proxy = _proxy_for(server) or (None, None)
+        self._bypass = f"check {variable}, or add {server.address[0]} to NO_PROXY" if proxy else ""
+        try:
+            self._http = httpx.Client(
+                base_url=server.url,
+                headers={"accept-encoding": "identity"},  # ciphertexts do not compress
+                verify=tls.client_context(server),
+                timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
+                limits=httpx.Limits(keepalive_expiry=3),  # under the services' own limit
+                proxy=proxy,
+                trust_env=False,
+            )
+        except (ValueError, ImportError, httpx.InvalidURL):
+            remedy = self._bypass or "check its url in the federation file"
+            raise UsageError(f"there is no HTTP way to {self._who}; {remedy}") from None
 
     def close(self) -> None:
         self._http.close()
 
     def _once(self, method: str, path: str, body: Body, read: Callable[[Iterator[bytes]], R]) -> R:
-        if not self._epoch:
+        if not (epoch := self._epoch):
             with self._http.stream("GET", "/v1/epoch") as response:
-                self._epoch = response.headers.get(auth.EPOCH_HEADER, "")
-                refusal = _refusal(response.status_code, _limited(response.iter_raw()))
-            if not re.fullmatch("[0-9a-f]{32}", self._epoch):
-                raise refusal
-        service = self._server.identity
-        header = auth.authorization(self._identity, service, self._epoch, method, path)
+                epoch = response.headers.get(auth.EPOCH_HEADER, "")
+                rest = _limited(response.iter_bytes())
+            if not re.fullmatch("[0-9a-f]{32}", epoch):
+                raise refusal(response, rest, self._who)
+            self._epoch = epoch
+        header = auth.authorization(self._identity, self._server.identity, epoch, method, path)
         content = frames.framed(body()) if callable(body) else body
         headers = {"authorization": header}
         with self._http.stream(method, path, content=content, headers=headers) as response:
             if not response.is_success:
-                raise _refusal(response.status_code, _limited(response.iter_raw()))
-            return read(response.iter_raw())
+                raise refusal(response, _limited(response.iter_bytes()), self._who)
+            return read(response.iter_bytes())
 
     def _call(self, method: str, path: str, body: Body, read: Callable[[Iterator[bytes]], R]) -> R:
-        who = f"the {self._server.role} at {self._server.url}"
         give_up, pause = 0.0, 0.0
         while True:
             try:
                 return self._once(method, path, body, read)
-            except (httpx.TransportError, _Busy) as error:
-                self._epoch, reason = "", str(error) or type(error).__name__
-            if "CERTIFICATE_VERIFY_FAILED" in reason:
-                raise UnreachableError(
-                    f"{who} has the wrong certificate; check its identity in the federation file"
-                )
+            except (httpx.RequestError, Busy) as error:
+                self._epoch, fault = "", self._fault(error)
             give_up = give_up or time.monotonic() + self._patience
             # The first retry is at once: a new epoch or a closed connection needs no more.
             out_of_patience = pause > 0 and time.monotonic() > give_up
             if out_of_patience or self._stop.wait(pause * random.uniform(0.5, 1)):
-                raise UnreachableError(f"{who} does not answer ({reason}); check that it runs")
+                raise UnreachableError(fault)
             if pause >= 1:
-                log.warning("%s does not answer (%s); trying again", who, reason)
+                log.warning("%s. Trying again", fault)
             pause = min(2 * pause or 0.1, 15)
+
+    def _fault(self, error: Exception) -> str:
+        """Say what went wrong, or raise if another try cannot help."""
+        who, reason = self._who, str(error) or type(error).__name__
+        if isinstance(error, Busy):
+            return f"{who} does not serve the request: {reason}"
+        if isinstance(error, httpx.DecodingError):
+            return f"an answer of {who} does not decompress; turn a proxy's compression off"
+        if "CERTIFICATE_VERIFY_FAILED" in reason:
+            section = self._server.role.replace(" ", "_")
+            raise UnreachableError(
+                f"{who} has the wrong certificate; check its identity in the federation file. If a "
+                f"proxy ends TLS, `certificate` in [{section}] must name that proxy's authority"
+                + (self._bypass and f", or {self._bypass}")
+            )
+        if isinstance(error, httpx.ProxyError) and re.match("4(?!08|29)", reason):
+            raise UnreachableError(f"the proxy refuses to reach {who} ({reason}); {self._bypass}")
+        return f"{who} does not answer ({reason}); check that it runs" + (
+            self._bypass and f", {self._bypass}"
+        )
 
     def call(self, method: str, path: str, body: Body = None) -> bytes:
         return self._call(method, path, body, _limited)

@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 from typing import Any
 
+from secagg._util.files import PathLike
 from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.records import Record
+from secagg.federation.watched import Watched
 from secagg.net.link import Link, log
-from secagg.net.models import announced_round, read_model
+from secagg.net.models import read_model
+from secagg.net.site_state import Joined, folder_of
+from secagg.net.terms import OwnTerms, is_disagreement
 from secagg.roles import Client
 from secagg.weights import Weights
-from secagg.weights.weights import flat_of
 from secagg.wire.identity import Identity
 
 Status = dict[str, Any]  # the JSON of /v1/status
@@ -24,11 +27,19 @@ class Seat:
     """This site's place in an open round."""
 
     number: int
+    federation: Federation  # the version that the round keeps to
     model: Weights
     client: Client
 
 
-def _has_sent(status: Status) -> bool:
+@dataclass(frozen=True)
+class _Model:
+    number: int
+    weights: Weights
+    signer: bytes
+
+
+def has_sent(status: Status) -> bool:
     upload = status.get("upload")
     return bool(upload and upload["received"] == upload["segments"])
 
@@ -36,47 +47,55 @@ def _has_sent(status: Status) -> bool:
 class RemoteAggregator:
     def __init__(
         self,
-        federation: Federation,
+        file: Watched,
         identity: Identity,
         patience: float,
         threads: int | None = None,
+        state: PathLike | None = None,
+        on_change: Callable[[], None] = lambda: None,
     ) -> None:
-        self._federation = federation
+        """`on_change` is called when the federation file is seen to have changed."""
+        self._terms = OwnTerms(file, on_change)
         self._identity = identity
         self._patience = patience
         self._threads = threads
-        self._link = Link(federation.aggregator, identity, patience)
-        self._model: tuple[int, Weights] | None = None
+        self._state = state
+        self._aggregator = file.latest.aggregator.identity
+        self.link = Link(file.latest.aggregator, identity, patience)
+        self._model: _Model | None = None
 
     def close(self) -> None:
-        self._link.close()
+        self.link.close()
 
-    def own_name(self) -> str:
-        for site in self._federation.sites:
+    def own_name(self, federation: Federation | None = None) -> str:
+        for site in (federation or self._terms.latest).sites:
             if site.identity == self._identity.public:
                 return site.name
         raise UsageError(
             f"{self._identity!r} is not among the federation's sites", option="identity"
         )
 
-    def status(self) -> Status:
-        status: Status = self._link.json("/v1/status")
+    def status(self, seen: int | None = None) -> Status:
+        """With the `serial` of an earlier one, this waits a moment for a change."""
+        status: Status = self.link.json("/v1/status" + ("" if seen is None else f"/{seen:d}"))
+        self._terms.notice(status["round"])
         return status
 
     def records(self, first: int) -> list[Record]:
         records: list[Record] = []
-        while page := self._link.json(f"/v1/records/{max(first, 1) + len(records)}"):
+        while page := self.link.json(f"/v1/records/{max(first, 1) + len(records)}"):
             records += page
         return records
 
     def wait(self, ready: Callable[[Status], object]) -> Status:
-        pause, told = 0.02, None
-        while not ready(status := self.status()):
+        pause, told, status = 0.02, None, self.status()
+        while not ready(status):
             if status["problem"] not in (None, told):
                 told = status["problem"]
                 log.warning("the aggregator is held up: %s", told)
-            pause = min(1.3 * pause, 2)
-            time.sleep(pause)
+            if "serial" not in status:  # an earlier release cannot wait for a change
+                time.sleep(pause := min(1.3 * pause, 2))
+            status = self.status(status.get("serial"))
         return status
 
     def settled(self) -> Status:
@@ -94,12 +113,21 @@ class RemoteAggregator:
     def latest(self) -> tuple[int, Weights]:
         """The last round that released, or 0, and a copy of the model after it."""
         while True:
-            status = self.settled()
             try:
-                if number := status["model"]:
-                    return number, Weights(self._fetch(number))
-                _, first = self._announced(status)  # nothing else vouches for the first model
-                return 0, Weights(first)
+                if (number := self.status()["model"]) and self._is_signed(self._fetch(number)):
+                    return number, Weights(self._fetch(number).weights)
+                # Nothing else vouches for the first model, or one from an earlier key holder.
+                status = self.settled()
+                if status["model"] != number:
+                    continue
+                if status["phase"] == "finished":
+                    raise MessageError(
+                        "stranger",
+                        "the last result is signed by a party that this federation file does not "
+                        "trust for that; fetch it with the file that its round ran under",
+                    )
+                _, _, model = self._announced(status)
+                return number, Weights(model)
             except RoundError:
                 continue  # a round ended meanwhile
 
@@ -107,89 +135,83 @@ class RemoteAggregator:
         """In the next open round that this site has not sent to, or None if no more will open."""
 
         def ready(status: Status) -> bool:
-            is_next = status["phase"] == "open" and status["round"] > last and not _has_sent(status)
-            return bool(is_next or status["phase"] == "finished")
+            is_next = status["phase"] == "open" and status["round"] > last and not has_sent(status)
+            return bool((is_next and status.get("seated", True)) or status["phase"] == "finished")
 
         self.own_name()
+        give_up = None
         while (status := self.wait(ready))["phase"] != "finished":
             try:
                 return self.join(status)
             except RoundError:
                 continue  # it ended meanwhile
+            except MessageError as error:
+                # Under way, the new file is likely to be on its way too.
+                if not (last and is_disagreement(error)):
+                    raise
+                if give_up is None:
+                    give_up = time.monotonic() + self._patience
+                    log.warning("this site keeps out of round %d: %s", status["round"], error)
+                if time.monotonic() > give_up:
+                    raise
+                time.sleep(1)
         return None
 
     def join(self, status: Status) -> Seat:
-        announcement, model = self._announced(status)
-        client = Client(
-            self._identity,
-            announcement,
-            key_holder=self._federation.key_holder.identity,
-            reference=model,
-            min_clients=self._federation.settings.min_clients,
-            engine=self._federation.settings.engine,
-            threads=self._threads,
-        )
-        return Seat(status["round"], model, client)
-
-    def submit(
-        self,
-        seat: Seat,
-        update: Any,
-        degree: int | None,
-        clip: bool,
-        progress: Callable[[int, int], object] | None,
-    ) -> bool:
-        """Returns False if the round closed first."""
-        client, number = seat.client, seat.number
-        status, attempt = self.settled(), 0
-        if status["round"] == number and status.get("upload"):
-            if _has_sent(status):
-                raise RoundError(f"this site has sent its update for round {number} already")
-            attempt = status["upload"]["attempt"] + 1
-        stated = degree if client.states_degree else None
-        segments = client.upload(update, degree=stated, clip=clip, attempt=attempt)
-        for sent, segment in enumerate(segments, 1):
-            try:
-                self._link.call("POST", f"/v1/rounds/{number}/uploads", segment)
-            except MessageError as error:
-                if error.code != "duplicate":  # which says that only the acknowledgement was lost
-                    raise
-            except RoundError:
-                if not self._counted_in(number):
-                    log.warning("round %d closed before this site's update arrived", number)
-                    return False
-            if progress:
-                progress(sent, client.segment_count)
-        return True
-
-    def _counted_in(self, number: int) -> bool:
-        """Whether a round that has closed has this site's whole upload."""
-        status, name = self.settled(), self.own_name()
-        if status["round"] == number:
-            return name in status["sent"]
-        sites = self._link.json(f"/v1/records/{number}")[0]["sites"]
-        return any(site["name"] == name and site["outcome"] != "absent" for site in sites)
-
-    def _fetch(self, number: int) -> Weights:
-        if self._model is None or self._model[0] < number:
-            parts = (self._link.call("GET", f"/v1/models/{number}/{part}") for part in count())
-            self._model = number, read_model(list(takewhile(len, parts)), self._federation, number)
-        held, model = self._model
-        if held > number:
-            raise MessageError("wrong-round", "the aggregator offers an older model than it did")
-        return model
-
-    def _announced(self, status: Status) -> tuple[bytes, Weights]:
-        """The current round's announcement and model, checked against the federation file."""
-        federation, model = self._federation, self._fetch(status["model"])
-        announcement = self._link.call("GET", f"/v1/rounds/{status['round']}/announcement")
-        charter = announced_round(announcement, federation, status["round"]).charter
-        if not charter.has_reference(flat_of(model, "the model")):
-            raise MessageError("altered", "the model is not the one that the key holder announced")
-        if charter.terms != federation.terms(model.layout) or charter.roster != federation.roster:
-            raise MessageError(
-                "policy",
-                "the round's sites, rule or limits differ from this federation file's; get the "
-                "consortium's current file",
+        number, (announcement, federation, model) = status["round"], self._announced(status)
+        settings, own = federation.settings, federation.committee.keywords
+        if federation.holders:
+            names = ("rule", "degrees", "max_degree", "bound", "max_norm")
+            own |= {name: getattr(settings, name) for name in names}
+            own["journal"] = Joined(
+                folder_of(self._identity, self._aggregator, self._state), number
             )
-        return announcement, model
+        try:
+            client = Client(
+                self._identity,
+                announcement,
+                aggregator=federation.aggregator.identity,
+                reference=model,
+                min_clients=settings.min_clients,
+                engine=settings.engine,
+                threads=self._threads,
+                label=federation.label(number),
+                **own,
+            )
+        except MessageError as error:
+            if error.code != "wrong-round" or "journal" not in own:
+                raise
+            raise MessageError(
+                "wrong-round",
+                f"this site has joined another announcement of round {number}, and two sums could "
+                "show its update. Ask the coordinator why. If the federation has begun anew, "
+                f"delete {own['journal'].path.parent}",
+            ) from None
+        return Seat(number, federation, model, client)
+
+    def _fetch(self, number: int) -> _Model:
+        if self._model is None or self._model.number < number:
+            parts = (self.link.call("GET", f"/v1/models/{number}/{part}") for part in count())
+            messages = list(takewhile(len, parts))
+            self._model = _Model(number, *read_model(messages, self._aggregator, number))
+            if number and not self._is_signed(self._model):
+                log.warning(
+                    "round %d's result is signed by %s, whom the federation file does not trust "
+                    "for that, so it rests on the next round's announcement",
+                    number,
+                    self._model.signer.hex()[:8],
+                )
+        if self._model.number > number:
+            raise MessageError("wrong-round", "the aggregator offers an older model than it did")
+        return self._model
+
+    def _is_signed(self, model: _Model) -> bool:
+        """Protocol 2 takes the aggregator's word, and so that of a key holder that it proposed."""
+        key_holder = self._terms.latest.key_holder
+        return key_holder is None or model.signer == key_holder.identity
+
+    def _announced(self, status: Status) -> tuple[bytes, Federation, Weights]:
+        """The current round's announcement and model, checked against the federation file."""
+        number, model = status["round"], self._fetch(status["model"]).weights
+        announcement = self.link.call("GET", f"/v1/rounds/{number}/announcement")
+        return announcement, self._terms.agreed(announcement, number, model), model

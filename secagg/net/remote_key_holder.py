@@ -23,7 +23,7 @@ class RemoteKeyHolder(KeyHolderLink):
         stop: threading.Event | None = None,
     ) -> None:
         federation.require_role(identity, federation.aggregator)
-        self._link = Link(federation.key_holder, identity, patience, stop, _TIMEOUT)
+        self._link = Link(federation.key_holder_service(), identity, patience, stop, _TIMEOUT)
 
     def close(self) -> None:
         self._link.close()

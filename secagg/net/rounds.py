@@ -1,40 +1,51 @@
 """The aggregator's sequence of rounds, each result the next reference.
 
-Nothing of an open round is stored but its random seeds, its announcement, whether it has closed,
-and the signed segments as they came. A restart replays those through the same `Aggregator`.
+Nothing of an open round is stored but its federation file, its random seeds, its announcement,
+whether it has closed, the key holders' answers, and the signed segments as they came. A restart
+replays those through the same `Aggregator`.
 """
 
-import json
 import math
 import shutil
 import threading
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from hashlib import sha256
 
 from secagg._util.wording import worded
 from secagg.errors import MessageError, RoundError, SecAggError, UsageError
-from secagg.federation import modelfile
-from secagg.federation.file import FILE_KEYS, Federation
+from secagg.federation.file import Federation
+from secagg.federation.keys import FILE_KEYS
 from secagg.federation.records import Record, record_of
+from secagg.federation.watched import Watched
+from secagg.net.board import Board
+from secagg.net.changes import Changes
+from secagg.net.history import History
+from secagg.net.holding import CommitteeHolding, Holding, ServiceHolding
 from secagg.net.journal import UPLOADS, SegmentJournal
 from secagg.net.link import log
-from secagg.net.models import label_of, read_model
 from secagg.net.store import Store
-from secagg.roles import Aggregator, KeyHolderLink, Phase, conclude
-from secagg.weights import Payload
+from secagg.roles import Aggregator, Job, Phase, jobs, precision
 from secagg.wire.identity import Identity
 
 # Codes by which the key holder is set up wrongly, which can be mended with nothing lost.
 _MENDABLE = ("stranger", "unauthenticated", "http")
+_TICK = 1.0  # seconds between looks at the federation file
 
 
 @dataclass
-class OpenRound:
+class Round:
     number: int
+    federation: Federation  # as it was when the round was announced
+    job: Job
     aggregator: Aggregator
-    deadline: float  # by time.monotonic()
+    deadline: float = math.inf  # by time.monotonic()
+
+
+class _Interrupted(Exception):
+    """The service stops, or the file has changed under a round that is not announced yet."""
 
 
 class Rounds:
@@ -42,145 +53,197 @@ class Rounds:
 
     def __init__(
         self,
-        federation: Federation,
+        file: Watched,
         identity: Identity,
         store: Store,
-        key_holder: KeyHolderLink,
-        stop: threading.Event,
+        changes: Changes,
         observe: Callable[[Record], None],
         threads: int | None,
+        drop: int | None = None,
     ) -> None:
-        self._federation = federation
+        """`drop` is the number of a stored round that is to end without a result."""
+        self._file = file
         self._identity = identity
         self._store = store
         self._journal = SegmentJournal(store)
-        self._key_holder = key_holder
-        self._stop = stop
+        self._changes = changes
         self._observe = observe
         self._threads = threads
+        self._drop = drop
+        self._stop = threading.Event()
+        self._fault: str | None = None
         self.wake = threading.Event()
-        self.problem: str | None = None
-        self.current: OpenRound | None = None
-        records = store.get_json("records")
-        released = [record["round"] for record in records if record["outcome"] == "released"]
-        self.ended = len(records)
-        self.released = len(released)
-        self.model_round = max(released, default=0)
-        if stored := store.get("model"):
-            self._model = read_model(stored, federation, self.model_round)
-        else:
-            self._model = modelfile.read(federation.model)
-        self._sweep()
+        self.history = History(store, identity.public, file.latest.model)
+        self.board = Board(changes, self._tick)
+        self.holding: Holding | None = None
+        self.current: Round | None = None  # once it is announced, and replayed
+        self.segment_limit = 0
         # Built here, so that a setting that cannot work stops the service at once.
-        self._next = None if self.finished else self._propose()
-        if not stored:
-            self._keep_model(0, Payload(self._model).to_segments())
+        self.proposed = self._propose(starting=True)
+        self.history.begin()
 
     @property
     def finished(self) -> bool:
-        return self.released >= (self._federation.rounds or math.inf)
+        return self.proposed is None
 
-    def _keep_model(self, number: int, messages: list[bytes]) -> None:
-        with self._store.transaction():
-            self._store.put("model", messages)
-            self._store.put("model/round", [b"%d" % number])
+    @property
+    def problem(self) -> str | None:
+        """What holds the round up."""
+        return self._fault or self.board.problem
 
-    def _sweep(self) -> None:
-        """Delete what a round that has ended, or a crash, left behind."""
+    def stop(self) -> None:
+        for event in (self._stop, self.wake, self.board.wake):
+            event.set()
+
+    def sweep(self) -> None:
+        """Delete the unsealed uploads, and what a round that has ended left behind."""
         shutil.rmtree(self._store.folder / "spool", ignore_errors=True)
         if not self._store.get("open/announcement"):
             shutil.rmtree(self._store.folder / UPLOADS, ignore_errors=True)
 
-    def _propose(self) -> Aggregator:
-        federation, store, number = self._federation, self._store, self.ended + 1
-        self._sweep()
+    def _terms(self, starting: bool) -> Federation | None:
+        """The open round's file, or else the latest if another round is due."""
+        latest, store = self._file.read(), self._store
+        is_due = self.history.standing.released < (latest.rounds or math.inf)
+        if not store.get("open/announcement"):
+            return latest if is_due else None
+        # State from before files were stored has none.
+        kept = Federation.parse(store.get_bytes("open/federation") or latest.text, latest.folder)
+        # Protocol 1's sites keep no record of what they have joined, so they can join again.
+        if starting and kept.key_holder and not self._journal.holds_uploads:
+            return latest if is_due else None
+        return kept
+
+    def _propose(self, starting: bool = False) -> Round | None:
+        store, number = self._store, self.history.standing.ended + 1
+        self.sweep()
+        if (federation := self._terms(starting)) is None:
+            self.board.serve(None)
+            return None
+        job = federation.job(self.history.model)
         aggregator = Aggregator.for_job(
             self._identity,
-            federation.job(self._model),
-            key_holder=federation.key_holder.identity,
+            job,
+            key_holder=federation.key_holder.identity if federation.key_holder else None,
+            key_holders=federation.committee.members if federation.holders else None,
             roster=federation.roster,
-            label=label_of(number),
+            label=federation.label(number),
             threads=self._threads,
             spool=store.folder / "spool",
             journal=self._journal,
         )
         terms = sha256(aggregator.proposal + federation.rule.encode()).digest()
-        if store.get("open/terms") != [terms]:
-            if self._journal.holds_uploads:
-                raise UsageError(
-                    f"round {number} holds uploads, and the federation file has changed its terms; "
-                    f"undo the change until it ends, or delete {self._journal.folder} to drop them"
-                )
-            with store.transaction():
+        with store.transaction():
+            if store.get("open/terms") != [terms]:
+                if self._journal.holds_uploads:
+                    raise UsageError(
+                        f"round {number} holds uploads, and the federation file has changed its "
+                        f"terms; undo that for one start, or delete {self._journal.folder} to drop "
+                        "them"
+                    )
                 for name in ("open/announcement", "open/closed"):
                     store.delete(name)
                 store.put("open/terms", [terms])
-        return aggregator
+            store.put_bytes("open/federation", federation.text)
+        self.segment_limit = max(self.segment_limit, jobs.largest_segment(job))
+        self.board.serve(federation, aggregator.proposal)
+        return Round(number, federation, job, aggregator)
 
     def run(self) -> None:
-        while not self.finished and not self._stop.is_set():
-            aggregator, self._next = self._next, None
+        while not self._stop.is_set():
             try:
-                self._round(aggregator or self._propose())
+                if self.proposed is None or self.proposed.aggregator.phase is not Phase.PROPOSED:
+                    self.proposed = self._propose()
+                    self._changes.note()
+                if self.proposed is None:
+                    self._fault = None
+                    self._tick()
+                    self._stop.wait(_TICK)
+                else:
+                    self._run(self.proposed)
+            except _Interrupted:
+                pass
             except Exception as error:
                 # The round is neither over nor lost: like a restart, the next try replays it.
-                current, self.current = self.current, None
-                if current:
-                    current.aggregator.abort()
                 if not self._stop.is_set():
-                    ours = isinstance(error, SecAggError)
-                    self.problem = _told(error)
-                    log.error("%s", self.problem, exc_info=not ours)
+                    self._fault = _told(error)
+                    log.error("%s", self._fault, exc_info=not isinstance(error, SecAggError))
                     self._stop.wait(2)
 
-    def _round(self, aggregator: Aggregator) -> None:
-        store, number = self._store, self.ended + 1
-        if not store.get("open/announcement"):
-            announcement = self._key_holder.announce(aggregator.proposal, self._model)
-            store.put("open/announcement", [announcement])
-        aggregator.open(store.get_bytes("open/announcement"))
+    def _tick(self) -> None:
+        latest, proposed = self._file.read(), self.proposed
+        self.history.notice(latest.model)
+        is_outdated = self.current is None and proposed and proposed.federation != latest
+        if is_outdated or self._stop.is_set():
+            raise _Interrupted
+
+    def _run(self, this: Round) -> None:
+        holding: Holding
+        try:
+            if this.federation.holders:
+                holding = CommitteeHolding(this.federation, self.board)
+            else:
+                holding = ServiceHolding(this.federation, self._file, self._identity, self._stop)
+            with closing(holding):
+                self.holding = holding
+                self._open(this, holding)
+                self._end(this, self._failure(this, holding))
+                holding.retire(this.aggregator)
+        finally:
+            self.current = self.holding = None
+            this.aggregator.abort()
+
+    def _open(self, this: Round, holding: Holding) -> None:
+        aggregator, store = this.aggregator, self._store
+        if announcement := store.get_bytes("open/announcement"):
+            aggregator.open(announcement)
+        else:
+            holding.open(aggregator, self.history.model)
+            store.put("open/announcement", [aggregator.announcement])
         self._journal.replay(aggregator)
+
+    def _failure(self, this: Round, holding: Holding) -> str | None:
+        """Run an open round to its end, and say why it has no result."""
+        aggregator, store = this.aggregator, self._store
+        if this.number == self._drop:
+            return "the coordinator dropped it"
         try:
             if store.get("open/closed"):
                 aggregator.close()
-            current = OpenRound(number, aggregator, time.monotonic() + self._federation.deadline)
-            self.current, self.problem = current, None
-            log.info("round %d is %s", number, aggregator.phase)
+            this.deadline = time.monotonic() + this.federation.deadline
+            self.current, self._fault = this, None
+            self._changes.note()
+            log.info("round %d is %s", this.number, aggregator.phase)
             if aggregator.phase is Phase.OPEN:
-                if not self._collect(current):
-                    return
+                self._collect(this, holding)
                 aggregator.close()
-                store.put("open/closed", [b"yes"])
-            conclude(aggregator, self._key_holder)
-            failure = None
+                if not store.get("open/closed"):  # protocol 2 has noted more there
+                    store.put("open/closed", [b"yes"])
+            holding.conclude(aggregator)
         except (RoundError, MessageError) as error:
             if isinstance(error, MessageError) and error.code in _MENDABLE:
                 raise
-            failure = _told(error)
-            aggregator.abort()  # the key goes when the next round is announced, which is at once
-        self._end(aggregator, record_of(self._federation, number, aggregator, failure))
+            return _told(error)
+        return None
 
-    def _collect(self, current: OpenRound) -> bool:
-        """Wait for every site, or for the deadline. Returns False if the service stops first."""
-        sites = len(self._federation.sites)
-        while len(current.aggregator.senders) < sites and time.monotonic() < current.deadline:
-            self.wake.wait(current.deadline - time.monotonic())
+    def _collect(self, this: Round, holding: Holding) -> None:
+        """Wait for every site, or for the deadline."""
+        sites = len(this.federation.sites)
+        while len(this.aggregator.senders) < sites and time.monotonic() < this.deadline:
+            if not self.wake.wait(min(this.deadline - time.monotonic(), _TICK)):
+                holding.watch()
             self.wake.clear()
-            if self._stop.is_set():
-                return False
-        return True
+            self._tick()
 
-    def _end(self, aggregator: Aggregator, record: Record) -> None:
-        with self._store.transaction():
-            if aggregator.result:
-                self._keep_model(record["round"], [aggregator.announcement, *aggregator.release()])
-            self._store.set_part("records", record["round"], json.dumps(record).encode())
-            self._store.delete("open/")
-        if aggregator.result:
-            self._model, self.model_round = aggregator.result.weights, record["round"]
-            self.released += 1
-        self.ended, self.current = record["round"], None
-        self._sweep()
+    def _end(self, this: Round, failure: str | None) -> None:
+        aggregator = this.aggregator
+        aggregator.abort()  # which takes back no release
+        result = aggregator.result
+        warning = precision.of_result(this.job, result, FILE_KEYS) if result else None
+        record = record_of(this.federation, this.number, aggregator, failure, warning)
+        self.history.end(aggregator, record)
+        self.current = self._fault = None
+        self.board.serve(None)
         self._observe(record)
 
 

@@ -1,31 +1,27 @@
-"""What both services share: authentication, limits, errors as JSON, metrics, and the server."""
+"""What both services share: authentication, limits, and errors as JSON."""
 
 import asyncio
 import logging
-import socket
-import ssl
-import threading
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
 
 import prometheus_client as prometheus
-import uvicorn
-from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from secagg._util.wording import worded
-from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
-from secagg.federation.file import FILE_KEYS
+from secagg.errors import MessageError, RoundError, SecAggError, StorageError
+from secagg.federation.keys import FILE_KEYS
 from secagg.net import auth, frames
+from secagg.net.changes import Changes
+from secagg.net.health import Health
 
 log = logging.getLogger("secagg")
-HEADER_SECONDS = 10.0  # for a connection to present a request
 IDLE_SECONDS = 60.0  # for each piece of a body, in either direction
 BODY_SECONDS = 300.0  # for a body of one message
 IN_FLIGHT = 8  # requests of one caller, so that none can fill the memory or the threads
@@ -45,7 +41,7 @@ _STATUS = {
     "busy": 429,
     "storage": 507,
 }
-Handler = Callable[[Request], Awaitable[Response]]
+_PIECE = 2**17  # bytes of a response
 
 
 async def read_body(request: Request, limit: int = frames.MAX_MESSAGE) -> bytes:
@@ -68,50 +64,61 @@ def _code(error: Exception) -> str:
     return next((code for kind, code in codes.items() if isinstance(error, kind)), "usage")
 
 
-class Service:
-    """An ASGI application that lets only signed requests from `callers` reach its routes."""
+def _pieces(message: Message) -> Iterable[Message]:
+    """Each piece waits for those before it to leave, so a slow caller is seen to make progress."""
+    if len(body := message.get("body", b"")) > _PIECE:
+        for start in range(0, len(body), _PIECE):
+            yield {**message, "body": body[start : start + _PIECE], "more_body": True}
+        message = {**message, "body": b""}
+    yield message
 
-    def __init__(self, identity: bytes, callers: set[bytes], routes: list[Route]) -> None:
-        self._gate, self._in_flight = auth.Gate(identity, callers), Counter[bytes]()
-        self.registry = prometheus.CollectorRegistry()
+
+def _route(path: str) -> str:
+    """The path without what a proxy or the url has put in front. Callers sign this."""
+    return path[path.rfind("/v1/" if not path.endswith(("/health", "/metrics")) else "/") :]
+
+
+class Service(ABC):
+    """An ASGI application that lets only signed requests from its callers reach its routes."""
+
+    def __init__(self, identity: bytes, folder: Path, routes: list[Route]) -> None:
+        self._gate, self._in_flight = auth.Gate(identity, self.may_call), Counter[bytes]()
+        self.changes = Changes()
+        self.health = Health(folder, self.problems)
         self._refusals = prometheus.Counter(
-            "secagg_refusals", "Requests refused", ["code"], registry=self.registry
+            "secagg_refusals", "Requests refused", ["code"], registry=self.health.registry
         )
-        watching = [Route("/health", self._health), Route("/metrics", self._metrics)]
-        self._router = Router([*routes, *watching], redirect_slashes=False)
-        self.monitor = Starlette(routes=watching)  # for a port of its own, with no authentication
+        self._router = Router([*routes, *self.health.routes], redirect_slashes=False)
 
-    def problem(self) -> str | None:
-        """What keeps the service from its work, if anything does."""
-        return None
+    @abstractmethod
+    def may_call(self, caller: bytes) -> bool: ...
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
+    @abstractmethod
+    def problems(self) -> Iterable[str | None]:
+        """What keeps the service from its work, or soon will."""
+
+    @abstractmethod
+    def running(self) -> AbstractContextManager[None]:
         """Whatever runs beside the HTTP server."""
-        yield
-
-    async def _health(self, request: Request) -> Response:
-        problem = self.problem()
-        return JSONResponse({"healthy": not problem, "problem": problem}, 503 if problem else 200)
-
-    async def _metrics(self, request: Request) -> Response:
-        text = prometheus.generate_latest(self.registry)
-        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
 
         async def timed_receive() -> Message:
-            return await asyncio.wait_for(receive(), None if started else IDLE_SECONDS)
+            async with asyncio.timeout(None if started else IDLE_SECONDS):
+                return await receive()
 
         async def timed_send(message: Message) -> None:
             nonlocal started
             if message["type"] == "http.response.start":
                 started, epoch = True, (auth.EPOCH_HEADER.encode(), self._gate.epoch.encode())
-                message["headers"] = [*message["headers"], epoch]
-            await asyncio.wait_for(send(message), IDLE_SECONDS)
+                message["headers"] = [*message["headers"], epoch, (b"cache-control", b"no-store")]
+            for piece in _pieces(message):
+                async with asyncio.timeout(IDLE_SECONDS):
+                    await send(piece)
 
         try:
+            scope["path"] = _route(scope["path"])
             if scope["path"] == "/v1/epoch":
                 return await Response(status_code=204)(scope, timed_receive, timed_send)
             header = Request(scope).headers.get("authorization", "")
@@ -132,67 +139,10 @@ class Service:
             else:
                 message = "the request took too long"
             self._refusals.labels(code).inc()
+            if code == "storage":
+                self.health.storage = message
             log.log(logging.ERROR if code == "storage" else logging.DEBUG, "refused: %s", message)
             if not started:  # the connection closes, so that the rest of the body is never read
                 fields, close = {"code": code, "message": message}, {"connection": "close"}
                 response = JSONResponse(fields, _STATUS.get(code, 400), close)
                 await response(scope, receive, timed_send)
-
-
-class _Protocol(H11Protocol):
-    """Uvicorn would wait for a request's headers for ever."""
-
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
-        self._watch()
-
-    def _watch(self, earlier: object = ()) -> None:
-        idle = self.cycle is None or self.cycle.response_complete
-        if idle and earlier is self.cycle:
-            self.transport.abort()
-        elif not self.transport.is_closing():
-            self.loop.call_later(HEADER_SECONDS / 2, self._watch, self.cycle if idle else ())
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, OverflowError) as error:
-        raise UsageError(
-            f"cannot listen on {host}:{port}: {error}; pass another --listen"
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def make_server(app: Any, context: ssl.SSLContext | None = None) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app,
-        http=_Protocol,
-        ws="none",
-        lifespan="off",
-        interface="asgi3",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_graceful_shutdown=5,
-    )
-    config.load()
-    config.ssl = context
-    return uvicorn.Server(config)
-
-
-def serve(
-    service: Service,
-    listener: socket.socket,
-    context: ssl.SSLContext | None,
-    monitor: socket.socket | None = None,
-) -> None:
-    """Run until a signal says stop."""
-    if monitor is not None:
-        server = make_server(service.monitor)
-        threading.Thread(target=server.run, args=([monitor],), daemon=True).start()
-    with service.running():
-        make_server(service, context).run([listener])

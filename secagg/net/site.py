@@ -1,18 +1,26 @@
 """A site's side of a federation: fetch the verified model, train, submit."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, Self
 
+from secagg._util.files import PathLike
 from secagg._util.remedies import keywords
 from secagg._util.wording import wording
 from secagg.errors import UsageError
-from secagg.federation.file import FILE_KEYS, Federation
+from secagg.federation.file import Federation
+from secagg.federation.keys import FILE_KEYS
+from secagg.federation.watched import Watched
+from secagg.net.duty import Duty
+from secagg.net.link import log
 from secagg.net.remote_aggregator import RemoteAggregator, Seat
+from secagg.net.sending import submit
+from secagg.net.site_state import folder_of
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
-_SPELLING = FILE_KEYS | keywords("clip", "degree")
+_SPELLING = FILE_KEYS | keywords("clip", "degree", "state")
 
 
 def _is_module(model: object) -> bool:
@@ -60,16 +68,34 @@ class Round:
 
             model = select(model, self._seat.client.layout)
         with wording(_SPELLING):
-            return self._aggregator.submit(self._seat, model, degree, clip, progress)
+            return submit(self._aggregator, self._seat, model, degree, clip, progress, _SPELLING)
 
 
 class Site:
     """A connection to a federation's aggregator; see `secagg.connect`."""
 
     def __init__(
-        self, federation: Federation, identity: Identity, patience: float, threads: int | None
+        self,
+        federation: Federation,
+        identity: Identity,
+        patience: float,
+        threads: int | None,
+        state: PathLike | None = None,
     ) -> None:
-        self._aggregator = RemoteAggregator(federation, identity, patience, threads)
+        self._file, self._identity, self._state = Watched(federation), identity, state
+        self._duty: Duty | None = None
+        self._has_joined = False
+        self._aggregator = RemoteAggregator(
+            self._file, identity, patience, threads, state, self._hold_keys
+        )
+        self._hold_keys()
+
+    def _hold_keys(self) -> None:
+        federation, own = self._file.latest, self._identity
+        if self._duty is None and federation.holders and own.public in federation.committee.members:
+            folder = folder_of(own, federation.aggregator.identity, self._state)
+            self._duty = Duty(self._file, own, folder)
+            threading.Thread(target=self._duty.run, name="secagg key holder", daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -78,7 +104,12 @@ class Site:
         self.close()
 
     def close(self) -> None:
-        """Close the connection, as leaving a `with` block does."""
+        """Close the connection and stop serving as a key holder, as leaving a `with` block does."""
+        if self._duty is not None and self._duty.close() and self._has_joined:
+            log.warning(
+                "this site is a key holder, and the round may need it; connect again, or run "
+                "`secagg serve key-holder`"
+            )
         self._aggregator.close()
 
     def status(self) -> dict[str, Any]:
@@ -90,7 +121,7 @@ class Site:
         return self._aggregator.records(first)
 
     def fetch(self) -> Weights:
-        """The latest model, which the key holder has signed or, before any result, announced."""
+        """The latest model, which is signed as a result or, before any, announced."""
         _, model = self._aggregator.latest()
         return model
 
@@ -103,6 +134,7 @@ class Site:
         last = 0
         while seat := self._aggregator.next_seat(last):
             current, last = Round(self._aggregator, seat), seat.number
+            self._has_joined = True
             _load(model, current.weights)
             yield current
         _load(model, self.fetch())

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from secagg._util import files
 from secagg.errors import StorageError
 from secagg.wire.identity import Identity
 
@@ -16,17 +17,25 @@ _APPLICATION = 0x53414747  # "SAGG"
 _CHUNK = 2**22
 
 
+class InUseError(StorageError):
+    """Another process, or another object, holds the store."""
+
+
+class ForeignError(StorageError):
+    """The store is another identity's."""
+
+
 class Store:
     """Named lists of byte strings in one SQLite file, which one process at a time may hold."""
 
-    def __init__(self, folder: Path, identity: Identity) -> None:
+    def __init__(self, folder: Path, identity: Identity, patience: float = 1) -> None:
         self.folder, self._lock = folder, threading.RLock()
         path = folder / "state.sqlite"
+        files.make_folder(folder.absolute())
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
             path.touch(0o600)
             self._db = sqlite3.connect(
-                path, timeout=1, check_same_thread=False, isolation_level=None
+                path, timeout=patience, check_same_thread=False, isolation_level=None
             )
         except (OSError, sqlite3.Error) as error:
             raise StorageError(f"cannot keep state in {folder}: {error}") from error
@@ -45,6 +54,7 @@ class Store:
                 "journal_size_limit=0",
                 "secure_delete=ON",
                 "synchronous=FULL",
+                "fullfsync=ON",  # for macOS
             ):
                 self._db.execute(f"PRAGMA {pragma}")
         with self.transaction():
@@ -63,7 +73,10 @@ class Store:
                 )
                 self.put("owner", [identity.public])
             if self.get("owner") != [identity.public]:
-                raise StorageError(f"the state in {self.folder} belongs to another identity")
+                raise ForeignError(
+                    f"the state in {self.folder} belongs to another identity",
+                    remedies=["use that one's key", "begin anew in another {state}"],
+                )
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -71,8 +84,9 @@ class Store:
             with self._lock:
                 yield
         except sqlite3.Error as error:
-            cause = "another process is using it" if "locked" in str(error) else error
-            raise StorageError(f"cannot use the state in {self.folder}: {cause}") from error
+            if "locked" in str(error):
+                raise InUseError(f"another process is using the state in {self.folder}") from error
+            raise StorageError(f"cannot use the state in {self.folder}: {error}") from error
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

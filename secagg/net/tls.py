@@ -17,7 +17,7 @@ from cryptography.x509.oid import NameOID
 
 from secagg._util import files
 from secagg.errors import StorageError
-from secagg.federation.file import Server
+from secagg.federation.parties import Server
 from secagg.wire.identity import Identity, sign_certificate
 
 _PEM = serialization.Encoding.PEM
@@ -85,4 +85,5 @@ def server_context(
     path.unlink(missing_ok=True)
     files.create(path, pem, private=True)
     context.load_cert_chain(path, password=password)
+    path.unlink()
     return context

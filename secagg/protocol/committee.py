@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from secagg._util.checks import whole
 from secagg.errors import UsageError
@@ -42,6 +42,11 @@ def tolerated(holders: int, colluding: int | None) -> int:
 def fewest(mode: Mode, colluding: int) -> int:
     """The key holders that a round needs. A product of two shares has twice their degree."""
     return (2 if mode is ROBUST else 1) * colluding + 1
+
+
+def smallest_panel(holders: int, colluding: int) -> int:
+    """Any two panels of this size share c + 1 holders, and so an honest one."""
+    return (holders + colluding) // 2 + 1
 
 
 def require_size(mode: Mode, holders: int, colluding: int) -> None:
@@ -90,6 +95,29 @@ class Committee:
     def size(self) -> int | None:
         """As `Settings.key_holders`."""
         return None if self.colluding is None else len(self.members)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The inverse of `of`."""
+        if self.colluding is None:
+            return {"key_holder": self.members[0]}
+        return {"key_holders": self.members, "colluding": self.colluding}
+
+    def to_open(self, mode: Mode) -> int:
+        """How many members a round needs at its start."""
+        return fewest(mode, self.colluding or 0)
+
+    def to_finish(self, mode: Mode) -> int:
+        """How many it needs later, if all were there at the start."""
+        return max(smallest_panel(len(self.members), self.colluding or 0), self.to_open(mode))
+
+    def require_distrust(self, aggregator: bytes) -> None:
+        if aggregator in self.members and not self.colluding:
+            raise UsageError(
+                "the aggregator is a key holder, so it could read every update",
+                option="colluding",
+                remedies=["choose other key holders", "count it in {colluding}"],
+            )
 
     def min_clients(self, asked: int | None, roster: Collection[object], default: int) -> int:
         """Key holders that are sites know their own updates, so two others must hide each other."""

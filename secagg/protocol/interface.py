@@ -176,6 +176,15 @@ class Proposed(ABC):
         """Begin the round, or go on from `saved`."""
 
 
+@dataclass(frozen=True)
+class Parties:
+    """Whom a proposal names."""
+
+    aggregator: bytes
+    committee: Committee
+    roster: tuple[bytes, ...]
+
+
 class Protocol(ABC):
     envelope: Envelope
     most_clients: Mapping[Mode, int]
@@ -192,11 +201,19 @@ class Protocol(ABC):
         """Refuse what this protocol alone cannot serve."""
 
     @abstractmethod
-    def upload_bytes(self, job: Job) -> int: ...
+    def segment_bytes(self, job: Job) -> list[int]:
+        """The size of each message of an upload, if every key holder makes an offer."""
 
     @abstractmethod
-    def expected_error(self, job: Job) -> float:
-        """The error bound when every client sends, before the cast to the model's dtypes."""
+    def expected_error(self, job: Job, degree: int) -> float:
+        """The error bound when every client sends, before the cast to the model's dtypes.
+
+        If clients state their degrees, each is taken to state `degree`.
+        """
+
+    @abstractmethod
+    def parties(self, message: Bytes) -> Parties:
+        """By a proposal's or an announcement's own word, which nothing here vouches for."""
 
     @abstractmethod
     def propose(self, opener: Opener) -> AggregatorSide: ...

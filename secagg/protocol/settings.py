@@ -99,7 +99,7 @@ class Settings:
         Fixed degrees count if there are any. Otherwise the mean takes each site's word, up to
         `max_degree`, and a robust rule weighs all alike: a liar could outweigh the rest.
         """
-        if self.summed:
+        if isinstance(self.rule._last, Sum):
             raise UsageError(
                 "a sum cannot be the next round's model; choose another rule", option="rule"
             )

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -40,6 +40,7 @@ class Progress:
     attempt: int
     received: int
     segments: int
+    series: bytes = field(default=b"", compare=False, repr=False)  # see `upload_id`
 
     @property
     def complete(self) -> bool:
@@ -199,8 +200,8 @@ class Aggregator:
         This takes no lock, so it answers while the round computes.
         """
         return {
-            client: Progress(upload.attempt, len(upload.received), self._intake.segments)
-            for client, upload in sorted(self._intake.uploads.copy().items())
+            client: Progress(u.attempt, len(u.received), self._intake.segments, u.series)
+            for client, u in sorted(self._intake.uploads.copy().items())
         }
 
     @property

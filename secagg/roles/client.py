@@ -7,10 +7,10 @@ from secagg._util.binary import Bytes
 from secagg._util.checks import whole
 from secagg.errors import MessageError, UsageError
 from secagg.protocol.committee import Committee, only_with_committee
-from secagg.protocol.interface import Announced
+from secagg.protocol.interface import Announced, Parties
 from secagg.protocol.journal import Journal, Vault
 from secagg.protocol.settings import Compute, Settings, as_degrees
-from secagg.protocol.versions import agreed_protocol
+from secagg.protocol.versions import agreed_protocol, protocol_of
 from secagg.rules.base import RuleLike, as_rule
 from secagg.weights.layout import Layout
 from secagg.weights.weights import Weights, conformed, weights_over
@@ -26,6 +26,16 @@ def read_announcement(data: Bytes, committee: Committee, aggregator: bytes | Non
         raise MessageError("truncated", "the announcement is empty until the aggregator opens")
     protocol = agreed_protocol(committee, data, Subject.ANNOUNCEMENT)
     return protocol.announced(data, committee, aggregator)
+
+
+def parties_of(announcement: Bytes) -> Parties:
+    """Whom an announcement names. This vouches for none of them."""
+    return protocol_of(announcement, Subject.ANNOUNCEMENT).parties(announcement)
+
+
+def upload_id(segment: Bytes) -> bytes:
+    """What sets an upload apart from any other of the same client, from any of its segments."""
+    return protocol_of(segment, Subject.UPLOAD).envelope.parse(segment, Subject.UPLOAD).series
 
 
 class Client:

@@ -6,7 +6,6 @@ from secagg.protocol.job import Job, terms_of
 from secagg.protocol.settings import Settings
 from secagg.protocol.terms import Terms
 from secagg.protocol.versions import protocol_for
-from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
 
 
@@ -23,9 +22,13 @@ def make_job(settings: Settings, layout: Layout, clients: int, reference: Any) -
 
 
 def upload_bytes(job: Job) -> int:
-    return protocol_for(job.settings).upload_bytes(job)
+    return sum(protocol_for(job.settings).segment_bytes(job))
 
 
-def error_bound(job: Job, model: Flat) -> float:
-    """For a result of the size of `model`, when every client sends."""
-    return job.encoding.with_casts(model, protocol_for(job.settings).expected_error(job))
+def largest_segment(job: Job) -> int:
+    return max(protocol_for(job.settings).segment_bytes(job))
+
+
+def expected_error(job: Job, degree: int) -> float:
+    """When every client sends, and states `degree` if it is asked. Casts come on top of this."""
+    return protocol_for(job.settings).expected_error(job, degree)

@@ -133,3 +133,29 @@ class KeyHolder:
         """
         with self._lock:
             self._side.abort()
+
+
+def resumed(
+    identity: Identity, journal: Journal, reference: Any = None, threads: int | None = None
+) -> KeyHolder | None:
+    """The key holder of the round in a journal, if there is one.
+
+    It checked that round when it accepted it, and sealed what it checked. So the round goes on
+    under those terms, whatever the party's settings have become since.
+    """
+    if (saved := Vault(identity, journal).load()) is None:
+        return None
+    parties = protocol_of(saved.proposal, Subject.PROPOSAL).parties(saved.proposal)
+    committee = parties.committee.keywords
+    committee.pop("key_holder", None)
+    return KeyHolder(
+        identity,
+        None,
+        aggregator=parties.aggregator,
+        roster=parties.roster,
+        reference=reference,
+        min_clients=1,
+        threads=threads,
+        journal=journal,
+        **committee,
+    )

@@ -1,10 +1,12 @@
 """Asking a panel's key holders in turn, and doing without those that fail."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import TypeVar
 
 from secagg._util.binary import Bytes
 from secagg.errors import MessageError, RoundError, SecAggError, UsageError
 
+T = TypeVar("T")
 Ask = Callable[[Iterator[bytes]], Iterable[Bytes]]  # it stands for `KeyHolder.answer`
 
 
@@ -29,6 +31,15 @@ def poll(
             answers[holder] = list(asks[holder](messages))
         except (SecAggError, OSError, EOFError) as error:
             faults[holder] = error
+    hand_in(answers, faults, accept)
+
+
+def hand_in(
+    answers: dict[bytes, T],
+    faults: MutableMapping[bytes, Exception],
+    accept: Callable[[Mapping[bytes, T]], None],
+) -> None:
+    """Give `Aggregator.open` or `accept` the answers. Those that it refuses move to `faults`."""
     while True:
         try:
             return accept(answers)

@@ -95,6 +95,11 @@ class Rule:
         return type(self)._select is not Rule._select
 
     @property
+    def _last(self) -> "Rule":
+        """The rule after any steps in front."""
+        return self
+
+    @property
     def _root(self) -> Any:
         return None
 

@@ -59,6 +59,10 @@ class _Step(Rule):
         return as_rule(self.then)
 
     @property
+    def _last(self) -> Rule:
+        return self._next._last
+
+    @property
     def _root(self) -> Any:
         return self._next._root
 

@@ -14,7 +14,8 @@ from secagg._util.remedies import keywords
 from secagg._util.wording import wording
 from secagg.errors import UsageError
 from secagg.local import aggregate
-from secagg.roles import Result
+from secagg.roles import Result, Settings
+from secagg.rules.base import as_rule
 from secagg.torch.adapters import get_weights, set_weights
 from secagg.weights import Weights
 
@@ -101,6 +102,7 @@ class TorchModel:
         rounds, epochs = whole("rounds", rounds, 1), whole("epochs", epochs, 1)
         if not isinstance(loaders, Sequence) or any(isinstance(x, Iterator) for x in loaders):
             raise UsageError("pass a list of data loaders that can be read once for every epoch")
+        Settings(rule=as_rule(options.get("rule"))).for_training(1)
         if "degrees" not in options:
             options["degrees"] = [_sample_count(loader) for loader in loaders]
         history = History(self.model_fn())

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from cryptography.exceptions import InvalidSignature, InvalidTag
@@ -14,6 +15,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from secagg._util import files, keywrap
 from secagg._util.files import PathLike
 from secagg._util.keywrap import Passphrase
+from secagg._util.wording import wording
 from secagg.errors import StorageError, UsageError
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ class Identity:
 
     def __init__(self, key: Ed25519PrivateKey) -> None:
         self._key = key
+        self._file: Path | None = None
         self.public = key.public_key().public_bytes_raw()
 
     @classmethod
@@ -38,6 +41,7 @@ class Identity:
         """Write a new file that its owner alone can read."""
         data = keywrap.wrap(_MAGIC, self._key.private_bytes_raw() + self.public, passphrase)
         files.create(path, data, private=True)
+        self._file = self._file or Path(path).absolute()
 
     @classmethod
     def load(cls, path: PathLike, passphrase: Passphrase = None) -> Self:
@@ -50,6 +54,7 @@ class Identity:
             raise reader.malformed("its private key does not belong to its public key")
         if passphrase is None:
             files.require_private(path)
+        identity._file = Path(path).absolute()
         return identity
 
     def __repr__(self) -> str:
@@ -57,6 +62,30 @@ class Identity:
 
     def __reduce__(self) -> NoReturn:
         raise UsageError("an identity is never pickled; use save() and load()")
+
+
+def load_identity(path: PathLike, passphrase: Passphrase = None) -> Identity:
+    """A key that is under a passphrase gets SECAGG_PASSPHRASE, unless it is given one."""
+    try:
+        return Identity.load(path, passphrase)
+    except UsageError as error:
+        if error.option != "passphrase" or passphrase is not None:
+            raise
+    with wording({"passphrase": "passphrase= or SECAGG_PASSPHRASE"}):
+        return Identity.load(path, keywrap.environment_passphrase())
+
+
+def state_folder(identity: Identity, chosen: PathLike | None) -> Path:
+    """Where a party keeps its state: by default beside its key, for all that use this key."""
+    if chosen is not None:
+        return Path(chosen).absolute()
+    if identity._file is None:
+        raise UsageError(
+            f"{identity!r} has no key file, beside which to keep its state",
+            option="state",
+            remedies=["name a lasting folder with {state}"],
+        )
+    return identity._file.with_suffix(".state")
 
 
 def sign(identity: Identity, data: bytes) -> bytes:

@@ -6,15 +6,19 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import secagg
+from secagg._util import files
 from secagg.federation import modelfile
 from secagg.federation.file import Federation
-from secagg.net import service, tls
+from secagg.federation.watched import Watched
+from secagg.net import server, tls
 from secagg.net.aggregator import AggregatorService
+from secagg.net.duty import Duty
 from secagg.net.key_holder import KeyHolderService
+from secagg.net.site_state import folder_of
 
 ROLES = {"key-holder": KeyHolderService, "aggregator": AggregatorService}
 
@@ -36,28 +40,50 @@ def wait_for(condition, seconds=90):
 
 
 class Trial:
-    """Other keywords go into the file's [round]. `start` names the services to run in threads."""
+    """Other keywords go into the file's [round]. `start` names the parties to run in threads.
+
+    `holders` chooses protocol 2: "sites", or how many separate ones.
+    """
 
     def __init__(
-        self, folder, model, sites=3, rounds=1, names=None, start=tuple(ROLES), ports=None, **terms
+        self,
+        folder,
+        model,
+        sites=3,
+        rounds=1,
+        names=None,
+        start=None,
+        ports=None,
+        holders=None,
+        **terms,
     ):
-        self.folder, self._start = Path(folder), start
+        self.folder = Path(folder)
         self.sites = [f"site-{number}" for number in range(1, sites + 1)]
-        self.identities = {name: secagg.Identity.generate() for name in (*ROLES, *self.sites)}
+        self.holders = self.sites if holders == "sites" else ["key-holder"]
+        if isinstance(holders, int):
+            self.holders = [f"holder-{number}" for number in range(1, holders + 1)]
+        self._start = [*self.holders, "aggregator"] if start is None else start
+        everyone = ("aggregator", *self.holders, *self.sites)
+        self.identities = {name: secagg.Identity.generate() for name in everyone}
         for name, identity in self.identities.items():
             identity.save(self.folder / f"{name}.key")
         modelfile.write(self.folder / "model.safetensors", secagg.Weights(model))
-        lines = ['model = "model.safetensors"', f"rounds = {rounds}", "[round]"]
+        lines = ['model = "model.safetensors"', f"rounds = {rounds}"]
+        lines += ['key_holders = "sites"'] * (holders == "sites") + ["[round]"]
         lines += [f"{key} = {json.dumps(value)}" for key, value in terms.items()]
         for role, port in zip(ROLES, ports or free_ports(2), strict=True):
-            lines += [f"[{role.replace('-', '_')}]", f'url = "https://127.0.0.1:{port}"']
-            lines += [f'identity = "{self.identities[role].public.hex()}"']
+            if role in self.identities:
+                lines += [f"[{role.replace('-', '_')}]", f'url = "https://127.0.0.1:{port}"']
+                lines += [f'identity = "{self.identities[role].public.hex()}"']
+        for name in self.holders if isinstance(holders, int) else ():
+            lines += ["[[key_holders]]", f'name = "{name}"']
+            lines += [f'identity = "{self.identities[name].public.hex()}"']
         for site, name in zip(self.sites, names or self.sites, strict=True):
             lines += ["[[sites]]", f"name = {json.dumps(name, ensure_ascii=False)}"]
             lines += [f'identity = "{self.identities[site].public.hex()}"']
         self.path = self.folder / "federation.toml"
         self.path.write_text("\n".join(lines) + "\n", "utf-8")
-        self.services, self._stack = {}, ExitStack()
+        self.services, self._stops, self._stack = {}, {}, ExitStack()
 
     @property
     def federation(self):
@@ -76,27 +102,60 @@ class Trial:
     def __exit__(self, *details):
         self._stack.close()
 
+    def edit(self, old, new):
+        """In one step, since the services read the file as they run."""
+        text = self.path.read_text("utf-8")
+        assert old in text
+        with files.atomic(self.path) as file:
+            file.write(text.replace(old, new).encode())
+
+    def start(self, name, **options):
+        return self._stack.enter_context(self.running(name, **options))
+
+    def stop(self, name):
+        self._stops.pop(name).close()
+
     @contextmanager
-    def running(self, role, own_certificate=None):
-        identity, state = self.identities[role], self.folder / f"{role}.state"
-        self.services[role] = running = ROLES[role](self.federation, identity, state)
-        context = (
-            tls.server_context(identity, state, own_certificate)
-            if self.server(role).secure
-            else None
+    def running(self, name, **options):
+        run = self._listening if name in ROLES else self._calling
+        with ExitStack() as self._stops[name]:
+            self.services[name] = self._stops[name].enter_context(run(name, **options))
+            yield self.services[name]
+
+    @contextmanager
+    def _calling(self, name):
+        identity, federation = self.identities[name], self.federation
+        folder = folder_of(identity, federation.aggregator.identity, None)
+        with closing(Duty(Watched(federation), identity, folder)) as duty:
+            threading.Thread(target=duty.run, daemon=True).start()
+            yield duty
+
+    @contextmanager
+    def _listening(self, role, own_certificate=None, address=None, **options):
+        identity, state, at = (
+            self.identities[role],
+            self.folder / f"{role}.state",
+            self.server(role),
         )
-        server, listener = (
-            service.make_server(running, context),
-            service.listen(*self.server(role).address),
-        )
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        with running.running():
+        service = ROLES[role](self.federation, identity, state, **options)
+        context = tls.server_context(identity, state, own_certificate) if at.secure else None
+        http, listener = server.make_server(service, context), server.listen(*address or at.address)
+        thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
+        with service.running():
             thread.start()
             try:
-                yield running
+                yield service
             finally:
-                server.should_exit = True
+                http.should_exit = True
                 thread.join()
+
+    def pass_the_deadline(self):
+        rounds = self.services["aggregator"].rounds
+        wait_for(lambda: rounds.current).deadline = 0
+        rounds.wake.set()
+
+    def problems(self, name="aggregator"):
+        return ". ".join(self.services[name].health.problems())
 
     def spawn(self, *arguments, **options):
         """A process that is killed when the trial ends."""
@@ -107,9 +166,10 @@ class Trial:
         self._stack.callback(process.kill)
         return process
 
-    def serve(self, role, *options, launcher=("-m", "secagg.cli"), env=None):
+    def serve(self, name, *options, launcher=("-m", "secagg.cli"), **more):
+        role = name if name in ROLES else "key-holder"
         return self.spawn(
-            *launcher, "serve", role, self.path, "-i", f"{role}.key", *options, env=env
+            *launcher, "serve", role, self.path, "-i", f"{name}.key", *options, **more
         )
 
     def connect(self, name, patience=60):

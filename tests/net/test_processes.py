@@ -62,9 +62,7 @@ def test_a_site_that_dies_for_good_is_left_out_at_the_deadline(tmp_path):
             for name in trial.sites[:4]:
                 trial.submit(name, model)
         assert dying.wait(300) == -signal.SIGKILL
-        rounds = trial.services["aggregator"].rounds
-        rounds.current.deadline = 0
-        rounds.wake.set()
+        trial.pass_the_deadline()
         record = trial.record(2)
         assert (record["outcome"], record["sites"][4]["reason"]) == (
             "released",

@@ -21,7 +21,7 @@ from trial import Trial, wait_for
 import secagg
 from secagg import Identity, Weights
 from secagg.errors import RangeError, RoundError, UnreachableError, UsageError
-from secagg.net import auth, models, service, tls
+from secagg.net import auth, models, server, service, tls
 from secagg.net.link import Link
 
 pytestmark = pytest.mark.system
@@ -56,18 +56,12 @@ def test_each_result_is_the_next_reference(tmp_path):
 
 def test_a_deadline_closes_or_fails_a_round_and_the_next_opens(tmp_path):
     with Trial(tmp_path, model(0, 5), rounds=2) as trial, trial.connect("site-3") as late:
-
-        def pass_the_deadline():
-            rounds = trial.services["aggregator"].rounds
-            rounds.current.deadline = 0
-            rounds.wake.set()
-
         trial.submit("site-1", model(9, 5))
-        pass_the_deadline()
+        trial.pass_the_deadline()
         assert "needs 2 valid updates and has 1" in trial.record(1)["reason"]
         assert [trial.submit(f"site-{k}", model(k, 5)) for k in (1, 2)] == [2, 2]
         missed = next(late.rounds())
-        pass_the_deadline()
+        trial.pass_the_deadline()
         assert mean_of(trial, 2) == 1.5
         assert missed.submit(model(50, 5), degree=1) is False
         assert [site["outcome"] for site in trial.record(2)["sites"]] == [
@@ -114,7 +108,7 @@ UPLOADS = "/v1/rounds/1/uploads"
 
 def test_bad_callers_are_refused_and_the_round_is_unchanged(tmp_path):
     with Trial(tmp_path, model(0, 5)) as trial:
-        first, second, server = (trial.identities[n] for n in ("site-1", "site-2", "aggregator"))
+        first, second, own = (trial.identities[n] for n in ("site-1", "site-2", "aggregator"))
         with trial.connect("site-1") as site:
             [segment] = next(site.rounds())._seat.client.upload(model(50, 5), degree=1)
         caller, holder = Caller(trial), Caller(trial, "key-holder")
@@ -132,7 +126,7 @@ def test_bad_callers_are_refused_and_the_round_is_unchanged(tmp_path):
 
         abort = "DELETE", "/v1/round"
         assert holder.code(holder.header(first, *abort), *abort) == "stranger"
-        assert holder.code(caller.header(server, *abort), *abort) == "unauthenticated"
+        assert holder.code(caller.header(own, *abort), *abort) == "unauthenticated"
         once = caller.header(first, "GET", "/v1/status")
         assert [caller.code(once, "GET", "/v1/status") for _ in range(2)] == ["ok", "replay"]
         caller.epoch, current = "0" * 32, caller.epoch
@@ -188,7 +182,7 @@ def test_a_certificate_from_another_authority(tmp_path):
     )
     with (
         Trial(tmp_path, model(0, 5), start=["key-holder"]) as trial,
-        trial.running("aggregator", own),
+        trial.running("aggregator", own_certificate=own),
     ):
         with pytest.raises(UnreachableError, match="wrong certificate"):
             trial.connect("site-1").status()
@@ -218,7 +212,7 @@ def test_stalled_callers_are_cut_off(trial, monkeypatch):
     monkeypatch.setattr(service, "IDLE_SECONDS", 0.1)
     with caller.stalled(trial.identities["site-1"], UPLOADS, 1000) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
-    monkeypatch.setattr(service, "HEADER_SECONDS", 0.1)
+    monkeypatch.setattr(server, "HEADER_SECONDS", 0.1)
     raw = socket.create_connection(caller.server.address, timeout=30)
     with tls.client_context(caller.server).wrap_socket(raw) as connection:
         connection.sendall(b"GET /v1/status HTTP/1.1\r\nhost")
@@ -293,7 +287,7 @@ def test_records_and_metrics_say_who_and_why(tmp_path, monkeypatch):
         assert "range probe" in sites[5]["reason"]
         assert sites[4]["groups"]["parameters"]["norm"] == pytest.approx(90 * 5**0.5)
         assert "norm" not in json.dumps(trial.record(1, "site-1"))
-        link = trial.connect("aggregator")._aggregator._link
+        link = trial.connect("aggregator")._aggregator.link
         assert json.loads(link.call("GET", "/health"))["healthy"]
         families = text_string_to_metric_families(link.call("GET", "/metrics").decode())
         samples = [
@@ -327,22 +321,14 @@ def test_a_rounds_key_is_stored_encrypted_and_is_gone_after_the_release(trial):
 
 
 def test_a_missing_key_holder_shows_in_the_health_and_then_heals(tmp_path, monkeypatch):
-    monkeypatch.setattr("secagg.net.aggregator.PATIENCE", 0)
+    monkeypatch.setattr("secagg.net.holding.PATIENCE", 0)
     with Trial(tmp_path, model(0, 5), start=["aggregator"]) as trial:
-        assert "does not answer" in wait_for(trial.services["aggregator"].problem)
+        assert "does not answer" in wait_for(trial.problems)
         with pytest.raises(UnreachableError, match="cannot open a round"):
             trial.connect("site-1", patience=0).fetch()
         with trial.running("key-holder"):
             assert trial.submit("site-1", model(1, 5)) == 1
-            assert trial.services["aggregator"].problem() is None
-
-
-def test_changed_terms_do_not_drop_acknowledged_uploads(tmp_path):
-    with Trial(tmp_path, model(0, 5)) as trial:
-        trial.submit("site-1", model(1, 5))
-    trial.path.write_text(trial.path.read_text().replace("[round]", "[round]\nbound = 3"))
-    with pytest.raises(UsageError, match="holds uploads"), trial.running("aggregator"):
-        pass
+            assert not trial.problems()
 
 
 def test_a_stranger_is_told_so(trial):
@@ -361,9 +347,10 @@ def test_a_site_takes_no_older_or_mislabelled_model(tmp_path):
         with refused("wrong-round", "older"):
             site._aggregator._fetch(0)
         with pytest.raises(RoundError, match="not the current one"):
-            site._aggregator._link.call("GET", "/v1/models/0/0")
+            site._aggregator.link.call("GET", "/v1/models/0/0")
         with refused("wrong-round", "not round 2's"):
-            models.read_model(trial.services["aggregator"].store.get("model"), trial.federation, 2)
+            stored = trial.services["aggregator"].store.get("model")
+            models.read_model(stored, trial.identities["aggregator"].public, 2)
 
 
 @pytest.mark.parametrize(("rule", "key"), [("mean", "bound"), ("geometric-median", "max_norm")])
@@ -380,7 +367,7 @@ def test_a_site_is_told_only_of_what_it_can_change(tmp_path, rule, key):
 
 def test_the_service_words_its_refusals_for_sites(trial):
     with trial.connect("site-1") as site:
-        client, link = next(site.rounds())._seat.client, site._aggregator._link
+        client, link = next(site.rounds())._seat.client, site._aggregator.link
         link.call("POST", UPLOADS, next(client.upload(model(1), degree=1)))
         with refused("attempt", "another upload; let that one finish$"):
             link.call("POST", UPLOADS, next(client.upload(model(1), degree=1)))

@@ -12,7 +12,7 @@ from typing import NoReturn
 import numpy as np
 
 from secagg._util.binary import Reader
-from secagg.ckks.compact import WIDE_LIMIT, Compact
+from secagg.ckks.compact import WIDE_COEFFICIENTS, WIDE_LIMIT, Compact
 from secagg.ckks.engines import Engine
 from secagg.ckks.params import MODULI, Floats, Words
 from secagg.encoding.base import BUFFERS, PARAMETERS, Block, Checked, Encoding
@@ -21,11 +21,9 @@ from secagg.protocol.choice import drop_towering
 from secagg.protocol.release import Release
 from secagg.protocol.terms import Terms
 from secagg.protocol.v1.desk import Desk
-from secagg.protocol.v1.scheme import Scheme, Sums
+from secagg.protocol.v1.scheme import Scheme, Sums, WrongSumError
 from secagg.protocol.v1.summing import Sum, SumExchange
 from secagg.rules.base import require_cohort
-
-_TYPICAL_DEGREE = 100  # for a forecast, where clients state their own
 
 
 class PlainScheme(Scheme):
@@ -46,8 +44,8 @@ class PlainScheme(Scheme):
         steps = 0.505 * np.count_nonzero(degrees)
         return steps / self._scales[PARAMETERS] / self.terms.divisor(degrees)
 
-    def expected_error(self) -> float:
-        most = _TYPICAL_DEGREE if self.terms.declared else np.inf
+    def expected_error(self, degree: int) -> float:
+        most = degree if self.terms.declared else np.inf
         return self._error(np.minimum(self.terms.degrees, most))
 
     def encrypt(self, update: Checked, block: Block, degree: int, engine: Engine) -> Words:
@@ -82,12 +80,20 @@ class PlainScheme(Scheme):
 
         def decode(block: Block, phases: Floats) -> None:
             """Exact: the sum of the clients' whole numbers, with no trace of the noise."""
+            phases, scale, used = phases.reshape(-1), self._scales[block.group], block.size
             if block.group == PARAMETERS:
-                total = self.format.decode(phases)[: block.size]
+                total = self.format.decode(phases[:used])
             else:
-                total = self.format.decode_wide(phases, block.size)
-            values = total / self._scales[block.group] / self.terms.divisor(degrees)
-            self.encoding.store(result, block, values)
+                total, used = self.format.decode_wide(phases, used), used * WIDE_COEFFICIENTS
+            most = self.encoding.limits[block.group] * scale * degrees.sum() * (1 + 1e-12)
+            in_range = np.abs(total).max() <= most + np.count_nonzero(degrees)  # which NaN is not
+            if not in_range or self.format.decode(phases[used:]).any():
+                raise WrongSumError(
+                    "the decrypted sum is beyond the round's range, so nothing is released. A "
+                    "client's upload is garbage, and a plain round cannot tell whose",
+                    remedies=["start a new round", "find the client with a robust {rule}"],
+                )
+            self.encoding.store(result, block, total / scale / self.terms.divisor(degrees))
 
         list(sums.decrypted(self.encoding.blocks, [1, 1], MODULI[:2], decode))
         return Release(result, self.encoding.with_casts(result, self._error(degrees)))

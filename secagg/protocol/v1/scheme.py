@@ -71,7 +71,7 @@ class Scheme(ABC):
         self.encoding = encoding
 
     @abstractmethod
-    def expected_error(self) -> float: ...
+    def expected_error(self, degree: int) -> float: ...
 
     @abstractmethod
     def encrypt(self, update: Checked, block: Block, degree: int, engine: Engine) -> Words:

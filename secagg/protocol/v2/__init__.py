@@ -3,7 +3,7 @@
 from secagg._util.binary import Bytes
 from secagg.ckks.symmetric import require_engine
 from secagg.protocol.committee import Committee
-from secagg.protocol.interface import AggregatorSide, Announced, Opener, Proposed, Protocol
+from secagg.protocol.interface import AggregatorSide, Announced, Opener, Parties, Proposed, Protocol
 from secagg.protocol.job import Job
 from secagg.protocol.settings import Settings
 from secagg.protocol.terms import Terms
@@ -12,9 +12,10 @@ from secagg.protocol.v2.aggregator import Aggregating
 from secagg.protocol.v2.client import Joining
 from secagg.protocol.v2.framing import ENVELOPE, UPLOAD_OVERHEAD
 from secagg.protocol.v2.key_holder import Invited
-from secagg.protocol.v2.opening import MOST_CLIENTS
+from secagg.protocol.v2.opening import MOST_CLIENTS, Proposal
 from secagg.protocol.v2.schemes import scheme_of
 from secagg.protocol.v2.sizes import plain_format
+from secagg.wire.envelope import Subject
 
 
 class Protocol2(Protocol):
@@ -26,13 +27,18 @@ class Protocol2(Protocol):
         require_engine(settings.engine)
         plain_format(terms)
 
-    def upload_bytes(self, job: Job) -> int:
+    def segment_bytes(self, job: Job) -> list[int]:
         holders, colluding = job.settings.key_holders or 1, job.settings.colluding or 0
         sizes = scheme_of(job.terms, job.encoding).sizes(holders, colluding)
-        return 8 * sum(sizes) + UPLOAD_OVERHEAD * len(sizes)
+        return [8 * size + UPLOAD_OVERHEAD for size in sizes]
 
-    def expected_error(self, job: Job) -> float:
-        return scheme_of(job.terms, job.encoding).expected_error()
+    def expected_error(self, job: Job, degree: int) -> float:
+        return scheme_of(job.terms, job.encoding).expected_error(degree)
+
+    def parties(self, message: Bytes) -> Parties:
+        parsed = ENVELOPE.parse(message, Subject.PROPOSAL, Subject.ANNOUNCEMENT)
+        proposal = Proposal.read(parsed.reader(), parsed.sender)  # both begin with it
+        return Parties(parsed.sender, proposal.committee, proposal.outline.roster)
 
     def propose(self, opener: Opener) -> AggregatorSide:
         return Aggregating(opener)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from secagg._util.binary import Bytes, Reader, blob, pack
 from secagg.errors import MessageError, UsageError
 from secagg.protocol.charter import Charter, Outline
-from secagg.protocol.committee import Committee, fewest, require_size, tolerated
+from secagg.protocol.committee import Committee, fewest, require_size, smallest_panel, tolerated
 from secagg.protocol.modes import PLAIN, ROBUST
 from secagg.protocol.terms import Policy, Terms, read_policy
 from secagg.protocol.v2.framing import ENVELOPE, digest_of
@@ -56,12 +56,7 @@ class Proposal:
     def __post_init__(self) -> None:
         holders, terms = self.committee.members, self.outline.terms
         require_size(terms.mode, len(holders), tolerated(len(holders), self.colluding))
-        if self.outline.aggregator in holders and not self.colluding:
-            raise UsageError(
-                "the aggregator is a key holder, so it could read every update",
-                option="colluding",
-                remedies=["choose other key holders", "count it in {colluding}"],
-            )
+        self.committee.require_distrust(self.outline.aggregator)
         if self.keys not in ((1, 2) if terms.mode is ROBUST else (1,)):
             raise UsageError(f"a {terms.mode.name} round cannot have {self.keys} keys")
 
@@ -188,8 +183,7 @@ class Opened:
 
     @property
     def smallest_panel(self) -> int:
-        """Any two panels of this size share c + 1 holders, and so an honest one."""
-        return (len(self.offers) + self.proposal.colluding) // 2 + 1
+        return smallest_panel(len(self.offers), self.proposal.colluding)
 
     @property
     def smallest_measuring_panel(self) -> int:

@@ -20,7 +20,6 @@ from secagg.protocol.v2.sizes import headroom, log2_up, plain_format
 
 _ROUNDING = 0.505  # steps for each client: half of one, e, and the finer grid
 _FLOATS = 2.0**-50  # of the limit. At the greatest widths, a step is finer than float64
-_TYPICAL_DEGREE = 100  # for a forecast, where clients state their own
 # A wide value travels as its remainders by three or more of these, so their sums tell its sum and
 # nothing more. Digits would also tell the carries.
 _WIDE_MODULI = tuple(2**26 - gap for gap in (1, 3, 5, 9, 11))
@@ -57,8 +56,8 @@ class PlainScheme(Scheme):
         floats = _FLOATS * self.encoding.limits[PARAMETERS] * float(degrees.sum())
         return (steps / self._scales[PARAMETERS] + floats) / self.terms.divisor(degrees)
 
-    def expected_error(self) -> float:
-        most = _TYPICAL_DEGREE if self.terms.declared else np.inf
+    def expected_error(self, degree: int) -> float:
+        most = degree if self.terms.declared else np.inf
         return self.error(np.minimum(self.terms.degrees, most))
 
     def pieces(self, block: Block) -> Iterator[Block]:

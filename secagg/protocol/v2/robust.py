@@ -70,7 +70,7 @@ class RobustScheme(Scheme):
         steps = deviations * NOISE * np.linalg.norm(inputs, axis=1) + 0.51 * inputs.sum(axis=1)
         return float(steps.max()) * self.units[PARAMETERS]
 
-    def expected_error(self) -> float:
+    def expected_error(self, degree: int) -> float:
         """For the fewest updates that a sum may have, at equal weights."""
         sums, members = 1 if self.terms.reducer.name == "single" else 2, self.terms.min_clients
         return self.error(Selection(np.full((sums, members), 1 / members)))

@@ -30,7 +30,7 @@ class RobustScheme(Scheme):
         super().__init__(terms, encoding)
         self._geometry = Geometry(terms, encoding)
 
-    def expected_error(self) -> float:
+    def expected_error(self, degree: int) -> float:
         sums = 1 if self.terms.reducer.name == "single" else 2
         n = self.terms.clients
         return decrypting.error_of(self._geometry, Selection(np.full((sums, n), 1 / n)))

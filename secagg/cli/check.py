@@ -1,0 +1,88 @@
+"""The command that says what a federation file means, before anything runs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from secagg.cli.common import AsJson, FederationFile, as_text, print_json
+from secagg.errors import UsageError
+from secagg.federation import modelfile, trust
+from secagg.federation.file import Federation
+from secagg.federation.keys import FILE_KEYS
+from secagg.roles import jobs, precision
+from secagg.weights.weights import conformed
+
+_USUAL_DEGREE = 100
+
+
+def check(
+    federation_file: FederationFile,
+    model: Annotated[
+        Path | None, typer.Argument(help="A trained model to try.", show_default="the first model")
+    ] = None,
+    reference: Annotated[
+        Path | None,
+        typer.Option(help="The model that it was trained from.", show_default="the first model"),
+    ] = None,
+    as_json: AsJson = False,
+    degree: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="A usual sample count, if sites state theirs.", show_default="100, and 1"
+        ),
+    ] = None,
+) -> None:
+    """Say whom a federation trusts, whether a model fits it, and what a round will cost."""
+    federation = Federation.load(federation_file)
+    report: dict[str, Any] = trust.figures(federation)
+    lines = trust.in_words(federation)
+    # Only the aggregator has the first model, and a committee's members must read the rest too.
+    if reference or model or federation.model.exists() or not federation.holders:
+        _try_model(federation, model, reference, degree, report, lines)
+    else:
+        lines.append(f"The first model, {federation.model}, is not here, so it is not checked.")
+    if as_json:
+        return print_json(report)
+    print("\n".join(map(as_text, lines)))
+
+
+def _try_model(
+    federation: Federation,
+    model: Path | None,
+    reference: Path | None,
+    degree: int | None,
+    report: dict[str, Any],
+    lines: list[str],
+) -> None:
+    if reference is None and model is not None and not federation.model.exists():
+        raise UsageError(
+            f"{federation.model} is not here; get it with `secagg fetch`, "
+            "and pass it as --reference"
+        )
+    start = modelfile.read(reference or federation.model)
+    job = federation.job(start)
+    terms, size = job.terms, jobs.upload_bytes(job)
+    trained = start if model is None else modelfile.read(model)
+    update = conformed(trained, terms.layout, "the model", "dtype")
+    change = job.encoding.check(update).largest_change
+    usual, worst = (jobs.expected_error(job, degree or d) for d in (_USUAL_DEGREE, 1))
+    bound, worst_bound = (job.encoding.with_casts(update, error) for error in (usual, worst))
+    warning = precision.of_update(job, worst, change, FILE_KEYS, degree or 1)
+    report |= {"fits": True, "values": terms.layout.size, "upload_bytes": size}
+    report |= {"error_bound": bound, "worst_error_bound": worst_bound, "largest_change": change}
+    report["warning"] = warning
+    expect = f"Expect an error bound of {bound:.2g}"
+    if terms.declared:
+        expect += f" if the sites state degrees of {degree or _USUAL_DEGREE:,}"
+        expect += "" if degree else f", and of {worst_bound:.2g} if they state 1"
+    lines[:0] = [
+        f"The model fits: {len(start):,} tensors, {terms.layout.size:,} values.",
+        f"Each upload is {size:,} bytes ({size / terms.layout.size:.1f} a value).",
+        expect + (f", against changes of up to {change:.2g}." if model else "."),
+    ]
+    if warning:
+        print(f"secagg: warning: {warning}", file=sys.stderr)
+    elif not model and precision.degrees_cost_precision(job, worst):
+        lines.insert(3, f"For more precision,{precision.remedy(job, worst, FILE_KEYS)[1:]}.")

@@ -1,0 +1,78 @@
+"""The federation file's keys, with their types and defaults."""
+
+from pathlib import Path
+from typing import Any
+
+from secagg._util.checks import shown
+from secagg.errors import UsageError
+from secagg.federation import rulespec
+from secagg.roles import DEFAULT_MAX_DEGREE, Settings
+
+VERSION = 2  # which has key_holders
+_REQUIRED: Any = object()
+_NUMBER, _HOLDERS = (int, float), (str, list)
+# Each key's type and default.
+TOP = {
+    "version": (int, VERSION),
+    "model": (str, _REQUIRED),
+    "rounds": (int, None),
+    "round": (dict, {}),
+    "aggregator": (dict, _REQUIRED),
+    "key_holder": (dict, None),
+    "key_holders": (_HOLDERS, None),
+    "sites": (list, _REQUIRED),
+}
+ROUND = {
+    "rule": (str, "mean"),
+    "min_clients": (int, None),
+    "colluding": (int, None),
+    "deadline": (_NUMBER, 3600),
+    "grace": (_NUMBER, 30),
+    "bound": (_NUMBER, Settings.bound),
+    "max_norm": (_NUMBER, Settings.max_norm),
+    "max_degree": (int, DEFAULT_MAX_DEGREE),
+    "engine": (str, Settings.engine),
+}
+# The spelling of the options that the file sets, for an error's remedies.
+FILE_KEYS = {key: f"{key} in every party's federation file" for key in (*ROUND, "key_holders")}
+SERVER = {
+    "url": (str, _REQUIRED),
+    "identity": (str, _REQUIRED),
+    "certificate": (str, None),
+    "insecure": (bool, False),
+}
+HOLDER = {"name": (str, _REQUIRED), "identity": (str, _REQUIRED)}
+SITE = HOLDER | {"degree": (int, None)}
+_WORDS = {
+    int: "a whole number",
+    _NUMBER: "a number",
+    str: "text in quotes",
+    bool: "true or false",
+    dict: "a [section]",
+    _HOLDERS: '"sites", or a list of [[key_holders]] sections',
+    list: "a list of [[sections]]",
+}
+
+
+def section(where: str, table: object, keys: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise UsageError(f"{where} must be a section")
+    for key, value in table.items():
+        if key not in keys:
+            homes = ("the top, before any section", TOP), ("[round]", ROUND)
+            if home := next((name for name, others in homes if key in others), None):
+                raise UsageError(f"the key {key!r} is in {where}, and belongs in {home}")
+            raise rulespec.unknown(f"key in {where}:", key, keys)
+        kind = keys[key][0]
+        if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+            raise UsageError(f"{key} in {where} must be {_WORDS[kind]}, not {shown(value)}")
+    values = {key: table.get(key, default) for key, (_, default) in keys.items()}
+    if missing := [key for key, value in values.items() if value is _REQUIRED]:
+        raise UsageError(f"{where} lacks the key '{missing[0]}'")
+    return values
+
+
+def path_in(folder: Path, text: str) -> Path:
+    if not text.isprintable():
+        raise UsageError(f"the path {text!r} has a control character; write / in place of \\")
+    return folder / text.replace("\\", "/")

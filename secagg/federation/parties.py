@@ -1,0 +1,69 @@
+"""The parties that a federation file names."""
+
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from secagg._util.checks import whole
+from secagg.errors import UsageError
+from secagg.federation.keys import SERVER, path_in, section
+from secagg.roles import MAX_DEGREE
+from secagg.wire.identity import from_hex
+
+
+@dataclass(frozen=True)
+class Server:
+    role: str
+    url: str
+    identity: bytes
+    certificate: Path | None  # by default, the service's identity vouches for its certificate
+
+    @classmethod
+    def parse(cls, role: str, table: object, folder: Path) -> Self:
+        where = f"[{role.replace(' ', '_')}]"
+        values = section(where, table, SERVER)
+        url = values["url"].strip().rstrip("/")
+        try:
+            parts = urlsplit(url)
+            sound = parts.hostname and parts.port != 0 and url.isprintable() and " " not in url
+            sound = sound and not (parts.query or parts.fragment or parts.username)
+        except ValueError:
+            sound = False
+        if not sound or parts.scheme not in ("http", "https"):
+            raise UsageError(f"url in {where} must look like https://host:port, not {url!r}")
+        if parts.scheme == "http" and not values["insecure"]:
+            raise UsageError(f"url in {where} has no TLS; write https, or set insecure = true")
+        certificate = path_in(folder, values["certificate"]) if values["certificate"] else None
+        url = parts.geturl()
+        return cls(role, url, from_hex(f"identity in {where}", values["identity"]), certificate)
+
+    @property
+    def secure(self) -> bool:
+        return self.url.startswith("https:")
+
+    @property
+    def address(self) -> tuple[str, int]:
+        parts = urlsplit(self.url)
+        return str(parts.hostname), parts.port or (443 if self.secure else 80)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A site, or one of a committee's key holders."""
+
+    name: str
+    identity: bytes
+    degree: int | None
+
+    @classmethod
+    def parse(cls, where: str, table: object, keys: dict[str, Any]) -> Self:
+        values = section(where, table, keys)
+        name = unicodedata.normalize("NFC", values["name"].strip())
+        one_line = not any(unicodedata.category(c) in ("Cc", "Zl", "Zp") for c in name)
+        if not (one_line and 0 < len(name) <= 100):
+            raise UsageError(f"name in {where} must be one line of 1 to 100 characters")
+        if (degree := values.get("degree")) is not None:
+            whole(f"degree in {where}", degree, 1, MAX_DEGREE)
+        return cls(name, from_hex(f"identity in {where}", values["identity"]), degree)

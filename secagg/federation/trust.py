@@ -1,0 +1,88 @@
+"""Whom a federation trusts and whom it needs, in figures and in plain words."""
+
+from secagg.federation.file import Federation
+from secagg.weights import Weights
+
+
+def figures(federation: Federation) -> dict[str, int]:
+    committee, settings = federation.committee, federation.settings
+    holders = len(committee.members)
+    return {
+        "protocol": 2 if federation.holders else 1,
+        "sites": len(federation.sites),
+        "sites_needed": federation.terms(Weights([0.0]).layout).quorum,
+        "min_clients": settings.min_clients,
+        "key_holders": holders,
+        "colluding": committee.colluding or 0,
+        "may_fail_before": holders - committee.to_open(settings.mode),
+        "may_fail_during": holders - committee.to_finish(settings.mode),
+    }
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'s' * (number > 1)}"
+
+
+def in_words(federation: Federation) -> list[str]:
+    known = figures(federation)
+    needs = (
+        f"A round of {federation.rule} needs {known['sites_needed']} of the {known['sites']} sites."
+    )
+    if not federation.holders:
+        readers = [
+            "To read an update, the aggregator and the key holder must collude, or the aggregator "
+            "alone must tamper with the round. Protocol 2, with key_holders, prevents the latter.",
+            "The key holder must not fail: rounds wait for it.",
+        ]
+    else:
+        readers = [*_readers(federation, known), _failures(federation, known)]
+    return [needs, *readers, _cohort(federation, known)]
+
+
+def _readers(federation: Federation, known: dict[str, int]) -> list[str]:
+    holders, needed = known["key_holders"], known["colluding"] + 1
+    lines = [
+        f"To read an update, the aggregator and {needed} of the {_count(holders, 'key holder')} "
+        "must collude."
+    ]
+    if federation.aggregator.identity in federation.committee.members:
+        lines.append(f"The aggregator is one of them, so it needs only {needed - 1} more.")
+    elif needed == 1:
+        lines.append("So no key holder's organisation may run the aggregator.")
+    else:
+        lines.append(f"If one of them runs the aggregator, it needs only {needed - 1} more.")
+    if federation.settings.mode.rejects_invalid:
+        lines.append(
+            "The aggregator learns how the updates compare in size and direction. Under this "
+            "robust rule, one that departs from the protocol can also read an update alone."
+        )
+    return lines
+
+
+def _failures(federation: Federation, known: dict[str, int]) -> str:
+    before, during = known["may_fail_before"], known["may_fail_during"]
+    line = (
+        f"A round opens with up to {_count(before, 'key holder')} missing."
+        if before
+        else "A round opens only with every key holder."
+    )
+    line += f" If all were there, {during or 'none'} may fail during it."
+    if federation.settings.mode.rejects_invalid and during:
+        line += " One that fails between taking its shares and the measurement must come back."
+    return line
+
+
+def _cohort(federation: Federation, known: dict[str, int]) -> str:
+    least = known["min_clients"]
+    line = f"With min_clients = {least}, a result may rest on {_count(least, 'update')}, so "
+    if least == 1:
+        return line + "it can be one site's update in clear."
+    line += (
+        "a site can subtract its own and have the other's."
+        if least == 2
+        else f"{least - 1} sites that pool their own can work out the remaining one's."
+    )
+    holders = sum(member in federation.roster for member in federation.committee.members)
+    if least - 1 <= min(holders, known["colluding"]):
+        line += f" That takes fewer than to read a key; set it to {known['colluding'] + 2} or more."
+    return line

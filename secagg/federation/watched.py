@@ -1,0 +1,51 @@
+"""The federation file of a party that keeps running while people edit it."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from secagg._util import files
+from secagg.errors import SecAggError
+from secagg.federation.file import Federation
+
+log = logging.getLogger("secagg")
+
+
+class Watched:
+    """`latest` is the last version that could be used, and `fault` says why a newer one cannot."""
+
+    def __init__(
+        self, federation: Federation, check: Callable[[Federation], None] = lambda _: None
+    ) -> None:
+        """`check` raises for a version that this party cannot use."""
+        check(federation)
+        self.latest = federation
+        self.fault: str | None = None
+        self._check = check
+        self._seen: bytes | None = federation.text
+        self._lock = threading.Lock()
+
+    def read(self) -> Federation:
+        with self._lock:
+            if (path := self.latest.path) is None:
+                return self.latest
+            seen, self._seen = self._seen, None
+            try:
+                self._seen = text = files.read(path)
+                if text != seen:
+                    self._take(Federation.load(path, text))
+            except SecAggError as error:
+                fault = f"the federation file's last good version stays in use: {error}"
+                if fault != self.fault:
+                    log.warning("%s", fault)
+                self.fault = fault
+            return self.latest
+
+    def _take(self, federation: Federation) -> None:
+        self._check(federation)
+        if federation.aggregator != self.latest.aggregator:
+            log.warning("the federation file's [aggregator] has changed, which takes a restart")
+        if federation != self.latest:
+            log.info("the federation file has changed; that takes effect at the next round")
+            self.latest = federation
+        self.fault = None

@@ -1,0 +1,146 @@
+"""A committee's key holder. It listens nowhere, and calls the aggregator to ask what is due."""
+
+import random
+import threading
+from contextlib import closing, suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from secagg._util.wording import worded
+from secagg.errors import MessageError, RoundError, SecAggError, StorageError
+from secagg.federation.keys import FILE_KEYS
+from secagg.federation.watched import Watched
+from secagg.net.link import Link, log
+from secagg.net.site_state import StoredJournal
+from secagg.net.store import InUseError, Store
+from secagg.roles import KeyHolder, Phase, resumed
+from secagg.wire.identity import Identity
+
+_PATIENCE = 0.5  # seconds; `run` tries for ever, and keeps the key's deadline between its tries
+_WEEK = 7 * 24 * 3600
+
+
+class Duty:
+    """Of several for one folder, one serves, and the others stand by to take over."""
+
+    def __init__(self, file: Watched, identity: Identity, folder: Path) -> None:
+        self._file = file
+        self._identity = identity
+        self._folder = folder
+        self._stop = threading.Event()
+        self._aggregator = file.latest.aggregator
+        self._link = Link(self._aggregator, identity, _PATIENCE, self._stop)
+        self._lock = threading.Lock()  # around all use of the store and the key holder
+        self._store: Store | None = None
+        self._holder: KeyHolder | None = None
+        self._seen = 0
+        self.problem: str | None = None
+
+    def run(self) -> None:
+        with closing(self._link):
+            while not self._stop.is_set():
+                try:
+                    self._turn()
+                    self.problem = None
+                except Exception as error:
+                    if not self._stop.is_set():
+                        self._report(error)
+                    self._stop.wait(random.uniform(0.2, 0.6))
+
+    def close(self) -> bool:
+        """Stop, and say whether a round may still need this key holder."""
+        self._stop.set()
+        with self._lock:
+            if (store := self._store) is None:
+                return False
+            self._store = None
+            with closing(store), suppress(SecAggError):
+                if self._holder is not None:  # the round may have ended a moment ago
+                    with closing(Link(self._aggregator, self._identity, 0, timeout=2)) as link:
+                        self._retire(link.json("/v1/duty/0"))
+            return self._holder is not None
+
+    def _report(self, error: Exception) -> None:
+        ours = isinstance(error, SecAggError)
+        problem = worded(error, FILE_KEYS) if isinstance(error, SecAggError) else repr(error)
+        if problem != self.problem:
+            tell = log.info if isinstance(error, InUseError) else log.warning
+            tell("the key holder stands by: %s", problem, exc_info=not ours)
+        self.problem = problem
+
+    def _journal(self) -> StoredJournal:
+        """Under the lock."""
+        if self._stop.is_set():
+            raise RoundError("the key holder has stopped")
+        if self._store is None:
+            store = Store(self._folder, self._identity, patience=0.05)
+            try:
+                self._holder = resumed(self._identity, StoredJournal(store))
+            except BaseException:
+                store.close()
+                raise
+            self._store = store
+        return StoredJournal(self._store)
+
+    def _turn(self) -> None:
+        with self._lock:
+            self._journal()
+            if self._holder is not None and self._holder.phase is Phase.FAILED:
+                self._holder = None  # which it is once its own deadline has passed
+        duty = self._link.json(f"/v1/duty/{self._seen}")
+        self._seen = int(duty["serial"])
+        with self._lock:
+            self._journal()
+            self._retire(duty)
+        if task := duty["task"]:
+            self._work(f"/v1/tasks/{bytes.fromhex(task['id']).hex()}", task["kind"] == "offer")
+
+    def _retire(self, duty: dict[str, Any]) -> None:
+        holder = self._holder
+        if holder is not None and sha256(holder.proposal).hexdigest() != duty["proposal"]:
+            holder.abort()
+            self._holder = None
+
+    def _work(self, path: str, is_offer: bool) -> None:
+        refusal = None
+        with suppress(RoundError):  # the aggregator has gone on meanwhile
+            request = self._link.messages(path)
+            try:
+                with self._lock:
+                    journal = self._journal()
+                    answer = self._offer(request, journal) if is_offer else self._answer(request)
+            except SecAggError as error:
+                if self._stop.is_set():
+                    return
+                # A file or a disk can be mended, and the request is then still there.
+                refusal, final = error, not (is_offer or isinstance(error, StorageError))
+                reason = worded(error, FILE_KEYS)[:500].encode(errors="replace")
+                self._link.call("POST", f"{path}/refusal/{final:d}", reason)
+            else:
+                for part, message in enumerate(answer):
+                    self._link.call("POST", f"{path}/answer/{part}/{len(answer)}", message)
+        if refusal is not None:
+            raise refusal
+
+    def _offer(self, request: list[bytes], journal: StoredJournal) -> list[bytes]:
+        proposal, federation, held = b"".join(request), self._file.read(), self._holder
+        if held is None or held.proposal != proposal or held.phase is not Phase.OPEN:
+            if not federation.holders:
+                raise MessageError("version", "this party's federation file has no key_holders")
+            self._holder = held = KeyHolder(  # this overwrites the last round's key
+                self._identity,
+                proposal,
+                aggregator=federation.aggregator.identity,
+                roster=federation.roster,
+                min_clients=federation.settings.min_clients,
+                lifetime=_WEEK + 4 * federation.deadline,  # the uploads, and three exchanges
+                journal=journal,
+                **federation.committee.keywords,
+            )
+        return [held.offer]
+
+    def _answer(self, request: list[bytes]) -> list[bytes]:
+        if self._holder is None:
+            raise RoundError("the key holder has no key for this round")
+        return list(self._holder.answer(request))

@@ -1,0 +1,45 @@
+"""/health and /metrics, for any party that keeps running."""
+
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import prometheus_client as prometheus
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+_LEAST_ROOM = 2**23  # bytes; two segments
+
+
+class Health:
+    def __init__(self, folder: Path, problems: Callable[[], Iterable[str | None]]) -> None:
+        self._folder, self._problems = folder, problems
+        self.storage: str | None = None  # why the last write failed, until one succeeds
+        self.registry = prometheus.CollectorRegistry()
+        healthy = prometheus.Gauge("secagg_healthy", "1, or 0", registry=self.registry)
+        healthy.set_function(lambda: not self.problems())
+        self.routes = [Route("/health", self._health), Route("/metrics", self._metrics)]
+        self.app = Starlette(routes=self.routes)  # for a port of its own, with no authentication
+
+    def problems(self) -> list[str]:
+        found = (*self._problems(), self.storage, self._disk())
+        return list(dict.fromkeys(filter(None, found)))
+
+    def _disk(self) -> str | None:
+        try:
+            free = shutil.disk_usage(self._folder).free
+        except OSError as error:
+            return f"cannot use {self._folder}: {error.strerror}"
+        return f"the disk of {self._folder} is full" if free < _LEAST_ROOM else None
+
+    async def _health(self, request: Request) -> Response:
+        if problem := ". ".join(self.problems()):
+            refusal = {"code": "unhealthy", "message": problem}
+            return JSONResponse({"healthy": False, "problem": problem, **refusal}, 503)
+        return JSONResponse({"healthy": True, "problem": None})
+
+    async def _metrics(self, request: Request) -> Response:
+        text = prometheus.generate_latest(self.registry)
+        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)

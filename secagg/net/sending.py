@@ -1,0 +1,95 @@
+"""A site's upload, and whether it is the one that the round counts."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from secagg._util.remedies import Spelling
+from secagg.errors import MessageError, PrecisionWarning, RoundError
+from secagg.net.link import log
+from secagg.net.remote_aggregator import RemoteAggregator, Seat, has_sent
+from secagg.roles import jobs, precision, upload_id
+
+Progress = Callable[[int, int], object] | None
+
+
+def submit(
+    aggregator: RemoteAggregator,
+    seat: Seat,
+    update: Any,
+    degree: int | None,
+    clip: bool,
+    progress: Progress,
+    spelling: Spelling,
+) -> bool:
+    """Returns False if the round closed first."""
+    try:
+        return _send(aggregator, seat, update, degree, clip, progress, spelling)
+    except MessageError as error:
+        # Protocol 1's aggregator replaces a round that has no uploads, if it restarts on new terms.
+        if error.code != "wrong-round" or (now := aggregator.settled())["round"] != seat.number:
+            raise
+    return _send(aggregator, aggregator.join(now), update, degree, clip, progress, spelling)
+
+
+def _send(
+    aggregator: RemoteAggregator,
+    seat: Seat,
+    update: Any,
+    degree: int | None,
+    clip: bool,
+    progress: Progress,
+    spelling: Spelling,
+) -> bool:
+    client, number = seat.client, seat.number
+    status, attempt = aggregator.status(), 0
+    if status["ended"] < number:
+        status = aggregator.settled()
+    if status["round"] == number and status.get("upload"):
+        if has_sent(status):
+            raise RoundError(f"this site has sent its update for round {number} already")
+        attempt = status["upload"]["attempt"] + 1
+    stated = degree if client.states_degree else None
+    segments = client.upload(update, degree=stated, clip=clip, attempt=attempt)
+    job = seat.federation.job(seat.model)
+    error_bound, change = jobs.expected_error(job, stated or 1), client.largest_change
+    if warning := precision.of_update(job, error_bound, change, spelling, stated or 1):
+        warnings.warn(warning, PrecisionWarning, stacklevel=4)  # the caller of `Round.submit`
+    for sent, segment in enumerate(segments, 1):
+        try:
+            aggregator.link.call("POST", f"/v1/rounds/{number}/uploads", segment)
+        except MessageError as error:
+            if error.code not in ("duplicate", "attempt"):
+                raise
+            # A duplicate may say only that an acknowledgement was lost.
+            own = upload_id(segment).hex()
+            if error.code == "attempt" or _receipt(aggregator, seat, own) not in (None, own):
+                raise _beaten(number) from None
+        except RoundError:
+            own = upload_id(segment).hex()
+            if (receipt := _receipt(aggregator, seat, own)) is None:
+                log.warning("round %d closed before this site's update arrived", number)
+                return False
+            if receipt != own:
+                raise _beaten(number) from None
+        if progress:
+            progress(sent, client.segment_count)
+    return True
+
+
+def _beaten(number: int) -> RoundError:
+    return RoundError(
+        f"another process with this site's key is sending, or has sent, an update for round "
+        f"{number}, so this one does not count; run one at a time"
+    )
+
+
+def _receipt(aggregator: RemoteAggregator, seat: Seat, own: str) -> Any:
+    """Which whole upload the round has from this site, if any. Earlier releases say only that
+    there is one, which is then taken to be its `own`."""
+    status = aggregator.wait(lambda now: now["round"] == seat.number or now["ended"] >= seat.number)
+    if status["round"] == seat.number:
+        return status.get("receipt", own if has_sent(status) else None)
+    name, [record, *_] = aggregator.own_name(seat.federation), aggregator.records(seat.number)
+    [site] = (site for site in record["sites"] if site["name"] == name)
+    return site.get("receipt", None if site["outcome"] == "absent" else own)
