@@ -1,4 +1,4 @@
-"""Run the app on a real SuperLink and SuperNodes on loopback: the sites, and one key holder."""
+"""Run the app on a real SuperLink and SuperNodes on loopback. The sites hold the keys."""
 
 import argparse
 import json
@@ -40,28 +40,30 @@ def settings(values):
     return " ".join(f"{key}={json.dumps(value)}" for key, value in values.items())
 
 
-def provision(folder, sites, poison):
+def provision(folder, options):
     """Each node's configuration, and the run's. In earnest, each party makes its own identity."""
+    sites = options.sites
     names = [f"site-{number}" for number in range(1, sites + 1)]
     public = {}
-    for name in ("aggregator", "key-holder", *names):
+    for name in ("aggregator", *names):
         identity = secagg.Identity.generate()
         identity.save(folder / f"{name}.key")
         public[name] = identity.public.hex()
-    nodes = {
-        name: {
-            "secagg-identity": str(folder / f"{name}.key"),
-            "secagg-key-holder": public["key-holder"],
-        }
-        for name in ("key-holder", *names)
-    }
-    nodes["key-holder"]["secagg-aggregator"] = public["aggregator"]
-    nodes["key-holder"]["secagg-roster"] = ",".join(public[name] for name in names)
+    everyone = ",".join(public[name] for name in names)
     arrays = dict(zip(("train_x", "train_y", "test_x", "test_y"), datasets.digits(), strict=True))
+    nodes = {}
     for index, name in enumerate(names):
         np.savez(folder / name, **{key: array[index::sites] for key, array in arrays.items()})
-        nodes[name] |= {"data": str(folder / f"{name}.npz"), "poison": poison and index == 0}
-    return nodes, {"identity": str(folder / "aggregator.key"), "key-holder": public["key-holder"]}
+        nodes[name] = {
+            "secagg-identity": str(folder / f"{name}.key"),
+            "secagg-aggregator": public["aggregator"],
+            "secagg-key-holders": everyone,
+            "secagg-roster": everyone,
+            "secagg-rule": "mean" if options.mean else "geometric-median",
+            "data": str(folder / f"{name}.npz"),
+            "poison": options.poison and index == 0,
+        }
+    return nodes, {"identity": str(folder / "aggregator.key"), "key-holders": everyone}
 
 
 def stop(process):
@@ -81,7 +83,7 @@ def run(folder, options, stack):
         stack.callback(stop, process)
         return process
 
-    nodes, config = provision(folder, options.sites, options.poison)
+    nodes, config = provision(folder, options)
     port, *node_ports = free_ports(1 + len(nodes))
     local = "--insecure", "--host", "127.0.0.1", "--port"
     link = start(
@@ -111,6 +113,7 @@ def run(folder, options, stack):
     config |= {
         "rounds": options.rounds,
         "sites": options.sites,
+        "strategy": options.strategy,
         "robust": not options.mean,
         "output": str(folder),
     }
@@ -125,7 +128,8 @@ def run(folder, options, stack):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--sites", type=int, default=3)
+    parser.add_argument("--sites", type=int, default=4)
+    parser.add_argument("--strategy", default="FedAvg", help="or another of Flower's, as FedAdam")
     parser.add_argument("--mean", action="store_true", help="in place of the geometric median")
     parser.add_argument("--poison", action="store_true", help="let the first site attack")
     options = parser.parse_args(arguments)

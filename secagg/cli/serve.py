@@ -149,9 +149,9 @@ def key_holder(
 def _call_in(
     federation: Federation, party: Identity, state: Path | None, monitor: str | None
 ) -> None:
+    from secagg.federation.state import folder_of
     from secagg.net.duty import Duty
     from secagg.net.health import Health
-    from secagg.net.site_state import folder_of
 
     if party.public not in federation.committee.members:
         raise UsageError(f"{party!r} is not among the key holders that the federation file names")

@@ -1,10 +1,10 @@
-"""Secure, robust aggregation in Flower: `SecureFedAvg` on the server, `secagg_mod` on nodes."""
+"""Secure aggregation in Flower: `Secure` or `SecureFedAvg` on the server, `secagg_mod` on nodes."""
 
 from secagg._util import extras
 
 extras.require("flower", "flwr")
 
 from secagg.flower.mod import secagg_mod
-from secagg.flower.strategy import SecureFedAvg
+from secagg.flower.strategy import Secure, SecureFedAvg
 
-__all__ = ["SecureFedAvg", "secagg_mod"]
+__all__ = ["Secure", "SecureFedAvg", "secagg_mod"]

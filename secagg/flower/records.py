@@ -3,17 +3,29 @@
 Every exchange is a `train` message, because Flower calls no mod for a type that has no handler.
 """
 
+import re
 from collections.abc import Iterable
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.common.constant import ErrorCode
 
 from secagg._util.binary import pack
 from secagg.errors import MessageError
+from secagg.federation import rulespec
+from secagg.roles import Settings
+from secagg.rules import Rule
 from secagg.weights import Weights
 
 CONTROL = "secagg"  # a ConfigRecord: the step, and small values
 MESSAGES = "secagg.messages"  # an ArrayRecord
 _STYPE = "secagg.message"  # not NumPy's, so a stock strategy fails loudly
+REFUSED, INVALID_UPDATE = 1001, 1002  # error codes in replies, clear of Flower's own
+UNDELIVERED = (
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+    ErrorCode.NODE_UNAVAILABLE,
+)
+CUSTOM = "custom"  # the name of any rule that has no text
 
 
 def carrying(messages: Iterable[bytes]) -> ArrayRecord:
@@ -53,8 +65,34 @@ def weights_of(record: ArrayRecord) -> Weights:
     return Weights(arrays)
 
 
-def record_of(weights: Weights) -> ArrayRecord:
-    return ArrayRecord({name: Array(values) for name, values in weights.items()})
+def record_of(weights: Weights, names: list[str]) -> ArrayRecord:
+    return ArrayRecord({name: Array(weights[name]) for name in names})
+
+
+def listed(text: str) -> list[str]:
+    """The entries of a setting, since Flower's settings hold no lists."""
+    return [entry.strip() for entry in text.split(",") if entry.strip()]
+
+
+def name_of(rule: Rule) -> str:
+    try:
+        return rulespec.canonical(rule)
+    except ValueError:
+        return CUSTOM
+
+
+def label(series: int, number: int, settings: Settings) -> bytes:
+    """What the aggregator binds to a round. In protocol 2 it so signs for the rule's name."""
+    if settings.key_holders is None:
+        return b"flower round %d" % number
+    return f"flower round {series}.{number}: {name_of(settings.rule)}".encode()
+
+
+def read_label(label: bytes) -> tuple[str, str]:
+    """Protocol 2's: the round's place in its run, and the rule."""
+    if not (found := re.fullmatch(rb"flower round (\d{1,9}\.\d{1,9}): ([ -~]{1,200})", label)):
+        raise MessageError("wrong-round", "the announcement is not a Flower round's")
+    return found[1].decode(), found[2].decode()
 
 
 def greeting(challenge: bytes, node_id: int) -> bytes:

@@ -17,12 +17,12 @@ from starlette.routing import Route
 from secagg.errors import MessageError, RoundError, StorageError
 from secagg.federation.file import Federation
 from secagg.federation.records import Record, for_sites, receipt_of
+from secagg.federation.store import Store
 from secagg.federation.watched import Watched
 from secagg.net import frames
 from secagg.net.link import log
 from secagg.net.rounds import Round, Rounds
 from secagg.net.service import Service, read_body
-from secagg.net.store import Store
 from secagg.roles import Aggregator
 from secagg.segments import DEFAULT_SIZE
 from secagg.wire.identity import Identity

@@ -10,10 +10,10 @@ from typing import Any
 from secagg._util.wording import worded
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.keys import FILE_KEYS
+from secagg.federation.state import StoredJournal
+from secagg.federation.store import InUseError, Store
 from secagg.federation.watched import Watched
 from secagg.net.link import Link, log
-from secagg.net.site_state import StoredJournal
-from secagg.net.store import InUseError, Store
 from secagg.roles import KeyHolder, Phase, resumed
 from secagg.wire.identity import Identity
 

@@ -11,9 +11,9 @@ from typing import Self
 from secagg.errors import RoundError
 from secagg.federation import modelfile
 from secagg.federation.records import Record
+from secagg.federation.store import Store
 from secagg.net.link import log
 from secagg.net.models import read_model
-from secagg.net.store import Store
 from secagg.roles import Aggregator
 from secagg.weights import Payload
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from secagg._util import files
 from secagg._util.binary import Bytes
 from secagg.errors import MessageError, StorageError
+from secagg.federation.store import Store
 from secagg.net.link import log
-from secagg.net.store import Store
 from secagg.roles import Aggregator, Receipt, UploadJournal
 
 UPLOADS = "uploads"

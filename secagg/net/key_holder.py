@@ -16,11 +16,11 @@ from starlette.routing import Route
 
 from secagg.errors import MessageError, MismatchError, RoundError, SecAggError
 from secagg.federation.file import Federation
+from secagg.federation.store import ForeignError, Store
 from secagg.federation.watched import Watched
 from secagg.net import frames
 from secagg.net.link import log
 from secagg.net.service import Service, read_body
-from secagg.net.store import ForeignError, Store
 from secagg.roles import Journal, KeyHolder, parties_of, resumed
 from secagg.weights import Payload, Weights
 from secagg.wire.identity import Identity

@@ -10,10 +10,10 @@ from secagg._util.files import PathLike
 from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.records import Record
+from secagg.federation.state import Joined, folder_of
 from secagg.federation.watched import Watched
 from secagg.net.link import Link, log
 from secagg.net.models import read_model
-from secagg.net.site_state import Joined, folder_of
 from secagg.net.terms import OwnTerms, is_disagreement
 from secagg.roles import Client
 from secagg.weights import Weights

@@ -19,6 +19,7 @@ from secagg.errors import MessageError, RoundError, SecAggError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.records import Record, record_of
+from secagg.federation.store import Store
 from secagg.federation.watched import Watched
 from secagg.net.board import Board
 from secagg.net.changes import Changes
@@ -26,7 +27,6 @@ from secagg.net.history import History
 from secagg.net.holding import CommitteeHolding, Holding, ServiceHolding
 from secagg.net.journal import UPLOADS, SegmentJournal
 from secagg.net.link import log
-from secagg.net.store import Store
 from secagg.roles import Aggregator, Job, Phase, jobs, precision
 from secagg.wire.identity import Identity
 

@@ -11,12 +11,12 @@ from secagg._util.wording import wording
 from secagg.errors import UsageError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
+from secagg.federation.state import folder_of
 from secagg.federation.watched import Watched
 from secagg.net.duty import Duty
 from secagg.net.link import log
 from secagg.net.remote_aggregator import RemoteAggregator, Seat
 from secagg.net.sending import submit
-from secagg.net.site_state import folder_of
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 

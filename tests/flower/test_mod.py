@@ -46,9 +46,7 @@ def test_flower_nodes_that_misbehave_are_left_out(tmp_path):
     result = setting.run(fraction_evaluate=0)
     assert sorted(result.train_metrics_clientapp[1]["secagg-selected"]) == [1, 2, 7]
     assert result.train_metrics_clientapp[1]["secagg-rejected"] == [4]
-    reasons = {
-        r.metadata.src_node_id: r.error.reason for r in setting.grid.replies if r.has_error()
-    }
+    reasons = setting.errors()
     assert "exactly one ArrayRecord" in reasons[5]
     assert "num-examples" in reasons[6]
     with refused("plaintext"):
@@ -102,7 +100,7 @@ def test_a_nodes_remedies_name_flowers_settings(tmp_path):
     Identity.generate().save(tmp_path / "sealed.key", "a passphrase")
     setting.configs[5]["secagg-identity"] = str(tmp_path / "sealed.key")
     setting.run(bound=1, fraction_evaluate=0)
-    told = {r.metadata.src_node_id: r.error.reason for r in setting.grid.replies if r.has_error()}
+    told = setting.errors()
     assert {node: reason.partition("; ")[2] for node, reason in told.items()} == {
         3: "raise the strategy's bound=, or accept secagg-clip=true in the node's configuration",
         4: "check secagg-engine in the node's configuration",

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from flower_grid import HOLDER, START, Grid, Setting, arrays
+from flower_grid import HOLDER, START, Grid, Setting, arrays, shift
 from flwr.app import Message, RecordDict
 from flwr.serverapp.strategy import FedAvg
 from support import ROOT
@@ -15,16 +15,14 @@ from secagg.errors import UsageError
 from secagg.flower import SecureFedAvg
 
 
-def shift(result):
-    return pytest.approx(float((result.arrays["w"].numpy() - START["w"]).mean()), abs=2e-5)
-
-
 @pytest.mark.parametrize(
-    "key_holder", ["node", pytest.param("service", marks=pytest.mark.system), "insecure"]
+    "key_holder",
+    ["sites", 3, "node", pytest.param("service", marks=pytest.mark.system), "insecure"],
 )
 def test_the_plain_result_is_stock_fedavgs_and_no_reply_is_plaintext(tmp_path, key_holder):
-    setting = Setting(tmp_path, start=["key-holder"] if key_holder == "service" else [])
-    if key_holder != "node":
+    start, holders = ["key-holder"] * (key_holder == "service"), key_holder in ("sites", 3)
+    setting = Setting(tmp_path, start=start, holders=key_holder if holders else None)
+    if key_holder in ("service", "insecure"):
         del setting.configs[HOLDER]
         own = {"insecure_key_holder_in_server": tmp_path / "key-holder.key"}
         setting.where = (
@@ -62,8 +60,10 @@ def test_the_plain_result_is_stock_fedavgs_and_no_reply_is_plaintext(tmp_path, k
             array.numpy()
 
 
-def test_a_poisoner_is_outvoted_and_a_nan_rejected(tmp_path):
-    setting = Setting(tmp_path, 6)
+@pytest.mark.parametrize("holders", [None, "sites"])
+def test_a_poisoner_is_outvoted_and_a_nan_rejected(tmp_path, holders):
+    setting = Setting(tmp_path, 6, holders=holders)
+    setting.agree(rule="Multi Krum(f = 1)")
     setting.configs[2]["fault"], setting.configs[5]["fault"] = "poisons", "nan"
     result = setting.run(rule=rules.MultiKrum(1))
     metrics = result.train_metrics_clientapp[1]
@@ -90,10 +90,7 @@ def test_nodes_that_fail_time_out_or_do_not_belong_do_not_stop_the_round(tmp_pat
     result = setting.run()
     assert sorted(result.train_metrics_clientapp[1]["secagg-selected"]) == [1, 2]
     assert shift(result) == (10 * 0.01 + 20 * 0.02) / 30
-    reasons = {
-        r.metadata.src_node_id: r.error.reason for r in setting.grid.replies if r.has_error()
-    }
-    assert "announcement message comes from" in reasons[5]
+    assert "announcement message comes from" in setting.errors()[5]
 
 
 def test_sampling_never_picks_the_key_holder(tmp_path):

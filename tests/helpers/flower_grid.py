@@ -1,9 +1,11 @@
 """A Flower grid in this process, with a node for each party of a trial federation."""
 
 import copy
+import uuid
 from unittest import mock
 
 import numpy as np
+import pytest
 from flwr.app import (
     Array,
     ArrayRecord,
@@ -15,10 +17,11 @@ from flwr.app import (
 )
 from flwr.clientapp import ClientApp
 from flwr.common import serde
+from flwr.server.superlink.linkstate.utils import create_message_error_unavailable_res_message
 from flwr.supercore.task_identity import TaskIdentity
 from trial import Trial
 
-from secagg.flower import SecureFedAvg, secagg_mod
+from secagg.flower import Secure, SecureFedAvg, secagg_mod
 
 START = {
     "w": np.linspace(-1, 1, 5000, dtype=np.float32),
@@ -49,6 +52,8 @@ def client_app(mods):
             raise RuntimeError("out of memory")
         step = np.float32({"poisons": 3, "nan": np.nan}.get(fault, k / 100))
         moved = {name: array.numpy() + step for name, array in message.content["arrays"].items()}
+        if trains := context.node_config.get("trains"):
+            moved = trains(message.content, k)
         metrics = MetricRecord({"num-examples": 10 * k, "loss": float(k)})
         return Message(RecordDict({"arrays": arrays(moved), "metrics": metrics}), reply_to=message)
 
@@ -72,11 +77,11 @@ def over_the_wire(content):
 
 
 class Grid:
-    """As on a SuperNode, nothing but `context.state` lasts from one message to the next."""
+    """No `context.state` lasts, as when a SuperNode fails to store it."""
 
     def __init__(self, configs, mods=(secagg_mod,)):
         self.configs, self.mods = configs, dict.fromkeys(configs, mods)
-        self.states = {node: RecordDict() for node in configs}
+        self.run_id, self.sent, self.lost = 1, [], lambda message: False
         self.replies, self.silent = [], lambda message: False
         self.arriving = iter  # the order in which the server gets the replies
 
@@ -84,44 +89,69 @@ class Grid:
         return list(self.configs)
 
     def send_and_receive(self, messages, *, timeout=None):
+        for message in (messages := list(messages)):
+            message.metadata.__dict__["_message_id"] = uuid.uuid4().hex  # as Flower's grid does
+        self.sent += messages
         replies = [self.call(message) for message in messages if not self.silent(message)]
         self.replies += replies
         return list(self.arriving(replies))
 
     def call(self, message):
+        if self.lost(message):
+            return create_message_error_unavailable_res_message(message.metadata, "node_unavail")
         node, message = message.metadata.dst_node_id, copy.copy(message)
         message.content = over_the_wire(message.content)
-        context = Context(1, node, self.configs[node], over_the_wire(self.states[node]), {})
+        context = Context(self.run_id, node, self.configs[node], RecordDict(), {})
         try:
             reply = client_app(list(self.mods[node]))(message, context)
         except RuntimeError as error:
             return Message(Error(2, str(error)), reply_to=message)
-        self.states[node] = context.state
         if reply.has_content():
             reply.content = over_the_wire(reply.content)
         return reply
 
 
 class Setting:
-    def __init__(self, folder, sites=3, start=()):
+    """Site k is node k. `holders` is as for `Trial`; separate ones are nodes from HOLDER on."""
+
+    def __init__(self, folder, sites=3, start=(), holders=None):
         ports = None if start else (8470, 8471)  # which nothing then listens on or calls
-        self.trial = trial = Trial(folder, START, sites, start=start, ports=ports)
+        self.trial = trial = Trial(folder, START, sites, start=start, ports=ports, holders=holders)
         public = {name: identity.public.hex() for name, identity in trial.identities.items()}
-        names = {HOLDER: "key-holder"} | dict(enumerate(trial.sites, 1))
-        configs = {
-            node: {
-                "k": node,
-                "secagg-identity": str(folder / f"{name}.key"),
-                "secagg-key-holder": public["key-holder"],
-            }
-            for node, name in names.items()
-        }
-        roster = ",".join(public[name] for name in trial.sites)
-        configs[HOLDER] |= {"secagg-aggregator": public["aggregator"], "secagg-roster": roster}
-        self.grid, self.configs = Grid(configs), configs
+        names = {} if holders == "sites" else dict(enumerate(trial.holders, HOLDER))
+        names |= dict(enumerate(trial.sites, 1))
+        committee = ",".join(public[name] for name in trial.holders)
+        self.where = {"key_holders" if holders else "key_holder": committee}
+        self.configs = {}
+        for node, name in names.items():
+            config = {"identity": str(folder / f"{name}.key")}
+            config["key-holders" if holders else "key-holder"] = committee
+            if holders or name in trial.holders:
+                config["aggregator"] = public["aggregator"]
+            if name in trial.holders:
+                config["roster"] = ",".join(public[name] for name in trial.sites)
+            self.configs[node] = {"k": node} | {f"secagg-{k}": v for k, v in config.items()}
+        self.grid = Grid(self.configs)
         self.options = {"identity": folder / "aggregator.key"}
-        self.where = {"key_holder": public["key-holder"]}
+
+    def agree(self, **settings):
+        for config in self.configs.values():
+            config |= {f"secagg-{key.replace('_', '-')}": value for key, value in settings.items()}
+
+    def errors(self):
+        return {r.metadata.src_node_id: r.error.reason for r in self.grid.replies if r.has_error()}
 
     def run(self, rounds=1, **options):
         strategy = SecureFedAvg(**self.options, **self.where, **options)
         return strategy.start(self.grid, arrays(START), rounds)
+
+    def secure(self, strategy, **options):
+        return Secure(strategy, **self.options, **self.where, **options)
+
+
+def step_of(message):
+    return message.content.get("secagg", {}).get("step")
+
+
+def shift(result):
+    return pytest.approx(float((result.arrays["w"].numpy() - START["w"]).mean()), abs=2e-5)

@@ -13,12 +13,12 @@ import secagg
 from secagg._util import files
 from secagg.federation import modelfile
 from secagg.federation.file import Federation
+from secagg.federation.state import folder_of
 from secagg.federation.watched import Watched
 from secagg.net import server, tls
 from secagg.net.aggregator import AggregatorService
 from secagg.net.duty import Duty
 from secagg.net.key_holder import KeyHolderService
-from secagg.net.site_state import folder_of
 
 ROLES = {"key-holder": KeyHolderService, "aggregator": AggregatorService}
 

@@ -1,21 +1,23 @@
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from digits_app import task
 from secagg.flower import secagg_mod  # secagg
 
 app = ClientApp(mods=[secagg_mod])  # secagg
 
 
-def received(message):
+def received(message, context, part):
+    # Each message runs in a new process, and a key holder's steps need no torch.
+    from digits_app import task
+
     model = task.new_model()
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
-    return model
+    return task, model, *task.load(context.node_config["data"], part)
 
 
 @app.train()
 def train(message, context):
-    model, (x, y) = received(message), task.load(context.node_config["data"], "train")
+    task, model, x, y = received(message, context, "train")
     metrics = MetricRecord({"loss": task.train(model, x, y), "num-examples": len(x)})
     if context.node_config.get("poison"):
         model[2].weight.data *= -10
@@ -25,7 +27,7 @@ def train(message, context):
 
 @app.evaluate()
 def evaluate(message, context):
-    x, y = task.load(context.node_config["data"], "test")
-    accuracy = (received(message)(x).argmax(1) == y).float().mean().item()
+    _, model, x, y = received(message, context, "test")
+    accuracy = (model(x).argmax(1) == y).float().mean().item()
     metrics = MetricRecord({"accuracy": accuracy, "num-examples": len(x)})
     return Message(RecordDict({"metrics": metrics}), reply_to=message)

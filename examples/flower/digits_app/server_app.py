@@ -4,10 +4,11 @@ from pathlib import Path
 import torch
 from flwr.app import ArrayRecord
 from flwr.serverapp import ServerApp
+from flwr.serverapp import strategy as strategies
 
 from digits_app import task
 from secagg import rules  # secagg
-from secagg.flower import SecureFedAvg  # secagg
+from secagg.flower import Secure  # secagg
 
 app = ServerApp()
 
@@ -15,13 +16,14 @@ app = ServerApp()
 @app.main()
 def main(grid, context):
     config = context.run_config
-    strategy = SecureFedAvg(  # secagg
+    stock = getattr(strategies, config["strategy"])
+    strategy = stock(min_available_nodes=config["sites"], min_train_nodes=config["sites"])
+    strategy = Secure(  # secagg
+        strategy,  # secagg
         identity=config["identity"],  # secagg
-        key_holder=config["key-holder"],  # secagg
+        key_holders=config["key-holders"],  # secagg
         rule=rules.GeometricMedian() if config["robust"] else None,  # secagg
-        min_available_nodes=config["sites"],
-        min_train_nodes=config["sites"],
-    )
+    )  # secagg
     result = strategy.start(grid, ArrayRecord(task.new_model().state_dict()), config["rounds"])
     output = Path(config["output"])
     torch.save(result.arrays.to_torch_state_dict(), output / "model.pt")

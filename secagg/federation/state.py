@@ -4,7 +4,7 @@ from pathlib import Path
 
 from secagg._util import files
 from secagg._util.files import PathLike
-from secagg.net.store import Store
+from secagg.federation.store import Store
 from secagg.roles import Journal
 from secagg.wire.identity import Identity, state_folder
 
@@ -20,7 +20,7 @@ class Joined(Journal):
     Several processes may share it. Of two that record different ones at once, one fails.
     """
 
-    def __init__(self, folder: Path, number: int) -> None:
+    def __init__(self, folder: Path, number: int | str) -> None:
         self.path = folder / "joined" / str(number)
 
     def read(self, name: str) -> bytes:

@@ -1,0 +1,189 @@
+"""Protocol 2 on Flower's nodes, and what a node keeps on its disk."""
+
+import os
+from contextlib import nullcontext
+
+import pytest
+from flower_grid import HOLDER, START, Setting, arrays, shift, step_of
+from flwr.app import ConfigRecord
+
+from secagg import Aggregator, Identity, rules
+from secagg.errors import RoundError, UsageError
+from secagg.flower import SecureFedAvg, records
+from secagg.roles import UploadJournal
+
+
+def released(result):
+    return [metrics["secagg-released"] for metrics in result.train_metrics_clientapp.values()]
+
+
+def test_separate_key_holders_get_no_model_and_never_train(tmp_path):
+    setting = Setting(tmp_path, 2, holders=3)
+    assert shift(setting.run()) == 0.05 / 3
+    to_holders = [m for m in setting.grid.sent if m.metadata.dst_node_id >= HOLDER]
+    assert {step_of(m) for m in to_holders} == {"hello", "announce", "answer", "abort"}
+    assert not any("arrays" in m.content for m in to_holders)
+
+
+@pytest.mark.parametrize("last_step", range(1, 5), ids=["hello", "offer", "upload", "shares"])
+def test_a_plain_round_outlives_a_node_that_holds_a_key(tmp_path, last_step):
+    setting = Setting(tmp_path, 4, holders="sites")
+    grid = setting.grid
+
+    def is_dead(message):
+        own = [m for m in grid.sent if m.metadata.dst_node_id == 4]
+        return message.metadata.dst_node_id == 4 and len(own) > last_step
+
+    grid.lost = is_dead
+    assert shift(setting.run()) == (0.3 / 10 if last_step >= 3 else 0.14 / 6)
+
+
+def test_key_holders_that_train_raise_min_clients(tmp_path):
+    setting = Setting(tmp_path, 6, holders="sites")
+    metrics = setting.run(fraction_train=0.1).train_metrics_clientapp[1]
+    assert len(metrics["secagg-selected"]) == 3
+    assert released(setting.run(min_clients=2)) == [0]
+    assert "secagg-min-clients" in setting.errors()[1]
+
+
+@pytest.mark.parametrize(
+    ("server", "words"),
+    [
+        ({"rule": rules.GeometricMedian()}, "'geometric-median', and this node's settings say"),
+        ({"bound": 8}, "bound= and the nodes' secagg-bound"),
+        ({"max_degree": 99}, "secagg-max-degree"),
+        ({"colluding": 0}, "secagg-colluding"),
+    ],
+)
+def test_a_node_refuses_terms_that_are_not_its_own(tmp_path, server, words):
+    setting = Setting(tmp_path, holders="sites")
+    assert released(setting.run(**server)) == [0]
+    assert words in setting.errors()[1]
+    setting.agree(**server | ({"rule": "geometric-median"} if "rule" in server else {}))
+    assert released(setting.run(**server)) == [1]
+
+
+def test_a_node_tells_rules_apart_that_measure_the_same(tmp_path):
+    setting = Setting(tmp_path, 5, holders="sites")
+    setting.agree(rule="geometric-median")
+    assert released(setting.run(rule=rules.MultiKrum(1))) == [0]
+    assert released(setting.run(rule=lambda gram: gram.shares)) == [0]
+    setting.agree(rule="custom")
+    assert shift(setting.run(rule=lambda gram: gram.shares)) == 0.03
+    assert released(setting.run(rule=rules.CoordinateMedian(1))) == [0]
+
+
+def test_nodes_check_the_servers_degrees(tmp_path):
+    setting = Setting(tmp_path, holders="sites")
+    public = [setting.trial.identities[name].public.hex() for name in setting.trial.sites]
+    degrees = dict(zip(public, (2, 1, 1), strict=True))
+    for text, words in [
+        (", ".join(f"{identity}: 1" for identity in public), "agree on secagg-degrees"),
+        (f"{public[0]}:2", "lacks the identity"),
+        (f"{public[0]}=2", "must look like"),
+    ]:
+        setting.agree(degrees=text)
+        assert released(setting.run(degrees=degrees)) == [0]
+        assert words in setting.errors()[1]
+    setting.agree(degrees="".join(f"{identity}:{n}, " for identity, n in degrees.items()))
+    assert shift(setting.run(degrees=degrees)) == 0.07 / 4
+
+
+def configured(setting):
+    strategy = SecureFedAvg(**setting.options, **setting.where)
+    return strategy, lambda: strategy.configure_train(
+        1, arrays(START), ConfigRecord(), setting.grid
+    )
+
+
+def test_a_node_trains_for_one_announcement_of_a_round(tmp_path):
+    setting = Setting(tmp_path, holders="sites")
+    _, configure = configured(setting)
+    assert all(reply.has_content() for reply in setting.grid.send_and_receive(configure()))
+    for reply in setting.grid.send_and_receive(configure()):
+        assert "has joined another announcement" in reply.error.reason
+
+
+class Seeds(UploadJournal):
+    """Aggregators that share one propose the same round."""
+
+    def __init__(self):
+        self.seeds = {}
+
+    def read(self, name):
+        return self.seeds.get(name, b"") if "seed" in name else b""
+
+    def write(self, name, data):
+        self.seeds[name] = data
+
+    def keeping(self, receipt, segment):
+        return nullcontext()
+
+
+@pytest.mark.parametrize("holders", [None, "sites"])
+def test_a_pin_holds_though_flower_loses_the_nodes_state(tmp_path, monkeypatch, holders):
+    """The grid keeps no `context.state`. A twin of the aggregator asks for a sum of fewer sites."""
+    real, real_open, twins, seeds = Aggregator.for_job, Aggregator.open, [], Seeds()
+
+    def for_job(*arguments, **options):
+        twins.extend(real(*arguments, **options, journal=seeds) for _ in range(2))
+        return twins[0]
+
+    monkeypatch.setattr(Aggregator, "for_job", for_job)
+    monkeypatch.setattr(Aggregator, "open", lambda _, offers: [real_open(t, offers) for t in twins])
+    setting = Setting(tmp_path, 4, holders=holders)
+    strategy, configure = configured(setting)
+    replies = setting.grid.send_and_receive(configure())
+    assert strategy.aggregate_train(1, replies)[1]["secagg-released"] == 1
+    for reply in replies[1:]:
+        for segment in records.carried(reply.content):
+            twins[1].receive(segment)
+    with pytest.raises(RoundError, match=r"answered another request|its key is deleted"):
+        strategy._rounds._holders.conclude(twins[1])
+    assert twins[1].result is None
+
+
+def test_keys_leave_the_disk_with_their_run_and_runs_do_not_meet(tmp_path):
+    setting = Setting(tmp_path, holders="sites")
+
+    def runs():
+        return sorted(path.parts[-3] for path in tmp_path.glob("site-1.state/**/state.sqlite"))
+
+    strategy, configure = configured(setting)
+    replies = setting.grid.send_and_receive(configure())
+    setting.grid.run_id = 2
+    assert released(setting.run()) == [1]
+    assert runs() == ["1"]
+    setting.grid.run_id = 1
+    assert strategy.aggregate_train(1, replies)[1]["secagg-released"] == 1
+    os.utime(next(tmp_path.glob("site-1.state/**/state.sqlite")), (0, 0))  # it was cut off long ago
+    setting.grid.run_id = 3
+    assert released(setting.run()) == [1]
+    assert runs() == []
+
+
+def test_protocol_1_writes_nothing_beside_a_key_and_the_state_can_be_moved(tmp_path):
+    (tmp_path / "1").mkdir(), (tmp_path / "2").mkdir()
+    assert released(Setting(tmp_path / "1").run()) == [1]
+    (setting := Setting(tmp_path / "2", holders="sites")).agree(state=str(tmp_path / "disk"))
+    assert released(setting.run()) == [1]
+    assert not list(tmp_path.glob("*/*.state"))
+    setting.agree(state=str(setting.trial.path))
+    assert released(setting.run()) == [0]
+    assert "choose another folder with secagg-state" in setting.errors()[1]
+
+
+def test_committees_that_cannot_work_are_named(tmp_path):
+    setting = Setting(tmp_path, holders="sites")
+    own, other = setting.trial.identities["aggregator"].public, Identity.generate().public
+    for options, words in [
+        ({"key_holders": [own]}, "could read every update"),
+        ({"key_holders": other}, "a list of public identities"),
+        ({"key_holders": [other], "key_holder": other}, "or else one of"),
+        ({"key_holder": other, "colluding": 1}, "protocol 2 only"),
+        ({"key_holders": [own, other], "rule": rules.GeometricMedian()}, "needs 3 key holders"),
+    ]:
+        with pytest.raises(UsageError, match=words):
+            SecureFedAvg(**setting.options, **options)
+    with pytest.raises(UsageError, match="needs 5 sites, and the key holders' secagg-roster has 3"):
+        setting.run(rule=rules.MultiKrum(1))
