@@ -20,6 +20,7 @@ from secagg.wire.identity import Identity
 
 log = logging.getLogger("secagg")
 R = TypeVar("R")
+_HEADERS = {"accept-encoding": "identity"}  # ciphertexts do not compress
 Body = bytes | Callable[[], Iterable[bytes]] | None  # a function gives messages afresh for each try
 
 
@@ -58,7 +59,7 @@ class Link:
         try:
             self._http = httpx.Client(
                 base_url=server.url,
-                headers={"accept-encoding": "identity"},  # ciphertexts do not compress
+                headers=_HEADERS,
                 verify=tls.client_context(server),
                 timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
                 limits=httpx.Limits(keepalive_expiry=3),  # under the services' own limit
@@ -111,7 +112,7 @@ class Link:
             return f"{who} does not serve the request: {reason}"
         if isinstance(error, httpx.DecodingError):
             return f"an answer of {who} does not decompress; turn a proxy's compression off"
-        if "CERTIFICATE_VERIFY_FAILED" in reason:
+        if "CERTIFICATE_VERIFY_FAILED" in reason or "ALERT_PROTOCOL_VERSION" in reason:
             section = self._server.role.replace(" ", "_")
             raise UnreachableError(
                 f"{who} has the wrong certificate; check its identity in the federation file. If a "

@@ -24,8 +24,18 @@ class _Protocol(H11Protocol):
         transport.set_write_buffer_limits(1)
         self._watch()
 
+    @property
+    def _is_idle(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
+    def shutdown(self) -> None:
+        if self._is_idle:  # a close would wait for the caller's last word of TLS
+            self.transport.abort()
+        else:
+            super().shutdown()
+
     def _watch(self, earlier: object = ()) -> None:
-        idle = self.cycle is None or self.cycle.response_complete
+        idle = self._is_idle
         if self.transport.is_closing():
             return
         if idle and earlier is self.cycle:

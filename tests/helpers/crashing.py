@@ -1,25 +1,36 @@
-"""Run the command, and `kill -9` it where the file `crash` says: "before NAME" or "after NAME".
+"""A party that is killed with -9 at each moment that the file `NAME.plan` lists, and starts again.
 
-It also notes each decryption of a sum in the file `decryptions`.
+A moment is "before STEP" or "after STEP", and `NAME.deaths` has those that have passed. Each life
+is a fork of a process that has only loaded the code. Every decryption of a sum, or answer towards
+one, is noted in `decryptions`.
 """
 
 import os
 import signal
+import sys
 from pathlib import Path
 
+import numpy as np
+
+import secagg
 from secagg.cli import main
-from secagg.net import rounds
+from secagg.cli.app import app  # noqa: F401
+from secagg.net import aggregator, key_holder, rounds, site  # noqa: F401
+from secagg.net.remote_aggregator import RemoteAggregator
 from secagg.net.remote_key_holder import RemoteKeyHolder
 from secagg.protocol.v1.key_holder import Holding
 from secagg.protocol.v1.messages import Announcement
 from secagg.protocol.v1.robust import decrypting, verdict
 from secagg.protocol.v1.robust.selecting import QueryExchange
+from secagg.protocol.v2 import key_holder as member
 from secagg.roles import Aggregator, KeyHolder
 
-POINTS = {
+STEPS = {
     "announce": (RemoteKeyHolder, "announce"),
+    "open": (Aggregator, "open"),
     "receive": (Aggregator, "receive"),
     "close": (Aggregator, "close"),
+    "accept": (Aggregator, "accept"),
     "select": (QueryExchange, "follow"),
     "conclude": (Aggregator, "_conclude"),
     "end": (rounds.Rounds, "_end"),
@@ -28,13 +39,26 @@ POINTS = {
     "measure": (Holding, "_measure"),
     "decrypt": (decrypting, "release"),
     "answer": (KeyHolder, "answer"),
+    "offer": (member.Invited, "accept"),
+    "join": (RemoteAggregator, "join"),
+    "shares": (member.Holding, "_open"),
+    "query": (member.Holding, "_measure"),
+    "sum": (member.Holding, "_add"),
 }
 
 
+def lines(path):
+    return Path(path).read_text().splitlines() if Path(path).exists() else []
+
+
+def note(path, *words):
+    with open(path, "a") as file:
+        print(*words, file=file)
+
+
 def check(moment):
-    order = Path("crash")
-    if order.exists() and order.read_text() == moment:
-        order.unlink()
+    if lines(f"{NAME}.plan")[len(lines(f"{NAME}.deaths")) :][:1] == [moment]:
+        note(f"{NAME}.deaths", moment)
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -45,18 +69,39 @@ def arm(name, owner, attribute):
         check(f"before {name}")
         if name == "decrypt":
             head = arguments[-1]._series.head
-            with open("decryptions", "a") as file:
-                print(head.round_id.hex(), head.digest.hex(), file=file)
+            note("decryptions", head.round_id.hex(), head.digest.hex())
         result = real(*arguments, **options)
+        if name == "sum":
+            note("decryptions", arguments[1].round_id.hex(), arguments[0]._state.summed.hex())
         check(f"after {name}")
-        if name == "answer":
+        if name in ("answer", "accept"):
             check(f"after it is {arguments[0].phase}")
         return result
 
     setattr(owner, attribute, armed)
 
 
+def train(step):
+    def progress(sent, total):
+        check("amid upload" if sent < total else "after upload")
+
+    with secagg.connect("federation.toml", identity=f"{NAME}.key", threads=1) as connection:
+        for current in connection.rounds(model := {}):
+            if current.submit({"w": model["w"] + step}, degree=1, progress=progress):
+                note(f"{NAME}.acknowledged", current.number)
+    np.save(f"{NAME}.npy", model["w"])
+
+
 if __name__ == "__main__":
-    for name, (owner, attribute) in POINTS.items():
+    is_site = sys.argv[1] == "site"
+    NAME = sys.argv[2]
+    for holders in (None, 3):  # which loads the kernels
+        secagg.aggregate([[1.0]] * 2, rule=secagg.rules.NormClip(), threads=1, key_holders=holders)
+    for name, (owner, attribute) in STEPS.items():
         arm(name, owner, attribute)
-    main()
+    while child := os.fork():
+        Path(f"{NAME}.pid").write_text(str(child))
+        if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
+            sys.exit(code)
+
+    train(np.float32(sys.argv[3])) if is_site else main()

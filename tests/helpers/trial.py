@@ -1,13 +1,18 @@
 """A trial federation on loopback, with its services in threads or in processes."""
 
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+
+import pytest
+from support import model
 
 import secagg
 from secagg._util import files
@@ -37,6 +42,13 @@ def wait_for(condition, seconds=90):
         assert time.monotonic() < end, "it never happened"
         time.sleep(0.02)
     return value
+
+
+def kill(process):
+    """With any children."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 class Trial:
@@ -83,7 +95,7 @@ class Trial:
             lines += [f'identity = "{self.identities[site].public.hex()}"']
         self.path = self.folder / "federation.toml"
         self.path.write_text("\n".join(lines) + "\n", "utf-8")
-        self.services, self._stops, self._stack = {}, {}, ExitStack()
+        self.services, self._stops, self._stack, self._sites = {}, {}, ExitStack(), []
 
     @property
     def federation(self):
@@ -100,6 +112,8 @@ class Trial:
         return self
 
     def __exit__(self, *details):
+        for site in self._sites:
+            site.close()
         self._stack.close()
 
     def edit(self, old, new):
@@ -149,9 +163,10 @@ class Trial:
                 http.should_exit = True
                 thread.join()
 
-    def pass_the_deadline(self):
+    def pass_the_deadline(self, number=0):
+        """That of the open round, once it has this number or a higher one."""
         rounds = self.services["aggregator"].rounds
-        wait_for(lambda: rounds.current).deadline = 0
+        wait_for(lambda: (now := rounds.current) and now.number >= number and now).deadline = 0
         rounds.wake.set()
 
     def problems(self, name="aggregator"):
@@ -159,11 +174,9 @@ class Trial:
 
     def spawn(self, *arguments, **options):
         """A process that is killed when the trial ends."""
-        process = subprocess.Popen(
-            [sys.executable, *map(str, arguments)], cwd=self.folder, **options
-        )
-        self._stack.callback(process.wait)
-        self._stack.callback(process.kill)
+        command = [sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(command, cwd=self.folder, process_group=0, **options)
+        self._stack.callback(kill, process)
         return process
 
     def serve(self, name, *options, launcher=("-m", "secagg.cli"), **more):
@@ -173,13 +186,24 @@ class Trial:
         )
 
     def connect(self, name, patience=60):
-        return secagg.connect(self.path, identity=self.identities[name], patience=patience)
+        site = secagg.connect(self.path, identity=self.identities[name], patience=patience)
+        self._sites.append(site)
+        return site
 
     def submit(self, name, update, degree=1):
         with self.connect(name) as site:
             current = next(site.rounds())
             assert current.submit(update, degree=degree)
             return current.number
+
+    def send(self, *values, size=5):
+        """The first sites each send a model of one value."""
+        for name, value in zip(self.sites, values, strict=False):
+            self.submit(name, model(value, size))
+
+    def mean(self, number=1):
+        """Of a round's result, to compare with. Degrees of 1 make it coarse in protocol 1."""
+        return pytest.approx(float(self.result(number)["w"].mean()), abs=1e-3)
 
     def record(self, number, name="aggregator"):
         with self.connect(name) as site:

@@ -1,9 +1,9 @@
 """A federation of real processes, some of which are killed."""
 
 import copy
+import os
 import signal
-import threading
-from collections import Counter
+from subprocess import PIPE
 
 import httpx
 import numpy as np
@@ -11,7 +11,7 @@ import pytest
 import torch
 import training_site
 from support import HELPERS
-from trial import ROLES, Trial, free_ports, wait_for
+from trial import Trial, free_ports
 
 import secagg
 from secagg.torch import get_weights, set_weights
@@ -37,7 +37,7 @@ def test_five_sites_train_for_three_rounds_with_a_poisoner_and_a_death(tmp_path)
         assert 'secagg_rounds_total{outcome="released"} 3.0' in metrics
         for service in services:
             service.terminate()
-            assert service.wait(30) in (0, -signal.SIGTERM)
+            assert service.wait(30) == 0
     for _ in range(3):
         copies = [copy.deepcopy(model) for _ in range(5)]
         for number, local in enumerate(copies, 1):
@@ -70,67 +70,39 @@ def test_a_site_that_dies_for_good_is_left_out_at_the_deadline(tmp_path):
         )
 
 
-MOMENTS = [
-    "before announce",
-    "after announce",
-    "after make key",
-    "before receive",
-    "after receive",
-    "aggregator while open",
-    "key-holder while open",
-    "before close",
-    "after close",
-    "after decrypt products",
-    "after measure",
-    "after it is selected",
-    "after select",
-    "before decrypt",
-    "after decrypt",
-    "after it is released",
-    "after conclude",
-    "after end",
-]
+def test_sigterm_stops_each_service_cleanly_and_loses_nothing(tmp_path):
+    with Trial(tmp_path, {"w": np.zeros(5, np.float32)}, 2, holders=1, start=()) as trial:
+        [port] = free_ports(1)
+        services = [trial.serve("holder-1", "--monitor", port), trial.serve("aggregator")]
+        trial.send(1)
+        assert httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).json()["healthy"]
+        assert list((spool := tmp_path / "aggregator.state" / "spool").glob("*/*"))
+        for service in services:
+            service.terminate()
+        assert [service.wait(30) for service in services] == [0, 0]
+        assert not spool.exists()
+        trial.start("holder-1"), trial.start("aggregator")
+        trial.submit("site-2", {"w": np.full(5, 3, np.float32)})
+        assert trial.mean() == 2
 
 
-def test_nothing_acknowledged_is_lost_to_a_kill_at_any_step(tmp_path):
-    """One round for each moment. Buckets are random, so a replay must draw the same ones again."""
-    start, order = {"w": np.zeros(140_000, np.float32)}, tmp_path / "crash"
-    trial = Trial(tmp_path, start, 4, rounds=len(MOMENTS) + 1, rule="trimmed-mean(f=0)", start=())
-    launcher, done, deaths = [HELPERS / "crashing.py"], threading.Event(), []
+STALLING = """
+import time, secagg.cli, secagg.roles
+secagg.roles.Aggregator.close = lambda self: (print(flush=True), time.sleep(60))
+secagg.cli.main()
+"""
 
-    def supervise():
-        while not done.wait(0.02):
-            for role, process in services.items():
-                if process.poll() is not None:
-                    deaths.append(process.returncode)
-                    services[role] = trial.serve(role, launcher=launcher)
 
-    with trial:
-        services = {role: trial.serve(role, launcher=launcher) for role in ROLES}
-        (supervisor := threading.Thread(target=supervise)).start()
-        try:
-            sites = [trial.connect(name) for name in trial.sites]
-            for number, moment in enumerate(MOMENTS, 1):
-                rounds = [next(site.rounds()) for site in sites]
-                assert [current.number for current in rounds] == [number] * 4
-                np.testing.assert_allclose(rounds[0].weights["w"], 0.015 * (number - 1), atol=1e-4)
-                for k, current in enumerate(rounds):
-                    if k == 2 and moment.endswith("while open"):
-                        services[moment.split()[0]].kill()
-                    elif k == 2:
-                        order.write_text(moment)
-                    assert current.submit({"w": current.weights["w"] + np.float32(0.01 * k)})
-                wait_for(lambda number=number: len(deaths) == number)
-            records = wait_for(
-                lambda: sites[0].records()[len(MOMENTS) - 1 :] and sites[0].records()
-            )
-        finally:
-            done.set()
-            supervisor.join()
-    assert deaths == [-signal.SIGKILL] * len(MOMENTS)
-    assert {site["outcome"] for record in records for site in record["sites"]} == {"selected"}
-    # Only a decryption that died before it was recorded, and so told nobody, is done again.
-    decryptions = Counter((tmp_path / "decryptions").read_text().splitlines())
-    assert list(decryptions.values()) == pytest.approx(
-        [1 + (m == "after decrypt") for m in MOMENTS]
-    )
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_the_aggregate_command_leaves_no_upload_behind(tmp_path, how):
+    with Trial(tmp_path, [0.0], start=()) as trial:
+        (temporary := tmp_path / "temporary").mkdir()
+        command = "aggregate model.safetensors model.safetensors -o out.npz"
+        command += " --key-holders 3" * (how == signal.SIGHUP)
+        own = os.environ | {"TMPDIR": str(temporary)}
+        process = trial.spawn("-c", STALLING, *command.split(), env=own, stdout=PIPE)
+        assert process.stdout.readline()
+        assert any(path.is_file() for path in temporary.rglob("*"))
+        process.send_signal(how)
+        assert process.wait(30) == 128 + how
+        assert not list(temporary.iterdir())

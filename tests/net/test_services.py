@@ -1,8 +1,6 @@
 """The services and the site API, over TLS on loopback."""
 
 import dataclasses
-import datetime
-import ipaddress
 import json
 import socket
 import threading
@@ -11,10 +9,8 @@ from contextlib import ExitStack
 import httpx
 import numpy as np
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from prometheus_client.parser import text_string_to_metric_families
+from proxies import certificate
 from support import model, refused
 from trial import Trial, wait_for
 
@@ -169,17 +165,7 @@ def test_a_certificate_with_the_right_issuer_and_the_wrong_signer_is_refused(tmp
 
 
 def test_a_certificate_from_another_authority(tmp_path):
-    key, name = ec.generate_private_key(ec.SECP256R1()), tls._name("consortium")
-    dates = datetime.datetime(2020, 1, 1), datetime.datetime(2099, 1, 1)
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates).add_extension(
-        address, False
-    )
-    pem, own = serialization.Encoding.PEM, (tmp_path / "own.pem", tmp_path / "own.key")
-    own[0].write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem))
-    own[1].write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
+    own = certificate(tmp_path, "own")
     with (
         Trial(tmp_path, model(0, 5), start=["key-holder"]) as trial,
         trial.running("aggregator", own_certificate=own),

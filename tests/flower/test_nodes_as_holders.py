@@ -70,7 +70,7 @@ def test_a_node_tells_rules_apart_that_measure_the_same(tmp_path):
     assert released(setting.run(rule=lambda gram: gram.shares)) == [0]
     setting.agree(rule="custom")
     assert shift(setting.run(rule=lambda gram: gram.shares)) == 0.03
-    assert released(setting.run(rule=rules.CoordinateMedian(1))) == [0]
+    assert released(setting.run(rule=rules.GeometricMedian())) == [0]
 
 
 def test_nodes_check_the_servers_degrees(tmp_path):

@@ -1,0 +1,150 @@
+"""Sites that misbehave and parties that fail, under both protocols."""
+
+import json
+import shutil
+import warnings
+
+import numpy as np
+import pytest
+from support import model
+from trial import Trial, wait_for
+
+import secagg
+from secagg._util.binary import raw
+from secagg.errors import PrecisionWarning, RoundError, UnreachableError, UsageError
+from secagg.net.link import Link
+
+pytestmark = pytest.mark.system
+both = pytest.mark.parametrize("holders", [None, 1], ids=["protocol 1", "protocol 2"])
+
+
+@both
+def test_garbage_fails_the_round_and_the_model_stays(tmp_path, monkeypatch, holders):
+    def garbled(data):
+        """The first segment's ciphertexts, before they are sealed and signed."""
+        return memoryview(bytes(raw(data))[::-1]) if next(first, False) else raw(data)
+
+    first, module = iter([True]), f"secagg.protocol.v{2 if holders else 1}.client"
+    with Trial(tmp_path, model(7, 5000), holders=holders) as trial:
+        trial.send(8, 8, size=5000)
+        with monkeypatch.context() as patch:
+            patch.setattr(f"{module}.raw", garbled)
+            trial.submit("site-3", model(8, 5000))
+        record = trial.record(1)
+        assert record["outcome"] == "failed"
+        assert "range" in record["reason"]
+        with trial.connect("site-1") as site:
+            assert (site.fetch()["w"] == 7).all()
+        trial.send(8, 9, 10, size=5000)
+        assert trial.mean(2) == 9
+
+
+def test_sites_and_the_log_hear_when_the_model_cannot_move(tmp_path, caplog):
+    """`check` says it too; see the commands' tests."""
+    with Trial(tmp_path, model(0, 5), 20, rounds=2) as trial:
+        last = next(trial.connect("site-20").rounds())
+        with pytest.warns(PrecisionWarning, match="true sample counts.*max_degree") as caught:
+            trial.send(*[2e-4] * 19)
+        trial.edit("[round]", "[round]\nmax_degree = 1")
+        with pytest.warns(PrecisionWarning):  # the open round keeps its terms
+            last.submit(model(2e-4, 5), degree=1)
+        record, error = trial.record(1), np.abs(trial.result()["w"] - 2e-4).max()
+        assert len(caught) == 19
+        assert f"the error bound, {record['error_bound']:.1e}" in str(caught[0].message)
+        assert 1e-4 < error <= record["error_bound"]
+        wait_for(lambda: record["warning"] in caplog.text)
+        assert "max_degree" in record["warning"]
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", PrecisionWarning)
+            trial.send(*[2e-4] * 20)
+        assert trial.result(2)["w"] == pytest.approx([2e-4] * 5, rel=0.01)
+
+
+@both
+@pytest.mark.parametrize("size", [5, 1_100_000], ids=["small", "several segments"])
+@pytest.mark.parametrize("others", [[], [3]], ids=["open", "the winner closes it"])
+def test_of_two_submits_at_once_the_loser_is_refused(tmp_path, monkeypatch, holders, size, others):
+    real, won = Link.call, []
+
+    def overtaken(link, method, path, body=None):
+        if link is slow._aggregator.link and method == "POST" and not won:
+            won.append(trial.submit("site-1", model(1, size)))
+        return real(link, method, path, body)
+
+    with (
+        Trial(tmp_path, model(0, size), 2, holders=holders) as trial,
+        trial.connect("site-1") as slow,
+    ):
+        for value in others:
+            trial.submit("site-2", model(value, size))
+        monkeypatch.setattr(Link, "call", overtaken)
+        with pytest.raises(RoundError, match="another process with this site's key"):
+            next(slow.rounds()).submit(model(50, size), degree=1)
+        if not others:
+            trial.submit("site-2", model(3, size))
+        assert trial.mean() == 2
+
+
+@both
+def test_a_lost_acknowledgement_is_no_defeat(tmp_path, monkeypatch, holders):
+    real = Link.call
+
+    def twice(link, method, path, body=None):
+        if path.endswith("uploads"):
+            real(link, method, path, body)
+        return real(link, method, path, body)
+
+    monkeypatch.setattr(Link, "call", twice)
+    with Trial(tmp_path, model(0, 5), 2, holders=holders) as trial:
+        trial.send(1, 3)
+        assert trial.mean() == 2
+
+
+def health(trial):
+    """As a monitor sees it."""
+    with trial.connect("aggregator", patience=0) as own:
+        try:
+            return json.loads(own._aggregator.link.call("GET", "/health"))["problem"]
+        except UnreachableError as error:
+            return str(error)
+
+
+@both
+def test_the_health_names_a_dead_key_holder(tmp_path, monkeypatch, holders):
+    monkeypatch.setattr("secagg.net.board.SILENCE", 0.5)
+    monkeypatch.setattr("secagg.net.changes.HOLD_SECONDS", 0.05)
+    with Trial(tmp_path, model(0, 5), holders=holders) as trial:
+        trial.send(1)
+        wait_for(lambda: health(trial) is None)
+        trial.stop(trial.holders[0])
+        assert "key holder" in wait_for(lambda: health(trial))
+        trial.start(trial.holders[0])
+        wait_for(lambda: health(trial) is None)
+
+
+@both
+def test_the_health_names_a_full_disk_and_rounds_that_keep_failing(tmp_path, monkeypatch, holders):
+    with Trial(tmp_path, model(0, 5), 2, rounds=2, holders=holders) as trial:
+        with monkeypatch.context() as patch:
+            usage = shutil.disk_usage(tmp_path)._replace(free=4096)
+            patch.setattr(shutil, "disk_usage", lambda _: usage)
+            assert "aggregator.state is full" in health(trial)
+        for number in (1, 2):
+            assert health(trial) is None
+            trial.pass_the_deadline(number)
+            trial.record(number)
+        assert "the last 2 rounds have failed; round 2: " in health(trial)
+        trial.send(1, 3)
+        assert trial.mean(3) == 2
+        assert health(trial) is None
+
+
+def test_connect_reads_the_passphrase_from_the_environment(tmp_path, monkeypatch):
+    with Trial(tmp_path, model(0, 5)) as trial:
+        trial.identities["site-1"].save(sealed := tmp_path / "sealed.key", "open sesame")
+        with pytest.raises(UsageError, match="passphrase= or SECAGG_PASSPHRASE"):
+            secagg.connect(trial.path, identity=sealed)
+        monkeypatch.setenv("SECAGG_PASSPHRASE", "open sesame")
+        for key in (sealed, tmp_path / "site-2.key"):  # one without a passphrase opens as before
+            with secagg.connect(trial.path, identity=key) as site:
+                assert next(site.rounds()).submit(model(1, 5), degree=1)

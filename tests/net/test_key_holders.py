@@ -1,0 +1,142 @@
+"""Protocol 2's key holders, which call the aggregator."""
+
+import json
+import threading
+from contextlib import closing
+
+import pytest
+from support import model, refused
+from trial import Trial, wait_for
+
+import secagg
+from secagg.errors import RoundError, UsageError
+from secagg.federation.state import StoredJournal
+from secagg.federation.store import Store
+from secagg.roles import resumed
+
+pytestmark = pytest.mark.system
+
+
+def test_sites_hold_the_keys_while_their_loops_run(tmp_path):
+    def train(name, step):
+        with trial.connect(name) as site:
+            for current in site.rounds(state := {}):
+                current.submit({"w": state["w"] + step}, degree=1)
+        ends.append(state["w"][0])
+
+    ends, only = [], ["aggregator"]
+    with Trial(tmp_path, model(0, 5), rounds=3, holders="sites", start=only) as trial:
+        jobs = zip(trial.sites, (1, 2, 6), strict=True)
+        threads = [threading.Thread(target=train, args=job) for job in jobs]
+        for action in (threading.Thread.start, threading.Thread.join):
+            list(map(action, threads))
+    assert ends == pytest.approx([9] * 3, abs=1e-4)
+    for name in trial.sites:  # the last round's key is gone too
+        [path], own = tmp_path.glob(f"{name}.state/*/state.sqlite"), trial.identities[name]
+        with closing(Store(path.parent, own)) as store:
+            assert not resumed(own, StoredJournal(store))._side._state.key
+
+
+def own_copy(trial, name, old, new):
+    (path := trial.folder / "own.toml").write_text(trial.path.read_text().replace(old, new))
+    return secagg.connect(path, identity=trial.identities[name])
+
+
+def test_a_site_refuses_a_round_of_another_rule_though_it_measures_the_same(tmp_path):
+    with Trial(tmp_path, model(0, 5), 5, holders=3, rule="mixing(f=1) + geometric-median") as trial:
+        with (
+            own_copy(trial, "site-1", "mixing(f=1) + ", "") as site,
+            refused("policy", "this federation file says 'geometric-median'"),
+        ):
+            next(site.rounds())
+        with own_copy(trial, "site-1", "mixing(f=1) + ", "Mixing( f = 1.0 )+") as site:
+            assert next(site.rounds()).number == 1
+
+
+@pytest.mark.parametrize("change", ["bound = 9", "min_clients = 3", "colluding = 2"])
+def test_a_site_refuses_other_terms(tmp_path, change):
+    with (
+        Trial(tmp_path, model(0, 5), holders=3) as trial,
+        own_copy(trial, "site-1", "[round]", f"[round]\n{change}") as site,
+        refused("policy", "get the consortium's current file"),
+    ):
+        next(site.rounds())
+
+
+def test_a_site_sends_to_one_announcement_of_a_round_ever(tmp_path):
+    with Trial(tmp_path, model(0, 5), holders=1) as trial:
+        trial.send(1)
+        trial.stop("aggregator")
+        (tmp_path / "aggregator.state").rename(tmp_path / "forgotten")
+        trial.start("aggregator")
+        with refused("wrong-round", "has joined another announcement of round 1"):
+            trial.send(1)
+        assert trial.submit("site-2", model(2, 5)) == 1
+
+
+def test_a_site_without_a_key_file_is_asked_for_a_folder(tmp_path):
+    trial = Trial(tmp_path, model(0, 5), holders="sites")
+    trial.edit(
+        trial.identities["site-1"].public.hex(), (own := secagg.Identity.generate()).public.hex()
+    )
+    with pytest.raises(UsageError, match="name a lasting folder with state="):
+        secagg.connect(trial.path, identity=own)
+
+
+def test_a_separate_key_holder_gets_neither_the_model_nor_the_norms(tmp_path):
+    with Trial(tmp_path, model(0, 5), holders=3, rule="geometric-median") as trial:
+        trial.send(1, 2, 3)
+        assert "norm" in json.dumps(trial.record(1))
+        assert "norm" not in json.dumps(trial.record(1, "holder-1"))
+        with trial.connect("holder-1") as party, refused("policy", "does not get the model"):
+            party.fetch()
+
+
+def test_a_round_waits_for_the_key_holders_that_it_needs_and_says_so(tmp_path):
+    with Trial(tmp_path, model(0, 5), holders=4, grace=0.2, start=["aggregator"]) as trial:
+        trial.start("holder-1")
+        assert "waits for key holder 'holder-2'" in wait_for(trial.problems)
+        trial.start("holder-2")
+        trial.send(1, 2)
+        trial.stop("holder-2")
+        trial.submit("site-3", model(6, 5))
+        wait_for(lambda: "waits for key holder 'holder-2'" in trial.problems())
+        trial.start("holder-2")
+        assert trial.mean() == 3
+
+
+def test_a_key_holder_that_never_returns_fails_the_round_at_the_deadline(tmp_path):
+    with Trial(tmp_path, model(0, 5), 2, holders=2, grace=0.2) as trial:
+        trial.send(1)
+        trial.stop("holder-2")
+        object.__setattr__(trial.services["aggregator"].rounds.current.federation, "deadline", 0.2)
+        trial.submit("site-2", model(3, 5))
+        assert "key holder 'holder-2' (silent)" in trial.record(1)["reason"]
+
+
+def test_only_the_panel_can_fetch_or_answer_a_request(tmp_path):
+    with Trial(tmp_path, model(0, 5), holders=1, start=["aggregator"]) as trial:
+        board = trial.services["aggregator"].rounds.board
+        task = "/v1/tasks/" + wait_for(lambda: board._task).id
+        with trial.connect("site-1") as site:
+            link = site._aggregator.link
+            assert link.json("/v1/duty/0")["task"] is None
+            for call in [
+                ("GET", task),
+                *(("POST", task + x) for x in ("/answer/0/1", "/refusal/1")),
+            ]:
+                with pytest.raises(RoundError, match="no longer waits"):
+                    link.call(*call)
+            with refused("malformed", "1 to 256 parts"):
+                link.call("POST", task + "/answer/0/257")
+
+
+def test_a_key_holder_with_a_stricter_file_says_why_it_stays_out(tmp_path):
+    with Trial(tmp_path, model(0, 5), holders=1, start=["aggregator"]) as trial:
+        shared, trial.path = trial.path, tmp_path / "own.toml"
+        trial.path.write_text(shared.read_text().replace("[round]", "[round]\nmin_clients = 3"))
+        trial.start("holder-1")
+        wait_for(lambda: "min_clients" in trial.problems())
+        trial.edit("min_clients = 3", "")
+        trial.send(1, 2, 6)
+        assert trial.mean() == 3

@@ -1,0 +1,142 @@
+"""Every party, in a process of its own, is killed at every step."""
+
+import os
+import signal
+from collections import Counter
+
+import numpy as np
+import pytest
+from support import HELPERS, model
+from trial import ROLES, Trial, kill, wait_for
+
+pytestmark = pytest.mark.system
+CRASHING = HELPERS / "crashing.py"
+
+
+def lines(path):
+    return path.read_text().splitlines() if path.exists() else []
+
+
+FIRST_PROTOCOL = {
+    "aggregator": [
+        "before announce",
+        "after announce",
+        "before receive",
+        "after receive",
+        "while open",
+        "before close",
+        "after close",
+        "after select",
+        "after conclude",
+        "after end",
+    ],
+    "key-holder": [
+        "after make key",
+        "while open",
+        "after decrypt products",
+        "after measure",
+        "after it is selected",
+        "before decrypt",
+        "after decrypt",
+        "after it is released",
+    ],
+}
+
+
+def test_protocol_1_loses_nothing_acknowledged(tmp_path):
+    """One round for each moment. Buckets are random, so a replay must draw the same ones again."""
+    moments = [(role, moment) for role, own in FIRST_PROTOCOL.items() for moment in own]
+    terms = {"rounds": len(moments) + 1, "rule": "trimmed-mean(f=0)"}
+    with Trial(tmp_path, model(0), 4, start=(), **terms) as trial:
+        for role in ROLES:
+            trial.serve(role, launcher=[CRASHING])
+        sites = [trial.connect(name) for name in trial.sites]
+        for number, (role, moment) in enumerate(moments, 1):
+            plan, deaths = (tmp_path / f"{role}.{kind}" for kind in ("plan", "deaths"))
+            rounds = [next(site.rounds()) for site in sites]
+            assert [current.number for current in rounds] == [number] * 4
+            np.testing.assert_allclose(rounds[0].weights["w"], 0.015 * (number - 1), atol=1e-4)
+            for k, current in enumerate(rounds):
+                if k == 2 and moment == "while open":
+                    os.kill(int((tmp_path / f"{role}.pid").read_text()), signal.SIGKILL)
+                elif k == 2:
+                    plan.write_text("\n".join([*lines(plan), moment]))
+                assert current.submit({"w": current.weights["w"] + np.float32(0.01 * k)})
+            wait_for(lambda plan=plan, deaths=deaths: lines(deaths) == lines(plan))
+        trial.record(len(moments))
+        records = sites[0].records()
+    assert {site["outcome"] for record in records for site in record["sites"]} == {"selected"}
+    # Only a decryption that died before it was recorded, and so told nobody, is done again.
+    decryptions = Counter(lines(tmp_path / "decryptions"))
+    assert list(decryptions.values()) == [1 + (m == "after decrypt") for _, m in moments]
+
+
+# Each list runs backwards through a round, so that a party goes on to the round's end every time.
+AGGREGATOR = [
+    "after end",
+    "after conclude",
+    "after it is selected",
+    "after accept",
+    "before accept",
+    "after close",
+    "before close",
+    "after receive",
+    "before receive",
+    "after open",
+    "before open",
+]
+SITE = [
+    "after it is released",
+    "after sum",
+    "before sum",
+    "after it is selected",
+    "after query",
+    "after answer",
+    "after shares",
+    "after upload",
+    "amid upload",
+    "after join",
+    "after offer",
+    "before offer",
+]
+ROBUST_ONLY = ("after it is selected", "after query")
+
+
+@pytest.mark.parametrize("rule", ["mean", "multi-krum(f=1)"])
+def test_five_sites_that_hold_the_keys_and_their_aggregator_lose_nothing(tmp_path, rule):
+    """In the robust rounds site 4 poisons. In the plain ones site 5 dies for good in the end."""
+    is_plain = rule == "mean"
+    steps = np.array([1, 2, 3, 4 if is_plain else -500, 6]) / 100
+    terms = {"rounds": 1000, "rule": rule, "grace": 3, "deadline": 3600}
+    with Trial(tmp_path, model(0, 100), 5, holders="sites", start=(), **terms) as trial:
+        plans = {"aggregator": AGGREGATOR} | dict.fromkeys(trial.sites, SITE)
+        for name, plan in plans.items():
+            plans[name] = [moment for moment in plan if not (is_plain and moment in ROBUST_ONLY)]
+            (tmp_path / f"{name}.plan").write_text("\n".join(plans[name]))
+        trial.serve("aggregator", launcher=[CRASHING])
+        sites = [trial.spawn(CRASHING, "site", *x) for x in zip(trial.sites, steps, strict=True)]
+        wait_for(lambda: all(lines(tmp_path / f"{n}.deaths") == p for n, p in plans.items()), 240)
+        own = trial.connect("aggregator")
+        if is_plain:
+            trial.edit("deadline = 3600", "deadline = 2")
+            trial.record(own.status()["ended"] + 2)
+            kill(sites.pop())
+            wait_for(
+                lambda: own.records(own.status()["model"])[0]["sites"][4]["outcome"] == "absent"
+            )
+        trial.edit("rounds = 1000", "rounds = 1")
+        assert [site.wait(120) for site in sites] == [0] * len(sites)
+        records = own.records()
+    assert [record["round"] for record in records] == list(range(1, len(records) + 1))
+    outcomes = np.array([[site["outcome"] for site in record["sites"]] for record in records])
+    whole = ["selected"] * 3 + ["selected" if is_plain else "outvoted", "selected"]
+    assert (outcomes[: len(plans["site-1"]) - 2] == whole).all()
+    for name, own_outcomes in zip(trial.sites, outcomes.T, strict=True):
+        acknowledged = [int(number) for number in lines(tmp_path / f"{name}.acknowledged")]
+        assert len(set(acknowledged)) == len(acknowledged) > 8
+        assert "absent" not in own_outcomes[np.array(acknowledged) - 1]
+    expected = sum(steps[row == "selected"].mean() for row in outcomes if "selected" in row)
+    for name in trial.sites[: len(sites)]:
+        np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), expected, atol=1e-4)
+    sums = set(lines(tmp_path / "decryptions"))  # a round's id, and which sum was asked for
+    assert len(sums) == len({line.split()[0] for line in sums}) <= len(records)
