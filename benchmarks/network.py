@@ -1,10 +1,11 @@
-"""Rounds over HTTP and TLS on loopback, with both services in processes of their own."""
+"""Rounds over HTTP and TLS on loopback, with the services in processes of their own."""
 
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 from rounds import random_updates
@@ -15,36 +16,55 @@ import secagg
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 from trial import ROLES, Trial
 
+REPEATS = 5
 
-def compare(title, model, updates):
+
+def one_round(trial, sites, updates):
     """Every site has the open round, and then all encrypt and upload at once."""
-    n = len(updates)
-    with tempfile.TemporaryDirectory() as folder, Trial(folder, model, n, start=()) as trial:
-        trial.path.write_text(trial.path.read_text().replace("[[sites]]", "[[sites]]\ndegree = 1"))
-        for role in ROLES:
-            trial.serve(role)
-        sites = [
-            secagg.connect(trial.path, identity=trial.identities[name], threads=1)
-            for name in trial.sites
-        ]
-        rounds = [next(site.rounds()) for site in sites]
-        options = {"reference": model}
-        local = min(seconds(lambda: secagg.aggregate(updates, **options)) for _ in range(2))
-        start = time.perf_counter()
-        with ThreadPoolExecutor(n) as pool:
-            assert all(pool.map(lambda current, update: current.submit(update), rounds, updates))
-        uploaded = time.perf_counter() - start
-        result, finished = trial.result(), time.perf_counter() - start
+    rounds = [next(site.rounds()) for site in sites]
+    options = {"reference": rounds[0].weights}
+    if trial.holders == trial.sites:
+        options["key_holders"] = len(sites)
     expected = secagg.aggregate(updates, **options)
-    assert all(np.array_equal(result[name], expected.weights[name]) for name in result)
-    total = n * expected.upload_bytes / 1e6
-    print(f"| {title} | {total:,.0f} | {uploaded:.1f} | {finished:.1f} | {local:.1f} |", flush=True)
+    local = seconds(lambda: secagg.aggregate(updates, **options))
+    start = time.perf_counter()
+    with ThreadPoolExecutor(len(sites)) as pool:
+        assert all(pool.map(lambda current, update: current.submit(update), rounds, updates))
+    uploaded = time.perf_counter() - start
+    while not sites[0].records(rounds[0].number):
+        time.sleep(0.02)
+    result, finished = sites[0].fetch(), time.perf_counter() - start
+    for name in result:
+        assert np.abs(result[name] - expected.weights[name]).max() <= 2 * expected.error_bound
+    return len(sites) * expected.upload_bytes / 1e6, uploaded, finished, local, finished / local
+
+
+def compare(title, model, updates, holders=None):
+    options = {"rounds": REPEATS + 1, "start": (), "holders": holders}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Trial(folder, model, len(updates), **options) as trial,
+    ):
+        trial.edit("[[sites]]", "[[sites]]\ndegree = 1")
+        for role in ["aggregator"] if holders else ROLES:
+            trial.serve(role)
+        sites = [trial.connect(name, threads=1) for name in trial.sites]
+        runs = [one_round(trial, sites, updates) for _ in range(REPEATS)]
+    columns = list(zip(*runs, strict=True))
+    total, *times, ratio = map(median, columns)
+    cells = [title, 2 if holders else 1, f"{total:,.0f}", *(f"{value:.1f}" for value in times)]
+    spread = f"{ratio:.2f} ({min(columns[-1]):.2f} to {max(columns[-1]):.2f})"
+    print("|", " | ".join(map(str, [*cells, spread])), "|", flush=True)
 
 
 if __name__ == "__main__":
-    print("| Round | MB uploaded | All acknowledged, s | Result fetched, s | In process, s |")
-    print("|---|---|---|---|---|")
+    print(
+        "| Round | Protocol | MB uploaded | All acknowledged, s | Result fetched, s "
+        "| In process, s | Ratio |\n|---|---|---|---|---|---|---|"
+    )
+    state = resnet18()
+    trained = [perturbed(state, seed) for seed in range(5)]
+    compare("5 sites that hold the keys, ResNet-18", state, trained, "sites")
+    compare("5 sites, ResNet-18", state, trained)
     many = [{"w": update} for update in random_updates(100, 250_000)]
     compare("100 sites at once, 250,000 values", {"w": np.zeros(250_000, np.float32)}, many)
-    state = resnet18()
-    compare("5 sites, ResNet-18", state, [perturbed(state, seed) for seed in range(5)])

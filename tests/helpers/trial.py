@@ -185,8 +185,9 @@ class Trial:
             *launcher, "serve", role, self.path, "-i", f"{name}.key", *options, **more
         )
 
-    def connect(self, name, patience=60):
-        site = secagg.connect(self.path, identity=self.identities[name], patience=patience)
+    def connect(self, name, patience=60, threads=None):
+        own = self.identities[name]
+        site = secagg.connect(self.path, identity=own, patience=patience, threads=threads)
         self._sites.append(site)
         return site
 

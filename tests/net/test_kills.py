@@ -100,29 +100,32 @@ SITE = [
     "before offer",
 ]
 ROBUST_ONLY = ("after it is selected", "after query")
+PANEL_ONLY = (*ROBUST_ONLY, *SITE[:3])  # four of five decrypt, and the last is a spare
 
 
 @pytest.mark.parametrize("rule", ["mean", "multi-krum(f=1)"])
 def test_five_sites_that_hold_the_keys_and_their_aggregator_lose_nothing(tmp_path, rule):
-    """In the robust rounds site 4 poisons. In the plain ones site 5 dies for good in the end."""
+    """In the robust rounds site 4 poisons. In the plain ones site 1 dies for good in the end."""
     is_plain = rule == "mean"
     steps = np.array([1, 2, 3, 4 if is_plain else -500, 6]) / 100
     terms = {"rounds": 1000, "rule": rule, "grace": 3, "deadline": 3600}
     with Trial(tmp_path, model(0, 100), 5, holders="sites", start=(), **terms) as trial:
         plans = {"aggregator": AGGREGATOR} | dict.fromkeys(trial.sites, SITE)
         for name, plan in plans.items():
-            plans[name] = [moment for moment in plan if not (is_plain and moment in ROBUST_ONLY)]
+            skipped = PANEL_ONLY if name == "site-5" else ROBUST_ONLY * is_plain
+            plans[name] = [moment for moment in plan if moment not in skipped]
             (tmp_path / f"{name}.plan").write_text("\n".join(plans[name]))
         trial.serve("aggregator", launcher=[CRASHING])
         sites = [trial.spawn(CRASHING, "site", *x) for x in zip(trial.sites, steps, strict=True)]
-        wait_for(lambda: all(lines(tmp_path / f"{n}.deaths") == p for n, p in plans.items()), 240)
+        wait_for(lambda: all(lines(tmp_path / f"{n}.deaths") == p for n, p in plans.items()), 100)
         own = trial.connect("aggregator")
+        amid_kills = own.status()["ended"]
         if is_plain:
             trial.edit("deadline = 3600", "deadline = 2")
             trial.record(own.status()["ended"] + 2)
-            kill(sites.pop())
+            kill(sites.pop(0))
             wait_for(
-                lambda: own.records(own.status()["model"])[0]["sites"][4]["outcome"] == "absent"
+                lambda: own.records(own.status()["model"])[0]["sites"][0]["outcome"] == "absent"
             )
         trial.edit("rounds = 1000", "rounds = 1")
         assert [site.wait(120) for site in sites] == [0] * len(sites)
@@ -130,13 +133,13 @@ def test_five_sites_that_hold_the_keys_and_their_aggregator_lose_nothing(tmp_pat
     assert [record["round"] for record in records] == list(range(1, len(records) + 1))
     outcomes = np.array([[site["outcome"] for site in record["sites"]] for record in records])
     whole = ["selected"] * 3 + ["selected" if is_plain else "outvoted", "selected"]
-    assert (outcomes[: len(plans["site-1"]) - 2] == whole).all()
+    assert outcomes[:amid_kills].tolist() == [whole] * max(3, amid_kills)
     for name, own_outcomes in zip(trial.sites, outcomes.T, strict=True):
         acknowledged = [int(number) for number in lines(tmp_path / f"{name}.acknowledged")]
-        assert len(set(acknowledged)) == len(acknowledged) > 8
+        assert len(set(acknowledged)) == len(acknowledged) > 2
         assert "absent" not in own_outcomes[np.array(acknowledged) - 1]
     expected = sum(steps[row == "selected"].mean() for row in outcomes if "selected" in row)
-    for name in trial.sites[: len(sites)]:
+    for name in trial.sites[-len(sites) :]:
         np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), expected, atol=1e-4)
     sums = set(lines(tmp_path / "decryptions"))  # a round's id, and which sum was asked for
     assert len(sums) == len({line.split()[0] for line in sums}) <= len(records)

@@ -54,6 +54,7 @@ def test_five_sites_train_for_three_rounds_with_a_poisoner_and_a_death(tmp_path)
         )
 
 
+@pytest.mark.filterwarnings("ignore:the error bound")  # the others send no change
 def test_a_site_that_dies_for_good_is_left_out_at_the_deadline(tmp_path):
     model = training_site.new_model()
     with Trial(tmp_path, model.state_dict(), 5, rounds=2, rule="geometric-median") as trial:
@@ -87,7 +88,8 @@ def test_sigterm_stops_each_service_cleanly_and_loses_nothing(tmp_path):
 
 
 STALLING = """
-import time, secagg.cli, secagg.roles
+import time, secagg.cli, secagg.local, secagg.roles
+secagg.local._IN_MEMORY = 0
 secagg.roles.Aggregator.close = lambda self: (print(flush=True), time.sleep(60))
 secagg.cli.main()
 """
