@@ -1,5 +1,7 @@
 """Rounds over HTTP and TLS on loopback, with the services in processes of their own."""
 
+import logging
+import subprocess
 import sys
 import tempfile
 import time
@@ -19,10 +21,10 @@ from trial import ROLES, Trial
 REPEATS = 5
 
 
-def one_round(trial, sites, updates):
+def one_round(trial, sites, train):
     """Every site has the open round, and then all encrypt and upload at once."""
     rounds = [next(site.rounds()) for site in sites]
-    options = {"reference": rounds[0].weights}
+    updates, options = train(rounds[0].number), {"reference": rounds[0].weights}
     if trial.holders == trial.sites:
         options["key_holders"] = len(sites)
     expected = secagg.aggregate(updates, **options)
@@ -39,17 +41,17 @@ def one_round(trial, sites, updates):
     return len(sites) * expected.upload_bytes / 1e6, uploaded, finished, local, finished / local
 
 
-def compare(title, model, updates, holders=None):
+def compare(title, model, train, holders=None):
     options = {"rounds": REPEATS + 1, "start": (), "holders": holders}
     with (
         tempfile.TemporaryDirectory() as folder,
-        Trial(folder, model, len(updates), **options) as trial,
+        Trial(folder, model, len(train(0)), **options) as trial,
     ):
         trial.edit("[[sites]]", "[[sites]]\ndegree = 1")
         for role in ["aggregator"] if holders else ROLES:
-            trial.serve(role)
+            trial.serve(role, stderr=subprocess.DEVNULL)
         sites = [trial.connect(name, threads=1) for name in trial.sites]
-        runs = [one_round(trial, sites, updates) for _ in range(REPEATS)]
+        runs = [one_round(trial, sites, train) for _ in range(REPEATS)]
     columns = list(zip(*runs, strict=True))
     total, *times, ratio = map(median, columns)
     cells = [title, 2 if holders else 1, f"{total:,.0f}", *(f"{value:.1f}" for value in times)]
@@ -62,9 +64,15 @@ if __name__ == "__main__":
         "| Round | Protocol | MB uploaded | All acknowledged, s | Result fetched, s "
         "| In process, s | Ratio |\n|---|---|---|---|---|---|---|"
     )
+    logging.disable(logging.WARNING)  # sites try again while the services start
     state = resnet18()
-    trained = [perturbed(state, seed) for seed in range(5)]
+
+    def trained(number):
+        return [perturbed(state, 5 * number + site) for site in range(5)]
+
+    def many(number):
+        return [{"w": update * (-1) ** number} for update in random_updates(100, 250_000)]
+
     compare("5 sites that hold the keys, ResNet-18", state, trained, "sites")
     compare("5 sites, ResNet-18", state, trained)
-    many = [{"w": update} for update in random_updates(100, 250_000)]
     compare("100 sites at once, 250,000 values", {"w": np.zeros(250_000, np.float32)}, many)

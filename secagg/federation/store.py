@@ -49,6 +49,7 @@ class Store:
         with self._translated():
             # A deleted key is overwritten, and no journal keeps a copy after the commit.
             for pragma in (
+                "page_size=65536",  # a new file then stores a model in two thirds of the time
                 "locking_mode=EXCLUSIVE",
                 "journal_mode=TRUNCATE",
                 "journal_size_limit=0",
