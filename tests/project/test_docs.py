@@ -77,15 +77,16 @@ def test_shell_blocks(page, tmp_path):
 def test_both_sides_of_a_diff(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     secagg.Identity.generate().save("aggregator.key")
-    for side, strategy in [("-", "FedAvg"), ("+", "SecureFedAvg")]:
+    for side in "-+":
         lines = [
             line[1:]
             for line in "".join(blocks(page, "diff")).splitlines()
             if line[:1] in (side, " ")
         ]
-        names = {"KEY_HOLDER": secagg.Identity.generate().public.hex()}
+        names = {"KEY_HOLDERS": [secagg.Identity.generate().public for _ in range(3)]}
         exec("\n".join(lines), names)
-        assert type(names["strategy"]).__name__ == strategy
+        assert isinstance(names["strategy"], names["FedAdam"])
+        assert isinstance(names["strategy"], names.get("Secure", ())) == (side == "+")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -96,6 +97,8 @@ def test_no_block_is_of_a_kind_that_nothing_runs_and_links_lead_somewhere(page):
         "sh",
         "diff",
         "text",
+        "nginx",  # by tests/net/test_proxies.py
+        "ini",  # by tests/cli/test_manual.py
     }
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists()
