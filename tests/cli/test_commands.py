@@ -1,27 +1,12 @@
-import json
 import os
 import warnings
+from importlib import metadata
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from trial import Trial
-from typer.testing import CliRunner
-
-from secagg.cli.app import app
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def invoke(line, code=0):
-        result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
-        assert result.exit_code == code, result.output
-        return json.loads(result.stdout) if "--json" in line else result.output
-
-    return invoke
 
 
 def state(value):
@@ -130,6 +115,10 @@ def test_init_refuses_to_overwrite_or_to_make_what_cannot_run(run):
     refusal = "at least 5 clients, not 3; add clients, or lower the rule's f"
     assert refusal in run("init trial --rule multi-krum(f=1)", 2)
     assert run("init trial --rule sum", 2).endswith("model; choose another rule\n")
+    assert "sum" in run("init trial --rule norm-clip+sum", 2).lower()
+    assert "1 to 32" in run("init trial --key-holders all", 2)
+    assert "raise --key-holders" in run("init trial --key-holders 2 --rule norm-clip", 2)
+    assert "choose that with --key-holders" in run("init trial --colluding 1", 2)
     assert not os.listdir()
     run("init trial")
     assert "not an empty folder" in run("init trial", 5)
@@ -172,7 +161,13 @@ def test_check_foretells_a_round_and_the_site_commands_run_it(run, tmp_path, rul
 def test_help_describes_the_command(run, command):
     text = run(f"{command} --help")
     assert "Usage:" in text
+    assert "\\" not in text
+    assert ("[default: 3]" in text) == (command == "init")
     assert ("Exit codes" in text) == (not command)
+
+
+def test_the_version(run):
+    assert run("--version") == f"secagg {metadata.version('secagg')}\n"
 
 
 def test_remedies_name_the_commands_own_flags_and_leave_names_alone(run):

@@ -107,13 +107,17 @@ def test_a_round_of_protocol_2_goes_on_from_its_journals(tmp_path, monkeypatch):
 
 
 @pytest.mark.system
-def test_the_services_state_folders(tmp_path):
-    trial = Trial(tmp_path, [0.0], 2)
-    unpacked("services", tmp_path)
+@pytest.mark.parametrize(("name", "holders"), [("services", None), ("federation-state", "sites")])
+def test_the_services_state_folders(tmp_path, monkeypatch, name, holders):
+    monkeypatch.setattr("secagg.protocol.v2.key_holder.time", SimpleNamespace(time=lambda: 0.0))
+    trial = Trial(tmp_path, [0.0], 2, holders=holders)
+    unpacked(name, tmp_path)
     trial.identities = {name: Identity.load(tmp_path / f"{name}.key") for name in trial.identities}
     ports = iter(free_ports(2))
     trial.path.write_text(re.sub(r"1:\d+", lambda _: f"1:{next(ports)}", trial.path.read_text()))
     with trial:
+        with trial.connect("site-1") as site:  # whose record of the announcement must match
+            site._aggregator.join(site._aggregator.settled())
         assert trial.connect("site-2").fetch()["w"] == pytest.approx([2] * 3, abs=1e-4)
         assert trial.submit("site-2", {"w": np.full(3, 20, np.float32)}) == 2
         assert trial.result(2)["w"] == pytest.approx([15] * 3, abs=1e-4)

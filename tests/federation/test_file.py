@@ -7,9 +7,13 @@ from support import FIXTURES
 from secagg import rules
 from secagg.errors import UsageError
 from secagg.federation.file import Federation
-from secagg.federation.rulespec import parse
+from secagg.federation.rulespec import canonical, parse
 
 TEXT = (FIXTURES / "federation-v1.toml").read_text("utf-8")
+
+SECOND = (FIXTURES / "federation-v2.toml").read_text("utf-8")
+HOLDERS = SECOND[SECOND.index("[[key_holders]]") : SECOND.index("[[sites]]")]
+SITES = 'key_holders = "sites"\n' + SECOND.replace(HOLDERS, "")
 
 
 def read(text):
@@ -47,6 +51,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         ("[round]", "[round]\nrounds = 3", "belongs in the top"),
         ("geometric-median", "multi-krum(f=1)", "at least 5 clients"),
         ("geometric-median", "sum", "choose another rule"),
+        ("geometric-median", "norm-clip + sum", "(?i)sum"),
+        ("min_clients = 2", "colluding = 1", "protocol 2 only"),
         ('name = "007"', "name = 7", "text in quotes"),
         ('name = "007"', 'name = "Zürich"', "two parties have the name"),
         ('name = "007"', 'name = "a\\nb"', "one line"),
@@ -72,6 +78,40 @@ def test_a_mistake_is_named_with_its_remedy(old, new, match):
         read(TEXT.replace(old, new))
 
 
+@pytest.mark.parametrize(
+    ("text", "digits"),
+    [(SECOND, "234"), (SITES, "345"), (SITES.replace('"sites"', '" Sites"'), "345")],
+)
+def test_key_holders_are_named_or_are_the_sites(text, digits):
+    federation = read(text)
+    assert [member.hex()[0] for member in federation.committee.members] == list(digits)
+    assert (federation.grace, federation.committee.colluding) == (45, 1)
+    assert federation.settings.min_clients == 3
+    assert federation.label(7) == b"round 7: geometric-median"
+
+
+@pytest.mark.parametrize(
+    ("text", "match"),
+    [
+        (SECOND.replace(HOLDERS, ""), "needs key_holders"),
+        ('key_holders = "sites"\n' + TEXT, "not both"),
+        (SITES.replace('"sites"', "4"), r"\[\[key_holders\]\] sections"),
+        (SITES.replace('"sites"', '"all"'), r"\[\[key_holders\]\] sections"),
+        (SITES.replace('"sites"', "[]"), "1 to 32 key holders"),
+        (SECOND.replace(HOLDERS, 'key_holders = "sites"\n'), "at its top"),
+        (SECOND.replace("2" * 64, "3" * 64), "two parties have the identity"),
+        (SECOND.replace("Auditor", "007"), "two parties have the name"),
+        (SECOND.replace("colluding = 1", "colluding = 2"), "needs 5 key holders"),
+        (SECOND.replace("2" * 64, "1" * 64).replace("ding = 1", "ding = 0"), "aggregator"),
+        (SECOND.replace("grace = 45", "grace = 0"), "grace must"),
+    ],
+    ids=lambda value: value[-20:] if len(value) < 50 else "",
+)
+def test_a_mistake_in_the_key_holders_is_named(text, match):
+    with pytest.raises(UsageError, match=match):
+        read(text)
+
+
 def test_a_legacy_encoding_is_not_guessed():
     with pytest.raises(UsageError, match="UTF-8"):
         Federation.parse(TEXT.encode("cp1252", "replace"), Path())
@@ -91,3 +131,16 @@ def test_rules_as_people_type_them():
     ]:
         with pytest.raises(UsageError, match=match):
             parse(text)
+
+
+@pytest.mark.parametrize(
+    ("typed", "on_the_wire"),
+    [
+        ("Mean()", "mean"),
+        ("multi_krum(m=3, f=2.0)", "multi-krum(f=2, m=3)"),
+        ("norm-clip(radius=2.5) + mean", "norm-clip(radius=2.5)"),
+        ("mixing(f=1)+geometric median", "mixing(f=1) + geometric-median"),
+    ],
+)
+def test_a_rule_has_one_name_on_the_wire(typed, on_the_wire):
+    assert canonical(parse(typed)) == on_the_wire

@@ -92,12 +92,27 @@ def services(folder):
             trial.submit(name, {"w": np.full(3, value, np.float32)})
 
 
+def federation_state(folder):
+    """The same in protocol 2, where the sites hold the keys."""
+    with Trial(
+        folder, {"w": np.zeros(3, np.float32)}, 2, rounds=2, holders="sites", min_clients=2
+    ) as trial:
+        for name, value in [("site-1", 1), ("site-2", 3), ("site-1", 10)]:
+            trial.submit(name, {"w": np.full(3, value, np.float32)})
+
+
 if __name__ == "__main__":
     if not (path := FIXTURES / f"release-{RELEASE}.tar.xz").exists():
         # The package as released, so that the tests need no git history.
         source = subprocess.check_output(["git", "archive", RELEASE, "secagg"], cwd=ROOT)
         path.write_bytes(lzma.compress(source))
-    for make in (keys_and_payloads, key_holder_states, committee_journals, services):
+    for make in (
+        keys_and_payloads,
+        key_holder_states,
+        committee_journals,
+        services,
+        federation_state,
+    ):
         path = FIXTURES / f"{make.__name__.replace('_', '-')}-v1.tar.xz"
         if not path.exists():
             with tempfile.TemporaryDirectory() as folder, lzma.open(path, "wb") as file:

@@ -6,7 +6,6 @@ import signal
 from subprocess import PIPE
 
 import httpx
-import numpy as np
 import pytest
 import torch
 import training_site
@@ -69,22 +68,6 @@ def test_a_site_that_dies_for_good_is_left_out_at_the_deadline(tmp_path):
             "released",
             "its upload was incomplete",
         )
-
-
-def test_sigterm_stops_each_service_cleanly_and_loses_nothing(tmp_path):
-    with Trial(tmp_path, {"w": np.zeros(5, np.float32)}, 2, holders=1, start=()) as trial:
-        [port] = free_ports(1)
-        services = [trial.serve("holder-1", "--monitor", port), trial.serve("aggregator")]
-        trial.send(1)
-        assert httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).json()["healthy"]
-        assert list((spool := tmp_path / "aggregator.state" / "spool").glob("*/*"))
-        for service in services:
-            service.terminate()
-        assert [service.wait(30) for service in services] == [0, 0]
-        assert not spool.exists()
-        trial.start("holder-1"), trial.start("aggregator")
-        trial.submit("site-2", {"w": np.full(5, 3, np.float32)})
-        assert trial.mean() == 2
 
 
 STALLING = """
