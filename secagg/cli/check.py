@@ -43,6 +43,8 @@ def check(
         _try_model(federation, model, reference, degree, report, lines)
     else:
         lines.append(f"The first model, {federation.model}, is not here, so it is not checked.")
+    if (certificate := federation.aggregator.certificate) and not certificate.exists():
+        lines.append(f"The certificate {certificate} is not here, and callers need it.")
     if as_json:
         return print_json(report)
     print("\n".join(map(as_text, lines)))

@@ -72,7 +72,9 @@ def _monitor(health: "Health", monitor: str | None) -> None:
     from secagg.net import server
 
     if monitor:
-        server.in_background(health.app, server.listen(*_address("--monitor", monitor)))
+        server.in_background(
+            health.app, server.listen(*_address("--monitor", monitor), "--monitor")
+        )
 
 
 def _listen(
@@ -104,7 +106,8 @@ def aggregator(
     tls_key: CertificateKey = None,
     threads: Threads = None,
     drop_round: Annotated[
-        int | None, typer.Option(help="End this round without a result, and open the next.")
+        int | None,
+        typer.Option(help="End the open round, which has this number, without a result."),
     ] = None,
 ) -> None:
     """Open rounds, collect the sites' uploads and serve the model."""

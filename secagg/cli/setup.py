@@ -156,4 +156,6 @@ def init(
         print(f"  secagg submit federation.toml {first} -i {name}.key --degree 100")
     if sites > 3:
         print("  ...")
-    print("  secagg status federation.toml -i site-1.key")
+    print("  secagg fetch federation.toml -i site-1.key --after 1 -o result.safetensors")
+    print("  secagg status federation.toml -i site-1.key  # it warns that nobody has trained")
+    print("  kill $(jobs -p)")

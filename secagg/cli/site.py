@@ -20,7 +20,7 @@ from secagg.cli.common import (
     print_table,
     progress_bar,
 )
-from secagg.errors import RoundError, UsageError
+from secagg.errors import RoundError, StorageError, UsageError
 from secagg.federation import modelfile
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
@@ -70,6 +70,8 @@ def submit(
     with _connect(federation_file, identity, patience, threads, state) as aggregator:
         aggregator.own_name()  # a stranger is told so first
         status = aggregator.settled()
+        if round_number in range(1, status["ended"] + 1):
+            raise RoundError(f"round {round_number} has closed. {_summary(status)}")
         if status["phase"] != "open" or round_number not in (None, status["round"]):
             raise RoundError(f"there is no such round to send to. {_summary(status)}")
         seat = aggregator.join(status)
@@ -112,14 +114,16 @@ def fetch(
     ] = False,
     state: State = None,
 ) -> None:
-    """Write the latest model, once the signature on it is verified."""
+    """Write the latest model, once it is verified as a signed result, or else as announced."""
     modelfile.format_of(output)
+    if not output.parent.is_dir():  # now, and not after the wait
+        raise StorageError(f"cannot write {output}: there is no such folder")
     if bool(after) + upcoming + final > 1:
         raise UsageError("give only one of --after, --next and --final")
     with _connect(federation_file, identity, patience, state=state) as aggregator:
         if not upcoming:
             number, model = _result(aggregator, after, final)
-        elif seat := aggregator.next_seat(0):
+        elif seat := aggregator.next_seat(0, in_steps=True):
             number, model = seat.number, seat.model
         else:
             raise RoundError(_summary(aggregator.status()))

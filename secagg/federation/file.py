@@ -31,7 +31,7 @@ def _document(data: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise UsageError(
             f"this is not TOML: {error}. Use straight quotes, ordinary spaces, LF or CRLF, "
-            "and in paths / not \\"
+            "two brackets in [[sites]], and in paths / not \\"
         ) from None
     if isinstance(version := document.get("version"), int) and not 1 <= version <= keys.VERSION:
         raise UsageError(
@@ -115,12 +115,18 @@ class Federation:
             key_holder = Server.parse("key holder", top["key_holder"], folder)
             committee = Committee.of(key_holder.identity, None, terms["colluding"])
         roster = {site.identity for site in sites}
+        least = committee.min_clients(terms["min_clients"], roster, Settings.min_clients)
+        if terms["min_clients"] is None and least > max(len(sites), Settings.min_clients):
+            raise UsageError(
+                f"where sites hold keys, min_clients is colluding + 2, so {least}, and there are "
+                f"{len(sites)} sites; add sites, lower colluding, or set min_clients"
+            )
         settings = Settings(
             rule=rulespec.parse(terms["rule"]),
             degrees=degrees or None,
             bound=terms["bound"],
             max_norm=terms["max_norm"],
-            min_clients=committee.min_clients(terms["min_clients"], roster, Settings.min_clients),
+            min_clients=least,
             engine=terms["engine"],
             key_holders=committee.size,
             colluding=committee.colluding,

@@ -28,9 +28,12 @@ RULES: dict[str, Callable[..., rules.Rule]] = {
 
 def unknown(what: str, word: str, known: Iterable[str]) -> UsageError:
     known = list(known)
-    close = difflib.get_close_matches(word.lower(), known, 1)
+    close = [name for name in known if word.lower() in name.split("-")]  # a median is no mean
+    close = close or difflib.get_close_matches(word.lower(), known, 1)
     choices = ", ".join(known) or "none"
-    hint = f"did you mean '{close[0]}'?" if close else f"the choices are: {choices}"
+    hint = (
+        f"did you mean {' or '.join(map(repr, close))}?" if close else f"the choices are: {choices}"
+    )
     return UsageError(f"unknown {what} {word!r}; {hint}")
 
 

@@ -1,5 +1,7 @@
 """What a site or a committee's key holder keeps, so that `kill -9` makes it forget no promise."""
 
+import os
+from hashlib import sha256
 from pathlib import Path
 
 from secagg._util import files
@@ -28,6 +30,24 @@ class Joined(Journal):
 
     def write(self, name: str, data: bytes) -> None:
         files.write_once(self.path, data)
+
+
+class AgreedFile:
+    """The federation file under which a site has accepted an announcement, and which so holds for
+    that one after an edit. Only the last is kept."""
+
+    def __init__(self, folder: Path, announcement: bytes) -> None:
+        self._path = folder / "agreed" / f"{sha256(announcement).hexdigest()}.toml"
+
+    def read(self) -> bytes | None:
+        return files.read(self._path) if os.path.exists(self._path) else None
+
+    def write(self, text: bytes) -> None:
+        files.make_folder(self._path.parent)
+        with files.atomic(self._path, replace=False) as file:
+            file.write(text)
+        for earlier in set(self._path.parent.glob("*.toml")) - {self._path}:
+            earlier.unlink(missing_ok=True)
 
 
 class StoredJournal(Journal):

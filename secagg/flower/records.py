@@ -65,10 +65,6 @@ def weights_of(record: ArrayRecord) -> Weights:
     return Weights(arrays)
 
 
-def record_of(weights: Weights, names: list[str]) -> ArrayRecord:
-    return ArrayRecord({name: Array(weights[name]) for name in names})
-
-
 def listed(text: str) -> list[str]:
     """The entries of a setting, since Flower's settings hold no lists."""
     return [entry.strip() for entry in text.split(",") if entry.strip()]

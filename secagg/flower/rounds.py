@@ -18,7 +18,7 @@ from secagg._util.keywrap import ENVIRONMENT, environment_passphrase
 from secagg._util.remedies import keywords
 from secagg._util.wording import worded, wording
 from secagg.errors import MessageError, SecAggError, UsageError
-from secagg.flower import records
+from secagg.flower import records, stock
 from secagg.flower.holders import Holders, public_of
 from secagg.flower.records import CONTROL, INVALID_UPDATE
 from secagg.roles import Aggregator, Job, Outcome, Settings, jobs, precision
@@ -60,6 +60,7 @@ class Rounds:
         self._open: _Open | None = None
         self.nodes = holders.nodes
         self.nodes.needed = holders.committee.to_open(settings.mode)
+        self.stated: dict[int, list[str]] = {}  # the replies' weights, as they came
         self.mean: Weights | None = None  # the last result, until the strategy has made its model
 
     def __str__(self) -> str:
@@ -73,7 +74,12 @@ class Rounds:
     @contextmanager
     def series(self, timeout: float) -> Iterator[None]:
         self.nodes.timeout, self._series = timeout, next(_SERIES)
-        yield
+        try:
+            yield
+        except Exception:  # an interrupt does not wait for the nodes
+            with suppress(Exception):  # the grid may be what has failed
+                self._holders.retire()
+            raise
         self._holders.retire()
 
     def begin(self, grid: Grid) -> None:
@@ -173,7 +179,7 @@ class Rounds:
         metrics["secagg-coefficients"] = result.coefficients[result.selected].tolist()
         metrics["secagg-error-bound"] = result.error_bound
         self.mean = result.weights
-        return records.record_of(result.weights, current.names), counted, metrics
+        return stock.as_mean(result.weights, current.names), counted, metrics
 
     def _receive(
         self, aggregator: Aggregator, valid: list[Message], failed: list[Message]

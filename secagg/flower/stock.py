@@ -1,8 +1,11 @@
 """What Flower's own strategies need of a round, and what they make of its mean."""
 
+from typing import Any
+
 import numpy as np
-from flwr.app import Array, ArrayRecord
+from flwr.app import Array, ArrayRecord, Message
 from flwr.serverapp import strategy as flower
+from numpy.typing import NDArray
 
 from secagg.errors import UsageError
 from secagg.weights import Weights
@@ -39,16 +42,43 @@ def require_averaging(kind: type) -> None:
         raise UsageError(f"{kind.__name__} is not a FedAvg, nor derived from it; wrap one that is")
 
 
+def as_mean(mean: Weights, names: list[str]) -> ArrayRecord:
+    """A stock mean has only floats, and an optimiser's arithmetic would wrap in integers."""
+    return ArrayRecord(
+        {
+            name: Array(mean[name].astype(np.float64) if _is_whole(mean[name]) else mean[name])
+            for name in names
+        }
+    )
+
+
+def _is_whole(values: NDArray[Any]) -> bool:
+    return values.dtype.kind in "biu"
+
+
 def as_model(arrays: ArrayRecord, mean: Weights) -> ArrayRecord:
     """A server's optimiser treats every tensor as a float64 parameter. Each gets its dtype back,
-    as the nodes will reply in that, and a variance that has overshot zero is the mean's."""
-    for tensor in mean.layout.stored:
-        if tensor.name in arrays and tensor.kind is Kind.RUNNING_VAR:
-            values = arrays[tensor.name].numpy()
-            arrays[tensor.name] = Array(np.where(values < 0, mean[tensor.name], values))
+    as the nodes will reply in that. A variance or an integer beyond its range is the mean's."""
+    variances = {tensor.name for tensor in mean.layout.stored if tensor.kind is Kind.RUNNING_VAR}
     for name, like in mean.items():
-        if name in arrays and arrays[name].dtype != str(like.dtype):
+        if name in arrays and (name in variances or arrays[name].dtype != str(like.dtype)):
             values = arrays[name].numpy()
-            values = values if like.dtype.kind == "f" else np.rint(values)
+            if name in variances:
+                values = np.where(values < 0, like, values)
+            elif _is_whole(like):
+                with np.errstate(invalid="ignore"):
+                    whole = np.rint(values).astype(like.dtype)
+                values = np.where(whole == np.rint(values), whole, like)
             arrays[name] = Array(np.asarray(values, like.dtype))
     return arrays
+
+
+def weights_in(replies: list[Message], key: str) -> dict[int, list[str]]:
+    """What each node has stated as its weight."""
+    return {
+        reply.metadata.src_node_id: [
+            repr(r.get(key)) for r in reply.content.metric_records.values()
+        ]
+        for reply in replies
+        if reply.has_content()
+    }

@@ -33,6 +33,14 @@ class _Averaging(FedAvg):
         if not self._rounds.is_open:
             return None, MetricRecord({"secagg-released": 0}) if self.fraction_train else None
         valid, failed = self._check_and_log_replies(replies, is_train=True, validate=False)
+        stated = self._rounds.stated
+        if any(
+            stated.get(n) != w for n, w in stock.weights_in(valid, self.weighted_by_key).items()
+        ):
+            raise UsageError(
+                f"{type(self).__name__} changes the replies' weights, which are inside the "
+                "encryption; have the nodes state them, or pass degrees="
+            )
         arrays, counted, own = self._rounds.conclude(server_round, valid, failed)
         metrics = combined(counted, self.train_metrics_aggr_fn, self.weighted_by_key)
         metrics.update(own)
@@ -132,8 +140,10 @@ class _Secured(FedAvg):
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> _Aggregate:
         rounds = self._rounds
+        replies = rounds.nodes.traced(replies)
+        rounds.stated = stock.weights_in(replies, self.weighted_by_key)
         try:
-            arrays, metrics = super().aggregate_train(server_round, rounds.nodes.traced(replies))
+            arrays, metrics = super().aggregate_train(server_round, replies)
         except (LookupError, TypeError, ValueError) as error:  # as from reading a reply's arrays
             if rounds.is_open and not isinstance(error, SecAggError):
                 raise stock.needs_updates(type(self)) from error

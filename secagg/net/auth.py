@@ -38,7 +38,10 @@ class Gate:
             raise MessageError("unauthenticated", "the request is not signed")
         caller, epoch, nonce = bytes.fromhex(match[1]), match[2], match[3]
         if not self._may_call(caller):
-            cause = f"{match[1][:8]} may not call this service; its federation file does not say so"
+            cause = (
+                f"{match[1][:8]} may not call this service, whose copy of the federation file does "
+                "not say so; check the key, or ask for that copy to be changed"
+            )
             raise MessageError("stranger", cause)
         statement = _statement(self._service, epoch, nonce, method, path)
         if not is_signed(caller, bytes.fromhex(match[4]), statement):

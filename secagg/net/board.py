@@ -60,11 +60,13 @@ class Board:
         self._started = time.monotonic()
         self._first_wait: float | None = None
         self._seen: dict[bytes, float] = {}
+        self._refused: dict[bytes, Exception] = {}  # to offer a key for this round
 
     def serve(self, federation: Federation | None, proposal: bytes = b"") -> None:
         """Name the one round whose keys are needed. Key holders delete any other's."""
         holders = federation.holders if federation else ()
         self._names = {holder.identity: holder.name for holder in holders}
+        self._refused = {}
         self._grace = federation.grace if federation else 0.0
         self.proposal = sha256(proposal).hexdigest() if holders else None
         self._changes.note()
@@ -83,6 +85,7 @@ class Board:
                 continue
             task.is_stuck = False
             if not self._expects(task, now) and self._handed_in(task, accept) is None:
+                self._refused = task.faults
                 return
 
     def conclude(self, aggregator: Aggregator, deadline: float) -> None:
@@ -159,6 +162,8 @@ class Board:
     def absences(self) -> Iterator[str]:
         now, task = time.monotonic(), self._task
         for holder, name in self._names.items():
+            if fault := self._refused.get(holder):
+                yield f"the round has opened without key holder {name!r} ({fault})"
             at_work = task is not None and holder in task.fetched and holder in task.pending
             silence = now - self._seen.get(holder, self._started)
             if silence > (max(SILENCE, self._grace) if at_work else SILENCE):

@@ -5,7 +5,6 @@ import threading
 from contextlib import closing, suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 from secagg._util.wording import worded
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError
@@ -35,6 +34,7 @@ class Duty:
         self._store: Store | None = None
         self._holder: KeyHolder | None = None
         self._seen = 0
+        self._refusal: str | None = None  # of the last request, which stays a problem
         self.problem: str | None = None
 
     def run(self) -> None:
@@ -42,7 +42,7 @@ class Duty:
             while not self._stop.is_set():
                 try:
                     self._turn()
-                    self.problem = None
+                    self.problem = self._refusal
                 except Exception as error:
                     if not self._stop.is_set():
                         self._report(error)
@@ -58,7 +58,7 @@ class Duty:
             with closing(store), suppress(SecAggError):
                 if self._holder is not None:  # the round may have ended a moment ago
                     with closing(Link(self._aggregator, self._identity, 0, timeout=2)) as link:
-                        self._retire(link.json("/v1/duty/0"))
+                        self._retire(link.json("/v1/duty/0")["proposal"])
             return self._holder is not None
 
     def _report(self, error: Exception) -> None:
@@ -88,17 +88,25 @@ class Duty:
             self._journal()
             if self._holder is not None and self._holder.phase is Phase.FAILED:
                 self._holder = None  # which it is once its own deadline has passed
-        duty = self._link.json(f"/v1/duty/{self._seen}")
+        try:
+            duty = self._link.json(f"/v1/duty/{self._seen}")
+        except MessageError as error:
+            if error.code == "stranger":  # so no open round has this key holder
+                self._keep_only(None)
+            raise
         self._seen = int(duty["serial"])
-        with self._lock:
-            self._journal()
-            self._retire(duty)
+        self._keep_only(duty["proposal"])
         if task := duty["task"]:
             self._work(f"/v1/tasks/{bytes.fromhex(task['id']).hex()}", task["kind"] == "offer")
 
-    def _retire(self, duty: dict[str, Any]) -> None:
+    def _keep_only(self, proposal: str | None) -> None:
+        with self._lock:
+            self._journal()
+            self._retire(proposal)
+
+    def _retire(self, proposal: str | None) -> None:
         holder = self._holder
-        if holder is not None and sha256(holder.proposal).hexdigest() != duty["proposal"]:
+        if holder is not None and sha256(holder.proposal).hexdigest() != proposal:
             holder.abort()
             self._holder = None
 
@@ -115,9 +123,11 @@ class Duty:
                     return
                 # A file or a disk can be mended, and the request is then still there.
                 refusal, final = error, not (is_offer or isinstance(error, StorageError))
-                reason = worded(error, FILE_KEYS)[:500].encode(errors="replace")
+                self._refusal = worded(error, FILE_KEYS)
+                reason = self._refusal[:500].encode(errors="replace")
                 self._link.call("POST", f"{path}/refusal/{final:d}", reason)
             else:
+                self._refusal = None
                 for part, message in enumerate(answer):
                     self._link.call("POST", f"{path}/answer/{part}/{len(answer)}", message)
         if refusal is not None:

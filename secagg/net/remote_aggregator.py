@@ -2,19 +2,21 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
+from pathlib import Path
 from typing import Any
 
 from secagg._util.files import PathLike
 from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.records import Record
-from secagg.federation.state import Joined, folder_of
+from secagg.federation.state import AgreedFile, Joined, folder_of
 from secagg.federation.watched import Watched
 from secagg.net.link import Link, log
 from secagg.net.models import read_model
-from secagg.net.terms import OwnTerms, is_disagreement
+from secagg.net.terms import OwnTerms, disagreement, is_disagreement
 from secagg.roles import Client
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
@@ -131,41 +133,47 @@ class RemoteAggregator:
             except RoundError:
                 continue  # a round ended meanwhile
 
-    def next_seat(self, last: int) -> Seat | None:
-        """In the next open round that this site has not sent to, or None if no more will open."""
+    def next_seat(self, last: int, *, in_steps: bool = False) -> Seat | None:
+        """In the next open round that this site has not sent to, or None if no more will open.
+
+        A site that is under way keeps out of a round of other terms, until its file or the round
+        changes. One that works `in_steps` of a process each is always under way.
+        """
+        refused: tuple[int, Federation] | None = None
+        has_gone_back = False
 
         def ready(status: Status) -> bool:
-            is_next = status["phase"] == "open" and status["round"] > last and not has_sent(status)
-            return bool((is_next and status.get("seated", True)) or status["phase"] == "finished")
+            nonlocal has_gone_back
+            if status["ended"] + 1 < last and not has_gone_back:
+                has_gone_back = True
+                log.warning("the aggregator has gone back from round %d; ask the coordinator", last)
+            if status["phase"] != "open" or (status["round"], self._terms.latest) == refused:
+                return bool(status["phase"] == "finished")
+            return status["round"] > last and not has_sent(status) and status.get("seated", True)
 
         self.own_name()
-        give_up = None
         while (status := self.wait(ready))["phase"] != "finished":
             try:
-                return self.join(status)
+                return self.join(status, in_steps=in_steps)
             except RoundError:
                 continue  # it ended meanwhile
             except MessageError as error:
-                # Under way, the new file is likely to be on its way too.
-                if not (last and is_disagreement(error)):
+                if not ((last or in_steps) and is_disagreement(error)):
                     raise
-                if give_up is None:
-                    give_up = time.monotonic() + self._patience
-                    log.warning("this site keeps out of round %d: %s", status["round"], error)
-                if time.monotonic() > give_up:
-                    raise
-                time.sleep(1)
+                log.warning("this site keeps out of round %d: %s", status["round"], error)
+                refused = status["round"], self._terms.latest
         return None
 
-    def join(self, status: Status) -> Seat:
+    def _folder(self) -> Path:
+        return folder_of(self._identity, self._aggregator, self._state)
+
+    def join(self, status: Status, *, in_steps: bool = False) -> Seat:
         number, (announcement, federation, model) = status["round"], self._announced(status)
         settings, own = federation.settings, federation.committee.keywords
         if federation.holders:
             names = ("rule", "degrees", "max_degree", "bound", "max_norm")
             own |= {name: getattr(settings, name) for name in names}
-            own["journal"] = Joined(
-                folder_of(self._identity, self._aggregator, self._state), number
-            )
+            own["journal"] = Joined(self._folder(), number)
         try:
             client = Client(
                 self._identity,
@@ -187,31 +195,37 @@ class RemoteAggregator:
                 "show its update. Ask the coordinator why. If the federation has begun anew, "
                 f"delete {own['journal'].path.parent}",
             ) from None
+        if federation.holders or in_steps:  # otherwise protocol 1 needs no folder
+            AgreedFile(self._folder(), announcement).write(federation.text)
         return Seat(number, federation, model, client)
 
     def _fetch(self, number: int) -> _Model:
         if self._model is None or self._model.number < number:
             parts = (self.link.call("GET", f"/v1/models/{number}/{part}") for part in count())
             messages = list(takewhile(len, parts))
-            self._model = _Model(number, *read_model(messages, self._aggregator, number))
-            if number and not self._is_signed(self._model):
-                log.warning(
-                    "round %d's result is signed by %s, whom the federation file does not trust "
-                    "for that, so it rests on the next round's announcement",
-                    number,
-                    self._model.signer.hex()[:8],
+            model = _Model(number, *read_model(messages, self._aggregator, number))
+            if number and not self._is_signed(model):
+                cause = (
+                    f"round {number}'s result is signed by {model.signer.hex()[:8]}, which is not "
+                    "this federation file's key holder"
                 )
+                if self._model is not None:
+                    raise disagreement("stranger", cause)
+                log.warning("%s, so like a first model it rests on the next announcement", cause)
+            self._model = model
         if self._model.number > number:
             raise MessageError("wrong-round", "the aggregator offers an older model than it did")
         return self._model
 
     def _is_signed(self, model: _Model) -> bool:
         """Protocol 2 takes the aggregator's word, and so that of a key holder that it proposed."""
-        key_holder = self._terms.latest.key_holder
-        return key_holder is None or model.signer == key_holder.identity
+        return bool(self._terms.latest.holders) or model.signer in self._terms.signers
 
     def _announced(self, status: Status) -> tuple[bytes, Federation, Weights]:
         """The current round's announcement and model, checked against the federation file."""
         number, model = status["round"], self._fetch(status["model"]).weights
         announcement = self.link.call("GET", f"/v1/rounds/{number}/announcement")
-        return announcement, self._terms.agreed(announcement, number, model), model
+        stored = None
+        with suppress(UsageError):  # protocol 1's site may have no folder
+            stored = AgreedFile(self._folder(), announcement).read()
+        return announcement, self._terms.agreed(announcement, number, model, stored), model

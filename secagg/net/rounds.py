@@ -69,11 +69,17 @@ class Rounds:
         self._changes = changes
         self._observe = observe
         self._threads = threads
-        self._drop = drop
+        self._replaced: Federation | None = None  # whose round the start has replaced
         self._stop = threading.Event()
         self._fault: str | None = None
         self.wake = threading.Event()
         self.history = History(store, identity.public, file.latest.model)
+        number = self.history.standing.ended + 1
+        self._drop = drop if drop == number and store.get("open/announcement") else None
+        if drop != self._drop:
+            log.warning(
+                "round %d is not open, so nothing is dropped; round %d is due", drop, number
+            )
         self.board = Board(changes, self._tick)
         self.holding: Holding | None = None
         self.current: Round | None = None  # once it is announced, and replayed
@@ -109,10 +115,17 @@ class Rounds:
             return latest if is_due else None
         # State from before files were stored has none.
         kept = Federation.parse(store.get_bytes("open/federation") or latest.text, latest.folder)
-        # Protocol 1's sites keep no record of what they have joined, so they can join again.
-        if starting and kept.key_holder and not self._journal.holds_uploads:
-            return latest if is_due else None
-        return kept
+        # Protocol 1's sites can join again, and may have been restarted with the new file too.
+        is_free = kept.key_holder and latest.key_holder and not self._journal.holds_uploads
+        is_undone, self._replaced = latest == self._replaced, None
+        if not (is_free and (starting or is_undone)):
+            return kept
+        if not is_due:
+            store.delete("open/")
+            return None
+        if starting and kept != latest:
+            self._replaced = kept
+        return latest
 
     def _propose(self, starting: bool = False) -> Round | None:
         store, number = self._store, self.history.standing.ended + 1
@@ -174,7 +187,7 @@ class Rounds:
         latest, proposed = self._file.read(), self.proposed
         self.history.notice(latest.model)
         is_outdated = self.current is None and proposed and proposed.federation != latest
-        if is_outdated or self._stop.is_set():
+        if is_outdated or latest == self._replaced or self._stop.is_set():
             raise _Interrupted
 
     def _run(self, this: Round) -> None:
@@ -242,7 +255,7 @@ class Rounds:
         warning = precision.of_result(this.job, result, FILE_KEYS) if result else None
         record = record_of(this.federation, this.number, aggregator, failure, warning)
         self.history.end(aggregator, record)
-        self.current = self._fault = None
+        self.current = self._fault = self._replaced = None
         self.board.serve(None)
         self._observe(record)
 

@@ -12,29 +12,44 @@ from secagg.weights.weights import flat_of
 
 _DISAGREEMENTS = ("policy", "stranger", "version")
 _REMEDY = (
-    "; get the consortium's current file. A change to it takes effect at the next round, so if it "
-    "has just been changed, use the earlier file for this one, or wait"
+    "; get the consortium's current file. If this is it, the round opened before the change: wait "
+    "for the next, or have the coordinator end this one with --drop-round"
 )
 
 
 class OwnTerms:
+    """A version of the file that has been replaced holds for one more announcement at most."""
+
     def __init__(self, file: Watched, on_change: Callable[[], None]) -> None:
         self._file, self._on_change = file, on_change
         self.latest = file.latest
+        self.signers = {_signer(file.latest)}  # of results, by every version
         self._earlier: list[tuple[int | None, Federation]] = []
+        self._agreed: dict[bytes, Federation] = {}  # for the last announcement
 
     def notice(self, open_round: int | None) -> None:
-        """A version that is replaced still holds for the round that is open, and for no other."""
         if (latest := self._file.read()) is not self.latest:
             kept = [*self._earlier, (open_round, self.latest)]
             self._earlier = [entry for entry in kept if entry[0] == open_round]
             self.latest = latest
+            self.signers.add(_signer(latest))
             self._on_change()
 
-    def agreed(self, announcement: bytes, number: int, model: Weights) -> Federation:
-        """The version of the file that a round, which starts from this model, keeps to."""
+    def agreed(
+        self, announcement: bytes, number: int, model: Weights, stored: bytes | None
+    ) -> Federation:
+        """The version of the file that a round, which starts from this model, keeps to.
+
+        `stored` is the one under which an earlier process has accepted this very announcement.
+        """
+        versions = [
+            self.latest,
+            self._agreed.get(announcement),
+            Federation.parse(stored, self.latest.folder) if stored else None,
+            *(federation for held, federation in self._earlier if held == number),
+        ]
         errors = []
-        for federation in (self.latest, *(f for held, f in self._earlier if held == number)):
+        for federation in filter(None, versions):
             try:
                 _check(federation, announcement, number, model)
             except MessageError as error:
@@ -42,8 +57,17 @@ class OwnTerms:
                     raise
                 errors.append(error)
             else:
+                self._earlier, self._agreed = [], {announcement: federation}
                 return federation
-        raise MessageError(errors[0].code, errors[0].cause + _REMEDY, option=errors[0].option)
+        raise disagreement(errors[0].code, errors[0].cause, errors[0].option)
+
+
+def _signer(federation: Federation) -> bytes:
+    return (federation.key_holder or federation.aggregator).identity
+
+
+def disagreement(code: str, cause: str, option: str | None = None) -> MessageError:
+    return MessageError(code, cause + _REMEDY, option=option)
 
 
 def is_disagreement(error: MessageError) -> bool:

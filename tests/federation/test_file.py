@@ -101,7 +101,8 @@ def test_key_holders_are_named_or_are_the_sites(text, digits):
         (SECOND.replace(HOLDERS, 'key_holders = "sites"\n'), "at its top"),
         (SECOND.replace("2" * 64, "3" * 64), "two parties have the identity"),
         (SECOND.replace("Auditor", "007"), "two parties have the name"),
-        (SECOND.replace("colluding = 1", "colluding = 2"), "needs 5 key holders"),
+        (SECOND.replace("colluding = 1", "colluding = 2\nmin_clients = 3"), "needs 5 key holders"),
+        (SITES.replace("colluding = 1", "colluding = 2"), "3 sites; add sites, lower colluding"),
         (SECOND.replace("2" * 64, "1" * 64).replace("ding = 1", "ding = 0"), "aggregator"),
         (SECOND.replace("grace = 45", "grace = 0"), "grace must"),
     ],
@@ -124,6 +125,7 @@ def test_rules_as_people_type_them():
     )
     for text, match in [
         ("krum", r"krum\(f=1\)"),
+        ("median", "'geometric-median' or 'coordinate-median'"),
         ("krum(g=1)", "option"),
         ("krum(f=x)", "number"),
         ("krum(f=1) + mean", "in front"),

@@ -75,6 +75,39 @@ def test_an_optimiser_leaves_a_model_that_the_next_round_can_start_from(tmp_path
     assert (count.dtype, count) == (np.int64, 9)
 
 
+@pytest.mark.parametrize(
+    ("strategy", "dtype", "start", "sent", "expected"),
+    [
+        (lambda: stock.FedAvgM(server_learning_rate=0.5), np.uint8, 10, 12, 11),
+        (stock.FedAdam, np.uint8, 10, 8, 10),
+        (stock.FedAdam, np.int32, 0, 50_000, 0),
+        (lambda: stock.FedAvgM(server_learning_rate=2.0), np.int8, 100, 120, 120),  # not 140
+        (lambda: stock.FedAvgM(server_learning_rate=0.9), np.bool_, 0, 1, 1),
+        (lambda: stock.FedAvgM(server_learning_rate=2.0), np.bool_, 1, 0, 0),  # not -1
+    ],
+)
+def test_no_integer_wraps_in_an_optimiser(tmp_path, strategy, dtype, start, sent, expected):
+    setting = training(Setting(tmp_path), lambda *_: {"w": np.array([sent], dtype)})
+    result = setting.secure(strategy()).start(
+        setting.grid, arrays({"w": np.array([start], dtype)}), 1
+    )
+    [values] = result.arrays.to_numpy_ndarrays()
+    assert (values.dtype, values.tolist()) == (dtype, [expected])
+
+
+def test_a_subclass_that_weighs_the_replies_anew_is_refused(tmp_path):
+    class Alike(stock.FedAvg):
+        def aggregate_train(self, server_round, replies):
+            for reply in replies:
+                reply.content["metrics"]["num-examples"] = 1
+            return super().aggregate_train(server_round, replies)
+
+    setting = Setting(tmp_path, holders="sites")
+    with pytest.raises(UsageError, match="Alike changes the replies' weights"):
+        setting.secure(Alike()).start(setting.grid, arrays(START), 1)
+    assert not list(tmp_path.glob("**/state.sqlite"))  # a run that fails deletes its keys too
+
+
 def test_a_robust_rule_goes_with_an_optimiser(tmp_path):
     setting = Setting(tmp_path, 5)
     setting.configs[2]["fault"] = "poisons"

@@ -1,13 +1,14 @@
 """A federation whose file, keys or protocol change while it runs."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support import model, refused
 from trial import Trial, wait_for
 
-from secagg import Identity
+from secagg import Identity, connect
 from secagg.errors import RangeError
 from secagg.roles import parties_of
 
@@ -53,6 +54,121 @@ def test_a_change_takes_effect_at_the_next_round_with_no_restart(tmp_path, holde
             rounds[0].submit(model(18, 5), degree=1)
         assert all(current.submit(model(11, 5), degree=1) for current in rounds)
         assert trial.mean(2) == 11
+
+
+def test_protocol_1_takes_new_terms_at_a_restart_with_no_uploads_and_back(tmp_path):
+    """The first is how its federations have always been changed."""
+    with Trial(tmp_path, model(0, 5), 2) as trial:
+        current = next(trial.connect("site-1").rounds())
+        trial.edit("[round]", "[round]\nbound = 3")
+        trial.stop("aggregator")
+        rounds = trial.start("aggregator").rounds
+        assert wait_for(lambda: rounds.current).federation.settings.bound == 3
+        trial.edit("bound = 3", "")
+        wait_for(lambda: (now := rounds.current) and now.federation.settings.bound == 64)
+        assert current.submit(model(8, 5), degree=1)
+        trial.submit("site-2", model(10, 5))
+        assert trial.mean() == 9
+
+
+def test_protocol_1_finishes_at_a_restart_with_fewer_rounds(tmp_path):
+    with Trial(tmp_path, model(0, 5), 2, rounds=2) as trial:
+        trial.send(1, 3)
+        assert next(trial.connect("site-1").rounds()).number == 2
+        trial.stop("aggregator")
+        trial.edit("rounds = 2", "rounds = 1")
+        assert trial.start("aggregator").rounds._terms(starting=False) is None
+        assert not list(trial.connect("site-1").rounds())
+
+
+def to_protocol_2(trial):
+    [section] = re.findall(r"\[key_holder\]\n.*\n.*\n", text := trial.path.read_text())
+    trial.edit(text, 'key_holders = "sites"\n' + text.replace(section, ""))
+
+
+def test_a_restart_does_not_move_an_open_round_to_protocol_2(tmp_path):
+    with Trial(tmp_path, model(0, 5)) as trial:
+        current = next(trial.connect("site-1").rounds())
+        to_protocol_2(trial)
+        trial.stop("aggregator")
+        trial.start("aggregator")
+        assert current.submit(model(1, 5), degree=1)
+
+
+def test_a_site_that_has_joined_protocol_2_does_not_go_back(tmp_path):
+    with Trial(tmp_path, model(0, 5)) as trial:
+        site, first = trial.connect("site-1"), trial.federation
+        to_protocol_2(trial)
+        assert site._aggregator.settled()["round"] == 1  # so the old file holds for a round 1
+
+        def begin_anew(name):
+            trial.stop("aggregator")
+            (tmp_path / "aggregator.state").rename(tmp_path / name)
+            trial.start("aggregator")
+
+        trial.start("site-2"), trial.start("site-3"), begin_anew("first")
+        assert next(site.rounds())._seat.federation.holders
+        trial.path = tmp_path / "old.toml"
+        trial.path.write_bytes(first.text)
+        begin_anew("second")
+        with refused("version", "runs protocol 1"):
+            next(site.rounds())
+
+
+def test_a_site_whose_copy_is_late_sits_out_until_it_comes(tmp_path, caplog):
+    with (
+        Trial(tmp_path, model(0, 5), 2, rounds=2, holders=1) as trial,
+        ThreadPoolExecutor() as pool,
+    ):
+        (own := tmp_path / "own.toml").write_text(trial.path.read_text())
+        with connect(own, identity=trial.identities["site-1"], patience=0) as site:
+            loop = site.rounds()
+            assert next(loop).submit(model(1, 5), degree=1)
+            second = next(trial.connect("site-2").rounds())
+            trial.edit("[round]", "[round]\nbound = 3")
+            assert second.submit(model(1, 5), degree=1)
+            coming = pool.submit(next, loop)
+            try:
+                wait_for(lambda: coming.done() or "keeps out of round 2" in caplog.text)
+            finally:
+                own.write_text(trial.path.read_text())
+            assert coming.result().number == 2
+
+
+def test_a_running_site_refuses_the_result_of_a_key_holder_that_it_does_not_know(tmp_path):
+    with Trial(tmp_path, model(0, 5), rounds=2, start=()) as trial:
+        (own := tmp_path / "own.toml").write_text(trial.path.read_text())
+        trial.start("key-holder"), trial.start("aggregator")
+        with connect(own, identity=trial.identities["site-1"]) as site:
+            site.fetch()
+            trial.stop("key-holder"), trial.stop("aggregator")
+            replace_key(trial, "key-holder")
+            trial.start("key-holder"), trial.start("aggregator")
+            trial.send(1, 2, 6)
+            assert trial.mean() == 3
+            with refused("stranger", "result is signed by"):
+                site.fetch()
+
+
+def test_only_the_open_round_can_be_dropped(tmp_path, caplog):
+    with Trial(tmp_path, model(0, 5), 2, rounds=2, holders=1, start=["holder-1"]) as trial:
+        trial.start("aggregator", drop=2)
+        assert "nothing is dropped; round 1 is due" in caplog.text
+        trial.send(1, 3), trial.send(3, 5)
+        assert trial.mean(2) == 4
+
+
+def test_a_key_holder_that_was_removed_while_away_deletes_its_key(tmp_path):
+    with Trial(tmp_path, model(0, 5), holders=1) as trial:
+        trial.send(1)
+        trial.stop("holder-1"), trial.stop("aggregator")
+        trial.edit(trial.identities["holder-1"].public.hex(), Identity.generate().public.hex())
+        trial.start("aggregator", drop=1)
+        trial.record(1)
+        wait_for(lambda: trial.services["aggregator"].rounds.proposed.number == 2)
+        duty = trial.start("holder-1")
+        assert "may not call" in wait_for(lambda: duty.problem)
+        assert duty._holder is None
 
 
 def replace_key(trial, name):
@@ -137,10 +253,7 @@ def test_a_running_federation_moves_from_protocol_1_to_2(tmp_path):
             for step, (loop, state) in enumerate(zip(loops, states, strict=True)):
                 assert next(loop).submit({"w": state["w"] + step}, degree=1000)
                 if (number, step) == (2, 0):
-                    [section] = re.findall(r"\[key_holder\]\n.*\n.*\n", trial.path.read_text())
-                    trial.path.write_text(
-                        'key_holders = "sites"\n' + trial.path.read_text().replace(section, "")
-                    )
+                    to_protocol_2(trial)
             assert trial.mean(number) == number
             if number == 2:
                 trial.stop("key-holder")

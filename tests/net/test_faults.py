@@ -19,23 +19,24 @@ both = pytest.mark.parametrize("holders", [None, 1], ids=["protocol 1", "protoco
 
 
 @both
-def test_garbage_fails_the_round_and_the_model_stays(tmp_path, monkeypatch, holders):
+@pytest.mark.parametrize("size", [5000, 2**14], ids=["padded", "no padding"])
+def test_garbage_fails_the_round_and_the_model_stays(tmp_path, monkeypatch, holders, size):
     def garbled(data):
         """The first segment's ciphertexts, before they are sealed and signed."""
         return memoryview(bytes(raw(data))[::-1]) if next(first, False) else raw(data)
 
     first, module = iter([True]), f"secagg.protocol.v{2 if holders else 1}.client"
-    with Trial(tmp_path, model(7, 5000), holders=holders) as trial:
-        trial.send(8, 8, size=5000)
+    with Trial(tmp_path, model(7, size), holders=holders) as trial:
+        trial.send(8, 8, size=size)
         with monkeypatch.context() as patch:
             patch.setattr(f"{module}.raw", garbled)
-            trial.submit("site-3", model(8, 5000))
+            trial.submit("site-3", model(8, size))
         record = trial.record(1)
         assert record["outcome"] == "failed"
-        assert "range" in record["reason"]
+        assert ("not zero" if holders and size == 5000 else "range") in record["reason"]
         with trial.connect("site-1") as site:
             assert (site.fetch()["w"] == 7).all()
-        trial.send(8, 9, 10, size=5000)
+        trial.send(8, 9, 10, size=size)
         assert trial.mean(2) == 9
 
 

@@ -140,3 +140,17 @@ def test_a_key_holder_with_a_stricter_file_says_why_it_stays_out(tmp_path):
         trial.edit("min_clients = 3", "")
         trial.send(1, 2, 6)
         assert trial.mean() == 3
+
+
+def test_both_are_unhealthy_while_a_round_does_without_a_key_holder_that_refuses(tmp_path):
+    start = ["holder-1", "holder-2", "holder-3", "aggregator"]
+    with Trial(tmp_path, model(0, 5), holders=4, grace=60, start=start) as trial:
+        shared, trial.path = trial.path, tmp_path / "own.toml"
+        trial.path.write_text(shared.read_text().replace("[round]", "[round]\nmin_clients = 3"))
+        duty, rounds = trial.start("holder-4"), trial.services["aggregator"].rounds
+        wait_for(lambda: duty.problem)
+        rounds.board._grace = 0.1
+        wait_for(lambda: "opened without key holder 'holder-4'" in trial.problems())
+        wait_for(lambda: rounds.current)
+        wait_for(lambda: duty._seen == trial.services["aggregator"].changes.serial)
+        assert "min_clients" in duty.problem

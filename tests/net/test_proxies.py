@@ -3,6 +3,7 @@
 import base64
 import shutil
 import socket
+import sys
 from contextlib import contextmanager
 
 import numpy as np
@@ -39,6 +40,7 @@ def test_a_model_arrives_over_a_link_that_is_slower_than_the_idle_limit(
         return listener
 
     monkeypatch.setattr(server, "listen", with_a_small_buffer)
+    monkeypatch.setitem(sys.modules, "uvloop", None)  # whose limits are compiled in
     with Trial(tmp_path, first, holders=1) as trial, proxies.tunnel(seen := [], 4e6) as address:
         monkeypatch.setattr(server, "HEADER_SECONDS", server.HEADER_SECONDS / 16)
         monkeypatch.setattr("asyncio.constants.SSL_SHUTDOWN_TIMEOUT", 0.25)  # and this, more so
