@@ -98,6 +98,7 @@ def test_a_restart_does_not_move_an_open_round_to_protocol_2(tmp_path):
 def test_a_site_that_has_joined_protocol_2_does_not_go_back(tmp_path):
     with Trial(tmp_path, model(0, 5)) as trial:
         site, first = trial.connect("site-1"), trial.federation
+        site._aggregator.settled()
         to_protocol_2(trial)
         assert site._aggregator.settled()["round"] == 1  # so the old file holds for a round 1
 
