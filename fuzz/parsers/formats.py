@@ -71,7 +71,7 @@ def identity(data):
         assert secagg.Identity.load(file.name).public == data[-32:]
 
 
-GATE = auth.Gate(SERVER.public, set(ROSTER))
+GATE = auth.Gate(SERVER.public, ROSTER.__contains__)
 
 
 @target(auth.authorization(SITES[0], SERVER.public, GATE.epoch, "GET", "/").encode())

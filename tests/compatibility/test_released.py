@@ -92,6 +92,8 @@ def test_every_released_name_and_argument_is_still_there(released):
             ]
             for parameter, kind, default in parameters
         ]
+        if expected and expected[-1][1] == "VAR_KEYWORD":  # new keywords come before it
+            assert now[name][-1] == expected.pop(), name
         for ours, theirs in zip(now[name], expected, strict=False):
             # None stands for what it was, unless `key_holders` is given.
             if ours[0] in ("key_holder", "min_clients") and ours[2] == "None":

@@ -82,7 +82,7 @@ def nginx(folder, upstream, edit=lambda recipe: recipe):
     recipe = recipe.replace("/etc/secagg", str(folder)).replace(":8470", f":{upstream}")
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     own = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
-    main = f"daemon off; master_process off; pid {folder}/pid; events {{}}"
+    main = f"daemon off; master_process off; user root; pid {folder}/pid; events {{}}"
     (folder / "nginx.conf").write_text(f"{main} http {{ access_log off; {own} {recipe} }}")
 
     def is_up():
