@@ -129,7 +129,7 @@ ONLY_UPLOADS = "if ($request_uri ~ uploads) {{ return {}; }}"
         ({"setting": 'proxy_set_header Authorization "";'}, MessageError, "Authorization header"),
         ({"setting": "proxy_hide_header secagg-epoch;"}, MessageError, "secagg-epoch header"),
         (
-            {"swap": ("location /secagg/", "location /other/")},
+            {"swap": ("location /secagg/", "location / { return 404; } location /other/")},
             MessageError,
             "404.*proxy's location",
         ),
