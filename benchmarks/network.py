@@ -16,7 +16,7 @@ from scale import perturbed, resnet18, seconds
 import secagg
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
-from trial import ROLES, Trial
+from trial import ROLES, Trial, wait_for
 
 REPEATS = 5
 
@@ -33,11 +33,10 @@ def one_round(trial, sites, train):
     with ThreadPoolExecutor(len(sites)) as pool:
         assert all(pool.map(lambda current, update: current.submit(update), rounds, updates))
     uploaded = time.perf_counter() - start
-    while not sites[0].records(rounds[0].number):
-        time.sleep(0.02)
+    wait_for(lambda: sites[0].records(rounds[0].number))
     result, finished = sites[0].fetch(), time.perf_counter() - start
-    for name in result:
-        assert np.abs(result[name] - expected.weights[name]).max() <= 2 * expected.error_bound
+    slack = 2 * expected.error_bound if "key_holders" in options else 0  # protocol 1 is exact
+    assert all(np.abs(result[name] - expected.weights[name]).max() <= slack for name in result)
     return len(sites) * expected.upload_bytes / 1e6, uploaded, finished, local, finished / local
 
 

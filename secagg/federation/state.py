@@ -43,9 +43,8 @@ class AgreedFile:
         return files.read(self._path) if os.path.exists(self._path) else None
 
     def write(self, text: bytes) -> None:
-        files.make_folder(self._path.parent)
-        with files.atomic(self._path, replace=False) as file:
-            file.write(text)
+        if not self._path.exists():  # as it does when `submit` follows `fetch --next`
+            files.write_once(self._path, text)
         for earlier in set(self._path.parent.glob("*.toml")) - {self._path}:
             earlier.unlink(missing_ok=True)
 

@@ -12,7 +12,7 @@ from make_fixtures import PASSPHRASE, sample
 from support import FIXTURES, MemoryJournal, refused
 from trial import Trial, free_ports
 
-from secagg import Cipher, Identity, KeyHolder, Payload, TenSEALCipher, rules
+from secagg import Cipher, Identity, KeyHolder, Payload, TenSEALCipher, connect, rules
 from secagg.errors import RoundError, StorageError
 from secagg.net.frames import unframed
 from secagg.roles import STATE
@@ -116,8 +116,12 @@ def test_the_services_state_folders(tmp_path, monkeypatch, name, holders):
     ports = iter(free_ports(2))
     trial.path.write_text(re.sub(r"1:\d+", lambda _: f"1:{next(ports)}", trial.path.read_text()))
     with trial:
-        with trial.connect("site-1") as site:  # whose record of the announcement must match
-            site._aggregator.join(site._aggregator.settled())
+        # Its record of the round must match, and protocol 2's stored file outlasts an edit.
+        (own := tmp_path / "own.toml").write_text(
+            trial.path.read_text().replace("[round]", "[round]" + "\nbound = 3" * bool(holders))
+        )
+        with connect(own, identity=trial.identities["site-1"]) as site:
+            assert site._aggregator.join(site._aggregator.settled()).federation.settings.bound == 64
         assert trial.connect("site-2").fetch()["w"] == pytest.approx([2] * 3, abs=1e-4)
         assert trial.submit("site-2", {"w": np.full(3, 20, np.float32)}) == 2
         assert trial.result(2)["w"] == pytest.approx([15] * 3, abs=1e-4)

@@ -202,9 +202,9 @@ class Trial:
         for name, value in zip(self.sites, values, strict=False):
             self.submit(name, model(value, size))
 
-    def mean(self, number=1):
+    def mean(self, number=1, within=1e-3):
         """Of a round's result, to compare with. Degrees of 1 make it coarse in protocol 1."""
-        return pytest.approx(float(self.result(number)["w"].mean()), abs=1e-3)
+        return pytest.approx(float(self.result(number)["w"].mean()), abs=within)
 
     def record(self, number, name="aggregator"):
         with self.connect(name) as site:

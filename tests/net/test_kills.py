@@ -6,16 +6,12 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from crashing import lines
 from support import HELPERS, model
 from trial import ROLES, Trial, kill, wait_for
 
 pytestmark = pytest.mark.system
 CRASHING = HELPERS / "crashing.py"
-
-
-def lines(path):
-    return path.read_text().splitlines() if path.exists() else []
-
 
 FIRST_PROTOCOL = {
     "aggregator": [

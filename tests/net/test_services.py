@@ -30,7 +30,7 @@ def trial(tmp_path):
 
 
 def mean_of(trial, number=1):
-    return pytest.approx(float(trial.result(number)["w"].mean()), abs=2e-5)
+    return trial.mean(number, within=2e-5)
 
 
 def test_each_result_is_the_next_reference(tmp_path):
