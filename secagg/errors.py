@@ -88,4 +88,8 @@ class UnreachableError(SecAggError):
 
 
 class PrecisionWarning(UserWarning):
-    """The error bound is large against the size of the updates, or whole weights are too coarse."""
+    """The error bound is large against the updates or a tensor, or whole weights are too coarse."""
+
+
+class LimitWarning(UserWarning):
+    """`clip` has cut an update, or a limit was set that the round does not go by."""

@@ -30,7 +30,7 @@ def differences(tensor, model, reference):
     """x − r, exactly."""
     x = numbers(model, tensor.name).tolist()
     r = numbers(reference, tensor.name).tolist() if reference else [0] * tensor.size
-    return [Fraction(a) - Fraction(b) for a, b in zip(x, r, strict=True)]
+    return [0 if a == b else Fraction(a) - Fraction(b) for a, b in zip(x, r, strict=True)]
 
 
 def encode_plain(t, g, model, reference, degree):

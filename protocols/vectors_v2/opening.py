@@ -216,6 +216,40 @@ def announcements():
     add("A1", "c + 1 offers", "client", step("announcement", r.announce(r.offers[1:])))
 
 
+def bounds():
+    def entry(*numbers):
+        return struct.pack(f"<HI{len(numbers)}d", 1, 8 * len(numbers), *numbers)
+
+    def bounded(*numbers, **changes):
+        tensors = [W, (b"v", 2, 0, 1, (3,)), (b"none", 2, 0, 2, (0,))]
+        return {"tensors": tensors, "described": b"\1" + entry(*numbers)} | changes
+
+    own, twice = {"bounds": {"v": 0.5, "w": 64.0}}, b"\2" + entry(0.5, 64) * 2
+    for label, name, changes, setup, code in [
+        ("A11", "two bounds", bounded(0.5, 64), own, None),
+        ("A11", "bounds all alike", bounded(64, 64), {}, "malformed"),
+        ("A11", "bounds below the limit", bounded(0.5, 32), own, "malformed"),
+        *(("A11", f"a bound of {x}", bounded(x, 64), own, "malformed") for x in (0, 65, math.nan)),
+        ("A11", "bounds if robust", bounded(0.5, 64, mode=2), own, "malformed"),
+        ("A11", "bounds for no tensor", bounded(tensors=[(b"x", 8, 3, 0, (1,))]), {}, "malformed"),
+        ("F1", "a bound too few", bounded(64), own, "truncated"),
+        ("F2", "a bound too many", bounded(0.5, 64, 1), own, "malformed"),
+        ("P2", "bounds twice", bounded(described=twice), own, "version"),
+        ("P2", "bounds in the proposal", {"extensions": b"\1" + entry(64)}, {}, "version"),
+        ("A9", "other bounds", bounded(0.25, 64), own, "policy"),
+        ("A9", "bounds not held", bounded(0.5, 64), {}, "policy"),
+        ("A9", "bounds not stated", bounded(described=b"\0"), own, "policy"),
+    ]:
+        expect = {"code": code} if code else {}
+        add(
+            label,
+            name,
+            "client",
+            step("announcement", Draft(**changes).announcement, **expect),
+            **setup,
+        )
+
+
 def releases():
     r = Round(**ALONE)
 
@@ -233,4 +267,4 @@ def releases():
     )
 
 
-SECTIONS = envelopes, proposals, policies, offers, labels, announcements, releases
+SECTIONS = envelopes, proposals, policies, offers, labels, announcements, bounds, releases

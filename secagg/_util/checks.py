@@ -4,6 +4,8 @@ import math
 import reprlib
 from numbers import Integral, Real
 
+import numpy as np
+
 from secagg.errors import UsageError
 
 
@@ -37,6 +39,14 @@ def whole(
     raise _refusal(name, option, f"a whole number {limits}", value)
 
 
+def flag(name: str, value: object) -> bool:
+    """Return `value` as a bool. Python would take "false" for true, and 0.5 is meant as a limit."""
+    is_bit = isinstance(value, Integral | np.bool_) and value in (0, 1)
+    if value is None or is_bit:
+        return bool(value)
+    raise _refusal(name, None, "True or False", value)
+
+
 def _float(value: Real) -> float:
     try:
         return float(value)
@@ -44,8 +54,10 @@ def _float(value: Real) -> float:
         return math.inf
 
 
-def positive(name: str, value: object, low: float = 1e-30, high: float = 1e30) -> float:
+def positive(
+    name: str, value: object, low: float = 1e-30, high: float = 1e30, *, option: str | None = None
+) -> float:
     """Return `value` as a float, if it lies from `low` to `high`."""
     if isinstance(value, Real) and not isinstance(value, bool) and low <= _float(value) <= high:
         return float(value)
-    raise _refusal(name, None, f"a positive number from {low:g} to {high:g}", value)
+    raise _refusal(name, option, f"a positive number from {low:g} to {high:g}", value)

@@ -142,7 +142,7 @@ class Cipher:
             out[batch] = engine.encrypt(ring.residues(np.rint(rows[batch] / unit)))
 
         each(encrypt, range(0, len(rows), BATCH), thread_count(self._threads))
-        return Vector(self.key_id, out, unit)
+        return Vector(self.key_id, out, unit, cipher=self.public())
 
     def _decrypt(self, vector: Vector, narrow: int, wide: int) -> tuple[Floats, Floats, float]:
         """The narrow values, the wide ones, and the most that noise has moved either."""

@@ -46,6 +46,9 @@ class StockVector:
     def key_id(self) -> bytes:
         return self.cipher.key_id
 
+    def with_cipher(self, cipher: Any) -> Self:
+        return self  # it cannot exist without its context
+
     def _mapped(self, function: Callable[..., Any], size: float, *others: Self) -> Self:
         try:
             vectors = tuple(map(function, self.vectors, *(other.vectors for other in others)))

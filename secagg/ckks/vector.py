@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -23,6 +23,12 @@ class Encrypted(Protocol):
 
     @property
     def key_id(self) -> bytes: ...
+
+    @property
+    def cipher(self) -> Any:
+        """One that can encrypt more under the same key, if that is at hand."""
+
+    def with_cipher(self, cipher: Any) -> Self: ...
 
     def scaled(self, factor: float) -> Self: ...
 
@@ -61,10 +67,14 @@ class Vector:
     ciphertexts: Residues
     unit: float
     gain: int = 1
+    cipher: Any = None  # the public part
 
     def __post_init__(self) -> None:
         if self.gain > MAX_GAIN or not _UNITS[0] <= abs(self.unit) <= _UNITS[1]:
             raise _spent()
+
+    def with_cipher(self, cipher: Any) -> Self:
+        return replace(self, cipher=cipher.public())
 
     def scaled(self, factor: float) -> Self:
         if factor == 0 or self.gain == 0:
@@ -80,7 +90,8 @@ class Vector:
         a, b = near.denominator, near.numerator
         gain = a * fine.gain + b * coarse.gain
         total = ring.combine(fine.ciphertexts, coarse.ciphertexts, a, b if ratio > 0 else -b)
-        return replace(self, ciphertexts=total, unit=fine.unit / a, gain=gain)
+        cipher = self.cipher or other.cipher
+        return replace(self, ciphertexts=total, unit=fine.unit / a, gain=gain, cipher=cipher)
 
     def chunks(self) -> list[Bytes]:
         return [

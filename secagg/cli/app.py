@@ -49,7 +49,7 @@ _COMMANDS: dict[Callable[..., None], Spelling] = {
     setup.identity: {},
     check.check: FILE_KEYS | flags("reference"),
     site.submit: FILE_KEYS | flags("clip", "degree", "state", "threads"),
-    site.fetch: FILE_KEYS | flags("state"),
+    site.fetch: FILE_KEYS | flags("like", "state"),
     site.status: FILE_KEYS,
 }
 for command, spelling in _COMMANDS.items():

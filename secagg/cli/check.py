@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from secagg.cli.common import AsJson, FederationFile, as_text, print_json
+from secagg.cli.common import AsJson, FederationFile, as_text, print_json, update_in
 from secagg.errors import UsageError
 from secagg.federation import modelfile, trust
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
-from secagg.roles import jobs, precision
+from secagg.roles import jobs, limits, precision
 from secagg.weights.weights import conformed
 
 _USUAL_DEGREE = 100
@@ -45,6 +45,8 @@ def check(
         lines.append(f"The first model, {federation.model}, is not here, so it is not checked.")
     if (certificate := federation.aggregator.certificate) and not certificate.exists():
         lines.append(f"The certificate {certificate} is not here, and callers need it.")
+    if warning := limits.unused(federation.settings, False, FILE_KEYS):
+        print(f"secagg: warning: {warning}", file=sys.stderr)
     if as_json:
         return print_json(report)
     print("\n".join(map(as_text, lines)))
@@ -66,7 +68,7 @@ def _try_model(
     start = modelfile.read(reference or federation.model)
     job = federation.job(start)
     terms, size = job.terms, jobs.upload_bytes(job)
-    trained = start if model is None else modelfile.read(model)
+    trained = start if model is None else update_in(model, modelfile.read(model), terms.layout)
     update = conformed(trained, terms.layout, "the model", "dtype")
     change = job.encoding.check(update).largest_change
     usual, worst = (jobs.expected_error(job, degree or d) for d in (_USUAL_DEGREE, 1))

@@ -18,6 +18,8 @@ from secagg import errors
 from secagg._util.keywrap import ENVIRONMENT, environment_passphrase
 from secagg._util.remedies import Spelling
 from secagg._util.wording import worded
+from secagg.weights import Layout, Weights, parts
+from secagg.weights.names import counterparts, some
 from secagg.wire.identity import Identity
 
 FederationFile = Annotated[Path, typer.Argument(help="The federation's TOML file.")]
@@ -30,7 +32,10 @@ IdentityFile = Annotated[
     ),
 ]
 Output = Annotated[
-    Path, typer.Option("--output", "-o", help="A .safetensors, .npz or .pt file to write.")
+    Path,
+    typer.Option(
+        "--output", "-o", help="A .safetensors, .npz, .pt or .ckpt file, or a Hugging Face folder."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome, or the error, as JSON.")]
 Threads = Annotated[
@@ -54,6 +59,17 @@ _EXIT_CODES = {
 
 def load_identity(path: Path) -> Identity:
     return Identity.load(path, environment_passphrase())
+
+
+def update_in(path: Path, model: Weights, layout: Layout) -> Any:
+    """A federation's model in a file that may have more."""
+    update = parts.part_of(model, layout)
+    if rest := sorted(model.keys() - counterparts(layout, model).values()):
+        print(
+            as_text(f"secagg: warning: the federation's model lacks {some(rest)} of {path}"),
+            file=sys.stderr,
+        )
+    return update
 
 
 def reported(command: Callable[..., None], spelling: Spelling) -> Callable[..., None]:

@@ -20,14 +20,16 @@ from secagg.cli.common import (
     progress_bar,
 )
 from secagg.errors import StorageError, UsageError
-from secagg.federation import modelfile, rulespec
+from secagg.federation import bytensor, modelfile, pretrained, rulespec
 from secagg.roles import Settings, as_degrees
 from secagg.roles.result import explained_outcomes
 from secagg.weights.weights import Weights
 
-AGGREGATE_FLAGS = flags(
-    "bound", "clip", "degrees", "engine", "max_norm", "min_clients", "reference", "threads"
-) | flags("colluding", "key_holders", "rule")
+AGGREGATE_FLAGS = (
+    flags("bound", "clip", "degrees", "engine", "max_norm", "min_clients", "reference", "threads")
+    | flags("colluding", "key_holders", "kinds", "rule")
+    | {"like": "--reference"}
+)
 
 
 def _degrees(text: str | None) -> list[int] | None:
@@ -37,9 +39,18 @@ def _degrees(text: str | None) -> list[int] | None:
         raise UsageError(f"--degrees takes whole numbers like 600,100,300, not {text!r}") from None
 
 
+def _can_shape(path: Path, kind: str) -> bool:
+    """Whether an output of this format can be like this model."""
+    own = modelfile.format_of(path)
+    return own == kind or (own, kind) == ("folder", "safetensors")
+
+
 def aggregate(
     files: Annotated[
-        list[Path], typer.Argument(help="Models: .safetensors, .npz or torch checkpoints.")
+        list[Path],
+        typer.Argument(
+            help="Models: .safetensors, .npz, torch checkpoints or Hugging Face folders."
+        ),
     ],
     output: Output,
     rule: Annotated[
@@ -54,8 +65,12 @@ def aggregate(
         Path | None, typer.Option(help="A public model; only differences from it are encrypted.")
     ] = None,
     bound: Annotated[
-        float, typer.Option(help="A plain round's limit on each value.")
-    ] = Settings.bound,
+        str,
+        typer.Option(
+            help="A plain round's limit on each value, or in protocol 2 one for each tensor, like "
+            "sums=1e6,squares=1e9."
+        ),
+    ] = str(Settings.bound),
     max_norm: Annotated[
         float, typer.Option(help="A robust round's limit on the norm.")
     ] = Settings.max_norm,
@@ -72,12 +87,20 @@ def aggregate(
     colluding: Annotated[
         int | None, typer.Option(help="How many of them may collude with the aggregator.")
     ] = None,
+    kinds: Annotated[
+        str | None, typer.Option(help="Statistics whose names do not show it, like 3=running_var.")
+    ] = None,
 ) -> None:
     """Run one encrypted round over model files, with every role in this process."""
-    for path in (*files, output):
-        modelfile.format_of(path)
-    if missing := [path for path in (*files, output.absolute().parent) if not path.exists()]:
+    for path in files:
+        if path.exists() or path.suffix:  # a folder that is missing has no format to tell
+            modelfile.format_of(path)
+    if missing := [path for path in files if not path.exists()]:
         raise StorageError(f"{missing[0]} does not exist")
+    sources = [*filter(None, [reference]), *files]
+    kind = modelfile.format_of(output, next(filter(pretrained.holds_model, sources), None))
+    sources = [path for path in sources if _can_shape(path, kind)]
+    modelfile.require_writable(output, next(iter(sources), None))
     if len(counts := _degrees(degrees) or [1] * len(files)) != len(files):
         raise UsageError(
             f"there are {len(counts)} degrees for {len(files)} files; give one for each"
@@ -86,7 +109,8 @@ def aggregate(
     settings = Settings(
         rule=rulespec.parse(rule),
         degrees=as_degrees(counts),
-        bound=bound,
+        bound=bytensor.typed_bound("--bound", bound),
+        kinds=None if kinds is None else bytensor.typed_kinds("--kinds", kinds),
         max_norm=max_norm,
         min_clients=min_clients,
         engine=engine,
@@ -108,7 +132,9 @@ def aggregate(
             if isinstance(error.party, int):
                 raise located(error, f"in {files[error.party]}, ") from None
             raise
-    modelfile.write(output, result.weights)
+    # The config of a model that the rule has turned down must not reach the output.
+    trusted = {reference, *(files[index] for index in result.selected)}
+    modelfile.write(output, result.weights, next((p for p in sources if p in trusted), None))
     rows: list[dict[str, Any]] = []
     for index, outcome in enumerate(explained_outcomes(result)):
         norm = float(result.groups["parameters"].norms[index]) if result.groups else math.nan

@@ -114,7 +114,8 @@ def init(
         committee = Committee.of(publics["key-holder"], None, colluding)
     else:
         committee = Committee.of(None, [publics[name] for name in holders], colluding)
-    first = "model.pt" if model and modelfile.format_of(model) == "torch" else "model.safetensors"
+    kind = modelfile.format_of(model) if model else "safetensors"
+    first = {"torch": "model.pt", "folder": "model"}.get(kind, "model.safetensors")
     text = _TEMPLATE.format(
         version=1 if key_holders is None else 2,
         model=json.dumps(first),
@@ -143,7 +144,7 @@ def init(
         raise StorageError(f"cannot create {folder}: {error.strerror}") from error
     for name, party in parties.items():
         party.save(folder / f"{name}.key", keywrap.environment_passphrase())
-    modelfile.write(folder / first, weights)
+    modelfile.write(folder / first, weights, model)
     files.create(folder / "federation.toml", text.encode(), private=False)
     if as_json:
         keys = {name: str(folder / f"{name}.key") for name in names}

@@ -19,9 +19,10 @@ from secagg.cli.common import (
     print_json,
     print_table,
     progress_bar,
+    update_in,
 )
 from secagg.errors import RoundError, StorageError, UsageError
-from secagg.federation import modelfile
+from secagg.federation import modelfile, pretrained
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
@@ -75,6 +76,7 @@ def submit(
         if status["phase"] != "open" or round_number not in (None, status["round"]):
             raise RoundError(f"there is no such round to send to. {_summary(status)}")
         seat = aggregator.join(status)
+        update = update_in(model, update, seat.client.layout)
         with progress_bar() as bar:
             task = bar.add_task("uploading")
 
@@ -86,6 +88,8 @@ def submit(
         raise RoundError(f"round {seat.number} closed first; fetch its result and train again")
     if as_json:
         return print_json({"round": seat.number, "accepted": True})
+    if seat.has_no_samples or (degree == 0 and seat.client.states_degree):
+        return print(f"This site's degree is 0, so round {seat.number} goes on without it.")
     print(f"Round {seat.number} has this site's update.")
 
 
@@ -113,11 +117,21 @@ def fetch(
         bool, typer.Option("--final", help="First wait until the federation has finished.")
     ] = False,
     state: State = None,
+    like: Annotated[
+        Path | None,
+        typer.Option(
+            help="A model whose metadata, nesting, or shards and config the output takes.",
+            show_default="for a folder, its own model or the first model",
+        ),
+    ] = None,
 ) -> None:
     """Write the latest model, once it is verified as a signed result, or else as announced."""
-    modelfile.format_of(output)
-    if not output.parent.is_dir():  # now, and not after the wait
-        raise StorageError(f"cannot write {output}: there is no such folder")
+    if like is None:
+        first = Federation.load(federation_file).model
+        like = next(filter(pretrained.holds_model, (output, first)), None)
+    elif not like.exists():
+        raise StorageError(f"{like} does not exist")
+    modelfile.require_writable(output, like)  # now, and not after the wait
     if bool(after) + upcoming + final > 1:
         raise UsageError("give only one of --after, --next and --final")
     with _connect(federation_file, identity, patience, state=state) as aggregator:
@@ -128,7 +142,7 @@ def fetch(
         else:
             raise RoundError(_summary(aggregator.status()))
         status = aggregator.status()
-    modelfile.write(output, model)
+    modelfile.write(output, model, like)
     if as_json:
         return print_json({"round": number, "output": str(output)})
     what = f"the result of round {number}" if number else "the first model"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
+from secagg._util.checks import flag
 from secagg.describe.fields import (
     Biases,
     Data,
@@ -20,7 +21,8 @@ from secagg.describe.fields import (
 )
 from secagg.errors import UsageError
 from secagg.weights.flat import Flat
-from secagg.weights.layout import Layout, Tensor, kind_of, require_names
+from secagg.weights.layout import Layout, Tensor, kind_of
+from secagg.weights.names import matched
 from secagg.weights.weights import Weights
 
 T = TypeVar("T")
@@ -127,19 +129,21 @@ class Model:
     def _write(self, names: dict[str, str], values: Any, what: str) -> None:
         if not isinstance(values, Mapping):
             raise UsageError(f"pass {what} as Weights or a mapping; of a Result, .weights")
-        require_names(names.keys(), values.keys(), what)
+        theirs = matched(names, values, what)
         flat = self._allocated()
-        arrays = {own: fitted(n, values[n], flat.shaped(own)).copy() for n, own in names.items()}
+        arrays = {
+            own: fitted(n, values[theirs[n]], flat.shaped(own)).copy() for n, own in names.items()
+        }
         for own, array in arrays.items():
             flat.shaped(own)[...] = array
 
     def get_weights(self, *, moments: bool = False) -> Weights:
         """A copy of the synapses and biases, and if asked, of the moments."""
-        return self._read(self._weights(moments))
+        return self._read(self._weights(flag("moments", moments)))
 
     def set_weights(self, weights: Any, *, moments: bool = False) -> None:
         """Copy in what `get_weights` gives. Everything is checked before anything is written."""
-        self._write(self._weights(moments), weights, "the weights")
+        self._write(self._weights(flag("moments", moments)), weights, "the weights")
 
     def get_gradients(self) -> Weights:
         """A copy of the gradients, each under the name of the array that it is paired with."""

@@ -6,16 +6,17 @@ from functools import partial
 import numpy as np
 
 from secagg.ckks.params import Floats
-from secagg.encoding.base import BUFFERS, NEARER, PARAMETERS, Block, Checked, Encoding
+from secagg.encoding.base import BUFFERS, NEARER, PARAMETERS, Block, Checked, Encoding, largest
 from secagg.errors import RangeError
-from secagg.weights.flat import Flat, Range
-from secagg.weights.layout import Kind, Layout, Tensor
+from secagg.weights.flat import Flat
+from secagg.weights.layout import Kind, Layout, Tensor, kind_remedies
+from secagg.weights.ranges import Range
 
 GROUP_NAMES = ("parameters", "statistics")
 _EPSILON = 1e-5  # BatchNorm's own
 _STATISTIC_RMS = 16  # a variance may change e¹⁶-fold, on average
 _NORM_SLACK = 1.0001  # for a norm that was cut to the limit in float32; the servers allow more
-_SQUARABLE = Range(1e100, None, ["check the training"])
+_SQUARABLE = 1e100
 
 
 class RobustEncoding(Encoding):
@@ -25,6 +26,10 @@ class RobustEncoding(Encoding):
         statistics = layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
         super().__init__(layout, reference, statistics, 1)
         self.limits = max_norm, _STATISTIC_RMS * math.sqrt(statistics.size)
+        self._ranges = [
+            Range(layout, _SQUARABLE, None, ["check the training"], takes_masks=group == PARAMETERS)
+            for group in (PARAMETERS, BUFFERS)
+        ]
 
     def _baseline(self, tensor: Tensor, inside: slice) -> tuple[Floats | float, Floats | float]:
         """A running statistic's value in the reference, and the variance there, plus ε."""
@@ -68,37 +73,45 @@ class RobustEncoding(Encoding):
         result.scatter(self.spans[BUFFERS], block.start, values)
 
     def new_result(self, layout: Layout) -> Flat:
-        result = Flat(layout)
+        result = super().new_result(layout)
         for tensor in layout.span(Kind.INTEGER).tensors:
             result[tensor.name][:] = self.reference[tensor.name] if self.reference else 0
         return result
 
     def check(self, update: Flat, clip: bool = False, threads: int = 1) -> Checked:
-        factors, peaks = [1.0, 1.0], [0.0, 0.0]
+        factors, peaks, cut = [1.0, 1.0], list[tuple[str, float]](), list[str]()
         for group in self.groups:
             square, limit = 0.0, self.limits[group]
             for block in self.blocks_of(group):
                 values = self._values(update, block)
-                peak = _SQUARABLE.require(values, self.spans[group], block.start)
-                peaks[group] = max(peaks[group], peak)
+                for tensor, _, place in self.spans[group].pieces(block.start, block.stop):
+                    piece = values[place]
+                    if not (peak := max(float(piece.max()), -float(piece.min()))) <= _SQUARABLE:
+                        self._ranges[group].require_piece(tensor, piece)
+                    if group == PARAMETERS:
+                        peaks.append((tensor.name, peak))
                 square += float(np.einsum("i,i", values, values))
             if square > _NORM_SLACK * limit**2:
+                cut.append(self._heaviest(update, group))
                 if not clip:
-                    raise self._too_large(update, group)
+                    raise self._too_large(group, cut[-1])
                 factors[group] = limit / math.sqrt(square)
-        largest_change = peaks[PARAMETERS] * factors[PARAMETERS]
-        return Checked(partial(self._values, update), factors, largest_change)
+        changes = {name: peak * factors[PARAMETERS] for name, peak in largest(peaks).items()}
+        return Checked(partial(self._values, update), factors, changes, cut)
 
-    def _too_large(self, update: Flat, group: int) -> RangeError:
+    def _heaviest(self, update: Flat, group: int) -> str:
         squares = dict.fromkeys((tensor.name for tensor in self.spans[group].tensors), 0.0)
         for block in self.blocks_of(group):
             values = self._values(update, block)
             for tensor, _, place in self.spans[group].pieces(block.start, block.stop):
                 squares[tensor.name] += float(np.square(values[place]).sum())
-        worst = max(squares, key=squares.__getitem__)
+        return max(squares, key=squares.__getitem__)
+
+    def _too_large(self, group: int, worst: str) -> RangeError:
         option, remedies = None, ["pass {reference}" if self.reference is None else NEARER]
         if group == PARAMETERS:
-            option, remedies = "max_norm", ["raise {max_norm}", *remedies]
+            kinds = kind_remedies(worst, self.layout)
+            option, remedies = "max_norm", [*kinds, "raise {max_norm}", *remedies]
         return RangeError(
             f"the norm of the {GROUP_NAMES[group]} is over its limit of {self.limits[group]:g}, "
             f"most of all through tensor {worst!r}",

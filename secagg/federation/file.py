@@ -14,7 +14,7 @@ from secagg._util.checks import positive, whole
 from secagg._util.files import PathLike
 from secagg._util.wording import located, wording
 from secagg.errors import UsageError
-from secagg.federation import keys, rulespec
+from secagg.federation import bytensor, keys, rulespec
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.parties import Member, Server
 from secagg.roles import MAX_DEGREE, MOST_HOLDERS, Committee, Job, Settings, Terms, jobs
@@ -124,7 +124,8 @@ class Federation:
         settings = Settings(
             rule=rulespec.parse(terms["rule"]),
             degrees=degrees or None,
-            bound=terms["bound"],
+            bound=bytensor.from_toml("bound", terms["bound"]),
+            kinds=bytensor.from_toml("kinds", terms["kinds"]),
             max_norm=terms["max_norm"],
             min_clients=least,
             engine=terms["engine"],
@@ -158,7 +159,9 @@ class Federation:
         servers = (self.aggregator.identity, self.key_holder.identity) if self.key_holder else ()
         _require_distinct("identity", (identity.hex() for identity in (*servers, *self.roster)))
         self.committee.require_distrust(self.aggregator.identity)
-        self.terms(Weights([0.0]).layout)  # whatever the model, the rule needs enough sites
+        # Whatever the model, the rule needs enough sites.
+        settings = replace(self.settings, bound=Settings.bound, kinds=None)
+        jobs.make_terms(settings, Weights([0.0]).layout, len(self.sites))
 
     @property
     def folder(self) -> Path:
@@ -178,11 +181,11 @@ class Federation:
         return f"round {number}{rule}".encode()
 
     def terms(self, layout: Layout) -> Terms:
-        return jobs.make_terms(self.settings, layout, len(self.sites))
+        return jobs.make_terms(self.settings, layout.unmarked(), len(self.sites))
 
     def job(self, model: Weights) -> Job:
         """The round that starts from this model."""
-        return jobs.make_job(self.settings, model.layout, len(self.sites), model)
+        return jobs.make_job(self.settings, model.layout.unmarked(), len(self.sites), model)
 
     def require_role(self, identity: Identity, server: Server) -> None:
         if identity.public != server.identity:

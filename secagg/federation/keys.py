@@ -10,7 +10,7 @@ from secagg.roles import DEFAULT_MAX_DEGREE, Settings
 
 VERSION = 2  # which has key_holders
 _REQUIRED: Any = object()
-_NUMBER, _HOLDERS = (int, float), (str, list)
+_NUMBER, _BOUND, _HOLDERS = (int, float), (int, float, dict), (str, list)
 # Each key's type and default.
 TOP = {
     "version": (int, VERSION),
@@ -28,10 +28,11 @@ ROUND = {
     "colluding": (int, None),
     "deadline": (_NUMBER, 3600),
     "grace": (_NUMBER, 30),
-    "bound": (_NUMBER, Settings.bound),
+    "bound": (_BOUND, Settings.bound),
     "max_norm": (_NUMBER, Settings.max_norm),
     "max_degree": (int, DEFAULT_MAX_DEGREE),
     "engine": (str, Settings.engine),
+    "kinds": (dict, None),
 }
 # The spelling of the options that the file sets, for an error's remedies.
 FILE_KEYS = {key: f"{key} in every party's federation file" for key in (*ROUND, "key_holders")}
@@ -46,6 +47,7 @@ SITE = HOLDER | {"degree": (int, None)}
 _WORDS = {
     int: "a whole number",
     _NUMBER: "a number",
+    _BOUND: "a number, or a [round.bound] section with one for each tensor",
     str: "text in quotes",
     bool: "true or false",
     dict: "a [section]",

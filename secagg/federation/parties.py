@@ -65,5 +65,5 @@ class Member:
         if not (one_line and 0 < len(name) <= 100):
             raise UsageError(f"name in {where} must be one line of 1 to 100 characters")
         if (degree := values.get("degree")) is not None:
-            whole(f"degree in {where}", degree, 1, MAX_DEGREE)
+            whole(f"degree in {where}", degree, 0, MAX_DEGREE)
         return cls(name, from_hex(f"identity in {where}", values["identity"]), degree)

@@ -2,10 +2,11 @@
 
 import datetime
 import math
+from collections.abc import Collection
 from typing import Any
 
 from secagg.federation.file import Federation
-from secagg.roles import Aggregator, Outcome, Progress, Result
+from secagg.roles import NO_SAMPLES, Aggregator, Outcome, Progress, Result
 
 Record = dict[str, Any]
 
@@ -16,10 +17,13 @@ def record_of(
     aggregator: Aggregator,
     failure: str | None,
     warning: str | None = None,
+    excused: Collection[bytes] = (),
 ) -> Record:
     result, rejected, uploads = aggregator.result, aggregator.rejected, aggregator.uploads
     sites = []
     for index, outcome in enumerate(aggregator.outcomes):
+        if outcome == "absent" and federation.roster[index] in excused:
+            outcome, rejected[index] = "rejected", NO_SAMPLES
         reasons: dict[Outcome, str | None] = {
             "selected": None,
             "outvoted": f"{federation.rule} gave it no share",

@@ -10,7 +10,7 @@ from flwr.supercore.utils import get_flwr_home
 
 from secagg._util.keywrap import ENVIRONMENT, environment_passphrase
 from secagg.errors import MessageError, UsageError
-from secagg.federation import rulespec
+from secagg.federation import bytensor, rulespec
 from secagg.federation.state import Joined, folder_of
 from secagg.flower import records
 from secagg.roles import DEFAULT_MAX_DEGREE, Committee, Settings, read_announcement
@@ -26,6 +26,7 @@ SPELLING = {
     "bound": "the strategy's bound=",
     "max_norm": "the strategy's max_norm=",
     "degree": "the strategy's max_degree=",
+    "kinds": "the strategy's kinds= and the nodes' secagg-kinds",
     "min_clients": "the strategy's min_clients= and the nodes' secagg-min-clients",
     "clip": "secagg-clip=true in the node's configuration",
 }
@@ -122,6 +123,8 @@ class NodeConfig:
             "min_clients": self.get("min-clients"),
             "engine": self.get("engine", Settings.engine),
         }
+        if (kinds := self.get("kinds")) is not None:
+            own["kinds"] = bytensor.typed_kinds("secagg-kinds", str(kinds))
         if not committee.size:
             return own
         charter = read_announcement(announcement, committee, self.aggregator).charter
@@ -136,11 +139,13 @@ class NodeConfig:
         if rule != records.name_of(settings.rule):
             cause = f"the round runs the rule {rule!r}, and this node's settings say {text!r}"
             raise MessageError("policy", cause, option="rule", remedies=["agree on {rule}"])
+        if isinstance(bound := self.get("bound"), str):
+            bound = bytensor.typed_bound("secagg-bound", bound)
         return own | {
             "rule": settings.rule,
             "degrees": settings.degrees,
             "max_degree": settings.max_degree,
-            "bound": self.get("bound"),
+            "bound": bound,
             "max_norm": self.get("max-norm"),
             "label": charter.label,
             "journal": Joined(self.folder, place),

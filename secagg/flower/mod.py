@@ -1,16 +1,19 @@
 """The node's side: a mod that encrypts what the train handler returns, or holds a key."""
 
 from collections.abc import Callable
+from logging import WARNING
 
 from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
+from flwr.common import log
 
 from secagg._util.checks import whole
+from secagg._util.remedies import Spelling
 from secagg._util.wording import worded
 from secagg.errors import MessageError, RangeError, SecAggError, UsageError
 from secagg.flower import keeping, records
 from secagg.flower.config import COMMITTEE_SPELLING, SPELLING, NodeConfig
 from secagg.flower.records import CONTROL, INVALID_UPDATE, MESSAGES, REFUSED
-from secagg.roles import Client
+from secagg.roles import NO_SAMPLES, Client
 from secagg.weights import Weights
 from secagg.wire.identity import sign
 
@@ -27,8 +30,11 @@ def secagg_mod(message: Message, context: Context, call_next: Handler) -> Messag
         return _handle(message, context, call_next, config)
     except SecAggError as error:
         code = INVALID_UPDATE if isinstance(error, RangeError) else REFUSED
-        spelling = COMMITTEE_SPELLING if config.get("key-holders") else SPELLING
-        return Message(Error(code, f"secagg: {worded(error, spelling)}"), reply_to=message)
+        return Message(Error(code, f"secagg: {worded(error, _spelling(config))}"), reply_to=message)
+
+
+def _spelling(config: NodeConfig) -> Spelling:
+    return COMMITTEE_SPELLING if config.get("key-holders") else SPELLING
 
 
 def _handle(message: Message, context: Context, call_next: Handler, config: NodeConfig) -> Message:
@@ -90,7 +96,11 @@ def _train(message: Message, context: Context, call_next: Handler, config: NodeC
     [(key, record)] = arrays.items()
     weighted_by = str(control.get("weighted-by"))
     degree = _sample_count(reply.content, weighted_by) if client.states_degree else None
-    upload = client.upload(records.weights_of(record), degree=degree, clip=clip)
+    if client.is_left_out(degree):
+        return Message(Error(INVALID_UPDATE, f"secagg: {NO_SAMPLES}"), reply_to=message)
+    checked, upload = client.prepare(records.weights_of(record), degree, clip)
+    for warning in client.limit_warnings(checked, clip, _spelling(config)):
+        log(WARNING, "secagg: %s", warning)
     rest = {name: other for name, other in reply.content.items() if name != key}
     reply.content = RecordDict({**rest, MESSAGES: records.carrying(upload)})
     return reply
@@ -100,4 +110,4 @@ def _sample_count(content: RecordDict, metric: str) -> int:
     counts = [record[metric] for record in content.metric_records.values() if metric in record]
     if len(counts) != 1:
         raise UsageError(f"the train handler must return the metric {metric!r}, once")
-    return whole(f"the metric {metric!r}", counts[0], 1)
+    return whole(f"the metric {metric!r}", counts[0], 0)

@@ -25,7 +25,9 @@ from secagg.roles import Aggregator, Job, Outcome, Settings, jobs, precision
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
-_SPELLING = ENVIRONMENT | keywords("bound", "degrees", "max_degree", "max_norm", "min_clients")
+_SPELLING = ENVIRONMENT | keywords(
+    "bound", "degrees", "key_holders", "kinds", "max_degree", "max_norm", "min_clients"
+)
 _SERIES = count(1)  # a run is one process, and may start strategies several times
 
 

@@ -58,11 +58,14 @@ def _is_whole(values: NDArray[Any]) -> bool:
 
 def as_model(arrays: ArrayRecord, mean: Weights) -> ArrayRecord:
     """A server's optimiser treats every tensor as a float64 parameter. Each gets its dtype back,
-    as the nodes will reply in that. A variance or an integer beyond its range is the mean's."""
+    as the nodes will reply in that. A variance or an integer beyond its range is the mean's,
+    and so is a mask's infinity, of which the optimiser makes NaN."""
     variances = {tensor.name for tensor in mean.layout.stored if tensor.kind is Kind.RUNNING_VAR}
     for name, like in mean.items():
-        if name in arrays and (name in variances or arrays[name].dtype != str(like.dtype)):
-            values = arrays[name].numpy()
+        is_infinite = np.isinf(like)
+        is_special = name in variances or is_infinite.any()
+        if name in arrays and (is_special or arrays[name].dtype != str(like.dtype)):
+            values = np.where(is_infinite, like, arrays[name].numpy())
             if name in variances:
                 values = np.where(values < 0, like, values)
             elif _is_whole(like):

@@ -1,5 +1,6 @@
 """The server's side: a Flower strategy, with its arrays summed under encryption."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from functools import cache
 from logging import INFO
@@ -12,11 +13,12 @@ from flwr.serverapp.strategy import FedAvg
 from flwr.serverapp.strategy import Result as FlowerResult
 
 from secagg._util.files import PathLike
-from secagg.errors import SecAggError, UsageError
+from secagg._util.remedies import KEYWORDS
+from secagg.errors import LimitWarning, SecAggError, UsageError
 from secagg.flower import holders, stock
 from secagg.flower.metrics import combined
 from secagg.flower.rounds import Rounds, identity_of
-from secagg.roles import DEFAULT_MAX_DEGREE, Settings
+from secagg.roles import DEFAULT_MAX_DEGREE, Bound, Settings, limits
 from secagg.rules.base import RuleLike, as_rule
 from secagg.wire.identity import Identity
 
@@ -69,15 +71,22 @@ class _Secured(FedAvg):
         rule: RuleLike | None = None,
         degrees: Mapping[Any, int] | None = None,
         max_degree: int = DEFAULT_MAX_DEGREE,
-        bound: float = Settings.bound,
+        bound: Bound = Settings.bound,
         max_norm: float = Settings.max_norm,
         min_clients: int | None = None,
         engine: str = Settings.engine,
         key_holders: Iterable[bytes | str] | str | None = None,
         colluding: int | None = None,
+        kinds: Mapping[Any, str] | None = None,
         **options: Any,
     ) -> None:
         self._take(options)
+        if not isinstance(degrees, Mapping | None):
+            raise UsageError(
+                "degrees must map each node's public identity to its sample count, as nodes come "
+                "in no fixed order",
+                option="degrees",
+            )
         own = identity_of(identity)
         in_server = insecure_key_holder_in_server
         in_server = None if in_server is None else identity_of(in_server)
@@ -93,7 +102,10 @@ class _Secured(FedAvg):
             engine=engine,
             key_holders=keys.committee.size,
             colluding=keys.committee.colluding,
+            kinds=kinds,
         ).for_training(max_degree)
+        if warning := limits.unused(settings, False, KEYWORDS):
+            warnings.warn(warning, LimitWarning, stacklevel=2)
         self._rounds = Rounds(own, keys, settings, degrees or {}, min_clients)
 
     def _take(self, options: dict[str, Any]) -> None:
@@ -172,7 +184,7 @@ class SecureFedAvg(_Secured, _Averaging):
             read every update.
         degrees: Sample counts by public identity. By default, a plain round takes each node's word
             up to `max_degree`, and a robust round weighs all alike.
-        rule, bound, max_norm, min_clients, colluding, engine: As for `Aggregator`.
+        rule, bound, max_norm, min_clients, colluding, engine, kinds: As for `Aggregator`.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:

@@ -48,6 +48,7 @@ class AggregatorService(Service):
             Route("/v1/models/{round:int}/{part:int}", self._model),
             Route("/v1/rounds/{round:int}/announcement", self._announcement),
             Route("/v1/rounds/{round:int}/uploads", self._upload, methods=post),
+            Route("/v1/rounds/{round:int}/abstention", self._abstention, methods=post),
             Route("/v1/duty/{seen:int}", self._duty),
             Route(task, self._task),
             Route(task + "/answer/{part:int}/{count:int}", self._answer, methods=post),
@@ -170,6 +171,11 @@ class AggregatorService(Service):
             self.rounds.wake.set()
         return JSONResponse({"complete": complete})
 
+    def _abstention(self, request: Request) -> Response:
+        self._open_round(request)
+        self.rounds.excuse(request.path_params["round"], request.scope["caller"])
+        return Response(status_code=204)
+
     async def _duty(self, request: Request) -> Response:
         caller, board = request.scope["caller"], self.rounds.board
         board.saw(caller)
@@ -203,7 +209,7 @@ def _progress(current: Round, caller: bytes) -> dict[str, Any]:
         "phase": current.aggregator.phase,
         "seconds_left": math.ceil(max(0, current.deadline - time.monotonic())),
         "sent": [sites[index].name for index, upload in uploads.items() if upload.complete],
-        "seated": caller in current.federation.roster,
+        "seated": caller in current.federation.roster and caller not in current.excused,
         "upload": own and {k: getattr(own, k) for k in ("attempt", "received", "segments")},
         "receipt": receipt_of(own),
     }

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Self
 
-from secagg.errors import RoundError
+from secagg.errors import RoundError, SecAggError
 from secagg.federation import modelfile
 from secagg.federation.records import Record
 from secagg.federation.store import Store
@@ -39,9 +38,14 @@ class Standing:
 
 
 def _digest(path: Path) -> list[bytes]:
-    with suppress(OSError), path.open("rb") as file:
-        return [hashlib.file_digest(file, "sha256").digest()]
-    return []
+    digests = []
+    try:
+        for part in modelfile.files_of(path):
+            with part.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").digest())
+    except (OSError, SecAggError):
+        return []
+    return digests
 
 
 class History:

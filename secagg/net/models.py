@@ -25,4 +25,4 @@ def read_model(messages: list[bytes], aggregator: bytes, number: int) -> tuple[W
     announced = read_announcement(announcement, committee, aggregator)
     require_number(announced.charter.label, number)
     signer = committee.keywords.get("key_holder", aggregator)
-    return weights_over(announced.result(release)), signer
+    return weights_over(announced.result(release).values), signer

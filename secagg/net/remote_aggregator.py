@@ -32,6 +32,7 @@ class Seat:
     federation: Federation  # the version that the round keeps to
     model: Weights
     client: Client
+    has_no_samples: bool  # by the federation file
 
 
 @dataclass(frozen=True)
@@ -184,6 +185,7 @@ class RemoteAggregator:
                 engine=settings.engine,
                 threads=self._threads,
                 label=federation.label(number),
+                kinds=settings.kinds,
                 **own,
             )
         except MessageError as error:
@@ -197,7 +199,8 @@ class RemoteAggregator:
             ) from None
         if federation.holders or in_steps:  # otherwise protocol 1 needs no folder
             AgreedFile(self._folder(), announcement).write(federation.text)
-        return Seat(number, federation, model, client)
+        is_left_out = federation.roster.index(self._identity.public) in settings.left_out
+        return Seat(number, federation, model, client, is_left_out)
 
     def _fetch(self, number: int) -> _Model:
         if self._model is None or self._model.number < number:

@@ -1,8 +1,8 @@
 """The aggregator's sequence of rounds, each result the next reference.
 
 Nothing of an open round is stored but its federation file, its random seeds, its announcement,
-whether it has closed, the key holders' answers, and the signed segments as they came. A restart
-replays those through the same `Aggregator`.
+who sits it out, whether it has closed, the key holders' answers, and the signed segments as they
+came. A restart replays those through the same `Aggregator`.
 """
 
 import math
@@ -42,6 +42,12 @@ class Round:
     job: Job
     aggregator: Aggregator
     deadline: float = math.inf  # by time.monotonic()
+    excused: frozenset[bytes] = frozenset()  # the sites that have stated a degree of 0
+
+    def is_complete(self) -> bool:
+        roster, aggregator = self.federation.roster, self.aggregator
+        heard = {roster[seat] for seat in (*aggregator.senders, *aggregator.rejected)}
+        return len(heard | self.excused) == len(roster)
 
 
 class _Interrupted(Exception):
@@ -101,6 +107,18 @@ class Rounds:
         for event in (self._stop, self.wake, self.board.wake):
             event.set()
 
+    def excuse(self, number: int, site: bytes) -> None:
+        """Do not wait for this site in the open round."""
+        with self._store.transaction():
+            this = self.current
+            if this is None or this.number != number or this.aggregator.phase is not Phase.OPEN:
+                raise RoundError(f"round {number} is not open")
+            if site not in this.federation.roster:
+                raise MessageError("stranger", "only a site can sit a round out", party=site)
+            self._store.put("open/excused", sorted(excused := this.excused | {site}))
+            this.excused = excused
+        self.wake.set()
+
     def sweep(self) -> None:
         """Delete the unsealed uploads, and what a round that has ended left behind."""
         shutil.rmtree(self._store.folder / "spool", ignore_errors=True)
@@ -154,13 +172,14 @@ class Rounds:
                         f"terms; undo that for one start, or delete {self._journal.folder} to drop "
                         "them"
                     )
-                for name in ("open/announcement", "open/closed"):
+                for name in ("open/announcement", "open/closed", "open/excused"):
                     store.delete(name)
                 store.put("open/terms", [terms])
             store.put_bytes("open/federation", federation.text)
         self.segment_limit = max(self.segment_limit, jobs.largest_segment(job))
         self.board.serve(federation, aggregator.proposal)
-        return Round(number, federation, job, aggregator)
+        excused = frozenset(store.get("open/excused"))
+        return Round(number, federation, job, aggregator, excused=excused)
 
     def run(self) -> None:
         while not self._stop.is_set():
@@ -241,8 +260,7 @@ class Rounds:
 
     def _collect(self, this: Round, holding: Holding) -> None:
         """Wait for every site, or for the deadline."""
-        sites = len(this.federation.sites)
-        while len(this.aggregator.senders) < sites and time.monotonic() < this.deadline:
+        while not this.is_complete() and time.monotonic() < this.deadline:
             if not self.wake.wait(min(this.deadline - time.monotonic(), _TICK)):
                 holding.watch()
             self.wake.clear()
@@ -253,7 +271,7 @@ class Rounds:
         aggregator.abort()  # which takes back no release
         result = aggregator.result
         warning = precision.of_result(this.job, result, FILE_KEYS) if result else None
-        record = record_of(this.federation, this.number, aggregator, failure, warning)
+        record = record_of(this.federation, this.number, aggregator, failure, warning, this.excused)
         self.history.end(aggregator, record)
         self.current = self._fault = self._replaced = None
         self.board.serve(None)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from secagg._util.remedies import Spelling
-from secagg.errors import MessageError, PrecisionWarning, RoundError
+from secagg.errors import LimitWarning, MessageError, PrecisionWarning, RoundError
 from secagg.net.link import log
 from secagg.net.remote_aggregator import RemoteAggregator, Seat, has_sent
-from secagg.roles import jobs, precision, upload_id
+from secagg.roles import Checked, jobs, limits, precision, upload_id
 
 Progress = Callable[[int, int], object] | None
 
@@ -50,11 +50,10 @@ def _send(
             raise RoundError(f"this site has sent its update for round {number} already")
         attempt = status["upload"]["attempt"] + 1
     stated = degree if client.states_degree else None
-    segments = client.upload(update, degree=stated, clip=clip, attempt=attempt)
-    job = seat.federation.job(seat.model)
-    error_bound, change = jobs.expected_error(job, stated or 1), client.largest_change
-    if warning := precision.of_update(job, error_bound, change, spelling, stated or 1):
-        warnings.warn(warning, PrecisionWarning, stacklevel=4)  # the caller of `Round.submit`
+    if seat.has_no_samples or client.is_left_out(stated):
+        return _sit_out(aggregator, number)
+    checked, segments = client.prepare(update, stated, clip, attempt)
+    _warn(seat, checked, stated or 1, clip, spelling)
     for sent, segment in enumerate(segments, 1):
         try:
             aggregator.link.call("POST", f"/v1/rounds/{number}/uploads", segment)
@@ -75,6 +74,29 @@ def _send(
         if progress:
             progress(sent, client.segment_count)
     return True
+
+
+def _sit_out(aggregator: RemoteAggregator, number: int) -> bool:
+    log.info("this site's degree is 0, so it is left out of round %d", number)
+    try:
+        aggregator.link.call("POST", f"/v1/rounds/{number}/abstention")
+    except RoundError:
+        return False
+    return True
+
+
+def _warn(seat: Seat, update: Checked, degree: int, clip: bool, spelling: Spelling) -> None:
+    job, change = seat.federation.job(seat.model), update.largest_change
+    coarse = precision.of_update(job, jobs.expected_error(job, degree), change, spelling, degree)
+    for warning, kind in (
+        (limits.unused(job.settings, clip, spelling), LimitWarning),
+        (limits.of_cut(job.terms, update.cut, "the update", spelling), LimitWarning),
+        (coarse, PrecisionWarning),
+    ):
+        if warning:
+            warnings.warn(warning, kind, stacklevel=5)  # the caller of `Round.submit`
+    if update.changes and not change:
+        log.warning("the update equals round %d's model; is it the one that trained?", seat.number)
 
 
 def _beaten(number: int) -> RoundError:

@@ -1,44 +1,26 @@
 """A site's side of a federation: fetch the verified model, train, submit."""
 
-import sys
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+from secagg._util.checks import flag
 from secagg._util.files import PathLike
 from secagg._util.remedies import keywords
 from secagg._util.wording import wording
-from secagg.errors import UsageError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.state import folder_of
 from secagg.federation.watched import Watched
 from secagg.net.duty import Duty
 from secagg.net.link import log
+from secagg.net.loading import Loader, update_of
 from secagg.net.remote_aggregator import RemoteAggregator, Seat
 from secagg.net.sending import submit
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
 _SPELLING = FILE_KEYS | keywords("clip", "degree", "state")
-
-
-def _is_module(model: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(model, torch.nn.Module)
-
-
-def _load(model: Any, weights: Weights) -> None:
-    if _is_module(model):
-        from secagg.torch.adapters import load_part
-
-        load_part(model, weights)
-    elif isinstance(model, Weights):
-        model.binary_op(weights, lambda _, new: new, inplace=True)
-    elif isinstance(model, MutableMapping):
-        model.update(weights.unboxed())
-    elif model is not None:
-        raise UsageError("the model must be a torch module, Weights, or a dict of arrays")
 
 
 class Round:
@@ -60,15 +42,14 @@ class Round:
     ) -> bool:
         """Encrypt and send. Returns False if the round closed first; the next one will do.
 
-        `degree` is the sample count. It is not used if the federation file gives the degrees, nor
-        in a robust round. `progress` hears how many segments are acknowledged, and of how many.
+        A module or dict may hold more than the federation's model, and floats of another width.
+        `degree` is the sample count; with 0 the site sits the round out. It is not used if the
+        federation file gives the degrees, nor in a robust round. `progress` hears how many segments
+        are acknowledged, and of how many.
         """
-        if _is_module(model):
-            from secagg.torch.adapters import select
-
-            model = select(model, self._seat.client.layout)
         with wording(_SPELLING):
-            return submit(self._aggregator, self._seat, model, degree, clip, progress, _SPELLING)
+            update, clip = update_of(model, self._seat.client.layout), flag("clip", clip)
+            return submit(self._aggregator, self._seat, update, degree, clip, progress, _SPELLING)
 
 
 class Site:
@@ -128,13 +109,14 @@ class Site:
     def rounds(self, model: Any = None) -> Iterator[Round]:
         """Each round as it opens, with `model` set to its weights, and finally to the last result.
 
-        `model` is a torch module, `Weights` or a dict. A module or dict may hold more than the
-        federation's model. A site that restarts skips a round to which it has sent already.
+        `model` is a torch module, `Weights`, or dicts and lists of tensors or arrays, which are
+        written in place. A module or dict may hold more than the federation's model. A site that
+        restarts skips a round to which it has sent already.
         """
-        last = 0
+        last, loader = 0, Loader(model)
         while seat := self._aggregator.next_seat(last):
             current, last = Round(self._aggregator, seat), seat.number
             self._has_joined = True
-            _load(model, current.weights)
+            loader.load(current.weights)
             yield current
-        _load(model, self.fetch())
+        loader.load(self.fetch())

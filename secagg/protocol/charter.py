@@ -1,5 +1,6 @@
 """`Charter`: what a proposal states in every protocol, and each party's checks of it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -114,6 +115,25 @@ class Charter(Outline):
         if self.reference == NOTHING:
             self.terms.mode.check_without_reference(self.terms.layout)
 
+    def require_bounds(self, own: Mapping[str, float]) -> None:
+        """After `require_policy`, which has compared the largest."""
+        limit, theirs = self.terms.limit, self.terms.bounds
+        for name in sorted({*own, *theirs}):
+            if (found := theirs.get(name, limit)) != (wanted := own.get(name, limit)):
+                cause = (
+                    f"the round bounds tensor {name!r} by {found:g}, and this party's settings by "
+                    f"{wanted:g}"
+                )
+                raise MessageError("policy", cause, option="bound", remedies=["agree on {bound}"])
+
+    def require_kinds(self, own: Mapping[str, str]) -> None:
+        for name, kind in own.items():
+            if (found := self.terms.layout[name].kind) != kind:
+                cause = (
+                    f"the round takes tensor {name!r} for a {found}, and this party for a {kind}"
+                )
+                raise MessageError("policy", cause, option="kinds", remedies=["agree on {kinds}"])
+
     def has_reference(self, model: Flat) -> bool:
         return self.reference == reference_digest(model, model.layout, self.hash)
 
@@ -128,7 +148,7 @@ class Charter(Outline):
             raise _other_reference(
                 "the round has a reference", "pass the same model as {reference}"
             )
-        flat = conformed(reference, terms.layout, "the reference")
+        flat = conformed(reference, terms.layout, "the reference", leads=True)
         if reference_digest(flat, terms.layout, self.hash) != self.reference:
             raise _other_reference(
                 "the reference differs from the round's",

@@ -94,7 +94,7 @@ def choose(
     applied: Applied | None = None,
 ) -> Choice:
     group_rule = rule if group == PARAMETERS else rule.for_statistics()
-    selection = group_rule._select(gram, terms.min_clients)
+    selection = group_rule._decide(gram, terms.min_clients)
     sums = selection.sums
     if rule._built_in and terms.reducer.name == "single":
         sums = hidden(sums[0], terms.min_clients)[None]

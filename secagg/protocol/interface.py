@@ -20,6 +20,7 @@ from secagg.protocol.job import Job
 from secagg.protocol.journal import Saved, Vault
 from secagg.protocol.modes import Mode
 from secagg.protocol.phases import Phase, Step
+from secagg.protocol.release import Release
 from secagg.protocol.settings import Compute, Settings
 from secagg.protocol.terms import Terms
 from secagg.weights.flat import Flat
@@ -34,7 +35,7 @@ Answers = Mapping[bytes, list[Bytes]]  # by key holder; one that is missing has 
 class Announced(ABC):
     """A round whose announcement is verified: the client's side."""
 
-    aspects: tuple[str, ...]  # of each tensor, beyond its shape, that an update must agree in
+    minds_kinds: bool  # whether the client must itself give each tensor the round's kind
 
     @property
     @abstractmethod
@@ -59,7 +60,7 @@ class Announced(ABC):
     ) -> Iterator[bytes]: ...
 
     @abstractmethod
-    def result(self, release: Iterable[Bytes]) -> Flat: ...
+    def result(self, release: Iterable[Bytes]) -> Release: ...
 
 
 @dataclass(frozen=True, repr=False)

@@ -17,26 +17,27 @@ from secagg.weights.weights import conformed
 
 
 def terms_of(settings: Settings, layout: Layout, clients: int) -> Terms:
-    policy = settings.policy(clients)
-    rule, degrees = settings.rule, policy["degrees"]
+    terms = settings.terms(clients, layout)
+    rule, degrees = settings.rule, np.array(terms["degrees"], float)
     if len(degrees) != clients:
         raise UsageError(
             f"there are {len(degrees)} degrees for {clients} clients; pass one for each",
             option="degrees",
         )
-    if clients < (quorum := settings.quorum):
+    degrees[list(settings.left_out)] = 0
+    if (counted := np.count_nonzero(degrees)) < (quorum := settings.quorum):
         raise UsageError(
             f"{rule!r} with min_clients={settings.min_clients} needs at least {quorum} clients, "
-            f"not {clients}",
+            f"not {counted}" + (" with a degree above 0" if counted < clients else ""),
             option="min_clients",
             remedies=["add clients", *ways_to_lower(quorum, settings.min_clients)],
         )
     if type(rule) is Mean:  # its shares are known already
         try:
-            require_cohort(np.array(degrees, float), settings.min_clients)
+            require_cohort(degrees, settings.min_clients)
         except RoundError as error:
             raise UsageError(error.cause, option="degrees", remedies=error.remedies) from None
-    return Terms(layout=layout, **policy)
+    return Terms(**terms)
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,16 +74,17 @@ def _sound_reference(reference: Any, terms: Terms) -> Flat | None:
     if reference is None:
         terms.mode.check_without_reference(terms.layout)
         return None
-    flat = conformed(reference, terms.layout, "the reference")
+    flat = conformed(reference, terms.layout, "the reference", leads=True)
     if terms.summed:
         raise UsageError("a sum has no reference; leave it out", option="reference")
     for tensor in terms.layout.stored:
         values = flat[tensor.name]
         negative = tensor.kind is Kind.RUNNING_VAR and (values < 0).any()
-        if negative or not np.isfinite(values).all():
+        may_be_mask = tensor.kind is Kind.PARAMETER
+        if negative or (np.isnan(values) if may_be_mask else ~np.isfinite(values)).any():
             raise RangeError(
-                f"tensor {tensor.name!r} of the reference holds NaN, infinity or a negative "
-                "variance",
+                f"tensor {tensor.name!r} of the reference holds NaN, an infinite statistic or a "
+                "negative variance",
                 option="reference",
                 tensor=tensor.name,
             )

@@ -62,7 +62,7 @@ class _Plain(Mode):
         """Every tensor travels, so any layout will do."""
 
     def encoding(self, terms: "Terms", reference: Flat | None) -> Encoding:
-        return PlainEncoding(terms.layout, reference, terms.limit)
+        return PlainEncoding(terms.layout, reference, terms.limit, terms.bounds)
 
 
 class _Robust(Mode):

@@ -1,11 +1,12 @@
 """`Settings`: what a user asks of a round. Every front end takes its defaults from here."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping, Set
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from secagg._util.checks import positive, whole
+from secagg._util.checks import positive, shown, whole
 from secagg._util.pool import thread_count
 from secagg.ckks.engines import DEFAULT_ENGINE, Engine, engine_class
 from secagg.ckks.keys import PublicKey
@@ -14,8 +15,12 @@ from secagg.protocol.committee import MOST_HOLDERS, require_no_collusion, requir
 from secagg.protocol.modes import PLAIN, ROBUST, Mode
 from secagg.protocol.terms import MAX_DEGREE
 from secagg.rules.base import Mean, Rule, Sum
+from secagg.weights.layout import Layout, as_kinds
 
 DEFAULT_MAX_DEGREE = 1_000_000  # where clients state their degrees, and nobody has set a cap
+DEFAULT_BOUND = 64.0
+NO_SAMPLES = "its degree is 0, so it is left out"
+Bound = float | Mapping[Any, float]  # for every parameter, or by tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +30,13 @@ class Settings:
     rule: Rule = field(default_factory=Mean)
     degrees: tuple[int, ...] | None = None
     max_degree: int | None = None
-    bound: float = 64.0
+    bound: Bound = DEFAULT_BOUND
     max_norm: float = 256.0
     min_clients: int = 2
     engine: str = DEFAULT_ENGINE
     key_holders: int | None = None  # which chooses protocol 2
     colluding: int | None = None
+    kinds: Mapping[Any, str] | None = None
 
     def __post_init__(self) -> None:
         def keep(name: str, value: object) -> None:
@@ -38,7 +44,8 @@ class Settings:
 
         engine_class(self.engine)
         keep("min_clients", whole("min_clients", self.min_clients, 1))
-        keep("bound", positive("bound", self.bound))
+        keep("bound", self._checked_bound())
+        keep("kinds", as_kinds(self.kinds))
         keep("max_norm", positive("max_norm", self.max_norm))
         if self.degrees is not None and self.max_degree is not None:
             raise UsageError(
@@ -46,7 +53,7 @@ class Settings:
                 option="max_degree",
             )
         if self.degrees is not None:
-            counts = (whole("a degree", d, 1, MAX_DEGREE, option="degrees") for d in self.degrees)
+            counts = (whole("a degree", d, 0, MAX_DEGREE, option="degrees") for d in self.degrees)
             keep("degrees", tuple(counts))
         if self.max_degree is not None:
             keep("max_degree", whole("max_degree", self.max_degree, 1, MAX_DEGREE))
@@ -57,6 +64,20 @@ class Settings:
         else:
             require_no_collusion(self.colluding)
 
+    def _checked_bound(self) -> Bound:
+        if not isinstance(self.bound, Mapping):
+            return positive("bound", self.bound)
+        if self.key_holders is None:
+            raise UsageError(
+                "only protocol 2 has a bound for each tensor",
+                option="bound",
+                remedies=["choose it with {key_holders}", "give {bound} one number"],
+            )
+        return {
+            name: positive(f"the bound of {shown(name)}", _item(bound), option="bound")
+            for name, bound in self.bound.items()
+        }
+
     @property
     def mode(self) -> Mode:
         return PLAIN if type(self.rule) in (Mean, Sum) else ROBUST
@@ -66,10 +87,19 @@ class Settings:
         return type(self.rule) is Sum
 
     @property
-    def limit(self) -> float:
-        """`bound` or `max_norm`, whichever the mode goes by."""
-        limit: float = getattr(self, self.mode.limit_option)
-        return limit
+    def left_out(self) -> dict[int, str]:
+        """Each keeps its seat, with a degree of 1 in the messages, and nothing of it counts."""
+        return {seat: NO_SAMPLES for seat, degree in enumerate(self.degrees or ()) if not degree}
+
+    def _limits(self, layout: Layout) -> dict[str, Any]:
+        if self.mode is ROBUST:
+            return {"limit": self.max_norm, "bounds": {}}
+        if not isinstance(self.bound, Mapping):
+            return {"limit": self.bound, "bounds": {}}
+        named = layout.owners(self.bound, "bound")
+        bounds = {t.name: named.get(t.name, DEFAULT_BOUND) for t in layout.parameters.tensors}
+        limit = max(bounds.values(), default=DEFAULT_BOUND)
+        return {"limit": limit, "bounds": bounds if len(set(bounds.values())) > 1 else {}}
 
     @property
     def quorum(self) -> int:
@@ -77,14 +107,16 @@ class Settings:
         rules = self.rule, self.rule.for_statistics()
         return max(self.min_clients, *(rule.needs(self.min_clients) for rule in rules))
 
-    def policy(self, clients: int) -> dict[str, Any]:
-        """The fields of the `Policy` that these settings ask for, not yet checked."""
-        rule, unstated = self.rule, (self.max_degree or 1,) * clients
+    def terms(self, clients: int, layout: Layout) -> dict[str, Any]:
+        """The fields of the `Terms` that these settings ask for, not yet checked."""
+        rule, layout = self.rule, layout.with_kinds(self.kinds)
+        degrees = (self.max_degree or 1,) * clients if self.degrees is None else self.degrees
         return {
             "mode": self.mode,
             "summed": self.summed,
-            "limit": self.limit,
-            "degrees": unstated if self.degrees is None else self.degrees,
+            "layout": layout,
+            **self._limits(layout),
+            "degrees": tuple(degree or 1 for degree in degrees),
             "declared": self.max_degree is not None,
             "min_clients": self.min_clients,
             "quorum": self.quorum,
@@ -111,11 +143,20 @@ def as_degrees(degrees: Iterable[Any] | None) -> tuple[Any, ...] | None:
     """A list, an array or a tensor of sample counts, for `Settings` to check."""
     if degrees is None:
         return None
-    if not isinstance(degrees, Iterable):
+    # Each of these can be iterated, and would give something else than the counts in their order.
+    misleads = isinstance(degrees, Mapping | Set | str | bytes | bytearray)
+    if misleads or not isinstance(degrees, Iterable) or getattr(degrees, "ndim", 1) != 1:
         raise UsageError(
-            "degrees must be a list of sample counts, one for each update", option="degrees"
+            "degrees must be a list of sample counts, one for each update and in their order, not "
+            f"this {type(degrees).__name__}",
+            option="degrees",
         )
-    return tuple(degree.item() if hasattr(degree, "item") else degree for degree in degrees)
+    return tuple(map(_item, degrees))
+
+
+def _item(number: Any) -> Any:
+    """NumPy's or torch's number as Python's."""
+    return number.item() if math.prod(getattr(number, "shape", [0])) == 1 else number
 
 
 class Compute:

@@ -1,7 +1,7 @@
 """`Terms`: the settings applied to one model and one roster, as every party comes to know them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -114,10 +114,15 @@ class Terms(Policy):
     """Every party that handles values derives the same encoding from these."""
 
     layout: Layout
+    # Each tensor's of the parameters, unless they are all `limit`, which is the largest.
+    bounds: Mapping[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.mode.check_layout(self.layout)
+        bounds = {positive("bound", bound) for bound in self.bounds.values()}
+        if bounds and (self.mode is not PLAIN or max(bounds) != self.limit or len(bounds) == 1):
+            raise UsageError("the tensors' bounds do not suit the round's")
 
     @cached_property
     def result_layout(self) -> Layout:
@@ -130,4 +135,4 @@ class Terms(Policy):
 
         if not self.summed:
             return self.layout
-        return Layout(map(widened, self.layout.values()), self.layout.container)
+        return self.layout.with_tensors(map(widened, self.layout.values()))

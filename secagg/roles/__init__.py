@@ -4,27 +4,31 @@ The roles take bytes and return bytes, and each object serves one round. A drive
 and never from `secagg.protocol`.
 """
 
+from secagg.encoding.base import Checked
 from secagg.protocol.committee import MOST_HOLDERS, Committee
 from secagg.protocol.interface import Announced
 from secagg.protocol.job import Job
 from secagg.protocol.journal import STATE, Journal, Receipt, UploadJournal
 from secagg.protocol.phases import Phase
-from secagg.protocol.settings import DEFAULT_MAX_DEGREE, Settings, as_degrees
+from secagg.protocol.settings import DEFAULT_MAX_DEGREE, NO_SAMPLES, Bound, Settings, as_degrees
 from secagg.protocol.terms import MAX_DEGREE, Terms
-from secagg.roles.aggregator import Aggregator, Progress
+from secagg.roles.aggregator import Aggregator
 from secagg.roles.client import Client, parties_of, read_announcement, upload_id
 from secagg.roles.key_holder import KeyHolder, request_id, resumed
 from secagg.roles.links import KeyHolderLink, LocalLink, conclude
 from secagg.roles.polling import hand_in
-from secagg.roles.result import Outcome, Result
+from secagg.roles.result import Outcome, Progress, Result
 
 __all__ = [
     "DEFAULT_MAX_DEGREE",
     "MAX_DEGREE",
     "MOST_HOLDERS",
+    "NO_SAMPLES",
     "STATE",
     "Aggregator",
     "Announced",
+    "Bound",
+    "Checked",
     "Client",
     "Committee",
     "Job",

@@ -1,9 +1,9 @@
 """`Aggregator`: the party that opens a round, collects ciphertexts and adds them up."""
 
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,7 +11,15 @@ import numpy as np
 
 from secagg._util.binary import Bytes
 from secagg._util.files import PathLike
-from secagg.errors import MessageError, RoundError, StorageError, UsageError
+from secagg._util.remedies import KEYWORDS
+from secagg.errors import (
+    LimitWarning,
+    MessageError,
+    PrecisionWarning,
+    RoundError,
+    StorageError,
+    UsageError,
+)
 from secagg.protocol.charter import Charter, plan_digest, reference_digest
 from secagg.protocol.choice import Tally
 from secagg.protocol.committee import Committee
@@ -20,31 +28,19 @@ from secagg.protocol.interface import Exchange, Opener, Released
 from secagg.protocol.job import Job
 from secagg.protocol.journal import UploadJournal, Vault
 from secagg.protocol.phases import Phase, Step, after, out_of_phase
-from secagg.protocol.settings import Compute, Settings, as_degrees
+from secagg.protocol.settings import Bound, Compute, Settings, as_degrees
 from secagg.protocol.spool import DiskSpool, MemorySpool
 from secagg.protocol.versions import protocol_for
+from secagg.roles import limits, precision
 from secagg.roles.jobs import make_job
 from secagg.roles.polling import Ask, poll, require_asks
-from secagg.roles.result import Outcome, Result, outcome_of, result_of
+from secagg.roles.result import Outcome, Progress, Result, outcome_of, result_of
 from secagg.rules.base import RuleLike, as_rule
+from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
 from secagg.weights.weights import as_weights
 from secagg.wire.envelope import Subject, messages_of
 from secagg.wire.identity import Identity, own_identity, public_identities, public_identity
-
-
-@dataclass(frozen=True)
-class Progress:
-    """How far one client's upload has come."""
-
-    attempt: int
-    received: int
-    segments: int
-    series: bytes = field(default=b"", compare=False, repr=False)  # see `upload_id`
-
-    @property
-    def complete(self) -> bool:
-        return self.received == self.segments
 
 
 class Aggregator:
@@ -70,7 +66,7 @@ class Aggregator:
         max_degree: int | None = None,
         reference: Any = None,
         rule: RuleLike | None = None,
-        bound: float = Settings.bound,
+        bound: Bound = Settings.bound,
         max_norm: float = Settings.max_norm,
         min_clients: int | None = None,
         plan: bytes | None = None,
@@ -81,6 +77,7 @@ class Aggregator:
         executor: Executor | None = None,
         key_holders: Iterable[bytes] | None = None,
         colluding: int | None = None,
+        kinds: Mapping[Any, str] | None = None,
     ) -> None:
         committee = Committee.of(key_holder, key_holders, colluding)
         members = public_identities(roster)
@@ -94,15 +91,21 @@ class Aggregator:
             engine=engine,
             key_holders=committee.size,
             colluding=committee.colluding,
+            kinds=kinds,
         )
         if model is None and reference is None:
             raise UsageError("pass a model or a reference, so that the round has a layout")
         reference = None if reference is None else as_weights(reference)
         model = reference if model is None else model
         layout = model if isinstance(model, Layout) else as_weights(model).layout
+        layout = layout.unlabelled()  # the clients know only the reference's labels
+        layout = layout if reference is None else layout.like(reference.layout)
         job = make_job(settings, layout, len(members), reference)
         compute = Compute(engine, threads, executor)
         self._propose(identity, job, committee, members, plan, label, compute, spool, None)
+        self._warns = True
+        if warning := limits.unused(settings, False, KEYWORDS):
+            warnings.warn(warning, LimitWarning, stacklevel=2)
 
     @classmethod
     def for_job(
@@ -148,6 +151,8 @@ class Aggregator:
             raise UsageError("label must be bytes", option="label")
         protocol = protocol_for(job.settings)
         self._envelope = protocol.envelope
+        self._job, self._left_out = job, job.settings.left_out
+        self._warns = False  # a driver words its own warnings
         self._holders = committee.members
         self._charter = Charter(
             aggregator=own_identity(identity).public,
@@ -164,7 +169,7 @@ class Aggregator:
             Opener(identity, job, self._charter, committee, compute, Vault(identity, journal))
         )
         self._intake = Intake(MemorySpool() if spool is None else DiskSpool(spool), journal)
-        self._tally = Tally(np.zeros(job.terms.clients))
+        self._tally = Tally(np.zeros(job.terms.clients), dict(self._left_out))
         self._lock = threading.RLock()
         self._phase = Phase.PROPOSED
         self._announcement = self._round_id = b""  # until `open`
@@ -259,7 +264,8 @@ class Aggregator:
         arrival = self._verify(segment, sender)
         with self._lock:
             after(self._phase, Step.UPLOAD)
-            return self._intake.add(arrival, segment)
+            is_counted = arrival.upload.member not in self._left_out
+            return is_counted and self._intake.add(arrival, segment)
 
     def close(self) -> None:
         """Go on with the complete uploads. If they are too few, this raises and stays open."""
@@ -308,7 +314,7 @@ class Aggregator:
             if isinstance(following, Released):
                 self._conclude(following)
                 self._phase = answered
-                self._tally.warn_if_coarse()
+                self._warn(following.values)
             else:
                 self._exchange = following
                 if following.step is not exchange.step:
@@ -363,8 +369,17 @@ class Aggregator:
     def _conclude(self, released: Released) -> None:
         size = self._intake.uploads[self.senders[0]].size
         self._release = released.messages
+        self._job.encoding.note_noise(released.values, released.error_bound)
         self._result = result_of(released.values, released.error_bound, self._tally, size)
         self._forget()
+
+    def _warn(self, values: Flat) -> None:
+        self._tally.warn_if_coarse()
+        job = self._job
+        if self._warns and (job.terms.summed or job.terms.bounds):
+            names = precision.swamped(job, values, values.noise)
+            if warning := precision.of_tensors(job, names, KEYWORDS):
+                warnings.warn(warning, PrecisionWarning, stacklevel=3)
 
     def _forget(self) -> None:
         self._intake.clear()

@@ -1,19 +1,24 @@
 """`Client`: a site's side of one round."""
 
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from secagg._util.binary import Bytes
-from secagg._util.checks import whole
-from secagg.errors import MessageError, UsageError
+from secagg._util.checks import flag, whole
+from secagg._util.remedies import KEYWORDS, Spelling
+from secagg.encoding.base import Checked
+from secagg.errors import LimitWarning, MessageError, UsageError
 from secagg.protocol.committee import Committee, only_with_committee
 from secagg.protocol.interface import Announced, Parties
 from secagg.protocol.journal import Journal, Vault
-from secagg.protocol.settings import Compute, Settings, as_degrees
+from secagg.protocol.settings import Bound, Compute, Settings, as_degrees
 from secagg.protocol.versions import agreed_protocol, protocol_of
+from secagg.roles import limits
 from secagg.rules.base import RuleLike, as_rule
-from secagg.weights.layout import Layout
-from secagg.weights.weights import Weights, conformed, weights_over
+from secagg.weights.flat import Flat
+from secagg.weights.layout import Layout, unlike
+from secagg.weights.weights import Weights, as_weights, conformed, weights_over
 from secagg.wire.envelope import Subject
 from secagg.wire.identity import Identity, own_identity, public_identity
 
@@ -43,10 +48,10 @@ class Client:
 
     The round must have these `key_holders` and `colluding`, or protocol 1's one `key_holder`. It
     must come from `aggregator` if that is given, and promise a cohort of `min_clients` or more.
-    `reference`, `plan` and any `label` must be the round's. In protocol 2, so must `degrees`,
-    `max_degree`, the limit, and what `rule` measures and opens; its choice of weights is the
-    aggregator's own. All have the defaults of `Aggregator`. `journal` is for drivers: the client
-    then joins one announcement for each `label`, ever.
+    `reference`, `plan`, and any `label` and `kinds` must be the round's. In protocol 2, so must
+    `degrees`, `max_degree`, the limit, and what `rule` measures and opens; its choice of weights
+    is the aggregator's own. All have the defaults of `Aggregator`. `journal` is for drivers: the
+    client then joins one announcement for each `label`, ever.
     """
 
     def __init__(
@@ -66,10 +71,11 @@ class Client:
         rule: RuleLike | None = None,
         degrees: Iterable[int] | None = None,
         max_degree: int | None = None,
-        bound: float | None = None,
+        bound: Bound | None = None,
         max_norm: float | None = None,
         label: bytes | None = None,
         journal: Journal | None = None,
+        kinds: Mapping[Any, str] | None = None,
     ) -> None:
         self._identity = own_identity(identity)
         self._compute = Compute(engine, threads)
@@ -97,13 +103,23 @@ class Client:
             max_norm=Settings.max_norm if max_norm is None else max_norm,
             min_clients=committee.min_clients(min_clients, charter.members, Settings.min_clients),
             engine=engine,
+            key_holders=committee.size,
+            colluding=committee.colluding,
+            kinds=kinds,
         )
         charter.require_min_clients(settings.min_clients)
         charter.require_plan(plan)
         charter.require_label(label)
         self._terms = charter.terms
         self._seat = charter.members[identity.public]
+        self._settings = settings
+        self._kinds = self.layout.owners(settings.kinds or {}, "kinds")
+        charter.require_kinds(self._kinds)
+        reference = None if reference is None else as_weights(reference)
         self._encoding = charter.encoding(reference)
+        # All parties have the reference's values in one order, so its labels hold for all.
+        self._labelled = self.layout if reference is None else self.layout.like(reference.layout)
+        self._own = self._labelled
         self._round.agree(settings, Vault(identity, journal))
         self._largest_change = 0.0
 
@@ -139,23 +155,58 @@ class Client:
 
         Pass `degree` if the round lets clients state theirs. `clip` cuts what is beyond the round's
         range in place of raising. A higher `attempt` replaces an upload that was left unfinished.
+        A client whose degree is 0 has nothing to send.
         """
-        degree, attempt = self._degree(degree), whole("attempt", attempt, 0, 2**32 - 1)
-        flat = conformed(update, self.layout, "the update", *self._round.aspects)
+        clip = flag("clip", clip)
+        if self.is_left_out(degree):
+            return iter(())
+        checked, segments = self.prepare(update, degree, clip, attempt)
+        for warning in self.limit_warnings(checked, clip, KEYWORDS):
+            warnings.warn(warning, LimitWarning, stacklevel=2)
+        return segments
+
+    def is_left_out(self, degree: int | None) -> bool:
+        """For drivers: whether the degree, fixed or stated, is 0."""
+        return not self._degree(degree)
+
+    def prepare(
+        self, update: Any, degree: int | None, clip: bool, attempt: int = 0
+    ) -> tuple[Checked, Iterator[bytes]]:
+        """For drivers: `upload` for a degree above 0, with what it found in place of warnings."""
+        degree = whole("degree", self._degree(degree), 1)
+        attempt = whole("attempt", attempt, 0, 2**32 - 1)
         encoding, compute = self._encoding, self._compute
-        checked = encoding.check(flat, clip, compute.threads)
+        checked = encoding.check(self._conformed(as_weights(update)), clip, compute.threads)
         self._largest_change = checked.largest_change
-        return self._round.upload(self._identity, encoding, checked, degree, attempt, compute)
+        segments = self._round.upload(self._identity, encoding, checked, degree, attempt, compute)
+        return checked, segments
+
+    def limit_warnings(self, checked: Checked, clip: bool, spelling: Spelling) -> list[str]:
+        """For drivers: what `upload` would warn of."""
+        unused = limits.unused(self._settings, clip, spelling) if clip else None
+        cut = limits.of_cut(self._terms, checked.cut, "the update", spelling)
+        return [warning for warning in (unused, cut) if warning]
+
+    def _conformed(self, update: Weights) -> Flat:
+        flat = conformed(update, self._labelled, "the update", "dtype")
+        for name, tensor in self.layout.items() if self._round.minds_kinds else ():
+            if tensor.owner not in self._kinds and flat.layout[name].kind != tensor.kind:
+                raise unlike(name, "the update", "kind", flat.layout[name].kind, tensor.kind)
+        self._own = self._labelled.like(flat.layout)
+        return flat
 
     def result(self, release: Iterable[Bytes]) -> Weights:
         """The round's result, from `Aggregator.release()`, if it is signed for this round.
 
         In protocol 1 the key holder signs it, and in protocol 2 the aggregator.
         """
-        return weights_over(self._round.result(release))
+        released = self._round.result(release)
+        flat = Flat(released.values.layout.like(self._own), buffer=released.values.buffer)
+        self._encoding.note_noise(flat, released.error_bound)
+        return weights_over(flat)
 
     def _degree(self, degree: int | None) -> int:
-        allowed = self._terms.degrees[self._seat]
+        allowed = 0 if self._seat in self._settings.left_out else self._terms.degrees[self._seat]
         if not self.states_degree:
             if degree not in (None, allowed):
                 cause = f"this round fixes the client's degree at {allowed}"
@@ -164,4 +215,4 @@ class Client:
         if degree is None:
             cause = "this round weighs clients by their sample counts"
             raise UsageError(cause, option="degree", remedies=["pass {degree}"])
-        return whole("degree, the sample count,", degree, 1, allowed, option="degree")
+        return whole("degree, the sample count,", degree, 0, allowed, option="degree")

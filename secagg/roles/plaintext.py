@@ -24,16 +24,18 @@ class PlaintextRound:
         self._clip = clip
         self._updates: Updates = {}
 
-    def add(self, client: int, update: Flat) -> None:
-        update.conform(self._job.terms.layout, "the update", "dtype")
-        self._updates[client] = _blocks(self._job, self._job.encoding.check(update, self._clip))
+    def add(self, client: int, update: Flat) -> Checked:
+        checked = self._job.encoding.check(update, self._clip)
+        self._updates[client] = _blocks(self._job, checked)
+        return checked
 
     def finish(self) -> Result:
         job = self._job
         result = job.encoding.new_result(job.terms.result_layout)
         tally, error = _COMBINE[job.terms.mode](job, self._updates, result)
         tally.warn_if_coarse()
-        return result_of(result, job.encoding.with_casts(result, error), tally, 0)
+        job.encoding.note_noise(result, error_bound := job.encoding.finish(result, error))
+        return result_of(result, error_bound, tally, 0)
 
     def abort(self) -> None:
         self._updates.clear()

@@ -1,24 +1,66 @@
 """Whether a round's error swamps the changes that it is to carry, and what would cure that."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from secagg._util.remedies import Spelling, advice
 from secagg.encoding.base import PARAMETERS
+from secagg.encoding.masks import finite_peak
 from secagg.protocol.job import Job
+from secagg.protocol.modes import PLAIN
+from secagg.roles.limits import MOST_NAMES
 from secagg.roles.result import Result
+from secagg.weights.dtypes import Array
+from secagg.weights.flat import Flat
+from secagg.weights.names import some
 from secagg.weights.weights import flat_of
 
 _COARSE = 0.01  # of the largest change
 _FULL = 2.0**-25  # of the limit: twice a mean's error, where stated degrees cost no precision
+_SAMPLE = 2**14  # values of a tensor
 
 
 def is_coarse(error: float, change: float) -> bool:
     return error > _COARSE * change > 0
 
 
-def without_casts(job: Job, result: Result) -> float:
-    """The cast to the model's dtypes is part of the bound, but no option would cure that part."""
-    return result.error_bound - job.encoding.with_casts(flat_of(result.weights, "the result"), 0)
+def small_size(values: Array, floor: float = 0) -> float:
+    """The lower quartile of the magnitudes above `floor`, or 0.
+
+    A sum is of statistics, of which each matters by itself, and so is judged by its small ones.
+    """
+    sizes = np.abs(values[:: -(-len(values) // _SAMPLE) | 1].astype(np.float64))
+    sizes = sizes[sizes > floor]
+    return float(np.quantile(sizes, 0.25, method="lower")) if len(sizes) else 0.0
+
+
+def swamped(job: Job, result: Flat, names: Iterable[str]) -> list[str]:
+    """Those of these tensors whose error is over 1% of their size in the result."""
+
+    def is_swamped(values: Array, error: float) -> bool:
+        if job.terms.summed:
+            return error > _COARSE * small_size(values, error)
+        return all(error > _COARSE * finite_peak(part) for part in (values[:64], values))
+
+    return [name for name in names if is_swamped(result[name], result.noise[name])]
+
+
+def of_tensors(job: Job, names: list[str], spelling: Spelling) -> str | None:
+    if not names:
+        return None
+    remedies = [f"lower {{{job.terms.mode.limit_option}}}"]
+    if job.terms.mode is PLAIN:
+        protocol = "" if job.settings.key_holders else ", which takes {key_holders}"
+        remedies = [
+            "keep values of unlike sizes in separate tensors and map each name to its own "
+            "{bound}" + protocol,
+            *remedies,
+        ]
+    cause = (
+        f"noise swamps {some(names, MOST_NAMES)}: the error is over 1% of the values' size there"
+    )
+    return cause + advice(remedies, spelling)
 
 
 def degrees_cost_precision(job: Job, error: float) -> bool:
@@ -39,6 +81,7 @@ def remedy(job: Job, error: float, spelling: Spelling) -> str:
 
 def of_update(job: Job, error: float, change: float, spelling: Spelling, degree: int) -> str | None:
     """A warning for a client whose update changes no parameter by more than `change`."""
+    error *= min(job.encoding.fineness.values(), default=1)
     if not is_coarse(error, change):
         return None
     alike = f" if all state a degree of {degree:,}" if job.terms.declared else ""
@@ -49,9 +92,13 @@ def of_update(job: Job, error: float, change: float, spelling: Spelling, degree:
 def of_result(job: Job, result: Result, spelling: Spelling) -> str | None:
     """A warning for the aggregator, which sees only how far the result has moved."""
     encoding, flat = job.encoding, flat_of(result.weights, "the result")
-    error = without_casts(job, result)
+    error = min(flat.noise.values(), default=0)
     changes = (np.abs(encoding.difference(flat, b)).max() for b in encoding.blocks_of(PARAMETERS))
     if error <= 0 or any(_COARSE * change >= error for change in changes):
-        return None
+        # One that is no more than noise may well be zeros that nobody trains.
+        names = swamped(job, flat, flat.noise)
+        return of_tensors(
+            job, [n for n in names if finite_peak(flat[n]) > 2 * flat.noise[n]], spelling
+        )
     cause = f"the error bound, {error:.1e}, is over 1% of the most that any parameter moved"
     return cause + remedy(job, error, spelling)

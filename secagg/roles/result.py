@@ -1,6 +1,6 @@
 """`Result`: what a round gives, and what became of each update."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -25,6 +25,20 @@ def outcome_of(*, rejected: bool, sent: bool, coefficient: float | None) -> Outc
     return "selected" if coefficient else "outvoted"
 
 
+@dataclass(frozen=True)
+class Progress:
+    """How far one client's upload has come."""
+
+    attempt: int
+    received: int
+    segments: int
+    series: bytes = field(default=b"", compare=False, repr=False)  # see `upload_id`
+
+    @property
+    def complete(self) -> bool:
+        return self.received == self.segments
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
     """One group of a robust round. Each array has an entry for every client.
@@ -45,9 +59,11 @@ class Result:
     Attributes:
         weights: The aggregate.
         coefficients: Each update's share of the parameters.
-        rejected: The invalid updates, with the reasons. One that is outvoted is not among them.
+        rejected: The updates that are invalid or have a degree of 0, with the reasons. One that is
+            outvoted is not among them.
         error_bound: No parameter is further than this from the exact result of the rule's choices.
-            Noise may decide a near-tie, which Bulyan can meet in each coordinate.
+            Noise may decide a near-tie, which Bulyan can meet in each coordinate. A mask that has
+            moved by less than this is put back, and so may be twice as far.
         upload_bytes: The size of one client's upload.
         groups: In a robust round, "parameters" and any "statistics", each with every update's
             `norms`, `coefficients` and `scores`.

@@ -1,8 +1,10 @@
 """What every rule is, and what any rule's answer must satisfy."""
 
+import copy
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +15,8 @@ from secagg.rules.reducers import Reducer
 
 MAX_TOTAL = 64  # of the coefficients; more could overflow the weighted sum
 SIGNIFICANT = 1e-3  # of the largest coefficient; a smaller one does too little to hide it
+R = TypeVar("R", bound="Rule")
+_IS_ASKING = ContextVar("is_asking", default=False)  # while a round calls a user's rule
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,8 @@ class Rule:
         """One coefficient for each update."""
         if not self._built_in:
             raise UsageError(f"{type(self).__name__} must define __call__(self, gram)")
+        if _IS_ASKING.get() and self._reducer != Reducer():
+            raise _per_coordinate(self)
         return self._select(gram, 1).coefficients
 
     def needs(self, min_clients: int) -> int:
@@ -95,6 +101,11 @@ class Rule:
         return type(self)._select is not Rule._select
 
     @property
+    def _is_overridden(self) -> bool:
+        """Whether a subclass of one of ours has a `__call__` of its own."""
+        return self._built_in and type(self).__call__ is not Rule.__call__
+
+    @property
     def _last(self) -> "Rule":
         """The rule after any steps in front."""
         return self
@@ -107,13 +118,31 @@ class Rule:
     def _reducer(self) -> Reducer:
         return Reducer()
 
+    def _decide(self, gram: Gram, min_clients: int) -> Selection:
+        """What a round asks."""
+        return (Rule._select if self._is_overridden else type(self)._select)(
+            self, gram, min_clients
+        )
+
     def _select(self, gram: Gram, min_clients: int) -> Selection:
-        coefficients = np.asarray(self(gram), float)
+        token = _IS_ASKING.set(True)
+        try:
+            coefficients = np.asarray(self(gram), float)
+        finally:
+            _IS_ASKING.reset(token)
         if coefficients.shape != (len(gram),):
             raise UsageError(
                 f"{self!r} must return one coefficient for each of {len(gram)} updates"
             )
         return Selection(coefficients[None])
+
+
+def _per_coordinate(rule: Rule) -> UsageError:
+    return UsageError(
+        f"{rule!r} chooses anew in each coordinate, which no coefficients can stand for; pass it "
+        "as the rule itself, and neither call it in your own nor override its __call__",
+        option="rule",
+    )
 
 
 @dataclass(frozen=True)
@@ -125,6 +154,13 @@ class _Function(Rule):
 
     def __repr__(self) -> str:
         return str(getattr(self.function, "__name__", self.function))
+
+
+def relative(rule: R, **changes: Any) -> R:
+    """A copy with other fields. A user's subclass stays one, whatever its `__init__` takes."""
+    changed = copy.copy(rule)
+    vars(changed).update(changes)
+    return changed
 
 
 @dataclass(frozen=True)
@@ -157,6 +193,8 @@ def as_rule(rule: RuleLike | None) -> Rule:
         raise UsageError(
             f"{rule!r} is not a rule; pass one like rules.GeometricMedian()", option="rule"
         )
+    if isinstance(rule, Rule) and rule._is_overridden and rule._reducer != Reducer():
+        raise _per_coordinate(rule)
     return rule if isinstance(rule, Rule) else _Function(rule)
 
 

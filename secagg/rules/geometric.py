@@ -7,7 +7,7 @@ import numpy as np
 
 from secagg._util.checks import positive, whole
 from secagg.errors import UsageError
-from secagg.rules.base import MAX_TOTAL, Rule, Selection
+from secagg.rules.base import MAX_TOTAL, Rule, Selection, relative
 from secagg.rules.gram import Gram
 from secagg.rules.steps import NormClip, shrink
 
@@ -47,7 +47,7 @@ class CentredClipping(Rule):
             positive("radius", self.radius)
 
     def for_statistics(self) -> Rule:
-        return CentredClipping(None, self.iterations)
+        return relative(self, radius=None)
 
     def _select(self, gram: Gram, min_clients: int) -> Selection:
         radius = self.radius or float(np.median(gram.norms))

@@ -7,7 +7,7 @@ import numpy as np
 
 from secagg._util.checks import positive, whole
 from secagg.errors import UsageError
-from secagg.rules.base import SIGNIFICANT, Rule, RuleLike, Selection, as_rule, weighted
+from secagg.rules.base import SIGNIFICANT, Rule, RuleLike, Selection, as_rule, relative, weighted
 from secagg.rules.coordinate import buckets
 from secagg.rules.gram import Floats, Gram, lowest
 from secagg.rules.reducers import Reducer
@@ -36,7 +36,7 @@ class NormBound(Rule):
             positive("limit", self.limit)
 
     def for_statistics(self) -> Rule:
-        return NormBound(None, self.factor)
+        return relative(self, limit=None)
 
     def _select(self, gram: Gram, min_clients: int) -> Selection:
         square = np.array(self.limit or self.factor * np.median(gram.norms)) ** 2
@@ -102,7 +102,7 @@ class NormClip(_Step):
         return max(self._next.needs(min_clients), 2 * (self.f or 0) + 1)
 
     def for_statistics(self) -> Rule:
-        return replace(self, radius=None, then=self._next.for_statistics())
+        return relative(self, radius=None, then=self._next.for_statistics())
 
     def _select(self, gram: Gram, min_clients: int) -> Selection:
         n, radius = len(gram), self.radius or float(np.median(gram.norms))
@@ -112,7 +112,7 @@ class NormClip(_Step):
         if self._in_buckets(min_clients):
             # An update that is clipped to nothing would lay bare the rest of its bucket.
             factors = np.maximum(factors, 2 * SIGNIFICANT)
-        inner = self._next._select(gram._scaled(factors), min_clients)
+        inner = self._next._decide(gram._scaled(factors), min_clients)
         return replace(inner, sums=inner.sums * factors)
 
 
@@ -138,7 +138,7 @@ class NearestNeighbourMixing(_Step):
         return max(mixed, min_clients + self.f)
 
     def for_statistics(self) -> Rule:
-        return replace(self, then=self._next.for_statistics())
+        return relative(self, then=self._next.for_statistics())
 
     def _select(self, gram: Gram, min_clients: int) -> Selection:
         n, size = len(gram), min_clients if self._in_buckets(min_clients) else 1
@@ -147,7 +147,7 @@ class NearestNeighbourMixing(_Step):
         mixing = np.zeros((len(gram), len(gram)))
         for row, squares in zip(mixing, gram.squared_distances, strict=True):
             row[lowest(squares, gram._slack(squares), len(row) - self.f)] = 1 / (len(row) - self.f)
-        inner = self._next._select(gram._mixed(mixing), 1)
+        inner = self._next._decide(gram._mixed(mixing), 1)
         scores = None if inner.scores is None else inner.scores @ (means > 0)
         if self._reducer == Reducer():
             return Selection(inner.sums @ mixing, scores)

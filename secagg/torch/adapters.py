@@ -7,34 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from secagg._util.checks import flag
 from secagg.errors import MismatchError, UsageError
+from secagg.torch.state import State, adapter_of, require_shaped, require_unpacked, state_of
 from secagg.weights import dtypes
 from secagg.weights.dtypes import Array
-from secagg.weights.layout import require_names
-from secagg.weights.weights import Weights
+from secagg.weights.names import counterparts, matched
+from secagg.weights.weights import Weights, flat_of
 
 _DTYPES = {getattr(torch, name): name for name in dtypes.NAMES}
-
-
-def _state(module: nn.Module, trainable_only: bool) -> dict[str, Tensor]:
-    """Extra state that is not a tensor stays with the module."""
-    if not isinstance(module, nn.Module):
-        raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
-    if trainable_only:
-        state: dict[str, Any] = {n: p for n, p in module.named_parameters() if p.requires_grad}
-    else:
-        state = module.state_dict(keep_vars=True)
-    if lazy := [name for name, value in state.items() if nn.parameter.is_lazy(value)]:
-        raise UsageError(
-            f"tensor {lazy[0]!r} has no shape yet; run the module on a batch first", tensor=lazy[0]
-        )
-    return {name: value for name, value in state.items() if isinstance(value, Tensor)}
 
 
 def _converted(name: str, value: Any, like: Tensor) -> Tensor:
     """`value` on the CPU, with the shape and dtype of `like`. It may share the caller's memory."""
     array = dtypes.as_array(name, value)
-    if array.shape != like.shape:
+    if not nn.parameter.is_lazy(like) and array.shape != like.shape:
         raise MismatchError(
             f"tensor {name!r} has shape {array.shape}, and the module's has {tuple(like.shape)}",
             tensor=name,
@@ -69,21 +56,36 @@ def _by_name(values: Any, names: Iterable[str], what: str) -> Mapping[str, Any]:
 
 def get_weights(module: nn.Module, *, trainable_only: bool = False) -> Weights:
     """A copy of the module's state, or of its trainable parameters alone, as for LoRA."""
-    return Weights(_state(module, trainable_only))
+    state = state_of(module, trainable_only)
+    if not trainable_only:
+        require_unpacked(module)
+    return Weights(require_shaped(state))
 
 
 def set_weights(module: nn.Module, weights: Any, *, trainable_only: bool | None = None) -> None:
     """Copy `weights` into the module, which keeps its dtypes, devices and ties.
 
     They must be the whole state or exactly the trainable parameters; `trainable_only` insists on
-    one.
+    one. A PEFT adapter's file counts as the latter. Names match through wrappers.
     """
-    state = _state(module, bool(trainable_only))
+    state = state_of(module, flag("trainable_only", trainable_only))
     named = _by_name(weights, state, "tensors")
-    if trainable_only is None and named.keys() == (trainable := _state(module, True)).keys():
-        state = trainable
-    require_names(state.keys(), named.keys(), "the weights")
-    _copy_in(state, named)
+    is_whole = not trainable_only
+    if (trainable_only is None or trainable_only) and named.keys() != state.keys():
+        parts = adapter_of(module), state_of(module, True)
+        if part := next((part for part in parts if _has_names(named, part)), None):
+            state, is_whole = part, False
+    if is_whole:
+        require_unpacked(module)
+    _copy_in(state, _renamed(named, state, "the weights"))
+
+
+def _has_names(named: Mapping[str, Any], state: State) -> bool:
+    return len(named) == len(state) == len(counterparts(state, dict.fromkeys(map(str, named))))
+
+
+def _renamed(named: Mapping[str, Any], state: State, what: str) -> dict[str, Any]:
+    return {name: named[theirs] for name, theirs in matched(state, named, what).items()}
 
 
 def _copy_in(state: Mapping[str, Tensor], named: Mapping[str, Any]) -> None:
@@ -97,21 +99,14 @@ def _copy_in(state: Mapping[str, Tensor], named: Mapping[str, Any]) -> None:
             )
     with torch.no_grad():
         for name in first.values():
+            if isinstance(lazy := state[name], nn.UninitializedParameter | nn.UninitializedBuffer):
+                lazy.materialize(tensors[name].shape)
             state[name].copy_(tensors[name])
 
 
-def select(module: nn.Module, names: Iterable[str]) -> dict[str, Tensor]:
-    """The module's tensors of these names, for a federation whose model may be a part of it."""
-    state, names = _state(module, False), list(names)
-    require_names(set(names), state.keys() & names, "the module")
-    return {name: state[name] for name in names}
-
-
-def load_part(module: nn.Module, weights: Weights) -> None:
+def load_part(state: State, weights: Weights) -> None:
     """Load a federation's model. If that has a tied tensor twice, the first copy serves."""
-    first = {
-        id(tensor): (name, tensor) for name, tensor in reversed(select(module, weights).items())
-    }
+    first = {id(tensor): (name, tensor) for name, tensor in reversed(state.items())}
     _copy_in(dict(first.values()), weights)
 
 
@@ -125,22 +120,46 @@ def update_weights(
 def get_gradients(module: nn.Module) -> Weights:
     """A copy of each trainable parameter's gradient. A missing one is zeros, so that all sites
     have the same layout."""
-    parameters = _state(module, True).items()
+    parameters = require_shaped(state_of(module, True)).items()
     return Weights({n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in parameters})
 
 
 def set_gradients(module: nn.Module, gradients: Any) -> None:
-    """Give each trainable parameter its `.grad`, whether it had one or not. None clears one."""
-    parameters = _state(module, True)
+    """Give each trainable parameter its `.grad`, whether it had one or not. None clears one.
+
+    A sparse embedding gets a sparse one, without the rows that are no more than a round's noise.
+    """
+    parameters = require_shaped(state_of(module, True))
     named = _by_name(gradients, parameters, "trainable parameters")
-    require_names(parameters.keys(), named.keys(), "the gradients")
+    names = matched(parameters, named, "the gradients")
     tensors = {
-        name: None if named[name] is None else _converted(name, named[name], parameter)
-        for name, parameter in parameters.items()
+        name: None if named[theirs] is None else _converted(name, named[theirs], parameters[name])
+        for name, theirs in names.items()
     }
+    noise = {}
+    if isinstance(gradients, Weights):
+        known = flat_of(gradients, "the gradient").noise
+        noise = {name: known.get(own, 0) for name, own in zip(named, gradients, strict=True)}
+    sparse = _sparse(module)
     for name, tensor in tensors.items():
         parameter = parameters[name]
-        parameter.grad = None if tensor is None else torch.empty_like(parameter).copy_(tensor)
+        grad = None if tensor is None else torch.empty_like(parameter).copy_(tensor)
+        if grad is not None and id(parameter) in sparse:
+            # Adam would take a whole step along noise. The margin is for the cast.
+            grad[(grad.abs() <= 1.01 * noise.get(names[name], 0)).all(dim=1)] = 0
+            grad = grad.to_sparse(1)
+        parameter.grad = grad
+
+
+def _sparse(module: nn.Module) -> set[int]:
+    """The parameters that nothing but sparse embeddings use, unless a gradient is dense already."""
+    sparse, dense = set[int](), set[int]()
+    for layer in module.modules():
+        is_sparse = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
+        for name, p in layer.named_parameters(recurse=False):
+            is_dense = name != "weight" or (p.grad is not None and not p.grad.is_sparse)
+            (sparse if is_sparse and not is_dense else dense).add(id(p))
+    return sparse - dense
 
 
 class BaseModule(nn.Module):
@@ -151,7 +170,7 @@ class BaseModule(nn.Module):
     ) -> Weights | list[Array]:
         """`Weights`, or with `return_numpy` the list of arrays that `update_weights` takes."""
         weights = get_weights(self, trainable_only=trainable_only)
-        return list(weights.unboxed().values()) if return_numpy else weights
+        return list(weights.unboxed().values()) if flag("return_numpy", return_numpy) else weights
 
     def set_weights(self, weights: Any, *, trainable_only: bool | None = None) -> None:
         """As the function `set_weights`."""

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +10,12 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from secagg._util.checks import whole
+from secagg._util.checks import flag, whole
 from secagg._util.remedies import keywords
 from secagg._util.wording import wording
 from secagg.errors import UsageError
 from secagg.local import aggregate
-from secagg.roles import Result, Settings
+from secagg.roles import Result, Settings, as_degrees
 from secagg.rules.base import as_rule
 from secagg.torch.adapters import get_weights, set_weights
 from secagg.weights import Weights
@@ -27,6 +28,7 @@ _SPELLING = keywords(  # `fit` sets reference=
     "degrees",
     "engine",
     "key_holders",
+    "kinds",
     "max_norm",
     "min_clients",
     "rule",
@@ -65,6 +67,27 @@ def _sample_count(loader: Any) -> int:
     return sum(len(batch[-1]) for batch in loader)
 
 
+def _degrees(loaders: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
+    """A loader that gives no batch has a degree of 0, whatever the options say."""
+    if "degrees" not in options:
+        degrees = [_sample_count(loader) for loader in loaders]
+    elif (given := as_degrees(options["degrees"])) is None:
+        degrees = [1] * len(loaders)
+    else:
+        degrees = list(given)
+    for site, loader in enumerate(loaders[: len(degrees)]):
+        with suppress(TypeError):  # it has no length
+            degrees[site] = degrees[site] if len(loader) else 0
+    return degrees
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    """Hooks such as `weight_norm`'s leave computed tensors about, which `deepcopy` refuses."""
+    held = (x for m in model.modules() for x in (*vars(m).values(), *m.buffers(recurse=False)))
+    computed = [x for x in held if isinstance(x, torch.Tensor) and not x.is_leaf]
+    return copy.deepcopy(model, {id(x): x.detach().clone() for x in computed})
+
+
 @dataclass
 class TorchModel:
     """Factories for a model, its loss, its optimiser and its metrics.
@@ -96,15 +119,14 @@ class TorchModel:
     ) -> History:
         """Train one site on each loader, and average them under encryption after every round.
 
-        Each site starts each round with a new optimiser. Other options, such as `key_holders`, go
-        to `secagg.aggregate`.
+        Each site starts each round with a new optimiser. One with an empty loader is left out.
+        Other options, such as `key_holders`, go to `secagg.aggregate`.
         """
         rounds, epochs = whole("rounds", rounds, 1), whole("epochs", epochs, 1)
         if not isinstance(loaders, Sequence) or any(isinstance(x, Iterator) for x in loaders):
             raise UsageError("pass a list of data loaders that can be read once for every epoch")
         Settings(rule=as_rule(options.get("rule"))).for_training(1)
-        if "degrees" not in options:
-            options["degrees"] = [_sample_count(loader) for loader in loaders]
+        options["degrees"], progress = _degrees(loaders, options), flag("progress", progress)
         history = History(self.model_fn())
         for number in tqdm(range(1, rounds + 1), "training", unit="round", disable=not progress):
             losses: list[float] = []
@@ -129,7 +151,7 @@ class TorchModel:
         trainable_only: bool,
         losses: list[float],
     ) -> Weights:
-        model, criterion = copy.deepcopy(model).train(), self.loss_fn()
+        model, criterion = _copy(model).train(), self.loss_fn()
         optimiser = self.optim_fn([p for p in model.parameters() if p.requires_grad])
         total = count = 0.0
         for _ in range(epochs):

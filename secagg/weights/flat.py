@@ -1,17 +1,19 @@
 """The flat buffer behind plaintext `Weights`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
 
 from secagg._util.binary import Reader
 from secagg.ckks.params import Floats
-from secagg.errors import MismatchError, RangeError, StorageError, UsageError
-from secagg.weights import dtypes
+from secagg.errors import MismatchError, StorageError, UsageError
+from secagg.weights import dtypes, labels, tree
 from secagg.weights.dtypes import Array, DType
 from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_of
+from secagg.weights.tree import Tree
 
 
 def _places(layout: Layout, working: bool) -> tuple[dict[str, tuple[slice, DType]], int]:
@@ -29,10 +31,25 @@ def byte_size(layout: Layout, working: bool = False) -> int:
     return _places(layout, working)[1]
 
 
+def _require_printable(names: Iterable[object]) -> None:
+    if not all(isinstance(name, str) and name.isprintable() for name in names):
+        raise UsageError("tensors' names must be printable strings")
+
+
+def _nested(values: Any) -> tuple[dict[str, Any], str]:
+    named: dict[str, Any] = {}
+    for name, value in tree.leaves(values):
+        if name in named:
+            raise UsageError(f"two tensors would have the name {name!r}; rename one", tensor=name)
+        named[name] = value
+    _require_printable(named)
+    is_list = not isinstance(values, Mapping) and list(named) == list(map(str, range(len(values))))
+    return named, "list" if is_list else "mapping"
+
+
 def _named(values: Any) -> tuple[dict[str, Any], str]:
     if isinstance(values, Mapping):
-        if not all(isinstance(name, str) and name.isprintable() for name in values):
-            raise UsageError("tensors' names must be printable strings")
+        _require_printable(values)
         return dict(values), "mapping"
     if isinstance(values, list | tuple) and not any(type(v) in (int, float, bool) for v in values):
         return {str(index): value for index, value in enumerate(values)}, "list"
@@ -52,24 +69,14 @@ def _owners(named: dict[str, Any]) -> dict[str, str]:
     return owners
 
 
-def _kinds(given: Mapping[str, str], names: Mapping[str, Any]) -> dict[str, Kind]:
-    for name, kind in given.items():
-        if name not in names or kind not in list(Kind):
-            raise UsageError(
-                f"kinds= has {name!r}: {kind!r}; it must map a tensor's name to one of "
-                f"{', '.join(Kind)}",
-                option="kinds",
-                tensor=name,
-            )
-    return {name: Kind(kind) for name, kind in given.items()}
-
-
 class Flat:
     """A layout's values in one buffer.
 
     A `working` buffer holds the result of arithmetic: integers as float64 and half precision as
     float32. Like a ciphertext, it then rounds once, when it is read.
     """
+
+    noise: Mapping[str, float] = MappingProxyType({})  # of a result's parameters, before the cast
 
     def __init__(self, layout: Layout, working: bool = False, buffer: Array | None = None) -> None:
         self.layout = layout
@@ -81,17 +88,17 @@ class Flat:
             raise StorageError(f"there is no memory for a model of {size:,} bytes") from None
 
     @classmethod
-    def of(cls, values: Any, kinds: Mapping[str, str] | None = None) -> Self:
-        """Copy a mapping, a list of arrays or one array."""
-        named, container = _named(values)
+    def of(cls, values: Any, kinds: Mapping[Any, str] | None = None) -> Self:
+        """Copy one array, or a mapping or a list of them, which may be nested."""
+        is_nested = tree.is_nested(values)
+        named, container = _nested(values) if is_nested else _named(values)
         arrays = {name: dtypes.as_array(name, value) for name, value in named.items()}
-        owners, given = _owners(named), _kinds(kinds or {}, named)
-        given = {owners[name]: kind for name, kind in given.items()}
-        tensors = []
+        owners, tensors = _owners(named), []
         for name, array in arrays.items():
-            kind = given.get(owners[name]) or kind_of(owners[name], array.dtype)
-            tensors.append(Tensor(name, array.shape, array.dtype, kind, owners[name]))
-        flat = cls(Layout(tensors, container))
+            kind, axes = kind_of(owners[name], array.dtype), labels.labels_of(named[name])
+            tensors.append(Tensor(name, array.shape, array.dtype, kind, owners[name], axes))
+        layout = Layout(tensors, container, Tree.of(values) if is_nested else None)
+        flat = cls(layout.with_kinds(kinds))
         for tensor in flat.layout.stored:
             flat.shaped(tensor.name)[...] = arrays[tensor.name]
         return flat
@@ -119,7 +126,41 @@ class Flat:
         return self.working == other.working and self.layout == other.layout
 
     def copy(self) -> Self:
-        return type(self)(self.layout, self.working, self.buffer.copy())
+        flat = type(self)(self.layout, self.working, self.buffer.copy())
+        flat.noise = self.noise
+        return flat
+
+    def under(self, layout: Layout) -> Self:
+        """These values under other names or kinds. `layout` has the tensors in the same order."""
+        if layout is self.layout:
+            return self
+        old = dict(zip(layout, self.layout, strict=True))
+        is_sorted_alike = [self.layout[old[t.name]].owner for t in layout.stored] == [
+            t.name for t in self.layout.stored
+        ]
+        flat = type(self)(layout, self.working, self.buffer if is_sorted_alike else None)
+        for tensor, values in () if is_sorted_alike else flat:
+            values[:] = self[old[tensor.name]]
+        flat.noise = {n: self.noise[was] for n, was in old.items() if was in self.noise}
+        return flat
+
+    def aligned(self, layout: Layout, what: str, *, leads: bool = False) -> Self:
+        """These values with the names of `layout`, and in the order of its labels.
+
+        Where that has none, values that lead keep their order. The result has no labels, and shares
+        this buffer if it can.
+        """
+        flat = self.under(self.layout.named_like(layout))
+        if not (labelled := [tensor for tensor in flat.layout.stored if tensor.labels]):
+            return flat
+        flat = flat.under(flat.layout.unlabelled()).copy()
+        for tensor in labelled:
+            name, values = tensor.name, flat.shaped(tensor.name)
+            is_there = name in layout and len(layout[name].shape) == values.ndim
+            if is_there and (layout[name].labels or not leads):
+                ordered = labels.reordered(name, values, tensor.labels, layout[name].labels, what)
+                values[...] = ordered
+        return flat
 
     def read_only(self) -> Self:
         """A view on the same buffer."""
@@ -134,6 +175,7 @@ class Flat:
         flat = type(self)(self.layout)
         for tensor, values in flat:
             values[:] = dtypes.cast(tensor.name, self[tensor.name], tensor.dtype)
+        flat.noise = self.noise
         return flat
 
     def conform(self, layout: Layout, what: str, *aspects: str) -> None:
@@ -170,34 +212,4 @@ class Flat:
 def shared_ties(first: Layout, second: Layout) -> Layout:
     """`first`, less the ties that `second` lacks."""
     tensors = [t if second[n].owner == t.owner else replace(t, owner=n) for n, t in first.items()]
-    return first if tensors == list(first.values()) else Layout(tensors, first.container)
-
-
-@dataclass(frozen=True)
-class Range:
-    """How large values may be, and what to tell a user whose values are larger."""
-
-    limit: float
-    option: str | None  # the keyword that sets the limit
-    remedies: Sequence[str]
-
-    def require(self, values: Floats, span: Span, start: int = 0) -> float:
-        """Return the largest magnitude, or name the first tensor that is out of range."""
-        peak = max(float(values.max(initial=0)), -float(values.min(initial=0)))
-        if not peak <= self.limit:
-            for tensor, _, place in span.pieces(start, start + len(values)):
-                self._require_piece(tensor.name, values[place])
-        return peak
-
-    def _require_piece(self, name: str, values: Floats) -> None:
-        if not np.isfinite(values).all():
-            raise RangeError(
-                f"tensor {name!r} holds NaN or infinity; check the training", tensor=name
-            )
-        if np.abs(values).max() > self.limit:
-            raise RangeError(
-                f"tensor {name!r} has a value beyond ±{self.limit:g}",
-                option=self.option,
-                tensor=name,
-                remedies=self.remedies,
-            )
+    return first if tensors == list(first.values()) else first.with_tensors(tensors)

@@ -8,9 +8,11 @@ from secagg.errors import MessageError, UsageError
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
 from secagg.weights.sealed import AnyCipher, checked, require_key
+from secagg.weights.tree import Tree
 
 Store = Flat | Encrypted
-_MAGIC, _VERSION = b"SAPL", 1
+_MAGIC = b"SAPL"
+_FLAT, _NESTED = 1, 2  # the versions. The first is written where it will do
 _FORMS = ("plaintext", "working", "cipher", "tenseal")  # a form's place is stored: append only
 
 
@@ -20,16 +22,20 @@ def to_bytes(layout: Layout, store: Store, degree: int) -> bytes:
         form, chunks = "working" if store.working else "plaintext", [raw(store.buffer)]
     else:
         form, chunks = "tenseal" if isinstance(store, StockVector) else "cipher", store.chunks()
-    head = _MAGIC + pack("BBQ", _VERSION, _FORMS.index(form), degree)
-    return b"".join([head, layout.to_bytes(), *chunks])
+    version, nesting = (_FLAT, b"") if layout.tree is None else (_NESTED, layout.tree.to_bytes())
+    head = _MAGIC + pack("BBQ", version, _FORMS.index(form), degree)
+    return b"".join([head, layout.to_bytes(), nesting, *chunks])
 
 
 def from_bytes(data: bytes, cipher: AnyCipher | None) -> tuple[Layout, Store, int]:
     reader = Reader(data, "the payload")
-    reader.preamble(_MAGIC, _VERSION)
+    version = reader.preamble(_MAGIC, _FLAT, _NESTED)
     form, degree, layout = reader.choice(_FORMS), reader.one("Q"), Layout.read(reader)
     if degree == 0:
         raise reader.malformed("its degree is zero")
+    if version == _NESTED:
+        with reader.checking():
+            layout = Layout(layout.values(), layout.container, Tree.read(reader))
     store: Store
     if form == "cipher":
         store = Vector.read(reader, ciphertext_count(layout.parameters.size, layout.buffers.size))
@@ -48,4 +54,5 @@ def from_bytes(data: bytes, cipher: AnyCipher | None) -> tuple[Layout, Store, in
     reader.end()
     if cipher is not None and not isinstance(store, Flat):
         require_key(store, checked(cipher).key_id)
+        store = store.with_cipher(cipher)
     return layout, store, degree

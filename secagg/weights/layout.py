@@ -2,21 +2,28 @@
 
 import enum
 import math
+import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Self
+from numbers import Integral
+from typing import Any, Self, TypeVar
 
 from secagg._util.binary import Reader, pack, text
+from secagg._util.checks import shown
 from secagg.errors import MismatchError, UsageError
 from secagg.weights.dtypes import NAMES, DType, is_float, named
+from secagg.weights.labels import Labels
+from secagg.weights.names import counterparts, require_names, some
+from secagg.weights.tree import Tree
 
 MAX_TENSORS = 2**16
 MAX_VALUES = 2**34  # the error bounds' failure probabilities are summed over this many
 _MAX_AXES = 32
 CONTAINERS = ("mapping", "list", "array")
+T = TypeVar("T")
 
 
 class Kind(enum.StrEnum):
@@ -32,12 +39,42 @@ class Kind(enum.StrEnum):
 _KINDS = (Kind.PARAMETER, Kind.RUNNING_MEAN, Kind.RUNNING_VAR, Kind.INTEGER)
 
 
+def as_kinds(kinds: object) -> dict[Any, Kind] | None:
+    if kinds is None:
+        return None
+    expected = f"must map a tensor's name, or its place in a list, to one of {', '.join(Kind)}"
+    if not isinstance(kinds, Mapping):
+        raise UsageError(f"kinds {expected}", option="kinds")
+    for name, kind in kinds.items():
+        if not isinstance(kind, str) or kind not in list(Kind):
+            cause = f"kinds has {shown(name)}: {shown(kind)}, and {expected}"
+            raise UsageError(cause, option="kinds", tensor=str(name))
+    return {name: Kind(kind) for name, kind in kinds.items()}
+
+
 def kind_of(name: str, dtype: DType) -> Kind:
     """Guess from the dtype, and from torch's names for a normalisation layer's buffers."""
     if not is_float(dtype):
         return Kind.INTEGER
     statistics = (Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
     return next((kind for kind in statistics if name.endswith(kind)), Kind.PARAMETER)
+
+
+def kind_remedies(name: str, layout: "Layout") -> list[str]:
+    """For a parameter that is out of range, and may be a statistic without torch's name for one."""
+    if layout.container == "array" or not re.search(r"^(arr_)?\d+$|var|mean", name.lower()):
+        return []
+    return ["mark it as running_mean or running_var with {kinds} if it is such a statistic"]
+
+
+def unlike(name: str, what: str, aspect: str, found: object, wanted: object) -> MismatchError:
+    label = "is tied to" if aspect == "owner" else f"has {aspect}"
+    kinds = ["give both the same {kinds}"] if aspect == "kind" else []
+    return MismatchError(
+        f"tensor {name!r} of {what} {label} {found}, where {wanted} is expected",
+        tensor=name,
+        remedies=["build both from the same model", *kinds],
+    )
 
 
 @dataclass(frozen=True)
@@ -49,6 +86,7 @@ class Tensor:
     dtype: DType
     kind: Kind
     owner: str
+    labels: Labels = field(default=(), compare=False, repr=False)
 
     @property
     def size(self) -> int:
@@ -73,33 +111,18 @@ class Span:
             index += 1
 
 
-def _some(names: Iterable[str]) -> str:
-    shown = [repr(name) for name in sorted(names)]
-    return ", ".join(shown[:5]) + (f" and {len(shown) - 5} more" if len(shown) > 5 else "")
-
-
-def require_names(expected: Set[str], found: Set[str], what: str) -> None:
-    missing, extra = expected - found, found - expected
-    if missing or extra:
-        faults = []
-        if missing:
-            faults.append(f"{_some(missing)} missing from")
-        if extra:
-            faults.append(f"{_some(extra)} not expected in")
-        raise MismatchError(
-            f"tensors match by name: {', and '.join(faults)} {what}", tensor=min(missing or extra)
-        )
-
-
 class Layout(Mapping[str, Tensor]):
     """A mapping of name to `Tensor`, in the user's order. Get one from `Weights.layout`.
 
     Values are stored and sent in the order of their names, so the user's order never matters.
     """
 
-    def __init__(self, tensors: Iterable[Tensor], container: str = "mapping") -> None:
+    def __init__(
+        self, tensors: Iterable[Tensor], container: str = "mapping", tree: Tree | None = None
+    ) -> None:
         self._tensors = {tensor.name: tensor for tensor in tensors}
         self.container = container
+        self.tree = tree  # of a nested model. A round's messages leave it out
         for tensor in self.values():
             self._check(tensor)
         self.stored = [t for name, t in sorted(self._tensors.items()) if t.owner == name]
@@ -113,6 +136,8 @@ class Layout(Mapping[str, Tensor]):
             )
         if container == "array" and len(self) != 1:
             raise UsageError("a single array has one tensor")
+        if tree is not None and len(tree) != len(self):
+            raise UsageError("the nesting is for another number of tensors")
 
     def _check(self, tensor: Tensor) -> None:
         if (tensor.kind is Kind.INTEGER) == is_float(tensor.dtype):
@@ -146,7 +171,73 @@ class Layout(Mapping[str, Tensor]):
         return f"<Layout of {len(self):,} tensors, {self.size:,} values>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (list(self.values()), self.container)
+        return type(self), (list(self.values()), self.container, self.tree)
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> Self:
+        """The same container, for a changed version of each tensor."""
+        return type(self)(tensors, self.container, self.tree)
+
+    def owners(self, given: Mapping[Any, T], option: str) -> dict[str, T]:
+        """An option that is given by name, or by place in a list, for each stored tensor."""
+        order, by_owner = list(self), dict[str, T]()
+        names = counterparts([key for key in given if isinstance(key, str)], self)
+        for key, value in given.items():
+            name = names.get(key)
+            if isinstance(key, Integral) and -len(self) <= (place := int(key)) < len(self):
+                name = order[place]
+            if name is None:
+                raise UsageError(
+                    f"{option} has {shown(key)}, and the model has no such tensor; it has "
+                    f"{some(order)}",
+                    option=option,
+                    tensor=str(key),
+                )
+            if by_owner.setdefault(self[name].owner, value) != value:
+                cause = f"{option} has two values for tensor {name!r}, or one that it is tied to"
+                raise UsageError(cause, option=option, tensor=name)
+        return by_owner
+
+    def with_kinds(self, kinds: Mapping[Any, str] | None) -> Self:
+        if not (checked := as_kinds(kinds)):
+            return self
+        given = self.owners(checked, "kinds")
+        return self.with_tensors(replace(t, kind=given.get(t.owner, t.kind)) for t in self.values())
+
+    @property
+    def marked(self) -> dict[str, Kind]:
+        """The kinds that are not what the names suggest."""
+        return {t.name: t.kind for t in self.stored if t.kind != kind_of(t.name, t.dtype)}
+
+    def unmarked(self) -> Self:
+        return self.with_kinds({name: kind_of(name, self[name].dtype) for name in self.marked})
+
+    def named_like(self, other: "Layout") -> Self:
+        """This layout, with the names that `other` has for the same tensors."""
+        if other is self or self.keys() == other.keys():
+            return self
+        new = counterparts(self, other)
+        if not new or len({new.get(name, name) for name in self}) < len(self):
+            return self
+        owners: dict[str, str] = {}  # of those that are tied, the first name owns the values
+        for name, old in sorted((new.get(name, name), name) for name in self):
+            owners.setdefault(self[old].owner, name)
+        return self.with_tensors(
+            replace(t, name=new.get(t.name, t.name), owner=owners[t.owner]) for t in self.values()
+        )
+
+    def unlabelled(self) -> Self:
+        if not any(tensor.labels for tensor in self.values()):
+            return self
+        return self.with_tensors(replace(tensor, labels=()) for tensor in self.values())
+
+    def like(self, own: "Layout") -> Self:
+        """This layout, with what a round's messages leave out of `own`: nesting and labels."""
+        own = own.named_like(self)
+        if own.keys() != self.keys() or not (own.tree or any(t.labels for t in own.values())):
+            return self
+        model = self if own.tree is None else own
+        tensors = (replace(self[n], labels=own[n].labels or self[n].labels) for n in model)
+        return type(self)(tensors, model.container, model.tree)
 
     def span(self, *kinds: Kind) -> Span:
         return Span(tensor for tensor in self.stored if tensor.kind in kinds)
@@ -169,12 +260,7 @@ class Layout(Mapping[str, Tensor]):
             for aspect in ("shape", *aspects):
                 ours, theirs = getattr(tensor, aspect), getattr(other[name], aspect)
                 if ours != theirs:
-                    label = "is tied to" if aspect == "owner" else f"has {aspect}"
-                    raise MismatchError(
-                        f"tensor {name!r} of {what} {label} {theirs}, where {ours} is expected; "
-                        "build both from the same model",
-                        tensor=name,
-                    )
+                    raise unlike(name, what, aspect, theirs, ours)
 
     def to_bytes(self) -> bytes:
         places = {name: place for place, name in enumerate(self)}

@@ -10,10 +10,10 @@ import numpy as np
 
 from secagg import segments as segment_layer
 from secagg._util.binary import Bytes
-from secagg._util.checks import whole
+from secagg._util.checks import flag, whole
 from secagg.ckks.stock import StockVector
-from secagg.errors import MismatchError, UsageError
-from secagg.weights import dtypes, formats, sealed
+from secagg.errors import UsageError
+from secagg.weights import dtypes, formats, labels, sealed
 from secagg.weights.dtypes import Array
 from secagg.weights.flat import Flat, shared_ties
 from secagg.weights.formats import Store
@@ -42,15 +42,17 @@ class Weights(Mapping[str, Array]):
     """Named tensors in one flat buffer, plaintext or encrypted.
 
     `values` is a mapping of name to array or tensor, a list of arrays or one array, and is copied.
-    `kinds` overrides the `Kind` that a tensor's name suggests.
+    Mappings and lists may be nested. `kinds` overrides the `Kind` that a tensor's name suggests, by
+    that name or by its place in a list.
     """
 
     __array_ufunc__ = None  # so that a NumPy scalar times Weights comes to __rmul__
 
-    def __init__(self, values: Any, *, kinds: Mapping[str, str] | None = None) -> None:
+    def __init__(self, values: Any, *, kinds: Mapping[Any, str] | None = None) -> None:
         self._store: Store
-        if isinstance(values, Weights) and kinds is None:
-            self._store = values._flat().copy()
+        if isinstance(values, Weights):
+            flat = values._flat() if kinds is None else values._flat().settled()
+            self._store = flat.copy().under(values.layout.with_kinds(kinds))
         else:
             self._store = Flat.of(values, kinds)
         self._layout = self._store.layout
@@ -68,11 +70,11 @@ class Weights(Mapping[str, Array]):
 
     def _result(self, layout: Layout, store: Store, inplace: bool) -> Self:
         """Everything is computed before this, so an error leaves the operand as it was."""
-        if not inplace:
+        if not flag("inplace", inplace):
             return self._over(layout, store)
         ours = self._store
         if isinstance(ours, Flat) and isinstance(store, Flat) and ours.is_like(store):
-            ours.buffer[:] = store.buffer
+            ours.buffer[:], ours.noise = store.buffer, store.noise
         else:
             self._layout, self._store = layout, store
         return self
@@ -125,7 +127,9 @@ class Weights(Mapping[str, Array]):
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self._store, StockVector):
             raise UsageError("TenSEAL's vectors cannot be pickled; use for_remote()")
-        return _restore, (formats.to_bytes(self._layout, self._store, 1),)
+        cipher = None if isinstance(self._store, Flat) else self._store.cipher
+        axes = {name: tensor.labels for name, tensor in self._layout.items() if tensor.labels}
+        return _restore, (formats.to_bytes(self._layout, self._store, 1), cipher, axes)
 
     def __deepcopy__(self, memo: object = None) -> Self:
         store = self._store  # encrypted vectors never change, so they are shared
@@ -134,8 +138,10 @@ class Weights(Mapping[str, Array]):
     __copy__ = __deepcopy__
 
     def unboxed(self) -> Any:
-        """Copies of the arrays, in the form that they came in: a dict, a list or one array."""
+        """Copies of the arrays, in the form that they came in: dicts, lists or one array."""
         arrays = {name: np.array(values) for name, values in self.items()}
+        if self._layout.tree is not None:
+            return self._layout.tree.filled(iter(arrays.values()))
         if self._layout.container == "mapping":
             return arrays
         listed = list(arrays.values())
@@ -149,7 +155,7 @@ class Weights(Mapping[str, Array]):
         self, other: Any, function: Callable[[Array, Array], Any], *, inplace: bool = False
     ) -> Self:
         """Apply `function` to copies of each pair of tensors that share a name."""
-        other = as_weights(other)
+        other = weights_over(as_weights(other)._flat().aligned(self._layout, "the other operand"))
         self._layout.require(other.layout, "the other operand")
         layout = shared_ties(self._layout, other.layout)
         return self._mapped(
@@ -163,9 +169,10 @@ class Weights(Mapping[str, Array]):
             array = arrays[tensor.owner]
             kept = dtypes.is_float(array.dtype) and tensor.kind is not Kind.INTEGER
             kind = tensor.kind if kept else kind_of(tensor.owner, array.dtype)
-            return replace(tensor, shape=array.shape, dtype=array.dtype, kind=kind)
+            axes = tensor.labels if array.shape == tensor.shape else ()
+            return replace(tensor, shape=array.shape, dtype=array.dtype, kind=kind, labels=axes)
 
-        flat = Flat(Layout(map(changed, layout.values()), layout.container))
+        flat = Flat(layout.with_tensors(map(changed, layout.values())))
         for name, array in arrays.items():
             flat.shaped(name)[...] = array
         return self._result(flat.layout, flat, inplace)
@@ -180,21 +187,27 @@ class Weights(Mapping[str, Array]):
         return out
 
     def axpy(self, a: float, x: Any, *, inplace: bool = False) -> Self:
-        """self + a·x."""
+        """self + a·x. If either is encrypted, so is the result."""
         if isinstance(x, Real):
             raise UsageError("Weights are added to Weights; to add a number, use map_values")
         a, x = _scalar(a), as_weights(x)
         ours, theirs = self._store, x._store
         if isinstance(ours, Flat) and isinstance(theirs, Flat):
-            self._layout.require(x.layout, "the other operand", "dtype")
-            layout = shared_ties(self._layout, x.layout)
+            theirs = theirs.aligned(self._layout, "the other operand")
+            self._layout.require(theirs.layout, "the other operand", "dtype")
+            layout = shared_ties(self._layout, theirs.layout)
             total = self._linear(layout, lambda u, v: u + a * v, theirs)
             return self._result(layout, total, inplace)
-        if isinstance(ours, Flat) or isinstance(theirs, Flat):
-            raise MismatchError("one operand is encrypted and the other is plaintext; encrypt both")
-        self._layout.require(x.layout, "the other operand", "dtype", "kind", "owner")
-        sealed.require_key(theirs, ours.key_id)
-        return self._result(self._layout, ours.plus(theirs.scaled(a)), inplace)
+        layout = self._layout
+        if isinstance(ours, Flat):
+            assert not isinstance(theirs, Flat)
+            layout, ours = x.layout, sealed.addend(ours, x.layout, theirs)
+        elif isinstance(theirs, Flat):
+            theirs = sealed.addend(theirs, layout, ours)
+        else:
+            sealed.require_addable(layout, x.layout)
+            sealed.require_key(theirs, ours.key_id)
+        return self._result(layout, ours.plus(theirs.scaled(a)), inplace)
 
     def _scaled(self, scalar: Any, *, divide: bool = False, inplace: bool = False) -> Self:
         c = _scalar(scalar)
@@ -257,8 +270,12 @@ class Weights(Mapping[str, Array]):
         return Payload(self.__copy__())
 
 
-def _restore(data: bytes) -> Weights:
-    return Payload.from_bytes(data).weights
+def _restore(data: bytes, cipher: Any = None, axes: Mapping[str, Any] | None = None) -> Weights:
+    layout, store, _ = formats.from_bytes(data, cipher)
+    if axes:
+        layout = layout.with_tensors(replace(t, labels=axes.get(n, ())) for n, t in layout.items())
+        store = store.under(layout) if isinstance(store, Flat) else store
+    return Weights._over(layout, store)
 
 
 def as_weights(values: Any) -> Weights:
@@ -273,9 +290,9 @@ def flat_of(values: Any, what: str) -> Flat:
     return weights._flat().settled()
 
 
-def conformed(values: Any, layout: Layout, what: str, *aspects: str) -> Flat:
-    """`flat_of`, for values that must be able to stand for `layout`."""
-    flat = flat_of(values, what)
+def conformed(values: Any, layout: Layout, what: str, *aspects: str, leads: bool = False) -> Flat:
+    """`flat_of`, for values that must be able to stand for `layout`; see `Flat.aligned`."""
+    flat = flat_of(values, what).aligned(layout, what, leads=leads)
     flat.conform(layout, what, *aspects)
     return flat
 
@@ -302,6 +319,9 @@ class Payload:
 
     def to_bytes(self) -> bytes:
         """The whole payload as one byte string."""
+        for name, tensor in self.weights.layout.items():
+            if not labels.are_alike(tensor.labels, ()):
+                raise labels.refusal(name, "that a payload does not carry")
         return formats.to_bytes(self.weights.layout, self.weights._store, self._degree)
 
     @classmethod

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tenseal as ts
 from committee import Committee
-from make_fixtures import PASSPHRASE, sample
+from make_fixtures import PASSPHRASE, nested_sample, sample
 from support import FIXTURES, MemoryJournal, refused
 from trial import Trial, free_ports
 
@@ -43,6 +43,12 @@ def test_keys_and_payloads(tmp_path):
     for name, values in sample().items():
         assert decrypted[name].dtype == values.dtype
         np.testing.assert_allclose(decrypted[name].astype(float), values.astype(float), atol=1e-7)
+
+
+def test_a_nested_payload():
+    payload = Payload.from_bytes((FIXTURES / "nested-payload-v2.bin").read_bytes())
+    assert payload.get_degree() == 600
+    assert repr(payload.weights.unboxed()) == repr(nested_sample())
 
 
 def test_a_payload_of_tenseal_vectors(tmp_path):

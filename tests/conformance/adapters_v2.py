@@ -144,7 +144,8 @@ class Secagg(Roles):
             {"max_degree": own["degrees"][0]} if own["declared"] else {"degrees": own["degrees"]}
         )
         rule = (rules.Mean(), rules.Sum(), Alike(own, zeros))[own["mode"]]
-        return {"rule": rule, "bound": own["limit"], "max_norm": own["limit"]} | degrees
+        bound = own.get("bounds") or own["limit"]
+        return {"rule": rule, "bound": bound, "max_norm": own["limit"]} | degrees
 
     def announcement(self, data):
         pins = {"reference": arrays(self.reference), "plan": self.plan or None}

@@ -122,6 +122,16 @@ def test_a_sum_of_wide_values_in_two_segments(rng):
     assert (arrays(result)["counts"] == sum(update["counts"] for update in updates)).all()
 
 
+def test_a_bound_for_each_tensor(rng):
+    bounds = {"large": 1e6, "small": 1e-6, "usual": 64.0}
+    updates = [{name: rng.uniform(-b, b, 50) for name, b in bounds.items()} for _ in range(3)]
+    mixed = Mixed(updates[0], 3, 1, bound={"large": 1e6, "small": 1e-6}, reference=None)
+    mixed.own["bounds"] = bounds
+    _, result = mixed.run(updates)
+    for name, bound in bounds.items():
+        assert abs(arrays(result)[name] - mean64(updates, name)).max() <= 1.02 * bound * 2**-26
+
+
 def test_a_public_update(rng):
     root = rng.normal(size=50)
     updates = root + rng.normal(size=(3, 50))

@@ -32,6 +32,10 @@ def sample():
     )
 
 
+def nested_sample():
+    return {"dense": {"kernel": np.float32([[1.5, -2]]), 7: None}, "rest": [(np.int8([3]), 0.25)]}
+
+
 def keys_and_payloads(folder):
     cipher, identity = secagg.Cipher.generate(), secagg.Identity.generate()
     cipher.save(folder / "cipher.key", PASSPHRASE)
@@ -106,6 +110,8 @@ if __name__ == "__main__":
         # The package as released, so that the tests need no git history.
         source = subprocess.check_output(["git", "archive", RELEASE, "secagg"], cwd=ROOT)
         path.write_bytes(lzma.compress(source))
+    if not (path := FIXTURES / "nested-payload-v2.bin").exists():
+        path.write_bytes(secagg.Weights(nested_sample()).for_remote().with_degree(600).to_bytes())
     for make in (
         keys_and_payloads,
         key_holder_states,

@@ -9,7 +9,7 @@ import pytest
 from support import batchnorm_like, mean64, perturbed, seeded
 
 from secagg import Weights, aggregate, rules
-from secagg.errors import MismatchError, PrecisionWarning, RangeError, UsageError
+from secagg.errors import LimitWarning, MismatchError, PrecisionWarning, RangeError, UsageError
 
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 
@@ -105,7 +105,8 @@ def test_one_value_out_of_range_names_its_tensor_and_client(value):
 
 
 def test_clipping_happens_only_on_request_and_hides_no_nan():
-    assert aggregate([[100.0], [0.0]], clip=True).weights.unboxed() == pytest.approx([32])
+    with pytest.warns(LimitWarning):
+        assert aggregate([[100.0], [0.0]], clip=True).weights.unboxed() == pytest.approx([32])
     for value in (np.nan, np.inf):
         with pytest.raises(RangeError, match="NaN or infinity"):
             aggregate([[value], [0.0]], clip=True)
@@ -156,7 +157,9 @@ def test_a_coarse_round_warns_and_the_option_that_it_names_cures_it(rng, rule, o
         ([[1.0]] * 2, {"degrees": [1]}, "1 degrees for 2"),
         (iter([[1.0]] * 2), {"degrees": [1, 1, 1]}, "3 degrees for 2"),
         (iter([[1.0]] * 3), {"degrees": [1, 1]}, "more updates"),
-        ([[1.0]] * 2, {"degrees": [1, 0]}, "degree must be"),
+        ([[1.0]] * 2, {"degrees": [1, -1]}, "degree must be"),
+        ([[1.0]] * 2, {"degrees": [1, 0]}, "not 1 with a degree above 0"),
+        ([[1.0]] * 2, {"degrees": [0, 0]}, "no updates with a degree above 0"),
         ([[1.0]] * 2, {"degrees": [0.5, 0.5]}, "degree must be"),
         ([[1.0]] * 2, {"degrees": [1, 1001]}, "1/1000"),
         ([[1.0]] * 2, {"bound": -1}, "bound must be"),

@@ -3,7 +3,7 @@ import pytest
 from support import batchnorm_like, mean64, perturbed, seeded
 
 from secagg import aggregate, rules
-from secagg.errors import UsageError
+from secagg.errors import LimitWarning, UsageError
 
 
 @seeded(25)
@@ -53,7 +53,10 @@ def test_the_first_update_does_not_set_the_dtype():
 
 
 def test_clip_scales_an_update_to_the_limit():
-    result = aggregate([[300.0, 400.0], [0.0, 0.0]], rule=rules.NormBound(6), max_norm=5, clip=True)
+    with pytest.warns(LimitWarning, match="scaled update 0 down .* by '0'"):
+        result = aggregate(
+            [[300.0, 400.0], [0.0, 0.0]], rule=rules.NormBound(6), max_norm=5, clip=True
+        )
     assert result.weights.unboxed() == pytest.approx([1.5, 2], abs=1e-6)
 
 

@@ -71,8 +71,8 @@ def test_a_site_that_dies_for_good_is_left_out_at_the_deadline(tmp_path):
 
 
 STALLING = """
-import time, secagg.cli, secagg.local, secagg.roles
-secagg.local._IN_MEMORY = 0
+import time, secagg.cli, secagg.local.encrypted, secagg.roles
+secagg.local.encrypted._IN_MEMORY = 0
 secagg.roles.Aggregator.close = lambda self: (print(flush=True), time.sleep(60))
 secagg.cli.main()
 """

@@ -24,7 +24,7 @@ def test_settings_are_frozen_and_hold_pythons_own_numbers():
         ("bound", 0),
         ("max_norm", float("nan")),
         ("min_clients", True),
-        ("degrees", (1, 0)),
+        ("degrees", (1, -1)),
         ("max_degree", 2**40 + 1),
         ("engine", "fast"),
     ],

@@ -164,8 +164,6 @@ def test_keys_and_states_must_agree(cipher, stock):
             ours + plain.encrypted(other)
         with pytest.raises(MismatchError, match="keys differ"):
             ours.decrypted(other)
-    with pytest.raises(MismatchError, match="plain"):
-        ours + plain
     for key in (cipher, stock):
         with pytest.raises(UsageError, match="cannot decrypt"):
             plain.encrypted(key).decrypted(key.public())

@@ -26,7 +26,8 @@ def sealed(t, key, fresh, fields, segments):
 class Client:
     """`key` is the client's Ed25519 private key.
 
-    `own` has its settings: `committee`, `c`, `min_clients`, `quorum` and each of `SETTINGS`.
+    `own` has its settings: `committee`, `c`, `min_clients`, `quorum`, each of `SETTINGS`,
+    and any `bounds` by name.
     With a `label`, which its user sets anew for each round, it keeps state.
     """
 
@@ -46,6 +47,7 @@ class Client:
         need(self.label in (None, t.label), "wrong-round", "A10")
         need(t.reference == reference_digest(t.stored, reference, H), "mismatch", "A8")
         same = all(getattr(t, name) == own[name] for name in SETTINGS)
+        same = same and t.bounds == own.get("bounds", {})
         need(same and t.quorum >= own["quorum"], "policy", "A9")
         if self.label:
             need(self.rounds.setdefault(self.label, t.id) == t.id, "wrong-round", "A10")

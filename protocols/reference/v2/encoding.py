@@ -23,16 +23,23 @@ def length(t, segment):
     return segment.ciphertexts * (3 * ROW if t.robust else 512 * t.w)
 
 
+def bounds(t):
+    """Of each value of group 0."""
+    tensors = t.groups[0]
+    return np.repeat([t.bounds.get(x.name, t.limit) for x in tensors], [x.size for x in tensors])
+
+
 def encode(t, group, model, reference, degree):
     """A group's coefficients: m in a robust round, and round(256·y) in a plain one."""
     if t.robust:
         return client.encode_robust(t, group, model, reference, 2**36)
     z = [v for tensor in t.groups[group] for v in client.differences(tensor, model, reference)]
-    if any(abs(v) > (2**40 if group else t.limit) for v in z):
+    limits = [2**40] * len(z) if group else bounds(t).tolist()
+    if any(abs(v) > limit for v, limit in zip(z, limits, strict=True)):
         raise ValueError("a value is outside the round's range")
     if group == 0:
-        scale = 256 * degree * 2**t.w / (4 * Fraction(t.limit) * t.S)
-        return [round(v * scale) for v in z]
+        scale = {b: 256 * degree * 2**t.w / (4 * Fraction(b) * t.S) for b in set(limits)}
+        return [round(v * scale[b]) for v, b in zip(z, limits, strict=True)]
     scale = degree * Fraction(2) ** (36 + t.h - log(t.S))
     wide = [round(v * scale) for v in z]
     return [nearest(256 * 2**t.w * ring.centre(M, m), m) for M in wide for m in MODULI[: t.g[1]]]
@@ -89,7 +96,7 @@ def decode(t, segment, b, s, degrees):
     need((abs(padding) <= nu * t.Q).all(), "round", "D1")
     if segment.group == 0:
         need((abs(Y) / t.Q <= (2**t.w * E / (4 * t.S) + nu) * allowance).all(), "round", "D3")
-        return Y / t.Q * 4 * t.limit * t.S / (2**t.w * T)
+        return Y / t.Q * 4 * bounds(t)[segment.first : segment.end] * t.S / (2**t.w * T)
     moduli, unit = np.array(MODULI[:g], object), 2**t.w * t.Q
     scaled = Y.reshape(-1, g) * moduli
     off = abs(ring.centre(scaled, unit)) / unit

@@ -12,10 +12,12 @@ from .primitives import D, log
 Segment = namedtuple("Segment", "number group key first end ciphertexts")
 
 
-def extensions(r):
-    if r.uint(1):
-        r.uint(2)
-        raise wire.Refusal("version", "P2")
+def extensions(r, known=()):
+    found = {}
+    for _ in range(r.uint(1)):
+        need((tag := r.uint(2)) in known and tag not in found, "version", "P2")
+        found[tag] = r.take(r.uint(4))
+    return found
 
 
 class Proposal(wire.Rules):
@@ -102,9 +104,16 @@ class Round:
         with Reader(description) as r:
             with inherited("A3"):
                 self.stored = wire.layout(r)
-            extensions(r)
+            listed = extensions(r, [1]).get(1)
         with inherited("A3"):
             wire.Rules.make_groups(self)
+        self.bounds = {}
+        if listed is not None:
+            with Reader(listed) as r:
+                self.bounds = {x.name: r.array("<f8", 1).item() for x in self.groups[0] if x.size}
+            bounds = set(self.bounds.values())
+            unlike = len(bounds) > 1 and all(1e-30 <= bound <= self.limit for bound in bounds)
+            need(unlike and self.limit in bounds and not self.robust, "malformed", "A11")
         need(self.keys == 1 + (self.robust and self.sizes[1] > 0), "malformed", "A4")
         self.g = 1, 1 if self.robust else 3 + math.ceil(self.h / 26)
         self.segments = []

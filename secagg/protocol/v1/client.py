@@ -13,14 +13,13 @@ from secagg.protocol.release import Release
 from secagg.protocol.settings import Compute, Settings
 from secagg.protocol.v1.messages import ENVELOPE, UPLOAD_FIELDS, Announcement
 from secagg.protocol.v1.schemes import scheme_of
-from secagg.weights.flat import Flat
 from secagg.wire.envelope import Series, Subject
 from secagg.wire.identity import Identity
 from secagg.wire.sealing import SealingKey, masked
 
 
 class Joining(Announced):
-    aspects = ("dtype",)
+    minds_kinds = False
 
     def __init__(self, announcement: Announcement) -> None:
         self._round_id = announcement.round_id
@@ -60,7 +59,7 @@ class Joining(Announced):
 
         return mapped(segment, encoding.blocks, compute.threads)
 
-    def result(self, release: Iterable[Bytes]) -> Flat:
+    def result(self, release: Iterable[Bytes]) -> Release:
         key_holder = self._proposal.key_holder
         series = Series(ENVELOPE, release, key_holder, self._round_id, Subject.RELEASE)
-        return Release.read(series, self.charter.terms.result_layout).values
+        return Release.read(series, self.charter.terms.result_layout)

@@ -57,7 +57,7 @@ class PlainScheme(Scheme):
         degrees = np.zeros(self.terms.clients)
         for member in desk.intake.complete():
             degrees[member] = desk.intake.uploads[member].degree
-        desk.tally.rejected = drop_towering(self.terms, degrees)
+        desk.tally.rejected |= drop_towering(self.terms, degrees)
         desk.tally.coefficients = degrees / self.terms.divisor(degrees)
         total = Sum(np.flatnonzero(degrees).tolist(), self.format.add)
         return SumExchange(desk, degrees.astype(np.uint64).tobytes(), [[total], [total]])
@@ -96,4 +96,4 @@ class PlainScheme(Scheme):
             self.encoding.store(result, block, total / scale / self.terms.divisor(degrees))
 
         list(sums.decrypted(self.encoding.blocks, [1, 1], MODULI[:2], decode))
-        return Release(result, self.encoding.with_casts(result, self._error(degrees)))
+        return Release(result, self.encoding.finish(result, self._error(degrees)))

@@ -18,7 +18,6 @@ from secagg.protocol.v2 import shares
 from secagg.protocol.v2.framing import ENVELOPE, UPLOAD_FIELDS, digest_of
 from secagg.protocol.v2.opening import read_announcement
 from secagg.protocol.v2.schemes import scheme_of
-from secagg.weights.flat import Flat
 from secagg.wire.envelope import Series, Subject
 from secagg.wire.identity import Identity
 from secagg.wire.sealing import SealingKey, masked
@@ -26,7 +25,7 @@ from secagg.wire.sealing import SealingKey, masked
 
 class Joining(Announced):
     # A tensor that the aggregator called a statistic would be measured by itself.
-    aspects = ("dtype", "kind")
+    minds_kinds = True
 
     def __init__(self, announcement: Bytes, committee: Committee, aggregator: bytes | None) -> None:
         self._opened, self._charter = read_announcement(announcement, aggregator)
@@ -38,7 +37,10 @@ class Joining(Announced):
 
     def agree(self, settings: Settings, vault: Vault) -> None:
         require_engine(settings.engine)
-        self._charter.require_policy(settings.policy(self._charter.terms.clients))
+        charter = self._charter
+        own = settings.terms(charter.terms.clients, charter.terms.layout)
+        charter.require_policy(own)
+        charter.require_bounds(own["bounds"])
         if vault.lasts:
             self._record(vault)
 
@@ -88,9 +90,9 @@ class Joining(Announced):
         threads = min(compute.threads, len(scheme.blocks))
         return mapped(segment, range(len(scheme.blocks) + 1), threads)
 
-    def result(self, release: Iterable[Bytes]) -> Flat:
+    def result(self, release: Iterable[Bytes]) -> Release:
         charter = self._charter
         series = Series(
             ENVELOPE, release, charter.aggregator, self._opened.round_id, Subject.RELEASE
         )
-        return Release.read(series, charter.terms.result_layout).values
+        return Release.read(series, charter.terms.result_layout)

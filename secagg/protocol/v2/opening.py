@@ -22,15 +22,18 @@ MOST_CLIENTS = {
     ROBUST: 1024,  # a weighted sum then still fits two primes
 }
 _NO_EXTENSIONS = pack("B", 0)
+_BOUNDS = 1  # the tag of an extension of the description
 
 
-def _read_extensions(reader: Reader) -> None:
+def _read_extensions(reader: Reader, *known: int) -> dict[int, Reader]:
     """Later terms come as tagged entries. A party must not join a round whose terms it ignores."""
-    if reader.one("B"):
-        cause = (
-            f"{reader.what} has a term, number {reader.one('H')}, that this release does not know"
-        )
-        raise MessageError("version", cause, remedies=["upgrade secagg"])
+    entries = {}
+    for _ in range(reader.one("B")):
+        if (tag := reader.one("H")) not in known or tag in entries:
+            cause = f"{reader.what} has a term, number {tag}, that this release does not know"
+            raise MessageError("version", cause, remedies=["upgrade secagg"])
+        entries[tag] = Reader(reader.blob(), reader.what)
+    return entries
 
 
 def _fields(instance: Any) -> dict[str, Any]:
@@ -39,7 +42,11 @@ def _fields(instance: Any) -> dict[str, Any]:
 
 def _description(charter: Charter) -> bytes:
     """What only those who handle values must know."""
-    return charter.terms.layout.to_bytes() + _NO_EXTENSIONS
+    layout, bounds = charter.terms.layout, charter.terms.bounds
+    if not bounds:
+        return layout.to_bytes() + _NO_EXTENSIONS
+    listed = pack(f"{len(bounds)}d", *(bounds[t.name] for t in layout.parameters.tensors))
+    return layout.to_bytes() + pack("BH", 1, _BOUNDS) + blob(listed)
 
 
 @dataclass(frozen=True)
@@ -217,10 +224,15 @@ def read_announcement(data: Bytes, aggregator: bytes | None) -> tuple[Opened, Ch
         raise reader.malformed("its layout is not the proposal's")
     reader = Reader(description, reader.what)
     layout = Layout.read(reader)
-    _read_extensions(reader)
+    bounds = {}
+    if entry := _read_extensions(reader, _BOUNDS).get(_BOUNDS):
+        bounds = {tensor.name: entry.one("d") for tensor in layout.parameters.tensors}
+        entry.end()
+        if not bounds:
+            raise reader.malformed("it has bounds, and no parameters")
     reader.end()
     with reader.checking():
-        terms = Terms(layout=layout, **_fields(proposal.terms))
+        terms = Terms(layout=layout, bounds=bounds, **_fields(proposal.terms))
         outline = _fields(proposal.outline)
         outline["terms"] = terms
         charter = Charter(**outline, hash=ENVELOPE.hash)

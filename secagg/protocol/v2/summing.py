@@ -49,6 +49,6 @@ class Summing(Masked):
         if len(parts) < len(self._places):
             return Summing(desk, self._releasing, self._counted(list(parts)), self._number + 1)
         values, error = self._releasing.decrypt(self._total(parts))
-        release = Release(values, desk.opener.job.encoding.with_casts(values, error))
+        release = Release(values, desk.opener.job.encoding.finish(values, error))
         messages = release.messages(ENVELOPE, desk.opener.identity, desk.opened.round_id)
         return Released(values, release.error_bound, list(messages))

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from secagg._util.binary import Bytes
-from secagg._util.checks import whole
+from secagg._util.checks import flag, whole
 from secagg._util.files import PathLike
 from secagg.errors import MessageError, StorageError, UsageError
 from secagg.torch.plan import formats, translators
@@ -64,7 +64,8 @@ class Plan:
 
         if self._source is None:
             raise UsageError("a loaded plan has no function to trace; make a new Plan")
-        data = formats.write(*trace(Step(*self._source, trace_autograd), args, fixed_shapes))
+        step = Step(*self._source, flag("trace_autograd", trace_autograd))
+        data = formats.write(*trace(step, args, flag("fixed_shapes", fixed_shapes)))
         try:
             self._program = formats.read(data, math.inf)  # so what runs here is what sites run
         except MessageError as error:

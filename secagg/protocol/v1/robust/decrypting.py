@@ -85,4 +85,4 @@ def release(
     for group, selection in enumerate(selections):
         stated, matrix = selection.sums[:, verdict.valid], verdict.matrix(geometry, group)
         _require_predicted(squares[group], stated, matrix, geometry.length(group))
-    return Release(result, encoding.with_casts(result, error_of(geometry, selections[PARAMETERS])))
+    return Release(result, encoding.finish(result, error_of(geometry, selections[PARAMETERS])))

@@ -60,7 +60,7 @@ class QueryExchange(Asking[Verdict]):
 
     def follow(self, answer: Verdict) -> SumExchange:
         tally = self._desk.tally
-        tally.rejected = answer.rejected
+        tally.rejected |= answer.rejected
         self._scheme.terms.require_quorum(len(answer.valid), tally.rejected)
         tally.choices = [self._choose(answer, group) for group in self._geometry.groups]
         selections = [choice.selection for choice in tally.choices]

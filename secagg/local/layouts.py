@@ -1,0 +1,42 @@
+"""The layout of a round whose updates may differ in wrappers, labels and dtypes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from secagg.errors import MismatchError
+from secagg.weights.dtypes import is_float
+from secagg.weights.flat import shared_ties
+from secagg.weights.layout import Layout
+from secagg.weights.weights import Weights, as_weights
+
+
+def layout_of(
+    first: Weights, updates: Iterable[Any], reference: Weights | None, distrusted: bool
+) -> Layout:
+    """The first update's, unless the reference shows that update to be the odd one out.
+
+    The reference's names, labels and nesting count, and any kinds that it was given.
+    """
+    if reference is None:
+        return first.layout
+    model = reference.layout
+    if not _matches(first.layout, model):
+        return model
+    layout = first.layout.named_like(model).like(model)
+    marked = {name: kind for name, kind in model.marked.items() if is_float(layout[name].dtype)}
+    if not distrusted:
+        return layout.with_kinds(marked)
+    # A reference may have other dtypes than the updates, but only most updates together decide so.
+    if not _matches(layout, model, "dtype"):
+        peers = updates if isinstance(updates, Sequence) else ()
+        if 2 * sum(_matches(as_weights(p).layout, layout, "dtype") for p in peers) <= len(peers):
+            return model
+    return shared_ties(layout, model).with_kinds(marked)
+
+
+def _matches(update: Layout, model: Layout, *aspects: str) -> bool:
+    try:
+        model.require(update.named_like(model), "the update", *aspects)
+    except MismatchError:
+        return False
+    return True

@@ -1,0 +1,96 @@
+"""A round's model, loaded into whatever a site trains, and taken out of it again."""
+
+import sys
+from collections.abc import Mapping, MutableMapping, MutableSequence
+from typing import Any
+
+import numpy as np
+
+from secagg.errors import UsageError
+from secagg.weights import Layout, Weights, dtypes, parts
+from secagg.weights.names import counterparts, matched
+
+
+def _is_module(model: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)
+
+
+def update_of(model: Any, layout: Layout) -> Any:
+    if _is_module(model):
+        from secagg.torch.state import require_shaped, select
+
+        model = require_shaped(select(model, layout))
+    return parts.part_of(model, layout)
+
+
+class Loader:
+    """It writes into tensors, because a module or a learner may be training those very ones."""
+
+    def __init__(self, model: Any) -> None:
+        if not (model is None or _is_module(model) or isinstance(model, Mapping | list | tuple)):
+            raise UsageError(
+                "the model must be a torch module, Weights, or a dict or a list of arrays"
+            )
+        self._model = model
+        # An array that the site's loop puts there later may be one that it keeps for itself.
+        held = () if isinstance(model, Weights) else parts.slots(model, ()).values()
+        self._arrays = {id(s.value): s.value for s in held if isinstance(s.value, np.ndarray)}
+
+    def load(self, weights: Weights) -> None:
+        if _is_module(model := self._model):
+            from secagg.torch.adapters import load_part
+            from secagg.torch.state import select
+
+            load_part(select(model, weights), weights)
+        elif isinstance(model, Weights):
+            model.binary_op(weights, lambda _, new: new, inplace=True)
+        elif model is not None:
+            self._fill(weights)
+
+    def _fill(self, weights: Weights) -> None:
+        found = parts.slots(self._model, weights)
+        pairs = counterparts(weights, found)
+        has_tensors = any(dtypes.is_tensor(slot.value) for slot in found.values())
+        if not isinstance(self._model, MutableMapping) or has_tensors:  # else it gains the rest
+            pairs = matched(weights, found, "the model", whole=False)
+        slots = {name: found[own] for name, own in pairs.items()}
+        tensors = {name: s.value for name, s in slots.items() if dtypes.is_tensor(s.value)}
+        arrays = self._writable(slots, weights)
+        values = {name: dtypes.cast(name, weights[name], a.dtype) for name, a in arrays.items()}
+        rest = {name: s for name, s in slots.items() if name not in tensors and name not in arrays}
+        for name, slot in rest.items():
+            if not isinstance(slot.container, MutableMapping | MutableSequence):
+                kind = type(slot.container).__name__
+                raise UsageError(
+                    f"{name!r} is in a {kind}, which cannot change; use a dict or list"
+                )
+        if tensors:
+            from secagg.torch.adapters import load_part
+
+            load_part(tensors, weights)
+        for name, array in arrays.items():
+            array[...] = values[name]
+        for name, (container, key, old) in rest.items():
+            is_number = type(old) in (int, float) and not weights[name].ndim
+            container[key] = weights[name].item() if is_number else np.array(weights[name])
+        for name in weights:
+            if name not in slots:
+                self._model[name] = np.array(weights[name])
+
+    def _writable(self, slots: dict[str, parts.Slot], weights: Weights) -> dict[str, dtypes.Array]:
+        """The site's own arrays that can hold the values, each in memory of its own."""
+
+        def suits(array: dtypes.Array, new: dtypes.Array) -> bool:
+            floats = array.dtype.name in dtypes.NAMES[:4] and dtypes.is_float(new.dtype)
+            is_like = array.shape == new.shape and (floats or array.dtype == new.dtype)
+            return is_like and array.flags.writeable
+
+        arrays = {name: s.value for name, s in slots.items() if id(s.value) in self._arrays}
+        spans = sorted((*np.lib.array_utils.byte_bounds(a), n) for n, a in arrays.items() if a.size)
+        shared, end, last = set[str](), 0, ""
+        for start, stop, name in spans:
+            if start < end and np.shares_memory(arrays[last], arrays[name]):
+                shared |= {last, name}
+            end, last = max((end, last), (stop, name))
+        return {n: a for n, a in arrays.items() if n not in shared and suits(a, weights[n])}

@@ -1,0 +1,77 @@
+"""A module's tensors by name: all of them, the trainable ones, or as PEFT saves them."""
+
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from secagg._util.checks import flag
+from secagg.errors import UsageError
+from secagg.weights.names import counterparts, matched
+
+State = dict[str, Tensor]
+
+
+def _entries(module: nn.Module) -> dict[str, Any]:
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    return module.state_dict(keep_vars=True)
+
+
+def state_of(module: nn.Module, trainable_only: bool = False) -> State:
+    """Extra state that is not a tensor stays with the module."""
+    if flag("trainable_only", trainable_only) and isinstance(module, nn.Module):
+        return {name: p for name, p in module.named_parameters() if p.requires_grad}
+    return {name: value for name, value in _entries(module).items() if isinstance(value, Tensor)}
+
+
+def _is_packed(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return any(isinstance(item, Tensor) or _is_packed(item) for item in value)
+    return isinstance(value, torch.ScriptObject) or getattr(value, "is_quantized", False)
+
+
+def require_unpacked(module: nn.Module) -> None:
+    """Packed weights are no tensors of the state, and would be passed over."""
+    for name, value in _entries(module).items():
+        if _is_packed(value) and not name.endswith("_extra_state"):
+            raise UsageError(
+                f"{name!r} holds quantized or packed weights, which cannot be averaged; aggregate "
+                "the float module, and quantize the result",
+                tensor=name,
+            )
+
+
+def require_shaped(state: State) -> State:
+    if lazy := [name for name, value in state.items() if nn.parameter.is_lazy(value)]:
+        raise UsageError(
+            f"tensor {lazy[0]!r} has no shape yet; run the module on a batch first", tensor=lazy[0]
+        )
+    return state
+
+
+def adapter_of(module: nn.Module) -> State:
+    """A PEFT model's active adapter, under the names that its file has. Of another, nothing."""
+    peft = sys.modules.get("peft")
+    model: Any = next((m for m in module.modules() if peft and isinstance(m, peft.PeftModel)), None)
+    if peft is None or model is None:
+        return {}
+    state = model.state_dict(keep_vars=True)
+    own = {id(tensor) for tensor in state.values()}
+    saved = peft.get_peft_model_state_dict(
+        model, state, model.active_adapter, save_embedding_layers=False
+    )
+    return {name: tensor for name, tensor in saved.items() if id(tensor) in own}  # and no copy
+
+
+def select(module: nn.Module, names: Collection[str]) -> State:
+    """The module's tensors of these names, for a federation whose model may be a part of it."""
+    state = state_of(module)
+    if not state.keys() >= set(names) and (adapter := adapter_of(module)):
+        saved = {id(tensor) for tensor in adapter.values()}
+        filed = {name: t for name, t in state.items() if id(t) not in saved} | adapter
+        state = max(filed, state, key=lambda found: len(counterparts(names, found)))
+    pairs = matched(names, state, "the module", whole=False)
+    return {name: state[own] for name, own in pairs.items()}

@@ -1,0 +1,54 @@
+"""The labels of pandas' Series and DataFrames, by which their values are matched.
+
+Labels are data, so they are never sent, stored in a payload or quoted in an error.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from secagg.errors import MismatchError
+from secagg.weights.dtypes import Array
+
+Labels = tuple[Any, ...]  # an Index for each axis, or nothing
+
+
+def labels_of(value: object) -> Labels:
+    pandas = sys.modules.get("pandas")
+    is_labelled = pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame)
+    return tuple(value.axes) if is_labelled else ()  # type: ignore[attr-defined]
+
+
+def _positions(labels: Labels) -> Labels:
+    return tuple(sys.modules["pandas"].RangeIndex(len(axis)) for axis in labels)
+
+
+def are_alike(found: Labels, wanted: Labels) -> bool:
+    """Whether values that are labelled as `found` are in the `wanted` order.
+
+    Values without labels are taken to be. Where none are wanted, the positions count as labels.
+    """
+    wanted = wanted or _positions(found)
+    return not found or (
+        len(found) == len(wanted) and all(a.equals(b) for a, b in zip(found, wanted, strict=True))
+    )
+
+
+def refusal(name: str, cause: str) -> MismatchError:
+    return MismatchError(
+        f"tensor {name!r} has pandas labels {cause}; reindex it to an order that all parties "
+        "agree on, with fill_value=0 for counts, and pass .to_numpy()",
+        tensor=name,
+    )
+
+
+def reordered(name: str, values: Array, found: Labels, wanted: Labels, what: str) -> Array:
+    for number, (ours, theirs) in enumerate(zip(found, wanted or _positions(found), strict=True)):
+        if not ours.equals(theirs):
+            places = ours.get_indexer(theirs) if ours.is_unique else np.array([])
+            if not np.array_equal(np.sort(places), np.arange(len(ours))):
+                known = "are not the other side's" if wanted else "the other side does not know"
+                raise refusal(name, f"in {what} that {known}")
+            values = values.take(places, number)
+    return values

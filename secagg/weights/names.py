@@ -1,0 +1,93 @@
+"""Matching tensors by name, through what wrappers and file formats add to the names."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Set
+
+from secagg.errors import MismatchError
+
+# torch.compile, FSDP, activation checkpointing and Opacus. Nobody gives a layer these names.
+_PRIVATE = re.compile(
+    r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_module)\."
+)
+_PARALLEL = re.compile(r"(?<![^.])module\.")  # which may also be a layer's own name
+# PEFT's files leave out the adapter's name, and np.savez numbers a list's arrays in its own way.
+_FILED = re.compile(r"(\.lora_\w+)\.default(?![^.])|\.modules_to_save\.default(?=\.)|^arr_(?=\d+$)")
+
+
+def _unwrapped(names: list[str]) -> list[str]:
+    return [_PRIVATE.sub("", name) for name in names]
+
+
+def without_prefix(names: list[str]) -> list[str]:
+    """The names without the wrappers that are in front of all of them."""
+    while names and (found := _PRIVATE.match(names[0]) or _PARALLEL.match(names[0])):
+        if not all(name.startswith(found[0]) for name in names):
+            break
+        names = [name.removeprefix(found[0]) for name in names]
+    return names
+
+
+def _bare(names: list[str]) -> list[str]:
+    return [
+        _FILED.sub(r"\1", _PARALLEL.sub("", name)).replace("/", ".") for name in _unwrapped(names)
+    ]
+
+
+# From the strictest on, so that a layer that is called `module` is not taken for a wrapper.
+_SPELLINGS: tuple[Callable[[list[str]], list[str]], ...] = (
+    _unwrapped,
+    lambda names: without_prefix(_unwrapped(names)),
+    _bare,
+)
+
+
+def _unique(names: Collection[str], spell: Callable[[list[str]], list[str]]) -> dict[str, str]:
+    spelt = spell(list(names))
+    counts = Counter(spelt)
+    return {key: name for key, name in zip(spelt, names, strict=True) if counts[key] == 1}
+
+
+def counterparts(wanted: Collection[str], found: Collection[str]) -> dict[str, str]:
+    """For each wanted name that has one, the one found name that means the same tensor."""
+    best = {name: name for name in wanted if name in found}
+    for spell in _SPELLINGS:
+        if len(best) == len(wanted):
+            break
+        theirs = _unique(found, spell)
+        pairs = {name: theirs[key] for key, name in _unique(wanted, spell).items() if key in theirs}
+        best = max(best, pairs, key=len)
+    return best
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    """Names for a message."""
+    shown = [repr(name) for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+
+
+def require_names(expected: Set[str], found: Set[str], what: str) -> None:
+    _require_none(expected - found, found - expected, what)
+
+
+def _require_none(missing: Set[str], extra: Set[str], what: str) -> None:
+    if missing or extra:
+        faults = []
+        if missing:
+            faults.append(f"{some(sorted(missing))} missing from")
+        if extra:
+            faults.append(f"{some(sorted(extra, key=str))} not expected in")
+        raise MismatchError(
+            f"tensors match by name: {', and '.join(faults)} {what}",
+            tensor=min(missing or extra, key=str),
+        )
+
+
+def matched(
+    wanted: Collection[str], found: Collection[str], what: str, *, whole: bool = True
+) -> dict[str, str]:
+    """`counterparts` of every wanted name. Unless it must be `whole`, `found` may have more."""
+    pairs = counterparts(wanted, dict.fromkeys(name for name in found if isinstance(name, str)))
+    extra = set(found) - set(pairs.values()) if whole else set()
+    _require_none(set(wanted) - pairs.keys(), extra, what)
+    return {name: pairs[name] for name in wanted}

@@ -1,0 +1,48 @@
+"""A federation's model as a part of what a site holds."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from secagg.weights import dtypes, tree
+from secagg.weights.labels import labels_of
+from secagg.weights.layout import Layout
+from secagg.weights.names import matched
+
+_DEEPEST = 16
+
+
+class Slot(NamedTuple):
+    """Where a tensor is held."""
+
+    container: Any
+    key: Any
+    value: Any
+
+
+def slots(model: Any, names: Collection[str]) -> dict[str, Slot]:
+    """Every leaf of nested dicts and lists, by name. What has one of `names` is a leaf."""
+
+    def walk(branch: Any, entries: Any, prefix: str, depth: int) -> Iterator[tuple[str, Slot]]:
+        for key, value in entries:
+            name = f"{prefix}{key}"
+            if name in names or depth == _DEEPEST or (inner := tree.children(value)) is None:
+                yield name, Slot(branch, key, value)
+            else:
+                yield from walk(value, inner, f"{name}.", depth + 1)
+
+    return dict(walk(model, tree.children(model) or (), "", 0))
+
+
+def part_of(model: Any, layout: Layout) -> Any:
+    """The tensors of `layout` in a mapping that may have more, and floats of another width."""
+    if not isinstance(model, Mapping) and not tree.children(model):
+        return model
+    found = slots(model, layout)
+    pairs = matched(layout, found, "the update", whole=not isinstance(model, Mapping))
+    return {name: _as(name, found[own].value, layout[name].dtype) for name, own in pairs.items()}
+
+
+def _as(name: str, value: Any, dtype: dtypes.DType) -> Any:
+    array = dtypes.as_array(name, value)
+    is_cast = array.dtype != dtype and dtypes.is_float(array.dtype) and dtypes.is_float(dtype)
+    return dtypes.cast(name, array, dtype) if is_cast and not labels_of(value) else value

@@ -1,0 +1,48 @@
+"""`Range`: how large values may be, and what to tell a user whose values are larger."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from secagg.ckks.params import Floats
+from secagg.errors import RangeError
+from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_remedies
+
+
+@dataclass(frozen=True)
+class Range:
+    layout: Layout
+    limit: float
+    option: str | None  # the keyword that sets the limit
+    remedies: Sequence[str]
+    takes_masks: bool = False  # whether infinities that equal a reference's would do
+
+    def require(self, values: Floats, span: Span, start: int = 0) -> float:
+        """Return the largest magnitude, or name the first tensor that is out of range."""
+        peak = max(float(values.max(initial=0)), -float(values.min(initial=0)))
+        if not peak <= self.limit:
+            for tensor, _, place in span.pieces(start, start + len(values)):
+                self.require_piece(tensor, values[place])
+        return peak
+
+    def require_piece(self, tensor: Tensor, values: Floats) -> None:
+        name = tensor.name
+        if np.isinf(values).any() and self.takes_masks:
+            raise RangeError(
+                f"tensor {name!r} holds NaN or infinity, or lacks an infinity of the reference's",
+                tensor=name,
+                remedies=["check the training", "if it is a mask, pass a {reference} that has it"],
+            )
+        if not np.isfinite(values).all():
+            raise RangeError(
+                f"tensor {name!r} holds NaN or infinity; check the training", tensor=name
+            )
+        if np.abs(values).max() > self.limit:
+            kinds = kind_remedies(name, self.layout) if tensor.kind is Kind.PARAMETER else []
+            raise RangeError(
+                f"tensor {name!r} has a value beyond ±{self.limit:g}",
+                option=self.option,
+                tensor=name,
+                remedies=[*kinds, *self.remedies],
+            )
