@@ -46,3 +46,16 @@ def test_the_encrypted_run_follows_the_plaintext_one_and_is_drawn(digits, tmp_pa
             list(byzantine.train(digits, rule, "alie", 5, 0.3, plaintext=True)), abs=1
         )
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_lora_ends_with_an_adapter_that_loads_and_a_lower_loss(tmp_path, dtype):
+    import lora  # PEFT takes seconds to import
+    from safetensors.torch import load_file
+
+    line = f"--rounds 1 --steps 1 --dtype {dtype} --output".split()
+    before, after = lora.main([*line, str(tmp_path)])
+    assert after < before - 0.05
+    saved = load_file(tmp_path / "adapter_model.safetensors")
+    assert {str(tensor.dtype) for tensor in saved.values()} == {f"torch.{dtype}"}

@@ -1,0 +1,79 @@
+"""Models and settings as Flower's users have them."""
+
+import numpy as np
+import pytest
+from flower_grid import START, Setting, arrays, shift
+from flwr.serverapp.strategy import FedAdam, FedAvg
+
+from secagg.errors import LimitWarning, UsageError
+
+
+@pytest.fixture(params=[None, 3], ids=["protocol 1", "protocol 2"])
+def setting(request, tmp_path):
+    return Setting(tmp_path, holders=request.param)
+
+
+def trained(setting, strategy, first, train, rounds=1, **options):
+    for config in setting.configs.values():
+        config["trains"] = lambda content, k: train(
+            {n: a.numpy() for n, a in content["arrays"].items()}, k
+        )
+    result = setting.secure(strategy, **options).start(setting.grid, arrays(first), rounds)
+    return {name: array.numpy() for name, array in result.arrays.items()}
+
+
+def test_a_node_with_no_examples_is_left_out_and_listed(setting):
+    setting.configs[3]["k"] = 0
+    result = setting.run()
+    assert shift(result) == 0.05 / 3
+    assert result.train_metrics_clientapp[1]["secagg-rejected"] == [3]
+
+
+def test_a_degree_of_zero_leaves_a_node_out(setting):
+    publics = [setting.trial.identities[name].public.hex() for name in setting.trial.sites]
+    degrees = dict(zip(publics, (10, 0, 30), strict=True))
+    setting.agree(degrees=",".join(f"{public}:{degree}" for public, degree in degrees.items()))
+    result = setting.run(degrees=degrees)
+    assert shift(result) == 0.025
+    assert result.train_metrics_clientapp[1]["secagg-rejected"] == [2]
+    with pytest.raises(UsageError, match="must map each node's public identity"):
+        setting.run(degrees=[10, 0, 30])
+
+
+def test_wrapped_names_and_kinds(setting):
+    def train(model, k):
+        return {f"{'_orig_mod.' * (k == 2)}{name}": values + 900 for name, values in model.items()}
+
+    first, strategy = {"0": np.float32([1])}, FedAvg(fraction_evaluate=0)
+    assert trained(setting, strategy, first, train)["0"] == 1
+    assert "the strategy's kinds= and the nodes' secagg-kinds" in setting.errors()[1]
+    setting.agree(kinds="0=running_var")
+    setting.grid.run_id += 1
+    assert trained(setting, strategy, first, train, kinds={0: "running_var"})["0"] == 901
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")  # in Flower's own arithmetic
+@pytest.mark.parametrize("kind", [FedAvg, FedAdam])
+def test_a_mask_outlasts_the_servers_optimiser(setting, kind):
+    first = {"w": np.float32([0]), "mask": np.float32([-np.inf, 0])}
+    last = trained(setting, kind(fraction_evaluate=0), first, lambda m, k: m | {"w": m["w"] + 1}, 2)
+    assert last["mask"].tolist() == [-np.inf, 0]
+    assert last["w"] == pytest.approx(2, abs=1e-4) if kind is FedAvg else last["w"] > 0.1
+
+
+def test_bounds_by_tensor_and_what_clip_has_cut(tmp_path, caplog):
+    setting = Setting(tmp_path, holders=3)
+    setting.agree(bound="w=0.02", clip=True)
+    first = START | {"other": np.float32([0])}
+    last = trained(
+        setting,
+        FedAvg(),
+        first,
+        lambda m, k: {n: x + np.float32(k / 100) for n, x in m.items()},
+        bound={"w": 0.02},
+    )
+    assert (last["w"] - first["w"]).mean() == pytest.approx(1.1 / 60, abs=1e-6)
+    assert last["other"] == pytest.approx(1.4 / 60, abs=1e-2)
+    assert "clip has cut values of 'w'" in caplog.text
+    with pytest.warns(LimitWarning, match="max_norm has no effect"):
+        setting.secure(FedAvg(), max_norm=1)

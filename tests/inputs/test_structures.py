@@ -1,0 +1,233 @@
+"""Models as other libraries have them: nested, labelled, positional or wrapped."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from committee import Committee
+from support import Parties, refused
+
+import secagg
+from secagg import Payload, Weights, aggregate, rules
+from secagg.errors import MismatchError, RangeError, UsageError
+from secagg.weights.names import counterparts
+
+
+def flax_like(k):
+    dense = {"kernel": np.full((2, 3), k, "f4"), "bias": np.full(3, -k, "f4")}
+    return {
+        "params": {"Dense_0": dense, "layers": [np.full(1, k), (np.full(2, k), None)]},
+        "empty": {},
+    }
+
+
+def assert_same(found, wanted):
+    assert type(found) is type(wanted)
+    if isinstance(wanted, dict):
+        assert list(found) == list(wanted)
+        found, wanted = list(found.values()), list(wanted.values())
+    if isinstance(wanted, list | tuple):
+        for pair in zip(found, wanted, strict=True):
+            assert_same(*pair)
+    elif wanted is not None:
+        np.testing.assert_allclose(found, wanted, atol=1e-5, strict=True)
+
+
+STRUCTURES = {
+    "flax": flax_like,
+    "scikit-learn": lambda k: [np.full(3, k), k],
+    "two layers": lambda k: [[np.full((2, 2), k), np.full(2, k)], [np.full(4, k), k]],
+    "keys that are numbers": lambda k: {"state": {0: {"step": k}, 1: {"step": -k}}},
+}
+
+
+@pytest.mark.parametrize("make", STRUCTURES.values(), ids=STRUCTURES)
+def test_the_same_structure_comes_back(make, kind_of_round):
+    assert_same(aggregate([make(1.0), make(3.0)], **kind_of_round).weights.unboxed(), make(2.0))
+    total = aggregate([make(1.0), make(3.0)], rule=rules.Sum(), **kind_of_round)
+    assert_same(total.weights.unboxed(), make(4.0))
+
+
+@pytest.mark.parametrize("make", STRUCTURES.values(), ids=STRUCTURES)
+def test_a_structure_outlasts_arithmetic_payloads_and_the_roles(make, cipher):
+    sent = Weights(make(1.0)).encrypted(cipher).for_remote().to_bytes()
+    assert_same((2 * Payload.from_bytes(sent).weights).decrypted(cipher).unboxed(), make(2.0))
+    assert_same(pickle.loads(pickle.dumps(Weights(make(1.0)) + make(2.0))).unboxed(), make(3.0))
+    for parties in (Parties(make(0.0)), Committee(make(0.0))):
+        parties.deliver((client := parties.client(2)).upload(make(3.0)))
+        assert_same(parties.send([make(1.0), make(2.0)]).finish().weights.unboxed(), make(2.0))
+        assert_same(client.result(parties.aggregator.release()).unboxed(), make(2.0))
+
+
+def test_nested_keys_match_by_name_in_any_order():
+    updates = [{"a": {"x": [1.0], "y": [10.0]}}, {"a": {"y": [30.0], "x": [3.0]}}]
+    assert_same(aggregate(updates).weights.unboxed(), {"a": {"x": np.r_[2.0], "y": np.r_[20.0]}})
+
+
+def test_what_was_one_tensor_stays_one():
+    assert Weights({"w": [np.ones(2), np.ones(2)]})["w"].shape == (2, 2)
+    assert Weights([1.0, 2.0]).unboxed().shape == (2,)
+
+
+def test_a_bad_nest_is_refused_by_name():
+    with pytest.raises(UsageError, match=r"two tensors would have the name 'a\.b'"):
+        Weights({"a": {"b": [1.0]}, "a.b": [2.0]})
+    with pytest.raises(UsageError, match=r"tensor 'a\.name' \(str\)"):
+        Weights({"a": {"w": [1.0], "name": "x"}})
+    loop = {}
+    loop["self"] = loop
+    with pytest.raises(UsageError, match="holds itself"):
+        Weights(loop)
+
+
+def counts(text):
+    return pd.Series(list(text)).value_counts()
+
+
+def test_counts_are_matched_by_label(kind_of_round):
+    result = aggregate([counts("AAAB"), counts("BBBBBA")], rule=rules.Sum(), **kind_of_round)
+    assert result.weights.unboxed().tolist() == [4, 6]
+
+
+def test_tables_are_matched_by_both_labels_in_the_references_order():
+    table = pd.DataFrame([[1.0, 2], [3, 4]], index=["r", "s"], columns=["x", "y"])
+    turned = table.loc[["s", "r"], ["y", "x"]]
+    result = aggregate([{"t": table}, {"t": 3 * turned}], reference={"t": 0 * turned})
+    np.testing.assert_allclose(result.weights["t"], 2 * turned, atol=1e-5)
+
+
+@pytest.mark.parametrize("other", [counts("AAAC"), pd.Series([1, 2], ["A", "A"])])
+def test_labels_that_do_not_match_are_refused_and_not_quoted(other):
+    with pytest.raises(MismatchError, match=r"in update 1, .* labels .* reindex") as caught:
+        aggregate([counts("AAAB"), other], rule=rules.Sum())
+    assert "'A'" not in str(caught.value)
+
+
+def test_arithmetic_matches_labels_or_refuses(cipher):
+    first, second = Weights(counts("AAAB")), Weights(counts("BBBBBA"))
+    assert (first + second).unboxed().tolist() == [4, 6]
+    assert first.binary_op(second, np.add).unboxed().tolist() == [4, 6]
+    assert (pickle.loads(pickle.dumps(first)) + second).unboxed().tolist() == [4, 6]
+    assert (first.encrypted(cipher) + second).decrypted(cipher).unboxed().tolist() == [4, 6]
+    with pytest.raises(MismatchError, match="ciphertexts cannot be reordered"):
+        first.encrypted(cipher) + second.encrypted(cipher)
+    with pytest.raises(MismatchError, match="a payload does not carry"):
+        first.for_remote().to_bytes()
+
+
+def test_a_client_needs_labels_that_all_parties_know():
+    with pytest.raises(MismatchError, match="the other side does not know"):
+        Parties(counts("AAAB"), rule=rules.Sum()).upload(0, counts("BBBBBA"))
+    classes = [counts([1, 1, 1, 0]), counts([0, 0, 1])]  # such labels are positions
+    total = Parties(classes[0], rule=rules.Sum()).send(classes).finish().weights
+    assert (total + pd.Series([10, 0])).unboxed().tolist() == [13, 4]
+    reference = pd.Series([0.0, 0.0], ["A", "B"])
+    parties = Committee(reference, reference=reference).send(
+        [1.0 * counts("AAAB"), 1.0 * counts("BBBBBA")]
+    )
+    assert parties.finish().weights.unboxed() == pytest.approx([2, 3], abs=1e-5)
+
+
+def keras_like(variance):
+    return [np.float32([0.5]), np.float32([1, 1]), np.float32([variance, 1])]
+
+
+def test_kinds_are_offered_for_a_positional_statistic_and_work(kind_of_round):
+    updates = [keras_like(900), keras_like(1000)]
+    with pytest.raises(RangeError, match=r"tensor '2' .* running_var with kinds="):
+        aggregate(updates, **kind_of_round)
+    for key in (2, "2", -1):
+        result = aggregate(updates, kinds={key: "running_var"}, **kind_of_round)
+        assert_same(result.weights.unboxed(), keras_like(950))
+    marked = Weights(keras_like(0), kinds={2: "running_var"})
+    assert_same(
+        aggregate(updates, reference=marked, **kind_of_round).weights.unboxed(), keras_like(950)
+    )
+
+
+def test_kinds_are_offered_and_work_in_a_robust_round():
+    updates, rule = [keras_like(900)] * 3, rules.GeometricMedian()
+    with pytest.raises(secagg.errors.RoundError, match="running_var with kinds="):
+        aggregate(updates, rule=rule)
+    result = aggregate(updates, rule=rule, kinds={2: "running_var"}, key_holders=3)
+    assert result.weights[2] == pytest.approx([900, 1], rel=1e-4)
+
+
+def test_the_roles_take_kinds_and_a_client_must_agree():
+    kinds, updates = {2: "running_var"}, [keras_like(900), keras_like(1000)]
+    second = Committee(keras_like(0), kinds=kinds)
+    with pytest.raises(MismatchError, match=r"has kind parameter.* the same kinds="):
+        second.client(0, kinds=None).upload(updates[0])
+    with refused("policy", "takes tensor '2' for a running_var, and this party for a parameter"):
+        second.client(0, kinds={2: "parameter"})
+    for parties in (Parties(keras_like(0), kinds=kinds), second):
+        assert_same(parties.send(updates).finish().weights.unboxed(), keras_like(950))
+
+
+@pytest.mark.parametrize("kinds", [{3: "running_var"}, {2: "variance"}, ["running_var"]], ids=str)
+def test_bad_kinds_are_refused(kinds):
+    with pytest.raises(UsageError, match=r"^kinds ") as caught:
+        aggregate([keras_like(1)] * 2, kinds=kinds)
+    assert caught.value.option == "kinds"
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        ("module.a.w", "module.b.w"),
+        ("_orig_mod.module.a.w", "_orig_mod.module.b.w"),
+        ("a._orig_mod.w", "b.w"),
+        ("a.w", "b.module.w"),  # these two change the order of the names
+        ("a.w", "_orig_mod.b.w"),
+        ("_fsdp_wrapped_module.a._checkpoint_wrapped_module.w", "_fsdp_wrapped_module.b.w"),
+    ],
+    ids=" ".join,
+)
+def test_names_match_through_wrappers(wrapped, kind_of_round):
+    updates = [dict(zip(wrapped, ([1.0], [10.0]), strict=True)), {"a.w": [3.0], "b.w": [30.0]}]
+    for each, options in ((updates, {}), (updates[::-1], {}), (updates, {"reference": updates[1]})):
+        result = aggregate(iter(each), degrees=[1, 1], **options, **kind_of_round)
+        assert_same(result.weights.unboxed(), {"a.w": np.r_[2.0], "b.w": np.r_[20.0]})
+
+
+def test_a_layer_that_is_called_module_is_not_taken_for_a_wrapper():
+    own = ["w", "module.w"]
+    assert counterparts(own, ["module.w", "module.module.w"]) == {n: f"module.{n}" for n in own}
+    assert counterparts(["w"], ["a.w", "module.w", "_orig_mod.module.w"]) == {}
+    with pytest.raises(MismatchError, match=r"'module\.w' not expected"):
+        aggregate([{"w": [1.0]}, {"w": [1.0], "module.w": [1.0]}])
+
+
+def test_ciphertexts_that_wrappers_have_reordered_are_not_added(cipher):
+    plain = Weights({"a": [1.0], "b": [10.0]}).encrypted(cipher)
+    alike = Weights({"module.a": [1.0], "module.b": [10.0]}).encrypted(cipher)
+    assert (plain + alike).decrypted(cipher)["b"] == pytest.approx([20])
+    with pytest.raises(MismatchError, match="another order"):
+        plain + Weights({"a": [1.0], "_orig_mod.b": [10.0]}).encrypted(cipher)
+
+
+def test_encrypted_plus_plain_is_their_sum_encrypted(cipher):
+    ours, plain = {"w": [1.5], "count": [7]}, Weights({"count": [2], "w": [0.25]})
+    sealed = Weights(ours).encrypted(cipher.public())
+    for total, sign in ((sealed + plain, 1), (plain + sealed, 1), (sealed - plain, -1)):
+        assert total.is_encrypted
+        total = total.decrypted(cipher)
+        assert [*total["w"], *total["count"]] == pytest.approx([1.5 + sign / 4, 7 + 2 * sign])
+    assert (plain - sealed / 2).decrypted(cipher)["w"] == pytest.approx([-0.5])
+    assert sealed + plain != sealed + plain  # else subtracting `sealed` would show the other
+
+
+def test_adding_plain_needs_the_public_key_and_keeps_no_secret_one(cipher):
+    sealed = Weights([1.0]).encrypted(cipher)
+    data = sealed.for_remote().to_bytes()
+    with pytest.raises(MismatchError, match="pass cipher= when you read"):
+        Payload.from_bytes(data).weights + Weights([2.0])
+    for read in (
+        sealed,
+        Payload.from_bytes(data, cipher=cipher).weights,
+        pickle.loads(pickle.dumps(sealed)),
+    ):
+        assert (read + Weights([2.0])).decrypted(cipher).unboxed() == pytest.approx([3])
+        with pytest.raises(UsageError, match="cannot decrypt"):
+            read.decrypted(read._store.cipher)
