@@ -100,6 +100,8 @@ def aggregate(
     sources = [*filter(None, [reference]), *files]
     kind = modelfile.format_of(output, next(filter(pretrained.holds_model, sources), None))
     sources = [path for path in sources if _can_shape(path, kind)]
+    if kind == "torch":  # a bare reference has no nesting for a .ckpt to take
+        sources.sort(key=lambda path: path.suffix != output.suffix)
     modelfile.require_writable(output, next(iter(sources), None))
     if len(counts := _degrees(degrees) or [1] * len(files)) != len(files):
         raise UsageError(
@@ -134,6 +136,9 @@ def aggregate(
             raise
     # The config of a model that the rule has turned down must not reach the output.
     trusted = {reference, *(files[index] for index in result.selected)}
+    pretrained.require_one_scaling(
+        path for path in (*filter(None, [reference]), *files) if path in trusted
+    )
     modelfile.write(output, result.weights, next((p for p in sources if p in trusted), None))
     rows: list[dict[str, Any]] = []
     for index, outcome in enumerate(explained_outcomes(result)):

@@ -1,5 +1,6 @@
 """Commands that call the aggregator."""
 
+import warnings
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -129,6 +130,10 @@ def fetch(
     if like is None:
         first = Federation.load(federation_file).model
         like = next(filter(pretrained.holds_model, (output, first)), None)
+        if output.suffix == first.suffix == ".ckpt" and first.exists():
+            like = first
+        elif output.suffix == ".ckpt":
+            warnings.warn(f"{output} will be a bare state; for Lightning, add --like", stacklevel=1)
     elif not like.exists():
         raise StorageError(f"{like} does not exist")
     modelfile.require_writable(output, like)  # now, and not after the wait

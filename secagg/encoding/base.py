@@ -1,7 +1,7 @@
 """What plain and robust encodings share: an update is two groups of values, cut into blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -116,20 +116,23 @@ class Encoding(ABC):
 
     def finish(self, result: Flat, error: float) -> float:
         """Put back each mask that has moved by no more than noise, and return the error bound."""
+        moved = set()
         for name, move in largest(self._moves.pop(result)).items():
             mask = self._masks[name]
-            if move <= error * self.fineness.get(name, 1):
+            if move > error * self.fineness.get(name, 1):
+                moved.add(name)  # even if the cast has taken it back to where it was
+            else:
                 low, high = dtypes.limits(result[name].dtype)
                 exact = mask.astype(np.float64)
                 result[name][:] = np.where(np.isinf(exact), exact, np.clip(exact, low, high))
-        return self.with_casts(result, error)
+        return self.with_casts(result, error, moved)
 
-    def with_casts(self, result: Flat, error: float) -> float:
+    def with_casts(self, result: Flat, error: float, moved: Container[str] = ()) -> float:
         """An error bound on the parameters, plus what floats lose on the way and at the end."""
         worst = 0.0
         for tensor in self.spans[PARAMETERS].tensors:
             values, mask = result[tensor.name], self._masks.get(tensor.name)
-            if mask is None or not np.array_equal(values, mask):
+            if mask is None or tensor.name in moved or not np.array_equal(values, mask):
                 peak = masks.finite_peak(values)
                 worst = max(worst, dtypes.rounding_error(values.dtype, peak) + 2.0**-50 * peak)
         return float(np.nextafter(error + worst, np.inf))

@@ -1,10 +1,9 @@
 """Torch checkpoints, of which only the tensors are read. No code of the file's is run."""
 
-import json
+import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,7 +11,8 @@ import torch
 
 from secagg.errors import UsageError
 from secagg.torch.adapters import as_tensor
-from secagg.weights import Weights
+from secagg.weights import Weights, tree
+from secagg.weights.names import some
 
 _SAFE = "2.10"  # before it, a file could run code in spite of weights_only (CVE-2026-24747)
 _NESTS = ("state_dict", "model_state_dict", "model", "module", "net")
@@ -21,16 +21,24 @@ _LIGHTNING = ("pytorch-lightning_version", "hparams_name", "hyper_parameters")
 
 
 class _Inert:
-    """Stands for a class or a function that the file names, and forgets what it is given."""
+    """Stands for a class or a function that the file names, and does nothing."""
 
     stands_for = ""
+    state: object = None
 
     def __new__(cls, *args: object) -> Any:
-        # Torch lets a file put items only into a true dict.
-        return OrderedDict() if cls.stands_for.lower().endswith("dict") else super().__new__(cls)
+        # Torch lets a file put items only into a true dict or list.
+        if (name := cls.stands_for.lower()).endswith("dict"):
+            return OrderedDict()
+        return [] if name.endswith(("list", "deque")) else super().__new__(cls)
 
     def __setstate__(self, state: object) -> None:
-        pass
+        self.state = state
+
+
+def _has_tensors(value: object) -> bool:
+    held = (x for _, x in tree.leaves([value.state])) if isinstance(value, _Inert) else ()
+    return isinstance(value, torch.Tensor) or any(map(_has_tensors, held))
 
 
 def _load(path: Path) -> Any:
@@ -41,7 +49,9 @@ def _load(path: Path) -> Any:
         )
     is_listable = zipfile.is_zipfile(path)  # the format from before torch 1.6 is not
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_listable else []
-    stand_ins: Any = [(type("Inert", (_Inert,), {"stands_for": name}), name) for name in names]
+    stand_ins: Any = [
+        (type("Inert", (_Inert,), {"stands_for": name}), name) for name in {*names, *_SETTINGS}
+    ]
     with torch.serialization.safe_globals(stand_ins):
         return torch.load(path, map_location="cpu", weights_only=True)
 
@@ -62,7 +72,7 @@ def read(path: Path) -> dict[Any, Any]:
     _, state = _nest(_load(path))
     tensors = {}
     for name, value in state.items():
-        if isinstance(value, _Inert) and value.stands_for in _SETTINGS:
+        if isinstance(value, _Inert) and value.stands_for in _SETTINGS and not _has_tensors(value):
             continue
         if not isinstance(name, str):
             raise UsageError("tensors' names must be printable strings")
@@ -82,12 +92,26 @@ def frame_of(path: Path) -> tuple[list[str], dict[str, Any]]:
     An optimiser's state is one site's, and is not kept.
     """
     keys, _ = _nest(checkpoint := _load(path))
-    beside = {}
-    for key in _LIGHTNING if keys else ():
-        with suppress(KeyError, TypeError, ValueError):
-            json.dumps(checkpoint[key])  # which takes plain data only
-            beside[key] = checkpoint[key]
-    return keys, beside
+    beside = {key: checkpoint[key] for key in _LIGHTNING if keys and key in checkpoint}
+    lost = []
+    if isinstance(given := beside.get("hyper_parameters"), Mapping):
+        beside["hyper_parameters"] = {k: v for k, v in given.items() if _is_plain(v)}
+        lost = [key for key in given if key not in beside["hyper_parameters"]]
+    if lost := lost + [key for key, value in beside.items() if not _is_plain(value)]:
+        warnings.warn(
+            f"the output lacks {some(lost, 64)} of {path}, which only running the file's code "
+            "could make; pass that to load_from_checkpoint yourself",
+            stacklevel=1,
+        )
+    return keys, {key: value for key, value in beside.items() if _is_plain(value)}
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if isinstance(value, list | tuple | set):
+        return all(map(_is_plain, value))
+    return not isinstance(value, _Inert | type)
 
 
 def write(

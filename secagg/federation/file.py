@@ -14,7 +14,7 @@ from secagg._util.checks import positive, whole
 from secagg._util.files import PathLike
 from secagg._util.wording import located, wording
 from secagg.errors import UsageError
-from secagg.federation import bytensor, keys, rulespec
+from secagg.federation import keys, rulespec
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.parties import Member, Server
 from secagg.roles import MAX_DEGREE, MOST_HOLDERS, Committee, Job, Settings, Terms, jobs
@@ -124,8 +124,8 @@ class Federation:
         settings = Settings(
             rule=rulespec.parse(terms["rule"]),
             degrees=degrees or None,
-            bound=bytensor.from_toml("bound", terms["bound"]),
-            kinds=bytensor.from_toml("kinds", terms["kinds"]),
+            bound=terms["bound"],
+            kinds=terms["kinds"],
             max_norm=terms["max_norm"],
             min_clients=least,
             engine=terms["engine"],
@@ -159,9 +159,7 @@ class Federation:
         servers = (self.aggregator.identity, self.key_holder.identity) if self.key_holder else ()
         _require_distinct("identity", (identity.hex() for identity in (*servers, *self.roster)))
         self.committee.require_distrust(self.aggregator.identity)
-        # Whatever the model, the rule needs enough sites.
-        settings = replace(self.settings, bound=Settings.bound, kinds=None)
-        jobs.make_terms(settings, Weights([0.0]).layout, len(self.sites))
+        self.any_terms()  # whatever the model, the rule needs enough sites
 
     @property
     def folder(self) -> Path:
@@ -182,6 +180,11 @@ class Federation:
 
     def terms(self, layout: Layout) -> Terms:
         return jobs.make_terms(self.settings, layout.unmarked(), len(self.sites))
+
+    def any_terms(self) -> Terms:
+        """For what does not depend on the model."""
+        settings = replace(self.settings, bound=Settings.bound, kinds=None)
+        return jobs.make_terms(settings, Weights([0.0]).layout, len(self.sites))
 
     def job(self, model: Weights) -> Job:
         """The round that starts from this model."""

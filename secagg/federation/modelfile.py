@@ -31,7 +31,7 @@ _METADATA = {"format": "pt"}  # without which some releases of transformers refu
 
 
 def format_of(path: Path, like: Path | None = None) -> str:
-    """A new path without a known suffix is a folder, if it is to be like one."""
+    """A new path without a suffix is a folder, if it is to be like one."""
     suffix = path.suffix.lower()
     if path.is_dir() or pretrained.is_index(path):
         return "folder"
@@ -40,7 +40,8 @@ def format_of(path: Path, like: Path | None = None) -> str:
         return "torch"
     if suffix in (".safetensors", ".npz"):
         return suffix[1:]
-    if like is not None and pretrained.holds_model(like) and not path.exists():
+    is_other_format = suffix[1:2].isalpha()  # as in .onnx, and not in llama-3.2-1b
+    if like and pretrained.holds_model(like) and not (path.exists() or is_other_format):
         return "folder"
     raise UsageError(
         f"{path} has no known format; use .safetensors, .npz, {', '.join(_TORCH)}, or a Hugging "
@@ -151,6 +152,8 @@ def require_writable(path: Path, like: Path | None) -> None:
             f"{path} is a folder, and there is no Hugging Face folder to take its config from",
             remedies=["name one with {like}", "write a .safetensors file"],
         )
+    if like and pretrained.is_index(path) and path.name != (own := Folder.of(like).entry).name:
+        raise UsageError(f"the output is like {own}, and cannot be {path.name}; name its folder")
     if not (path.parent if pretrained.is_index(path) else path).absolute().parent.is_dir():
         raise StorageError(f"cannot write {path}: there is no such folder")
 
@@ -207,8 +210,7 @@ def _write_folder(path: Path, weights: Weights, like: Path) -> None:
             size = sum(values.nbytes for values in weights.values())
             metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
             index = index | {"metadata": metadata | {"total_size": size}, "weight_map": places}
-            name = (path if pretrained.is_index(path) else source.entry).name
-            (stage / name).write_text(json.dumps(index, indent=2) + "\n")
+            (stage / source.entry.name).write_text(json.dumps(index, indent=2) + "\n")
         source.copy_rest(stage)
 
 

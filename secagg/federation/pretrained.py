@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,8 +21,17 @@ _FAMILIES = (
     ("adapter_model.safetensors", "adapter_model.bin"),
     ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
 )
-_BESIDE = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".md")
-_TRAINING = ("trainer_state.json",)  # one site's logs
+# What `save_pretrained` writes beside them. Anything else in a site's folder may be private.
+_BESIDE = re.compile(
+    r"((adapter|generation|tokenizer|(video_)?preprocessor|processor|sentence_bert)_)?config\.json"
+    r"|additional_chat_templates/.*\.jinja|(modules|config_sentence_transformers)\.json"
+    r"|\d+_\w+/config\.json"
+    r"|(tokenizer|special_tokens_map|added_tokens|normalizer|chat_template)\.json"
+    r"|vocab\.(json|txt)|merges\.txt|chat_template\.jinja|[^/]*\.(tiktoken|spm)"
+    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model"
+    r"|(configuration|modeling|tokenization|(image_)?processing)_\w+\.py"
+)
+_SCALING = ("lora_alpha", "use_rslora", "alpha_pattern")
 
 
 def is_index(path: Path) -> bool:
@@ -70,25 +81,45 @@ class Folder:
 
     def copy_rest(self, target: Path) -> None:
         """The configuration and the tokenizer."""
-        for path in self.entry.parent.iterdir():
-            is_other = is_index(path) or path.name in _TRAINING or path.name.startswith(".")
-            if path.suffix in _BESIDE and path.is_file() and not is_other:
-                shutil.copyfile(path, target / path.name)
+        folder = self.entry.parent
+        for path in (*folder.glob("*"), *folder.glob("*/*")):
+            if _BESIDE.fullmatch(name := path.relative_to(folder).as_posix()) and path.is_file():
+                (target / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, target / name)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(document := json.loads(files.read(path)), dict):
+            return document
+    raise UsageError(f"{path} is not JSON of the usual form; save the model again")
+
+
+def require_one_scaling(models: Iterable[Path]) -> None:
+    """An adapter's tensors mean another change to the model under another `lora_alpha`."""
+    folders = (
+        p if p.is_dir() else p.parent for p in models if p.is_dir() or "adapter_model" in p.name
+    )
+    paths = (folder / "adapter_config.json" for folder in folders)
+    configs = {path: _read_json(path) for path in paths if path.exists()}
+    for (first, ours), (second, theirs) in pairwise(configs.items()):
+        for key in _SCALING:
+            if (ours.get(key) or None) != (theirs.get(key) or None):
+                raise UsageError(
+                    f"{first} and {second} differ in {key}, so their adapters have no mean; train "
+                    "with one config, or leave one out"
+                )
 
 
 def _read_index(path: Path) -> dict[str, Any]:
-    try:
-        index = json.loads(files.read(path))
-    except (ValueError, RecursionError):
-        raise UsageError(f"{path} is not JSON; save the model again") from None
-    places = index.get("weight_map") if isinstance(index, dict) else None
+    places = (index := _read_json(path)).get("weight_map")
     if not places or not isinstance(places, dict):
         raise UsageError(f"{path} has no weight_map; save the model again")
     for shard in places.values():
         is_beside = isinstance(shard, str) and shard.isprintable() and not set(shard) & set("/\\:")
         if not is_beside or not shard.endswith((".safetensors", ".bin")):
             raise UsageError(f"{path} names {shard!r}, which is no shard in the same folder")
-    return dict(index)
+    return index
 
 
 def _replaced(target: Path, stage: Path) -> set[Path]:
@@ -111,8 +142,9 @@ def staged(target: Path) -> Iterator[Path]:
             stage.rename(target)
             return
         stale = _replaced(target, stage)
-        for path in sorted(stage.iterdir(), key=is_index):
-            stale.discard(path.replace(target / path.name))
+        for path in sorted(filter(Path.is_file, stage.rglob("*")), key=is_index):
+            (place := target / path.relative_to(stage)).parent.mkdir(exist_ok=True)
+            stale.discard(path.replace(place))
         for path in stale:
             path.unlink(missing_ok=True)
     except OSError as error:

@@ -1,7 +1,6 @@
 """Whom a federation trusts and whom it needs, in figures and in plain words."""
 
 from secagg.federation.file import Federation
-from secagg.weights import Weights
 
 
 def figures(federation: Federation) -> dict[str, int]:
@@ -10,7 +9,7 @@ def figures(federation: Federation) -> dict[str, int]:
     return {
         "protocol": 2 if federation.holders else 1,
         "sites": len(federation.sites),
-        "sites_needed": federation.terms(Weights([0.0]).layout).quorum,
+        "sites_needed": federation.any_terms().quorum,
         "min_clients": settings.min_clients,
         "key_holders": holders,
         "colluding": committee.colluding or 0,

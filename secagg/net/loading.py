@@ -1,13 +1,13 @@
 """A round's model, loaded into whatever a site trains, and taken out of it again."""
 
 import sys
-from collections.abc import Mapping, MutableMapping, MutableSequence
+from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence
 from typing import Any
 
 import numpy as np
 
 from secagg.errors import UsageError
-from secagg.weights import Layout, Weights, dtypes, parts
+from secagg.weights import Layout, Weights, dtypes, parts, tree
 from secagg.weights.names import counterparts, matched
 
 
@@ -22,6 +22,16 @@ def update_of(model: Any, layout: Layout) -> Any:
 
         model = require_shaped(select(model, layout))
     return parts.part_of(model, layout)
+
+
+def _rows(name: str, values: Any, slot: parts.Slot | None) -> Iterator[tuple[str, dtypes.Array]]:
+    """A list of arrays of one shape is one tensor of the model, but is loaded array by array."""
+    entries = tree.children(slot.value) if slot and isinstance(slot.value, list | tuple) else None
+    if not slot or not entries or values.shape[:1] != (len(entries),):
+        yield name, values
+        return
+    for index, item in entries:
+        yield from _rows(f"{name}.{index}", values[index, ...], parts.Slot(slot.value, index, item))
 
 
 class Loader:
@@ -48,7 +58,9 @@ class Loader:
         elif model is not None:
             self._fill(weights)
 
-    def _fill(self, weights: Weights) -> None:
+    def _fill(self, model: Weights) -> None:
+        found = parts.slots(self._model, model)
+        weights = dict(x for n, values in model.items() for x in _rows(n, values, found.get(n)))
         found = parts.slots(self._model, weights)
         pairs = counterparts(weights, found)
         has_tensors = any(dtypes.is_tensor(slot.value) for slot in found.values())
@@ -78,7 +90,9 @@ class Loader:
             if name not in slots:
                 self._model[name] = np.array(weights[name])
 
-    def _writable(self, slots: dict[str, parts.Slot], weights: Weights) -> dict[str, dtypes.Array]:
+    def _writable(
+        self, slots: dict[str, parts.Slot], weights: Mapping[str, dtypes.Array]
+    ) -> dict[str, dtypes.Array]:
         """The site's own arrays that can hold the values, each in memory of its own."""
 
         def suits(array: dtypes.Array, new: dtypes.Array) -> bool:

@@ -16,6 +16,7 @@ from secagg.protocol.modes import PLAIN, ROBUST, Mode
 from secagg.protocol.terms import MAX_DEGREE
 from secagg.rules.base import Mean, Rule, Sum
 from secagg.weights.layout import Layout, as_kinds
+from secagg.weights.tree import by_name
 
 DEFAULT_MAX_DEGREE = 1_000_000  # where clients state their degrees, and nobody has set a cap
 DEFAULT_BOUND = 64.0
@@ -75,7 +76,7 @@ class Settings:
             )
         return {
             name: positive(f"the bound of {shown(name)}", _item(bound), option="bound")
-            for name, bound in self.bound.items()
+            for name, bound in by_name("bound", self.bound.items()).items()
         }
 
     @property
@@ -145,7 +146,8 @@ def as_degrees(degrees: Iterable[Any] | None) -> tuple[Any, ...] | None:
         return None
     # Each of these can be iterated, and would give something else than the counts in their order.
     misleads = isinstance(degrees, Mapping | Set | str | bytes | bytearray)
-    if misleads or not isinstance(degrees, Iterable) or getattr(degrees, "ndim", 1) != 1:
+    is_table = hasattr(degrees, "columns") or getattr(degrees, "ndim", 1) == 0
+    if misleads or is_table or not isinstance(degrees, Iterable):
         raise UsageError(
             "degrees must be a list of sample counts, one for each update and in their order, not "
             f"this {type(degrees).__name__}",

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral
 from typing import Any
 
 from secagg._util.binary import Bytes
@@ -207,6 +208,8 @@ class Client:
 
     def _degree(self, degree: int | None) -> int:
         allowed = 0 if self._seat in self._settings.left_out else self._terms.degrees[self._seat]
+        if isinstance(degree, Integral) and degree == 0:
+            return 0
         if not self.states_degree:
             if degree not in (None, allowed):
                 cause = f"this round fixes the client's degree at {allowed}"

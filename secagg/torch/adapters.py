@@ -104,7 +104,7 @@ def _copy_in(state: Mapping[str, Tensor], named: Mapping[str, Any]) -> None:
             state[name].copy_(tensors[name])
 
 
-def load_part(state: State, weights: Weights) -> None:
+def load_part(state: State, weights: Mapping[str, Any]) -> None:
     """Load a federation's model. If that has a tied tensor twice, the first copy serves."""
     first = {id(tensor): (name, tensor) for name, tensor in reversed(state.items())}
     _copy_in(dict(first.values()), weights)

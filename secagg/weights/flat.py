@@ -150,7 +150,11 @@ class Flat:
         Where that has none, values that lead keep their order. The result has no labels, and shares
         this buffer if it can.
         """
-        flat = self.under(self.layout.named_like(layout))
+        flat = self.under(self.layout.named_like(layout))._without_spare_ties(layout)
+        for name, tensor in layout.items():
+            is_bare = tensor.labels and name in flat.layout and not flat.layout[name].labels
+            if is_bare and not labels.are_alike((), tensor.labels):
+                raise labels.refusal(name, f"that are positions out of order, and none in {what}")
         if not (labelled := [tensor for tensor in flat.layout.stored if tensor.labels]):
             return flat
         flat = flat.under(flat.layout.unlabelled()).copy()
@@ -160,6 +164,20 @@ class Flat:
             if is_there and (layout[name].labels or not leads):
                 ordered = labels.reordered(name, values, tensor.labels, layout[name].labels, what)
                 values[...] = ordered
+        return flat
+
+    def _without_spare_ties(self, layout: Layout) -> Self:
+        """A safetensors file has a tied tensor under one of its names only."""
+        ours = self.layout
+        if len(ours) <= len(layout):
+            return self
+        owners = {ours[name].owner: name for name in sorted(ours, reverse=True) if name in layout}
+        if any(tensor.owner not in owners for tensor in ours.values()):
+            return self
+        kept = (replace(t, owner=owners[t.owner]) for name, t in ours.items() if name in layout)
+        flat = type(self)(Layout(kept), self.working)
+        for tensor, values in flat:
+            values[:] = self[tensor.name]
         return flat
 
     def read_only(self) -> Self:

@@ -27,12 +27,14 @@ def _positions(labels: Labels) -> Labels:
 def are_alike(found: Labels, wanted: Labels) -> bool:
     """Whether values that are labelled as `found` are in the `wanted` order.
 
-    Values without labels are taken to be. Where none are wanted, the positions count as labels.
+    Where none are wanted, the positions count as labels. Values without labels are taken to be in
+    order, unless the wanted ones are shuffled positions: they might then be in either order.
     """
+    if not found:
+        pairs = zip(wanted, _positions(wanted), strict=True)
+        return not any(not own.equals(plain) and plain.isin(own).all() for own, plain in pairs)
     wanted = wanted or _positions(found)
-    return not found or (
-        len(found) == len(wanted) and all(a.equals(b) for a, b in zip(found, wanted, strict=True))
-    )
+    return len(found) == len(wanted) and all(map(lambda a, b: a.equals(b), found, wanted))
 
 
 def refusal(name: str, cause: str) -> MismatchError:

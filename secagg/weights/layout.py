@@ -17,7 +17,7 @@ from secagg.errors import MismatchError, UsageError
 from secagg.weights.dtypes import NAMES, DType, is_float, named
 from secagg.weights.labels import Labels
 from secagg.weights.names import counterparts, require_names, some
-from secagg.weights.tree import Tree
+from secagg.weights.tree import Tree, by_name
 
 MAX_TENSORS = 2**16
 MAX_VALUES = 2**34  # the error bounds' failure probabilities are summed over this many
@@ -45,7 +45,7 @@ def as_kinds(kinds: object) -> dict[Any, Kind] | None:
     expected = f"must map a tensor's name, or its place in a list, to one of {', '.join(Kind)}"
     if not isinstance(kinds, Mapping):
         raise UsageError(f"kinds {expected}", option="kinds")
-    for name, kind in kinds.items():
+    for name, kind in (kinds := by_name("kinds", kinds.items())).items():
         if not isinstance(kind, str) or kind not in list(Kind):
             cause = f"kinds has {shown(name)}: {shown(kind)}, and {expected}"
             raise UsageError(cause, option="kinds", tensor=str(name))
@@ -178,17 +178,21 @@ class Layout(Mapping[str, Tensor]):
         return type(self)(tensors, self.container, self.tree)
 
     def owners(self, given: Mapping[Any, T], option: str) -> dict[str, T]:
-        """An option that is given by name, or by place in a list, for each stored tensor."""
-        order, by_owner = list(self), dict[str, T]()
-        names = counterparts([key for key in given if isinstance(key, str)], self)
+        """An option that is given by name, or by place in a list, for each stored tensor.
+
+        A place stands for the name that it has in a list. The layout's order must not count: an
+        aggregator chooses that, and could have a client mark another tensor than it means.
+        """
+
+        def spelt(key: Any) -> str:
+            return str(int(key) + len(self) * (int(key) < 0) if isinstance(key, Integral) else key)
+
+        names, by_owner = counterparts(set(map(spelt, given)), self), dict[str, T]()
         for key, value in given.items():
-            name = names.get(key)
-            if isinstance(key, Integral) and -len(self) <= (place := int(key)) < len(self):
-                name = order[place]
-            if name is None:
+            if (name := names.get(spelt(key))) is None:
                 raise UsageError(
                     f"{option} has {shown(key)}, and the model has no such tensor; it has "
-                    f"{some(order)}",
+                    f"{some(self)}",
                     option=option,
                     tensor=str(key),
                 )

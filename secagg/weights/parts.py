@@ -7,6 +7,7 @@ from secagg.weights import dtypes, tree
 from secagg.weights.labels import labels_of
 from secagg.weights.layout import Layout
 from secagg.weights.names import matched
+from secagg.weights.weights import Weights, flat_of, weights_over
 
 _DEEPEST = 16
 
@@ -37,6 +38,8 @@ def part_of(model: Any, layout: Layout) -> Any:
     """The tensors of `layout` in a mapping that may have more, and floats of another width."""
     if not isinstance(model, Mapping) and not tree.children(model):
         return model
+    if isinstance(model, Weights):  # whose arrays do not show their labels
+        model = weights_over(flat_of(model, "the update").aligned(layout, "the update"))
     found = slots(model, layout)
     pairs = matched(layout, found, "the update", whole=not isinstance(model, Mapping))
     return {name: _as(name, found[own].value, layout[name].dtype) for name, own in pairs.items()}

@@ -1,6 +1,6 @@
 """Nested dicts, lists and tuples of arrays: their leaves by name, and the way back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any, Self
@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from secagg._util.binary import Reader, pack, text
+from secagg._util.checks import shown
 from secagg.errors import UsageError
-from secagg.weights import dtypes
+from secagg.weights import dtypes, labels
 from secagg.weights.dtypes import Array
 
 # A form's place here is its code in a payload, so append only.
@@ -33,9 +34,15 @@ def children(value: Any) -> list[tuple[Any, Any]] | None:
     return [] if value is None else None
 
 
+def _has_labels(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, list | tuple) and depth < _DEEPEST:
+        return any(_has_labels(x, depth + 1) for x in value if not _is_plain_number(x))
+    return not labels.are_alike(labels.labels_of(value), ())
+
+
 def _is_no_tensor(value: Any) -> bool:
     """Of a branch. Arrays of one shape in a list are one tensor, as they are for NumPy."""
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, list | tuple) or _has_labels(value):
         return True
     try:
         dtypes.as_array("", value)
@@ -66,6 +73,19 @@ def leaves(values: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[str,
             yield f"{prefix}{key}", value
         else:
             yield from leaves(value, f"{prefix}{key}.", depth + 1)
+
+
+def by_name(option: str, entries: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """An option's value for each tensor. It may be nested, as TOML reads a name with dots."""
+    named: dict[Any, Any] = {}
+    for key, value in entries:
+        for name, leaf in (
+            leaves(value, f"{key}.") if isinstance(value, Mapping) else [(key, value)]
+        ):
+            if name in named:
+                raise UsageError(f"{option} names {shown(name)} twice; keep one", option=option)
+            named[name] = leaf
+    return named
 
 
 @dataclass(frozen=True)

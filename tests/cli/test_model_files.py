@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from trial import Trial
 
 from secagg.errors import UsageError
 from secagg.federation import modelfile
@@ -31,16 +32,19 @@ EXTRAS = {
     "best": np.float64(0.5),
     "rng": np.arange(3),
     "counts": collections.defaultdict(list, a=[1]),
+    "recent": collections.deque([1, 2]),
     "hook": Touch(),
 }
 
 
 @pytest.mark.parametrize(
-    "shape", [lambda s: {"model": s} | EXTRAS, lambda s: s | {"args": EXTRAS["args"]}]
+    "shape", [lambda s: {"model": s} | EXTRAS, lambda s: s | {"args": argparse.Namespace(lr=0.1)}]
 )
 def test_a_checkpoints_tensors_are_read_and_its_code_is_not_run(run, shape):
     for k in (1, 3):
-        torch.save(shape(state(k)), f"{k}.pt")
+        checkpoint = shape(state(k))
+        is_zip = k == 1 or "model" in checkpoint
+        torch.save(checkpoint, f"{k}.pt", _use_new_zipfile_serialization=is_zip)
     run("aggregate 1.pt 3.pt -o out.pt")
     torch.testing.assert_close(torch.load("out.pt"), state(2))
     assert not Path("touched").exists()
@@ -52,9 +56,10 @@ def test_a_checkpoints_tensors_are_read_and_its_code_is_not_run(run, shape):
         state(1) | {"more": np.ones(2)},
         state(1) | {"hook": Touch()},
         {"model": torch.nn.Linear(1, 1), "epoch": 3},
+        state(1) | {"head": argparse.Namespace(layers=[state(1)])},
         {"generator": state(1), "critic": state(1)},
     ],
-    ids=["array", "code", "module", "two models"],
+    ids=["array", "code", "module", "namespace", "two models"],
 )
 def test_what_may_hold_weights_is_not_passed_over(run, checkpoint):
     torch.save(checkpoint, "a.pt")
@@ -73,6 +78,27 @@ def test_a_ckpt_keeps_lightnings_nesting(run):
     assert saved == frame
     run("aggregate 1.ckpt 3.ckpt -o out.pt")
     assert list(torch.load("out.pt")) == ["w"]
+
+
+@pytest.mark.filterwarnings("default::UserWarning")
+@pytest.mark.parametrize(
+    ("given", "kept", "lost"),
+    [
+        (
+            {"act": "tanh", "data": [Path()], "kind": torch.optim.SGD},
+            {"act": "tanh"},
+            "'data', 'kind'",
+        ),
+        (argparse.Namespace(act="tanh"), None, "'hyper_parameters'"),
+    ],
+)
+def test_hyperparameters_that_are_objects_are_named_and_the_rest_kept(run, given, kept, lost):
+    torch.save({"state_dict": state(1), "hyper_parameters": given}, "a.ckpt")
+    torch.save(state(0), "bare.pt")
+    assert f"lacks {lost} of a.ckpt" in run(
+        "aggregate a.ckpt a.ckpt --reference bare.pt -o out.ckpt"
+    )
+    assert torch.load("out.ckpt").get("hyper_parameters") == kept
 
 
 @pytest.mark.parametrize(("version", "code"), [("2.6.0", 2), ("2.9.1+cu128", 2), ("2.10.0", 0)])
@@ -134,13 +160,20 @@ def folder(name, k, shards=2):
             save_file({key: tensors[key]}, path / shard, metadata)
         index = {"metadata": {"total_size": 8, "total_parameters": 3}, "weight_map": places}
         (path / "model.safetensors.index.json").write_text(json.dumps(index))
-    for other in ("config.json", "merges.txt", "trainer_state.json", "optimizer.pt"):
+    (path / "additional_chat_templates").mkdir()
+    for other in (
+        "additional_chat_templates/tools.jinja",
+        "config.json",
+        "merges.txt",
+        "patients.json",
+        "optimizer.pt",
+    ):
         (path / other).write_text(f'"{name}"')
     return path
 
 
 def names_in(path):
-    return {each.name for each in Path(path).iterdir()}
+    return {each.name for each in Path(path).rglob("*")}
 
 
 @pytest.mark.parametrize("end", ["", "/model.safetensors.index.json"])
@@ -148,7 +181,7 @@ def test_a_sharded_folder_is_read_and_written_whole(run, end):
     folder("one", 1), folder("three", 3, shards=1)
     run(f"aggregate one{end} three -o out-1.5b{end}")
     out = Path("out-1.5b")
-    assert names_in(out) == names_in("one") - {"trainer_state.json", "optimizer.pt"}
+    assert names_in(out) == names_in("one") - {"patients.json", "optimizer.pt"}
     index = "model.safetensors.index.json"
     assert json.loads((out / index).read_text()) == json.loads(Path("one", index).read_text())
     assert load_file(out / "model-1-of-2.safetensors")["a"].equal(torch.full((2,), 2).bfloat16())
@@ -161,7 +194,7 @@ def test_an_earlier_model_in_the_output_folder_is_replaced_and_the_rest_kept(run
     folder("one", 1), folder("out", 5, shards=1)
     run("aggregate one one -o out")
     assert names_in("out") == names_in("one")
-    assert Path("out/optimizer.pt").read_text() == '"out"'
+    assert Path("out/patients.json").read_text() == '"out"'
     assert modelfile.read(Path("out"))["b"] == pytest.approx([10])
 
 
@@ -179,7 +212,7 @@ def test_a_folder_that_cannot_be_written_leaves_the_old_one(run):
     assert names_in("out") == before
     with pytest.raises(UsageError, match="'b' missing from the model for"):
         modelfile.write(Path("new"), type(weights)({"a": weights["a"]}), Path("out"))
-    assert names_in(".") == {"one", "out"}
+    assert {path.name for path in Path().iterdir()} == {"one", "out"}
 
 
 @pytest.mark.parametrize(
@@ -199,19 +232,55 @@ def test_a_bad_index_is_refused_with_its_cause(run, old, new, code, words):
     assert not Path("out").exists()
 
 
+def test_an_index_of_two_formats_is_refused(run):
+    index = folder("one", 1) / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("model-2-of-2.safetensors", "b.bin"))
+    torch.save({"b": torch.ones(1)}, "one/b.bin")
+    assert "shards of two formats" in run("aggregate one one -o out", 2)
+
+
+def test_an_index_of_another_name_would_overwrite_the_shards_and_is_refused(run):
+    folder("one", 1), folder("three", 3)
+    assert "name its folder" in run("aggregate one three -o one/merged.index.json", 2)
+    assert modelfile.read(Path("one"))["b"] == 10
+
+
+def test_adapters_of_unlike_scales_have_no_mean(run):
+    for name, alpha in (("a", 8), ("b", 64)):
+        (folder(name, 1) / "adapter_config.json").write_text(json.dumps({"lora_alpha": alpha}))
+    assert "differ in lora_alpha" in run("aggregate a b -o out", 2)
+    run("aggregate a a -o out")
+
+
 def test_a_folder_must_hold_one_model_and_an_output_folder_needs_a_config(run):
     Path("empty").mkdir()
     save_file(state(1), "a.safetensors")
     assert "has no model.safetensors" in run("aggregate empty empty -o out.npz", 2)
     assert "name one with --reference" in run("aggregate a.safetensors a.safetensors -o empty", 2)
     save_file(state(1), folder("both", 1) / "adapter_model.safetensors")
+    assert "no known format" in run("aggregate both both -o out.onnx", 2)
     assert "name the one that you mean" in run("aggregate both both -o out", 2)
 
 
 def test_check_takes_the_federations_part_of_a_larger_file_and_says_so(run):
     save_file(state(0), "first.safetensors")
     save_file({"module.w": torch.ones(2).half(), "frozen": torch.ones(9)}, "own.safetensors")
-    run("init trial --model first.safetensors")
+    run("init trial --model first.safetensors --key-holders 1")
+    file = Path("trial/federation.toml")
+    file.write_text(file.read_text().replace("bound = 64.0", 'bound.w = 2\nkinds.w = "parameter"'))
     output = run("check trial/federation.toml own.safetensors")
     assert "The model fits" in output
     assert "model lacks 'frozen' of own.safetensors" in output
+
+
+@pytest.mark.system
+@pytest.mark.filterwarnings("default::UserWarning")
+@pytest.mark.parametrize("first", ["first.ckpt", "model.safetensors"])
+def test_fetch_writes_a_ckpt_like_the_first_model_or_says_that_it_is_bare(run, tmp_path, first):
+    torch.save({"state_dict": state(0)}, "first.ckpt")
+    (trial := Trial(tmp_path, state(0), holders=1)).edit("model.safetensors", first)
+    with trial:
+        is_told = "add --like" in run("fetch federation.toml -i site-1.key -o out.ckpt")
+    assert (is_told, *torch.load("out.ckpt")) == (
+        (False, "state_dict") if "ckpt" in first else (True, "w")
+    )

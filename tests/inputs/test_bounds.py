@@ -93,12 +93,13 @@ def test_each_tensor_is_held_to_its_own_bound():
         ({"bound": {"A": 1}, "key_holders": 1}, "bound has 'A', and the model has no such tensor"),
         ({"bound": {"a": 0}, "key_holders": 1}, "the bound of 'a' must be a positive number"),
         ({"bound": {"a": "1"}, "key_holders": 1}, "the bound of 'a' must be a positive number"),
-        ({"bound": {"a": 1, 0: 2}, "key_holders": 1}, "two values for tensor 'a'"),
+        ({"bound": {"1": 1, -1: 2}, "key_holders": 1}, "two values for tensor '1'"),
+        ({"bound": {0: 2}, "key_holders": 1}, "bound has 0, and the model has no such"),
     ],
 )
 def test_a_bad_mapping_of_bounds_is_refused(options, words):
     with pytest.raises(UsageError, match=words) as caught:
-        aggregate([{"a": [1.0]}] * 2, **options)
+        aggregate([{"a": [1.0], "1": [1.0]}] * 2, **options)
     assert caught.value.option == "bound"
 
 
@@ -147,6 +148,13 @@ def test_a_large_tensor_that_moves_counts_in_the_error_bound():
     updates = [np.float32([2**20 + k / 8]) for k in (0, 1)]
     result = aggregate(updates, reference=np.float32([2**20 - 1]))
     assert 0.06 < abs(float(result.weights[0][0]) - (2**20 + 1 / 16)) <= result.error_bound
+
+
+def test_a_move_that_the_cast_takes_back_counts_too(kind_of_round):
+    start = np.float16([1e4])
+    result = aggregate([start, start, start + 8], reference=start, **kind_of_round)
+    assert result.weights[0] == start
+    assert result.error_bound >= 8 / 3
 
 
 @pytest.mark.parametrize("clip", [False, True])

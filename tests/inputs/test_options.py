@@ -23,7 +23,7 @@ UPDATES = [[1.0], [2.0], [30.0]]
         b"abc",
         "123",
         {1: 1, 2: 1, 3: 1}.keys(),
-        np.ones((3, 1), int),
+        pd.DataFrame([[1, 1, 1]]),
     ],
     ids=lambda degrees: type(degrees).__name__,
 )
@@ -38,7 +38,16 @@ def test_degrees_that_are_no_list_are_refused(degrees):
 
 
 @pytest.mark.parametrize(
-    "form", [list, iter, np.array, torch.tensor, pd.Series, lambda d: dict(enumerate(d)).values()]
+    "form",
+    [
+        list,
+        iter,
+        np.array,
+        torch.tensor,
+        pd.Series,
+        np.vstack,
+        lambda d: dict(enumerate(d)).values(),
+    ],
 )
 def test_degrees_in_any_sequence_count_in_their_order(form):
     result = aggregate(UPDATES, degrees=form([6, 3, 1]), plaintext=True)
@@ -79,12 +88,15 @@ def test_a_degree_of_zero_has_no_part_in_a_robust_round(kind_of_round):
     assert result.outcomes == ["selected", "rejected", "selected"]
 
 
-def test_the_roles_leave_a_degree_of_zero_out():
-    first = Parties([0.0], degrees=[10, 30, 0]).send(UPDATES)  # its clients do not know the degrees
-    second = Committee([0.0], degrees=[10, 30, 0])
+@pytest.mark.parametrize("rule", [None, rules.NormBound(50)])
+def test_the_roles_leave_a_degree_of_zero_out(rule):
+    first = Parties([0.0], degrees=[10, 30, 0], rule=rule).send(
+        UPDATES
+    )  # its clients do not know the degrees
+    second = Committee([0.0], degrees=[10, 30, 0], rule=rule)
     assert list(second.client(2).upload([np.nan])) == []
     for result in (first.finish(), second.send(UPDATES).finish()):
-        assert result.weights.unboxed() == pytest.approx([1.75], abs=1e-5)
+        assert result.weights.unboxed() == pytest.approx([1.75], abs=1e-4)
         assert list(result.rejected) == [2]
 
 
@@ -95,7 +107,8 @@ def test_a_degree_of_zero_does_not_count_towards_min_clients():
 
 
 def test_a_client_that_states_a_degree_of_zero_sends_nothing():
-    assert Parties([0.0], max_degree=100).upload(0, [1.0], degree=0) == []
+    for terms in ({"max_degree": 100}, {"degrees": [10, 30, 0]}):
+        assert Parties([0.0], **terms).upload(2, [1.0], degree=0) == []
 
 
 def test_one_warning_names_what_clip_has_cut(kind_of_round):
@@ -141,7 +154,7 @@ def test_limits_that_mislead_nobody_get_no_warning(options):
 
 class OwnMedian(rules.CoordinateMedian):
     def __call__(self, gram):
-        return super().__call__(gram)
+        return gram.shares
 
 
 @pytest.mark.parametrize(

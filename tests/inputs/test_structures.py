@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from committee import Committee
 from support import Parties, refused
 
@@ -65,6 +66,21 @@ def test_nested_keys_match_by_name_in_any_order():
     assert_same(aggregate(updates).weights.unboxed(), {"a": {"x": np.r_[2.0], "y": np.r_[20.0]}})
 
 
+def test_options_by_tensor_may_be_nested_like_the_model():
+    updates = [{"a": {"var": [900.0], "w": [100.0]}}] * 2
+    options = {"kinds": {"a": {"var": "running_var"}}, "bound": {"a": {"w": 100}}}
+    result = aggregate(updates, key_holders=1, **options)
+    assert_same(result.weights.unboxed(), {"a": {"var": np.r_[900.0], "w": np.r_[100.0]}})
+
+
+def test_a_reference_may_have_a_tied_tensor_under_one_name():
+    shared, reference = torch.ones(2), {"wte": np.zeros(2, "f4")}
+    result = aggregate([{"head": shared, "wte": shared}] * 2, reference=reference)
+    assert_same(result.weights.unboxed(), {"wte": np.ones(2, "f4")})
+    with pytest.raises(MismatchError, match="'head' not expected"):
+        aggregate([{"head": shared.clone(), "wte": shared}] * 2, reference=reference)
+
+
 def test_what_was_one_tensor_stays_one():
     assert Weights({"w": [np.ones(2), np.ones(2)]})["w"].shape == (2, 2)
     assert Weights([1.0, 2.0]).unboxed().shape == (2,)
@@ -116,6 +132,23 @@ def test_arithmetic_matches_labels_or_refuses(cipher):
         first.for_remote().to_bytes()
 
 
+def test_series_in_a_list_are_matched_too():
+    updates = [{"c": [counts(text)]} for text in ("AAAB", "BBBBBA")]
+    assert_same(aggregate(updates, rule=rules.Sum()).weights.unboxed(), {"c": [np.r_[4, 6]]})
+
+
+def test_shuffled_positions_are_not_added_to_a_bare_array(cipher):
+    shuffled, bare = Weights(counts([1, 1, 1, 0])), Weights([5, 1])
+    assert (bare + shuffled).unboxed().tolist() == [6, 4]
+    for add in (
+        lambda: shuffled + bare,
+        lambda: shuffled.encrypted(cipher) + bare.encrypted(cipher),
+        lambda: aggregate([shuffled, bare], rule=rules.Sum()),
+    ):
+        with pytest.raises(MismatchError, match="has pandas labels"):
+            add()
+
+
 def test_a_client_needs_labels_that_all_parties_know():
     with pytest.raises(MismatchError, match="the other side does not know"):
         Parties(counts("AAAB"), rule=rules.Sum()).upload(0, counts("BBBBBA"))
@@ -163,6 +196,15 @@ def test_the_roles_take_kinds_and_a_client_must_agree():
         second.client(0, kinds={2: "parameter"})
     for parties in (Parties(keras_like(0), kinds=kinds), second):
         assert_same(parties.send(updates).finish().weights.unboxed(), keras_like(950))
+
+
+def test_the_aggregators_order_does_not_decide_what_a_place_means():
+    """Else it could have a parameter measured by itself, as a statistic."""
+    parties = Committee(
+        {"1": [1.0], "0": [1.0]}, kinds={"0": "running_var"}, rule=rules.NormBound()
+    )
+    with refused("policy", "takes tensor '1' for a parameter"):
+        parties.client(0, kinds={1: "running_var"})
 
 
 @pytest.mark.parametrize("kinds", [{3: "running_var"}, {2: "variance"}, ["running_var"]], ids=str)

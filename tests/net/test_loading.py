@@ -1,16 +1,19 @@
 """What a site hands to `rounds` and `submit`."""
 
 import threading
+from contextlib import closing
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from support import model
+from support import model, refused
 from torch import nn
 from trial import Trial, wait_for
 
 from secagg import Weights
 from secagg.errors import LimitWarning, MismatchError, RangeError, UsageError
+from secagg.net.link import Link
 from secagg.net.loading import Loader, update_of
 
 system = pytest.mark.system
@@ -49,6 +52,28 @@ def test_a_learners_own_arrays_are_written_and_its_numbers_replaced():
     Loader(state := [coefficients, 0.0]).load(Weights([np.float32([1, 2]), 3.0]))
     assert state[0] is coefficients
     assert (coefficients.tolist(), state[1], type(state[1])) == ([1, 2], 3, float)
+
+
+def test_a_list_of_tensors_of_one_shape_is_loaded_tensor_by_tensor():
+    tensors = [torch.zeros(2), torch.zeros(2)]
+    Loader({"layers": list(tensors)}).load(Weights({"layers": [np.ones(2), np.full(2, 2)]}))
+    assert [tensor.tolist() for tensor in tensors] == [[1, 1], [2, 2]]
+
+
+def test_weights_with_labels_are_matched_or_refused():
+    layout = Weights({"c": [0, 0]}).layout
+    assert update_of(Weights({"c": pd.Series([3, 1], [1, 0])}), layout)["c"].tolist() == [1, 3]
+    with pytest.raises(MismatchError, match="has pandas labels"):
+        update_of(Weights({"c": pd.Series([3, 1], ["A", "B"])}), layout)
+
+
+@system
+def test_only_a_site_can_sit_a_round_out(tmp_path):
+    with Trial(tmp_path, model(0, 5), holders=1) as trial:
+        trial.send(1, 2)
+        link = Link(trial.federation.aggregator, trial.identities["holder-1"], 5)
+        with closing(link), refused("stranger", "only a site"):
+            link.call("POST", "/v1/rounds/1/abstention")
 
 
 def test_arrays_that_cannot_take_the_values_are_replaced():
