@@ -26,7 +26,6 @@ class EncryptedRound:
         self._job = job
         self._clip = clip
         self._threads = -(-threads // abreast)  # for each client
-        self._kinds = {tensor.name: tensor.kind for tensor in job.terms.layout.stored}
         reference = job.encoding.reference
         self._reference = None if reference is None else weights_over(reference)
         self._clients = [Identity.generate() for _ in range(job.terms.clients)]
@@ -69,6 +68,7 @@ class EncryptedRound:
         self._aggregator.open([holder.offer for holder in self._holders.values()])
 
     def add(self, index: int, update: Flat) -> Checked:
+        layout = self._job.terms.layout  # whose kinds count, whatever the update was given
         client = Client(
             self._clients[index],
             self._aggregator.announcement,
@@ -77,7 +77,7 @@ class EncryptedRound:
             min_clients=self._job.settings.min_clients,
             engine=self._job.settings.engine,
             threads=self._threads,
-            kinds=self._kinds,
+            kinds={name: layout[name].kind for name in (*layout.marked, *update.layout.marked)},
         )
         checked, segments = client.prepare(weights_over(update), None, self._clip)
         for segment in segments:

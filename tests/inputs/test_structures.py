@@ -179,6 +179,12 @@ def test_kinds_are_offered_for_a_positional_statistic_and_work(kind_of_round):
     )
 
 
+def test_the_first_updates_kinds_hold_for_all(kind_of_round):
+    plain, marked = keras_like(10), Weights(keras_like(20), kinds={2: "running_var"})
+    for updates in ([plain, marked], [marked, plain]):
+        assert_same(aggregate(updates, **kind_of_round).weights.unboxed(), keras_like(15))
+
+
 def test_kinds_are_offered_and_work_in_a_robust_round():
     updates, rule = [keras_like(900)] * 3, rules.GeometricMedian()
     with pytest.raises(secagg.errors.RoundError, match="running_var with kinds="):
