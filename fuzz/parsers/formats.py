@@ -32,7 +32,7 @@ def segment(data):
         w.for_remote().to_bytes()
         for w in (secagg.Weights(MODEL), secagg.Weights(MODEL) / 2, secagg.Weights([1.0]))
     ),
-    secagg.Weights({"a": {"w": [1.0], 2: None}, "b": ([1, 2], 3.0)}).for_remote().to_bytes(),
+    secagg.Weights({"a": {"w": [1.0], 2: None}, "b": ([1, 2], 3.0, {})}).for_remote().to_bytes(),
 )
 def payload(data):
     parsed = secagg.Payload.from_bytes(data)

@@ -16,7 +16,7 @@ from trial import Trial, wait_for
 
 import secagg
 from secagg import Identity, Weights
-from secagg.errors import RangeError, RoundError, UnreachableError, UsageError
+from secagg.errors import LimitWarning, RangeError, RoundError, UnreachableError, UsageError
 from secagg.net import auth, models, server, service, tls
 from secagg.net.link import Link
 
@@ -348,7 +348,8 @@ def test_a_site_is_told_only_of_what_it_can_change(tmp_path, rule, key):
         remedies = f"; raise {key} in every party's federation file, or accept clip=True"
         assert str(caught.value).endswith(remedies)
         assert (caught.value.option, caught.value.tensor) == (key, "w")
-        assert current.submit(model(1e3, 5), degree=1, clip=True)
+        with pytest.warns(LimitWarning, match=r"'w'.* in every party's federation file$"):
+            assert current.submit(model(1e3, 5), degree=1, clip=True)
 
 
 def test_the_service_words_its_refusals_for_sites(trial):
