@@ -1,12 +1,11 @@
 """The command that says what a federation file means, before anything runs."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from secagg.cli.common import AsJson, FederationFile, as_text, print_json, update_in
+from secagg.cli.common import AsJson, FederationFile, as_text, print_json, update_in, warn
 from secagg.errors import UsageError
 from secagg.federation import modelfile, trust
 from secagg.federation.file import Federation
@@ -46,7 +45,7 @@ def check(
     if (certificate := federation.aggregator.certificate) and not certificate.exists():
         lines.append(f"The certificate {certificate} is not here, and callers need it.")
     if warning := limits.unused(federation.settings, False, FILE_KEYS):
-        print(f"secagg: warning: {warning}", file=sys.stderr)
+        warn(warning)
     if as_json:
         return print_json(report)
     print("\n".join(map(as_text, lines)))
@@ -87,6 +86,6 @@ def _try_model(
         expect + (f", against changes of up to {change:.2g}." if model else "."),
     ]
     if warning:
-        print(f"secagg: warning: {warning}", file=sys.stderr)
+        warn(warning)
     elif not model and precision.degrees_cost_precision(job, worst):
         lines.insert(3, f"For more precision,{precision.remedy(job, worst, FILE_KEYS)[1:]}.")

@@ -61,22 +61,20 @@ def load_identity(path: Path) -> Identity:
     return Identity.load(path, environment_passphrase())
 
 
+def warn(text: object, *where: object) -> None:
+    print(f"secagg: warning: {text}", file=sys.stderr)
+
+
 def update_in(path: Path, model: Weights, layout: Layout) -> Any:
     """A federation's model in a file that may have more."""
     update = parts.part_of(model, layout)
     if rest := sorted(model.keys() - counterparts(layout, model).values()):
-        print(
-            as_text(f"secagg: warning: the federation's model lacks {some(rest)} of {path}"),
-            file=sys.stderr,
-        )
+        warn(as_text(f"the federation's model lacks {some(rest)} of {path}"))
     return update
 
 
 def reported(command: Callable[..., None], spelling: Spelling) -> Callable[..., None]:
     """Turn the library's errors and warnings into one line each, and an exit code."""
-
-    def warn(text: object, *where: object) -> None:
-        print(f"secagg: warning: {text}", file=sys.stderr)
 
     @functools.wraps(command)
     def run(**options: Any) -> None:

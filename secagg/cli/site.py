@@ -89,7 +89,7 @@ def submit(
         raise RoundError(f"round {seat.number} closed first; fetch its result and train again")
     if as_json:
         return print_json({"round": seat.number, "accepted": True})
-    if seat.has_no_samples or (degree == 0 and seat.client.states_degree):
+    if seat.sits_out(degree):
         return print(f"This site's degree is 0, so round {seat.number} goes on without it.")
     print(f"Round {seat.number} has this site's update.")
 

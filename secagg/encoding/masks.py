@@ -3,6 +3,7 @@
 import numpy as np
 
 from secagg.weights.dtypes import Array
+from secagg.weights.ranges import peak_of
 
 _HUGE = 2.0**13  # no trained weight is this large, and a mask's −1e4 is
 
@@ -26,5 +27,5 @@ def difference(values: Array, reference: Array) -> Array:
 
 
 def finite_peak(values: Array) -> float:
-    peak = max(float(values.max(initial=0)), -float(values.min(initial=0)))
+    peak = peak_of(values)
     return finite_peak(values[np.isfinite(values)]) if np.isinf(peak) else peak

@@ -15,7 +15,7 @@ from secagg.ckks.params import Floats
 from secagg.encoding.base import BUFFERS, NEARER, PARAMETERS, Block, Checked, Encoding, largest
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
-from secagg.weights.ranges import Range
+from secagg.weights.ranges import Range, peak_of
 
 BUFFER_BOUND = 2.0**40
 
@@ -51,7 +51,7 @@ class PlainEncoding(Encoding):
             return values, peaks
         for tensor, _, place in self.spans[PARAMETERS].pieces(block.start, block.stop):
             piece, allowed = values[place], self._ranges[tensor.name]
-            peaks[tensor.name] = peak = max(float(piece.max()), -float(piece.min()))
+            peaks[tensor.name] = peak = peak_of(piece)
             if not peak <= allowed.limit:
                 if clip:
                     limit = allowed.limit

@@ -1,6 +1,7 @@
 """A robust round's values: parameters and running statistics, each group within a norm."""
 
 import math
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ from secagg.encoding.base import BUFFERS, NEARER, PARAMETERS, Block, Checked, En
 from secagg.errors import RangeError
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout, Tensor, kind_remedies
-from secagg.weights.ranges import Range
+from secagg.weights.ranges import Range, peak_of
 
 GROUP_NAMES = ("parameters", "statistics")
 _EPSILON = 1e-5  # BatchNorm's own
@@ -81,31 +82,22 @@ class RobustEncoding(Encoding):
     def check(self, update: Flat, clip: bool = False, threads: int = 1) -> Checked:
         factors, peaks, cut = [1.0, 1.0], list[tuple[str, float]](), list[str]()
         for group in self.groups:
-            square, limit = 0.0, self.limits[group]
+            squares, limit = defaultdict[str, float](float), self.limits[group]
             for block in self.blocks_of(group):
                 values = self._values(update, block)
                 for tensor, _, place in self.spans[group].pieces(block.start, block.stop):
-                    piece = values[place]
-                    if not (peak := max(float(piece.max()), -float(piece.min()))) <= _SQUARABLE:
+                    if not (peak := peak_of(piece := values[place])) <= _SQUARABLE:
                         self._ranges[group].require_piece(tensor, piece)
                     if group == PARAMETERS:
                         peaks.append((tensor.name, peak))
-                square += float(np.einsum("i,i", values, values))
-            if square > _NORM_SLACK * limit**2:
-                cut.append(self._heaviest(update, group))
+                    squares[tensor.name] += float(np.einsum("i,i", piece, piece))
+            if (square := sum(squares.values())) > _NORM_SLACK * limit**2:
+                cut.append(max(squares, key=squares.__getitem__))
                 if not clip:
                     raise self._too_large(group, cut[-1])
                 factors[group] = limit / math.sqrt(square)
         changes = {name: peak * factors[PARAMETERS] for name, peak in largest(peaks).items()}
         return Checked(partial(self._values, update), factors, changes, cut)
-
-    def _heaviest(self, update: Flat, group: int) -> str:
-        squares = dict.fromkeys((tensor.name for tensor in self.spans[group].tensors), 0.0)
-        for block in self.blocks_of(group):
-            values = self._values(update, block)
-            for tensor, _, place in self.spans[group].pieces(block.start, block.stop):
-                squares[tensor.name] += float(np.square(values[place]).sum())
-        return max(squares, key=squares.__getitem__)
 
     def _too_large(self, group: int, worst: str) -> RangeError:
         option, remedies = None, ["pass {reference}" if self.reference is None else NEARER]

@@ -12,7 +12,7 @@ import torch
 from secagg.errors import UsageError
 from secagg.torch.adapters import as_tensor
 from secagg.weights import Weights, tree
-from secagg.weights.names import some
+from secagg.weights.names import require_printable, some
 
 _SAFE = "2.10"  # before it, a file could run code in spite of weights_only (CVE-2026-24747)
 _NESTS = ("state_dict", "model_state_dict", "model", "module", "net")
@@ -74,8 +74,7 @@ def read(path: Path) -> dict[Any, Any]:
     for name, value in state.items():
         if isinstance(value, _Inert) and value.stands_for in _SETTINGS and not _has_tensors(value):
             continue
-        if not isinstance(name, str):
-            raise UsageError("tensors' names must be printable strings")
+        require_printable([name])
         if isinstance(value, _Inert | Mapping) or value is None:
             raise UsageError(
                 f"{name!r} is no tensor, and may hold some; save a bare state_dict, or put it "

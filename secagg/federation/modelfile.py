@@ -21,7 +21,7 @@ from secagg.federation.pretrained import Folder
 from secagg.weights import Layout, Weights, dtypes
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Tensor, kind_of
-from secagg.weights.names import matched, some, without_prefix
+from secagg.weights.names import matched, require_printable, some, without_prefix
 from secagg.weights.weights import weights_over
 
 _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".tar")
@@ -93,8 +93,7 @@ def _header(path: Path) -> Iterator[Tensor]:
                     "cannot be averaged; save it as bfloat16 or float32, with any scale applied",
                     tensor=name,
                 )
-            if not name.isprintable():
-                raise UsageError("tensors' names must be printable strings")
+            require_printable([name])
             dtype = dtypes.named(_SAFETENSORS[code])
             yield Tensor(name, tuple(entry.get_shape()), dtype, kind_of(name, dtype), name)
 

@@ -34,6 +34,12 @@ class Seat:
     client: Client
     has_no_samples: bool  # by the federation file
 
+    def stated(self, degree: int | None) -> int | None:
+        return degree if self.client.states_degree else None
+
+    def sits_out(self, degree: int | None) -> bool:
+        return self.has_no_samples or self.client.is_left_out(self.stated(degree))
+
 
 @dataclass(frozen=True)
 class _Model:

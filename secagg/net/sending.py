@@ -49,9 +49,9 @@ def _send(
         if has_sent(status):
             raise RoundError(f"this site has sent its update for round {number} already")
         attempt = status["upload"]["attempt"] + 1
-    stated = degree if client.states_degree else None
-    if seat.has_no_samples or client.is_left_out(stated):
+    if seat.sits_out(degree):
         return _sit_out(aggregator, number)
+    stated = seat.stated(degree)
     checked, segments = client.prepare(update, stated, clip, attempt)
     _warn(seat, checked, stated or 1, clip, spelling)
     for sent, segment in enumerate(segments, 1):

@@ -314,7 +314,8 @@ class Aggregator:
             if isinstance(following, Released):
                 self._conclude(following)
                 self._phase = answered
-                self._warn(following.values)
+                self._tally.warn_if_coarse()
+                self._warn_if_swamped(following.values)
             else:
                 self._exchange = following
                 if following.step is not exchange.step:
@@ -373,8 +374,7 @@ class Aggregator:
         self._result = result_of(released.values, released.error_bound, self._tally, size)
         self._forget()
 
-    def _warn(self, values: Flat) -> None:
-        self._tally.warn_if_coarse()
+    def _warn_if_swamped(self, values: Flat) -> None:
         job = self._job
         if self._warns and (job.terms.summed or job.terms.bounds):
             names = precision.swamped(job, values, values.noise)

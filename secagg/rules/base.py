@@ -120,9 +120,9 @@ class Rule:
 
     def _decide(self, gram: Gram, min_clients: int) -> Selection:
         """What a round asks."""
-        return (Rule._select if self._is_overridden else type(self)._select)(
-            self, gram, min_clients
-        )
+        if self._is_overridden:
+            return Rule._select(self, gram, min_clients)
+        return self._select(gram, min_clients)
 
     def _select(self, gram: Gram, min_clients: int) -> Selection:
         token = _IS_ASKING.set(True)

@@ -9,7 +9,14 @@ from torch import Tensor, nn
 
 from secagg._util.checks import flag
 from secagg.errors import MismatchError, UsageError
-from secagg.torch.state import State, adapter_of, require_shaped, require_unpacked, state_of
+from secagg.torch.state import (
+    State,
+    adapter_of,
+    entries_of,
+    require_shaped,
+    require_unpacked,
+    tensors_in,
+)
 from secagg.weights import dtypes
 from secagg.weights.dtypes import Array
 from secagg.weights.names import counterparts, matched
@@ -56,10 +63,8 @@ def _by_name(values: Any, names: Iterable[str], what: str) -> Mapping[str, Any]:
 
 def get_weights(module: nn.Module, *, trainable_only: bool = False) -> Weights:
     """A copy of the module's state, or of its trainable parameters alone, as for LoRA."""
-    state = state_of(module, trainable_only)
-    if not trainable_only:
-        require_unpacked(module)
-    return Weights(require_shaped(state))
+    require_unpacked(entries := entries_of(module, trainable_only))
+    return Weights(require_shaped(tensors_in(entries)))
 
 
 def set_weights(module: nn.Module, weights: Any, *, trainable_only: bool | None = None) -> None:
@@ -68,15 +73,13 @@ def set_weights(module: nn.Module, weights: Any, *, trainable_only: bool | None 
     They must be the whole state or exactly the trainable parameters; `trainable_only` insists on
     one. A PEFT adapter's file counts as the latter. Names match through wrappers.
     """
-    state = state_of(module, flag("trainable_only", trainable_only))
+    state = tensors_in(entries := entries_of(module, trainable_only))
     named = _by_name(weights, state, "tensors")
-    is_whole = not trainable_only
     if (trainable_only is None or trainable_only) and named.keys() != state.keys():
-        parts = adapter_of(module), state_of(module, True)
+        parts = adapter_of(module), entries_of(module, True)
         if part := next((part for part in parts if _has_names(named, part)), None):
-            state, is_whole = part, False
-    if is_whole:
-        require_unpacked(module)
+            entries = state = part
+    require_unpacked(entries)
     _copy_in(state, _renamed(named, state, "the weights"))
 
 
@@ -120,7 +123,7 @@ def update_weights(
 def get_gradients(module: nn.Module) -> Weights:
     """A copy of each trainable parameter's gradient. A missing one is zeros, so that all sites
     have the same layout."""
-    parameters = require_shaped(state_of(module, True)).items()
+    parameters = require_shaped(entries_of(module, True)).items()
     return Weights({n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in parameters})
 
 
@@ -129,7 +132,7 @@ def set_gradients(module: nn.Module, gradients: Any) -> None:
 
     A sparse embedding gets a sparse one, without the rows that are no more than a round's noise.
     """
-    parameters = require_shaped(state_of(module, True))
+    parameters = require_shaped(entries_of(module, True))
     named = _by_name(gradients, parameters, "trainable parameters")
     names = matched(parameters, named, "the gradients")
     tensors = {

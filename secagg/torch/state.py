@@ -14,17 +14,17 @@ from secagg.weights.names import counterparts, matched
 State = dict[str, Tensor]
 
 
-def _entries(module: nn.Module) -> dict[str, Any]:
+def entries_of(module: nn.Module, trainable_only: bool | None = False) -> dict[str, Any]:
     if not isinstance(module, nn.Module):
         raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    if flag("trainable_only", trainable_only):
+        return {name: p for name, p in module.named_parameters() if p.requires_grad}
     return module.state_dict(keep_vars=True)
 
 
-def state_of(module: nn.Module, trainable_only: bool = False) -> State:
+def tensors_in(entries: dict[str, Any]) -> State:
     """Extra state that is not a tensor stays with the module."""
-    if flag("trainable_only", trainable_only) and isinstance(module, nn.Module):
-        return {name: p for name, p in module.named_parameters() if p.requires_grad}
-    return {name: value for name, value in _entries(module).items() if isinstance(value, Tensor)}
+    return {name: value for name, value in entries.items() if isinstance(value, Tensor)}
 
 
 def _is_packed(value: object) -> bool:
@@ -33,9 +33,9 @@ def _is_packed(value: object) -> bool:
     return isinstance(value, torch.ScriptObject) or getattr(value, "is_quantized", False)
 
 
-def require_unpacked(module: nn.Module) -> None:
+def require_unpacked(entries: dict[str, Any]) -> None:
     """Packed weights are no tensors of the state, and would be passed over."""
-    for name, value in _entries(module).items():
+    for name, value in entries.items():
         if _is_packed(value) and not name.endswith("_extra_state"):
             raise UsageError(
                 f"{name!r} holds quantized or packed weights, which cannot be averaged; aggregate "
@@ -68,7 +68,7 @@ def adapter_of(module: nn.Module) -> State:
 
 def select(module: nn.Module, names: Collection[str]) -> State:
     """The module's tensors of these names, for a federation whose model may be a part of it."""
-    state = state_of(module)
+    state = tensors_in(entries_of(module))
     if not state.keys() >= set(names) and (adapter := adapter_of(module)):
         saved = {id(tensor) for tensor in adapter.values()}
         filed = {name: t for name, t in state.items() if id(t) not in saved} | adapter

@@ -1,6 +1,6 @@
 """The flat buffer behind plaintext `Weights`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, Self
@@ -13,6 +13,7 @@ from secagg.errors import MismatchError, StorageError, UsageError
 from secagg.weights import dtypes, labels, tree
 from secagg.weights.dtypes import Array, DType
 from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_of
+from secagg.weights.names import require_printable
 from secagg.weights.tree import Tree
 
 
@@ -31,25 +32,20 @@ def byte_size(layout: Layout, working: bool = False) -> int:
     return _places(layout, working)[1]
 
 
-def _require_printable(names: Iterable[object]) -> None:
-    if not all(isinstance(name, str) and name.isprintable() for name in names):
-        raise UsageError("tensors' names must be printable strings")
-
-
 def _nested(values: Any) -> tuple[dict[str, Any], str]:
     named: dict[str, Any] = {}
     for name, value in tree.leaves(values):
         if name in named:
             raise UsageError(f"two tensors would have the name {name!r}; rename one", tensor=name)
         named[name] = value
-    _require_printable(named)
+    require_printable(named)
     is_list = not isinstance(values, Mapping) and list(named) == list(map(str, range(len(values))))
     return named, "list" if is_list else "mapping"
 
 
 def _named(values: Any) -> tuple[dict[str, Any], str]:
     if isinstance(values, Mapping):
-        _require_printable(values)
+        require_printable(values)
         return dict(values), "mapping"
     if isinstance(values, list | tuple) and not any(type(v) in (int, float, bool) for v in values):
         return {str(index): value for index, value in enumerate(values)}, "list"

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Set
 
-from secagg.errors import MismatchError
+from secagg.errors import MismatchError, UsageError
 
 # torch.compile, FSDP, activation checkpointing and Opacus. Nobody gives a layer these names.
 _PRIVATE = re.compile(
@@ -64,6 +64,11 @@ def some(names: Iterable[str], most: int = 5) -> str:
     """Names for a message."""
     shown = [repr(name) for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+
+
+def require_printable(names: Iterable[object]) -> None:
+    if not all(isinstance(name, str) and name.isprintable() for name in names):
+        raise UsageError("tensors' names must be printable strings")
 
 
 def require_names(expected: Set[str], found: Set[str], what: str) -> None:

@@ -7,7 +7,13 @@ import numpy as np
 
 from secagg.ckks.params import Floats
 from secagg.errors import RangeError
+from secagg.weights.dtypes import Array
 from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_remedies
+
+
+def peak_of(values: Array) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
 
 
 @dataclass(frozen=True)
@@ -18,13 +24,11 @@ class Range:
     remedies: Sequence[str]
     takes_masks: bool = False  # whether infinities that equal a reference's would do
 
-    def require(self, values: Floats, span: Span, start: int = 0) -> float:
-        """Return the largest magnitude, or name the first tensor that is out of range."""
-        peak = max(float(values.max(initial=0)), -float(values.min(initial=0)))
-        if not peak <= self.limit:
+    def require(self, values: Floats, span: Span, start: int = 0) -> None:
+        """Name the first tensor that is out of range."""
+        if not peak_of(values) <= self.limit:
             for tensor, _, place in span.pieces(start, start + len(values)):
                 self.require_piece(tensor, values[place])
-        return peak
 
     def require_piece(self, tensor: Tensor, values: Floats) -> None:
         name = tensor.name
