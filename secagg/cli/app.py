@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from secagg._util.remedies import Spelling
-from secagg.cli import check, local, serve, setup, site
+from secagg.cli import audit, check, local, orders, serve, setup, site, status
 from secagg.cli.common import flags, reported
 from secagg.federation.keys import FILE_KEYS
 
@@ -50,7 +50,13 @@ _COMMANDS: dict[Callable[..., None], Spelling] = {
     check.check: FILE_KEYS | flags("reference"),
     site.submit: FILE_KEYS | flags("clip", "degree", "state", "threads"),
     site.fetch: FILE_KEYS | flags("like", "state"),
-    site.status: FILE_KEYS,
+    site.evaluate: FILE_KEYS | flags("degree", "state"),
+    status.status: FILE_KEYS | flags("state"),
+    orders.pause: FILE_KEYS,
+    orders.resume: FILE_KEYS,
+    orders.rollback: FILE_KEYS,
+    audit.verify: FILE_KEYS | flags("state"),
+    audit.report: FILE_KEYS | flags("state"),
 }
 for command, spelling in _COMMANDS.items():
     app.command()(reported(command, spelling))

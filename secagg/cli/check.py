@@ -64,10 +64,12 @@ def _try_model(
             f"{federation.model} is not here; get it with `secagg fetch`, "
             "and pass it as --reference"
         )
-    start = modelfile.read(reference or federation.model)
+    start = federation.start(modelfile.read(reference or federation.model))
     job = federation.job(start)
     terms, size = job.terms, jobs.upload_bytes(job)
-    trained = start if model is None else update_in(model, modelfile.read(model), terms.layout)
+    trained = start
+    if model is not None:
+        trained = update_in(model, modelfile.read(model), terms.layout, is_summed=terms.summed)
     update = conformed(trained, terms.layout, "the model", "dtype")
     change = job.encoding.check(update).largest_change
     usual, worst = (jobs.expected_error(job, degree or d) for d in (_USUAL_DEGREE, 1))

@@ -5,8 +5,9 @@ import json
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -18,9 +19,14 @@ from secagg import errors
 from secagg._util.keywrap import ENVIRONMENT, environment_passphrase
 from secagg._util.remedies import Spelling
 from secagg._util.wording import worded
+from secagg.federation.file import Federation
+from secagg.federation.watched import Watched
 from secagg.weights import Layout, Weights, parts
 from secagg.weights.names import counterparts, some
 from secagg.wire.identity import Identity
+
+if TYPE_CHECKING:
+    from secagg.net.remote_aggregator import RemoteAggregator
 
 FederationFile = Annotated[Path, typer.Argument(help="The federation's TOML file.")]
 IdentityFile = Annotated[
@@ -45,6 +51,7 @@ State = Annotated[
     Path | None,
     typer.Option(help="The folder for durable state.", show_default="beside the key, NAME.state"),
 ]
+Patience = Annotated[float, typer.Option(help="Seconds to keep trying a silent aggregator.")]
 Clip = Annotated[
     bool, typer.Option("--clip", help="Cut an update down to the limit, in place of refusing it.")
 ]
@@ -61,13 +68,26 @@ def load_identity(path: Path) -> Identity:
     return Identity.load(path, environment_passphrase())
 
 
+def connected(
+    federation_file: Path,
+    identity: Path,
+    patience: float,
+    threads: int | None = None,
+    state: Path | None = None,
+) -> "closing[RemoteAggregator]":
+    from secagg.net.remote_aggregator import RemoteAggregator  # the other commands need no HTTP
+
+    party, file = load_identity(identity), Watched(Federation.load(federation_file))
+    return closing(RemoteAggregator(file, party, patience, threads, state))
+
+
 def warn(text: object, *where: object) -> None:
     print(f"secagg: warning: {text}", file=sys.stderr)
 
 
-def update_in(path: Path, model: Weights, layout: Layout) -> Any:
+def update_in(path: Path, model: Weights, layout: Layout, *, is_summed: bool = False) -> Any:
     """A federation's model in a file that may have more."""
-    update = parts.part_of(model, layout)
+    update = parts.part_of(model, layout, widens=is_summed)
     if rest := sorted(model.keys() - counterparts(layout, model).values()):
         warn(as_text(f"the federation's model lacks {some(rest)} of {path}"))
     return update

@@ -14,6 +14,7 @@ from secagg.cli.common import AsJson, load_identity, print_json
 from secagg.errors import StorageError, UsageError
 from secagg.federation import modelfile
 from secagg.federation.file import Federation
+from secagg.federation.keys import VERSION
 from secagg.roles import MOST_HOLDERS, Committee, Settings
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
@@ -31,7 +32,7 @@ min_clients = {min_clients}  # the fewest updates that a result may rest on
 bound = {settings.bound}  # for the mean: the most that one parameter may change in a round
 max_norm = {settings.max_norm}  # for a robust rule: the most that the norm of the change may be
 engine = "{settings.engine}"  # or "seal": the same encryption by Microsoft SEAL, far slower
-
+{optimiser}
 [aggregator]
 url = "https://127.0.0.1:{port}"
 identity = "{aggregator}"
@@ -39,6 +40,7 @@ identity = "{aggregator}"
 _SERVICE = '\n[key_holder]\nurl = "https://127.0.0.1:{}"\nidentity = "{}"\n'
 _MEMBER = '\n[[{}]]\nname = "{}"\nidentity = "{}"\n'
 _SITES = 'key_holders = "sites"  # every site holds a share of every key\n'
+_OPTIMISER = '# server_optimiser = "momentum(beta=0.5)"  # or "adam(lr=0.01)", "yogi"\n'
 _COLLUDING = "colluding = {}  # the most key holders that may collude with the aggregator\n"
 
 
@@ -117,7 +119,7 @@ def init(
     kind = modelfile.format_of(model) if model else "safetensors"
     first = {"torch": "model.pt", "folder": "model"}.get(kind, "model.safetensors")
     text = _TEMPLATE.format(
-        version=1 if key_holders is None else 2,
+        version=1 if key_holders is None else VERSION,
         model=json.dumps(first),
         rounds=rounds,
         committee=_SITES if holders == members else "",
@@ -126,6 +128,7 @@ def init(
             None, [publics[m] for m in members], Settings.min_clients
         ),
         colluding="" if key_holders is None else _COLLUDING.format(committee.colluding),
+        optimiser="" if key_holders is None else _OPTIMISER,
         settings=Settings(),
         port=port,
         aggregator=publics["aggregator"].hex(),
@@ -137,7 +140,8 @@ def init(
     text += "".join(_MEMBER.format("sites", name, publics[name].hex()) for name in members)
     random = np.random.default_rng().standard_normal((10, 784), np.float32) / 28
     weights = modelfile.read(model) if model else Weights({"weight": random})
-    Federation.parse(text.encode(), folder).job(weights)  # so that nothing is made that cannot run
+    federation = Federation.parse(text.encode(), folder)
+    federation.job(federation.start(weights))  # so that nothing is made that cannot run
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

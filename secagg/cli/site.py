@@ -1,9 +1,8 @@
-"""Commands that call the aggregator."""
+"""A site's commands."""
 
 import warnings
-from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,48 +12,55 @@ from secagg.cli.common import (
     FederationFile,
     IdentityFile,
     Output,
+    Patience,
     State,
     Threads,
     as_text,
-    load_identity,
+    connected,
     print_json,
-    print_table,
     progress_bar,
     update_in,
+    warn,
 )
+from secagg.cli.status import print_metrics, summary
 from secagg.errors import RoundError, StorageError, UsageError
 from secagg.federation import modelfile, pretrained
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
-from secagg.federation.watched import Watched
 from secagg.weights import Weights
 
 if TYPE_CHECKING:
     from secagg.net.remote_aggregator import RemoteAggregator
 
-Patience = Annotated[float, typer.Option(help="Seconds to keep trying a silent aggregator.")]
+Degree = Annotated[int | None, typer.Option(help="The sample count, if the round asks for it.")]
+Metrics = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--metric", metavar="NAME=NUMBER", help="Such as loss=0.3. Give it once for each."
+    ),
+]
 
 
-def _connect(
-    federation_file: Path,
-    identity: Path,
-    patience: float,
-    threads: int | None = None,
-    state: Path | None = None,
-) -> "closing[RemoteAggregator]":
-    from secagg.net.remote_aggregator import RemoteAggregator  # the other commands need no HTTP
-
-    party, file = load_identity(identity), Watched(Federation.load(federation_file))
-    return closing(RemoteAggregator(file, party, patience, threads, state))
+def _metrics(typed: list[str]) -> dict[str, object]:
+    """What is no number stays text, and is so left out with a warning."""
+    metrics: dict[str, object] = {}
+    for entry in typed:
+        name, _, value = entry.rpartition("=")
+        if (name := name.strip()) in metrics or not name or "=" in name:
+            warn("a --metric is left out; give each name once, as in --metric loss=0.3")
+            continue
+        try:
+            metrics[name] = float(value)
+        except ValueError:
+            metrics[name] = value
+    return metrics
 
 
 def submit(
     federation_file: FederationFile,
     model: Annotated[Path, typer.Argument(help="This site's trained model.")],
     identity: IdentityFile,
-    degree: Annotated[
-        int | None, typer.Option(help="The sample count, if the round asks for it.")
-    ] = None,
+    degree: Degree = None,
     round_number: Annotated[
         int | None,
         typer.Option("--round", help="Send only to this round, the one that was trained for."),
@@ -64,27 +70,31 @@ def submit(
     threads: Threads = None,
     as_json: AsJson = False,
     state: State = None,
+    metrics: Metrics = None,
 ) -> None:
     """Encrypt a model and send it to the open round."""
     from secagg.net import sending
 
     update = modelfile.read(model)
-    with _connect(federation_file, identity, patience, threads, state) as aggregator:
+    with connected(federation_file, identity, patience, threads, state) as aggregator:
         aggregator.own_name()  # a stranger is told so first
         status = aggregator.settled()
         if round_number in range(1, status["ended"] + 1):
-            raise RoundError(f"round {round_number} has closed. {_summary(status)}")
+            raise RoundError(f"round {round_number} has closed. {summary(status)}")
         if status["phase"] != "open" or round_number not in (None, status["round"]):
-            raise RoundError(f"there is no such round to send to. {_summary(status)}")
+            raise RoundError(f"there is no such round to send to. {summary(status)}")
         seat = aggregator.join(status)
-        update = update_in(model, update, seat.client.layout)
+        update = update_in(
+            model, update, seat.client.layout, is_summed=seat.federation.settings.summed
+        )
+        what = sending.Submission(update, degree, clip, _metrics(metrics) if metrics else None)
         with progress_bar() as bar:
             task = bar.add_task("uploading")
 
             def show(sent: int, total: int) -> None:
                 bar.update(task, completed=sent, total=total)
 
-            accepted = sending.submit(aggregator, seat, update, degree, clip, show, FILE_KEYS)
+            accepted = sending.submit(aggregator, seat, what, show, FILE_KEYS)
     if not accepted:
         raise RoundError(f"round {seat.number} closed first; fetch its result and train again")
     if as_json:
@@ -125,6 +135,10 @@ def fetch(
             show_default="for a folder, its own model or the first model",
         ),
     ] = None,
+    round_number: Annotated[
+        int | None,
+        typer.Option("--round", min=0, help="A past model, by its round. The first model is 0."),
+    ] = None,
 ) -> None:
     """Write the latest model, once it is verified as a signed result, or else as announced."""
     if like is None:
@@ -137,21 +151,27 @@ def fetch(
     elif not like.exists():
         raise StorageError(f"{like} does not exist")
     modelfile.require_writable(output, like)  # now, and not after the wait
-    if bool(after) + upcoming + final > 1:
-        raise UsageError("give only one of --after, --next and --final")
-    with _connect(federation_file, identity, patience, state=state) as aggregator:
-        if not upcoming:
+    if bool(after) + upcoming + final + (round_number is not None) > 1:
+        raise UsageError("give only one of --after, --next, --final and --round")
+    with connected(federation_file, identity, patience, state=state) as aggregator:
+        if round_number is not None:
+            number, model = round_number, aggregator.past(round_number)
+        elif not upcoming:
             number, model = _result(aggregator, after, final)
         elif seat := aggregator.next_seat(0, in_steps=True):
             number, model = seat.number, seat.model
         else:
-            raise RoundError(_summary(aggregator.status()))
+            raise RoundError(summary(aggregator.status()))
         status = aggregator.status()
     modelfile.write(output, model, like)
     if as_json:
         return print_json({"round": number, "output": str(output)})
     what = f"the result of round {number}" if number else "the first model"
-    more = "" if status["phase"] == "finished" else " The federation has not finished."
+    more = (
+        ""
+        if status["phase"] == "finished" or round_number is not None
+        else " The federation has not finished."
+    )
     print(number if upcoming else f"Wrote {what} to {output}.{more}")
 
 
@@ -169,38 +189,27 @@ def _result(aggregator: "RemoteAggregator", after: int, final: bool) -> tuple[in
     return aggregator.latest()
 
 
-def _summary(status: dict[str, Any]) -> str:
-    if status["phase"] == "finished":
-        return f"The federation has finished, with {status['released']} results."
-    if status["round"] is None:
-        return as_text(f"Round {status['ended'] + 1} has not opened yet. {status['problem'] or ''}")
-    left = f" for {status['seconds_left']:,} more seconds" if status["phase"] == "open" else ""
-    sent = ", ".join(status["sent"]) or "nobody yet"
-    return as_text(f"Round {status['round']} is {status['phase']}{left}. Sent: {sent}.")
-
-
-def status(
+def evaluate(
     federation_file: FederationFile,
     identity: IdentityFile,
-    last: Annotated[int, typer.Option(min=0, help="How many ended rounds to show.")] = 5,
-    patience: Patience = 5,
+    metrics: Metrics = None,
+    degree: Degree = None,
+    round_number: Annotated[
+        int | None, typer.Option("--round", help="The round whose model was measured.")
+    ] = None,
+    patience: Patience = 60,
     as_json: AsJson = False,
+    state: State = None,
 ) -> None:
-    """Show the open round, and what became of each site's update in the last ones."""
-    with _connect(federation_file, identity, patience) as aggregator:
-        now = aggregator.status()
-        records = aggregator.records(now["ended"] - last + 1)
+    """Send this site's metrics of the last model, wait for the others', and print the means."""
+    from secagg.net import reporting
+
+    if not metrics and degree != 0:
+        raise UsageError("give a metric, as in --metric loss=0.3, or sit out with --degree 0")
+    with connected(federation_file, identity, patience, state=state) as aggregator:
+        record = reporting.evaluate(aggregator, _metrics(metrics or []), degree, round_number)
     if as_json:
-        return print_json(now | {"records": records})
-    for record in records:
-        title = f"Round {record['round']} {record['outcome']} at {record['ended']}."
-        warning = f"Warning: {record['warning']}" if record.get("warning") else ""
-        print(as_text(f"{title} {record['reason'] or warning}"))
-        sites, keys = record["sites"], ["outcome", "coefficient", "reason"]
-        if not any("coefficient" in site for site in sites):  # only the servers are told these
-            keys.remove("coefficient")
-        print_table(["site", *keys], ([site[key] for key in ("name", *keys)] for site in sites))
-        print()
-    for problem in now.get("health", ()):
-        print(as_text(f"Unhealthy: {problem}"))
-    print(_summary(now))
+        return print_json(
+            {key: record[key] for key in ("round", "metrics", "metric_sites", "metrics_note")}
+        )
+    print_metrics(record)

@@ -14,12 +14,24 @@ from secagg._util.checks import positive, whole
 from secagg._util.files import PathLike
 from secagg._util.wording import located, wording
 from secagg.errors import UsageError
-from secagg.federation import keys, rulespec
+from secagg.federation import keys, rulespec, sums
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.parties import Member, Server
-from secagg.roles import MAX_DEGREE, MOST_HOLDERS, Committee, Job, Settings, Terms, jobs
+from secagg.roles import (
+    MAX_DEGREE,
+    MOST_HOLDERS,
+    Committee,
+    Job,
+    Settings,
+    Terms,
+    jobs,
+    only_in_protocol_2,
+    optimisers,
+)
 from secagg.weights import Layout, Weights
 from secagg.wire.identity import Identity
+
+EVALUATION = "evaluation"  # in a label, in the rule's place
 
 
 def _document(data: bytes) -> dict[str, Any]:
@@ -83,6 +95,9 @@ class Federation:
     holders: tuple[Member, ...]  # protocol 2's
     committee: Committee  # either
     sites: tuple[Member, ...]
+    auditors: tuple[Member, ...]
+    optimiser: optimisers.Optimiser | None
+    keep_models: int  # besides the current one
     text: bytes = field(repr=False, compare=False)
     path: Path | None = field(default=None, compare=False)
 
@@ -132,18 +147,23 @@ class Federation:
             key_holders=committee.size,
             colluding=committee.colluding,
         )
+        max_degree = whole("max_degree", terms["max_degree"], 1, MAX_DEGREE)
+        optimiser, auditors = terms["server_optimiser"], enumerate(top["auditors"], 1)
         return cls(
             model=keys.path_in(folder, top["model"]),
             rounds=top["rounds"],
             rule=terms["rule"],
             deadline=terms["deadline"],
             grace=terms["grace"],
-            settings=settings.for_training(whole("max_degree", terms["max_degree"], 1, MAX_DEGREE)),
+            settings=settings if settings.summed else settings.for_training(max_degree),
             aggregator=Server.parse("aggregator", top["aggregator"], folder),
             key_holder=key_holder,
             holders=holders,
             committee=committee,
             sites=sites,
+            auditors=tuple(Member.parse(f"auditor {i}", a, keys.HOLDER) for i, a in auditors),
+            optimiser=None if optimiser is None else optimisers.parse(optimiser),
+            keep_models=whole("keep_models", top["keep_models"], 0),
             text=data,
         )
 
@@ -158,7 +178,12 @@ class Federation:
             _require_distinct("name", names)
         servers = (self.aggregator.identity, self.key_holder.identity) if self.key_holder else ()
         _require_distinct("identity", (identity.hex() for identity in (*servers, *self.roster)))
+        _require_distinct("identity", (auditor.identity.hex() for auditor in self.auditors))
         self.committee.require_distrust(self.aggregator.identity)
+        if self.settings.summed:
+            sums.require_possible(self.settings, has_optimiser=self.optimiser is not None)
+        if self.optimiser:
+            self.require_protocol_2("server_optimiser")
         self.any_terms()  # whatever the model, the rule needs enough sites
 
     @property
@@ -173,13 +198,43 @@ class Federation:
     def parties(self) -> frozenset[bytes]:
         return frozenset({self.aggregator.identity, *self.committee.members, *self.roster})
 
-    def label(self, number: int) -> bytes:
+    def is_auditor(self, identity: bytes) -> bool:
+        return any(auditor.identity == identity for auditor in self.auditors)
+
+    def is_server(self, identity: bytes) -> bool:
+        """A committee's key holders are not: they learn neither the model nor any norm."""
+        return any(s and s.identity == identity for s in (self.aggregator, self.key_holder))
+
+    def gets_models(self, identity: bytes) -> bool:
+        return self.is_server(identity) or identity in self.roster
+
+    def require_protocol_2(self, what: str) -> None:
+        if not self.holders:
+            raise only_in_protocol_2(what)
+
+    @property
+    def method(self) -> str:
+        """The rule and any server optimiser, in one spelling."""
+        optimiser = f"; {self.optimiser}" if self.optimiser else ""
+        return rulespec.canonical(self.settings.rule) + optimiser
+
+    def label(self, number: int, *, is_evaluation: bool = False) -> bytes:
         """What the aggregator binds to a round. In protocol 2 it so signs for the rule's name."""
-        rule = f": {rulespec.canonical(self.settings.rule)}" if self.holders else ""
-        return f"round {number}{rule}".encode()
+        method = f": {EVALUATION if is_evaluation else self.method}" if self.holders else ""
+        return f"round {number}{method}".encode()
+
+    def start(self, first: Weights) -> Weights:
+        """Model 0, from what the file names as its `model`."""
+        return sums.zeros_like(first) if self.settings.summed else first
+
+    def reference(self, model: Weights) -> Weights | None:
+        return None if self.settings.summed else model
+
+    def settings_for(self, layout: Layout) -> Settings:
+        return sums.settings_for(self.settings, layout) if self.settings.summed else self.settings
 
     def terms(self, layout: Layout) -> Terms:
-        return jobs.make_terms(self.settings, layout.unmarked(), len(self.sites))
+        return jobs.make_terms(self.settings_for(layout), layout.unmarked(), len(self.sites))
 
     def any_terms(self) -> Terms:
         """For what does not depend on the model."""
@@ -188,7 +243,8 @@ class Federation:
 
     def job(self, model: Weights) -> Job:
         """The round that starts from this model."""
-        return jobs.make_job(self.settings, model.layout.unmarked(), len(self.sites), model)
+        settings, layout = self.settings_for(model.layout), model.layout.unmarked()
+        return jobs.make_job(settings, layout, len(self.sites), self.reference(model))
 
     def require_role(self, identity: Identity, server: Server) -> None:
         if identity.public != server.identity:

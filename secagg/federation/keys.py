@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from secagg._util.calls import unknown
 from secagg._util.checks import shown
 from secagg.errors import UsageError
-from secagg.federation import rulespec
 from secagg.roles import DEFAULT_MAX_DEGREE, Settings
 
-VERSION = 2  # which has key_holders
+VERSION = 3
 _REQUIRED: Any = object()
 _NUMBER, _BOUND, _HOLDERS = (int, float), (int, float, dict), (str, list)
 # Each key's type and default.
@@ -16,11 +16,13 @@ TOP = {
     "version": (int, VERSION),
     "model": (str, _REQUIRED),
     "rounds": (int, None),
+    "keep_models": (int, 5),
     "round": (dict, {}),
     "aggregator": (dict, _REQUIRED),
     "key_holder": (dict, None),
     "key_holders": (_HOLDERS, None),
     "sites": (list, _REQUIRED),
+    "auditors": (list, []),
 }
 ROUND = {
     "rule": (str, "mean"),
@@ -33,6 +35,7 @@ ROUND = {
     "max_degree": (int, DEFAULT_MAX_DEGREE),
     "engine": (str, Settings.engine),
     "kinds": (dict, None),
+    "server_optimiser": (str, None),
 }
 # The spelling of the options that the file sets, for an error's remedies.
 FILE_KEYS = {key: f"{key} in every party's federation file" for key in (*ROUND, "key_holders")}
@@ -64,7 +67,7 @@ def section(where: str, table: object, keys: dict[str, Any]) -> dict[str, Any]:
             homes = ("the top, before any section", TOP), ("[round]", ROUND)
             if home := next((name for name, others in homes if key in others), None):
                 raise UsageError(f"the key {key!r} is in {where}, and belongs in {home}")
-            raise rulespec.unknown(f"key in {where}:", key, keys)
+            raise unknown(f"key in {where}:", key, keys)
         kind = keys[key][0]
         if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
             raise UsageError(f"{key} in {where} must be {_WORDS[kind]}, not {shown(value)}")

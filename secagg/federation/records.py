@@ -2,23 +2,56 @@
 
 import datetime
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 from secagg.federation.file import Federation
-from secagg.roles import NO_SAMPLES, Aggregator, Outcome, Progress, Result
+from secagg.roles import NO_SAMPLES, Aggregator, Committee, Outcome, Policy, Progress, Result
 
 Record = dict[str, Any]
+# What becomes of a round.
+RELEASED, FAILED, ROLLED_BACK, EVALUATED = "released", "failed", "rolled back", "evaluated"
 
 
-def record_of(
-    federation: Federation,
-    number: int,
-    aggregator: Aggregator,
-    failure: str | None,
-    warning: str | None = None,
-    excused: Collection[bytes] = (),
-) -> Record:
+def record_of(federation: Federation, number: int, outcome: str, reason: str | None) -> Record:
+    """With every field, as for a round that never opened."""
+    return {
+        "round": number,
+        "outcome": outcome,
+        "reason": reason,
+        "ended": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "seconds": None,
+        "rule": federation.rule,
+        "terms": None,
+        "error_bound": None,
+        "warning": None,
+        "restored": None,
+        "change": None,
+        "metrics": {},
+        "metric_sites": {},
+        "metrics_note": None,
+        "sites": [],
+    }
+
+
+def terms_in(label: bytes, policy: Policy, committee: Committee) -> Record:
+    """The terms that a proposal states, for people to read."""
+    return {
+        "label": label.decode(errors="replace"),
+        "min_clients": policy.min_clients,
+        policy.mode.limit_option: policy.limit,
+        "max_degree": max(policy.degrees) if policy.declared else None,
+        "degrees": None if policy.declared or max(policy.degrees) == 1 else list(policy.degrees),
+        "key_holders": [holder.hex() for holder in committee.members],
+        "colluding": committee.colluding,
+    }
+
+
+def sites_of(
+    federation: Federation, aggregator: Aggregator, excused: Collection[bytes], fate: str
+) -> list[Record]:
+    """`fate` is that of a round without a result."""
     result, rejected, uploads = aggregator.result, aggregator.rejected, aggregator.uploads
     sites = []
     for index, outcome in enumerate(aggregator.outcomes):
@@ -29,7 +62,7 @@ def record_of(
             "outvoted": f"{federation.rule} gave it no share",
             "rejected": rejected.get(index),
             "absent": "its upload was incomplete" if index in uploads else "it sent nothing",
-            "sent": "the round failed",
+            "sent": "the round failed" if fate == FAILED else f"the round was {fate}",
         }
         entry = {
             "name": federation.sites[index].name,
@@ -37,16 +70,22 @@ def record_of(
             "reason": reasons[outcome],
         }
         sites.append(entry | {"receipt": receipt_of(uploads.get(index))} | _figures(result, index))
-    return {
-        "round": number,
-        "outcome": "failed" if failure else "released",
-        "reason": failure,
-        "ended": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "rule": federation.rule,
-        "error_bound": result and result.error_bound,
-        "warning": warning,
-        "sites": sites,
-    }
+    return sites
+
+
+def evaluators_of(federation: Federation, seats: Sequence[int]) -> list[Record]:
+    """The sites of an evaluation, where those in `seats` have sent metrics."""
+    sent = {"outcome": "sent", "reason": "it evaluated the model"}
+    absent = {"outcome": "absent", "reason": "it sent no metrics"}
+    return [
+        {
+            "name": site.name,
+            **(sent if seat in seats else absent),
+            "receipt": None,
+            "coefficient": 0.0,
+        }
+        for seat, site in enumerate(federation.sites)
+    ]
 
 
 def receipt_of(upload: Progress | None) -> str | None:
@@ -67,8 +106,11 @@ def _figures(result: Result | None, index: int) -> Record:
     return figures
 
 
-def for_sites(record: Record) -> Record:
-    """Norms and scores are for the aggregator and protocol 1's key holder alone."""
-    hidden = ("groups", "coefficient")
-    sites = [{k: v for k, v in site.items() if k not in hidden} for site in record["sites"]]
-    return record | {"sites": sites}
+def ranges(numbers: Iterable[int]) -> str:
+    """Rounds for a message, as in "rounds 1 to 3, 5"."""
+    ordered = sorted(set(numbers))
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(ordered), lambda x: x[1] - x[0]))
+    text = ", ".join(
+        f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs
+    )
+    return text and f"round{'s' * (len(ordered) > 1)} {text}"

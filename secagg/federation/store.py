@@ -12,7 +12,7 @@ from secagg._util import files
 from secagg.errors import StorageError
 from secagg.wire.identity import Identity
 
-VERSION = 1
+VERSION = 2  # an aggregator's. A key holder's store stays at 1
 _APPLICATION = 0x53414747  # "SAGG"
 _CHUNK = 2**22
 
@@ -29,7 +29,7 @@ class Store:
     """Named lists of byte strings in one SQLite file, which one process at a time may hold."""
 
     def __init__(self, folder: Path, identity: Identity, patience: float = 1) -> None:
-        self.folder, self._lock = folder, threading.RLock()
+        self.folder, self.lock = folder, threading.RLock()
         path = folder / "state.sqlite"
         files.make_folder(folder.absolute())
         try:
@@ -63,11 +63,11 @@ class Store:
             if version > VERSION:
                 raise StorageError(
                     f"the state in {self.folder} has format version {version}, and this release "
-                    f"reads version {VERSION}; upgrade secagg"
+                    f"reads versions 1 and {VERSION}; upgrade secagg"
                 )
             if version == 0:
                 self._db.execute(f"PRAGMA application_id={_APPLICATION}")
-                self._db.execute(f"PRAGMA user_version={VERSION}")
+                self._db.execute("PRAGMA user_version=1")
                 self._db.execute(
                     "CREATE TABLE items (name TEXT, part INTEGER, data BLOB, "
                     "PRIMARY KEY (name, part))"
@@ -79,10 +79,17 @@ class Store:
                     remedies=["use that one's key", "begin anew in another {state}"],
                 )
 
+    def upgrade(self) -> bool:
+        """Mark the store as of this release's version. False if it was so already."""
+        with self.transaction():
+            [(version,)] = self._db.execute("PRAGMA user_version")
+            self._db.execute(f"PRAGMA user_version={VERSION}")
+        return bool(version < VERSION)
+
     @contextmanager
     def _translated(self) -> Iterator[None]:
         try:
-            with self._lock:
+            with self.lock:
                 yield
         except sqlite3.Error as error:
             if "locked" in str(error):
@@ -114,6 +121,11 @@ class Store:
             query = "SELECT data FROM items WHERE name = ? AND part >= ? ORDER BY part LIMIT ?"
             return [data for (data,) in self._db.execute(query, (name, start, count))]
 
+    def by_part(self, name: str, start: int = 0, stop: int = 2**62) -> dict[int, bytes]:
+        with self._translated():
+            query = "SELECT part, data FROM items WHERE name = ? AND part >= ? AND part < ?"
+            return dict(self._db.execute(query, (name, start, stop)))
+
     def set_part(self, name: str, part: int, data: bytes) -> None:
         with self.transaction():
             self._db.execute("REPLACE INTO items VALUES (?, ?, ?)", (name, part, data))
@@ -131,9 +143,12 @@ class Store:
     def get_bytes(self, name: str) -> bytes:
         return b"".join(self.get(name))
 
-    def get_json(self, name: str, start: int = 0, count: int = -1) -> list[Any]:
-        return list(map(json.loads, self.get(name, start, count)))
+    def put_json(self, name: str, value: object) -> None:
+        self.put(name, [json.dumps(value).encode()])
+
+    def get_json(self, name: str) -> Any:
+        return json.loads(self.get_bytes(name) or b"null")
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             self._db.close()

@@ -21,9 +21,13 @@ class Watched:
         check(federation)
         self.latest = federation
         self.fault: str | None = None
-        self._check = check
+        self._checks = [check]
         self._seen: bytes | None = federation.text
         self._lock = threading.Lock()
+
+    def add_check(self, check: Callable[[Federation], None]) -> None:
+        """For the versions to come."""
+        self._checks.append(check)
 
     def read(self) -> Federation:
         with self._lock:
@@ -42,7 +46,8 @@ class Watched:
             return self.latest
 
     def _take(self, federation: Federation) -> None:
-        self._check(federation)
+        for check in self._checks:
+            check(federation)
         if federation.aggregator != self.latest.aggregator:
             log.warning("the federation file's [aggregator] has changed, which takes a restart")
         if federation != self.latest:

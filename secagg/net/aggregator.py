@@ -5,29 +5,33 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import prometheus_client as prometheus
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from secagg.audit.chain import sections_for
 from secagg.errors import MessageError, RoundError, StorageError
 from secagg.federation.file import Federation
-from secagg.federation.records import Record, for_sites, receipt_of
+from secagg.federation.records import Record, receipt_of
 from secagg.federation.store import Store
 from secagg.federation.watched import Watched
 from secagg.net import frames
-from secagg.net.link import log
-from secagg.net.rounds import Round, Rounds
+from secagg.net.gauges import Gauges
+from secagg.net.round import Round
+from secagg.net.rounds import Rounds
 from secagg.net.service import Service, read_body
-from secagg.roles import Aggregator
+from secagg.roles import only_in_protocol_2
 from secagg.segments import DEFAULT_SIZE
 from secagg.wire.identity import Identity
 
 RECORDS_A_PAGE = 10
+_LARGEST_REPORT = 2**16  # bytes; the most metrics, for the most key holders
+_LARGEST_WORD = 2**13
 
 
 class AggregatorService(Service):
@@ -45,12 +49,18 @@ class AggregatorService(Service):
             Route("/v1/status", self._status),
             Route("/v1/status/{seen:int}", self._status),
             Route("/v1/records/{first:int}", self._records),
+            Route("/v1/head", self._head),
+            Route("/v1/orders/pause/{paused:int}", self._pause, methods=post),
+            Route("/v1/orders/rollback/{to:int}/{id}", self._rollback, methods=post),
+            Route("/v1/evaluation", self._evaluation, methods=post),
+            Route("/v1/rounds/{round:int}/report", self._report, methods=post),
             Route("/v1/models/{round:int}/{part:int}", self._model),
             Route("/v1/rounds/{round:int}/announcement", self._announcement),
             Route("/v1/rounds/{round:int}/uploads", self._upload, methods=post),
             Route("/v1/rounds/{round:int}/abstention", self._abstention, methods=post),
             Route("/v1/duty/{seen:int}", self._duty),
             Route(task, self._task),
+            Route(task + "/word", self._word, methods=post),
             Route(task + "/answer/{part:int}/{count:int}", self._answer, methods=post),
             Route(task + "/refusal/{final:int}", self._refusal, methods=post),
         ]
@@ -63,29 +73,32 @@ class AggregatorService(Service):
         except BaseException:
             self.store.close()
             raise
-        where: Any = {"registry": self.health.registry}
-        self._ended = prometheus.Counter("secagg_rounds", "Rounds ended", ["outcome"], **where)
-        self._outcomes = prometheus.Counter(
-            "secagg_updates", "What became of each site's update", ["site", "outcome"], **where
-        )
-        self._bytes = prometheus.Counter("secagg_upload_bytes", "Bytes accepted", **where)
-        number = prometheus.Gauge("secagg_round", "The last round that ended", **where)
-        number.set_function(lambda: self.rounds.history.standing.ended)
+        self._gauges = Gauges(self.health, self.rounds.history)
+        self.health.may_see_figures = lambda caller: bool(self._sections(caller))
+        self._file.add_check(self.rounds.history.require_suitable)
 
     def _files(self) -> list[Federation]:
         """The latest version of the file, and the one that the round goes by."""
         proposed = self.rounds.proposed
         return [self._file.latest, *([proposed.federation] if proposed else [])]
 
-    def may_call(self, caller: bytes) -> bool:
-        return (
-            any(caller in f.parties for f in self._files()) or caller in self._file.read().parties
-        )
+    def _is_party(self, caller: bytes) -> bool:
+        return any(caller in file.parties for file in self._files())
 
-    def _is_server(self, caller: bytes) -> bool:
-        """A committee's key holders are not: they learn neither the model nor any norm."""
-        latest = self._file.latest
-        return any(s and s.identity == caller for s in (latest.aggregator, latest.key_holder))
+    def may_call(self, caller: bytes) -> bool:
+        if self._is_party(caller):
+            return True
+        return caller in (latest := self._file.read()).parties or latest.is_auditor(caller)
+
+    def require_allowed(self, caller: bytes, path: str) -> None:
+        if not (self._is_party(caller) or path.startswith(("/v1/records/", "/v1/head"))):
+            raise MessageError("policy", "an auditor may read the records, and nothing else")
+        is_order = path.startswith("/v1/orders/")
+        if is_order and caller != self._file.latest.aggregator.identity:
+            raise MessageError("policy", "only the aggregator's identity may order that")
+
+    def _sections(self, caller: bytes) -> tuple[str, ...]:
+        return sections_for(self._file.latest, caller)
 
     def problems(self) -> list[str | None]:
         rounds = self.rounds
@@ -106,66 +119,102 @@ class AggregatorService(Service):
                     self.rounds.sweep()
 
     def _observe(self, record: Record) -> None:
-        self._ended.labels(record["outcome"]).inc()
         self.health.storage = None
-        why = f": {record['reason']}" if record["reason"] else ""
-        log.info("round %d %s%s", record["round"], record["outcome"], why)
-        if record["warning"]:
-            log.warning("in round %d, %s", record["round"], record["warning"])
-        for site in record["sites"]:
-            self._outcomes.labels(site["name"], site["outcome"]).inc()
-            if site["outcome"] in ("rejected", "outvoted", "absent"):
-                log.info("  site %r: %s, as %s", site["name"], site["outcome"], site["reason"])
+        self._gauges.observe(record)
 
-    def _open_round(self, request: Request) -> Aggregator:
+    def _open_round(self, request: Request) -> Round:
         number, rounds = request.path_params["round"], self.rounds
         if (current := rounds.current) and current.number == number:
-            return current.aggregator
-        if number == rounds.history.standing.ended + 1 and not rounds.finished:
+            return current
+        if number == rounds.history.standing.ended + 1 and (rounds.proposed or not rounds.rest):
             raise MessageError("busy", rounds.problem or f"round {number} is about to open")
         raise RoundError(f"round {number} is not open")
 
     async def _status(self, request: Request) -> Response:
         """This takes no lock, so it answers while a round computes."""
         serial, rounds = await self.changes.after(request.path_params.get("seen")), self.rounds
-        finished, current, standing = rounds.finished, rounds.current, rounds.history.standing
+        # In this order, a rollback that is seen to be over is in the standing.
+        rollback, rest, current = rounds.orders.rollback, rounds.rest, rounds.current
+        standing = rounds.history.standing
         status: dict[str, Any] = {
             "round": None,
-            "phase": "finished" if finished else "waiting",
+            "phase": rest or "waiting",
             "ended": standing.ended,
             "released": standing.released,
             "model": standing.model,
+            "kept": sorted(standing.kept),
+            "paused": rounds.orders.is_paused,
+            "rollback": rollback,
+            "evaluation": None,
+            "evaluated": standing.evaluated,
             "problem": rounds.problem,
             "health": self.health.problems(),
             "serial": serial,
         }
         if current and current.number > standing.ended:
-            status |= _progress(current, request.scope["caller"])
+            progress = _progress(current, request.scope["caller"])
+            status |= {"evaluation": progress} if current.is_evaluation else progress
         return JSONResponse(status)
 
     def _records(self, request: Request) -> Response:
-        records = self.rounds.history.records(request.path_params["first"], RECORDS_A_PAGE)
-        is_server = self._is_server(request.scope["caller"])
-        return JSONResponse(records if is_server else list(map(for_sites, records)))
+        first, sections = request.path_params["first"], self._sections(request.scope["caller"])
+        return JSONResponse(self.rounds.history.records(first, RECORDS_A_PAGE, sections))
+
+    def _head(self, request: Request) -> Response:
+        return JSONResponse(self.rounds.history.head())
 
     def _model(self, request: Request) -> Response:
         caller, asked = request.scope["caller"], request.path_params
-        if not (self._is_server(caller) or any(caller in f.roster for f in self._files())):
+        if not (self._file.latest.is_server(caller) or self._is_site(caller)):
             raise MessageError("policy", "a key holder that is no site does not get the model")
         return Response(self.rounds.history.part(asked["round"], asked["part"]))
 
+    def _is_site(self, caller: bytes) -> bool:
+        return any(caller in file.roster for file in self._files())
+
+    def _pause(self, request: Request) -> Response:
+        self.rounds.orders.pause(bool(request.path_params["paused"]))
+        return Response(status_code=204)
+
+    def _rollback(self, request: Request) -> Response:
+        def check(to: int) -> None:
+            self._file.read().require_protocol_2("a rollback")
+            if to == self.rounds.history.standing.model:
+                raise RoundError(f"round {to}'s model is the current one; name an earlier round")
+            self.rounds.history.require_sound(to)
+
+        self.rounds.orders.roll_back(request.path_params["to"], request.path_params["id"], check)
+        return Response(status_code=204)
+
+    def _evaluation(self, request: Request) -> Response:
+        self._file.latest.require_protocol_2("an evaluation")
+        if not self._is_site(request.scope["caller"]):
+            raise MessageError("policy", "only a site can ask for an evaluation")
+        self.rounds.orders.wish_evaluation()
+        return Response(status_code=204)
+
+    async def _report(self, request: Request) -> Response:
+        report, this = await read_body(request, _LARGEST_REPORT), self._open_round(request)
+        if this.metering is None:
+            raise only_in_protocol_2("a metric")
+        await run_in_threadpool(this.metering.receive, report, request.scope["caller"])
+        self.rounds.wake.set()
+        return Response(status_code=204)
+
     def _announcement(self, request: Request) -> Response:
-        return Response(self._open_round(request).announcement)
+        return Response(self._open_round(request).aggregator.announcement)
 
     async def _upload(self, request: Request) -> Response:
         segment = await read_body(request, max(DEFAULT_SIZE, self.rounds.segment_limit))
-        aggregator, caller = self._open_round(request), request.scope["caller"]
+        if (this := self._open_round(request)).is_evaluation:
+            raise RoundError(f"round {this.number} evaluates the last model, and takes no update")
+        aggregator, caller = this.aggregator, request.scope["caller"]
         try:
             complete = await run_in_threadpool(aggregator.receive, segment, sender=caller)
         except RoundError:
             self._open_round(request)  # if the round is being replayed, the site should try again
             raise
-        self._bytes.inc(len(segment))
+        self._gauges.bytes.inc(len(segment))
         self.health.storage = None
         if complete:
             self.rounds.wake.set()
@@ -188,6 +237,14 @@ class AggregatorService(Service):
         messages = self.rounds.board.request(request.scope["caller"], request.path_params["task"])
         return StreamingResponse(frames.framed(messages))
 
+    async def _word(self, request: Request) -> Response:
+        word, caller = await read_body(request, _LARGEST_WORD), request.scope["caller"]
+        keep = partial(self.rounds.keep_word, caller, word)
+        await run_in_threadpool(
+            self.rounds.board.while_due, caller, request.path_params["task"], keep
+        )
+        return Response(status_code=204)
+
     async def _answer(self, request: Request) -> Response:
         message, asked = await read_body(request, DEFAULT_SIZE), request.path_params
         place = request.scope["caller"], asked["task"], asked["part"], asked["count"]
@@ -204,11 +261,12 @@ class AggregatorService(Service):
 def _progress(current: Round, caller: bytes) -> dict[str, Any]:
     uploads, sites = current.aggregator.uploads, current.federation.sites
     own = next((u for index, u in uploads.items() if sites[index].identity == caller), None)
+    sent = [index for index, upload in uploads.items() if upload.complete]
     return {
         "round": current.number,
         "phase": current.aggregator.phase,
         "seconds_left": math.ceil(max(0, current.deadline - time.monotonic())),
-        "sent": [sites[index].name for index, upload in uploads.items() if upload.complete],
+        "sent": [sites[i].name for i in (current.senders if current.is_evaluation else sent)],
         "seated": caller in current.federation.roster and caller not in current.excused,
         "upload": own and {k: getattr(own, k) for k in ("attempt", "received", "segments")},
         "receipt": receipt_of(own),

@@ -6,15 +6,17 @@ Nothing here is stored. After a restart the round asks again, and the key holder
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import Any
 
 from secagg.errors import MessageError, RoundError, SecAggError
 from secagg.federation.file import Federation
 from secagg.net.changes import Changes
 from secagg.net.link import log
-from secagg.roles import Aggregator, Phase, hand_in
+from secagg.roles import Aggregator, Means, Phase, Poll, hand_in
 
 SILENCE = 10.0  # seconds, after which the health check misses an idle key holder
 _MOST_PARTS = 256
@@ -23,7 +25,7 @@ _TICK = 0.5
 
 @dataclass
 class _Task:
-    """One request to a panel: for offers, or for answers."""
+    """One request to a panel: for offers, for answers, or for the sums of metrics."""
 
     kind: str
     panel: list[bytes]
@@ -106,7 +108,28 @@ class Board:
                 if error and (not task.pending or now > task.began + deadline):
                     raise RoundError(f"{error.cause}: {self._listed(task)}")
 
-    def _waiting(self, task: _Task) -> Iterator[float]:
+    def evaluate(self, poll_of: Callable[[list[bytes]], Poll]) -> Means:
+        """Ask one panel after another, and wait for no key holder beyond its grace."""
+        holders, missed = sorted(self._names, key=lambda h: -self._seen.get(h, 0)), list[str]()
+        means: list[Means] = []
+
+        def accept(answers: Mapping[bytes, list[bytes]]) -> None:
+            means.append(poll.means(answers))
+
+        while not means:
+            try:
+                poll = poll_of(holders)
+            except RoundError as error:
+                raise RoundError(f"{error.cause}, and lack {', '.join(missed)}") from None
+            task = _Task("metrics", list(poll.panel), poll.request)
+            with closing(self._waiting(task)) as waiting:
+                next(now for now in waiting if not self._expects(task, now))
+                if self._handed_in(task, accept):
+                    missed.append(self._listed(task))
+            holders = [holder for holder in holders if holder not in task.missing]
+        return means[0]
+
+    def _waiting(self, task: _Task) -> Generator[float, None, None]:
         self._task = task
         self._changes.note()
         try:
@@ -173,16 +196,21 @@ class Board:
         if caller in self._names:
             self._seen[caller] = time.monotonic()
 
-    def due(self, caller: bytes) -> dict[str, str] | None:
+    def due(self, caller: bytes) -> dict[str, Any] | None:
         if (task := self._task) is None or caller not in task.pending:
             return None
-        return {"id": task.id, "kind": task.kind}
+        return {"id": task.id, "kind": task.kind, "word": task.kind == "answer"}
 
     def _own_task(self, caller: bytes, task_id: str) -> _Task:
         self.saw(caller)
         if (task := self._task) is None or task.id != task_id or caller not in task.pending:
             raise RoundError("the aggregator no longer waits for this")
         return task
+
+    def while_due(self, caller: bytes, task_id: str, action: Callable[[], None]) -> None:
+        with self._lock:
+            self._own_task(caller, task_id)
+            action()
 
     def request(self, caller: bytes, task_id: str) -> list[bytes]:
         with self._lock:

@@ -7,6 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from secagg._util.wording import worded
+from secagg.audit.words import word_of
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.state import StoredJournal
@@ -97,7 +98,8 @@ class Duty:
         self._seen = int(duty["serial"])
         self._keep_only(duty["proposal"])
         if task := duty["task"]:
-            self._work(f"/v1/tasks/{bytes.fromhex(task['id']).hex()}", task["kind"] == "offer")
+            path = f"/v1/tasks/{bytes.fromhex(task['id']).hex()}"
+            self._work(path, task["kind"], bool(task.get("word")))  # an earlier release takes none
 
     def _keep_only(self, proposal: str | None) -> None:
         with self._lock:
@@ -110,14 +112,17 @@ class Duty:
             holder.abort()
             self._holder = None
 
-    def _work(self, path: str, is_offer: bool) -> None:
-        refusal = None
+    def _work(self, path: str, kind: str, gives_word: bool) -> None:
+        refusal, is_offer = None, kind == "offer"
         with suppress(RoundError):  # the aggregator has gone on meanwhile
             request = self._link.messages(path)
             try:
                 with self._lock:
                     journal = self._journal()
-                    answer = self._offer(request, journal) if is_offer else self._answer(request)
+                    answer = (
+                        self._offer(request, journal) if is_offer else self._answer(request, kind)
+                    )
+                    word = self._word(request) if gives_word and not is_offer else None
             except SecAggError as error:
                 if self._stop.is_set():
                     return
@@ -128,6 +133,8 @@ class Duty:
                 self._link.call("POST", f"{path}/refusal/{final:d}", reason)
             else:
                 self._refusal = None
+                if word:  # first, because the answer may end the round
+                    self._link.call("POST", f"{path}/word", word)
                 for part, message in enumerate(answer):
                     self._link.call("POST", f"{path}/answer/{part}/{len(answer)}", message)
         if refusal is not None:
@@ -150,7 +157,15 @@ class Duty:
             )
         return [held.offer]
 
-    def _answer(self, request: list[bytes]) -> list[bytes]:
+    def _held(self) -> KeyHolder:
         if self._holder is None:
             raise RoundError("the key holder has no key for this round")
-        return list(self._holder.answer(request))
+        return self._holder
+
+    def _answer(self, request: list[bytes], kind: str) -> list[bytes]:
+        holder = self._held()
+        return list(holder.answer_metrics(request) if kind == "metrics" else holder.answer(request))
+
+    def _word(self, request: list[bytes]) -> bytes | None:
+        seats = self._held().cohort(request)
+        return word_of(self._identity, self._held().proposal, seats) if seats else None

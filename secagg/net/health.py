@@ -18,6 +18,9 @@ class Health:
         self._folder, self._problems = folder, problems
         self.storage: str | None = None  # why the last write failed, until one succeeds
         self.registry = prometheus.CollectorRegistry()
+        # The figures of a study, and whether a caller who has signed its request may see them.
+        self.figures = prometheus.CollectorRegistry()
+        self.may_see_figures: Callable[[bytes], bool] = lambda _: False
         healthy = prometheus.Gauge("secagg_healthy", "1, or 0", registry=self.registry)
         healthy.set_function(lambda: not self.problems())
         self.routes = [Route("/health", self._health), Route("/metrics", self._metrics)]
@@ -42,4 +45,6 @@ class Health:
 
     async def _metrics(self, request: Request) -> Response:
         text = prometheus.generate_latest(self.registry)
+        if "caller" not in request.scope or self.may_see_figures(request.scope["caller"]):
+            text += prometheus.generate_latest(self.figures)
         return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)

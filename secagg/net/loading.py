@@ -16,12 +16,12 @@ def _is_module(model: object) -> bool:
     return torch is not None and isinstance(model, torch.nn.Module)
 
 
-def update_of(model: Any, layout: Layout) -> Any:
+def update_of(model: Any, layout: Layout, *, is_summed: bool) -> Any:
     if _is_module(model):
         from secagg.torch.state import require_shaped, select
 
         model = require_shaped(select(model, layout))
-    return parts.part_of(model, layout)
+    return parts.part_of(model, layout, widens=is_summed)
 
 
 def _rows(name: str, values: Any, slot: parts.Slot | None) -> Iterator[tuple[str, dtypes.Array]]:

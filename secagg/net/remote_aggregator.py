@@ -4,20 +4,21 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 from secagg._util.files import PathLike
+from secagg.audit.seen import Seen
 from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.records import Record
+from secagg.federation.served import read_model
 from secagg.federation.state import AgreedFile, Joined, folder_of
 from secagg.federation.watched import Watched
 from secagg.net.link import Link, log
-from secagg.net.models import read_model
 from secagg.net.terms import OwnTerms, disagreement, is_disagreement
-from secagg.roles import Client
+from secagg.net.trail import Trail
+from secagg.roles import Client, model_digest
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
@@ -48,6 +49,13 @@ class _Model:
     signer: bytes
 
 
+def _stranger(model: _Model) -> str:
+    return (
+        f"round {model.number}'s result is signed by {model.signer.hex()[:8]}, which is not this "
+        "federation file's key holder"
+    )
+
+
 def has_sent(status: Status) -> bool:
     upload = status.get("upload")
     return bool(upload and upload["received"] == upload["segments"])
@@ -65,13 +73,25 @@ class RemoteAggregator:
     ) -> None:
         """`on_change` is called when the federation file is seen to have changed."""
         self._terms = OwnTerms(file, on_change)
-        self._identity = identity
-        self._patience = patience
+        self._identity, self.own = identity, identity.public
+        self.patience = patience
         self._threads = threads
         self._state = state
         self._aggregator = file.latest.aggregator.identity
+        self._seen = Seen(None)
         self.link = Link(file.latest.aggregator, identity, patience)
         self._model: _Model | None = None
+
+    @property
+    def federation(self) -> Federation:
+        return self._terms.latest
+
+    def trail(self, *, remembers: bool = False) -> Trail:
+        """It remembers in this party's folder, which one of protocol 1 has only if it asks to."""
+        if remembers or self.federation.holders:
+            with suppress(UsageError):  # it has no folder
+                return Trail(self.link, self._aggregator, Seen(self._folder()))
+        return Trail(self.link, self._aggregator, self._seen)
 
     def close(self) -> None:
         self.link.close()
@@ -91,10 +111,7 @@ class RemoteAggregator:
         return status
 
     def records(self, first: int) -> list[Record]:
-        records: list[Record] = []
-        while page := self.link.json(f"/v1/records/{max(first, 1) + len(records)}"):
-            records += page
-        return records
+        return self.trail().records(first)
 
     def wait(self, ready: Callable[[Status], object]) -> Status:
         pause, told, status = 0.02, None, self.status()
@@ -109,7 +126,7 @@ class RemoteAggregator:
 
     def settled(self) -> Status:
         """The status, once the aggregator is no longer between rounds."""
-        give_up = time.monotonic() + self._patience
+        give_up = time.monotonic() + self.patience
 
         def ready(status: Status) -> bool:
             stuck = bool(status["problem"]) and time.monotonic() > give_up
@@ -129,7 +146,9 @@ class RemoteAggregator:
                 status = self.settled()
                 if status["model"] != number:
                     continue
-                if status["phase"] == "finished":
+                if status["round"] is None and not number:
+                    return number, self.past(number)
+                if status["round"] is None:
                     raise MessageError(
                         "stranger",
                         "the last result is signed by a party that this federation file does not "
@@ -139,6 +158,18 @@ class RemoteAggregator:
                 return number, Weights(model)
             except RoundError:
                 continue  # a round ended meanwhile
+
+    def past(self, number: int) -> Weights:
+        """The model after this round, if the aggregator has signed for it and still keeps it."""
+        trail = self.trail()
+        kept, messages = trail.head().kept.get(number), trail.messages(number)
+        model = _Model(number, *read_model(messages, self._aggregator, number))
+        kept = kept or trail.head().kept.get(number)  # it has only just ended
+        if kept is None or kept.digest != model_digest(model.weights).hex():
+            raise MessageError("altered", f"round {number}'s model is not the one on record")
+        if number and not self._is_signed(model):
+            raise disagreement("stranger", _stranger(model))
+        return model.weights
 
     def next_seat(self, last: int, *, in_steps: bool = False) -> Seat | None:
         """In the next open round that this site has not sent to, or None if no more will open.
@@ -174,10 +205,12 @@ class RemoteAggregator:
     def _folder(self) -> Path:
         return folder_of(self._identity, self._aggregator, self._state)
 
-    def join(self, status: Status, *, in_steps: bool = False) -> Seat:
-        number, (announcement, federation, model) = status["round"], self._announced(status)
-        settings, own = federation.settings, federation.committee.keywords
+    def join(self, status: Status, *, in_steps: bool = False, is_evaluation: bool = False) -> Seat:
+        number = status["round"]
+        announcement, federation, model = self._announced(status, is_evaluation)
+        settings, own = federation.settings_for(model.layout), federation.committee.keywords
         if federation.holders:
+            self._follow(number, model)
             names = ("rule", "degrees", "max_degree", "bound", "max_norm")
             own |= {name: getattr(settings, name) for name in names}
             own["journal"] = Joined(self._folder(), number)
@@ -186,11 +219,11 @@ class RemoteAggregator:
                 self._identity,
                 announcement,
                 aggregator=federation.aggregator.identity,
-                reference=model,
+                reference=federation.reference(model),
                 min_clients=settings.min_clients,
                 engine=settings.engine,
                 threads=self._threads,
-                label=federation.label(number),
+                label=federation.label(number, is_evaluation=is_evaluation),
                 kinds=settings.kinds,
                 **own,
             )
@@ -208,16 +241,25 @@ class RemoteAggregator:
         is_left_out = federation.roster.index(self._identity.public) in settings.left_out
         return Seat(number, federation, model, client, is_left_out)
 
+    def _follow(self, number: int, model: Weights) -> None:
+        """Check that round `number` goes on from the history that this site has seen."""
+        for record in self.records(number - 1):
+            if record["round"] != number - 1 or not record["signed"]:
+                continue
+            if record["model"] != model_digest(model).hex():
+                cause = f"round {number} starts from another model than the records say"
+                raise MessageError("altered", f"{cause}; ask the coordinator why")
+            if record["restored"] is not None:
+                log.warning(
+                    "round %d starts from round %d's model again", number, record["restored"]
+                )
+
     def _fetch(self, number: int) -> _Model:
         if self._model is None or self._model.number < number:
-            parts = (self.link.call("GET", f"/v1/models/{number}/{part}") for part in count())
-            messages = list(takewhile(len, parts))
+            messages = self.trail().messages(number)
             model = _Model(number, *read_model(messages, self._aggregator, number))
             if number and not self._is_signed(model):
-                cause = (
-                    f"round {number}'s result is signed by {model.signer.hex()[:8]}, which is not "
-                    "this federation file's key holder"
-                )
+                cause = _stranger(model)
                 if self._model is not None:
                     raise disagreement("stranger", cause)
                 log.warning("%s, so like a first model it rests on the next announcement", cause)
@@ -226,15 +268,26 @@ class RemoteAggregator:
             raise MessageError("wrong-round", "the aggregator offers an older model than it did")
         return self._model
 
+    @property
+    def fetched(self) -> int | None:
+        """The round whose model this site has got last."""
+        return self._model.number if self._model else None
+
     def _is_signed(self, model: _Model) -> bool:
         """Protocol 2 takes the aggregator's word, and so that of a key holder that it proposed."""
         return bool(self._terms.latest.holders) or model.signer in self._terms.signers
 
-    def _announced(self, status: Status) -> tuple[bytes, Federation, Weights]:
+    def _announced(
+        self, status: Status, is_evaluation: bool = False
+    ) -> tuple[bytes, Federation, Weights]:
         """The current round's announcement and model, checked against the federation file."""
         number, model = status["round"], self._fetch(status["model"]).weights
         announcement = self.link.call("GET", f"/v1/rounds/{number}/announcement")
         stored = None
         with suppress(UsageError):  # protocol 1's site may have no folder
             stored = AgreedFile(self._folder(), announcement).read()
-        return announcement, self._terms.agreed(announcement, number, model, stored), model
+        return (
+            announcement,
+            self._terms.agreed(announcement, number, model, stored, is_evaluation),
+            model,
+        )

@@ -1,8 +1,8 @@
 """The aggregator's sequence of rounds, each result the next reference.
 
 Nothing of an open round is stored but its federation file, its random seeds, its announcement,
-who sits it out, whether it has closed, the key holders' answers, and the signed segments as they
-came. A restart replays those through the same `Aggregator`.
+who sits it out, whether it has closed, the key holders' answers and words, and the signed segments
+and metrics as they came. A restart replays those through the same `Aggregator`.
 """
 
 import math
@@ -11,23 +11,26 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
 from hashlib import sha256
+from typing import Any
 
 from secagg._util.wording import worded
 from secagg.errors import MessageError, RoundError, SecAggError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
-from secagg.federation.records import Record, record_of
+from secagg.federation.records import Record
 from secagg.federation.store import Store
 from secagg.federation.watched import Watched
 from secagg.net.board import Board
 from secagg.net.changes import Changes
-from secagg.net.history import History
+from secagg.net.history import History, Successor
 from secagg.net.holding import CommitteeHolding, Holding, ServiceHolding
 from secagg.net.journal import UPLOADS, SegmentJournal
 from secagg.net.link import log
-from secagg.roles import Aggregator, Job, Phase, jobs, precision
+from secagg.net.metering import Metering
+from secagg.net.orders import Orders
+from secagg.net.round import WORDS, Round, rolled_back
+from secagg.roles import Aggregator, Phase, jobs
 from secagg.wire.identity import Identity
 
 # Codes by which the key holder is set up wrongly, which can be mended with nothing lost.
@@ -35,23 +38,12 @@ _MENDABLE = ("stranger", "unauthenticated", "http")
 _TICK = 1.0  # seconds between looks at the federation file
 
 
-@dataclass
-class Round:
-    number: int
-    federation: Federation  # as it was when the round was announced
-    job: Job
-    aggregator: Aggregator
-    deadline: float = math.inf  # by time.monotonic()
-    excused: frozenset[bytes] = frozenset()  # the sites that have stated a degree of 0
-
-    def is_complete(self) -> bool:
-        roster, aggregator = self.federation.roster, self.aggregator
-        heard = {roster[seat] for seat in (*aggregator.senders, *aggregator.rejected)}
-        return len(heard | self.excused) == len(roster)
-
-
 class _Interrupted(Exception):
-    """The service stops, or the file has changed under a round that is not announced yet."""
+    """The service stops, or a round that is not announced yet is no longer the one that is due."""
+
+
+class _RolledBack(Exception):
+    """The coordinator has ordered a rollback, which ends the open round."""
 
 
 class Rounds:
@@ -79,7 +71,8 @@ class Rounds:
         self._stop = threading.Event()
         self._fault: str | None = None
         self.wake = threading.Event()
-        self.history = History(store, identity.public, file.latest.model)
+        self.orders = Orders(store, self._rouse)
+        self.history = History(store, identity, self.orders, file.latest)
         number = self.history.standing.ended + 1
         self._drop = drop if drop == number and store.get("open/announcement") else None
         if drop != self._drop:
@@ -95,8 +88,17 @@ class Rounds:
         self.history.begin()
 
     @property
-    def finished(self) -> bool:
-        return self.proposed is None
+    def rest(self) -> str | None:
+        """Why no round of training is open or due: "paused" or "finished"."""
+        if (this := self.proposed) and not this.is_evaluation:
+            return None
+        if self.orders.is_paused:
+            return "paused"
+        return None if self._is_due or self.orders.rollback is not None else "finished"
+
+    @property
+    def _is_due(self) -> bool:
+        return self.history.standing.released < (self._file.latest.rounds or math.inf)
 
     @property
     def problem(self) -> str | None:
@@ -104,8 +106,13 @@ class Rounds:
         return self._fault or self.board.problem
 
     def stop(self) -> None:
-        for event in (self._stop, self.wake, self.board.wake):
-            event.set()
+        self._stop.set()
+        self._rouse()
+
+    def _rouse(self) -> None:
+        self.wake.set()
+        self.board.wake.set()
+        self._changes.note()
 
     def excuse(self, number: int, site: bytes) -> None:
         """Do not wait for this site in the open round."""
@@ -119,18 +126,31 @@ class Rounds:
             this.excused = excused
         self.wake.set()
 
+    def keep_word(self, holder: bytes, word: bytes) -> None:
+        """While that key holder's answer is due. A restart does not ask for an answer again."""
+        if this := self.current:
+            self._store.set_part(WORDS, this.federation.committee.members.index(holder), word)
+
     def sweep(self) -> None:
         """Delete the unsealed uploads, and what a round that has ended left behind."""
         shutil.rmtree(self._store.folder / "spool", ignore_errors=True)
         if not self._store.get("open/announcement"):
             shutil.rmtree(self._store.folder / UPLOADS, ignore_errors=True)
 
+    def _is_wanted(self, *, is_evaluation: bool) -> bool:
+        """Whether such a round is to open now."""
+        orders = self.orders
+        if orders.is_paused or orders.rollback is not None or is_evaluation == self._is_due:
+            return False
+        is_news = orders.wants_evaluation and self.history.standing.evaluated is None
+        return not is_evaluation or (is_news and bool(self._file.latest.holders))
+
     def _terms(self, starting: bool) -> Federation | None:
         """The open round's file, or else the latest if another round is due."""
         latest, store = self._file.read(), self._store
-        is_due = self.history.standing.released < (latest.rounds or math.inf)
+        is_due = self._is_due
         if not store.get("open/announcement"):
-            return latest if is_due else None
+            return latest if self._is_wanted(is_evaluation=not is_due) else None
         # State from before files were stored has none.
         kept = Federation.parse(store.get_bytes("open/federation") or latest.text, latest.folder)
         # Protocol 1's sites can join again, and may have been restarted with the new file too.
@@ -151,6 +171,8 @@ class Rounds:
         if (federation := self._terms(starting)) is None:
             self.board.serve(None)
             return None
+        is_announced = bool(store.get("open/announcement"))
+        is_evaluation = bool(store.get("open/evaluation")) if is_announced else not self._is_due
         job = federation.job(self.history.model)
         aggregator = Aggregator.for_job(
             self._identity,
@@ -158,7 +180,7 @@ class Rounds:
             key_holder=federation.key_holder.identity if federation.key_holder else None,
             key_holders=federation.committee.members if federation.holders else None,
             roster=federation.roster,
-            label=federation.label(number),
+            label=federation.label(number, is_evaluation=is_evaluation),
             threads=self._threads,
             spool=store.folder / "spool",
             journal=self._journal,
@@ -176,23 +198,27 @@ class Rounds:
                     store.delete(name)
                 store.put("open/terms", [terms])
             store.put_bytes("open/federation", federation.text)
+            store.put("open/evaluation", [b"yes"] * is_evaluation)
         self.segment_limit = max(self.segment_limit, jobs.largest_segment(job))
         self.board.serve(federation, aggregator.proposal)
         excused = frozenset(store.get("open/excused"))
-        return Round(number, federation, job, aggregator, excused=excused)
+        return Round(number, federation, job, aggregator, is_evaluation, excused=excused)
 
     def run(self) -> None:
         while not self._stop.is_set():
             try:
+                self.wake.clear()
                 if self.proposed is None or self.proposed.aggregator.phase is not Phase.PROPOSED:
                     self.proposed = self._propose()
                     self._changes.note()
-                if self.proposed is None:
+                if self.proposed is not None:
+                    self._run(self.proposed)
+                elif self.orders.rollback is not None:
+                    self._roll_back(None)
+                else:
                     self._fault = None
                     self._tick()
-                    self._stop.wait(_TICK)
-                else:
-                    self._run(self.proposed)
+                    self.wake.wait(_TICK)
             except _Interrupted:
                 pass
             except Exception as error:
@@ -205,9 +231,19 @@ class Rounds:
     def _tick(self) -> None:
         latest, proposed = self._file.read(), self.proposed
         self.history.notice(latest.model)
-        is_outdated = self.current is None and proposed and proposed.federation != latest
-        if is_outdated or latest == self._replaced or self._stop.is_set():
+        if latest == self._replaced or self._stop.is_set():
             raise _Interrupted
+        if self.current:
+            self._tick_for_rollback(self.current)
+        elif proposed and not (
+            proposed.federation == latest and self._is_wanted(is_evaluation=proposed.is_evaluation)
+        ):
+            raise _Interrupted
+
+    def _tick_for_rollback(self, this: Round) -> None:
+        """A round that has its result goes on record first."""
+        if self.orders.rollback is not None and this.aggregator.result is None:
+            raise _RolledBack
 
     def _run(self, this: Round) -> None:
         holding: Holding
@@ -219,7 +255,7 @@ class Rounds:
             with closing(holding):
                 self.holding = holding
                 self._open(this, holding)
-                self._end(this, self._failure(this, holding))
+                self._conclude(this, holding)
                 holding.retire(this.aggregator)
         finally:
             self.current = self.holding = None
@@ -231,32 +267,58 @@ class Rounds:
             aggregator.open(announcement)
         else:
             holding.open(aggregator, self.history.model)
-            store.put("open/announcement", [aggregator.announcement])
+            with store.transaction():
+                store.put("open/announcement", [aggregator.announcement])
+                store.put_json("open/since", time.time())
         self._journal.replay(aggregator)
+        if this.federation.holders:
+            is_open = not store.get("open/closed")
+            this.metering = Metering(aggregator.evaluation(), store, is_open=is_open)
 
-    def _failure(self, this: Round, holding: Holding) -> str | None:
-        """Run an open round to its end, and say why it has no result."""
-        aggregator, store = this.aggregator, self._store
-        if this.number == self._drop:
-            return "the coordinator dropped it"
+    def _conclude(self, this: Round, holding: Holding) -> None:
+        """Run an open round to its end, and record that."""
+        failure, metrics = None, dict[str, Any]()
         try:
-            if store.get("open/closed"):
-                aggregator.close()
-            this.deadline = time.monotonic() + this.federation.deadline
-            self.current, self._fault = this, None
-            self._changes.note()
-            log.info("round %d is %s", this.number, aggregator.phase)
-            if aggregator.phase is Phase.OPEN:
-                self._collect(this, holding)
-                aggregator.close()
-                if not store.get("open/closed"):  # protocol 2 has noted more there
-                    store.put("open/closed", [b"yes"])
-            holding.conclude(aggregator)
+            self._tick_for_rollback(this)
+            if this.number == self._drop:
+                raise RoundError("the coordinator dropped it")
+            self._close(this, holding)
+            if not this.is_evaluation:
+                holding.conclude(this.aggregator)
+            if this.metering:
+                result, least = this.aggregator.result, this.job.terms.min_clients
+                metrics = this.metering.fields(
+                    self.board, result.selected if result else this.senders, least
+                )
+        except _RolledBack:
+            this.aggregator.abort()
+            return self._roll_back(this)
         except (RoundError, MessageError) as error:
             if isinstance(error, MessageError) and error.code in _MENDABLE:
                 raise
-            return _told(error)
-        return None
+            failure = _told(error)
+        this.aggregator.abort()  # which takes back no release
+        record, successor = this.ending(self._store, self.history, failure, metrics)
+        self._end(record, this.evidence(self._store), successor)
+
+    def _close(self, this: Round, holding: Holding) -> None:
+        aggregator, store = this.aggregator, self._store
+        if (is_closed := store.get("open/closed")) and not this.is_evaluation:
+            aggregator.close()
+        this.deadline = time.monotonic() + this.federation.deadline
+        self.current, self._fault = this, None
+        self._changes.note()
+        log.info(
+            "round %d is %s", this.number, "evaluating" if this.is_evaluation else aggregator.phase
+        )
+        if not is_closed:
+            self._collect(this, holding)
+            if this.metering:
+                this.metering.close()
+            if not this.is_evaluation:
+                aggregator.close()
+            if not store.get("open/closed"):  # protocol 2 has noted more there
+                store.put("open/closed", [b"yes"])
 
     def _collect(self, this: Round, holding: Holding) -> None:
         """Wait for every site, or for the deadline."""
@@ -266,16 +328,20 @@ class Rounds:
             self.wake.clear()
             self._tick()
 
-    def _end(self, this: Round, failure: str | None) -> None:
-        aggregator = this.aggregator
-        aggregator.abort()  # which takes back no release
-        result = aggregator.result
-        warning = precision.of_result(this.job, result, FILE_KEYS) if result else None
-        record = record_of(this.federation, this.number, aggregator, failure, warning, this.excused)
-        self.history.end(aggregator, record)
+    def _roll_back(self, this: Round | None) -> None:
+        to, number = self.orders.rollback, self.history.standing.ended + 1
+        assert to is not None
+        record = rolled_back(this, self._store, self._file.latest, number, to)
+        self._end(record, {}, self.history.restored(to))
+
+    def _end(self, record: Record, evidence: Record, successor: Successor | None) -> None:
+        record = self.history.end(record, evidence, successor, self._file.latest.keep_models)
+        self.orders.end_evaluation()
         self.current = self._fault = self._replaced = None
         self.board.serve(None)
         self._observe(record)
+        self.proposed = None
+        self._changes.note()
 
 
 def _told(error: Exception) -> str:

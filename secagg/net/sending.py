@@ -1,11 +1,13 @@
 """A site's upload, and whether it is the one that the round counts."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from secagg._util.remedies import Spelling
-from secagg.errors import LimitWarning, MessageError, PrecisionWarning, RoundError
+from secagg.errors import LimitWarning, MessageError, PrecisionWarning, RangeError, RoundError
+from secagg.net import reporting
 from secagg.net.link import log
 from secagg.net.remote_aggregator import RemoteAggregator, Seat, has_sent
 from secagg.roles import Checked, jobs, limits, precision, upload_id
@@ -13,31 +15,37 @@ from secagg.roles import Checked, jobs, limits, precision, upload_id
 Progress = Callable[[int, int], object] | None
 
 
+@dataclass(frozen=True, repr=False)
+class Submission:
+    update: Any
+    degree: int | None
+    clip: bool
+    metrics: object  # None for none
+
+
 def submit(
     aggregator: RemoteAggregator,
     seat: Seat,
-    update: Any,
-    degree: int | None,
-    clip: bool,
+    what: Submission,
     progress: Progress,
     spelling: Spelling,
 ) -> bool:
     """Returns False if the round closed first."""
+    if what.metrics is not None and not aggregator.federation.holders:
+        seat.federation.require_protocol_2("a metric")
     try:
-        return _send(aggregator, seat, update, degree, clip, progress, spelling)
+        return _send(aggregator, seat, what, progress, spelling)
     except MessageError as error:
         # Protocol 1's aggregator replaces a round that has no uploads, if it restarts on new terms.
         if error.code != "wrong-round" or (now := aggregator.settled())["round"] != seat.number:
             raise
-    return _send(aggregator, aggregator.join(now), update, degree, clip, progress, spelling)
+    return _send(aggregator, aggregator.join(now), what, progress, spelling)
 
 
 def _send(
     aggregator: RemoteAggregator,
     seat: Seat,
-    update: Any,
-    degree: int | None,
-    clip: bool,
+    what: Submission,
     progress: Progress,
     spelling: Spelling,
 ) -> bool:
@@ -49,11 +57,13 @@ def _send(
         if has_sent(status):
             raise RoundError(f"this site has sent its update for round {number} already")
         attempt = status["upload"]["attempt"] + 1
-    if seat.sits_out(degree):
-        return _sit_out(aggregator, number)
-    stated = seat.stated(degree)
-    checked, segments = client.prepare(update, stated, clip, attempt)
-    _warn(seat, checked, stated or 1, clip, spelling)
+    if seat.sits_out(what.degree):
+        log.info("this site's degree is 0, so it is left out of round %d", number)
+        return reporting.sit_out(aggregator, number)
+    checked, segments = _prepared(seat, what, attempt)
+    _warn(seat, checked, seat.stated(what.degree) or 1, what.clip, spelling)
+    if what.metrics is not None:  # first, because the last segment may close the round
+        reporting.send(aggregator, seat, what.metrics, what.degree)
     for sent, segment in enumerate(segments, 1):
         try:
             aggregator.link.call("POST", f"/v1/rounds/{number}/uploads", segment)
@@ -76,13 +86,14 @@ def _send(
     return True
 
 
-def _sit_out(aggregator: RemoteAggregator, number: int) -> bool:
-    log.info("this site's degree is 0, so it is left out of round %d", number)
+def _prepared(seat: Seat, what: Submission, attempt: int) -> tuple[Checked, Iterator[bytes]]:
     try:
-        aggregator.link.call("POST", f"/v1/rounds/{number}/abstention")
-    except RoundError:
-        return False
-    return True
+        return seat.client.prepare(what.update, seat.stated(what.degree), what.clip, attempt)
+    except RangeError as error:
+        if not seat.federation.settings.summed or error.option or not error.remedies:
+            raise
+        remedies = ["use larger units", "give a tensor of floats its own {bound}"]
+        raise RangeError(error.cause, tensor=error.tensor, remedies=remedies) from None
 
 
 def _warn(seat: Seat, update: Checked, degree: int, clip: bool, spelling: Spelling) -> None:

@@ -93,6 +93,9 @@ class Service(ABC):
     @abstractmethod
     def may_call(self, caller: bytes) -> bool: ...
 
+    def require_allowed(self, caller: bytes, path: str) -> None:  # noqa: B027
+        """Refuse a route that is not for this caller."""
+
     @abstractmethod
     def problems(self) -> Iterable[str | None]:
         """What keeps the service from its work, or soon will."""
@@ -123,6 +126,7 @@ class Service(ABC):
                 return await Response(status_code=204)(scope, timed_receive, timed_send)
             header = Request(scope).headers.get("authorization", "")
             scope["caller"] = caller = self._gate.admit(header, scope["method"], scope["path"])
+            self.require_allowed(caller, scope["path"])
             if self._in_flight[caller] >= IN_FLIGHT:
                 raise MessageError("busy", "this caller has too many requests in flight")
             self._in_flight[caller] += 1

@@ -1,22 +1,24 @@
 """A site's side of a federation: fetch the verified model, train, submit."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
-from secagg._util.checks import flag
+from secagg._util.checks import flag, whole
 from secagg._util.files import PathLike
 from secagg._util.remedies import keywords
 from secagg._util.wording import wording
+from secagg.errors import UsageError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.state import folder_of
 from secagg.federation.watched import Watched
+from secagg.net import reporting
 from secagg.net.duty import Duty
 from secagg.net.link import log
 from secagg.net.loading import Loader, update_of
 from secagg.net.remote_aggregator import RemoteAggregator, Seat
-from secagg.net.sending import submit
+from secagg.net.sending import Submission, submit
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
@@ -39,17 +41,22 @@ class Round:
         degree: int | None = None,
         clip: bool = False,
         progress: Callable[[int, int], object] | None = None,
+        metrics: Mapping[str, Any] | None = None,
     ) -> bool:
         """Encrypt and send. Returns False if the round closed first; the next one will do.
 
         A module or dict may hold more than the federation's model, and floats of another width.
         `degree` is the sample count; with 0 the site sits the round out. It is not used if the
-        federation file gives the degrees, nor in a robust round. `progress` hears how many segments
-        are acknowledged, and of how many.
+        federation file gives the degrees, and a robust round uses it only for the `metrics`. Those
+        are numbers by name, whose weighted means go into the round's record; one that is unusable
+        is left out, with a warning in the log. `progress` hears how many segments are acknowledged,
+        and of how many.
         """
         with wording(_SPELLING):
-            update, clip = update_of(model, self._seat.client.layout), flag("clip", clip)
-            return submit(self._aggregator, self._seat, update, degree, clip, progress, _SPELLING)
+            seat = self._seat
+            update = update_of(model, seat.client.layout, is_summed=seat.federation.settings.summed)
+            what = Submission(update, degree, flag("clip", clip), metrics)
+            return submit(self._aggregator, seat, what, progress, _SPELLING)
 
 
 class Site:
@@ -98,11 +105,32 @@ class Site:
         return self._aggregator.status()
 
     def records(self, first: int = 1) -> list[dict[str, Any]]:
-        """The record of every round that has ended, from `first` on."""
+        """The record of every round that has ended, from `first` on.
+
+        Their signatures are checked, and that they go on from those that this site has seen.
+        """
         return self._aggregator.records(first)
 
-    def fetch(self) -> Weights:
-        """The latest model, which is signed as a result or, before any, announced."""
+    def evaluate(
+        self, metrics: Mapping[str, Any], *, degree: int | None = None
+    ) -> dict[str, float]:
+        """Send this site's metrics of the last model, wait for the others', and return the means.
+
+        Call it once the federation has finished. `metrics` and `degree` are as in `Round.submit`.
+        """
+        with wording(_SPELLING):
+            aggregator = self._aggregator
+            return dict(
+                reporting.evaluate(aggregator, metrics, degree, aggregator.fetched)["metrics"]
+            )
+
+    def fetch(self, round: int | None = None) -> Weights:
+        """The latest model, which is signed as a result or, before any, announced.
+
+        With `round`, the model that this round left, if it is still kept. The first model is 0.
+        """
+        if round is not None:
+            return self._aggregator.past(whole("round", round, 0))
         _, model = self._aggregator.latest()
         return model
 
@@ -111,8 +139,13 @@ class Site:
 
         `model` is a torch module, `Weights`, or dicts and lists of tensors or arrays, which are
         written in place. A module or dict may hold more than the federation's model. A site that
-        restarts skips a round to which it has sent already.
+        restarts skips a round to which it has sent already. A federation of sums takes no `model`.
         """
+        if model is not None and self._file.latest.settings.summed:
+            raise UsageError(
+                "the last sum would overwrite this site's statistics; call rounds() with no model, "
+                "pass them to submit, and get the sum with fetch()"
+            )
         last, loader = 0, Loader(model)
         while seat := self._aggregator.next_seat(last):
             current, last = Round(self._aggregator, seat), seat.number

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from secagg.errors import MessageError
 from secagg.federation.file import Federation
+from secagg.federation.served import require_number
 from secagg.federation.watched import Watched
-from secagg.net.models import require_number
 from secagg.roles import read_announcement
 from secagg.weights import Weights
 from secagg.weights.weights import flat_of
@@ -36,7 +36,12 @@ class OwnTerms:
             self._on_change()
 
     def agreed(
-        self, announcement: bytes, number: int, model: Weights, stored: bytes | None
+        self,
+        announcement: bytes,
+        number: int,
+        model: Weights,
+        stored: bytes | None,
+        is_evaluation: bool,
     ) -> Federation:
         """The version of the file that a round, which starts from this model, keeps to.
 
@@ -51,7 +56,7 @@ class OwnTerms:
         errors = []
         for federation in filter(None, versions):
             try:
-                _check(federation, announcement, number, model)
+                _check(federation, announcement, number, model, is_evaluation)
             except MessageError as error:
                 if error.code not in _DISAGREEMENTS:
                     raise
@@ -74,17 +79,18 @@ def is_disagreement(error: MessageError) -> bool:
     return error.cause.endswith(_REMEDY)
 
 
-def _check(federation: Federation, announcement: bytes, number: int, model: Weights) -> None:
+def _check(
+    federation: Federation, announcement: bytes, number: int, model: Weights, is_evaluation: bool
+) -> None:
     aggregator = federation.aggregator.identity
     charter = read_announcement(announcement, federation.committee, aggregator).charter
     require_number(charter.label, number)
-    if not charter.has_reference(flat_of(model, "the model")):
+    if not (charter.terms.summed or charter.has_reference(flat_of(model, "the model"))):
         raise MessageError("altered", "the model is not the one that the round has announced")
-    if charter.label != federation.label(number):
+    if charter.label != federation.label(number, is_evaluation=is_evaluation):
         rule = charter.label.partition(b": ")[2][:200].decode(errors="replace")
-        cause = (
-            f"the round runs the rule {rule!r}, and this federation file says {federation.rule!r}"
-        )
+        own = federation.method if federation.optimiser else federation.rule
+        cause = f"the round runs the rule {rule!r}, and this federation file says {own!r}"
         raise MessageError("policy", cause, option="rule")
     if charter.terms != federation.terms(model.layout) or charter.roster != federation.roster:
         raise MessageError(

@@ -58,21 +58,27 @@ def is_far(applied: Floats, wanted: Floats, norms: Floats) -> bool:
     return bool(np.any(np.abs(applied - wanted) @ norms > _FAR * (wanted @ norms)))
 
 
+def towering(degrees: Floats, min_clients: int, quorum: int) -> list[int]:
+    """Those whose degrees dwarf all others, as far as the quorum can spare them."""
+    left, dropped = degrees.copy(), []
+    while np.count_nonzero(left) > quorum:
+        if np.sort(left)[-min_clients] >= SIGNIFICANT * left.max():
+            break
+        dropped.append(member := int(left.argmax()))
+        left[member] = 0
+    return dropped
+
+
 def drop_towering(terms: Terms, degrees: Floats) -> dict[int, str]:
     """Make a plain round's degrees a cohort, or raise.
 
     If clients state their own, those that dwarf all others are set to zero, and returned with the
     reason: no one claim may fail the round.
     """
-    dropped = {}
-    while terms.declared and np.count_nonzero(degrees) > terms.quorum:
-        if np.sort(degrees)[-terms.min_clients] >= SIGNIFICANT * degrees.max():
-            break
-        member = int(degrees.argmax())
-        dropped[member] = "its degree is over 1,000 times the others'"
-        degrees[member] = 0
+    dropped = towering(degrees, terms.min_clients, terms.quorum) if terms.declared else []
+    degrees[dropped] = 0
     require_cohort(degrees, terms.min_clients)
-    return dropped
+    return dict.fromkeys(dropped, "its degree is over 1,000 times the others'")
 
 
 def gram_of(

@@ -18,6 +18,7 @@ from secagg.protocol.committee import Committee
 from secagg.protocol.intake import Arrival, Intake
 from secagg.protocol.job import Job
 from secagg.protocol.journal import Saved, Vault
+from secagg.protocol.metrics import Evaluation, only_in_protocol_2
 from secagg.protocol.modes import Mode
 from secagg.protocol.phases import Phase, Step
 from secagg.protocol.release import Release
@@ -61,6 +62,9 @@ class Announced(ABC):
 
     @abstractmethod
     def result(self, release: Iterable[Bytes]) -> Release: ...
+
+    def report(self, identity: Identity, values: Mapping[str, float], degree: int) -> bytes:
+        raise only_in_protocol_2("a metric")
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,6 +125,9 @@ class AggregatorSide(ABC):
     def close(self, intake: Intake, tally: Tally) -> Exchange[Any]:
         """The first exchange, for a quorum of uploads. It and the later ones fill in `tally`."""
 
+    def evaluation(self) -> Evaluation:
+        raise only_in_protocol_2("a metric")
+
     @abstractmethod
     def forget(self) -> None:
         """Let go of the round's secrets."""
@@ -154,6 +161,13 @@ class KeyHolderSide(ABC, Generic[Request]):
 
     @abstractmethod
     def stored_answer(self, request_id: bytes) -> Iterator[bytes] | None: ...
+
+    def answer_metrics(self, request: Request, /) -> Iterator[bytes]:
+        raise only_in_protocol_2("a metric")
+
+    def cohort(self, request: Request, /) -> list[int] | None:
+        """The clients in the parameters' sums, if this is a sum that it has answered."""
+        return None
 
     @abstractmethod
     def abort(self) -> None: ...

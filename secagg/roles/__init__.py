@@ -5,16 +5,18 @@ and never from `secagg.protocol`.
 """
 
 from secagg.encoding.base import Checked
+from secagg.protocol.charter import Outline
 from secagg.protocol.committee import MOST_HOLDERS, Committee
 from secagg.protocol.interface import Announced
 from secagg.protocol.job import Job
 from secagg.protocol.journal import STATE, Journal, Receipt, UploadJournal
+from secagg.protocol.metrics import Evaluation, Means, Poll, only_in_protocol_2, usable
 from secagg.protocol.phases import Phase
 from secagg.protocol.settings import DEFAULT_MAX_DEGREE, NO_SAMPLES, Bound, Settings, as_degrees
-from secagg.protocol.terms import MAX_DEGREE, Terms
+from secagg.protocol.terms import MAX_DEGREE, Policy, Terms
 from secagg.roles.aggregator import Aggregator
-from secagg.roles.client import Client, parties_of, read_announcement, upload_id
-from secagg.roles.key_holder import KeyHolder, request_id, resumed
+from secagg.roles.client import Client, model_digest, parties_of, read_announcement, upload_id
+from secagg.roles.key_holder import KeyHolder, outline_of, request_id, resumed
 from secagg.roles.links import KeyHolderLink, LocalLink, conclude
 from secagg.roles.polling import hand_in
 from secagg.roles.result import Outcome, Progress, Result
@@ -31,13 +33,18 @@ __all__ = [
     "Checked",
     "Client",
     "Committee",
+    "Evaluation",
     "Job",
     "Journal",
     "KeyHolder",
     "KeyHolderLink",
     "LocalLink",
+    "Means",
     "Outcome",
+    "Outline",
     "Phase",
+    "Policy",
+    "Poll",
     "Progress",
     "Receipt",
     "Result",
@@ -47,9 +54,13 @@ __all__ = [
     "as_degrees",
     "conclude",
     "hand_in",
+    "model_digest",
+    "only_in_protocol_2",
+    "outline_of",
     "parties_of",
     "read_announcement",
     "request_id",
     "resumed",
     "upload_id",
+    "usable",
 ]

@@ -27,13 +27,14 @@ from secagg.protocol.intake import Arrival, Intake
 from secagg.protocol.interface import Exchange, Opener, Released
 from secagg.protocol.job import Job
 from secagg.protocol.journal import UploadJournal, Vault
+from secagg.protocol.metrics import Evaluation
 from secagg.protocol.phases import Phase, Step, after, out_of_phase
 from secagg.protocol.settings import Bound, Compute, Settings, as_degrees
 from secagg.protocol.spool import DiskSpool, MemorySpool
 from secagg.protocol.versions import protocol_for
 from secagg.roles import limits, precision
 from secagg.roles.jobs import make_job
-from secagg.roles.polling import Ask, poll, require_asks
+from secagg.roles.polling import Ask, member_of, poll, require_asks
 from secagg.roles.result import Outcome, Progress, Result, outcome_of, result_of
 from secagg.rules.base import RuleLike, as_rule
 from secagg.weights.flat import Flat
@@ -285,7 +286,7 @@ class Aggregator:
         """
         with self._lock:
             exchange = self._pending("make a request")
-            return exchange.request(_member(exchange, key_holder))
+            return exchange.request(member_of(exchange, key_holder))
 
     def accept(self, answer: Mapping[bytes, Iterable[Bytes]] | Iterable[Bytes]) -> None:
         """Take the panel's answers, by key holder. Then there is a `result`, or another request.
@@ -299,7 +300,7 @@ class Aggregator:
             given = answer.items() if isinstance(answer, Mapping) else [(None, answer)]
             sound = exchange.read(
                 {
-                    _member(exchange, h): list(messages_of(each))
+                    member_of(exchange, h): list(messages_of(each))
                     for h, each in given
                     if each is not None
                 }
@@ -343,6 +344,11 @@ class Aggregator:
             raise RoundError(f"there is no release in the phase '{self._phase}'")
         return list(self._release)
 
+    def evaluation(self) -> Evaluation:
+        """For drivers: the way to this round's metrics. Ask for it while the round is open."""
+        after(self._phase, Step.UPLOAD)
+        return self._side.evaluation()
+
     def abort(self) -> None:
         """Delete the uploads. Unless the round has released, it never will."""
         with self._lock:
@@ -385,16 +391,3 @@ class Aggregator:
         self._intake.clear()
         self._side.forget()
         self._exchange = None
-
-
-def _member(exchange: Exchange[Any], key_holder: object) -> bytes:
-    if key_holder is None and len(exchange.panel) == 1:
-        return exchange.panel[0]
-    if key_holder is None:
-        raise UsageError(
-            "this round has a committee; make a request for each key holder in `panel`, and pass "
-            "the answers as a dict by identity"
-        )
-    if (holder := public_identity("key_holder", key_holder)) not in exchange.panel:
-        raise UsageError(f"{holder.hex()[:8]} is not in the `panel` of this request", party=holder)
-    return holder

@@ -10,16 +10,17 @@ from secagg._util.checks import flag, whole
 from secagg._util.remedies import KEYWORDS, Spelling
 from secagg.encoding.base import Checked
 from secagg.errors import LimitWarning, MessageError, UsageError
+from secagg.protocol.charter import reference_digest
 from secagg.protocol.committee import Committee, only_with_committee
 from secagg.protocol.interface import Announced, Parties
 from secagg.protocol.journal import Journal, Vault
 from secagg.protocol.settings import Bound, Compute, Settings, as_degrees
-from secagg.protocol.versions import agreed_protocol, protocol_of
+from secagg.protocol.versions import PROTOCOLS, agreed_protocol, protocol_of
 from secagg.roles import limits
 from secagg.rules.base import RuleLike, as_rule
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout, unlike
-from secagg.weights.weights import Weights, as_weights, conformed, weights_over
+from secagg.weights.weights import Weights, as_weights, conformed, flat_of, weights_over
 from secagg.wire.envelope import Subject
 from secagg.wire.identity import Identity, own_identity, public_identity
 
@@ -37,6 +38,11 @@ def read_announcement(data: Bytes, committee: Committee, aggregator: bytes | Non
 def parties_of(announcement: Bytes) -> Parties:
     """Whom an announcement names. This vouches for none of them."""
     return protocol_of(announcement, Subject.ANNOUNCEMENT).parties(announcement)
+
+
+def model_digest(model: Weights) -> bytes:
+    """As protocol 2 announces a reference."""
+    return reference_digest(flat_of(model, "the model"), model.layout, PROTOCOLS[2].envelope.hash)
 
 
 def upload_id(segment: Bytes) -> bytes:
@@ -181,6 +187,10 @@ class Client:
         self._largest_change = checked.largest_change
         segments = self._round.upload(self._identity, encoding, checked, degree, attempt, compute)
         return checked, segments
+
+    def report(self, metrics: Mapping[str, float], degree: int) -> bytes:
+        """For drivers: the message with metrics that `usable` has passed."""
+        return self._round.report(self._identity, metrics, degree)
 
     def limit_warnings(self, checked: Checked, clip: bool, spelling: Spelling) -> list[str]:
         """For drivers: what `upload` would warn of."""

@@ -9,6 +9,7 @@ from secagg._util.binary import Bytes
 from secagg._util.checks import positive
 from secagg._util.pool import thread_count
 from secagg.errors import MessageError, UsageError
+from secagg.protocol.charter import Outline
 from secagg.protocol.committee import Committee
 from secagg.protocol.journal import Journal, Vault
 from secagg.protocol.phases import Phase
@@ -23,6 +24,15 @@ from secagg.wire.identity import Identity, own_identity, public_identities, publ
 def request_id(head: Bytes) -> bytes:
     """What `KeyHolder.stored_answer` knows a request by, from the request's first message."""
     return protocol_of(head, *REQUESTS).envelope.parse(head, *REQUESTS).digest
+
+
+def outline_of(proposal: Bytes, aggregator: bytes) -> tuple[Outline, Committee]:
+    """What a proposal states, if this aggregator has signed it."""
+    protocol = protocol_of(proposal, Subject.PROPOSAL)
+    committee = protocol.parties(proposal).committee
+    return protocol.proposed(
+        proposal, committee.members[0], committee, aggregator
+    ).charter, committee
 
 
 def _view(flat: Flat | None) -> Weights | None:
@@ -120,6 +130,18 @@ class KeyHolder:
         verified = self._side.verify(request)
         with self._lock:
             return self._side.answer(verified)
+
+    def answer_metrics(self, request: Iterable[Bytes]) -> Iterator[bytes]:
+        """For drivers: answer `Poll.request`, for one set of reports in a round."""
+        verified = self._side.verify(request)
+        with self._lock:
+            return self._side.answer_metrics(verified)
+
+    def cohort(self, request: Iterable[Bytes]) -> list[int] | None:
+        """For drivers: the clients in the parameters' sums, if it has answered this as the sum."""
+        verified = self._side.verify(request)
+        with self._lock:
+            return self._side.cohort(verified)
 
     def stored_answer(self, request_id: bytes) -> Iterator[bytes] | None:
         """For drivers: the answer that a request has had, without sending that request again."""

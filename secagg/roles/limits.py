@@ -1,12 +1,20 @@
-"""What to tell a user whose limit has cut an update, or cannot."""
+"""What to tell a user whose limit has cut an update, or cannot, and how near a result came."""
 
 from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
 
 from secagg._util.remedies import Spelling, advice
+from secagg.encoding.base import PARAMETERS
+from secagg.protocol.job import Job
 from secagg.protocol.modes import PLAIN
 from secagg.protocol.settings import Settings
 from secagg.protocol.terms import Terms
+from secagg.roles.result import Result
 from secagg.weights.names import some
+from secagg.weights.ranges import peak_of
+from secagg.weights.weights import flat_of
 
 MOST_NAMES = 64
 
@@ -36,3 +44,22 @@ def of_cut(terms: Terms, tensors: Iterable[str], what: str, spelling: Spelling) 
     if not terms.summed:
         remedies.append("pass a {reference} that has any mask")
     return cause + advice(remedies, spelling).replace("; ", "; if that is not meant, ", 1)
+
+
+def change_of(job: Job, result: Result) -> dict[str, Any] | None:
+    """How far a result has moved the parameters: its `norm`, and its `size` as the `limit` has it.
+
+    With a bound for each tensor, those are of the tensor that came nearest to its own.
+    """
+    encoding, terms, flat = job.encoding, job.terms, flat_of(result.weights, "the result")
+    if encoding.reference is None or not terms.layout.parameters.size:
+        return None
+    square, peaks = 0.0, []
+    for block in encoding.blocks_of(PARAMETERS):
+        values = encoding.difference(flat, block)
+        square += float(np.einsum("i,i", values, values))
+        for tensor, _, place in terms.layout.parameters.pieces(block.start, block.stop):
+            peaks.append((peak_of(values[place]), terms.bounds.get(tensor.name, terms.limit)))
+    size, limit = max(peaks, key=lambda pair: pair[0] / pair[1])
+    size = size if terms.mode is PLAIN else square**0.5
+    return {"norm": square**0.5, "size": size, "limit": limit, "option": terms.mode.limit_option}

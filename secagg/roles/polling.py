@@ -1,10 +1,12 @@
 """Asking a panel's key holders in turn, and doing without those that fail."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from secagg._util.binary import Bytes
 from secagg.errors import MessageError, RoundError, SecAggError, UsageError
+from secagg.protocol.interface import Exchange
+from secagg.wire.identity import public_identity
 
 T = TypeVar("T")
 Ask = Callable[[Iterator[bytes]], Iterable[Bytes]]  # it stands for `KeyHolder.answer`
@@ -56,3 +58,16 @@ def hand_in(
                 remedies=error.remedies,
                 details=error.details + reasons,
             ) from None
+
+
+def member_of(exchange: Exchange[Any], key_holder: object) -> bytes:
+    if key_holder is None and len(exchange.panel) == 1:
+        return exchange.panel[0]
+    if key_holder is None:
+        raise UsageError(
+            "this round has a committee; make a request for each key holder in `panel`, and pass "
+            "the answers as a dict by identity"
+        )
+    if (holder := public_identity("key_holder", key_holder)) not in exchange.panel:
+        raise UsageError(f"{holder.hex()[:8]} is not in the `panel` of this request", party=holder)
+    return holder

@@ -15,7 +15,7 @@ from secagg._util.remedies import keywords
 from secagg._util.wording import wording
 from secagg.errors import UsageError
 from secagg.local import aggregate
-from secagg.roles import Result, Settings, as_degrees
+from secagg.roles import Result, Settings, as_degrees, optimisers
 from secagg.rules.base import as_rule
 from secagg.torch.adapters import get_weights, set_weights
 from secagg.weights import Weights
@@ -115,11 +115,13 @@ class TorchModel:
         validation: Loader | None = None,
         trainable_only: bool = False,
         progress: bool = False,
+        server_optimiser: str | None = None,
         **options: Any,
     ) -> History:
         """Train one site on each loader, and average them under encryption after every round.
 
         Each site starts each round with a new optimiser. One with an empty loader is left out.
+        `server_optimiser` is as in a federation file, such as "momentum" or "adam(lr=0.01)".
         Other options, such as `key_holders`, go to `secagg.aggregate`.
         """
         rounds, epochs = whole("rounds", rounds, 1), whole("epochs", epochs, 1)
@@ -127,7 +129,8 @@ class TorchModel:
             raise UsageError("pass a list of data loaders that can be read once for every epoch")
         Settings(rule=as_rule(options.get("rule"))).for_training(1)
         options["degrees"], progress = _degrees(loaders, options), flag("progress", progress)
-        history = History(self.model_fn())
+        optimiser = None if server_optimiser is None else optimisers.parse(server_optimiser)
+        history, state = History(self.model_fn()), None
         for number in tqdm(range(1, rounds + 1), "training", unit="round", disable=not progress):
             losses: list[float] = []
             updates = (
@@ -136,7 +139,10 @@ class TorchModel:
             reference = get_weights(history.model, trainable_only=trainable_only)
             with wording(_SPELLING):
                 result = aggregate(updates, reference=reference, **options)
-            set_weights(history.model, result.weights, trainable_only=trainable_only)
+            weights = result.weights
+            if optimiser is not None:
+                weights, state = optimiser.step(reference, weights, state)
+            set_weights(history.model, weights, trainable_only=trainable_only)
             row = {"round": number, **_summary(result, losses)}
             if validation is not None:
                 row |= self.evaluate(history.model, validation)

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from secagg.weights import dtypes, tree
 from secagg.weights.labels import labels_of
 from secagg.weights.layout import Layout
@@ -34,18 +36,26 @@ def slots(model: Any, names: Collection[str]) -> dict[str, Slot]:
     return dict(walk(model, tree.children(model) or (), "", 0))
 
 
-def part_of(model: Any, layout: Layout) -> Any:
-    """The tensors of `layout` in a mapping that may have more, and floats of another width."""
+def part_of(model: Any, layout: Layout, *, widens: bool = False) -> Any:
+    """The tensors of `layout` in a mapping that may have more, and floats of another width.
+
+    `widens` is for a sum's layout, which takes integers of any width too.
+    """
     if not isinstance(model, Mapping) and not tree.children(model):
         return model
     if isinstance(model, Weights):  # whose arrays do not show their labels
         model = weights_over(flat_of(model, "the update").aligned(layout, "the update"))
     found = slots(model, layout)
     pairs = matched(layout, found, "the update", whole=not isinstance(model, Mapping))
-    return {name: _as(name, found[own].value, layout[name].dtype) for name, own in pairs.items()}
+    return {
+        name: _as(name, found[own].value, layout[name].dtype, widens) for name, own in pairs.items()
+    }
 
 
-def _as(name: str, value: Any, dtype: dtypes.DType) -> Any:
+def _as(name: str, value: Any, dtype: dtypes.DType, widens: bool) -> Any:
     array = dtypes.as_array(name, value)
-    is_cast = array.dtype != dtype and dtypes.is_float(array.dtype) and dtypes.is_float(dtype)
+    is_widened = widens and np.can_cast(array.dtype, dtype, "same_kind")
+    is_cast = array.dtype != dtype and (
+        is_widened or all(map(dtypes.is_float, (array.dtype, dtype)))
+    )
     return dtypes.cast(name, array, dtype) if is_cast and not labels_of(value) else value

@@ -67,7 +67,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         ("https://127.0.0.1:8470", "http://127.0.0.1:8470", "insecure = true"),
         ("https://127.0.0.1:8470", "127.0.0.1:8470", "https://host:port"),
         ("8470", "99999", "https://host:port"),
-        ("version = 1", "version = 3", "upgrade"),
+        ("version = 1", "version = 4", "upgrade"),
         ("models/first", "models\\first", "write / in place"),
         ('"007"', "“007”", "straight quotes"),
     ],

@@ -260,5 +260,5 @@ def test_a_running_federation_moves_from_protocol_1_to_2(tmp_path):
                 trial.stop("key-holder")
         assert [next(loop, None) for loop in loops] == [None] * 3
         assert [state["w"][0] for state in states] == pytest.approx([3] * 3, abs=1e-4)
-        announcement, *_ = trial.services["aggregator"].store.get("model")
+        announcement, *_ = trial.services["aggregator"].store.get("models/3/model")
         assert parties_of(announcement).committee.members == trial.federation.roster

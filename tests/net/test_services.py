@@ -17,7 +17,8 @@ from trial import Trial, wait_for
 import secagg
 from secagg import Identity, Weights
 from secagg.errors import LimitWarning, RangeError, RoundError, UnreachableError, UsageError
-from secagg.net import auth, models, server, service, tls
+from secagg.federation import served
+from secagg.net import auth, server, service, tls
 from secagg.net.link import Link
 
 pytestmark = pytest.mark.system
@@ -241,16 +242,16 @@ def test_a_site_verifies_the_terms_and_every_model(tmp_path):
         with refused("policy", "differ"):
             next(trial.connect("site-1").rounds())
         trial.path.write_text(text)
-        real = store.get("model")
-        store.put("model", Weights(model(7, 5)).for_remote().to_segments())
+        real = store.get("models/0/model")
+        store.put("models/0/model", Weights(model(7, 5)).for_remote().to_segments())
         with refused("altered", "announced"):
             trial.connect("site-1").fetch()
-        store.put("model", real)
+        store.put("models/0/model", real)
         for name in trial.sites:
             trial.submit(name, model(1, 5))
         assert mean_of(trial) == 1
-        *rest, part = store.get("model")
-        store.put("model", [*rest, part[:-65] + bytes([part[-65] ^ 1]) + part[-64:]])
+        *rest, part = store.get("models/1/model")
+        store.put("models/1/model", [*rest, part[:-65] + bytes([part[-65] ^ 1]) + part[-64:]])
         with refused("signature"):
             trial.connect("site-1").fetch()
 
@@ -332,11 +333,11 @@ def test_a_site_takes_no_older_or_mislabelled_model(tmp_path):
         assert site.fetch()["w"] == pytest.approx([1], abs=1e-3)
         with refused("wrong-round", "older"):
             site._aggregator._fetch(0)
-        with pytest.raises(RoundError, match="not the current one"):
-            site._aggregator.link.call("GET", "/v1/models/0/0")
+        with pytest.raises(RoundError, match="no longer kept"):
+            site._aggregator.link.call("GET", "/v1/models/2/0")
         with refused("wrong-round", "not round 2's"):
-            stored = trial.services["aggregator"].store.get("model")
-            models.read_model(stored, trial.identities["aggregator"].public, 2)
+            stored = trial.services["aggregator"].store.get("models/1/model")
+            served.read_model(stored, trial.identities["aggregator"].public, 2)
 
 
 @pytest.mark.parametrize(("rule", "key"), [("mean", "bound"), ("geometric-median", "max_norm")])

@@ -9,6 +9,7 @@ from secagg.protocol.intake import Arrival, Intake, Upload, require_fitting
 from secagg.protocol.interface import AggregatorSide, Exchange, Opener
 from secagg.protocol.modes import PLAIN
 from secagg.protocol.v2.asking import Desk
+from secagg.protocol.v2.evaluating import Evaluating
 from secagg.protocol.v2.framing import ENVELOPE, UPLOAD_FIELDS
 from secagg.protocol.v2.handing import Handing, degrees_of
 from secagg.protocol.v2.opening import Offer, Opened, Proposal, announcement_of, read_announcement
@@ -130,6 +131,9 @@ class Aggregating(AggregatorSide):
         if len(senders) < self._scheme.terms.quorum:
             raise reader.malformed("it has too few senders")
         return senders
+
+    def evaluation(self) -> Evaluating:
+        return Evaluating(self._opener.identity, self._opened, self._sealing)
 
     def forget(self) -> None:
         self._key, self._seals = None, {}

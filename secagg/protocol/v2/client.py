@@ -1,7 +1,7 @@
 """The client's side: encrypt under a fresh key of its own, and share that among the committee."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from secagg._util.binary import Bytes, raw
 from secagg._util.pool import mapped
@@ -16,6 +16,7 @@ from secagg.protocol.release import Release
 from secagg.protocol.settings import Compute, Settings
 from secagg.protocol.v2 import shares
 from secagg.protocol.v2.framing import ENVELOPE, UPLOAD_FIELDS, digest_of
+from secagg.protocol.v2.metrics import Report
 from secagg.protocol.v2.opening import read_announcement
 from secagg.protocol.v2.schemes import scheme_of
 from secagg.wire.envelope import Series, Subject
@@ -89,6 +90,9 @@ class Joining(Announced):
 
         threads = min(compute.threads, len(scheme.blocks))
         return mapped(segment, range(len(scheme.blocks) + 1), threads)
+
+    def report(self, identity: Identity, values: Mapping[str, float], degree: int) -> bytes:
+        return Report.signed_by(identity, self._opened, values, degree)
 
     def result(self, release: Iterable[Bytes]) -> Release:
         charter = self._charter

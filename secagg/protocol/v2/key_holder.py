@@ -15,7 +15,7 @@ from secagg.protocol.interface import KeyHolderSide, Proposed
 from secagg.protocol.journal import Saved, Vault
 from secagg.protocol.modes import ROBUST
 from secagg.protocol.phases import Phase, Step, after
-from secagg.protocol.v2 import answers, shares
+from secagg.protocol.v2 import answers, metrics, shares
 from secagg.protocol.v2.framing import ENVELOPE, Received, Written, digest_of
 from secagg.protocol.v2.opening import Offer, Opened, Proposal
 from secagg.protocol.v2.requests import (
@@ -35,6 +35,8 @@ from secagg.wire.sealing import SealingKey
 
 _LIFETIME = 7 * 24 * 3600.0  # seconds
 _PINNED = "the key holder has answered another request of this round, and serves only that one"
+_DELETED = "the round is over, and the key holder has deleted its key"
+_METRICS = "metrics"  # a stored name
 
 
 class Invited(Proposed):
@@ -81,6 +83,7 @@ class Holding(KeyHolderSide[Received]):
         self._vault = vault
         self._state = state
         self._unsaved = False
+        self._evaluated = b""  # the metrics' pin, where there is no journal
         self._settle()
 
     @property
@@ -100,7 +103,7 @@ class Holding(KeyHolderSide[Received]):
         if (stored := self.stored_answer(head.digest)) is not None:
             return stored
         if not state.key:
-            raise RoundError("the round is over, and the key holder has deleted its key")
+            raise RoundError(_DELETED)
         steps = {Subject.SHARES: self._open, Subject.QUERY: self._measure, Subject.SUM: self._add}
         body = steps[head.subject](head, request.reader())
         self._unsaved = True
@@ -110,6 +113,38 @@ class Holding(KeyHolderSide[Received]):
         state.answers[head.subject] = head.digest, written.messages
         self._save()  # an answer leaves only once its pin is recorded
         return iter(written.messages)
+
+    def answer_metrics(self, request: Received) -> Iterator[bytes]:
+        """A repeat gets the same answer, which holds no randomness."""
+        self._settle()
+        head, state = request.head, self._state
+        if not state.key:
+            raise RoundError(_DELETED)
+        asked = metrics.Request.read(request.reader(), self._proposal, state.offer)
+        if (head.subject, head.round_id) != (Subject.SUM, metrics.metrics_id(asked.opened)):
+            raise MessageError("wrong-round", "the request is not for this round's metrics")
+        body = asked.answer(self._identity.public, SealingKey(state.key), head.digest)
+        self._pin_metrics(asked.content)
+        frame = self._identity, Subject.ANSWER, head.round_id
+        return iter(Written.of(*frame, body, answers=head.digest).messages)
+
+    def _pin_metrics(self, content: bytes) -> None:
+        """Two sets of reports would show their difference. The note outlasts its round key."""
+        key, stored = ENVELOPE.digest(self._state.offer), self._vault.recall(_METRICS)
+        pin = self._evaluated if stored is None else bytes(stored.rest())
+        if not pin.startswith(key):
+            self._vault.note(_METRICS, pin := key + content)
+            self._evaluated = pin
+        if pin != key + content:
+            raise RoundError(_PINNED)
+
+    def cohort(self, request: Received) -> list[int] | None:
+        state, reader = self._state, request.reader()
+        answered, _ = state.answers.get(Subject.SUM, (b"", []))
+        if state.opened is None or answered != request.head.digest:
+            return None
+        read_flags(reader, len(state.opened.offers))
+        return sorted(seat for row in Sums.read(reader, self._proposal).rows()[0] for seat in row)
 
     def stored_answer(self, request_id: bytes) -> Iterator[bytes] | None:
         self._settle()

@@ -1,0 +1,68 @@
+"""The five sites of docs/study.md, which train a linear classifier on real digits.
+
+Each site is a thread here, and would be a program at its own hospital. One has a bad round.
+"""
+
+import argparse
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import datasets
+import numpy as np
+
+import secagg
+
+SHARES = [0.55, 0.15, 0.12, 0.1, 0.08]
+BAD_SITE, BAD_ROUND = 2, 4
+SLOW_ROUND = 5  # it stays open until the coordinator has paused, as real training would
+
+
+def probabilities(model, x):
+    logits = x @ model["weight"] + model["bias"]
+    powers = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return powers / powers.sum(axis=1, keepdims=True)
+
+
+def measure(model, x, y):
+    p = probabilities(model, x)
+    loss = -np.log(p[np.arange(len(y)), y] + 1e-12).mean()
+    return {"loss": loss, "accuracy": (p.argmax(axis=1) == y).mean()}
+
+
+def train(model, x, y, steps=5, rate=0.05):
+    for _ in range(steps):
+        errors = probabilities(model, x)
+        errors[np.arange(len(y)), y] -= 1
+        model["weight"] -= rate * x.T @ errors / len(y)
+        model["bias"] -= rate * errors.mean(axis=0)
+
+
+def run_site(folder, number, x, y, held_out_x, held_out_y):
+    model = {}
+    with secagg.connect(folder / "federation.toml", identity=folder / f"site-{number}.key") as site:
+        for round in site.rounds(model):
+            metrics = measure(model, held_out_x, held_out_y)
+            if (number, round.number) == (BAD_SITE, BAD_ROUND):
+                train(model, 40 * x, (y + 1) % 10)  # an export with other units and other codes
+            else:
+                train(model, x, y)
+            while round.number == SLOW_ROUND and not site.status()["paused"]:
+                time.sleep(0.5)
+            round.submit(model, degree=len(y), metrics=metrics)
+        return site.evaluate(measure(model, held_out_x, held_out_y), degree=len(y))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="what `secagg init` has made")
+    folder = parser.parse_args().folder
+    cuts = np.cumsum(SHARES)[:-1]
+    parts = [np.split(each, np.rint(cuts * len(each)).astype(int)) for each in datasets.digits()]
+    with ThreadPoolExecutor(len(SHARES)) as pool:
+        means, *_ = pool.map(run_site, [folder] * 5, range(1, 6), *parts)
+    print(f"The last model has an accuracy of {means['accuracy']:.0%} on the held-out digits.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""What a party remembers of the records, to notice a history that has been rewritten since."""
+
+import logging
+import os
+import struct
+from pathlib import Path
+
+from secagg._util import files
+from secagg._util.binary import Reader, pack
+from secagg.audit.chain import Chain, Fault
+from secagg.errors import StorageError
+
+log = logging.getLogger("secagg")
+_MAGIC, _VERSION = b"SASN", 1
+_ENTRY = "Q32s"  # a round's number, and its record's digest
+
+
+class Seen:
+    """Without a folder, it remembers for as long as it lives."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._path = folder and folder / "seen"
+        self._digests: dict[int, str] = {}
+
+    @property
+    def remedy(self) -> str:
+        forget = f"delete {self._path}" if self._path else "connect again"
+        return f"Ask the coordinator why. To accept the history as it is now, {forget}"
+
+    def recall(self) -> int:
+        """The last round that has been seen. Call this before the records are fetched: another
+        process of this party may have seen more by afterwards."""
+        if self._path is not None:
+            self._digests = {}
+            if os.path.exists(self._path):
+                reader = Reader(files.read(self._path), str(self._path))
+                reader.preamble(_MAGIC, _VERSION)
+                entries = reader.take(reader.one("I") * struct.calcsize("<" + _ENTRY))
+                reader.end()
+                self._digests = {n: d.hex() for n, d in struct.iter_unpack("<" + _ENTRY, entries)}
+        return max(self._digests, default=0)
+
+    def faults(self, chain: Chain) -> list[Fault]:
+        """The first only, since every later digest differs with it."""
+        for number, digest in sorted(self._digests.items()):
+            if number > chain.last:
+                return [Fault(number, "this party has seen its record, which is gone now")]
+            if chain.digests.get(number, digest) != digest:
+                text = "its record, or an earlier one, is not what this party has seen before"
+                return [Fault(number, text)]
+        return []
+
+    def keep(self, chain: Chain) -> None:
+        if chain.digests.keys() <= self._digests.keys():
+            return
+        self._digests |= chain.digests
+        if self._path is None:
+            return
+        entries = (pack(_ENTRY, n, bytes.fromhex(d)) for n, d in sorted(self._digests.items()))
+        try:
+            files.make_folder(self._path.parent)
+            with files.atomic(self._path) as file:
+                file.write(b"".join([_MAGIC, pack("BI", _VERSION, len(self._digests)), *entries]))
+        except StorageError as error:
+            log.warning("this party cannot remember the records that it has seen: %s", error.cause)

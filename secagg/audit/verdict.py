@@ -1,0 +1,132 @@
+"""The whole check of a trail: its chain, its key holders' words, and its models."""
+
+from base64 import b64decode
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from secagg.audit import words
+from secagg.audit.chain import MISSHAPEN, START, Chain, Fault
+from secagg.audit.head import Head
+from secagg.errors import SecAggError
+from secagg.federation.file import Federation
+from secagg.federation.records import RELEASED, ROLLED_BACK, Record, terms_in
+from secagg.federation.served import read_model
+from secagg.roles import Committee, model_digest, outline_of
+from secagg.weights.names import some
+
+_EARLIER = "if the federation file has changed since, add the one of that time with --earlier"
+
+
+@dataclass
+class Verdict:
+    """`files` are the federation's, the current one first. They say whose word counts."""
+
+    files: Sequence[Federation]
+    head: Head
+    chain: Chain
+    faults: list[Fault] = field(default_factory=list)
+    unsigned: list[int] = field(default_factory=list)
+    confirmed: list[int] = field(default_factory=list)  # by the key holders
+    unconfirmed: list[int] = field(default_factory=list)  # protocol 1's results
+    models: list[int] = field(default_factory=list)  # those that are checked
+
+    @classmethod
+    def of(
+        cls, files: Sequence[Federation], head: Head, records: list[Any], sections: Collection[str]
+    ) -> "Verdict":
+        """`records` are those up to the head's, which should show these `sections`."""
+        chain = Chain(records, 1, files[0].aggregator.identity)
+        verdict = cls(files, head, chain, list(chain.faults))
+        if ({0: START} | chain.digests).get(head.ended, head.digest) != head.digest:
+            text = "its record, or an earlier one, is not what the trail's head has"
+            verdict.faults.append(Fault(head.ended, text))
+        for number, record in chain.sound.items():
+            try:
+                verdict.faults += (Fault(number, x) for x in verdict._flaws(record, sections))
+            except (SecAggError, *MISSHAPEN):
+                verdict.faults.append(Fault(number, "its record's evidence cannot be read"))
+        return verdict
+
+    def _model_after(self, number: int) -> str | None:
+        """By the records. None if they do not say."""
+        if number == 0:
+            return self.chain.sound.get(1, {}).get("reference")
+        return self.chain.sound.get(number, {}).get("model")
+
+    def _flaws(self, record: Record, sections: Collection[str]) -> Iterator[str]:
+        number, outcome = record["round"], record["outcome"]
+        if not set(sections) <= record["seal"]["salts"].keys():
+            yield "its metrics or other figures have been taken out"
+        if not record["signed"]:
+            self.unsigned.append(number)
+            return
+        if self._model_after(number - 1) not in (None, record["reference"]):
+            yield f"it starts from another model than round {number - 1} left"
+        if outcome == ROLLED_BACK:
+            if self._model_after(record["restored"]) not in (None, record["model"]):
+                yield f"it restores another model than round {record['restored']:d}'s"
+        elif outcome != RELEASED:
+            if record["model"] != record["reference"]:
+                yield "it has no result, and changes the model"
+        elif record["seal"].get("proposal"):
+            yield from self._against_key_holders(record)
+        elif all(federation.holders for federation in self.files):
+            yield f"no key holder confirms it, as if it had run protocol 1; {_EARLIER}"
+        else:
+            self.unconfirmed.append(number)
+
+    def _against_key_holders(self, record: Record) -> Iterator[str]:
+        proposal, sites = b64decode(record["seal"]["proposal"]), record["sites"]
+        outline, committee = outline_of(proposal, self.files[0].aggregator.identity)
+        is_its_own = outline.label.partition(b":")[0] == b"round %d" % record["round"]
+        if not is_its_own or terms_in(outline.label, outline.terms, committee) != record["terms"]:
+            yield "its terms are not those that the key holders agreed to"
+        if not outline.terms.summed and outline.reference.hex() != record["reference"]:
+            yield "it names another reference than the key holders agreed to"
+        if wrong := list(self._misnamed(outline.roster, sites)):
+            yield f"it has {some(wrong)} in another site's seat; {_EARLIER}"
+        has_buckets = outline.terms.reducer.name != "single"
+        if lack := self._lack(words.signers(proposal, record["seal"]), committee):
+            yield lack
+        elif wrong_sites := list(
+            words.misstated(record["seal"]["cohort"], sites, has_buckets=has_buckets)
+        ):
+            names = some(site["name"] for site in wrong_sites)
+            yield f"the key holders contradict what it says of {names}"
+        else:
+            self.confirmed.append(record["round"])
+
+    def _misnamed(self, roster: Iterable[bytes], sites: list[Record]) -> Iterator[str]:
+        named = {(site.identity, site.name) for file in self.files for site in file.sites}
+        known = {identity for identity, _ in named}
+        for identity, site in zip(roster, sites, strict=True):
+            if identity in known and (identity, site["name"]) not in named:
+                yield site["name"]
+
+    def _lack(self, signers: set[bytes], committee: Committee) -> str | None:
+        """One honest word is enough. The aggregator could have made up the round's key holders."""
+        if len(signers.intersection(committee.members)) <= (committee.colluding or 0):
+            return (
+                "too few key holders confirm its cohort; ask them why. One that runs an earlier "
+                "release gives no word"
+            )
+        for own in (file.committee for file in self.files if file.holders):
+            if len(signers.intersection(own.members)) > (own.colluding or 0):
+                return None
+        return f"too few of this federation file's key holders confirm its cohort; {_EARLIER}"
+
+    def check_model(self, number: int, messages: list[bytes] | None) -> None:
+        """One of those that the head keeps. None stands for one that is not there."""
+        flaw = "its model is missing"
+        if messages:
+            flaw = "its model has been changed, or is another round's"
+            try:
+                model, _ = read_model(messages, self.files[0].aggregator.identity, number)
+                digest = model_digest(model).hex()
+            except SecAggError as error:
+                flaw += f" ({error.cause})"
+            else:
+                if {self.head.kept[number].digest, self._model_after(number) or digest} == {digest}:
+                    return self.models.append(number)
+        self.faults.append(Fault(number, flaw))

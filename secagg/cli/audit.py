@@ -1,0 +1,134 @@
+"""Commands that read the whole trail: to verify it, and to make a report of it."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from secagg._util import files
+from secagg.audit import bundle
+from secagg.audit.verdict import Verdict
+from secagg.cli.common import (
+    AsJson,
+    FederationFile,
+    IdentityFile,
+    Patience,
+    State,
+    as_text,
+    connected,
+    print_json,
+    warn,
+)
+from secagg.errors import UsageError
+from secagg.federation.file import Federation
+from secagg.federation.records import ranges
+
+Earlier = Annotated[
+    list[Path] | None,
+    typer.Option(help="An earlier federation file, whose key holders and names count too."),
+]
+_FAULTY = 3  # the exit code, as for any message that is refused
+
+
+def _files(current: Path, earlier: list[Path] | None) -> list[Federation]:
+    return [Federation.load(path) for path in (current, *(earlier or ()))]
+
+
+def _outcome(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "verified": not verdict.faults,
+        "rounds": verdict.head.ended,
+        "head": verdict.head.digest,
+        "faults": [fault._asdict() for fault in sorted(verdict.faults)],
+        "confirmed": verdict.confirmed,
+        "unconfirmed": verdict.unconfirmed,
+        "unsigned": verdict.unsigned,
+        "models": verdict.models,
+    }
+
+
+def _print(verdict: Verdict) -> None:
+    for fault in sorted(verdict.faults):
+        print(as_text(f"Fault in {fault}."))
+    for numbers, what in (
+        (verdict.confirmed, "Cohorts that the key holders confirm"),
+        (verdict.unconfirmed, "Cohorts on the aggregator's word alone, under protocol 1"),
+        (verdict.unsigned, "Unsigned records, from an earlier release"),
+    ):
+        if numbers:
+            print(f"{what}: {ranges(numbers)}.")
+    print(f"Models that match their records: {ranges(verdict.models) or 'none was checked'}.")
+    head = verdict.head
+    if verdict.faults:
+        print("The trail does not verify.")
+    else:
+        print(f"The trail verifies up to round {head.ended}, whose digest is {head.digest}.")
+
+
+def verify(
+    federation_file: FederationFile,
+    identity: Annotated[
+        Path | None, typer.Option("--identity", "-i", help="A party's key, or an auditor's.")
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(help="Also write the trail, with any models, to this zip file.")
+    ] = None,
+    from_bundle: Annotated[
+        Path | None,
+        typer.Option("--bundle", help="Check such a file, with no key and no aggregator."),
+    ] = None,
+    earlier: Earlier = None,
+    patience: Patience = 60,
+    as_json: AsJson = False,
+    state: State = None,
+) -> None:
+    """Check the records' signatures and order, the key holders' words, and the kept models."""
+    federations = _files(federation_file, earlier)
+    if from_bundle and not export:
+        verdict = bundle.verified(from_bundle, federations)
+    elif identity and not from_bundle:
+        with (
+            connected(federation_file, identity, patience, state=state) as aggregator,
+            bundle.writing(export) if export else nullcontext() as writer,
+        ):
+            own, trail = aggregator.own, aggregator.trail(remembers=True)
+            with_models = federations[0].gets_models(own)
+            verdict = trail.verdict(federations, own, with_models=with_models, export=writer)
+    else:
+        raise UsageError("give -i KEY, with or without --export; or else --bundle FILE")
+    print_json(_outcome(verdict)) if as_json else _print(verdict)
+    if verdict.faults:
+        raise typer.Exit(_FAULTY)
+
+
+def report(
+    federation_file: FederationFile,
+    identity: IdentityFile,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")],
+    earlier: Earlier = None,
+    patience: Patience = 60,
+    as_json: AsJson = False,
+    state: State = None,
+) -> None:
+    """Write one page with the learning curves, each site's outcomes, the changes and the times."""
+    from secagg.report import page  # the other commands need no templates
+
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"the report is a web page; end {output} in .html")
+    federations = _files(federation_file, earlier)
+    with connected(federation_file, identity, patience, state=state) as aggregator:
+        trail = aggregator.trail(remembers=True)
+        verdict = trail.verdict(federations, aggregator.own, with_models=False)
+    text, notes = page(federations[0], aggregator.own, verdict)
+    with files.atomic(output) as file:
+        file.write(text.encode())
+    if verdict.faults:
+        warn("the trail does not verify; the report says where")
+    if as_json:
+        return print_json({"output": str(output), "verified": not verdict.faults, "notes": notes})
+    print(
+        "\n".join(
+            map(as_text, [*notes, f"Wrote the report of {verdict.head.ended} rounds to {output}."])
+        )
+    )

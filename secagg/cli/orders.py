@@ -1,0 +1,70 @@
+"""The coordinator's commands, which take the aggregator's identity."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from secagg.cli.common import AsJson, FederationFile, IdentityFile, Patience, connected, print_json
+from secagg.cli.status import summary
+from secagg.errors import UsageError
+
+if TYPE_CHECKING:
+    from secagg.net.remote_aggregator import RemoteAggregator
+
+
+def _order(aggregator: "RemoteAggregator", order: str) -> None:
+    if aggregator.own != aggregator.federation.aggregator.identity:
+        raise UsageError("only the coordinator can order that; pass the aggregator's key with -i")
+    if "paused" not in aggregator.status():
+        raise UsageError("the aggregator still runs an earlier release; start it again")
+    aggregator.link.call("POST", f"/v1/orders/{order}")
+
+
+def _pause(file: Path, identity: Path, patience: float, as_json: bool, *, is_paused: bool) -> None:
+    with connected(file, identity, patience) as aggregator:
+        _order(aggregator, f"pause/{is_paused:d}")
+        status = aggregator.wait(lambda now: now["phase"] != "waiting" or now["problem"])
+    print_json(status) if as_json else print(summary(status))
+
+
+def pause(
+    federation_file: FederationFile,
+    identity: IdentityFile,
+    patience: Patience = 60,
+    as_json: AsJson = False,
+) -> None:
+    """Let the open round end, and open no other until `secagg resume`. The sites wait."""
+    _pause(federation_file, identity, patience, as_json, is_paused=True)
+
+
+def resume(
+    federation_file: FederationFile,
+    identity: IdentityFile,
+    patience: Patience = 60,
+    as_json: AsJson = False,
+) -> None:
+    """Go on after `secagg pause`."""
+    _pause(federation_file, identity, patience, as_json, is_paused=False)
+
+
+def rollback(
+    federation_file: FederationFile,
+    identity: IdentityFile,
+    to: Annotated[int, typer.Option(min=0, help="The last good round, or 0 for the first model.")],
+    patience: Patience = 60,
+    as_json: AsJson = False,
+) -> None:
+    """Go on from a past model. This ends the open round, and the undone rounds no longer count."""
+    with connected(federation_file, identity, patience) as aggregator:
+        aggregator.federation.require_protocol_2("a rollback")
+        before = aggregator.status()["ended"]
+        _order(aggregator, f"rollback/{to}/{os.urandom(16).hex()}")
+        status = aggregator.wait(lambda now: now["rollback"] is None)
+        records, _ = aggregator.trail().look(before + 1)
+    number = next((r["round"] for r in records if r.get("restored") == to), status["model"])
+    if as_json:
+        return print_json({"round": number, "restored": to, "released": status["released"]})
+    what = f"round {to}'s model" if to else "the first model"
+    print(f"Round {number} has gone back to {what}. {summary(status)}")

@@ -1,0 +1,86 @@
+"""The command that shows where a federation stands."""
+
+from typing import Annotated, Any
+
+import typer
+
+from secagg.cli.common import (
+    AsJson,
+    FederationFile,
+    IdentityFile,
+    Patience,
+    State,
+    as_text,
+    connected,
+    print_json,
+    print_table,
+    warn,
+)
+from secagg.federation.records import Record
+
+
+def summary(status: dict[str, Any]) -> str:
+    if evaluation := status.get("evaluation"):
+        return f"The federation has finished, and evaluates its model. {_progress(evaluation)}"
+    if status["phase"] == "finished":
+        return f"The federation has finished, with {status['released']} results."
+    if status["phase"] == "paused":
+        return f"The federation is paused before round {status['ended'] + 1}."
+    if status["round"] is None:
+        return as_text(f"Round {status['ended'] + 1} has not opened yet. {status['problem'] or ''}")
+    return _progress(status) + (" The federation pauses after it." if status.get("paused") else "")
+
+
+def _progress(status: dict[str, Any]) -> str:
+    left = f" for {status['seconds_left']:,} more seconds" if status["phase"] == "open" else ""
+    sent = ", ".join(status["sent"]) or "nobody yet"
+    return as_text(f"Round {status['round']} is {status['phase']}{left}. Sent: {sent}.")
+
+
+def print_metrics(record: Record) -> None:
+    if metrics := record.get("metrics"):
+        rows = (
+            [name, f"{mean:.7g}", record["metric_sites"][name]] for name, mean in metrics.items()
+        )
+        print_table(["metric", "mean", "sites"], rows)
+    if note := record.get("metrics_note"):
+        print(as_text(f"Of the metrics: {note}."))
+
+
+def _print_record(record: Record) -> None:
+    unsigned = "" if record["signed"] else " (unsigned)"
+    title = f"Round {record['round']} {record['outcome']} at {record['ended']}{unsigned}."
+    warning = f"Warning: {record['warning']}" if record.get("warning") else ""
+    print(as_text(f"{title} {record['reason'] or warning}"))
+    if sites := record["sites"]:
+        keys = ["outcome", "coefficient", "reason"]
+        if "coefficient" not in sites[0]:  # only the servers are told these
+            keys.remove("coefficient")
+        print_table(["site", *keys], ([site[key] for key in ("name", *keys)] for site in sites))
+    print_metrics(record)
+    print()
+
+
+def status(
+    federation_file: FederationFile,
+    identity: IdentityFile,
+    last: Annotated[int, typer.Option(min=0, help="How many ended rounds to show.")] = 5,
+    patience: Patience = 5,
+    as_json: AsJson = False,
+    state: State = None,
+) -> None:
+    """Show the open round, and the last ones' metrics and what became of each site's update."""
+    with connected(federation_file, identity, patience, state=state) as aggregator:
+        trail, is_party = aggregator.trail(), aggregator.own in aggregator.federation.parties
+        is_auditor = not is_party and aggregator.federation.is_auditor(aggregator.own)
+        now: Record = {"ended": trail.head().ended} if is_auditor else aggregator.status()
+        records, faults = trail.look(now["ended"] - last + 1)
+    if faults:
+        warn(as_text(trail.told(faults[0])))
+    if as_json:
+        return print_json(now | {"records": records, "faults": [f._asdict() for f in faults]})
+    for record in records:
+        _print_record(record)
+    for problem in now.get("health", ()):
+        print(as_text(f"Unhealthy: {problem}"))
+    print(f"{now['ended']} rounds have ended." if is_auditor else summary(now))

@@ -1,0 +1,93 @@
+"""A site's metrics: beside its update, or for the last model. Bad ones are only warned of."""
+
+import time
+from contextlib import suppress
+
+from secagg._util.checks import whole
+from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
+from secagg.federation.records import Record
+from secagg.net.link import log
+from secagg.net.remote_aggregator import RemoteAggregator, Seat
+from secagg.roles import MAX_DEGREE, usable
+
+
+def _degree(seat: Seat, own: bytes, degree: int | None) -> int:
+    """Metrics go by the sample count also where the rule weighs all updates alike."""
+    if fixed := seat.federation.settings.degrees:
+        return fixed[seat.federation.roster.index(own)]
+    return 1 if degree is None else whole("degree", degree, 0, MAX_DEGREE)
+
+
+def send(aggregator: RemoteAggregator, seat: Seat, metrics: object, degree: int | None) -> bool:
+    """Whether the round has any of them."""
+    values, faults = usable(metrics)
+    for fault in faults:
+        log.warning("in round %d, %s", seat.number, fault)
+    try:
+        if not (values and (weight := _degree(seat, aggregator.own, degree))):
+            return False
+        report = seat.client.report(values, weight)
+        aggregator.link.call("POST", f"/v1/rounds/{seat.number}/report", report)
+    except (MessageError, RoundError, UsageError) as error:
+        log.warning("round %d goes without this site's metrics: %s", seat.number, error)
+        return False
+    return True
+
+
+def sit_out(aggregator: RemoteAggregator, number: int) -> bool:
+    """False if the round closed first."""
+    try:
+        aggregator.link.call("POST", f"/v1/rounds/{number}/abstention")
+    except RoundError:
+        return False
+    return True
+
+
+def evaluate(
+    aggregator: RemoteAggregator, metrics: object, degree: int | None, model: int | None
+) -> Record:
+    """The record of the last model's evaluation. `model` is the round whose model was measured."""
+    aggregator.federation.require_protocol_2("an evaluation")
+    aggregator.own_name()
+    joined, status, give_up = None, aggregator.status(), time.monotonic() + aggregator.patience
+    while not status.get("evaluated"):
+        _require_last(status, model)
+        if joined and status["ended"] >= joined:
+            [record, *_] = aggregator.records(joined)
+            raise RoundError(
+                f"the evaluation has failed: {record['metrics_note'] or record['reason']}. All "
+                "sites may evaluate again"
+            )
+        if status["evaluation"] is None:
+            if status["problem"] and time.monotonic() > give_up:
+                raise UnreachableError(f"the aggregator cannot evaluate: {status['problem']}")
+            aggregator.link.call("POST", "/v1/evaluation")
+        elif not joined:
+            with suppress(RoundError):  # it ended meanwhile
+                seat = aggregator.join(status | status["evaluation"], is_evaluation=True)
+                if seat.sits_out(degree) or not send(aggregator, seat, metrics, degree):
+                    sit_out(aggregator, seat.number)
+                joined = seat.number
+        status = aggregator.status(status["serial"])
+    _require_last(status, model)
+    [record, *_] = aggregator.records(status["evaluated"])
+    own = aggregator.own_name()
+    if not any(site["name"] == own and site["outcome"] == "sent" for site in record["sites"]):
+        log.warning("round %d has evaluated the model without this site", record["round"])
+    return record
+
+
+def _require_last(status: Record, model: int | None) -> None:
+    if "evaluated" not in status:
+        raise RoundError(
+            "the aggregator runs an earlier release, which cannot evaluate; upgrade it"
+        )
+    if status["phase"] != "finished":
+        raise RoundError(
+            "the last model is evaluated once the federation has finished; until then, send "
+            "metrics with an update"
+        )
+    if model not in (None, status["model"]):
+        raise RoundError(
+            f"the last model is round {status['model']}'s, not {model}'s; fetch and measure it"
+        )

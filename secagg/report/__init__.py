@@ -1,0 +1,81 @@
+"""A study as one web page, which has no script and loads nothing."""
+
+from collections import defaultdict
+from typing import Any
+
+from secagg._util import extras
+
+extras.require("cli", "jinja2")
+
+import jinja2
+
+from secagg.audit.chain import DETAILS, FIGURES, sections_for
+from secagg.audit.verdict import Verdict
+from secagg.federation.file import Federation
+from secagg.federation.records import Record, ranges
+from secagg.report import findings
+from secagg.report.charts import Chart
+
+_MOST_CURVES = 32
+
+
+def _reader(federation: Federation, identity: bytes) -> str:
+    if federation.is_server(identity):
+        return "the aggregator" if identity == federation.aggregator.identity else "the key holder"
+    members = (*federation.sites, *federation.auditors, *federation.holders)
+    return next((member.name for member in members if member.identity == identity), "a party")
+
+
+def _curves(records: list[Record], last: int) -> dict[str, Chart]:
+    series = defaultdict[str, dict[int, float]](dict)
+    for record in records:
+        for name, mean in record.get("metrics", {}).items():
+            series[name][record["round"]] = mean
+    longest = sorted(series, key=lambda name: (-len(series[name]), name))[:_MOST_CURVES]
+    return {name: Chart(series[name], last) for name in longest}
+
+
+def _grid(records: list[Record]) -> dict[str, Any]:
+    cells = defaultdict[str, dict[int, Record]](dict)
+    reasons = defaultdict[tuple[str, str, str], list[int]](list)
+    for record in records:
+        for site in record["sites"]:
+            cells[site["name"]][record["round"]] = site
+            if site["outcome"] != "selected":
+                reasons[site["name"], site["outcome"], site["reason"]].append(record["round"])
+    return {"cells": cells, "reasons": sorted(reasons.items(), key=lambda x: x[0][1] == "sent")}
+
+
+def page(federation: Federation, identity: bytes, verdict: Verdict) -> tuple[str, list[str]]:
+    """The HTML, and what it points out. It has only what this identity's records show."""
+    records, last = list(verdict.chain.sound.values()), verdict.head.ended
+    changes = {r["round"]: r["change"] for r in records if r.get("change")}
+    times = {r["round"]: r["seconds"] for r in records if r.get("seconds") is not None}
+    sizes, limits = ({n: c[key] for n, c in changes.items()} for key in ("size", "limit"))
+    undone, jumps = findings.undone(records), findings.jumps(records)
+    notes, sections = findings.notes(records, undone, jumps), sections_for(federation, identity)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    text = templates.get_template("page.html").render(
+        federation=federation,
+        reader=_reader(federation, identity),
+        sees_figures=FIGURES in sections,
+        sees_details=DETAILS in sections,
+        verdict=verdict,
+        records=records,
+        notes=notes,
+        undone=undone,
+        jumps=jumps,
+        curves=_curves(records, last),
+        change=sizes and Chart(sizes, last, limits),
+        change_options={change["option"] for change in changes.values()},
+        times=times and Chart(times, last, from_zero=True),
+        ranges=ranges,
+        **_grid(records),
+    )
+    return text, notes
