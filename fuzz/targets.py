@@ -5,7 +5,15 @@ Signed bodies are signed afresh, and a long tail of residues is supplied, so tha
 the fields behind the signature.
 """
 
-from parsers import formats, v1, v2_answers, v2_journal, v2_messages, v2_requests  # noqa: F401
+from parsers import (  # noqa: F401
+    formats,
+    study,
+    v1,
+    v2_answers,
+    v2_journal,
+    v2_messages,
+    v2_requests,
+)
 from parsers.common import TARGETS
 
 __all__ = ["TARGETS"]

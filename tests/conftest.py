@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import sys
 import tempfile
@@ -55,6 +56,23 @@ def cipher():
     import secagg
 
     return secagg.Cipher.generate()
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """The command, in this process."""
+    from typer.testing import CliRunner
+
+    from secagg.cli.app import app
+
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(line, code=0):
+        result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return json.loads(result.stdout) if "--json" in line else result.output
+
+    return invoke
 
 
 def pytest_collection_finish():

@@ -14,7 +14,6 @@ from secagg.cli.common import AsJson, load_identity, print_json
 from secagg.errors import StorageError, UsageError
 from secagg.federation import modelfile
 from secagg.federation.file import Federation
-from secagg.federation.keys import VERSION
 from secagg.roles import MOST_HOLDERS, Committee, Settings
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
@@ -119,7 +118,7 @@ def init(
     kind = modelfile.format_of(model) if model else "safetensors"
     first = {"torch": "model.pt", "folder": "model"}.get(kind, "model.safetensors")
     text = _TEMPLATE.format(
-        version=1 if key_holders is None else VERSION,
+        version=1 if key_holders is None else 2,
         model=json.dumps(first),
         rounds=rounds,
         committee=_SITES if holders == members else "",

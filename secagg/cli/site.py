@@ -202,12 +202,12 @@ def evaluate(
     state: State = None,
 ) -> None:
     """Send this site's metrics of the last model, wait for the others', and print the means."""
-    from secagg.net import reporting
+    from secagg.net import slips
 
     if not metrics and degree != 0:
         raise UsageError("give a metric, as in --metric loss=0.3, or sit out with --degree 0")
     with connected(federation_file, identity, patience, state=state) as aggregator:
-        record = reporting.evaluate(aggregator, _metrics(metrics or []), degree, round_number)
+        record = slips.evaluate(aggregator, _metrics(metrics or []), degree, round_number)
     if as_json:
         return print_json(
             {key: record[key] for key in ("round", "metrics", "metric_sites", "metrics_note")}

@@ -40,7 +40,7 @@ def terms_in(label: bytes, policy: Policy, committee: Committee) -> Record:
     return {
         "label": label.decode(errors="replace"),
         "min_clients": policy.min_clients,
-        policy.mode.limit_option: policy.limit,
+        "limit": policy.limit,
         "max_degree": max(policy.degrees) if policy.declared else None,
         "degrees": None if policy.declared or max(policy.degrees) == 1 else list(policy.degrees),
         "key_holders": [holder.hex() for holder in committee.members],

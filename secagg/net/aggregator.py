@@ -30,7 +30,7 @@ from secagg.segments import DEFAULT_SIZE
 from secagg.wire.identity import Identity
 
 RECORDS_A_PAGE = 10
-_LARGEST_REPORT = 2**16  # bytes; the most metrics, for the most key holders
+_LARGEST_SLIP = 2**16  # bytes; the most metrics, for the most key holders
 _LARGEST_WORD = 2**13
 
 
@@ -53,7 +53,7 @@ class AggregatorService(Service):
             Route("/v1/orders/pause/{paused:int}", self._pause, methods=post),
             Route("/v1/orders/rollback/{to:int}/{id}", self._rollback, methods=post),
             Route("/v1/evaluation", self._evaluation, methods=post),
-            Route("/v1/rounds/{round:int}/report", self._report, methods=post),
+            Route("/v1/rounds/{round:int}/slip", self._slip, methods=post),
             Route("/v1/models/{round:int}/{part:int}", self._model),
             Route("/v1/rounds/{round:int}/announcement", self._announcement),
             Route("/v1/rounds/{round:int}/uploads", self._upload, methods=post),
@@ -193,11 +193,11 @@ class AggregatorService(Service):
         self.rounds.orders.wish_evaluation()
         return Response(status_code=204)
 
-    async def _report(self, request: Request) -> Response:
-        report, this = await read_body(request, _LARGEST_REPORT), self._open_round(request)
+    async def _slip(self, request: Request) -> Response:
+        slip, this = await read_body(request, _LARGEST_SLIP), self._open_round(request)
         if this.metering is None:
             raise only_in_protocol_2("a metric")
-        await run_in_threadpool(this.metering.receive, report, request.scope["caller"])
+        await run_in_threadpool(this.metering.receive, slip, request.scope["caller"])
         self.rounds.wake.set()
         return Response(status_code=204)
 

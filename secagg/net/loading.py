@@ -16,7 +16,7 @@ def _is_module(model: object) -> bool:
     return torch is not None and isinstance(model, torch.nn.Module)
 
 
-def update_of(model: Any, layout: Layout, *, is_summed: bool) -> Any:
+def update_of(model: Any, layout: Layout, *, is_summed: bool = False) -> Any:
     if _is_module(model):
         from secagg.torch.state import require_shaped, select
 

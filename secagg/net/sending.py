@@ -7,7 +7,7 @@ from typing import Any
 
 from secagg._util.remedies import Spelling
 from secagg.errors import LimitWarning, MessageError, PrecisionWarning, RangeError, RoundError
-from secagg.net import reporting
+from secagg.net import slips
 from secagg.net.link import log
 from secagg.net.remote_aggregator import RemoteAggregator, Seat, has_sent
 from secagg.roles import Checked, jobs, limits, precision, upload_id
@@ -59,11 +59,11 @@ def _send(
         attempt = status["upload"]["attempt"] + 1
     if seat.sits_out(what.degree):
         log.info("this site's degree is 0, so it is left out of round %d", number)
-        return reporting.sit_out(aggregator, number)
+        return slips.sit_out(aggregator, number)
     checked, segments = _prepared(seat, what, attempt)
     _warn(seat, checked, seat.stated(what.degree) or 1, what.clip, spelling)
     if what.metrics is not None:  # first, because the last segment may close the round
-        reporting.send(aggregator, seat, what.metrics, what.degree)
+        slips.send(aggregator, seat, what.metrics, what.degree)
     for sent, segment in enumerate(segments, 1):
         try:
             aggregator.link.call("POST", f"/v1/rounds/{number}/uploads", segment)

@@ -13,7 +13,7 @@ from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.state import folder_of
 from secagg.federation.watched import Watched
-from secagg.net import reporting
+from secagg.net import slips
 from secagg.net.duty import Duty
 from secagg.net.link import log
 from secagg.net.loading import Loader, update_of
@@ -120,9 +120,7 @@ class Site:
         """
         with wording(_SPELLING):
             aggregator = self._aggregator
-            return dict(
-                reporting.evaluate(aggregator, metrics, degree, aggregator.fetched)["metrics"]
-            )
+            return dict(slips.evaluate(aggregator, metrics, degree, aggregator.fetched)["metrics"])
 
     def fetch(self, round: int | None = None) -> Weights:
         """The latest model, which is signed as a result or, before any, announced.

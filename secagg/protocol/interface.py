@@ -63,7 +63,7 @@ class Announced(ABC):
     @abstractmethod
     def result(self, release: Iterable[Bytes]) -> Release: ...
 
-    def report(self, identity: Identity, values: Mapping[str, float], degree: int) -> bytes:
+    def slip(self, identity: Identity, values: Mapping[str, float], degree: int) -> bytes:
         raise only_in_protocol_2("a metric")
 
 

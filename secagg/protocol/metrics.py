@@ -61,7 +61,7 @@ class Means:
 
 
 class Poll(ABC):
-    """One request for the means. Another panel may be asked, but only for the same reports."""
+    """One request for the means. Another panel may be asked, but only for the same slips."""
 
     panel: tuple[bytes, ...]
 
@@ -78,9 +78,9 @@ class Evaluation(ABC):
     """It holds the round's sealing key, so let go of it when the round ends."""
 
     @abstractmethod
-    def seat_of(self, report: Bytes, sender: bytes) -> int:
-        """Check what `Client.report` gave."""
+    def seat_of(self, slip: Bytes, sender: bytes) -> int:
+        """Check what `Client.slip` gave."""
 
     @abstractmethod
-    def poll(self, reports: Collection[Bytes], holders: Sequence[bytes]) -> Poll:
+    def poll(self, slips: Collection[Bytes], holders: Sequence[bytes]) -> Poll:
         """Its panel is the first of these `holders`. Raises a `RoundError` if they are too few."""

@@ -43,7 +43,10 @@ def _grid(records: list[Record]) -> dict[str, Any]:
             cells[site["name"]][record["round"]] = site
             if site["outcome"] != "selected":
                 reasons[site["name"], site["outcome"], site["reason"]].append(record["round"])
-    return {"cells": cells, "reasons": sorted(reasons.items(), key=lambda x: x[0][1] == "sent")}
+    alike = defaultdict[tuple[str, str, str], list[str]](list)
+    for (name, outcome, reason), numbers in reasons.items():
+        alike[outcome, reason, ranges(numbers)].append(name)
+    return {"cells": cells, "reasons": alike}
 
 
 def page(federation: Federation, identity: bytes, verdict: Verdict) -> tuple[str, list[str]]:

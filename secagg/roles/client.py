@@ -188,9 +188,9 @@ class Client:
         segments = self._round.upload(self._identity, encoding, checked, degree, attempt, compute)
         return checked, segments
 
-    def report(self, metrics: Mapping[str, float], degree: int) -> bytes:
+    def slip(self, metrics: Mapping[str, float], degree: int) -> bytes:
         """For drivers: the message with metrics that `usable` has passed."""
-        return self._round.report(self._identity, metrics, degree)
+        return self._round.slip(self._identity, metrics, degree)
 
     def limit_warnings(self, checked: Checked, clip: bool, spelling: Spelling) -> list[str]:
         """For drivers: what `upload` would warn of."""

@@ -132,7 +132,7 @@ class KeyHolder:
             return self._side.answer(verified)
 
     def answer_metrics(self, request: Iterable[Bytes]) -> Iterator[bytes]:
-        """For drivers: answer `Poll.request`, for one set of reports in a round."""
+        """For drivers: answer `Poll.request`, for one set of slips in a round."""
         verified = self._side.verify(request)
         with self._lock:
             return self._side.answer_metrics(verified)

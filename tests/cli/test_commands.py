@@ -114,7 +114,7 @@ def test_identity_is_made_once_and_can_have_a_passphrase(run, monkeypatch):
 def test_init_refuses_to_overwrite_or_to_make_what_cannot_run(run):
     refusal = "at least 5 clients, not 3; add clients, or lower the rule's f"
     assert refusal in run("init trial --rule multi-krum(f=1)", 2)
-    assert run("init trial --rule sum", 2).endswith("model; choose another rule\n")
+    assert run("init trial --rule sum", 2).endswith("--key-holders, or choose another rule\n")
     assert "sum" in run("init trial --rule norm-clip+sum", 2).lower()
     assert "1 to 32" in run("init trial --key-holders all", 2)
     assert "raise --key-holders" in run("init trial --key-holders 2 --rule norm-clip", 2)

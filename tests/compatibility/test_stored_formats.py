@@ -13,6 +13,7 @@ from support import FIXTURES, MemoryJournal, refused
 from trial import Trial, free_ports
 
 from secagg import Cipher, Identity, KeyHolder, Payload, TenSEALCipher, connect, rules
+from secagg.audit import bundle
 from secagg.errors import RoundError, StorageError
 from secagg.net.frames import unframed
 from secagg.roles import STATE
@@ -112,16 +113,20 @@ def test_a_round_of_protocol_2_goes_on_from_its_journals(tmp_path, monkeypatch):
     assert parties.finish().weights.unboxed() == pytest.approx([2], abs=3e-5)
 
 
+def stored_trial(folder, monkeypatch, name, holders):
+    monkeypatch.setattr("secagg.protocol.v2.key_holder.time", SimpleNamespace(time=lambda: 0.0))
+    trial = Trial(folder, [0.0], 2, holders=holders)
+    unpacked(name, folder)
+    trial.identities = {name: Identity.load(folder / f"{name}.key") for name in trial.identities}
+    ports = iter(free_ports(2))
+    trial.path.write_text(re.sub(r"1:\d+", lambda _: f"1:{next(ports)}", trial.path.read_text()))
+    return trial
+
+
 @pytest.mark.system
 @pytest.mark.parametrize(("name", "holders"), [("services", None), ("federation-state", "sites")])
 def test_the_services_state_folders(tmp_path, monkeypatch, name, holders):
-    monkeypatch.setattr("secagg.protocol.v2.key_holder.time", SimpleNamespace(time=lambda: 0.0))
-    trial = Trial(tmp_path, [0.0], 2, holders=holders)
-    unpacked(name, tmp_path)
-    trial.identities = {name: Identity.load(tmp_path / f"{name}.key") for name in trial.identities}
-    ports = iter(free_ports(2))
-    trial.path.write_text(re.sub(r"1:\d+", lambda _: f"1:{next(ports)}", trial.path.read_text()))
-    with trial:
+    with stored_trial(tmp_path, monkeypatch, name, holders) as trial:
         # Its record of the round must match, and protocol 2's stored file outlasts an edit.
         (own := tmp_path / "own.toml").write_text(
             trial.path.read_text().replace("[round]", "[round]" + "\nbound = 3" * bool(holders))
@@ -131,4 +136,31 @@ def test_the_services_state_folders(tmp_path, monkeypatch, name, holders):
         assert trial.connect("site-2").fetch()["w"] == pytest.approx([2] * 3, abs=1e-4)
         assert trial.submit("site-2", {"w": np.full(3, 20, np.float32)}) == 2
         assert trial.result(2)["w"] == pytest.approx([15] * 3, abs=1e-4)
-        assert trial.record(1)["outcome"] == "released"
+        old, new = trial.connect("site-1").records()
+        assert (old["outcome"], old["signed"], new["signed"]) == ("released", False, True)
+        verdict = verdict_of(trial)
+        assert (verdict.faults, verdict.unsigned, verdict.models) == ([], [1], [1, 2])
+        assert (verdict.confirmed if holders else verdict.unconfirmed) == [2]
+        store = trial.services["aggregator"].store
+        store.set_part("records", 1, store.get("records")[0].replace(b"selected", b"absent"))
+        assert {fault.round for fault in verdict_of(trial).faults} == {1}
+
+
+def verdict_of(trial):
+    own, trail = trial.identities["site-1"].public, trial.connect("site-1")._aggregator.trail()
+    return trail.verdict([trial.federation], own, with_models=True)
+
+
+@pytest.mark.system
+def test_a_studys_state_and_bundle(tmp_path, monkeypatch):
+    with stored_trial(tmp_path, monkeypatch, "study", 1) as trial:
+        stored = bundle.verified(tmp_path / "trail.zip", [trial.federation])
+        assert (stored.faults, stored.confirmed, stored.models) == ([], [1, 2], [0, 1, 2, 3])
+        site = trial.connect("site-2")
+        assert (site._aggregator.trail().seen.recall(), site.status()["paused"]) == (3, True)
+        assert next(site.rounds()).submit({"w": np.full(5, 2.0)}, degree=100, metrics={"loss": 2})
+        assert trial.record(4)["metrics"] == {"loss": 1.5}
+        assert [site.fetch(number)["w"][0] for number in (2, 4)] == pytest.approx(
+            [10.5, 2.5], abs=1e-4
+        )
+        assert verdict_of(trial).faults == []

@@ -1,4 +1,5 @@
 import codecs
+import re
 from pathlib import Path
 
 import pytest
@@ -146,3 +147,33 @@ def test_rules_as_people_type_them():
 )
 def test_a_rule_has_one_name_on_the_wire(typed, on_the_wire):
     assert canonical(parse(typed)) == on_the_wire
+
+
+THIRD = (FIXTURES / "federation-v3.toml").read_text("utf-8")
+SUMS = re.sub(r"degree = \d+", "", SECOND).replace("geometric-median", "sum")
+
+
+def test_a_study_names_its_optimiser_its_past_and_its_auditors():
+    federation = read(THIRD.replace("adam(lr=0.01)", " Adam (tau=1e-3, lr = 1e-2)"))
+    assert federation == read(THIRD)
+    assert federation.label(7) == b"round 7: geometric-median; adam(lr=0.01)"
+    assert (federation.keep_models, federation.auditors[0].name) == (7, "Comité d’éthique")
+    assert federation.auditors[0].identity not in federation.parties
+
+
+@pytest.mark.parametrize(
+    ("text", "match"),
+    [
+        (THIRD.replace("optimiser", "optimizer"), "did you mean 'server_optimiser'"),
+        (THIRD.replace("keep_models = 7", "keep_models = -1"), "keep_models must"),
+        (THIRD.replace("[[auditors]]", "[auditors]"), r"a list of \[\[sections"),
+        (THIRD + THIRD[THIRD.index("[[auditors]]") :], "two parties have the identity"),
+        (TEXT.replace("[round]", '[round]\nserver_optimiser = "yogi"'), "needs protocol 2"),
+        (SUMS.replace("[round]", '[round]\nserver_optimiser = "yogi"'), "a sum is no model"),
+        (SECOND.replace("geometric-median", "sum"), "leave out the sites' degrees"),
+    ],
+    ids=lambda value: value if len(value) < 50 else "",
+)
+def test_a_mistake_in_a_study_is_named(text, match):
+    with pytest.raises(UsageError, match=match):
+        read(text)

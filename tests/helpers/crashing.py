@@ -13,9 +13,12 @@ from pathlib import Path
 import numpy as np
 
 import secagg
+from secagg.audit.head import Head
 from secagg.cli import main
 from secagg.cli.app import app  # noqa: F401
 from secagg.net import aggregator, key_holder, rounds, site  # noqa: F401
+from secagg.net.history import History
+from secagg.net.orders import Orders
 from secagg.net.remote_aggregator import RemoteAggregator
 from secagg.net.remote_key_holder import RemoteKeyHolder
 from secagg.protocol.v1.key_holder import Holding
@@ -24,6 +27,7 @@ from secagg.protocol.v1.robust import decrypting, verdict
 from secagg.protocol.v1.robust.selecting import QueryExchange
 from secagg.protocol.v2 import key_holder as member
 from secagg.roles import Aggregator, KeyHolder
+from secagg.roles.optimisers import Optimiser
 
 STEPS = {
     "announce": (RemoteKeyHolder, "announce"),
@@ -44,6 +48,11 @@ STEPS = {
     "shares": (member.Holding, "_open"),
     "query": (member.Holding, "_measure"),
     "sum": (member.Holding, "_add"),
+    "step": (Optimiser, "step"),
+    "order": (Orders, "roll_back"),
+    "restore": (History, "restored"),
+    "commit": (History, "end"),
+    "head": (Head, "signed_by"),  # within a round's transaction, after its model and record
 }
 
 

@@ -10,7 +10,8 @@ import ml_dtypes
 import numpy as np
 import tenseal as ts
 from committee import Committee
-from support import FIXTURES, ROOT, MemoryJournal, Parties
+from studying import Study
+from support import FIXTURES, ROOT, MemoryJournal, Parties, model, run_python
 from trial import Trial
 
 import secagg
@@ -105,6 +106,19 @@ def federation_state(folder):
             trial.submit(name, {"w": np.full(3, value, np.float32)})
 
 
+def study(folder):
+    """With momentum: round 3 has gone back to 1, and round 4 has one site's update and metrics."""
+    with Study(folder, sites=2, rounds=2, server_optimiser="momentum(beta=0.5)") as trial:
+        order = trial.site("aggregator")._aggregator.link.call
+        trial.play(1, 1, metrics=[{"loss": 2}] * 2), trial.play(9, 9)
+        order("POST", "/v1/orders/rollback/1/x")
+        trial.ended(3)
+        assert trial.opened()[0].submit(model(2, 5), degree=100, metrics={"loss": 1})
+        order("POST", "/v1/orders/pause/1")
+        line = "verify federation.toml -i site-1.key --export trail.zip"
+        run_python("-m", "secagg.cli", *line.split(), cwd=folder)
+
+
 if __name__ == "__main__":
     if not (path := FIXTURES / f"release-{RELEASE}.tar.xz").exists():
         # The package as released, so that the tests need no git history.
@@ -118,6 +132,7 @@ if __name__ == "__main__":
         committee_journals,
         services,
         federation_state,
+        study,
     ):
         path = FIXTURES / f"{make.__name__.replace('_', '-')}-v1.tar.xz"
         if not path.exists():

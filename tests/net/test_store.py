@@ -17,6 +17,6 @@ def test_state_has_a_version_an_owner_and_one_user(tmp_path):
     with pytest.raises(StorageError, match="another identity"):
         Store(tmp_path, Identity.generate())
     with closing(sqlite3.connect(tmp_path / "state.sqlite")) as database:
-        database.execute("PRAGMA user_version=2")
-    with pytest.raises(StorageError, match="format version 2"):
+        database.execute("PRAGMA user_version=3")
+    with pytest.raises(StorageError, match="format version 3"):
         Store(tmp_path, owner)

@@ -16,7 +16,7 @@ from secagg.protocol.release import Release
 from secagg.protocol.settings import Compute, Settings
 from secagg.protocol.v2 import shares
 from secagg.protocol.v2.framing import ENVELOPE, UPLOAD_FIELDS, digest_of
-from secagg.protocol.v2.metrics import Report
+from secagg.protocol.v2.metrics import Slip
 from secagg.protocol.v2.opening import read_announcement
 from secagg.protocol.v2.schemes import scheme_of
 from secagg.wire.envelope import Series, Subject
@@ -91,8 +91,8 @@ class Joining(Announced):
         threads = min(compute.threads, len(scheme.blocks))
         return mapped(segment, range(len(scheme.blocks) + 1), threads)
 
-    def report(self, identity: Identity, values: Mapping[str, float], degree: int) -> bytes:
-        return Report.signed_by(identity, self._opened, values, degree)
+    def slip(self, identity: Identity, values: Mapping[str, float], degree: int) -> bytes:
+        return Slip.signed_by(identity, self._opened, values, degree)
 
     def result(self, release: Iterable[Bytes]) -> Release:
         charter = self._charter

@@ -7,7 +7,7 @@ from secagg.errors import MessageError, RoundError
 from secagg.protocol.metrics import Evaluation, Means, Poll
 from secagg.protocol.v2 import metrics
 from secagg.protocol.v2.framing import Received, Written
-from secagg.protocol.v2.metrics import Report, Request
+from secagg.protocol.v2.metrics import Request, Slip
 from secagg.protocol.v2.opening import Opened
 from secagg.wire.envelope import NOTHING, Subject
 from secagg.wire.identity import Identity
@@ -18,19 +18,19 @@ class Evaluating(Evaluation):
     def __init__(self, identity: Identity, opened: Opened, key: SealingKey) -> None:
         self._identity, self._opened, self._key = identity, opened, key
 
-    def seat_of(self, report: Bytes, sender: bytes) -> int:
-        verified = Report.verified(report, self._opened)
+    def seat_of(self, slip: Bytes, sender: bytes) -> int:
+        verified = Slip.verified(slip, self._opened)
         if verified.message.sender != sender:
             raise MessageError("stranger", "a client may send only its own metrics", party=sender)
         self._key.agree(verified.message.series, NOTHING, b"")  # else it has no pads
         return verified.seat
 
-    def poll(self, reports: Collection[Bytes], holders: Sequence[bytes]) -> "Polling":
+    def poll(self, slips: Collection[Bytes], holders: Sequence[bytes]) -> "Polling":
         opened = self._opened
         places = [opened.holders.index(holder) for holder in holders if holder in opened.holders]
         if len(places) < (needed := opened.smallest_panel):
             raise RoundError(f"the metrics need {needed} key holders")
-        verified = sorted((Report.verified(r, opened) for r in reports), key=lambda r: r.seat)
+        verified = sorted((Slip.verified(r, opened) for r in slips), key=lambda r: r.seat)
         return Polling(
             self._identity, Request(opened, sorted(places[:needed]), verified), self._key
         )
@@ -41,7 +41,7 @@ class Polling(Poll):
         self._request, self._key, opened = request, key, request.opened
         self._round_id = metrics.metrics_id(opened)
         self._written = Written.of(identity, Subject.SUM, self._round_id, *request.chunks())
-        self._cohorts = metrics.cohorts_of(request.reports, opened.proposal.terms.min_clients)
+        self._cohorts = metrics.cohorts_of(request.slips, opened.proposal.terms.min_clients)
         self.panel = opened.identities(request.panel)
 
     def request(self, holder: bytes) -> Iterator[bytes]:
@@ -51,20 +51,20 @@ class Polling(Poll):
         parts = [self._read(holder, answers[holder]) for holder in self.panel if holder in answers]
         if len(parts) < len(self.panel):
             raise RoundError("the metrics need the whole panel")
-        pads = {report.seat: self._pads(report) for report in self._request.reports}
+        pads = {slip.seat: self._pads(slip) for slip in self._request.slips}
         means = Means(too_few=sorted({n for own in pads.values() for n in own} - {*self._cohorts}))
         for (name, cohort), *terms in zip(self._cohorts.items(), *parts, strict=True):
-            total = sum(terms) - sum(pads[report.seat][name] for report in cohort)
-            if (mean := metrics.mean_of(total, sum(report.degree for report in cohort))) is None:
+            total = sum(terms) - sum(pads[slip.seat][name] for slip in cohort)
+            if (mean := metrics.mean_of(total, sum(slip.degree for slip in cohort))) is None:
                 means.garbled.append(name)
             else:
                 means.values[name], means.clients[name] = mean, len(cohort)
         return means
 
-    def _pads(self, report: Report) -> dict[str, int]:
-        message, opened = report.message, self._request.opened
-        pads = metrics.pads(self._key, message.series, opened, message.sender, len(report.names))
-        return dict(zip(report.names, pads, strict=True))
+    def _pads(self, slip: Slip) -> dict[str, int]:
+        message, opened = slip.message, self._request.opened
+        pads = metrics.pads(self._key, message.series, opened, message.sender, len(slip.names))
+        return dict(zip(slip.names, pads, strict=True))
 
     def _read(self, holder: bytes, messages: Sequence[Bytes]) -> list[int]:
         try:

@@ -129,7 +129,7 @@ class Holding(KeyHolderSide[Received]):
         return iter(Written.of(*frame, body, answers=head.digest).messages)
 
     def _pin_metrics(self, content: bytes) -> None:
-        """Two sets of reports would show their difference. The note outlasts its round key."""
+        """Two sets of slips would show their difference. The note outlasts its round key."""
         key, stored = ENVELOPE.digest(self._state.offer), self._vault.recall(_METRICS)
         pin = self._evaluated if stored is None else bytes(stored.rest())
         if not pin.startswith(key):

@@ -90,7 +90,7 @@ def _heading(degree: int, names: Sequence[str]) -> bytes:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Slip:
     """One client's metrics. Its degree and their names are in clear."""
 
     data: bytes
@@ -146,20 +146,20 @@ class Report:
         return dict(zip(self.names, numbers, strict=True))
 
 
-def cohorts_of(reports: Iterable[Report], min_clients: int) -> dict[str, list[Report]]:
-    """By name, in order, the reports that are summed. A name that hides too few is left out."""
-    having, cohorts = defaultdict[str, list[Report]](list), {}
-    for report in reports:
-        for name in report.names:
-            having[name].append(report)
+def cohorts_of(slips: Iterable[Slip], min_clients: int) -> dict[str, list[Slip]]:
+    """By name, in order, the slips that are summed. A name that hides too few is left out."""
+    having, cohorts = defaultdict[str, list[Slip]](list), {}
+    for slip in slips:
+        for name in slip.names:
+            having[name].append(slip)
     for name, cohort in sorted(having.items()):
-        degrees = np.array([report.degree for report in cohort], float)
+        degrees = np.array([slip.degree for slip in cohort], float)
         degrees[towering(degrees, min_clients, min_clients)] = 0
         try:
             require_cohort(degrees, min_clients)
         except RoundError:
             continue
-        cohorts[name] = [report for report, kept in zip(cohort, degrees, strict=True) if kept]
+        cohorts[name] = [slip for slip, kept in zip(cohort, degrees, strict=True) if kept]
     return cohorts
 
 
@@ -171,15 +171,15 @@ def mean_of(total: int, degree: int) -> float | None:
 
 @dataclass(frozen=True, repr=False)
 class Request:
-    """The aggregator's request for each name's sum over these reports."""
+    """The aggregator's request for each name's sum over these slips."""
 
     opened: Opened
     panel: list[int]
-    reports: list[Report]  # by seat
+    slips: list[Slip]  # by seat
 
     def chunks(self) -> list[Bytes]:
         head = self.opened.to_bytes(), flags(self.panel, len(self.opened.offers))
-        return [*head, pack("I", len(self.reports)), *(blob(each.data) for each in self.reports)]
+        return [*head, pack("I", len(self.slips)), *(blob(each.data) for each in self.slips)]
 
     @classmethod
     def read(cls, reader: Reader, proposal: Proposal, offer: bytes) -> Self:
@@ -188,23 +188,23 @@ class Request:
         if offer not in (offers := [each.message for each in opened.offers]):
             raise MessageError("wrong-round", "the metrics are for another key holder, or key")
         panel = read_panel(reader, opened, offers.index(offer), opened.smallest_panel)
-        reports = [Report.verified(reader.blob(), opened) for _ in range(reader.one("I"))]
+        slips = [Slip.verified(reader.blob(), opened) for _ in range(reader.one("I"))]
         reader.end()
-        if (seats := [report.seat for report in reports]) != sorted(set(seats)):
+        if (seats := [slip.seat for slip in slips]) != sorted(set(seats)):
             raise MessageError("duplicate", "a client's metrics are counted twice, or out of order")
-        return cls(opened, panel, reports)
+        return cls(opened, panel, slips)
 
     @property
     def content(self) -> bytes:
         """What a key holder pins: all but the panel."""
-        digests = (report.message.digest for report in self.reports)
+        digests = (slip.message.digest for slip in self.slips)
         return digest_of("evaluation", self.opened.round_id, *digests)
 
     def answer(self, holder: bytes, key: SealingKey, digest: bytes) -> bytes:
         """λ times the sums, under masks that cancel only if the whole panel answers this."""
         opened, own = self.opened, self.opened.holders.index(holder)
-        cohorts = cohorts_of(self.reports, opened.proposal.terms.min_clients)
-        shares = {report.seat: report.shares(opened, own, key) for report in self.reports}
+        cohorts = cohorts_of(self.slips, opened.proposal.terms.min_clients)
+        shares = {slip.seat: slip.shares(opened, own, key) for slip in self.slips}
         factor = _lagrange(self.panel, own)
         sums = [factor * sum(shares[r.seat][name] for r in rs) for name, rs in cohorts.items()]
         for other in set(self.panel) - {own}:

@@ -26,8 +26,8 @@ def send(aggregator: RemoteAggregator, seat: Seat, metrics: object, degree: int 
     try:
         if not (values and (weight := _degree(seat, aggregator.own, degree))):
             return False
-        report = seat.client.report(values, weight)
-        aggregator.link.call("POST", f"/v1/rounds/{seat.number}/report", report)
+        slip = seat.client.slip(values, weight)
+        aggregator.link.call("POST", f"/v1/rounds/{seat.number}/slip", slip)
     except (MessageError, RoundError, UsageError) as error:
         log.warning("round %d goes without this site's metrics: %s", seat.number, error)
         return False

@@ -1,0 +1,50 @@
+"""A trial federation whose sites stay connected, and take each round in turn."""
+
+import numpy as np
+from support import model
+from trial import Trial
+
+import secagg
+
+COORDINATOR = "federation.toml -i aggregator.key"
+
+
+class Study(Trial):
+    def __init__(self, folder, first=None, sites=3, rounds=1, holders=1, top="", **terms):
+        first = model(0, 5) if first is None else first
+        super().__init__(folder, first, sites, rounds, holders=holders, **terms)
+        (auditor := secagg.Identity.generate()).save(self.folder / "auditor.key")
+        self.identities["auditor"], self._connected = auditor, {}
+        section = f'[[auditors]]\nname = "Board"\nidentity = "{auditor.public.hex()}"\n'
+        self.path.write_text(f"{top}\n{self.path.read_text('utf-8')}{section}", "utf-8")
+
+    def site(self, name):
+        name = self.sites[name] if isinstance(name, int) else name
+        if name not in self._connected:
+            self._connected[name] = self.connect(name)
+        return self._connected[name]
+
+    @property
+    def store(self):
+        return self.services["aggregator"].store
+
+    def opened(self):
+        return [next(self.site(name).rounds()) for name in self.sites]
+
+    def play(self, *steps, metrics=None, degrees=None):
+        """One round, in which each site moves "w" by its step. Returns the aggregator's record."""
+        rounds = self.opened()
+        for seat, (current, step) in enumerate(zip(rounds, steps, strict=True)):
+            update = dict(current.weights) | {"w": current.weights["w"] + np.float32(step)}
+            degree, own = degrees[seat] if degrees else 100, metrics and metrics[seat]
+            assert current.submit(update, degree=degree, metrics=own)
+        return self.ended(rounds[0].number)
+
+    def ended(self, number):
+        own = self.site("aggregator")
+        own._aggregator.wait(lambda now: now["ended"] >= number)
+        return own.records(number)[0]
+
+    def level(self, number=None):
+        """Of "w", in the current model or a past one."""
+        return float(self.site(0).fetch(number)["w"].mean())

@@ -1,0 +1,165 @@
+"""Metrics in a federation."""
+
+import asyncio
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from starlette.requests import Request
+from studying import Study
+from support import model, refused
+from trial import wait_for
+
+from secagg.errors import RoundError, UsageError
+from secagg.net.board import Board
+from secagg.roles import Client, KeyHolder
+
+pytestmark = pytest.mark.system
+LOSSES = [{"loss": 0.25}, {"loss": 0.5}, {"loss": 1.0}]
+
+
+def scraped(study, name):
+    return study.site(name)._aggregator.link.call("GET", "/metrics").decode()
+
+
+def test_the_weighted_mean_reaches_the_records_the_status_and_prometheus(tmp_path, run):
+    with Study(tmp_path, rounds=2) as study:
+        own = [{"loss": 0.3, "mine": 0.1234567}, {"loss": 0.7}, {"loss": np.float32(1.5)}]
+        study.play(1, 2, 3, metrics=own, degrees=[600, 100, 300])
+        [record] = study.site(1).records()
+        assert record["metrics"] == {"loss": pytest.approx(0.7, rel=2e-7)}
+        assert (record["metric_sites"], "'mine'" in record["metrics_note"]) == ({"loss": 3}, True)
+        assert re.search(r"loss +0.7\d* +3", run("status federation.toml -i site-2.key"))
+        study.stop("aggregator")
+        line, unsigned = 'secagg_metric{name="loss"} 0.', Request({"type": "http"})
+        assert (
+            line.encode() in asyncio.run(study.start("aggregator").health._metrics(unsigned)).body
+        )
+        assert line in scraped(study, 0)
+        assert line not in scraped(study, "holder-1")
+        assert not {"metrics", "change"} & study.site("holder-1").records()[0].keys()
+
+        np.savez("mine.npz", **model(3, 5))
+        send = "submit federation.toml mine.npz --degree 10 --metric loss={} -i site-{}.key"
+        assert "a --metric is left out" in run(send.format("1 --metric loss=7 --metric 0.3", 1))
+        run(send.format("2e0", 2)), run(send.format("", 3))
+        record = study.ended(2)
+        assert (record["metrics"], record["metric_sites"]) == ({"loss": 1.5}, {"loss": 2})
+        assert study.level() == pytest.approx(3, abs=1e-5)
+
+
+def test_bad_metrics_cost_nothing_else(tmp_path, monkeypatch, caplog):
+    with Study(tmp_path, rounds=5) as study:
+        record = study.play(1, 1, 1, metrics=[{"loss": np.nan}, "0.3", {"loss": 0.5}])
+        assert "only 1 of the sites sent any" in record["metrics_note"]
+        assert "the metric 'loss' is left out" in caplog.text
+        real = Client.slip
+        monkeypatch.setattr(Client, "slip", lambda c, m, d: real(c, m | {"loss": 1e40}, d))
+        record = study.play(1, 1, 1, metrics=[{"fine": 1}] * 3)
+        assert (record["metrics"], "garbage for 'loss'" in record["metrics_note"]) == (
+            {"fine": 1},
+            True,
+        )
+        monkeypatch.setattr(Client, "slip", lambda *_: b"junk")
+        assert study.play(1, 1, 1, metrics=LOSSES)["metrics"] == {}
+        assert "goes without this site's metrics" in caplog.text
+        monkeypatch.setattr(Client, "slip", real)
+        monkeypatch.setattr(KeyHolder, "answer_metrics", lambda *_: [b"junk"])
+        assert "lack key holder 'holder-1'" in study.play(1, 1, 1, metrics=LOSSES)["metrics_note"]
+        assert study.level() == pytest.approx(4, abs=1e-4)
+
+
+def test_under_a_robust_rule_the_selected_count_by_their_degrees(tmp_path):
+    with Study(tmp_path, sites=5, holders=3, rule="multi-krum(f=1)") as study:
+        own = [{"loss": loss} for loss in (1, 2, 3, 1e9, 0)]
+        record = study.play(1, 1.1, 1.2, 1.3, -9, metrics=own, degrees=[1, 2, 5, "many", 100])
+        assert [site["outcome"] for site in record["sites"]] == ["selected"] * 4 + ["outvoted"]
+        assert record["metrics"] == {"loss": 2.5}
+        assert study.level() == pytest.approx(1.15, abs=1e-4)
+
+
+def test_the_means_outlast_a_dead_key_holder_and_a_restart(tmp_path, monkeypatch):
+    real, tries = Board.evaluate, []
+
+    def evaluate(board, poll_of):
+        if not tries:  # it has had the panel's answers, and dies before the record
+            tries.append(real(board, poll_of))
+            study.stop(
+                study.holders[
+                    study.federation.committee.members.index(max(board._seen, key=board._seen.get))
+                ]
+            )
+            raise OSError("a crash")
+        with pytest.raises(RoundError, match="no more metrics"):
+            late.link.call("POST", "/v1/rounds/1/slip", slip)
+        return real(board, poll_of)
+
+    monkeypatch.setattr(Board, "evaluate", evaluate)
+    with Study(tmp_path, holders=4, grace=1) as study:
+        late, slip = (
+            study.site(0)._aggregator,
+            study.opened()[0]._seat.client.slip({"loss": 9}, 1),
+        )
+        assert (
+            study.play(1, 2, 3, metrics=LOSSES)["metrics"] == {"loss": 0.5833333} == tries[0].values
+        )
+
+
+def test_the_last_model_is_evaluated_once(tmp_path, run, caplog):
+    with (
+        Study(tmp_path, holders="sites", start=["aggregator"], min_clients=2) as study,
+        ThreadPoolExecutor() as pool,
+    ):
+        sites = [study.site(seat) for seat in range(3)]
+        with pytest.raises(RoundError, match="once the federation has finished"):
+            sites[0].evaluate(LOSSES[0], degree=1)
+        study.play(1, 2, 3)
+        sites[0]._aggregator.wait(lambda now: now["phase"] == "finished")
+        with pytest.raises(RoundError, match="is round 1's, not 0's"):
+            sites[0].evaluate(LOSSES[0], degree=1)
+        assert [site.fetch()["w"][0] for site in sites] == pytest.approx([2] * 3, abs=1e-4)
+
+        alone = pool.submit(sites[0].evaluate, LOSSES[0], degree=1)
+        wait_for(lambda: (sites[1].status()["evaluation"] or {}).get("sent"))
+        assert list(sites[1].rounds()) == []  # for a slower site, the federation has finished
+        with pytest.raises(RoundError, match="takes no update"):
+            sites[1]._aggregator.link.call("POST", "/v1/rounds/2/uploads", b"")
+        study.pass_the_deadline()
+        with pytest.raises(RoundError, match="failed: only 1 of the sites"):
+            alone.result()
+
+        calls = [pool.submit(sites[s].evaluate, LOSSES[s], degree=d) for s, d in ((0, 300), (2, 0))]
+        wait_for(lambda: (sites[1].status()["evaluation"] or {}).get("sent"))
+        study.stop("aggregator"), study.start("aggregator")
+        line = (
+            "evaluate federation.toml -i site-2.key --metric loss={} --degree 100 --round 1 --json"
+        )
+        assert run(line.format(0.5))["metrics"] == {"loss": 0.3125}
+        assert [call.result() for call in calls] == [{"loss": 0.3125}] * 2
+        assert "evaluated the model without this site" in caplog.text
+        assert run(line.format(9))["metrics"] == {"loss": 0.3125}
+        assert [r["outcome"] for r in sites[0].records()] == ["released", "failed", "evaluated"]
+        assert run("verify federation.toml -i site-1.key --json")["verified"]
+        with refused("policy", "only a site"):
+            study.site("aggregator")._aggregator.link.call("POST", "/v1/evaluation")
+
+
+def test_protocol_1_says_what_needs_protocol_2(tmp_path, run):
+    with Study(tmp_path, holders=None) as study:
+        current = study.opened()[0]
+        for call in (
+            lambda: current.submit(model(1, 5), degree=100, metrics=LOSSES[0]),
+            lambda: study.site(0).evaluate(LOSSES[0]),
+        ):
+            with pytest.raises(
+                UsageError, match="needs protocol 2; choose that with key_holders in"
+            ):
+                call()
+        study.play(1, 1, 1)
+        assert "needs protocol 2" in run("rollback federation.toml -i aggregator.key --to 0", 2)
+        with refused("usage", "needs protocol 2"):
+            study.site("aggregator")._aggregator.link.call("POST", "/v1/orders/rollback/0/x")
+        assert study.level(0) == 0
+        verdict = run("verify federation.toml -i site-1.key --json")
+        assert (verdict["unconfirmed"], verdict["models"]) == ([1], [0, 1])

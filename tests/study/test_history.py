@@ -1,0 +1,140 @@
+"""Past models, rollback and pause."""
+
+import numpy as np
+import pytest
+from crashing import lines
+from studying import COORDINATOR, Study
+from support import HELPERS, model, refused
+from trial import wait_for
+
+from secagg.errors import RoundError
+from secagg.net.history import History
+from secagg.weights import Payload, Weights
+
+pytestmark = pytest.mark.system
+
+
+def stored_models(study):
+    names = study.store._db.execute("SELECT DISTINCT name FROM items WHERE name LIKE 'models/%'")
+    return sorted({int(name.split("/")[1]) for (name,) in names})
+
+
+def test_past_models_are_kept_up_to_the_stated_number(tmp_path, run):
+    with Study(tmp_path, rounds=3, top="keep_models = 2") as study:
+        study.play(1, 1, 1)
+        assert (study.level(0), study.level(1)) == pytest.approx((0, 1), abs=1e-5)
+        study.store.put("models/0/model", Payload(Weights(model(7, 5))).to_segments())
+        with refused("altered", "not the one on record"):
+            study.level(0)
+        assert "round 0's model in" in run(f"rollback {COORDINATOR} --to 0 --patience 0", 6)
+        study.opened(), study.pass_the_deadline(2), study.ended(2)
+        study.play(1, 1, 1), study.play(1, 1, 1)
+        assert study.site(0).status()["kept"] == [1, 3, 4] == stored_models(study)
+        assert "result of round 3" in run(
+            "fetch federation.toml -i site-2.key --round 3 -o past.npz"
+        )
+        np.testing.assert_allclose(np.load("past.npz")["w"], 2, atol=1e-5)
+        for number in (0, 2, 9):
+            told = run(f"fetch federation.toml -i site-2.key --round {number} -o no.npz", 4)
+            assert "those of round 1, 3, 4; keep_models" in told
+            assert "no longer kept" in run(f"rollback {COORDINATOR} --to {number}", 4)
+        assert "the current one" in run(f"rollback {COORDINATOR} --to 4", 4)
+
+
+def test_connected_sites_follow_a_rollback_and_the_numbers_go_on(tmp_path, run, caplog):
+    with Study(tmp_path, rounds=3) as study:
+        study.play(1, 1, 1), study.play(30, 30, 30)
+        states = [{}, {}, {}]
+        loops = [study.site(seat).rounds(state) for seat, state in enumerate(states)]
+        early, late, _ = map(next, loops)
+        assert early.submit(states[0], degree=100)
+        assert "pass the aggregator's key" in run(
+            "rollback federation.toml -i site-1.key --to 1", 2
+        )
+        for order in ("rollback/1/x", "pause/1"):
+            with refused("policy", "only the aggregator's"):
+                study.site(0)._aggregator.link.call("POST", f"/v1/orders/{order}")
+        assert run(f"rollback {COORDINATOR} --to 1 --json") == {
+            "round": 3,
+            "restored": 1,
+            "released": 1,
+        }
+        assert not late.submit(states[1], degree=100)
+        for number in (4, 5):
+            for loop, state in zip(loops, states, strict=True):
+                assert (current := next(loop)).number == number
+                assert current.submit({"w": state["w"] + 1}, degree=100)
+        assert [next(loop, None) for loop in loops] == [None] * 3
+        assert [state["w"][0] for state in states] == pytest.approx([3] * 3, abs=1e-4)
+        assert "round 4 starts from round 1's model again" in caplog.text
+        first, _, third, *_ = study.site(0).records()
+        assert (third["outcome"], third["restored"], third["model"]) == (
+            "rolled back",
+            1,
+            first["model"],
+        )
+        assert [site["outcome"] for site in third["sites"]] == ["sent", "absent", "absent"]
+
+        assert "Round 6 has gone back to the first model" in run(f"rollback {COORDINATOR} --to 0")
+        assert (study.opened()[0].number, study.level()) == (7, 0)  # it had finished
+        assert run(f"verify {COORDINATOR} --json")["verified"]
+
+
+def test_a_rollback_waits_for_a_result_that_is_in_and_keeps_its_model(tmp_path, monkeypatch):
+    real = History.stepped
+
+    def stepped(history, *arguments):
+        if history.standing.ended == 1:
+            call = study.site("aggregator")._aggregator.link.call
+            call("POST", "/v1/orders/rollback/0/a"), call("POST", "/v1/orders/rollback/0/a")
+            with pytest.raises(RoundError, match="under way"):
+                call("POST", "/v1/orders/rollback/0/b")
+        return real(history, *arguments)
+
+    monkeypatch.setattr(History, "stepped", stepped)
+    with Study(tmp_path, rounds=2, top="keep_models = 1") as study:
+        study.play(1, 1, 1), study.play(1, 1, 1)
+        assert (study.ended(3)["restored"], study.level(), stored_models(study)) == (0, 0, [2, 3])
+
+
+@pytest.mark.parametrize("holders", [None, 1], ids=["protocol 1", "protocol 2"])
+def test_a_pause_lets_the_open_round_end_and_outlasts_a_restart(tmp_path, run, holders):
+    with Study(
+        tmp_path, rounds=2, holders=holders, start=["aggregator"] if holders else None
+    ) as study:
+        if holders:  # no round has opened, and so none vouches for the first model
+            assert "paused before round 1" in run(f"pause {COORDINATOR}")
+            assert study.level() == 0
+            study.start("holder-1"), run(f"resume {COORDINATOR}")
+        study.opened()
+        assert "pauses after it" in run(f"pause {COORDINATOR}")
+        study.play(1, 1, 1)
+        study.stop("aggregator"), study.start("aggregator")
+        told = run("submit federation.toml model.safetensors -i site-1.key --degree 1", 4)
+        assert "paused before round 2" in told
+        assert study.level() == pytest.approx(1, abs=1e-4)
+        assert "Round 2 is open" in run(f"resume {COORDINATOR}")
+
+
+MOMENTS = ["before step", "after step", "before head", "after commit"]
+ROLLBACK = ["before order", "after order", "after restore", "before head", "after commit"]
+
+
+def test_kill_9_in_an_optimisers_step_or_a_rollback_loses_nothing(tmp_path, run):
+    """Every round moves the model by 1, so with a momentum of a half, its state shows."""
+    terms = {"rounds": 9, "server_optimiser": "momentum(beta=0.5)", "start": ["holder-1"]}
+    with Study(tmp_path, **terms) as study:
+        study.serve("aggregator", launcher=[HELPERS / "crashing.py"])
+        plan, deaths = tmp_path / "aggregator.plan", tmp_path / "aggregator.deaths"
+        study.play(1, 1, 1)
+        plan.write_text("\n".join(MOMENTS))
+        assert study.play(1, 1, 1, metrics=[{"loss": 2}] * 3)["metrics"] == {"loss": 2}
+        assert (lines(deaths), study.level()) == (MOMENTS, pytest.approx(2.5, abs=1e-4))
+        study.play(9, 9, 9), study.opened()
+        plan.write_text("\n".join(MOMENTS + ROLLBACK))
+        assert run(f"rollback {COORDINATOR} --to 2 --json")["round"] == 4
+        wait_for(lambda: lines(deaths) == MOMENTS + ROLLBACK)
+        assert study.play(1, 1, 1)["round"] == 5  # the order came twice, and counts once
+        assert study.level() == pytest.approx(4.25, abs=1e-4)
+        verdict = run(f"verify {COORDINATOR} --json")
+        assert (verdict["confirmed"], verdict["models"]) == ([1, 2, 3, 5], list(range(6)))

@@ -1,0 +1,182 @@
+"""The report, as headless Chromium shows it."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+from studying import Study
+from typer.testing import CliRunner
+
+from secagg.cli.app import app
+from secagg.report import findings
+from secagg.report.charts import Chart
+
+NAMES = [
+    '<img src="x" onerror="alert(1)">',
+    "Zürich &amp; 病院",
+    "</td></table><script>1</script>",
+    "{{ 7*7 }}",
+    "x" * 100,
+]
+METRIC = '"><svg onload=alert(1)>'
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    """Round 3 is bad, 4 fails, and 5 goes back. Site 1 states most of the samples."""
+    folder, degrees = tmp_path_factory.mktemp("report"), [900, 100, 100, 100, 100]
+
+    def write(name, page):
+        line = [
+            "report",
+            str(study.path),
+            "-i",
+            f"{folder}/{name}.key",
+            "-o",
+            f"{folder}/{page}.html",
+        ]
+        assert CliRunner().invoke(app, line, catch_exceptions=False).exit_code == 0
+
+    with Study(folder, sites=5, rounds=9, names=NAMES) as study:
+        write("aggregator", "empty")
+        for step, loss in ((0.1, 3), (0.1, 2), (6.4, 4)):
+            study.play(*[step] * 5, metrics=[{"loss": loss, METRIC: 1}] * 5, degrees=degrees)
+        study.opened(), study.pass_the_deadline(4), study.ended(4)
+        study.opened()
+        study.site("aggregator")._aggregator.link.call("POST", "/v1/orders/rollback/2/x")
+        study.ended(5), study.play(*[0.1] * 5, metrics=[{"loss": 1}] * 5, degrees=[*degrees[:4], 0])
+        for name in ("aggregator", "site-2", "auditor", "holder-1"):
+            write(name, name)
+        study.store.set_part("records", 2, b"{}")
+        write("site-3", "edited")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium-headless-shell") or shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:  # which turns Chromium's own calls home off
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def shown(reports, browser):
+    page, events = browser.new_page(offline=True), []
+    page.on(
+        "request",
+        lambda request: request.url.startswith(reports.as_uri()) or events.append(request),
+    )
+    for event in ("dialog", "console", "pageerror"):
+        page.on(event, lambda what: events.append(what))
+
+    def show(name):
+        page.goto((reports / f"{name}.html").as_uri())
+        return page
+
+    yield show
+    page.close()
+    assert events == []
+
+
+@pytest.mark.system
+def test_the_report_draws_the_study_and_names_stay_text(shown):
+    page = shown("aggregator")
+    assert page.locator("#grid tbody th").all_inner_texts() == NAMES
+    assert page.locator("#curves bdi").all_inner_texts() == ["loss", METRIC]
+    assert page.locator("script, img, link, a, [onload], [onerror], [src]").count() == 0
+    last = page.locator("#grid tbody tr").last.locator("td")
+    assert last.all_inner_texts() == list("✓✓✓––✕")
+    assert last.last.get_attribute("title") == "rejected: its degree is 0, so it is left out"
+    assert "its degree is 0" in page.inner_text("#reasons")
+
+    points = page.locator("#curves figure").first.locator("circle").all()
+    first, second, third, sixth = (point.bounding_box() for point in points)
+    assert first["x"] < second["x"] < third["x"] < sixth["x"]
+    assert third["y"] - second["y"] == pytest.approx(2 * (second["y"] - sixth["y"]), abs=1)
+    usual, bad = (page.locator(f'#change [data-round="{n}"]').bounding_box() for n in (2, 3))
+    limit = page.locator("#change .limit").bounding_box()
+    decade = bad["y"] - (limit["y"] + limit["height"] / 2)  # from 6.4 up to 64
+    assert usual["y"] - bad["y"] == pytest.approx(1.806 * decade, abs=2)
+    assert (page.locator("#change .jump").count(), page.locator("#times .bar").count()) == (1, 6)
+
+    jump, dominance, undone, failure = page.locator("#notes li").all_inner_texts()
+    assert jump.startswith("Round 3 changed the model 64 times")
+    assert f"stated degree of {NAMES[0]} dominates: it has up to 75%" in dominance
+    assert (undone, failure[:15]) == ("A rollback has undone round 3.", "Round 4 failed:")
+    page.set_viewport_size({"width": 360, "height": 640})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+@pytest.mark.system
+def test_each_identity_sees_only_what_it_may_know(shown):
+    for name, charts in (("aggregator", 4), ("site-2", 4), ("auditor", 4), ("holder-1", 1)):
+        page = shown(name)
+        assert (page.locator("svg").count(), "The records verify" in page.inner_text("#trail")) == (
+            charts,
+            True,
+        )
+        source = page.content()
+        assert ("dominates" in source) == ("a share of" in source) == (name == "aggregator")
+        assert ("loss" in source) == (name != "holder-1")
+
+
+@pytest.mark.system
+def test_an_empty_study_and_an_edited_one(shown):
+    assert "No round has ended yet" in shown("empty").inner_text("body")
+    assert "In round 2: its record is missing" in shown("edited").inner_text("#trail")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [0],
+        [5],
+        [0, 0],
+        [-1e18, 1e18],
+        [1e-30, 1],
+        [0.8123456, 0.8123457],
+        [-3, -3],
+        [0, 1e-29],
+        list(range(2000)),
+    ],
+)
+def test_a_chart_holds_any_values(values):
+    by_round = dict(enumerate(values, 1))
+    charts = [Chart(by_round, len(values))]
+    if min(values) >= 0:
+        charts += [
+            Chart(by_round, len(values), from_zero=True),
+            Chart(by_round, len(values), {1: 64}),
+        ]
+    for chart in charts:
+        assert all(chart.top <= chart.y(value) <= chart.bottom for value in values)
+        assert 2 <= len({text for _, text in chart.ticks}) == len(chart.ticks) <= 8
+        assert 1 <= len(chart.rounds) <= 12
+
+
+def test_a_rollback_of_a_rollback_brings_its_rounds_back():
+    restored = {4: 1, 6: 3, 8: 4}
+    records = [
+        {
+            "round": n,
+            "outcome": "rolled back" if n in restored else "released",
+            "restored": restored.get(n),
+        }
+        for n in range(1, 10)
+    ]
+    assert [findings.undone(records[:n]) for n in (5, 7, 9)] == [{2, 3}, {5}, {2, 3, 5, 7}]
+
+
+@pytest.mark.parametrize(
+    ("degrees", "count"), [([7, 2, 1], 1), ([6, 4, 0], 0), ([4, 1, 1, 1, 1, 1], 0)]
+)
+def test_a_fixed_degree_dominates_for_every_reader(degrees, count):
+    sites = [{"name": str(seat), "outcome": "selected"} for seat in range(len(degrees))]
+    record = {
+        "round": 1,
+        "outcome": "released",
+        "terms": {"degrees": degrees, "max_degree": None},
+        "sites": sites,
+    }
+    assert sum("fixed degree of 0" in note for note in findings.notes([record], set(), {})) == count

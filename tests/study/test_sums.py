@@ -1,0 +1,68 @@
+"""A federation of sums."""
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_breast_cancer
+from studying import Study
+from trial import wait_for
+
+from secagg.errors import RangeError, UsageError
+
+pytestmark = pytest.mark.system
+TEMPLATE = {"counts": np.int8([7, 7, 7]), "seen": np.array([True]), "moments": np.float32([7, 7])}
+
+
+def test_integers_are_exact_and_floats_of_any_size_are_fine(tmp_path, run):
+    counts = [np.int64([1, 2**40, -5]), np.int64([0, 2**40 - 1, 0]), np.uint8([0, 200, 1])]
+    moments = [np.array([1e12 / 3, 1e-3 / 3]), np.float32([1e6, 1e-3]), np.int32([1, 0])]
+    with Study(tmp_path, TEMPLATE, rounds=3, rule="sum") as study:
+        assert "The model fits" in run("check federation.toml")
+        with pytest.raises(UsageError, match="no model"):
+            next(study.site(0).rounds(dict(TEMPLATE)))
+        for number in (1, 2):  # a sum does not go on from the last
+            rounds = study.opened()
+            assert rounds[0].weights["counts"][0] == number - 1
+            updates = [
+                {"counts": c, "seen": [True], "moments": m}
+                for c, m in zip(counts, moments, strict=True)
+            ]
+            with pytest.raises(RangeError, match=r"'moments' has a value beyond.*larger units"):
+                rounds[0].submit(updates[0] | {"moments": [2e12, 0]})
+            assert all(rounds[s].submit(updates[s], metrics={"rows": s}) for s in (0, 1))
+            np.savez("mine.npz", **updates[2])
+            run("submit federation.toml mine.npz -i site-3.key")
+            assert study.ended(number)["metrics"] == {"rows": 0.5}
+            total = study.site(1).fetch()
+            assert (total["counts"].tolist(), total["seen"].tolist()) == ([1, 2**41 + 199, -4], [3])
+            np.testing.assert_allclose(total["moments"], sum(moments), rtol=1e-15, atol=1e-10)
+        assert run("verify federation.toml -i site-1.key --json")["confirmed"] == [1, 2]
+
+        study.edit('rule = "sum"', 'rule = "mean"')
+        wait_for(lambda: "a sum is no model" in study.problems())
+        study.stop("aggregator")
+        with pytest.raises(UsageError, match="between sums and training"):
+            study.start("aggregator")
+
+
+def test_a_bound_gives_a_tensor_of_floats_another_range(tmp_path):
+    template = {"large": np.zeros(1), "small": np.zeros(1)}
+    with Study(tmp_path, template, rule="sum", start=()) as study:
+        study.edit("[round]", "[round]\nbound = { large = 1e15 }")
+        study.start("holder-1"), study.start("aggregator")
+        for current in study.opened():
+            assert current.submit({"large": [9e14], "small": [1e-3]})
+        assert study.ended(1)["warning"] is None
+        total = study.site(0).fetch()
+        assert [*total["large"], *total["small"]] == pytest.approx([27e14, 3e-3], rel=1e-7)
+
+
+def test_the_example_equals_numpy_on_a_real_table_and_then_trains():
+    import pooled_statistics
+
+    (x, y), (classes, mean, variance, accuracy) = (
+        load_breast_cancer(return_X_y=True),
+        pooled_statistics.main(),
+    )
+    assert classes.tolist() == np.bincount(y).tolist()
+    np.testing.assert_allclose([mean, variance], [x.mean(axis=0), x.var(axis=0)], rtol=1e-7)
+    assert accuracy > 0.97
