@@ -56,7 +56,7 @@ def trail_record(data):
     assert found.digests == {1: chain.digest_of(RECORD)}
 
 
-HEAD = Head(kept={0: Kept(chain.START, 0)})
+HEAD = Head(kept={0: Kept.of(secagg.Weights(MODEL), [], 0)})
 
 
 @target(chain.canonical(HEAD.signed_by(SERVER)))

@@ -118,6 +118,10 @@ class Chain:
         self.digests = {number: digest_of(record) for number, record in self.sound.items()}
         self.faults = sorted([*self.faults, *self._broken_links()])
 
+    @property
+    def ends_unsigned(self) -> bool:
+        return self.last in self.sound and not self.sound[self.last]["signed"]
+
     def _broken_links(self) -> Iterator[Fault]:
         digests, is_begun = {0: START} | self.digests, False
         for number, record in self.sound.items():

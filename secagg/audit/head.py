@@ -5,18 +5,39 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
+from blake3 import blake3
+
 from secagg.audit.chain import MISSHAPEN, START, VERSION, canonical, digest_of
 from secagg.errors import MessageError
-from secagg.federation.records import EVALUATED, FAILED, RELEASED, ROLLED_BACK, Record
+from secagg.federation.records import EVALUATED, FAILED, ROLLED_BACK, Record
+from secagg.roles import model_digest
+from secagg.weights import Weights
 from secagg.wire.identity import Identity, is_signed, sign
 
 _MAGIC = b"SAHD\1"
 
 
+def _layout(model: Weights) -> str:
+    return blake3(model.layout.to_bytes()).hexdigest()
+
+
+def state_digest(segments: list[bytes]) -> str:
+    return blake3(b"".join(blake3(segment).digest() for segment in segments)).hexdigest()
+
+
 @dataclass(frozen=True)
 class Kept:
-    digest: str
+    digest: str  # of its values, as in the records
+    layout: str  # a digest too, as the next is
+    state: str  # of the server optimiser. Whoever could change that could choose the next model
     released: int  # how many results have led to this model
+
+    @classmethod
+    def of(cls, model: Weights, state: list[bytes], released: int) -> Self:
+        return cls(model_digest(model).hex(), _layout(model), state_digest(state), released)
+
+    def is_of(self, model: Weights) -> bool:
+        return (self.digest, self.layout) == (model_digest(model).hex(), _layout(model))
 
 
 @dataclass(frozen=True)
@@ -26,6 +47,7 @@ class Head:
     model: int = 0  # the last round that released, or was rolled back
     kept: Mapping[int, Kept] = field(default_factory=dict)  # the current model, and past ones
     is_summed: bool = False
+    rollback: int | None = None  # to which round, while one is ordered and still to come
     evaluated: int | None = None  # the round that has evaluated the current model
     failures: int = 0  # of the last rounds, in a row
     failure: str | None = None  # why the last one failed
@@ -41,19 +63,19 @@ class Head:
             return None
         return f"the last {self.failures} rounds have failed; round {self.ended}: {self.failure}"
 
-    def after(self, record: Record) -> Self:
+    def after(self, record: Record, new: Kept | None) -> Self:
         number, outcome = record["round"], record["outcome"]
         head = replace(self, ended=number, digest=digest_of(record), failures=0, failure=None)
         if outcome == FAILED:
             return replace(head, failures=self.failures + 1, failure=record["reason"])
         if outcome == EVALUATED:
             return replace(head, evaluated=number)
-        assert outcome in (RELEASED, ROLLED_BACK)
-        new = self.kept.get(record["restored"]) or Kept(record["model"], self.released + 1)
-        return replace(head, model=number, kept={**self.kept, number: new}, evaluated=None)
+        assert new is not None
+        head = replace(head, model=number, kept={**self.kept, number: new}, evaluated=None)
+        return replace(head, rollback=None) if outcome == ROLLED_BACK else head
 
-    def keeping(self, past: int, spared: int | None) -> Self:
-        numbers = {*sorted(self.kept)[-past - 1 :], spared}
+    def keeping(self, past: int) -> Self:
+        numbers = {*sorted(self.kept)[-past - 1 :], self.rollback}
         return replace(self, kept={n: kept for n, kept in self.kept.items() if n in numbers})
 
     def signed_by(self, identity: Identity) -> Record:

@@ -9,10 +9,11 @@ from secagg.audit import words
 from secagg.audit.chain import MISSHAPEN, START, Chain, Fault
 from secagg.audit.head import Head
 from secagg.errors import SecAggError
+from secagg.federation import rulespec
 from secagg.federation.file import Federation
 from secagg.federation.records import RELEASED, ROLLED_BACK, Record, terms_in
 from secagg.federation.served import read_model
-from secagg.roles import Committee, model_digest, outline_of
+from secagg.roles import Committee, outline_of
 from secagg.weights.names import some
 
 _EARLIER = "if the federation file has changed since, add the one of that time with --earlier"
@@ -30,6 +31,7 @@ class Verdict:
     confirmed: list[int] = field(default_factory=list)  # by the key holders
     unconfirmed: list[int] = field(default_factory=list)  # protocol 1's results
     models: list[int] = field(default_factory=list)  # those that are checked
+    is_intact: bool = False  # whether the records and the head hold together, whatever they say
 
     @classmethod
     def of(
@@ -41,6 +43,7 @@ class Verdict:
         if ({0: START} | chain.digests).get(head.ended, head.digest) != head.digest:
             text = "its record, or an earlier one, is not what the trail's head has"
             verdict.faults.append(Fault(head.ended, text))
+        verdict.is_intact = not verdict.faults
         for number, record in chain.sound.items():
             try:
                 verdict.faults += (Fault(number, x) for x in verdict._flaws(record, sections))
@@ -71,6 +74,8 @@ class Verdict:
                 yield "it has no result, and changes the model"
         elif record["seal"].get("proposal"):
             yield from self._against_key_holders(record)
+        elif self.confirmed:  # no site goes back to protocol 1
+            yield "no key holder confirms it, as they do earlier rounds"
         elif all(federation.holders for federation in self.files):
             yield f"no key holder confirms it, as if it had run protocol 1; {_EARLIER}"
         else:
@@ -79,18 +84,19 @@ class Verdict:
     def _against_key_holders(self, record: Record) -> Iterator[str]:
         proposal, sites = b64decode(record["seal"]["proposal"]), record["sites"]
         outline, committee = outline_of(proposal, self.files[0].aggregator.identity)
-        is_its_own = outline.label.partition(b":")[0] == b"round %d" % record["round"]
+        rule = rulespec.canonical(rulespec.parse(record["rule"]))
+        is_its_own = outline.label.partition(b";")[0] == f"round {record['round']}: {rule}".encode()
         if not is_its_own or terms_in(outline.label, outline.terms, committee) != record["terms"]:
             yield "its terms are not those that the key holders agreed to"
         if not outline.terms.summed and outline.reference.hex() != record["reference"]:
             yield "it names another reference than the key holders agreed to"
         if wrong := list(self._misnamed(outline.roster, sites)):
             yield f"it has {some(wrong)} in another site's seat; {_EARLIER}"
-        has_buckets = outline.terms.reducer.name != "single"
+        mixes_buckets = outline.terms.reducer.name != "single" and "mixing" in rule
         if lack := self._lack(words.signers(proposal, record["seal"]), committee):
             yield lack
         elif wrong_sites := list(
-            words.misstated(record["seal"]["cohort"], sites, has_buckets=has_buckets)
+            words.misstated(record["seal"]["cohort"], sites, mixes_buckets=mixes_buckets)
         ):
             names = some(site["name"] for site in wrong_sites)
             yield f"the key holders contradict what it says of {names}"
@@ -108,8 +114,8 @@ class Verdict:
         """One honest word is enough. The aggregator could have made up the round's key holders."""
         if len(signers.intersection(committee.members)) <= (committee.colluding or 0):
             return (
-                "too few key holders confirm its cohort; ask them why. One that runs an earlier "
-                "release gives no word"
+                "too few key holders confirm its cohort, so that rests on the aggregator's word; "
+                "ask them why. One that runs an earlier release gives none"
             )
         for own in (file.committee for file in self.files if file.holders):
             if len(signers.intersection(own.members)) > (own.colluding or 0):
@@ -123,10 +129,10 @@ class Verdict:
             flaw = "its model has been changed, or is another round's"
             try:
                 model, _ = read_model(messages, self.files[0].aggregator.identity, number)
-                digest = model_digest(model).hex()
             except SecAggError as error:
                 flaw += f" ({error.cause})"
             else:
-                if {self.head.kept[number].digest, self._model_after(number) or digest} == {digest}:
+                kept = self.head.kept[number]
+                if kept.is_of(model) and self._model_after(number) in (None, kept.digest):
                     return self.models.append(number)
         self.faults.append(Fault(number, flaw))

@@ -29,9 +29,9 @@ def signers(proposal: bytes, evidence: Record) -> set[bytes]:
     return {holder for holder, word in words.items() if is_signed(holder, word, statement)}
 
 
-def misstated(cohort: str, sites: list[Record], *, has_buckets: bool) -> Iterable[Record]:
-    """The sites whose outcomes this cohort contradicts. A rule may outvote a decrypted bucket."""
-    inside = ("selected", "outvoted") if has_buckets else ("selected",)
+def misstated(cohort: str, sites: list[Record], *, mixes_buckets: bool) -> Iterable[Record]:
+    """The sites whose outcomes this cohort contradicts. Mixing may outvote a decrypted bucket."""
+    inside = ("selected", "outvoted") if mixes_buckets else ("selected",)
     for site, digit in zip(sites, cohort.ljust(len(sites), "0"), strict=True):
         if site["outcome"] not in inside if digit == "1" else site["outcome"] == "selected":
             yield site

@@ -90,7 +90,7 @@ def verify(
     elif identity and not from_bundle:
         with (
             connected(federation_file, identity, patience, state=state) as aggregator,
-            bundle.writing(export) if export else nullcontext() as writer,
+            bundle.writing(export, aggregator.identity) if export else nullcontext() as writer,
         ):
             own, trail = aggregator.own, aggregator.trail(remembers=True)
             with_models = federations[0].gets_models(own)

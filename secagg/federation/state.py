@@ -25,6 +25,12 @@ class Joined(Journal):
     def __init__(self, folder: Path, number: int | str) -> None:
         self.path = folder / "joined" / str(number)
 
+    @staticmethod
+    def last(folder: Path) -> int:
+        """The highest number that has been joined, or 0."""
+        names = (path.name for path in (folder / "joined").glob("[0-9]*"))
+        return max(map(int, filter(str.isdecimal, names)), default=0)
+
     def read(self, name: str) -> bytes:
         return files.read(self.path) if self.path.exists() else b""
 

@@ -133,9 +133,7 @@ class AggregatorService(Service):
     async def _status(self, request: Request) -> Response:
         """This takes no lock, so it answers while a round computes."""
         serial, rounds = await self.changes.after(request.path_params.get("seen")), self.rounds
-        # In this order, a rollback that is seen to be over is in the standing.
-        rollback, rest, current = rounds.orders.rollback, rounds.rest, rounds.current
-        standing = rounds.history.standing
+        rest, current, standing = rounds.rest, rounds.current, rounds.history.standing
         status: dict[str, Any] = {
             "round": None,
             "phase": rest or "waiting",
@@ -144,7 +142,7 @@ class AggregatorService(Service):
             "model": standing.model,
             "kept": sorted(standing.kept),
             "paused": rounds.orders.is_paused,
-            "rollback": rollback,
+            "rollback": standing.rollback,
             "evaluation": None,
             "evaluated": standing.evaluated,
             "problem": rounds.problem,
@@ -177,13 +175,9 @@ class AggregatorService(Service):
         return Response(status_code=204)
 
     def _rollback(self, request: Request) -> Response:
-        def check(to: int) -> None:
-            self._file.read().require_protocol_2("a rollback")
-            if to == self.rounds.history.standing.model:
-                raise RoundError(f"round {to}'s model is the current one; name an earlier round")
-            self.rounds.history.require_sound(to)
-
-        self.rounds.orders.roll_back(request.path_params["to"], request.path_params["id"], check)
+        self._file.read().require_protocol_2("a rollback")
+        self.rounds.history.order_rollback(request.path_params["to"], request.path_params["id"])
+        self.rounds.rouse()
         return Response(status_code=204)
 
     def _evaluation(self, request: Request) -> Response:

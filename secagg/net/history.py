@@ -5,12 +5,13 @@ A record, its model, the server optimiser's state and the signed head change in 
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from secagg.audit import chain
-from secagg.audit.head import Head, Kept
+from secagg.audit.head import Head, Kept, state_digest
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
 from secagg.federation import modelfile
 from secagg.federation.file import Federation
@@ -18,10 +19,12 @@ from secagg.federation.records import RELEASED, Record
 from secagg.federation.served import read_model, signed_model
 from secagg.federation.store import Store
 from secagg.net.link import log
-from secagg.net.orders import Orders
-from secagg.roles import model_digest
 from secagg.weights import Payload, Weights
 from secagg.wire.identity import Identity
+
+
+class SpoiledStateError(RoundError):
+    """No other try can help, so the round fails."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +34,7 @@ class Successor:
     model: Weights
     messages: list[bytes]  # as it is served
     state: list[bytes]  # the server optimiser's, if there is one
+    kept: Kept
 
 
 def _digest(path: Path) -> list[bytes]:
@@ -45,24 +49,22 @@ def _digest(path: Path) -> list[bytes]:
 
 
 class History:
-    def __init__(
-        self, store: Store, identity: Identity, orders: Orders, federation: Federation
-    ) -> None:
-        self._store, self._identity, self._orders = store, identity, orders
+    def __init__(self, store: Store, identity: Identity, federation: Federation) -> None:
+        self._store, self._identity = store, identity
         self._first = federation.model
         if store.get("model", 0, 1):
             self._migrate()
         self._is_stored = bool(store.get("head") or store.get("records", 0, 1))
         if not self._is_stored:
             self.model = federation.start(modelfile.read(self._first))
-            first = Kept(model_digest(self.model).hex(), 0)
+            first = Kept.of(self.model, [], 0)
             self.standing = Head(kept={0: first}, is_summed=federation.settings.summed)
             return
         try:
             self.standing = Head.verified(self.head(), identity.public)
-        except MessageError as error:
+            self.model = self._read(self.standing.model)
+        except (MessageError, SpoiledStateError) as error:
             raise StorageError(f"in the state in {store.folder}, {error}") from None
-        self.model = self._read(self.standing.model)
         self.require_suitable(federation)
         self._warn_if_unused(self._first)
 
@@ -81,7 +83,7 @@ class History:
                 else:
                     head = replace(head, failures=head.failures + 1, failure=record["reason"])
             model, _ = read_model(messages := store.get("model"), self._identity.public, head.model)
-            head = replace(head, kept={head.model: Kept(model_digest(model).hex(), released)})
+            head = replace(head, kept={head.model: Kept.of(model, [], released)})
             store.put(f"models/{head.model}/model", messages)
             for name in ("model", "model/round"):
                 store.put(name, [])
@@ -129,46 +131,67 @@ class History:
 
     def _read(self, number: int) -> Weights:
         messages = self._store.get(f"models/{number}/model")
-        try:
+        with suppress(MessageError):
             model, _ = read_model(messages, self._identity.public, number)
-            if model_digest(model).hex() == self.standing.kept[number].digest:
+            if self.standing.kept[number].is_of(model):
                 return model
-        except MessageError:
-            pass
-        raise StorageError(f"round {number}'s model in {self._store.folder} is changed or missing")
+        raise SpoiledStateError(f"round {number}'s stored model is changed or missing")
 
-    def require_sound(self, number: int) -> None:
-        self.require_kept(number)
-        self._read(number)
+    def _state(self, number: int) -> list[bytes]:
+        state = self._store.get(f"models/{number}/state")
+        if state_digest(state) != self.standing.kept[number].state:
+            raise SpoiledStateError(
+                f"the server optimiser's stored state of round {number} is changed or missing; "
+                "roll back to another round"
+            )
+        return state
+
+    def order_rollback(self, to: int, order: str) -> None:
+        """On disk when this returns. The same `order` again does nothing."""
+        with self._store.lock:
+            if self._store.get_json("orders/last") == order:
+                return
+            if (pending := self.standing.rollback) is not None:
+                raise RoundError(f"the rollback to round {pending} is under way; wait for it")
+            if to == self.standing.model:
+                raise RoundError(f"round {to}'s model is the current one; name an earlier round")
+            self.require_kept(to)
+            self._read(to), self._state(to)
+            head = replace(self.standing, rollback=to)
+            with self._store.transaction():
+                self._store.put_json("orders/last", order)
+                self._store.put_json("head", head.signed_by(self._identity))
+            self.standing = head
 
     def stepped(self, federation: Federation, result: Weights, release: list[bytes]) -> Successor:
         """What follows from a round's result, after any server optimiser."""
+        released = self.standing.released + 1
         if federation.optimiser is None:
-            return Successor(result, release, [])
-        stored = self._store.get(f"models/{self.standing.model}/state")
-        state = Payload.from_segments(stored).weights if stored else None
-        model, state = federation.optimiser.step(self.model, result, state)
-        return self._successor(model, Payload(state).to_segments())
+            return Successor(result, release, [], Kept.of(result, [], released))
+        stored = self._state(self.standing.model)
+        earlier = Payload.from_segments(stored).weights if stored else None
+        model, following = federation.optimiser.step(self.model, result, earlier)
+        state = Payload(following).to_segments()
+        return self._successor(model, state, Kept.of(model, state, released))
 
     def restored(self, number: int) -> Successor:
-        return self._successor(self._read(number), self._store.get(f"models/{number}/state"))
+        return self._successor(self._read(number), self._state(number), self.standing.kept[number])
 
-    def _successor(self, model: Weights, state: list[bytes]) -> Successor:
-        return Successor(model, signed_model(self._identity, self.standing.ended + 1, model), state)
+    def _successor(self, model: Weights, state: list[bytes], kept: Kept) -> Successor:
+        messages = signed_model(self._identity, self.standing.ended + 1, model)
+        return Successor(model, messages, state, kept)
 
     def end(
         self, record: Record, evidence: Record, successor: Successor | None, past: int
     ) -> Record:
         """Seal and store a round's record, and forget all else of that round, in one step."""
-        store, head, number = self._store, self.standing, record["round"]
-        reference = head.kept[head.model].digest
-        model = model_digest(successor.model).hex() if successor else reference
-        record = record | {"reference": reference, "model": model}
-        record = chain.sealed(record, head.digest, self._identity, **evidence)
+        store, number = self._store, record["round"]
         with store.lock:  # so that no request sees the store ahead of `standing`
-            # A rollback that is ordered and still to come needs its model.
-            wanted = self._orders.rollback if record["restored"] is None else None
-            head = head.after(record).keeping(past, wanted)
+            head, new = self.standing, successor.kept if successor else None
+            old = head.kept[head.model]
+            record = record | {"reference": old.digest, "model": (new or old).digest}
+            record = chain.sealed(record, head.digest, self._identity, **evidence)
+            head = head.after(record, new).keeping(past)
             with store.transaction():
                 for dropped in self.standing.kept.keys() - head.kept.keys():
                     store.delete(f"models/{dropped}/")
@@ -178,9 +201,7 @@ class History:
                 store.set_part("records", number, json.dumps(record).encode())
                 store.put_json("head", head.signed_by(self._identity))
                 store.delete("open/")
-                self._orders.note_rollback(wanted)
-            self.model = successor.model if successor else self.model
-            self.standing, self._orders.rollback = head, wanted
+            self.model, self.standing = successor.model if successor else self.model, head
         return record
 
     def head(self) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from secagg._util.files import PathLike
+from secagg.audit.chain import Fault
 from secagg.audit.seen import Seen
 from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
 from secagg.federation.file import Federation
@@ -73,7 +74,7 @@ class RemoteAggregator:
     ) -> None:
         """`on_change` is called when the federation file is seen to have changed."""
         self._terms = OwnTerms(file, on_change)
-        self._identity, self.own = identity, identity.public
+        self.identity, self.own = identity, identity.public
         self.patience = patience
         self._threads = threads
         self._state = state
@@ -98,10 +99,10 @@ class RemoteAggregator:
 
     def own_name(self, federation: Federation | None = None) -> str:
         for site in (federation or self._terms.latest).sites:
-            if site.identity == self._identity.public:
+            if site.identity == self.own:
                 return site.name
         raise UsageError(
-            f"{self._identity!r} is not among the federation's sites", option="identity"
+            f"{self.identity!r} is not among the federation's sites", option="identity"
         )
 
     def status(self, seen: int | None = None) -> Status:
@@ -165,7 +166,7 @@ class RemoteAggregator:
         kept, messages = trail.head().kept.get(number), trail.messages(number)
         model = _Model(number, *read_model(messages, self._aggregator, number))
         kept = kept or trail.head().kept.get(number)  # it has only just ended
-        if kept is None or kept.digest != model_digest(model.weights).hex():
+        if kept is None or not kept.is_of(model.weights):
             raise MessageError("altered", f"round {number}'s model is not the one on record")
         if number and not self._is_signed(model):
             raise disagreement("stranger", _stranger(model))
@@ -203,7 +204,7 @@ class RemoteAggregator:
         return None
 
     def _folder(self) -> Path:
-        return folder_of(self._identity, self._aggregator, self._state)
+        return folder_of(self.identity, self._aggregator, self._state)
 
     def join(self, status: Status, *, in_steps: bool = False, is_evaluation: bool = False) -> Seat:
         number = status["round"]
@@ -216,7 +217,7 @@ class RemoteAggregator:
             own["journal"] = Joined(self._folder(), number)
         try:
             client = Client(
-                self._identity,
+                self.identity,
                 announcement,
                 aggregator=federation.aggregator.identity,
                 reference=federation.reference(model),
@@ -238,20 +239,25 @@ class RemoteAggregator:
             ) from None
         if federation.holders or in_steps:  # otherwise protocol 1 needs no folder
             AgreedFile(self._folder(), announcement).write(federation.text)
-        is_left_out = federation.roster.index(self._identity.public) in settings.left_out
+        is_left_out = federation.roster.index(self.own) in settings.left_out
         return Seat(number, federation, model, client, is_left_out)
 
     def _follow(self, number: int, model: Weights) -> None:
         """Check that round `number` goes on from the history that this site has seen."""
-        for record in self.records(number - 1):
-            if record["round"] != number - 1 or not record["signed"]:
-                continue
-            if record["model"] != model_digest(model).hex():
-                cause = f"round {number} starts from another model than the records say"
-                raise MessageError("altered", f"{cause}; ask the coordinator why")
-            if record["restored"] is not None:
+        trail, joined = self.trail(), Joined.last(self._folder())
+        records = {r["round"]: r for r in trail.records(min(joined or number, number - 1))}
+        last = records.get(number - 1)
+        if last is None and number > 1 and (joined or trail.seen.recall()):
+            raise MessageError("rewritten", trail.told(Fault(number - 1, "its record is withheld")))
+        if last and last["signed"] and last["model"] != model_digest(model).hex():
+            cause = f"round {number} starts from another model than the records say"
+            raise MessageError("altered", f"{cause}; ask the coordinator why")
+        for record in records.values():
+            if record.get("restored") is not None and record["round"] < number != joined:
                 log.warning(
-                    "round %d starts from round %d's model again", number, record["restored"]
+                    "round %d has gone back to round %d's model",
+                    record["round"],
+                    record["restored"],
                 )
 
     def _fetch(self, number: int) -> _Model:

@@ -12,7 +12,7 @@ from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.records import EVALUATED, FAILED, RELEASED, ROLLED_BACK, Record
 from secagg.federation.store import Store
-from secagg.net.history import History, Successor
+from secagg.net.history import History, SpoiledStateError, Successor
 from secagg.net.metering import Metering
 from secagg.roles import Aggregator, Job, limits, precision
 
@@ -79,6 +79,8 @@ class Round:
                     f"after the server optimiser's step, tensor {error.tensor!r} does not fit its "
                     "dtype; lower its lr"
                 )
+            except SpoiledStateError as error:
+                failure = error.cause
         elif self.is_evaluation and not (failure or metrics["metrics"]):
             failure = "the evaluation has no metric with a mean"
         outcome = FAILED if failure else EVALUATED if self.is_evaluation else RELEASED

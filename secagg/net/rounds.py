@@ -71,8 +71,8 @@ class Rounds:
         self._stop = threading.Event()
         self._fault: str | None = None
         self.wake = threading.Event()
-        self.orders = Orders(store, self._rouse)
-        self.history = History(store, identity, self.orders, file.latest)
+        self.orders = Orders(store, self.rouse)
+        self.history = History(store, identity, file.latest)
         number = self.history.standing.ended + 1
         self._drop = drop if drop == number and store.get("open/announcement") else None
         if drop != self._drop:
@@ -92,9 +92,13 @@ class Rounds:
         """Why no round of training is open or due: "paused" or "finished"."""
         if (this := self.proposed) and not this.is_evaluation:
             return None
-        if self.orders.is_paused:
+        if self.orders.is_paused and not this:  # an evaluation ends first
             return "paused"
-        return None if self._is_due or self.orders.rollback is not None else "finished"
+        return None if self._is_due or self._rollback is not None else "finished"
+
+    @property
+    def _rollback(self) -> int | None:
+        return self.history.standing.rollback
 
     @property
     def _is_due(self) -> bool:
@@ -107,9 +111,9 @@ class Rounds:
 
     def stop(self) -> None:
         self._stop.set()
-        self._rouse()
+        self.rouse()
 
-    def _rouse(self) -> None:
+    def rouse(self) -> None:
         self.wake.set()
         self.board.wake.set()
         self._changes.note()
@@ -140,7 +144,7 @@ class Rounds:
     def _is_wanted(self, *, is_evaluation: bool) -> bool:
         """Whether such a round is to open now."""
         orders = self.orders
-        if orders.is_paused or orders.rollback is not None or is_evaluation == self._is_due:
+        if orders.is_paused or self._rollback is not None or is_evaluation == self._is_due:
             return False
         is_news = orders.wants_evaluation and self.history.standing.evaluated is None
         return not is_evaluation or (is_news and bool(self._file.latest.holders))
@@ -213,7 +217,7 @@ class Rounds:
                     self._changes.note()
                 if self.proposed is not None:
                     self._run(self.proposed)
-                elif self.orders.rollback is not None:
+                elif self._rollback is not None:
                     self._roll_back(None)
                 else:
                     self._fault = None
@@ -234,16 +238,13 @@ class Rounds:
         if latest == self._replaced or self._stop.is_set():
             raise _Interrupted
         if self.current:
-            self._tick_for_rollback(self.current)
+            # A round that has its result goes on record first.
+            if self._rollback is not None and self.current.aggregator.result is None:
+                raise _RolledBack
         elif proposed and not (
             proposed.federation == latest and self._is_wanted(is_evaluation=proposed.is_evaluation)
         ):
             raise _Interrupted
-
-    def _tick_for_rollback(self, this: Round) -> None:
-        """A round that has its result goes on record first."""
-        if self.orders.rollback is not None and this.aggregator.result is None:
-            raise _RolledBack
 
     def _run(self, this: Round) -> None:
         holding: Holding
@@ -279,7 +280,6 @@ class Rounds:
         """Run an open round to its end, and record that."""
         failure, metrics = None, dict[str, Any]()
         try:
-            self._tick_for_rollback(this)
             if this.number == self._drop:
                 raise RoundError("the coordinator dropped it")
             self._close(this, holding)
@@ -312,24 +312,28 @@ class Rounds:
             "round %d is %s", this.number, "evaluating" if this.is_evaluation else aggregator.phase
         )
         if not is_closed:
-            self._collect(this, holding)
-            if this.metering:
-                this.metering.close()
+            try:
+                self._collect(this, holding)
+            finally:  # also for a rollback: a late slip would be stored as the next round's
+                if this.metering:
+                    this.metering.close()
             if not this.is_evaluation:
                 aggregator.close()
             if not store.get("open/closed"):  # protocol 2 has noted more there
                 store.put("open/closed", [b"yes"])
 
     def _collect(self, this: Round, holding: Holding) -> None:
-        """Wait for every site, or for the deadline."""
+        """Wait for every site, or for the deadline. An evaluation holds up no training."""
         while not this.is_complete() and time.monotonic() < this.deadline:
+            if this.is_evaluation and self._is_due:
+                return
             if not self.wake.wait(min(this.deadline - time.monotonic(), _TICK)):
                 holding.watch()
             self.wake.clear()
             self._tick()
 
     def _roll_back(self, this: Round | None) -> None:
-        to, number = self.orders.rollback, self.history.standing.ended + 1
+        to, number = self._rollback, self.history.standing.ended + 1
         assert to is not None
         record = rolled_back(this, self._store, self._file.latest, number, to)
         self._end(record, {}, self.history.restored(to))

@@ -29,7 +29,9 @@ def send(aggregator: RemoteAggregator, seat: Seat, metrics: object, degree: int 
         slip = seat.client.slip(values, weight)
         aggregator.link.call("POST", f"/v1/rounds/{seat.number}/slip", slip)
     except (MessageError, RoundError, UsageError) as error:
-        log.warning("round %d goes without this site's metrics: %s", seat.number, error)
+        is_unknown = isinstance(error, MessageError) and error.code == "http"
+        why = f"{error}. An aggregator of an earlier release takes none" if is_unknown else error
+        log.warning("round %d goes without this site's metrics: %s", seat.number, why)
         return False
     return True
 
@@ -48,16 +50,22 @@ def evaluate(
 ) -> Record:
     """The record of the last model's evaluation. `model` is the round whose model was measured."""
     aggregator.federation.require_protocol_2("an evaluation")
-    aggregator.own_name()
+    own, settings = aggregator.own_name(), aggregator.federation.settings
+    if degree is None and settings.max_degree:  # now, and not once a round has opened for it
+        cause = "this federation weighs sites by their sample counts"
+        raise UsageError(cause, option="degree", remedies=["pass {degree}"])
+    degree = (
+        degree if degree is None else whole("degree", degree, 0, settings.max_degree or MAX_DEGREE)
+    )
     joined, status, give_up = None, aggregator.status(), time.monotonic() + aggregator.patience
     while not status.get("evaluated"):
-        _require_last(status, model)
         if joined and status["ended"] >= joined:
             [record, *_] = aggregator.records(joined)
             raise RoundError(
                 f"the evaluation has failed: {record['metrics_note'] or record['reason']}. All "
                 "sites may evaluate again"
             )
+        _require_last(status, model)
         if status["evaluation"] is None:
             if status["problem"] and time.monotonic() > give_up:
                 raise UnreachableError(f"the aggregator cannot evaluate: {status['problem']}")
@@ -71,7 +79,6 @@ def evaluate(
         status = aggregator.status(status["serial"])
     _require_last(status, model)
     [record, *_] = aggregator.records(status["evaluated"])
-    own = aggregator.own_name()
     if not any(site["name"] == own and site["outcome"] == "sent" for site in record["sites"]):
         log.warning("round %d has evaluated the model without this site", record["round"])
     return record
@@ -82,7 +89,7 @@ def _require_last(status: Record, model: int | None) -> None:
         raise RoundError(
             "the aggregator runs an earlier release, which cannot evaluate; upgrade it"
         )
-    if status["phase"] != "finished":
+    if not (status["phase"] == "finished" or status["evaluation"] or status["evaluated"]):
         raise RoundError(
             "the last model is evaluated once the federation has finished; until then, send "
             "metrics with an update"

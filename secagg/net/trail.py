@@ -32,6 +32,14 @@ class Trail:
         if not known and all(isinstance(each, dict) and "seal" not in each for each in records):
             return [{"signed": False, "metrics": {}} | r for r in records], []  # an earlier release
         chain = Chain(records, start, self._aggregator)
+        if chain.ends_unsigned:  # so only the head, or a record since, vouches for it
+            head = self.head()
+            chain = Chain(self._pages(start), start, self._aggregator)
+            if chain.ends_unsigned and (head.ended, head.digest) != (
+                chain.last,
+                chain.digests[chain.last],
+            ):
+                return [], [Fault(chain.last, "its record is unsigned, and not the head's")]
         if not (faults := sorted([*chain.faults, *self.seen.faults(chain)])):
             self.seen.keep(chain)
         return [record for number, record in chain.sound.items() if number >= first], faults
@@ -89,8 +97,8 @@ class Trail:
             kept = Head.verified(later := self.signed_head(), self._aggregator).kept
             for number in filter(kept.__contains__, gone):
                 verdict.check_model(number, None)
-        verdict.faults += self.seen.faults(verdict.chain)
-        if not verdict.faults:
+        verdict.faults += (differences := self.seen.faults(verdict.chain))
+        if verdict.is_intact and not differences:
             self.seen.keep(verdict.chain)
         if export:
             export.trail(signed, records, sections, later)

@@ -1,5 +1,6 @@
 """What a round's metrics may be, and the aggregator's way to their means in any protocol."""
 
+import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -20,7 +21,8 @@ def only_in_protocol_2(what: str) -> UsageError:
 
 
 def is_name(name: str) -> bool:
-    return 0 < len(name) <= _LONGEST and name.isprintable()
+    """On the wire, where Python's `isprintable` would vary with its release."""
+    return 0 < len(name) <= _LONGEST and not re.search("[\0-\x1f\x7f-\x9f\u2028\u2029]", name)
 
 
 def _number(value: Any) -> float | None:
@@ -39,7 +41,7 @@ def usable(metrics: object) -> tuple[dict[str, float], list[str]]:
     values, faults = dict[str, float](), []
     for key, value in metrics.items():
         name = unicodedata.normalize("NFC", key.strip()) if isinstance(key, str) else ""
-        if not is_name(name) or name in values:
+        if not (is_name(name) and name.isprintable()) or name in values:
             fault = f"it needs a name of its own, of 1 to {_LONGEST} printable characters"
         elif (number := _number(value)) is None:
             fault = f"it is not one finite number within ±{LARGEST:g}"

@@ -18,7 +18,6 @@ from secagg.cli import main
 from secagg.cli.app import app  # noqa: F401
 from secagg.net import aggregator, key_holder, rounds, site  # noqa: F401
 from secagg.net.history import History
-from secagg.net.orders import Orders
 from secagg.net.remote_aggregator import RemoteAggregator
 from secagg.net.remote_key_holder import RemoteKeyHolder
 from secagg.protocol.v1.key_holder import Holding
@@ -49,7 +48,7 @@ STEPS = {
     "query": (member.Holding, "_measure"),
     "sum": (member.Holding, "_add"),
     "step": (Optimiser, "step"),
-    "order": (Orders, "roll_back"),
+    "order": (History, "order_rollback"),
     "restore": (History, "restored"),
     "commit": (History, "end"),
     "head": (Head, "signed_by"),  # within a round's transaction, after its model and record

@@ -2,7 +2,7 @@
 
 import numpy as np
 from support import model
-from trial import Trial
+from trial import Trial, wait_for
 
 import secagg
 
@@ -42,7 +42,7 @@ class Study(Trial):
 
     def ended(self, number):
         own = self.site("aggregator")
-        own._aggregator.wait(lambda now: now["ended"] >= number)
+        wait_for(lambda: own.status()["ended"] >= number, 45)
         return own.records(number)[0]
 
     def level(self, number=None):

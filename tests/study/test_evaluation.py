@@ -108,7 +108,7 @@ def test_the_means_outlast_a_dead_key_holder_and_a_restart(tmp_path, monkeypatch
 
 def test_the_last_model_is_evaluated_once(tmp_path, run, caplog):
     with (
-        Study(tmp_path, holders="sites", start=["aggregator"], min_clients=2) as study,
+        Study(tmp_path, holders="sites", start=["aggregator"], min_clients=2, deadline=40) as study,
         ThreadPoolExecutor() as pool,
     ):
         sites = [study.site(seat) for seat in range(3)]
@@ -125,12 +125,17 @@ def test_the_last_model_is_evaluated_once(tmp_path, run, caplog):
         assert list(sites[1].rounds()) == []  # for a slower site, the federation has finished
         with pytest.raises(RoundError, match="takes no update"):
             sites[1]._aggregator.link.call("POST", "/v1/rounds/2/uploads", b"")
-        study.pass_the_deadline()
+        with pytest.raises(UsageError, match="pass degree="):
+            sites[1].evaluate(LOSSES[1])
+        study.edit("rounds = 1", "rounds = 2")  # for which the evaluation ends
         with pytest.raises(RoundError, match="failed: only 1 of the sites"):
             alone.result()
+        study.opened(), study.edit("rounds = 2", "rounds = 1"), study.pass_the_deadline(3)
+        sites[0]._aggregator.wait(lambda now: now["phase"] == "finished")
 
         calls = [pool.submit(sites[s].evaluate, LOSSES[s], degree=d) for s, d in ((0, 300), (2, 0))]
         wait_for(lambda: (sites[1].status()["evaluation"] or {}).get("sent"))
+        run("pause federation.toml -i aggregator.key")  # the evaluation ends first
         study.stop("aggregator"), study.start("aggregator")
         line = (
             "evaluate federation.toml -i site-2.key --metric loss={} --degree 100 --round 1 --json"
@@ -139,7 +144,12 @@ def test_the_last_model_is_evaluated_once(tmp_path, run, caplog):
         assert [call.result() for call in calls] == [{"loss": 0.3125}] * 2
         assert "evaluated the model without this site" in caplog.text
         assert run(line.format(9))["metrics"] == {"loss": 0.3125}
-        assert [r["outcome"] for r in sites[0].records()] == ["released", "failed", "evaluated"]
+        assert [r["outcome"] for r in sites[0].records()] == [
+            "released",
+            "failed",
+            "failed",
+            "evaluated",
+        ]
         assert run("verify federation.toml -i site-1.key --json")["verified"]
         with refused("policy", "only a site"):
             study.site("aggregator")._aggregator.link.call("POST", "/v1/evaluation")

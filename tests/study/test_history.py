@@ -26,7 +26,7 @@ def test_past_models_are_kept_up_to_the_stated_number(tmp_path, run):
         study.store.put("models/0/model", Payload(Weights(model(7, 5))).to_segments())
         with refused("altered", "not the one on record"):
             study.level(0)
-        assert "round 0's model in" in run(f"rollback {COORDINATOR} --to 0 --patience 0", 6)
+        assert "round 0's stored model is changed" in run(f"rollback {COORDINATOR} --to 0", 4)
         study.opened(), study.pass_the_deadline(2), study.ended(2)
         study.play(1, 1, 1), study.play(1, 1, 1)
         assert study.site(0).status()["kept"] == [1, 3, 4] == stored_models(study)
@@ -66,7 +66,7 @@ def test_connected_sites_follow_a_rollback_and_the_numbers_go_on(tmp_path, run, 
                 assert current.submit({"w": state["w"] + 1}, degree=100)
         assert [next(loop, None) for loop in loops] == [None] * 3
         assert [state["w"][0] for state in states] == pytest.approx([3] * 3, abs=1e-4)
-        assert "round 4 starts from round 1's model again" in caplog.text
+        assert "round 3 has gone back to round 1's model" in caplog.text
         first, _, third, *_ = study.site(0).records()
         assert (third["outcome"], third["restored"], third["model"]) == (
             "rolled back",
@@ -97,6 +97,37 @@ def test_a_rollback_waits_for_a_result_that_is_in_and_keeps_its_model(tmp_path, 
         assert (study.ended(3)["restored"], study.level(), stored_models(study)) == (0, 0, [2, 3])
 
 
+def test_a_result_that_a_crash_has_left_off_the_record_is_not_lost_to_a_rollback(
+    tmp_path, monkeypatch
+):
+    real = History.stepped
+
+    def crash(history, *arguments):
+        monkeypatch.setattr(History, "stepped", real)
+        history.order_rollback(0, "a")
+        raise OSError("a crash")
+
+    with Study(tmp_path, rounds=2) as study:
+        study.play(1, 1, 1)
+        monkeypatch.setattr(History, "stepped", crash)
+        assert (study.play(1, 1, 1)["outcome"], study.ended(3)["restored"]) == ("released", 0)
+
+
+def test_a_rollback_shuts_out_late_metrics_and_a_site_that_was_away_hears_of_it(
+    tmp_path, run, caplog
+):
+    with Study(tmp_path, rounds=9) as study:
+        study.play(1, 1, 1)
+        slip = study.opened()[0]._seat.client.slip({"loss": 1}, 1)
+        metering = study.services["aggregator"].rounds.current.metering
+        run(f"rollback {COORDINATOR} --to 0")
+        with pytest.raises(RoundError, match="no more"):
+            metering.receive(slip, study.identities["site-1"].public)
+        study.pass_the_deadline(3), study.ended(3)
+        assert next(study.site(0).rounds()).number == 4
+        assert "round 2 has gone back to round 0's model" in caplog.text
+
+
 @pytest.mark.parametrize("holders", [None, 1], ids=["protocol 1", "protocol 2"])
 def test_a_pause_lets_the_open_round_end_and_outlasts_a_restart(tmp_path, run, holders):
     with Study(
@@ -117,7 +148,14 @@ def test_a_pause_lets_the_open_round_end_and_outlasts_a_restart(tmp_path, run, h
 
 
 MOMENTS = ["before step", "after step", "before head", "after commit"]
-ROLLBACK = ["before order", "after order", "after restore", "before head", "after commit"]
+ROLLBACK = [
+    "before order",
+    "before head",
+    "after order",
+    "after restore",
+    "before head",
+    "after commit",
+]
 
 
 def test_kill_9_in_an_optimisers_step_or_a_rollback_loses_nothing(tmp_path, run):

@@ -147,6 +147,16 @@ def test_the_state_outlasts_a_restart_and_follows_a_rollback(tmp_path, run, rule
 
 
 @pytest.mark.system
+def test_an_edited_state_is_not_used(tmp_path, run):
+    with Study(tmp_path, rounds=3, server_optimiser="momentum") as study:
+        study.play(1, 1, 1), study.play(9, 9, 9)
+        study.store.put("models/2/state", study.store.get("models/1/state"))
+        assert "state of round 2 is changed" in study.play(1, 1, 1)["reason"]
+        run(f"rollback {COORDINATOR} --to 1")
+        assert study.level() == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.system
 def test_a_step_that_does_not_fit_fails_the_round_and_keeps_the_model(tmp_path):
     with Study(
         tmp_path, {"w": np.ones(2, np.float16)}, server_optimiser="momentum(lr=1e6)"

@@ -6,6 +6,7 @@ import shutil
 from base64 import b64decode, b64encode
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
@@ -13,8 +14,7 @@ from studying import COORDINATOR, Study
 from support import model, refused
 
 from secagg import Identity, Payload, Weights
-from secagg.audit import chain, words
-from secagg.audit.head import Head
+from secagg.audit import bundle, chain, words
 from secagg.errors import StorageError
 from secagg.federation.served import signed_model
 from secagg.protocol.v2.framing import ENVELOPE
@@ -164,7 +164,7 @@ def test_an_edited_model_fails_by_its_number(study, run):
     store, other = study.store, Weights(model(7, 5))
     second, fourth = store.get("models/2/model"), store.get("models/4/model")
     store.put("models/2/model", fourth), store.put("models/4/model", second)
-    store.put("models/0/model", Payload(other).to_segments())
+    store.put("models/0/model", Payload(Weights({"w": model(0, 5)["w"][None]})).to_segments())
     store.put("models/1/model", [])
     store.put("models/5/model", [store.get("models/5/model")[0], *Payload(other).to_segments()])
     store.put("models/6/model", signed_model(study.identities["aggregator"], 6, other))
@@ -191,19 +191,28 @@ def test_an_edited_bundle_fails_by_round_number(study, run):
     for changes, numbers in [
         ({two: members[two].replace(b'"selected"', b'"absent"', 1)}, [2]),
         ({two: b"\xff"}, [2]),
+        ({two: b'{"metrics": {"loss": 0},' + members[two][1:]}, [2]),
+        ({"records/000007.json": members[last]}, [7]),
         ({last: None}, [6]),
         ({one: members[two], two: members[one]}, [1, 2]),
         ({part: members[part][:-70] + b"1234" + members[part][-66:]}, [4]),
         ({name: None for name in members if name.startswith("models/000002")}, [2]),
     ]:
         assert sorted(faults(run, rewritten(changes))) == numbers
-    contents, own = json.loads(members["trail.json"]), study.identities["aggregator"]
+    contents = json.loads(members["trail.json"])
     for change, match in [
-        ({"head": contents["head"] | {"ended": 5}}, "head is missing or changed"),
-        ({"later": Head().signed_by(own)}, "older"),
+        ({"head": contents["head"] | {"ended": 5}}, "has been changed"),
+        ({"later": None}, "has been changed"),
         ({"version": 2}, "upgrade"),
     ]:
         assert match in run(f"verify {rewritten({'trail.json': json.dumps(contents | change)})}", 3)
+    assert "has been added" in run(f"verify {rewritten({'summary.txt': b'All is well.'})}", 3)
+    with bundle.writing(Path("forged.zip"), Identity.generate()) as writer:
+        writer.trail(contents["head"], [], [], None)
+    assert "does not name" in run("verify federation.toml --bundle forged.zip", 3)
+    with bundle.writing(Path("cut.zip"), study.identities["site-1"]) as writer:
+        writer.trail(contents["head"] | {"ended": 0}, [], [], None)
+    assert "head is missing or changed" in run("verify federation.toml --bundle cut.zip", 3)
 
 
 def puppets(study, record):
@@ -255,7 +264,9 @@ LIES = {
         "this federation file's",
     ),
     "another round's words": (borrow_evidence, 2, "terms"),
-    "no evidence": (lambda _, r: r[2]["seal"].pop("proposal"), 2, "protocol 1"),
+    "no evidence": (lambda _, r: r[1]["seal"].pop("proposal"), 1, "protocol 1"),
+    "none any more": (lambda _, r: r[2]["seal"].pop("proposal"), 2, "as they do earlier"),
+    "another rule": (lambda _, r: r[2].update(rule="geometric-median"), 2, "terms"),
     "spoiled evidence": (lambda _, r: r[2]["seal"].update(proposal="AAAA"), 2, "cannot be read"),
     "names are swapped": (rename, 2, "another site's seat"),
     "other terms": (lambda _, r: r[2]["terms"].update(min_clients=3), 2, "terms"),
@@ -304,6 +315,32 @@ def test_a_party_notices_a_history_that_is_rewritten_or_cut_short(study, run, tm
     assert "which is gone now" in faults(run, "federation.toml -i site-2.key")[6]
 
 
+def test_a_fault_in_the_evidence_does_not_stop_a_party_from_remembering(study, run):
+    with editing(study, resigned=True) as records:
+        keep_one_word(study, records)
+    assert faults(run, "federation.toml -i auditor.key").keys() == {2}
+    with editing(study, resigned=True) as records:
+        records[3]["reason"] = "a power cut"
+    assert faults(run, "federation.toml -i auditor.key").keys() == {2, 3}
+
+
+def test_a_last_record_that_is_passed_off_as_unsigned_is_not_believed(study, run):
+    with editing(study) as records:
+        records[6] = chain.sealed(
+            records[6] | {"reason": "x"}, records[6]["seal"]["previous"], None
+        )
+    status = run("status federation.toml -i auditor.key --last 1 --json")
+    assert (status["records"], status["faults"][0]["round"]) == ([], 6)
+
+
+def test_a_site_joins_no_round_whose_last_record_is_withheld(tmp_path, monkeypatch):
+    with Study(tmp_path, rounds=3) as study:
+        study.play(1, 1, 1)
+        monkeypatch.setattr("secagg.net.history.History.records", lambda *_: [])
+        with refused("rewritten", "withheld"):
+            study.opened()
+
+
 def test_a_site_joins_no_round_of_a_rewritten_history(tmp_path):
     with Study(tmp_path, rounds=3) as study:
         study.play(1, 1, 1), study.opened()
@@ -317,7 +354,7 @@ def test_a_site_joins_no_round_of_a_rewritten_history(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "match"), [("head", "head is missing"), ("models/1/model", "round 1's model")]
+    ("name", "match"), [("head", "head is missing"), ("models/1/model", "round 1's stored model")]
 )
 def test_the_aggregator_signs_nothing_over_a_state_that_it_cannot_vouch_for(tmp_path, name, match):
     with Study(tmp_path) as study:
@@ -329,12 +366,10 @@ def test_the_aggregator_signs_nothing_over_a_state_that_it_cannot_vouch_for(tmp_
             study.start("aggregator")
 
 
-@pytest.mark.parametrize(
-    "rule", ["geometric-median", "mixing(f=1) + trimmed-mean(f=1)", "bulyan(f=1)"]
-)
+@pytest.mark.parametrize("rule", ["geometric-median", "mixing(f=1) + bulyan(f=1)", "bulyan(f=1)"])
 def test_the_key_holders_confirm_a_robust_rounds_cohort(tmp_path, run, rule):
-    with Study(tmp_path, sites=9, rule=rule) as study:
-        study.play(1, 1.1, 1.2, 1.3, 1.4, 1.5, 1.6, 1.7, -90)
+    with Study(tmp_path, sites=7, rule=rule, min_clients=1) as study:
+        study.play(1, 1.1, 1.2, 1.3, 1.4, 1.5, -90)
         assert run(f"verify {COORDINATOR} --json")["confirmed"] == [1]
 
 

@@ -127,6 +127,9 @@ class Slip:
         degree, count = reader.unpack("QB")
         if message.index or not (1 <= degree <= MAX_DEGREE and 1 <= count <= MOST_METRICS):
             raise reader.malformed("its index, its degree or its number of metrics is out of range")
+        terms = opened.proposal.terms
+        if max(terms.degrees) > 1 and not terms.allows(seat, degree):
+            raise reader.malformed("the round's terms do not allow its degree")
         names = [reader.text() for _ in range(count)]
         if names != sorted(set(names)) or not all(map(is_name, names)):
             raise reader.malformed("a metric's name is repeated, out of order, or not allowed")

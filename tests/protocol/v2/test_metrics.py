@@ -203,6 +203,24 @@ def test_the_aggregator_refuses_a_bad_slip_and_a_stale_answer():
         poll.means({parties.publics[0]: list(parties.holders[0].answer_metrics(stale))})
 
 
+@pytest.mark.parametrize("terms", [{"max_degree": 100}, {"degrees": [100, 5, 5]}])
+def test_a_slips_degree_keeps_to_the_terms(terms):
+    parties = Committee([0.0], 3, **terms)
+    check, client = parties.aggregator.evaluation().seat_of, parties.client(0)
+    assert check(client.slip(LOSSES[0], 100), parties.roster[0]) == 0
+    with refused("malformed", "its degree"):
+        check(client.slip(LOSSES[0], 101), parties.roster[0])
+
+
+def test_a_key_holder_gives_its_word_only_for_the_sum_that_it_has_answered():
+    parties = Committee([0.0], 3).send([[1.0]] * 3).handed_over()
+    whole, other = (parties.sum_request([0, 1, 2], seats).messages for seats in ([0, 1, 2], [0, 1]))
+    holder = parties.holders[0]
+    assert holder.cohort(whole) is None
+    holder.answer(whole)
+    assert (holder.cohort(whole), holder.cohort(other)) == ([0, 1, 2], None)
+
+
 def test_garbage_costs_only_its_own_name():
     parties = Committee([0.0], 3)
     found = means(parties, slips(parties, [{"a": 1, "b": 1e40}, {"a": 3, "b": 1}]))
