@@ -18,7 +18,7 @@ VERSION = 1
 START = "0" * 64  # before round 1
 FIGURES, DETAILS = "figures", "details"  # the sections
 _FIGURES = ("change", "metrics", "metric_sites", "metrics_note")  # a record's fields
-_DETAILS = ("coefficient", "groups")  # a site's
+_DETAILS = ("coefficient", "groups", "metric_degree")  # a site's
 _MAGIC = b"SARC\1"
 # What reading JSON of another shape than ours can raise.
 MISSHAPEN = (AttributeError, LookupError, RecursionError, TypeError, ValueError)

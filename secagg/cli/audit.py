@@ -84,6 +84,8 @@ def verify(
     state: State = None,
 ) -> None:
     """Check the records' signatures and order, the key holders' words, and the kept models."""
+    if federation_file.suffix.lower() == ".zip":
+        raise UsageError(f"name the federation file first, and then --bundle {federation_file}")
     federations = _files(federation_file, earlier)
     if from_bundle and not export:
         verdict = bundle.verified(from_bundle, federations)
@@ -123,12 +125,10 @@ def report(
     text, notes = page(federations[0], aggregator.own, verdict)
     with files.atomic(output) as file:
         file.write(text.encode())
+    if as_json:
+        print_json({"output": str(output), "verified": not verdict.faults, "notes": notes})
+    else:
+        print(*map(as_text, notes), f"Wrote the report to {output}.", sep="\n")
     if verdict.faults:
         warn("the trail does not verify; the report says where")
-    if as_json:
-        return print_json({"output": str(output), "verified": not verdict.faults, "notes": notes})
-    print(
-        "\n".join(
-            map(as_text, [*notes, f"Wrote the report of {verdict.head.ended} rounds to {output}."])
-        )
-    )
+        raise typer.Exit(_FAULTY)

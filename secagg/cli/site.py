@@ -27,6 +27,7 @@ from secagg.errors import RoundError, StorageError, UsageError
 from secagg.federation import modelfile, pretrained
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
+from secagg.roles import usable
 from secagg.weights import Weights
 
 if TYPE_CHECKING:
@@ -83,6 +84,12 @@ def submit(
             raise RoundError(f"round {round_number} has closed. {summary(status)}")
         if status["phase"] != "open" or round_number not in (None, status["round"]):
             raise RoundError(f"there is no such round to send to. {summary(status)}")
+        if round_number is None and (undone := aggregator.undone_since_joining(status)):
+            raise RoundError(
+                f"round {undone['round']} has gone back to round {undone['restored']}'s model, and "
+                f"{model} may rest on an undone one. Fetch with --next and train again; or, if "
+                f"it is trained from the current model, add --round {status['round']}"
+            )
         seat = aggregator.join(status)
         update = update_in(
             model, update, seat.client.layout, is_summed=seat.federation.settings.summed
@@ -186,7 +193,8 @@ def _result(aggregator: "RemoteAggregator", after: int, final: bool) -> tuple[in
             f"round {after} has no result: {as_text(reason)}. To go on whatever becomes of a "
             "round, use --next and --final"
         )
-    return aggregator.latest()
+    is_sum = aggregator.federation.settings.summed and not after
+    return aggregator.last_sum() if is_sum else aggregator.latest()
 
 
 def evaluate(
@@ -206,8 +214,11 @@ def evaluate(
 
     if not metrics and degree != 0:
         raise UsageError("give a metric, as in --metric loss=0.3, or sit out with --degree 0")
+    values, faults = usable(_metrics(metrics or []))
+    if len(values) < len(metrics or []):  # a model is evaluated once, and no update is at stake
+        raise UsageError("; ".join(["nothing is sent", *faults, "write each as --metric loss=0.3"]))
     with connected(federation_file, identity, patience, state=state) as aggregator:
-        record = slips.evaluate(aggregator, _metrics(metrics or []), degree, round_number)
+        record = slips.evaluate(aggregator, values, degree, round_number)
     if as_json:
         return print_json(
             {key: record[key] for key in ("round", "metrics", "metric_sites", "metrics_note")}

@@ -25,7 +25,9 @@ def summary(status: dict[str, Any]) -> str:
     if status["phase"] == "finished":
         return f"The federation has finished, with {status['released']} results."
     if status["phase"] == "paused":
-        return f"The federation is paused before round {status['ended'] + 1}."
+        return (
+            f"The federation is paused until `secagg resume`. Results so far: {status['released']}."
+        )
     if status["round"] is None:
         return as_text(f"Round {status['ended'] + 1} has not opened yet. {status['problem'] or ''}")
     return _progress(status) + (" The federation pauses after it." if status.get("paused") else "")

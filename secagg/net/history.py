@@ -15,7 +15,7 @@ from secagg.audit.head import Head, Kept, state_digest
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
 from secagg.federation import modelfile
 from secagg.federation.file import Federation
-from secagg.federation.records import RELEASED, Record
+from secagg.federation.records import RELEASED, Record, ranges
 from secagg.federation.served import read_model, signed_model
 from secagg.federation.store import Store
 from secagg.net.link import log
@@ -122,12 +122,14 @@ class History:
             )
 
     def require_kept(self, number: int) -> None:
-        if number not in (kept := self.standing.kept):
-            raise RoundError(
-                f"round {number} has no model, or it is no longer kept. There are those of round "
-                f"{', '.join(map(str, sorted(kept)))}; keep_models in the aggregator's federation "
-                "file says how many past ones stay"
-            )
+        if number in (head := self.standing).kept:
+            return
+        why = "has left no model"
+        if number > head.ended:
+            why = "has not ended"
+        elif number < min(head.kept):
+            why = "is no longer kept, by keep_models in the aggregator's federation file"
+        raise RoundError(f"round {number} {why}; there are models of {ranges(head.kept)}")
 
     def _read(self, number: int) -> Weights:
         messages = self._store.get(f"models/{number}/model")
@@ -153,9 +155,9 @@ class History:
                 return
             if (pending := self.standing.rollback) is not None:
                 raise RoundError(f"the rollback to round {pending} is under way; wait for it")
-            if to == self.standing.model:
-                raise RoundError(f"round {to}'s model is the current one; name an earlier round")
             self.require_kept(to)
+            if self.standing.kept[to] == self.standing.kept[self.standing.model]:
+                raise RoundError(f"round {to}'s model is the current one; name an earlier round")
             self._read(to), self._state(to)
             head = replace(self.standing, rollback=to)
             with self._store.transaction():

@@ -15,6 +15,7 @@ _SLIPS = "open/metrics"
 class Metering:
     def __init__(self, evaluation: Evaluation, store: Store, *, is_open: bool) -> None:
         self._evaluation, self._store, self._is_open = evaluation, store, is_open
+        self.degrees: dict[int, int] = {}  # by seat, of those in the means
         self._slips = store.by_part(_SLIPS)
 
     @property
@@ -50,5 +51,6 @@ class Metering:
             notes.append(f"fewer than {min_clients} sites have a say in {some(means.too_few)}")
         if means.garbled:
             notes.append(f"a site or a key holder sent garbage for {some(means.garbled)}")
+        self.degrees = means.degrees
         note = "; ".join(notes) or None
         return {"metrics": means.values, "metric_sites": means.clients, "metrics_note": note}

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
 Status = dict[str, Any]  # the JSON of /v1/status
+_PAUSED = "the coordinator has paused it"
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,11 @@ class Seat:
         return degree if self.client.states_degree else None
 
     def sits_out(self, degree: int | None) -> bool:
-        return self.has_no_samples or self.client.is_left_out(self.stated(degree))
+        """A degree of 0 counts also under a rule that takes no other."""
+        is_zero = (
+            isinstance(degree, Integral) and degree == 0 and not self.federation.settings.degrees
+        )
+        return self.has_no_samples or is_zero or self.client.is_left_out(self.stated(degree))
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,7 @@ class RemoteAggregator:
         self._state = state
         self._aggregator = file.latest.aggregator.identity
         self._seen = Seen(None)
+        self.sent = 0  # the last round that this link has sent an update to
         self.link = Link(file.latest.aggregator, identity, patience)
         self._model: _Model | None = None
 
@@ -117,8 +124,9 @@ class RemoteAggregator:
     def wait(self, ready: Callable[[Status], object]) -> Status:
         pause, told, status = 0.02, None, self.status()
         while not ready(status):
-            if status["problem"] not in (None, told):
-                told = status["problem"]
+            problem = _PAUSED if status["phase"] == "paused" else status["problem"]
+            if problem not in (None, told):
+                told = problem
                 log.warning("the aggregator is held up: %s", told)
             if "serial" not in status:  # an earlier release cannot wait for a change
                 time.sleep(pause := min(1.3 * pause, 2))
@@ -160,8 +168,26 @@ class RemoteAggregator:
             except RoundError:
                 continue  # a round ended meanwhile
 
+    def last_sum(self) -> tuple[int, Weights]:
+        """As `latest`, for sums. None will do that is older than this site's last statistics."""
+        status = self.status()
+        sent = status["round"] if has_sent(status) else self.sent
+        if self.wait(lambda now: now["ended"] >= sent)["model"] >= max(sent, 1):
+            return self.latest()
+        if not sent:
+            raise RoundError("there is no sum yet; send this site's statistics first")
+        raise RoundError(f"round {sent} has no sum: {self.records(sent)[0]['reason']}")
+
+    def undone_since_joining(self, status: Status) -> Record | None:
+        """A rollback that may have come after this site last got a round's model."""
+        if not self.federation.holders:
+            return None
+        records = self.records(Joined.last(self._folder()) or status["model"])
+        return next((r for r in reversed(records) if r.get("restored") is not None), None)
+
     def past(self, number: int) -> Weights:
         """The model after this round, if the aggregator has signed for it and still keeps it."""
+        self.wait(lambda now: now["round"] != number or not has_sent(now))
         trail = self.trail()
         kept, messages = trail.head().kept.get(number), trail.messages(number)
         model = _Model(number, *read_model(messages, self._aggregator, number))

@@ -52,6 +52,8 @@ class Round:
             record["sites"] = records.evaluators_of(federation, self.senders)
         else:
             record["sites"] = records.sites_of(federation, self.aggregator, self.excused, outcome)
+        for seat, degree in self.metering.degrees.items() if self.metering else ():
+            record["sites"][seat]["metric_degree"] = degree
         if result:
             record["error_bound"] = result.error_bound
             record["warning"] = precision.of_result(self.job, result, FILE_KEYS)

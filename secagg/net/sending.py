@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from secagg._util.remedies import Spelling
-from secagg.errors import LimitWarning, MessageError, PrecisionWarning, RangeError, RoundError
+from secagg.errors import (
+    LimitWarning,
+    MessageError,
+    MismatchError,
+    PrecisionWarning,
+    RangeError,
+    RoundError,
+)
 from secagg.net import slips
 from secagg.net.link import log
 from secagg.net.remote_aggregator import RemoteAggregator, Seat, has_sent
@@ -83,12 +90,18 @@ def _send(
                 raise _beaten(number) from None
         if progress:
             progress(sent, client.segment_count)
+    aggregator.sent = number
     return True
 
 
 def _prepared(seat: Seat, what: Submission, attempt: int) -> tuple[Checked, Iterator[bytes]]:
     try:
         return seat.client.prepare(what.update, seat.stated(what.degree), what.clip, attempt)
+    except MismatchError as error:
+        if not seat.federation.settings.summed or "has dtype" not in error.cause:
+            raise
+        remedies = ["convert it to integers", "make it floats in the federation's model"]
+        raise MismatchError(error.cause, tensor=error.tensor, remedies=remedies) from None
     except RangeError as error:
         if not seat.federation.settings.summed or error.option or not error.remedies:
             raise

@@ -125,11 +125,13 @@ class Site:
     def fetch(self, round: int | None = None) -> Weights:
         """The latest model, which is signed as a result or, before any, announced.
 
-        With `round`, the model that this round left, if it is still kept. The first model is 0.
+        With `round`, the model that this round left, if it is still kept. The first model is 0. For
+        that round, and for a sum, this waits if the round is open and has this site's update.
         """
         if round is not None:
             return self._aggregator.past(whole("round", round, 0))
-        _, model = self._aggregator.latest()
+        is_summed, aggregator = self._file.latest.settings.summed, self._aggregator
+        _, model = aggregator.last_sum() if is_summed else aggregator.latest()
         return model
 
     def rounds(self, model: Any = None) -> Iterator[Round]:

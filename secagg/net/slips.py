@@ -9,6 +9,7 @@ from secagg.federation.records import Record
 from secagg.net.link import log
 from secagg.net.remote_aggregator import RemoteAggregator, Seat
 from secagg.roles import MAX_DEGREE, usable
+from secagg.weights.names import some
 
 
 def _degree(seat: Seat, own: bytes, degree: int | None) -> int:
@@ -65,7 +66,7 @@ def evaluate(
                 f"the evaluation has failed: {record['metrics_note'] or record['reason']}. All "
                 "sites may evaluate again"
             )
-        _require_last(status, model)
+        _require_last(aggregator, status, model)
         if status["evaluation"] is None:
             if status["problem"] and time.monotonic() > give_up:
                 raise UnreachableError(f"the aggregator cannot evaluate: {status['problem']}")
@@ -77,14 +78,18 @@ def evaluate(
                     sit_out(aggregator, seat.number)
                 joined = seat.number
         status = aggregator.status(status["serial"])
-    _require_last(status, model)
+    _require_last(aggregator, status, model)
     [record, *_] = aggregator.records(status["evaluated"])
-    if not any(site["name"] == own and site["outcome"] == "sent" for site in record["sites"]):
-        log.warning("round %d has evaluated the model without this site", record["round"])
+    is_among = any(site["name"] == own and site["outcome"] == "sent" for site in record["sites"])
+    if not (is_among and joined == record["round"]):
+        log.warning("round %d has evaluated the model without these numbers", record["round"])
+    if missing := usable(metrics)[0].keys() - record["metrics"].keys():
+        why = record["metrics_note"] or "a model is evaluated once"
+        log.warning("there is no mean of %s: %s", some(sorted(missing)), why)
     return record
 
 
-def _require_last(status: Record, model: int | None) -> None:
+def _require_last(aggregator: RemoteAggregator, status: Record, model: int | None) -> None:
     if "evaluated" not in status:
         raise RoundError(
             "the aggregator runs an earlier release, which cannot evaluate; upgrade it"
@@ -94,7 +99,6 @@ def _require_last(status: Record, model: int | None) -> None:
             "the last model is evaluated once the federation has finished; until then, send "
             "metrics with an update"
         )
-    if model not in (None, status["model"]):
-        raise RoundError(
-            f"the last model is round {status['model']}'s, not {model}'s; fetch and measure it"
-        )
+    last = status["model"]
+    if model not in (None, last) and model != aggregator.records(last)[0].get("restored"):
+        raise RoundError(f"the last model is round {last}'s, not {model}'s; fetch and measure it")

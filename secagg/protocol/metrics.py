@@ -58,6 +58,7 @@ def usable(metrics: object) -> tuple[dict[str, float], list[str]]:
 class Means:
     values: dict[str, float] = field(default_factory=dict)
     clients: dict[str, int] = field(default_factory=dict)  # how many are behind each
+    degrees: dict[int, int] = field(default_factory=dict)  # by seat, of the slips in any mean
     too_few: list[str] = field(default_factory=list)  # the names that have no cohort
     garbled: list[str] = field(default_factory=list)  # those whose sum is out of range
 

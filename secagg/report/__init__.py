@@ -16,7 +16,7 @@ from secagg.federation.records import Record, ranges
 from secagg.report import findings
 from secagg.report.charts import Chart
 
-_MOST_CURVES = 32
+_MOST_CURVES = 64
 
 
 def _reader(federation: Federation, identity: bytes) -> str:
@@ -26,13 +26,14 @@ def _reader(federation: Federation, identity: bytes) -> str:
     return next((member.name for member in members if member.identity == identity), "a party")
 
 
-def _curves(records: list[Record], last: int) -> dict[str, Chart]:
+def _curves(records: list[Record], last: int) -> dict[str, Any]:
     series = defaultdict[str, dict[int, float]](dict)
     for record in records:
         for name, mean in record.get("metrics", {}).items():
             series[name][record["round"]] = mean
-    longest = sorted(series, key=lambda name: (-len(series[name]), name))[:_MOST_CURVES]
-    return {name: Chart(series[name], last) for name in longest}
+    longest = sorted(series, key=lambda name: (-len(series[name]), name))
+    curves = {name: Chart(series[name], last) for name in longest[:_MOST_CURVES]}
+    return {"curves": curves, "undrawn": longest[_MOST_CURVES:]}
 
 
 def _grid(records: list[Record]) -> dict[str, Any]:
@@ -74,11 +75,11 @@ def page(federation: Federation, identity: bytes, verdict: Verdict) -> tuple[str
         notes=notes,
         undone=undone,
         jumps=jumps,
-        curves=_curves(records, last),
         change=sizes and Chart(sizes, last, limits),
         change_options={change["option"] for change in changes.values()},
         times=times and Chart(times, last, from_zero=True),
         ranges=ranges,
+        **_curves(records, last),
         **_grid(records),
     )
     return text, notes

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import mul
 from statistics import median
 
 from secagg.federation.records import FAILED, RELEASED, Record, ranges
@@ -33,36 +34,43 @@ def jumps(records: list[Record]) -> dict[int, float]:
     return found
 
 
-def _shares(record: Record) -> dict[str, float]:
-    """By the degrees, if they weigh this round's updates and the reader may know them."""
+def _degrees(record: Record) -> tuple[str, list[float]]:
+    """What they weigh, and each site's as far as the reader may know it, in any unit."""
     terms, sites = record.get("terms") or {}, record["sites"]
-    if terms.get("max_degree"):
-        degrees = [site.get("coefficient", 0) for site in sites]
-    else:
-        degrees = terms.get("degrees") or [0] * len(sites)
-    counted = {
-        s["name"]: d
-        for s, d in zip(sites, degrees, strict=True)
-        if s["outcome"] == "selected" and d
-    }
-    total = sum(counted.values())
-    return {name: degree / total for name, degree in counted.items()}
+    if fixed := terms.get("degrees"):
+        counted = (site["outcome"] == "selected" for site in sites)
+        return "The fixed degree of {} dominates", list(map(mul, fixed, counted))
+    if terms.get("max_degree") and record["outcome"] == RELEASED:
+        return "The stated degree of {} dominates", [site.get("coefficient", 0) for site in sites]
+    degrees = [site.get("metric_degree", 0) for site in sites]
+    return "The stated degree of {} dominates the metrics", degrees
 
 
 def _dominance(records: list[Record]) -> Iterator[str]:
     """A site dominates with over half of the weight, and twice that of any other."""
     found = defaultdict[tuple[str, str], dict[int, float]](dict)
     for record in records:
-        shares = sorted((share, name) for name, share in _shares(record).items())
-        if len(shares) > 1 and shares[-1][0] > max(0.5, 2 * shares[-2][0]):
-            kind = "stated" if record["terms"]["max_degree"] else "fixed"
-            found[shares[-1][1], kind][record["round"]] = shares[-1][0]
-    for (name, kind), by_round in found.items():
-        check = " Nothing checks a stated degree; the federation file can fix or cap them."
+        claim, degrees = _degrees(record)
+        *_, second, first = sorted([0, 0, *degrees])
+        if second and first > max(sum(degrees) / 2, 2 * second):
+            name = record["sites"][degrees.index(first)]["name"]
+            found[claim, name][record["round"]] = first / sum(degrees)
+    for (claim, name), shares in found.items():
+        check = " Nothing checks a stated degree; the federation file can fix them."
         yield (
-            f"The {kind} degree of {name} dominates: it has up to {max(by_round.values()):.0%} of "
-            f"the weight in {ranges(by_round)}." + check * (kind == "stated")
+            f"{claim.format(name)}: it has up to {max(shares.values()):.0%} of the weight in "
+            f"{ranges(shares)}." + check * ("stated" in claim)
         )
+
+
+def _outsiders(records: list[Record]) -> Iterator[str]:
+    """The sites that have no part in most results."""
+    counts = defaultdict[str, list[bool]](list)
+    for site in (s for record in records if record["outcome"] == RELEASED for s in record["sites"]):
+        counts[site["name"]].append(site["outcome"] != "selected")
+    for name, missed in counts.items():
+        if sum(missed) > max(len(missed) / 2, 2):
+            yield f"{name} has no part in {sum(missed)} of {len(missed)} results."
 
 
 def notes(records: list[Record], undone: set[int], jumps: dict[int, float]) -> list[str]:
@@ -70,7 +78,7 @@ def notes(records: list[Record], undone: set[int], jumps: dict[int, float]) -> l
         f"Round {number} changed the model {factor:,.0f} times as much as the rounds before it."
         for number, factor in jumps.items()
     ]
-    found += _dominance(records)
+    found += [*_dominance(records), *_outsiders(records)]
     if undone:
         found.append(f"A rollback has undone {ranges(undone)}.")
     troubles = defaultdict[str, list[int]](list)

@@ -4,6 +4,7 @@ They follow Flower's FedAvgM, FedAdam and FedYogi, and move only the parameters.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
@@ -44,15 +45,22 @@ class Optimiser(ABC):
         """This updates the `moments` in place. The first `step` is 1."""
 
     def step(
-        self, reference: Weights, result: Weights, state: Weights | None
+        self,
+        reference: Weights,
+        result: Weights,
+        state: Weights | None,
+        buffers: Container[str] = (),
     ) -> tuple[Weights, Weights]:
-        """The next model and the next state. The state of another kind of optimiser is dropped."""
+        """The next model and the next state. The state of another kind of optimiser is dropped.
+
+        `buffers` are tensors that go as parameters, and are known to be none.
+        """
         kind = np.frombuffer(self.name.encode(), np.uint8)
         earlier = state if state is not None and np.array_equal(state[_KIND], kind) else {}
         count = int(earlier.get(_STEPS, 0)) + 1
         model, following = flat_of(result, "the result").copy(), {_KIND: kind, _STEPS: count}
         start = flat_of(reference, "the reference").aligned(model.layout, "the reference")
-        for tensor in model.layout.parameters.tensors:
+        for tensor in (t for t in model.layout.parameters.tensors if t.name not in buffers):
             name, names = tensor.name, [f"{i}/{tensor.name}" for i in range(self.moments)]
             old = start[name].astype(np.float64)
             change = masks.difference(model[name].astype(np.float64), old.copy())

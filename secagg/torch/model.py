@@ -19,6 +19,7 @@ from secagg.roles import Result, Settings, as_degrees, optimisers
 from secagg.rules.base import as_rule
 from secagg.torch.adapters import get_weights, set_weights
 from secagg.weights import Weights
+from secagg.weights.names import counterparts
 
 Loader = Iterable[Sequence[Any]]
 _SPELLING = keywords(  # `fit` sets reference=
@@ -129,6 +130,8 @@ class TorchModel:
             raise UsageError("pass a list of data loaders that can be read once for every epoch")
         Settings(rule=as_rule(options.get("rule"))).for_training(1)
         options["degrees"], progress = _degrees(loaders, options), flag("progress", progress)
+        if "server_optimizer" in options:
+            raise UsageError("the keyword is spelt server_optimiser")
         optimiser = None if server_optimiser is None else optimisers.parse(server_optimiser)
         history, state = History(self.model_fn()), None
         for number in tqdm(range(1, rounds + 1), "training", unit="round", disable=not progress):
@@ -141,7 +144,9 @@ class TorchModel:
                 result = aggregate(updates, reference=reference, **options)
             weights = result.weights
             if optimiser is not None:
-                weights, state = optimiser.step(reference, weights, state)
+                buffers = dict(history.model.named_buffers(remove_duplicate=False))
+                names = set(counterparts(buffers, weights).values())
+                weights, state = optimiser.step(reference, weights, state, names)
             set_weights(history.model, weights, trainable_only=trainable_only)
             row = {"round": number, **_summary(result, losses)}
             if validation is not None:

@@ -42,6 +42,9 @@ def is_tensor(value: object) -> bool:
 
 def as_array(name: str, value: Any) -> Array:
     """An array, a torch tensor or nested numbers as an array, without a copy where possible."""
+    if (masked := sys.modules.get("numpy.ma")) and masked.isMA(value) and masked.is_masked(value):
+        cause = f"tensor {name!r} has masked entries, which would count; fill them with .filled()"
+        raise UsageError(cause, tensor=name)
     try:
         if is_tensor(value):
             torch = sys.modules["torch"]

@@ -334,7 +334,7 @@ def test_a_site_takes_no_older_or_mislabelled_model(tmp_path):
         assert site.fetch()["w"] == pytest.approx([1], abs=1e-3)
         with refused("wrong-round", "older"):
             site._aggregator._fetch(0)
-        with pytest.raises(RoundError, match="no longer kept"):
+        with pytest.raises(RoundError, match="has not ended"):
             site._aggregator.link.call("GET", "/v1/models/2/0")
         with refused("wrong-round", "not round 2's"):
             stored = trial.services["aggregator"].store.get("models/1/model")

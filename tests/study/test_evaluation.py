@@ -13,6 +13,7 @@ from trial import wait_for
 
 from secagg.errors import RoundError, UsageError
 from secagg.net.board import Board
+from secagg.report import findings
 from secagg.roles import Client, KeyHolder
 
 pytestmark = pytest.mark.system
@@ -71,12 +72,21 @@ def test_bad_metrics_cost_nothing_else(tmp_path, monkeypatch, caplog):
 
 
 def test_under_a_robust_rule_the_selected_count_by_their_degrees(tmp_path):
-    with Study(tmp_path, sites=5, holders=3, rule="multi-krum(f=1)") as study:
-        own = [{"loss": loss} for loss in (1, 2, 3, 1e9, 0)]
-        record = study.play(1, 1.1, 1.2, 1.3, -9, metrics=own, degrees=[1, 2, 5, "many", 100])
-        assert [site["outcome"] for site in record["sites"]] == ["selected"] * 4 + ["outvoted"]
+    with Study(tmp_path, sites=6, holders=3, rule="multi-krum(f=1)") as study:
+        own = [{"loss": loss} for loss in (1, 2, 3, 1e9, 0, 0)]
+        record = study.play(
+            1, 1.1, 1.2, 1.3, -9, 1.15, metrics=own, degrees=[1, 2, 5, "many", 100, 0]
+        )
+        assert [site["outcome"] for site in record["sites"]] == ["selected"] * 4 + [
+            "outvoted",
+            "rejected",
+        ]
         assert record["metrics"] == {"loss": 2.5}
         assert study.level() == pytest.approx(1.15, abs=1e-4)
+        assert record["sites"][5]["reason"] == "its degree is 0, so it is left out"
+        [note] = findings.notes([record], set(), {})
+        assert "site-3 dominates the metrics: it has up to 62%" in note
+        assert findings.notes(study.site(0).records(), set(), {}) == []
 
 
 def test_the_means_outlast_a_dead_key_holder_and_a_restart(tmp_path, monkeypatch):
@@ -142,7 +152,10 @@ def test_the_last_model_is_evaluated_once(tmp_path, run, caplog):
         )
         assert run(line.format(0.5))["metrics"] == {"loss": 0.3125}
         assert [call.result() for call in calls] == [{"loss": 0.3125}] * 2
-        assert "evaluated the model without this site" in caplog.text
+        assert "evaluated the model without these numbers" in caplog.text
+        assert "nothing is sent" in run(line.format("0,3"), 2)["error"]
+        assert sites[0].evaluate({"auc": 1}, degree=1) == {"loss": 0.3125}
+        assert "no mean of 'auc': a model is evaluated once" in caplog.text
         assert run(line.format(9))["metrics"] == {"loss": 0.3125}
         assert [r["outcome"] for r in sites[0].records()] == [
             "released",

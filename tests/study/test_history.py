@@ -34,10 +34,10 @@ def test_past_models_are_kept_up_to_the_stated_number(tmp_path, run):
             "fetch federation.toml -i site-2.key --round 3 -o past.npz"
         )
         np.testing.assert_allclose(np.load("past.npz")["w"], 2, atol=1e-5)
-        for number in (0, 2, 9):
+        for number, why in ((0, "is no longer kept"), (2, "has left no"), (9, "has not ended")):
             told = run(f"fetch federation.toml -i site-2.key --round {number} -o no.npz", 4)
-            assert "those of round 1, 3, 4; keep_models" in told
-            assert "no longer kept" in run(f"rollback {COORDINATOR} --to {number}", 4)
+            assert "models of rounds 1, 3, 4" in told
+            assert why in run(f"rollback {COORDINATOR} --to {number}", 4)
         assert "the current one" in run(f"rollback {COORDINATOR} --to 4", 4)
 
 
@@ -60,6 +60,9 @@ def test_connected_sites_follow_a_rollback_and_the_numbers_go_on(tmp_path, run, 
             "released": 1,
         }
         assert not late.submit(states[1], degree=100)
+        assert "the current one" in run(f"rollback {COORDINATOR} --to 1", 4)
+        stale = "submit federation.toml model.safetensors -i site-3.key --degree 100"
+        assert "may rest on an undone one" in run(stale, 4)
         for number in (4, 5):
             for loop, state in zip(loops, states, strict=True):
                 assert (current := next(loop)).number == number
@@ -134,7 +137,7 @@ def test_a_pause_lets_the_open_round_end_and_outlasts_a_restart(tmp_path, run, h
         tmp_path, rounds=2, holders=holders, start=["aggregator"] if holders else None
     ) as study:
         if holders:  # no round has opened, and so none vouches for the first model
-            assert "paused before round 1" in run(f"pause {COORDINATOR}")
+            assert "`secagg resume`. Results so far: 0" in run(f"pause {COORDINATOR}")
             assert study.level() == 0
             study.start("holder-1"), run(f"resume {COORDINATOR}")
         study.opened()
@@ -142,7 +145,7 @@ def test_a_pause_lets_the_open_round_end_and_outlasts_a_restart(tmp_path, run, h
         study.play(1, 1, 1)
         study.stop("aggregator"), study.start("aggregator")
         told = run("submit federation.toml model.safetensors -i site-1.key --degree 1", 4)
-        assert "paused before round 2" in told
+        assert "`secagg resume`. Results so far: 1" in told
         assert study.level() == pytest.approx(1, abs=1e-4)
         assert "Round 2 is open" in run(f"resume {COORDINATOR}")
 

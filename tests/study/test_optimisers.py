@@ -117,6 +117,23 @@ def test_fit_takes_the_same_text():
         np.testing.assert_allclose(values, theirs[name], atol=1e-5)
 
 
+def test_fit_moves_no_buffer():
+    class Counting(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(1, 1)
+            self.register_buffer("calls", torch.zeros(1))
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    recipe = TorchModel(Counting, torch.nn.MSELoss, lambda p: torch.optim.SGD(p, 0.1))
+    loaders = [[(torch.ones(2, 1), torch.full((2, 1), 9.0))]] * 2
+    assert recipe.fit(loaders, rounds=3, server_optimiser="momentum").model.calls == pytest.approx(
+        3, abs=1e-4
+    )
+
+
 @pytest.mark.system
 @pytest.mark.parametrize(("rule", "text"), [("mean", "adam"), ("geometric-median", "momentum")])
 def test_the_state_outlasts_a_restart_and_follows_a_rollback(tmp_path, run, rule, text):

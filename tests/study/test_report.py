@@ -35,7 +35,9 @@ def reports(tmp_path_factory):
             "-o",
             f"{folder}/{page}.html",
         ]
-        assert CliRunner().invoke(app, line, catch_exceptions=False).exit_code == 0
+        assert CliRunner().invoke(app, line, catch_exceptions=False).exit_code == 3 * (
+            page == "edited"
+        )
 
     with Study(folder, sites=5, rounds=9, names=NAMES) as study:
         write("aggregator", "empty")
@@ -180,3 +182,18 @@ def test_a_fixed_degree_dominates_for_every_reader(degrees, count):
         "sites": sites,
     }
     assert sum("fixed degree of 0" in note for note in findings.notes([record], set(), {})) == count
+
+
+def test_a_site_that_is_mostly_left_out_is_pointed_out():
+    def record(number, outcome):
+        return {
+            "round": number,
+            "outcome": "released",
+            "sites": [{"name": "N", "outcome": outcome}],
+        }
+
+    records = [
+        record(n, x) for n, x in enumerate(["outvoted", "selected", "absent", "rejected"], 1)
+    ]
+    assert findings.notes(records[:3], set(), {}) == []
+    assert findings.notes(records, set(), {}) == ["N has no part in 3 of 4 results."]

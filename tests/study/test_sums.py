@@ -1,12 +1,14 @@
 """A federation of sums."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from sklearn.datasets import load_breast_cancer
 from studying import Study
 from trial import wait_for
 
-from secagg.errors import RangeError, UsageError
+from secagg.errors import RangeError, RoundError, UsageError
 
 pytestmark = pytest.mark.system
 TEMPLATE = {"counts": np.int8([7, 7, 7]), "seen": np.array([True]), "moments": np.float32([7, 7])}
@@ -15,10 +17,15 @@ TEMPLATE = {"counts": np.int8([7, 7, 7]), "seen": np.array([True]), "moments": n
 def test_integers_are_exact_and_floats_of_any_size_are_fine(tmp_path, run):
     counts = [np.int64([1, 2**40, -5]), np.int64([0, 2**40 - 1, 0]), np.uint8([0, 200, 1])]
     moments = [np.array([1e12 / 3, 1e-3 / 3]), np.float32([1e6, 1e-3]), np.int32([1, 0])]
-    with Study(tmp_path, TEMPLATE, rounds=3, rule="sum") as study:
+    with (
+        Study(tmp_path, TEMPLATE, rounds=3, rule="sum", deadline=40) as study,
+        ThreadPoolExecutor() as pool,
+    ):
         assert "The model fits" in run("check federation.toml")
         with pytest.raises(UsageError, match="no model"):
             next(study.site(0).rounds(dict(TEMPLATE)))
+        with pytest.raises(RoundError, match="no sum yet"):
+            study.site(0).fetch()
         for number in (1, 2):  # a sum does not go on from the last
             rounds = study.opened()
             assert rounds[0].weights["counts"][0] == number - 1
@@ -28,14 +35,23 @@ def test_integers_are_exact_and_floats_of_any_size_are_fine(tmp_path, run):
             ]
             with pytest.raises(RangeError, match=r"'moments' has a value beyond.*larger units"):
                 rounds[0].submit(updates[0] | {"moments": [2e12, 0]})
+            with pytest.raises(UsageError, match="convert it to integers"):
+                rounds[0].submit(updates[0] | {"counts": np.ones(3)})
+            with pytest.raises(UsageError, match="masked"):
+                rounds[0].submit(updates[0] | {"moments": np.ma.masked_equal([1.0, -999], -999)})
             assert all(rounds[s].submit(updates[s], metrics={"rows": s}) for s in (0, 1))
+            waiting = [pool.submit(study.site(0).fetch), pool.submit(study.site(1).fetch, number)]
             np.savez("mine.npz", **updates[2])
             run("submit federation.toml mine.npz -i site-3.key")
             assert study.ended(number)["metrics"] == {"rows": 0.5}
-            total = study.site(1).fetch()
+            total, same = (call.result(60) for call in waiting)
+            assert total == same
             assert (total["counts"].tolist(), total["seen"].tolist()) == ([1, 2**41 + 199, -4], [3])
             np.testing.assert_allclose(total["moments"], sum(moments), rtol=1e-15, atol=1e-10)
         assert run("verify federation.toml -i site-1.key --json")["confirmed"] == [1, 2]
+        study.opened()[0].submit(updates[0]), study.pass_the_deadline(3), study.ended(3)
+        with pytest.raises(RoundError, match="round 3 has no sum"):
+            study.site(0).fetch()
 
         study.edit('rule = "sum"', 'rule = "mean"')
         wait_for(lambda: "a sum is no model" in study.problems())

@@ -90,6 +90,7 @@ def test_each_party_verifies_what_it_may_read(study, run):
         assert run(f"verify federation.toml --bundle {name}.zip --json") == verdict
         record = ZipFile(f"{name}.zip").read("records/000001.json")
         assert (b'"loss"' in record, b"coefficient" in record) == (name != "holder-1", False)
+    assert "then --bundle" in run("verify auditor.zip", 2)
     assert "give -i KEY" in run("verify federation.toml", 2)
     assert "is no bundle" in run("verify federation.toml --bundle federation.toml", 3)
 

@@ -59,6 +59,7 @@ class Polling(Poll):
                 means.garbled.append(name)
             else:
                 means.values[name], means.clients[name] = mean, len(cohort)
+                means.degrees.update((slip.seat, slip.degree) for slip in cohort)
         return means
 
     def _pads(self, slip: Slip) -> dict[str, int]:
