@@ -8,7 +8,7 @@ CORE := tests/ckks tests/conformance tests/local tests/protocol tests/roles \
 	tests/net/test_services.py tests/compatibility/test_stored_formats.py \
 	--ignore tests/protocol/v1/test_executors.py
 
-.PHONY: demo test quick versions lint api bench
+.PHONY: demo test test-long quick versions lint api bench
 
 demo: .venv/.examples
 	$(BIN)/python examples/four_sites.py
@@ -16,7 +16,10 @@ demo: .venv/.examples
 	$(BIN)/python examples/two_party.py
 
 test: .venv/.dev
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "not long"
+
+test-long: .venv/.dev
+	$(BIN)/python $(PYTEST) -m long
 
 # The fuzzer's targets are slow even to import.
 quick: .venv/.dev
@@ -26,7 +29,7 @@ versions:
 	set -e; for python in $(PYTHONS); do \
 		$$python -m venv --clear out/venv; \
 		out/venv/bin/python $(PIP) --editable ".[net]" psutil pytest pytest-xdist scipy; \
-		out/venv/bin/python $(PYTEST) -k "not above_2_gb" $(CORE); \
+		out/venv/bin/python $(PYTEST) -m "not long" $(CORE); \
 	done
 
 lint: .venv/.dev

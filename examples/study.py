@@ -5,8 +5,8 @@ Each site is a thread here, and would be a program at its own hospital. One has 
 
 import argparse
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Thread
 
 import datasets
 import numpy as np
@@ -50,7 +50,9 @@ def run_site(folder, number, x, y, held_out_x, held_out_y):
             while round.number == SLOW_ROUND and not site.status()["paused"]:
                 time.sleep(0.5)
             round.submit(model, degree=len(y), metrics=metrics)
-        return site.evaluate(measure(model, held_out_x, held_out_y), degree=len(y))
+        means = site.evaluate(measure(model, held_out_x, held_out_y), degree=len(y))
+    if number == 1:
+        print(f"The last model has an accuracy of {means['accuracy']:.0%} on the held-out digits.")
 
 
 def main():
@@ -59,9 +61,14 @@ def main():
     folder = parser.parse_args().folder
     cuts = np.cumsum(SHARES)[:-1]
     parts = [np.split(each, np.rint(cuts * len(each)).astype(int)) for each in datasets.digits()]
-    with ThreadPoolExecutor(len(SHARES)) as pool:
-        means, *_ = pool.map(run_site, [folder] * 5, range(1, 6), *parts)
-    print(f"The last model has an accuracy of {means['accuracy']:.0%} on the held-out digits.")
+    sites = [
+        Thread(target=run_site, args=(folder, number, *data))
+        for number, data in enumerate(zip(*parts, strict=True), 1)
+    ]
+    for site in sites:
+        site.start()
+    for site in sites:
+        site.join()
 
 
 if __name__ == "__main__":

@@ -1,19 +1,18 @@
 """A round's model, loaded into whatever a site trains, and taken out of it again."""
 
-import sys
 from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence
 from typing import Any
 
 import numpy as np
 
+from secagg._util.extras import is_instance
 from secagg.errors import UsageError
 from secagg.weights import Layout, Weights, dtypes, parts, tree
 from secagg.weights.names import counterparts, matched
 
 
 def _is_module(model: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(model, torch.nn.Module)
+    return is_instance(model, "torch.nn", "Module")
 
 
 def update_of(model: Any, layout: Layout, *, is_summed: bool = False) -> Any:

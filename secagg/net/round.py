@@ -65,7 +65,8 @@ class Round:
         if not (self.federation.holders and self.aggregator.result):
             return {}
         proposal, holders = self.aggregator.proposal, self.federation.committee.members
-        given = {holders[place]: word for place, word in store.by_part(WORDS).items()}
+        stored = store.by_part(WORDS)
+        given = {holder: stored[place] for place, holder in enumerate(holders) if place in stored}
         return {"proposal": b64encode(proposal).decode(), **words.evidence_of(proposal, given)}
 
     def ending(

@@ -40,10 +40,10 @@ def _degrees(record: Record) -> tuple[str, list[float]]:
     if fixed := terms.get("degrees"):
         counted = (site["outcome"] == "selected" for site in sites)
         return "The fixed degree of {} dominates", list(map(mul, fixed, counted))
-    if terms.get("max_degree") and record["outcome"] == RELEASED:
-        return "The stated degree of {} dominates", [site.get("coefficient", 0) for site in sites]
-    degrees = [site.get("metric_degree", 0) for site in sites]
-    return "The stated degree of {} dominates the metrics", degrees
+    is_stated = terms.get("max_degree")
+    key = "coefficient" if is_stated and record["outcome"] == RELEASED else "metric_degree"
+    claim = "The stated degree of {} dominates" + ("" if is_stated else " the metrics")
+    return claim, [site.get(key, 0) for site in sites]
 
 
 def _dominance(records: list[Record]) -> Iterator[str]:

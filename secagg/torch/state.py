@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from secagg._util.checks import flag
+from secagg._util.extras import is_instance
 from secagg.errors import UsageError
 from secagg.weights.names import counterparts, matched
 
@@ -55,7 +56,7 @@ def require_shaped(state: State) -> State:
 def adapter_of(module: nn.Module) -> State:
     """A PEFT model's active adapter, under the names that its file has. Of another, nothing."""
     peft = sys.modules.get("peft")
-    model: Any = next((m for m in module.modules() if peft and isinstance(m, peft.PeftModel)), None)
+    model: Any = next((m for m in module.modules() if is_instance(m, "peft", "PeftModel")), None)
     if peft is None or model is None:
         return {}
     state = model.state_dict(keep_vars=True)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from secagg._util.extras import is_instance
 from secagg.errors import RangeError, UsageError
 
 Array = NDArray[Any]
@@ -35,14 +36,13 @@ def _float_info(dtype: DType) -> Any:
 
 
 def is_tensor(value: object) -> bool:
-    """Whether this is a torch tensor. Nobody holds one unless torch is imported already."""
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    """Whether this is a torch tensor."""
+    return is_instance(value, "torch", "Tensor")
 
 
 def as_array(name: str, value: Any) -> Array:
     """An array, a torch tensor or nested numbers as an array, without a copy where possible."""
-    if (masked := sys.modules.get("numpy.ma")) and masked.isMA(value) and masked.is_masked(value):
+    if is_instance(value, "numpy.ma", "MaskedArray") and np.ma.is_masked(value):
         cause = f"tensor {name!r} has masked entries, which would count; fill them with .filled()"
         raise UsageError(cause, tensor=name)
     try:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from secagg._util.extras import is_instance
 from secagg.errors import MismatchError
 from secagg.weights.dtypes import Array
 
@@ -15,8 +16,7 @@ Labels = tuple[Any, ...]  # an Index for each axis, or nothing
 
 
 def labels_of(value: object) -> Labels:
-    pandas = sys.modules.get("pandas")
-    is_labelled = pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame)
+    is_labelled = is_instance(value, "pandas", "Series", "DataFrame")
     return tuple(value.axes) if is_labelled else ()  # type: ignore[attr-defined]
 
 

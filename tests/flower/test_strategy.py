@@ -128,6 +128,7 @@ def test_mistakes_in_the_set_up_are_named(tmp_path):
 
 
 @pytest.mark.system
+@pytest.mark.long
 def test_the_example_runs_on_a_real_superlink():
     command = [sys.executable, ROOT / "examples" / "flower" / "run.py", "--rounds", "1", "--poison"]
     with subprocess.Popen(

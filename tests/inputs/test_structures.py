@@ -1,6 +1,8 @@
 """Models as other libraries have them: nested, labelled, positional or wrapped."""
 
 import pickle
+import sys
+import types
 
 import numpy as np
 import pandas as pd
@@ -279,3 +281,9 @@ def test_adding_plain_needs_the_public_key_and_keeps_no_secret_one(cipher):
         assert (read + Weights([2.0])).decrypted(cipher).unboxed() == pytest.approx([3])
         with pytest.raises(UsageError, match="cannot decrypt"):
             read.decrypted(read._store.cipher)
+
+
+def test_a_library_that_another_thread_is_importing_is_not_touched(monkeypatch):
+    for name in ("numpy.ma", "torch", "pandas"):
+        monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    assert Weights({"w": np.ones(2)})["w"].tolist() == [1, 1]

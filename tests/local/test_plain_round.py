@@ -185,6 +185,7 @@ def test_a_mismatched_update_is_named():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_fifty_rounds_leave_memory_threads_and_files_flat(rng):
     updates, process = list(rng.normal(size=(3, 140_000))), psutil.Process()
 

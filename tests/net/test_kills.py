@@ -39,6 +39,7 @@ FIRST_PROTOCOL = {
 }
 
 
+@pytest.mark.long
 def test_protocol_1_loses_nothing_acknowledged(tmp_path):
     """One round for each moment. Buckets are random, so a replay must draw the same ones again."""
     moments = [(role, moment) for role, own in FIRST_PROTOCOL.items() for moment in own]

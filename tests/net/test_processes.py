@@ -18,6 +18,7 @@ from secagg.torch import get_weights, set_weights
 pytestmark = pytest.mark.system
 
 
+@pytest.mark.long
 def test_five_sites_train_for_three_rounds_with_a_poisoner_and_a_death(tmp_path):
     model, program = training_site.new_model(), HELPERS / "training_site.py"
     with Trial(

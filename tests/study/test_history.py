@@ -8,6 +8,7 @@ from support import HELPERS, model, refused
 from trial import wait_for
 
 from secagg.errors import RoundError
+from secagg.net.board import Board
 from secagg.net.history import History
 from secagg.weights import Payload, Weights
 
@@ -84,19 +85,19 @@ def test_connected_sites_follow_a_rollback_and_the_numbers_go_on(tmp_path, run, 
 
 
 def test_a_rollback_waits_for_a_result_that_is_in_and_keeps_its_model(tmp_path, monkeypatch):
-    real = History.stepped
+    real = Board.evaluate
 
-    def stepped(history, *arguments):
-        if history.standing.ended == 1:
-            call = study.site("aggregator")._aggregator.link.call
-            call("POST", "/v1/orders/rollback/0/a"), call("POST", "/v1/orders/rollback/0/a")
-            with pytest.raises(RoundError, match="under way"):
-                call("POST", "/v1/orders/rollback/0/b")
-        return real(history, *arguments)
+    def evaluate(*arguments):
+        call = study.site("aggregator")._aggregator.link.call
+        call("POST", "/v1/orders/rollback/0/a"), call("POST", "/v1/orders/rollback/0/a")
+        with pytest.raises(RoundError, match="under way"):
+            call("POST", "/v1/orders/rollback/0/b")
+        return real(*arguments)
 
-    monkeypatch.setattr(History, "stepped", stepped)
     with Study(tmp_path, rounds=2, top="keep_models = 1") as study:
-        study.play(1, 1, 1), study.play(1, 1, 1)
+        study.play(1, 1, 1)
+        monkeypatch.setattr(Board, "evaluate", evaluate)
+        assert study.play(1, 1, 1, metrics=[{"loss": 1}] * 3)["metrics"] == {"loss": 1}
         assert (study.ended(3)["restored"], study.level(), stored_models(study)) == (0, 0, [2, 3])
 
 
