@@ -271,9 +271,11 @@ class RemoteAggregator:
     def _follow(self, number: int, model: Weights) -> None:
         """Check that round `number` goes on from the history that this site has seen."""
         trail, joined = self.trail(), Joined.last(self._folder())
-        records = {r["round"]: r for r in trail.records(min(joined or number, number - 1))}
+        known = trail.seen.recall()  # once that is deleted, no earlier fault keeps the site out
+        first = min(joined, number - 1) if joined and known else number - 1
+        records = {record["round"]: record for record in trail.records(first)}
         last = records.get(number - 1)
-        if last is None and number > 1 and (joined or trail.seen.recall()):
+        if last is None and number > 1 and (joined or known):
             raise MessageError("rewritten", trail.told(Fault(number - 1, "its record is withheld")))
         if last and last["signed"] and last["model"] != model_digest(model).hex():
             cause = f"round {number} starts from another model than the records say"

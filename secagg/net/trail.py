@@ -35,10 +35,7 @@ class Trail:
         if chain.ends_unsigned:  # so only the head, or a record since, vouches for it
             head = self.head()
             chain = Chain(self._pages(start), start, self._aggregator)
-            if chain.ends_unsigned and (head.ended, head.digest) != (
-                chain.last,
-                chain.digests[chain.last],
-            ):
+            if chain.ends_unsigned and head.digest != chain.digests[chain.last]:
                 return [], [Fault(chain.last, "its record is unsigned, and not the head's")]
         if not (faults := sorted([*chain.faults, *self.seen.faults(chain)])):
             self.seen.keep(chain)

@@ -334,6 +334,17 @@ def test_a_last_record_that_is_passed_off_as_unsigned_is_not_believed(study, run
     assert (status["records"], status["faults"][0]["round"]) == ([], 6)
 
 
+def test_a_site_that_accepts_a_spoiled_history_goes_on_from_the_next_record(tmp_path):
+    with Study(tmp_path, rounds=3) as study:
+        study.play(1, 1, 1), study.opened(), study.pass_the_deadline(2), study.ended(2)
+        study.pass_the_deadline(3), study.ended(3)
+        study.store.set_part("records", 2, b"{}")
+        with refused("rewritten", "at round 2"):
+            next(study.site(0).rounds())
+        next(tmp_path.glob("site-1.state/*/seen")).unlink()
+        assert next(study.site(0).rounds()).number == 4
+
+
 def test_a_site_joins_no_round_whose_last_record_is_withheld(tmp_path, monkeypatch):
     with Study(tmp_path, rounds=3) as study:
         study.play(1, 1, 1)
