@@ -95,11 +95,8 @@ def test_the_means_outlast_a_dead_key_holder_and_a_restart(tmp_path, monkeypatch
     def evaluate(board, poll_of):
         if not tries:  # it has had the panel's answers, and dies before the record
             tries.append(real(board, poll_of))
-            study.stop(
-                study.holders[
-                    study.federation.committee.members.index(max(board._seen, key=board._seen.get))
-                ]
-            )
+            latest = max(board._seen, key=board._seen.get)
+            study.stop(study.holders[study.federation.committee.members.index(latest)])
             raise OSError("a crash")
         with pytest.raises(RoundError, match="no more metrics"):
             late.link.call("POST", "/v1/rounds/1/slip", slip)
@@ -111,9 +108,8 @@ def test_the_means_outlast_a_dead_key_holder_and_a_restart(tmp_path, monkeypatch
             study.site(0)._aggregator,
             study.opened()[0]._seat.client.slip({"loss": 9}, 1),
         )
-        assert (
-            study.play(1, 2, 3, metrics=LOSSES)["metrics"] == {"loss": 0.5833333} == tries[0].values
-        )
+        means = study.play(1, 2, 3, metrics=LOSSES)["metrics"]
+        assert means == tries[0].values == {"loss": pytest.approx(7 / 12, abs=1e-7)}
 
 
 def test_the_last_model_is_evaluated_once(tmp_path, run, caplog):

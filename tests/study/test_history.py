@@ -97,7 +97,7 @@ def test_a_rollback_waits_for_a_result_that_is_in_and_keeps_its_model(tmp_path, 
     with Study(tmp_path, rounds=2, top="keep_models = 1") as study:
         study.play(1, 1, 1)
         monkeypatch.setattr(Board, "evaluate", evaluate)
-        assert study.play(1, 1, 1, metrics=[{"loss": 1}] * 3)["metrics"] == {"loss": 1}
+        assert study.play(1, 1, 1, metrics=[{"loss": 3}] * 3)["metrics"] == {"loss": 3}
         assert (study.ended(3)["restored"], study.level(), stored_models(study)) == (0, 0, [2, 3])
 
 

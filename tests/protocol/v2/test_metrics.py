@@ -53,6 +53,7 @@ def padded(parties, slip):
 
 
 LOSSES = [{"loss": 0.25}, {"loss": 0.5}, {"loss": 1.0}]
+MEAN = pytest.approx(7 / 12, abs=1e-7)  # the blur can move its seventh digit
 
 
 @pytest.mark.parametrize(("k", "c"), [(1, 0), (2, 1), (4, 1), (7, 2)])
@@ -85,13 +86,13 @@ def test_a_towering_degree_neither_shows_its_number_nor_costs_the_mean():
 def test_a_key_holder_serves_one_set_of_slips_also_after_a_restart():
     parties = Committee([0.0], 3)
     sent = slips(parties, LOSSES)
-    assert means(parties, sent).values == {"loss": 0.5833333}
+    assert means(parties, sent).values == {"loss": MEAN}
     for _ in range(2):
         for other in (sent[:2], [*sent[:2], *slips(parties, LOSSES)[2:]]):
             with pytest.raises(RoundError, match="only that one"):
                 heard(parties, 1, request(parties, [1, 2, 3], other))
         parties.restart_holders()
-    assert means(parties, sent, parties.publics[1:]).values == {"loss": 0.5833333}
+    assert means(parties, sent, parties.publics[1:]).values == {"loss": MEAN}
 
 
 def test_the_pin_holds_without_a_journal_and_ends_with_its_round():
