@@ -79,6 +79,10 @@ class RoundError(SecAggError):
     """The round cannot take this step: it is in another phase, or too few clients are left."""
 
 
+class BudgetError(SecAggError):
+    """A site keeps out of a round that its privacy budget does not allow. Nothing is sent."""
+
+
 class StorageError(SecAggError):
     """A file could not be read or written, or there is no room."""
 

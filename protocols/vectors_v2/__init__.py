@@ -1,8 +1,8 @@
 """Protocol 2's vectors. `generate_vectors.py` writes them."""
 
-from . import asking, holding, opening, rounds, uploading
+from . import asking, holding, opening, private, rounds, uploading
 
-SECTIONS = *opening.SECTIONS, *uploading.SECTIONS, *holding.SECTIONS, *asking.SECTIONS
+SECTIONS = [x for part in (opening, uploading, holding, asking, private) for x in part.SECTIONS]
 
 
 def generate():

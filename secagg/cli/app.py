@@ -15,7 +15,8 @@ app = typer.Typer(
     help="Secure and robust aggregation for federated learning. "
     "Start with: secagg init trial --key-holders sites",
     epilog="Exit codes: 0 done, 2 wrong usage or settings, 3 a message or file was refused, "
-    "4 the round failed or closed, 5 a file cannot be read or written, 6 a service is unreachable.",
+    "4 the round failed or closed, 5 a file cannot be read or written, 6 a service is unreachable, "
+    "7 the privacy budget does not allow the round.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks print local variables, such as keys
@@ -47,7 +48,7 @@ _COMMANDS: dict[Callable[..., None], Spelling] = {
     local.aggregate: local.AGGREGATE_FLAGS,
     setup.init: flags("rule", "key_holders", "colluding"),
     setup.identity: {},
-    check.check: FILE_KEYS | flags("reference"),
+    check.check: FILE_KEYS | flags("reference", "state"),
     site.submit: FILE_KEYS | flags("clip", "degree", "state", "threads"),
     site.fetch: FILE_KEYS | flags("like", "state"),
     site.evaluate: FILE_KEYS | flags("degree", "state"),

@@ -21,6 +21,7 @@ from secagg.cli.common import (
     warn,
 )
 from secagg.errors import UsageError
+from secagg.federation import spending
 from secagg.federation.file import Federation
 from secagg.federation.records import ranges
 
@@ -122,11 +123,14 @@ def report(
     with connected(federation_file, identity, patience, state=state) as aggregator:
         trail = aggregator.trail(remembers=True)
         verdict = trail.verdict(federations, aggregator.own, with_models=False)
-    text, notes = page(federations[0], aggregator.own, verdict)
+    records, released = list(verdict.chain.sound.values()), verdict.head.released
+    privacy = spending.figures(federations[0], records, released, aggregator.identity, state)
+    text, notes = page(federations[0], aggregator.own, verdict, privacy)
     with files.atomic(output) as file:
         file.write(text.encode())
     if as_json:
-        print_json({"output": str(output), "verified": not verdict.faults, "notes": notes})
+        told = {"verified": not verdict.faults, "notes": notes, "privacy": privacy}
+        print_json({"output": str(output), **told})
     else:
         print(*map(as_text, notes), f"Wrote the report to {output}.", sep="\n")
     if verdict.faults:

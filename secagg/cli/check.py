@@ -5,9 +5,18 @@ from typing import Annotated, Any
 
 import typer
 
-from secagg.cli.common import AsJson, FederationFile, as_text, print_json, update_in, warn
+from secagg.cli.common import (
+    AsJson,
+    FederationFile,
+    State,
+    as_text,
+    load_identity,
+    print_json,
+    update_in,
+    warn,
+)
 from secagg.errors import UsageError
-from secagg.federation import modelfile, trust
+from secagg.federation import modelfile, spending, trust
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.roles import jobs, limits, precision
@@ -32,6 +41,11 @@ def check(
             min=1, help="A usual sample count, if sites state theirs.", show_default="100, and 1"
         ),
     ] = None,
+    identity: Annotated[
+        Path | None,
+        typer.Option("--identity", "-i", help="A site's key, to count what its ledger has."),
+    ] = None,
+    state: State = None,
 ) -> None:
     """Say whom a federation trusts, whether a model fits it, and what a round will cost."""
     federation = Federation.load(federation_file)
@@ -44,8 +58,15 @@ def check(
         lines.append(f"The first model, {federation.model}, is not here, so it is not checked.")
     if (certificate := federation.aggregator.certificate) and not certificate.exists():
         lines.append(f"The certificate {certificate} is not here, and callers need it.")
-    if warning := limits.unused(federation.settings, False, FILE_KEYS):
-        warn(warning)
+    site = load_identity(identity) if identity else None
+    report["privacy"] = privacy = spending.figures(federation, identity=site, state=state)
+    lines += spending.in_words(privacy) if privacy else ()
+    for warning in (
+        limits.unused(federation.settings, False, FILE_KEYS),
+        precision.of_noise(federation.any_terms(), len(federation.sites), FILE_KEYS),
+    ):
+        if warning:
+            warn(warning)
     if as_json:
         return print_json(report)
     print("\n".join(map(as_text, lines)))
@@ -71,10 +92,11 @@ def _try_model(
     if model is not None:
         trained = update_in(model, modelfile.read(model), terms.layout, is_summed=terms.summed)
     update = conformed(trained, terms.layout, "the model", "dtype")
-    change = job.encoding.check(update).largest_change
+    change = (checked := job.encoding.check(update)).largest_change
     usual, worst = (jobs.expected_error(job, degree or d) for d in (_USUAL_DEGREE, 1))
     bound, worst_bound = (job.encoding.with_casts(update, error) for error in (usual, worst))
     warning = precision.of_update(job, worst, change, FILE_KEYS, degree or 1)
+    warning = warning or limits.of_cut(terms, checked.cut, "the model", FILE_KEYS)
     report |= {"fits": True, "values": terms.layout.size, "upload_bytes": size}
     report |= {"error_bound": bound, "worst_error_bound": worst_bound, "largest_change": change}
     report["warning"] = warning
@@ -87,6 +109,9 @@ def _try_model(
         f"Each upload is {size:,} bytes ({size / terms.layout.size:.1f} a value).",
         expect + (f", against changes of up to {change:.2g}." if model else "."),
     ]
+    if terms.noise and model and checked.norm is not None:
+        report["norm"] = checked.norm
+        lines.insert(3, f"Its norm is {checked.norm:.3g}, against a clip_norm of {terms.limit:g}.")
     if warning:
         warn(warning)
     elif not model and precision.degrees_cost_precision(job, worst):

@@ -61,6 +61,7 @@ _EXIT_CODES = {
     errors.RoundError: 4,
     errors.StorageError: 5,
     errors.UnreachableError: 6,
+    errors.BudgetError: 7,
 }
 
 

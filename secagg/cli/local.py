@@ -21,13 +21,13 @@ from secagg.cli.common import (
 )
 from secagg.errors import StorageError, UsageError
 from secagg.federation import bytensor, modelfile, pretrained, rulespec
-from secagg.roles import Settings, as_degrees
+from secagg.roles import Privacy, Settings, accounting, as_degrees
 from secagg.roles.result import explained_outcomes
 from secagg.weights.weights import Weights
 
 AGGREGATE_FLAGS = (
     flags("bound", "clip", "degrees", "engine", "max_norm", "min_clients", "reference", "threads")
-    | flags("colluding", "key_holders", "kinds", "rule")
+    | flags("colluding", "colluding_clients", "key_holders", "kinds", "rule")
     | {"like": "--reference"}
 )
 
@@ -37,6 +37,14 @@ def _degrees(text: str | None) -> list[int] | None:
         return None if text is None else [int(word) for word in text.replace(",", " ").split()]
     except ValueError:
         raise UsageError(f"--degrees takes whole numbers like 600,100,300, not {text!r}") from None
+
+
+def _privacy(**options: Any) -> Privacy | None:
+    if not (given := {name: value for name, value in options.items() if value is not None}):
+        return None
+    if not given.keys() >= {"clip_norm", "noise_multiplier"}:
+        raise UsageError("privacy takes both --clip-norm and --noise-multiplier")
+    return Privacy(**given)
 
 
 def _can_shape(path: Path, kind: str) -> bool:
@@ -90,6 +98,19 @@ def aggregate(
     kinds: Annotated[
         str | None, typer.Option(help="Statistics whose names do not show it, like 3=running_var.")
     ] = None,
+    clip_norm: Annotated[
+        float | None, typer.Option(help="For privacy: the norm that each update is clipped to.")
+    ] = None,
+    noise_multiplier: Annotated[
+        float | None, typer.Option(help="For privacy: the sum's noise, in units of that norm.")
+    ] = None,
+    delta: Annotated[
+        float | None, typer.Option(help="For privacy: epsilon's delta.", show_default="1e-5")
+    ] = None,
+    colluding_clients: Annotated[
+        int | None,
+        typer.Option(help="For privacy: the sites whose noise does not count.", show_default="1"),
+    ] = None,
 ) -> None:
     """Run one encrypted round over model files, with every role in this process."""
     for path in files:
@@ -118,6 +139,12 @@ def aggregate(
         engine=engine,
         key_holders=key_holders,
         colluding=colluding,
+        privacy=_privacy(
+            clip_norm=clip_norm,
+            noise_multiplier=noise_multiplier,
+            delta=delta,
+            colluding_clients=colluding_clients,
+        ),
     )
 
     with progress_bar() as bar:
@@ -159,6 +186,7 @@ def aggregate(
                 "selected": result.selected,
                 "rejected": result.rejected,
                 **figures,
+                "epsilon": result.epsilon,
                 "updates": rows,
             }
         )
@@ -168,3 +196,6 @@ def aggregate(
         f"Wrote {output}. Error bound {result.error_bound:.2g}; "
         f"{result.upload_bytes:,} bytes an upload."
     )
+    if settings.privacy and result.epsilon is not None:
+        epsilon = accounting.rounded_up(result.epsilon)
+        print(f"This round's epsilon is {epsilon:g}, at delta {settings.privacy.delta:g}.")

@@ -1,6 +1,7 @@
 """A site's commands."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -91,10 +92,11 @@ def submit(
                 f"it is trained from the current model, add --round {status['round']}"
             )
         seat = aggregator.join(status)
-        update = update_in(
-            model, update, seat.client.layout, is_summed=seat.federation.settings.summed
+        is_summed = seat.federation.settings.summed
+        part = partial(update_in, model, update, seat.client.layout, is_summed=is_summed)
+        what = sending.Submission.of(
+            seat, part, degree, clip, _metrics(metrics) if metrics else None
         )
-        what = sending.Submission(update, degree, clip, _metrics(metrics) if metrics else None)
         with progress_bar() as bar:
             task = bar.add_task("uploading")
 

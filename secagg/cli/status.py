@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from secagg.audit.head import Head
 from secagg.cli.common import (
     AsJson,
     FederationFile,
@@ -16,6 +17,7 @@ from secagg.cli.common import (
     print_table,
     warn,
 )
+from secagg.federation import spending
 from secagg.federation.records import Record
 
 
@@ -63,6 +65,10 @@ def _print_record(record: Record) -> None:
     print()
 
 
+def _standing(head: Head) -> Record:
+    return {"ended": head.ended, "released": head.released}
+
+
 def status(
     federation_file: FederationFile,
     identity: IdentityFile,
@@ -75,14 +81,20 @@ def status(
     with connected(federation_file, identity, patience, state=state) as aggregator:
         trail, is_party = aggregator.trail(), aggregator.own in aggregator.federation.parties
         is_auditor = not is_party and aggregator.federation.is_auditor(aggregator.own)
-        now: Record = {"ended": trail.head().ended} if is_auditor else aggregator.status()
-        records, faults = trail.look(now["ended"] - last + 1)
+        now: Record = _standing(trail.head()) if is_auditor else aggregator.status()
+        federation, first = aggregator.federation, now["ended"] - last + 1
+        records, faults = trail.look(1 if federation.settings.privacy else first)
+    privacy = spending.figures(federation, records, now["released"], aggregator.identity, state)
+    records = [record for record in records if record["round"] >= first]
     if faults:
         warn(as_text(trail.told(faults[0])))
     if as_json:
-        return print_json(now | {"records": records, "faults": [f._asdict() for f in faults]})
+        told = {"records": records, "faults": [f._asdict() for f in faults], "privacy": privacy}
+        return print_json(now | told)
     for record in records:
         _print_record(record)
+    for line in spending.in_words(privacy) if privacy else ():
+        print(line)
     for problem in now.get("health", ()):
         print(as_text(f"Unhealthy: {problem}"))
     print(f"{now['ended']} rounds have ended." if is_auditor else summary(now))

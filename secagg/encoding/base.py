@@ -12,7 +12,7 @@ from secagg.ckks.params import BATCH, Floats, N, ciphertexts_for
 from secagg.encoding import masks
 from secagg.weights import dtypes
 from secagg.weights.flat import Flat
-from secagg.weights.layout import Layout, Span
+from secagg.weights.layout import Kind, Layout, Span
 
 PARAMETERS, BUFFERS = 0, 1  # the groups
 NEARER = "pass a nearer {reference}"  # a remedy for a difference that is too large
@@ -42,6 +42,7 @@ class Checked:
     factors: Sequence[float]
     changes: Mapping[str, float]  # the largest in each tensor of the parameters
     cut: Sequence[str] = ()  # the tensors that `clip` cut, or that added most to a norm that it cut
+    norm: float | None = None  # in a private round, before the clipping
 
     @property
     def largest_change(self) -> float:
@@ -55,12 +56,21 @@ def largest(peaks: Iterable[tuple[str, float]]) -> dict[str, float]:
 
 class Encoding(ABC):
     limits: tuple[float, float]  # of each group
+    step = 0.0  # of a private round's grid, which each value is cut down to
+    blur = 0.0  # how far such a round's noise may move a mean
 
-    def __init__(self, layout: Layout, reference: Flat | None, buffers: Span, spread: int) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        reference: Flat | None,
+        buffers: Span,
+        spread: int,
+        parameters: Span | None = None,
+    ) -> None:
         """A value of `buffers` takes `spread` coefficients."""
         self.layout = layout
         self.reference = reference
-        self.spans = layout.parameters, buffers
+        self.spans = parameters or layout.parameters, buffers
         self.blocks: list[Block] = []
         self.ciphertexts = 0
         for group, each in ((PARAMETERS, 1), (BUFFERS, spread)):
@@ -79,7 +89,7 @@ class Encoding(ABC):
     def _masks(self) -> dict[str, dtypes.Array]:
         if (reference := self.reference) is None:
             return {}
-        names = (tensor.name for tensor in self.spans[PARAMETERS].tensors)
+        names = (tensor.name for tensor in self.layout.parameters.tensors)
         return {name: reference[name] for name in names if masks.is_mask(reference[name])}
 
     def blocks_of(self, group: int) -> list[Block]:
@@ -92,6 +102,10 @@ class Encoding(ABC):
     def new_result(self, layout: Layout) -> Flat:
         """A result that awaits `store` for every block, and then `finish`."""
         self._moves[result := Flat(layout)] = []
+        sent = {tensor.name for span in self.spans for tensor in span.tensors}
+        for tensor in layout.span(Kind.INTEGER).tensors:
+            if tensor.name not in sent:
+                result[tensor.name][:] = self.reference[tensor.name] if self.reference else 0
         return result
 
     def difference(self, update: Flat, block: Block) -> Floats:
@@ -119,7 +133,7 @@ class Encoding(ABC):
         moved = set()
         for name, move in largest(self._moves.pop(result)).items():
             mask = self._masks[name]
-            if move > error * self.fineness.get(name, 1):
+            if move > error * self.fineness.get(name, 1) + self.blur:
                 moved.add(name)  # even if the cast has taken it back to where it was
             else:
                 low, high = dtypes.limits(result[name].dtype)

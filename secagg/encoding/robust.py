@@ -73,12 +73,6 @@ class RobustEncoding(Encoding):
                 values[place] = centre + np.expm1(values[place]) * variance
         result.scatter(self.spans[BUFFERS], block.start, values)
 
-    def new_result(self, layout: Layout) -> Flat:
-        result = super().new_result(layout)
-        for tensor in layout.span(Kind.INTEGER).tensors:
-            result[tensor.name][:] = self.reference[tensor.name] if self.reference else 0
-        return result
-
     def check(self, update: Flat, clip: bool = False, threads: int = 1) -> Checked:
         factors, peaks, cut = [1.0, 1.0], list[tuple[str, float]](), list[str]()
         for group in self.groups:

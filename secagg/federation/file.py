@@ -16,14 +16,17 @@ from secagg._util.wording import located, wording
 from secagg.errors import UsageError
 from secagg.federation import keys, rulespec, sums
 from secagg.federation.keys import FILE_KEYS
+from secagg.federation.ledger import Budget
 from secagg.federation.parties import Member, Server
 from secagg.roles import (
     MAX_DEGREE,
     MOST_HOLDERS,
     Committee,
     Job,
+    Privacy,
     Settings,
     Terms,
+    checked_epsilon,
     jobs,
     only_in_protocol_2,
     optimisers,
@@ -77,6 +80,17 @@ def _holders(top: dict[str, Any], sites: tuple[Member, ...]) -> tuple[Member, ..
     return holders
 
 
+def _privacy(table: object, sites: tuple[Member, ...]) -> tuple[Privacy | None, float | None]:
+    """With the budget."""
+    if table is None:
+        if any(site.budget for site in sites):
+            raise UsageError("a site has a budget, and the file no [privacy] section; add that")
+        return None, None
+    values = keys.section("[privacy]", table, keys.PRIVACY)
+    budget = checked_epsilon("budget", values.pop("budget"))
+    return Privacy(**values), budget
+
+
 def _require_distinct(what: str, values: Iterable[str]) -> None:
     if repeated := [value for value, count in Counter(values).items() if count > 1]:
         raise UsageError(f"two parties have the {what} {repeated[0]!r}; each needs its own")
@@ -98,6 +112,7 @@ class Federation:
     auditors: tuple[Member, ...]
     optimiser: optimisers.Optimiser | None
     keep_models: int  # besides the current one
+    budget: float | None  # the most ε for a site, if the rounds are private
     text: bytes = field(repr=False, compare=False)
     path: Path | None = field(default=None, compare=False)
 
@@ -136,9 +151,13 @@ class Federation:
                 f"where sites hold keys, min_clients is colluding + 2, so {least}, and there are "
                 f"{len(sites)} sites; add sites, lower colluding, or set min_clients"
             )
+        privacy, budget = _privacy(top["privacy"], sites)
+        max_degree = whole("max_degree", terms["max_degree"], 1, MAX_DEGREE)
         settings = Settings(
             rule=rulespec.parse(terms["rule"]),
             degrees=degrees or None,
+            max_degree=max_degree if privacy and "max_degree" in top["round"] else None,  # refused
+            privacy=privacy,
             bound=terms["bound"],
             kinds=terms["kinds"],
             max_norm=terms["max_norm"],
@@ -147,7 +166,6 @@ class Federation:
             key_holders=committee.size,
             colluding=committee.colluding,
         )
-        max_degree = whole("max_degree", terms["max_degree"], 1, MAX_DEGREE)
         optimiser, auditors = terms["server_optimiser"], enumerate(top["auditors"], 1)
         return cls(
             model=keys.path_in(folder, top["model"]),
@@ -164,6 +182,7 @@ class Federation:
             auditors=tuple(Member.parse(f"auditor {i}", a, keys.HOLDER) for i, a in auditors),
             optimiser=None if optimiser is None else optimisers.parse(optimiser),
             keep_models=whole("keep_models", top["keep_models"], 0),
+            budget=budget,
             text=data,
         )
 
@@ -184,7 +203,8 @@ class Federation:
             sums.require_possible(self.settings, has_optimiser=self.optimiser is not None)
         if self.optimiser:
             self.require_protocol_2("server_optimiser")
-        self.any_terms()  # whatever the model, the rule needs enough sites
+        if noise := self.any_terms().noise:  # whatever the model, the rule needs enough sites
+            noise.require_counted(self.roster, self.aggregator.identity, self.committee)
 
     @property
     def folder(self) -> Path:
@@ -207,6 +227,12 @@ class Federation:
 
     def gets_models(self, identity: bytes) -> bool:
         return self.is_server(identity) or identity in self.roster
+
+    def budget_of(self, identity: bytes) -> Budget | None:
+        if not (self.settings.privacy and self.budget):
+            return None
+        own = next((site.budget for site in self.sites if site.identity == identity), None)
+        return Budget(own or self.budget, self.settings.privacy.delta)
 
     def require_protocol_2(self, what: str) -> None:
         if not self.holders:

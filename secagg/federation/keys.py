@@ -6,7 +6,7 @@ from typing import Any
 from secagg._util.calls import unknown
 from secagg._util.checks import shown
 from secagg.errors import UsageError
-from secagg.roles import DEFAULT_MAX_DEGREE, Settings
+from secagg.roles import DEFAULT_MAX_DEGREE, Privacy, Settings
 
 VERSION = 3
 _REQUIRED: Any = object()
@@ -18,6 +18,7 @@ TOP = {
     "rounds": (int, None),
     "keep_models": (int, 5),
     "round": (dict, {}),
+    "privacy": (dict, None),
     "aggregator": (dict, _REQUIRED),
     "key_holder": (dict, None),
     "key_holders": (_HOLDERS, None),
@@ -37,8 +38,18 @@ ROUND = {
     "kinds": (dict, None),
     "server_optimiser": (str, None),
 }
+PRIVACY = {
+    "clip_norm": (_NUMBER, _REQUIRED),
+    "noise_multiplier": (_NUMBER, _REQUIRED),
+    "budget": (_NUMBER, _REQUIRED),
+    "delta": (_NUMBER, Privacy.delta),
+    "colluding_clients": (int, Privacy.colluding_clients),
+}
 # The spelling of the options that the file sets, for an error's remedies.
-FILE_KEYS = {key: f"{key} in every party's federation file" for key in (*ROUND, "key_holders")}
+FILE_KEYS = {
+    key: f"{key} in every party's federation file"
+    for key in (*ROUND, "key_holders", "colluding_clients")
+} | {"privacy": "[privacy] in the federation file", "budget": "budget in its federation file"}
 SERVER = {
     "url": (str, _REQUIRED),
     "identity": (str, _REQUIRED),
@@ -46,7 +57,7 @@ SERVER = {
     "insecure": (bool, False),
 }
 HOLDER = {"name": (str, _REQUIRED), "identity": (str, _REQUIRED)}
-SITE = HOLDER | {"degree": (int, None)}
+SITE = HOLDER | {"degree": (int, None), "budget": (_NUMBER, None)}
 _WORDS = {
     int: "a whole number",
     _NUMBER: "a number",
@@ -64,7 +75,7 @@ def section(where: str, table: object, keys: dict[str, Any]) -> dict[str, Any]:
         raise UsageError(f"{where} must be a section")
     for key, value in table.items():
         if key not in keys:
-            homes = ("the top, before any section", TOP), ("[round]", ROUND)
+            homes = ("the top, before any section", TOP), ("[round]", ROUND), ("[privacy]", PRIVACY)
             if home := next((name for name, others in homes if key in others), None):
                 raise UsageError(f"the key {key!r} is in {where}, and belongs in {home}")
             raise unknown(f"key in {where}:", key, keys)

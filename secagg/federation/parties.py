@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from secagg._util.checks import whole
 from secagg.errors import UsageError
 from secagg.federation.keys import SERVER, path_in, section
-from secagg.roles import MAX_DEGREE
+from secagg.roles import MAX_DEGREE, checked_epsilon
 from secagg.wire.identity import from_hex
 
 
@@ -56,6 +56,7 @@ class Member:
     name: str
     identity: bytes
     degree: int | None
+    budget: float | None  # in place of the federation's
 
     @classmethod
     def parse(cls, where: str, table: object, keys: dict[str, Any]) -> Self:
@@ -66,4 +67,6 @@ class Member:
             raise UsageError(f"name in {where} must be one line of 1 to 100 characters")
         if (degree := values.get("degree")) is not None:
             whole(f"degree in {where}", degree, 0, MAX_DEGREE)
-        return cls(name, from_hex(f"identity in {where}", values["identity"]), degree)
+        if (budget := values.get("budget")) is not None:
+            budget = checked_epsilon(f"budget in {where}", budget)
+        return cls(name, from_hex(f"identity in {where}", values["identity"]), degree, budget)

@@ -3,6 +3,7 @@
 import datetime
 import math
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
@@ -12,6 +13,7 @@ from secagg.roles import NO_SAMPLES, Aggregator, Committee, Outcome, Policy, Pro
 Record = dict[str, Any]
 # What becomes of a round.
 RELEASED, FAILED, ROLLED_BACK, EVALUATED = "released", "failed", "rolled back", "evaluated"
+INCOMPLETE = "its upload was incomplete"
 
 
 def record_of(federation: Federation, number: int, outcome: str, reason: str | None) -> Record:
@@ -45,7 +47,7 @@ def terms_in(label: bytes, policy: Policy, committee: Committee) -> Record:
         "degrees": None if policy.declared or max(policy.degrees) == 1 else list(policy.degrees),
         "key_holders": [holder.hex() for holder in committee.members],
         "colluding": committee.colluding,
-    }
+    } | ({"privacy": asdict(policy.noise)} if policy.noise else {})
 
 
 def sites_of(
@@ -61,7 +63,7 @@ def sites_of(
             "selected": None,
             "outvoted": f"{federation.rule} gave it no share",
             "rejected": rejected.get(index),
-            "absent": "its upload was incomplete" if index in uploads else "it sent nothing",
+            "absent": INCOMPLETE if index in uploads else "it sent nothing",
             "sent": "the round failed" if fate == FAILED else f"the round was {fate}",
         }
         entry = {

@@ -34,7 +34,9 @@ def zeros_like(template: Weights) -> Weights:
 
 def settings_for(settings: Settings, layout: Layout) -> Settings:
     """Floats that the file gives no bound go as running statistics do: in a wide range, and so
-    finely that sums of unlike sizes need no care."""
+    finely that sums of unlike sizes need no care. In a private round, all are one vector."""
+    if settings.privacy:
+        return settings
     if isinstance(settings.bound, Mapping):
         bounded = set(layout.owners(settings.bound, "bound"))
     else:

@@ -1,6 +1,7 @@
 """Whom a federation trusts and whom it needs, in figures and in plain words."""
 
 from secagg.federation.file import Federation
+from secagg.roles import precision
 
 
 def figures(federation: Federation) -> dict[str, int]:
@@ -35,7 +36,21 @@ def in_words(federation: Federation) -> list[str]:
         ]
     else:
         readers = [*_readers(federation, known), _failures(federation, known)]
-    return [needs, *readers, _cohort(federation, known)]
+    return [needs, *readers, _noise(federation) or _cohort(federation, known)]
+
+
+def _noise(federation: Federation) -> str | None:
+    if (privacy := federation.settings.privacy) is None:
+        return None
+    sites = len(federation.sites)
+    excess = precision.excess_noise(federation.any_terms(), sites)
+    deviation = excess * privacy.noise_multiplier * privacy.clip_norm
+    deviation /= 1 if federation.settings.summed else sites
+    return (
+        f"Epsilon holds against the aggregator with {_count(privacy.colluding_clients, 'site')}. "
+        f"If all send, each value of a result has noise of deviation {deviation:.3g}, which "
+        f"is {excess:.2f} times what a trusted server would add."
+    )
 
 
 def _readers(federation: Federation, known: dict[str, int]) -> list[str]:

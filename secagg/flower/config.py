@@ -1,6 +1,6 @@
 """A node's own settings, against which it checks every round."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,18 @@ from flwr.supercore.utils import get_flwr_home
 from secagg._util.keywrap import ENVIRONMENT, environment_passphrase
 from secagg.errors import MessageError, UsageError
 from secagg.federation import bytensor, rulespec
+from secagg.federation.ledger import Budget, FileLedger
 from secagg.federation.state import Joined, folder_of
 from secagg.flower import records
-from secagg.roles import DEFAULT_MAX_DEGREE, Committee, Settings, read_announcement
+from secagg.roles import (
+    DEFAULT_MAX_DEGREE,
+    Committee,
+    Privacy,
+    Settings,
+    checked_epsilon,
+    parties_of,
+    read_announcement,
+)
 from secagg.rules import Rule
 from secagg.wire.identity import Identity, from_hex
 
@@ -29,6 +38,11 @@ SPELLING = {
     "kinds": "the strategy's kinds= and the nodes' secagg-kinds",
     "min_clients": "the strategy's min_clients= and the nodes' secagg-min-clients",
     "clip": "secagg-clip=true in the node's configuration",
+    "budget": "secagg-budget in the node's configuration",
+    "privacy": "the strategy's privacy= and the nodes' secagg-clip-norm, secagg-noise-multiplier "
+    "and secagg-colluding-clients",
+    "colluding_clients": "the strategy's colluding_clients= and the nodes' "
+    "secagg-colluding-clients",
 }
 COMMITTEE_SPELLING = SPELLING | {
     option: f"the strategy's {name}= and the nodes' secagg-{name.replace('_', '-')}"
@@ -39,6 +53,7 @@ COMMITTEE_SPELLING = SPELLING | {
         "max_degree": "max_degree",
     }.items()
 }
+_PRIVACY = ("clip-norm", "noise-multiplier", "budget", "delta", "colluding-clients")
 
 
 @dataclass(frozen=True)
@@ -104,6 +119,25 @@ class NodeConfig:
             raise UsageError("secagg-clip must be true or false, without quotes")
         return clip
 
+    @cached_property
+    def privacy(self) -> Privacy | None:
+        if all(self.get(name) is None for name in _PRIVACY):
+            return None
+        return Privacy(
+            clip_norm=self._required("clip-norm"),
+            noise_multiplier=self._required("noise-multiplier"),
+            delta=self.get("delta", Privacy.delta),
+            colluding_clients=self.get("colluding-clients", Privacy.colluding_clients),
+        )
+
+    def ledger(self, aggregator: bytes) -> FileLedger:
+        """It lasts from run to run."""
+        budgets = []
+        if privacy := self.privacy:
+            epsilon = checked_epsilon("secagg-budget", self._required("budget"))
+            budgets.append(Budget(epsilon, privacy.delta))
+        return FileLedger(self.identity, self.get("state"), aggregator, *budgets)
+
     @property
     def runs(self) -> Path:
         """Where each run has a folder. Protocol 1 has never needed to write beside a key."""
@@ -122,6 +156,8 @@ class NodeConfig:
             "aggregator": self.aggregator if named else None,
             "min_clients": self.get("min-clients"),
             "engine": self.get("engine", Settings.engine),
+            "privacy": self.privacy,
+            "ledger": self.ledger(parties_of(announcement).aggregator),
         }
         if (kinds := self.get("kinds")) is not None:
             own["kinds"] = bytensor.typed_kinds("secagg-kinds", str(kinds))
@@ -135,6 +171,8 @@ class NodeConfig:
             rule=_ServersOwn(terms.all_pairs, terms.rooted) if is_custom else rulespec.parse(text),
             degrees=self._degrees(charter.roster),
         ).for_training(self.get("max-degree", DEFAULT_MAX_DEGREE))
+        if self.privacy:  # which refuses stated degrees, if the node asks for them
+            settings = replace(settings, max_degree=self.get("max-degree"))
         place, rule = records.read_label(charter.label)
         if rule != records.name_of(settings.rule):
             cause = f"the round runs the rule {rule!r}, and this node's settings say {text!r}"

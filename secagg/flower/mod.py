@@ -1,7 +1,7 @@
 """The node's side: a mod that encrypts what the train handler returns, or holds a key."""
 
 from collections.abc import Callable
-from logging import WARNING
+from logging import ERROR, WARNING
 
 from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
 from flwr.common import log
@@ -39,6 +39,8 @@ def _spelling(config: NodeConfig) -> Spelling:
 
 def _handle(message: Message, context: Context, call_next: Handler, config: NodeConfig) -> Message:
     if not message.metadata.message_type.startswith(MessageType.TRAIN):
+        if config.privacy:
+            raise MessageError("policy", "a private node only trains: other replies have no noise")
         reply = call_next(message, context)
         if reply.has_content() and reply.content.array_records:
             raise UsageError("only a train handler may return arrays, as only those are encrypted")
@@ -88,7 +90,7 @@ def _train(message: Message, context: Context, call_next: Handler, config: NodeC
     client = Client(config.identity, announcement, reference=reference, **own)
     content = message.content  # which the strategy may share among its messages
     message.content = RecordDict({key: record for key, record in content.items() if key != CONTROL})
-    reply = call_next(message, context)
+    reply = _quietly(call_next, message, context) if config.privacy else call_next(message, context)
     if reply.has_error():
         return reply
     if len(arrays := reply.content.array_records) != 1:
@@ -101,9 +103,21 @@ def _train(message: Message, context: Context, call_next: Handler, config: NodeC
     checked, upload = client.prepare(records.weights_of(record), degree, clip)
     for warning in client.limit_warnings(checked, clip, _spelling(config)):
         log(WARNING, "secagg: %s", warning)
-    rest = {name: other for name, other in reply.content.items() if name != key}
+    rest = {n: other for n, other in reply.content.items() if n != key and not config.privacy}
     reply.content = RecordDict({**rest, MESSAGES: records.carrying(upload)})
     return reply
+
+
+def _quietly(call_next: Handler, message: Message, context: Context) -> Message:
+    """Why a private node has failed stays in its own log, as that may tell of its data."""
+    try:
+        if not (reply := call_next(message, context)).has_error():
+            return reply
+        log(ERROR, "secagg: the train handler has failed: %s", reply.error.reason)
+    except Exception:
+        log(ERROR, "secagg: the train handler has failed", exc_info=True)
+    reason = "secagg: the train handler has failed; see the node's log"
+    return Message(Error(REFUSED, reason), reply_to=message)
 
 
 def _sample_count(content: RecordDict, metric: str) -> int:

@@ -26,7 +26,14 @@ from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
 _SPELLING = ENVIRONMENT | keywords(
-    "bound", "degrees", "key_holders", "kinds", "max_degree", "max_norm", "min_clients"
+    "bound",
+    "colluding_clients",
+    "degrees",
+    "key_holders",
+    "kinds",
+    "max_degree",
+    "max_norm",
+    "min_clients",
 )
 _SERIES = count(1)  # a run is one process, and may start strategies several times
 
@@ -60,6 +67,8 @@ class Rounds:
         self._min_clients = min_clients
         self._series = next(_SERIES)
         self._open: _Open | None = None
+        self._announced = 0
+        self.is_private = settings.privacy is not None
         self.nodes = holders.nodes
         self.nodes.needed = holders.committee.to_open(settings.mode)
         self.stated: dict[int, list[str]] = {}  # the replies' weights, as they came
@@ -138,6 +147,7 @@ class Rounds:
             self._holders.open(aggregator, roster, model, key, arrays)
         except SecAggError as error:
             return _skipped(number, error)
+        self._announced += 1
         self._open = _Open(job, aggregator, nodes, list(arrays))
         control = records.order("train", key)
         control["announcement"], control["weighted-by"] = aggregator.announcement, weighted_by
@@ -173,6 +183,8 @@ class Rounds:
             "secagg-selected": by_outcome["selected"],
             "secagg-rejected": sorted(rejected),
         }
+        if privacy := self._settings.privacy:
+            metrics["secagg-epsilon"] = privacy.epsilon(self._announced)
         if result is None:
             return None, counted, metrics
         if warning := precision.of_result(current.job, result, _SPELLING):

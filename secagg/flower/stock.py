@@ -11,7 +11,7 @@ from secagg.errors import UsageError
 from secagg.weights import Weights
 from secagg.weights.layout import Kind
 
-_CLIPPING = "rule=rules.NormClip(), which clips each update but adds no noise"
+_CLIPPING = "privacy=secagg.Privacy(...), or with rule=rules.NormClip() to clip and add no noise"
 # A subclass stands before its base.
 _NEEDS_UPDATES: dict[type, str | None] = {
     flower.Krum: "rule=rules.Krum(f)",

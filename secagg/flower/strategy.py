@@ -18,7 +18,7 @@ from secagg.errors import LimitWarning, SecAggError, UsageError
 from secagg.flower import holders, stock
 from secagg.flower.metrics import combined
 from secagg.flower.rounds import Rounds, identity_of
-from secagg.roles import DEFAULT_MAX_DEGREE, Bound, Settings, limits
+from secagg.roles import DEFAULT_MAX_DEGREE, Bound, Privacy, Settings, limits
 from secagg.rules.base import RuleLike, as_rule
 from secagg.wire.identity import Identity
 
@@ -44,6 +44,7 @@ class _Averaging(FedAvg):
                 "encryption; have the nodes state them, or pass degrees="
             )
         arrays, counted, own = self._rounds.conclude(server_round, valid, failed)
+        counted = [] if self._rounds.is_private else counted  # such replies have no metrics
         metrics = combined(counted, self.train_metrics_aggr_fn, self.weighted_by_key)
         metrics.update(own)
         return arrays, metrics
@@ -78,6 +79,7 @@ class _Secured(FedAvg):
         key_holders: Iterable[bytes | str] | str | None = None,
         colluding: int | None = None,
         kinds: Mapping[Any, str] | None = None,
+        privacy: Privacy | None = None,
         **options: Any,
     ) -> None:
         self._take(options)
@@ -93,9 +95,12 @@ class _Secured(FedAvg):
         keys = holders.chosen(
             own, key_holders, colluding, key_holder, key_holder_service, in_server
         )
+        counts = tuple((degrees or {}).values()) if privacy else ()  # which must then be equal
         settings = Settings(
             rule=as_rule(rule),
-            degrees=() if degrees else None,  # each round has those of its own roster
+            degrees=counts if degrees else None,  # each round has those of its own roster
+            max_degree=max_degree if privacy and max_degree != DEFAULT_MAX_DEGREE else None,
+            privacy=privacy,
             bound=bound,
             max_norm=max_norm,
             min_clients=Settings.min_clients if min_clients is None else min_clients,
@@ -146,6 +151,8 @@ class _Secured(FedAvg):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        if self._rounds.is_private:  # the nodes would refuse
+            return []
         nodes = self._rounds.nodes
         shown = cast(Grid, nodes.sampling(grid))
         return nodes.sending(list(super().configure_evaluate(server_round, arrays, config, shown)))
@@ -184,6 +191,7 @@ class SecureFedAvg(_Secured, _Averaging):
             read every update.
         degrees: Sample counts by public identity. By default, a plain round takes each node's word
             up to `max_degree`, and a robust round weighs all alike.
+        privacy: As for `aggregate`. Nodes then send no metrics, and do not evaluate.
         rule, bound, max_norm, min_clients, colluding, engine, kinds: As for `Aggregator`.
     """
 

@@ -18,7 +18,7 @@ from secagg.errors import LimitWarning, MismatchError, PrecisionWarning, RangeEr
 from secagg.local.encrypted import EncryptedRound
 from secagg.local.layouts import layout_of
 from secagg.local.notes import Notes
-from secagg.roles import Bound, Result, Settings, as_degrees, jobs, limits
+from secagg.roles import Bound, Privacy, Result, Settings, as_degrees, jobs, limits
 from secagg.roles.plaintext import PlaintextRound
 from secagg.roles.result import Group
 from secagg.rules.base import RuleLike, as_rule
@@ -46,6 +46,7 @@ def aggregate(
     key_holders: int | None = None,
     colluding: int | None = None,
     kinds: Mapping[Any, str] | None = None,
+    privacy: Privacy | None = None,
 ) -> Result:
     """Aggregate `updates` under fresh keys.
 
@@ -70,6 +71,9 @@ def aggregate(
         colluding: How many of them may collude with the aggregator. By default, under a third, but
             at least one of two or more. A robust round needs more than twice as many key holders.
         kinds: The `Kind` of tensors whose names do not show it, by name or by place in a list.
+        privacy: Clip each update, and have each add a share of noise. It takes `key_holders`, the
+            mean or the sum, and equal degrees. The nearer `min_clients` is to the number of
+            updates, the less noise there is.
     """
     settings = Settings(
         rule=as_rule(rule),
@@ -81,6 +85,7 @@ def aggregate(
         key_holders=key_holders,
         colluding=colluding,
         kinds=kinds,
+        privacy=privacy,
     )
     return run_round(
         updates,
@@ -151,7 +156,7 @@ def run_round(
         this_round.abort()
     if warning := notes.of_cut(spelling):
         warnings.warn(warning, LimitWarning, stacklevel=3)
-    if not plaintext and (warning := notes.of_precision(result, spelling)):
+    if (settings.privacy or not plaintext) and (warning := notes.of_precision(result, spelling)):
         warnings.warn(warning, PrecisionWarning, stacklevel=3)
     if reference is not None:
         return result

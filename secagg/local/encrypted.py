@@ -40,7 +40,7 @@ class EncryptedRound:
         if settings.key_holders is not None:
             seats = {"key_holders": publics}
             holding = seats | {"colluding": settings.colluding}
-            terms = ("rule", "degrees", "bound", "max_norm")
+            terms = ("rule", "degrees", "bound", "max_norm", "privacy")
             self._agreed = holding | {name: getattr(settings, name) for name in terms}
         if spool is None and jobs.upload_bytes(job) * len(roster) > _IN_MEMORY:
             spool = tempfile.gettempdir()

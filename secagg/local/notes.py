@@ -38,6 +38,8 @@ class Notes:
 
     def of_precision(self, result: Result, spelling: Spelling) -> str | None:
         job, flat = self.job, flat_of(result.weights, "the result")
+        if job.terms.noise:
+            return precision.of_result(job, result, spelling)
         names = [name for name in flat.noise if name in self.changed]
         names = (
             list(self._swamped_sums(flat, names))

@@ -12,6 +12,7 @@ from secagg._util.files import PathLike
 from secagg.audit.chain import Fault
 from secagg.audit.seen import Seen
 from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
+from secagg.federation import spending
 from secagg.federation.file import Federation
 from secagg.federation.records import Record
 from secagg.federation.served import read_model
@@ -28,6 +29,10 @@ Status = dict[str, Any]  # the JSON of /v1/status
 _PAUSED = "the coordinator has paused it"
 
 
+def _is_zero(degree: object) -> bool:
+    return isinstance(degree, Integral) and degree == 0
+
+
 @dataclass(frozen=True)
 class Seat:
     """This site's place in an open round."""
@@ -39,13 +44,15 @@ class Seat:
     has_no_samples: bool  # by the federation file
 
     def stated(self, degree: int | None) -> int | None:
+        """A private round takes no degree, but for 0, which sends zero plus noise."""
+        if self.federation.settings.privacy:
+            return 0 if _is_zero(degree) else None
         return degree if self.client.states_degree else None
 
     def sits_out(self, degree: int | None) -> bool:
         """A degree of 0 counts also under a rule that takes no other."""
-        is_zero = (
-            isinstance(degree, Integral) and degree == 0 and not self.federation.settings.degrees
-        )
+        settings = self.federation.settings
+        is_zero = _is_zero(degree) and not (settings.degrees or settings.privacy)
         return self.has_no_samples or is_zero or self.client.is_left_out(self.stated(degree))
 
 
@@ -238,7 +245,7 @@ class RemoteAggregator:
         settings, own = federation.settings_for(model.layout), federation.committee.keywords
         if federation.holders:
             self._follow(number, model)
-            names = ("rule", "degrees", "max_degree", "bound", "max_norm")
+            names = ("rule", "degrees", "max_degree", "bound", "max_norm", "privacy")
             own |= {name: getattr(settings, name) for name in names}
             own["journal"] = Joined(self._folder(), number)
         try:
@@ -252,6 +259,7 @@ class RemoteAggregator:
                 threads=self._threads,
                 label=federation.label(number, is_evaluation=is_evaluation),
                 kinds=settings.kinds,
+                ledger=spending.ledger_of(self.identity, self._state, federation, self.federation),
                 **own,
             )
         except MessageError as error:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from secagg._util.remedies import Spelling
 from secagg.errors import (
@@ -17,7 +17,7 @@ from secagg.errors import (
 from secagg.net import slips
 from secagg.net.link import log
 from secagg.net.remote_aggregator import RemoteAggregator, Seat, has_sent
-from secagg.roles import Checked, jobs, limits, precision, upload_id
+from secagg.roles import Checked, jobs, limits, no_metrics, precision, upload_id
 
 Progress = Callable[[int, int], object] | None
 
@@ -28,6 +28,19 @@ class Submission:
     degree: int | None
     clip: bool
     metrics: object  # None for none
+
+    @classmethod
+    def of(
+        cls, seat: Seat, taken: Callable[[], Any], degree: int | None, clip: bool, metrics: object
+    ) -> Self:
+        """`taken` gives the update in the model's dtypes. No value fails a private round."""
+        try:
+            return cls(taken(), degree, clip, metrics)
+        except RangeError as error:
+            if not seat.federation.settings.privacy:
+                raise
+            log.warning("zero plus noise is sent, since tensor %r does not fit", error.tensor)
+            return cls(None, 0, clip, metrics)
 
 
 def submit(
@@ -40,6 +53,8 @@ def submit(
     """Returns False if the round closed first."""
     if what.metrics is not None and not aggregator.federation.holders:
         seat.federation.require_protocol_2("a metric")
+    if what.metrics is not None and seat.federation.settings.privacy:
+        raise no_metrics()
     try:
         return _send(aggregator, seat, what, progress, spelling)
     except MessageError as error:

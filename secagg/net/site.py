@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Self
 
 from secagg._util.checks import flag, whole
@@ -51,11 +52,15 @@ class Round:
         are numbers by name, whose weighted means go into the round's record; one that is unusable
         is left out, with a warning in the log. `progress` hears how many segments are acknowledged,
         and of how many.
+
+        A private round charges the site's ledger first. It refuses `metrics`, and no `degree`
+        leaves the site: with 0, it sends zero plus noise.
         """
         with wording(_SPELLING):
             seat = self._seat
-            update = update_of(model, seat.client.layout, is_summed=seat.federation.settings.summed)
-            what = Submission(update, degree, flag("clip", clip), metrics)
+            layout, is_summed = seat.client.layout, seat.federation.settings.summed
+            update = partial(update_of, model, layout, is_summed=is_summed)
+            what = Submission.of(seat, update, degree, flag("clip", clip), metrics)
             return submit(self._aggregator, seat, what, progress, _SPELLING)
 
 
@@ -134,12 +139,17 @@ class Site:
         _, model = aggregator.last_sum() if is_summed else aggregator.latest()
         return model
 
+    def _next_seat(self, last: int) -> Seat | None:
+        with wording(_SPELLING):
+            return self._aggregator.next_seat(last)
+
     def rounds(self, model: Any = None) -> Iterator[Round]:
         """Each round as it opens, with `model` set to its weights, and finally to the last result.
 
         `model` is a torch module, `Weights`, or dicts and lists of tensors or arrays, which are
         written in place. A module or dict may hold more than the federation's model. A site that
         restarts skips a round to which it has sent already. A federation of sums takes no `model`.
+        A round that is beyond the site's privacy budget raises `BudgetError`.
         """
         if model is not None and self._file.latest.settings.summed:
             raise UsageError(
@@ -147,7 +157,7 @@ class Site:
                 "pass them to submit, and get the sum with fetch()"
             )
         last, loader = 0, Loader(model)
-        while seat := self._aggregator.next_seat(last):
+        while seat := self._next_seat(last):
             current, last = Round(self._aggregator, seat), seat.number
             self._has_joined = True
             loader.load(current.weights)

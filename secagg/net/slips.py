@@ -8,7 +8,7 @@ from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
 from secagg.federation.records import Record
 from secagg.net.link import log
 from secagg.net.remote_aggregator import RemoteAggregator, Seat
-from secagg.roles import MAX_DEGREE, usable
+from secagg.roles import MAX_DEGREE, no_metrics, usable
 from secagg.weights.names import some
 
 
@@ -52,6 +52,8 @@ def evaluate(
     """The record of the last model's evaluation. `model` is the round whose model was measured."""
     aggregator.federation.require_protocol_2("an evaluation")
     own, settings = aggregator.own_name(), aggregator.federation.settings
+    if settings.privacy:
+        raise no_metrics()
     if degree is None and settings.max_degree:  # now, and not once a round has opened for it
         cause = "this federation weighs sites by their sample counts"
         raise UsageError(cause, option="degree", remedies=["pass {degree}"])

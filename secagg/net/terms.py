@@ -92,7 +92,9 @@ def _check(
         own = federation.method if federation.optimiser else federation.rule
         cause = f"the round runs the rule {rule!r}, and this federation file says {own!r}"
         raise MessageError("policy", cause, option="rule")
-    if charter.terms != federation.terms(model.layout) or charter.roster != federation.roster:
+    terms = federation.terms(model.layout)
+    charter.require_noise(terms.noise)
+    if charter.terms != terms or charter.roster != federation.roster:
         raise MessageError(
             "policy", "the round's sites, rule or limits differ from this federation file's"
         )

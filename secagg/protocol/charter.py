@@ -10,6 +10,7 @@ from secagg._util.binary import pack, raw, text
 from secagg._util.checks import shown, whole
 from secagg.encoding.base import Encoding
 from secagg.errors import MessageError, MismatchError, UsageError
+from secagg.protocol.privacy import Noise
 from secagg.protocol.terms import Policy, Terms
 from secagg.weights.dtypes import NAMES
 from secagg.weights.flat import Flat
@@ -72,6 +73,7 @@ class Outline:
     def require_policy(self, own: dict[str, Any]) -> None:
         """`own` has a party's fields of a `Policy`. It may be asked for less than it allows."""
         terms = self.terms
+        self.require_noise(own["noise"])
         options = {"mode": "rule", "summed": "rule", "limit": terms.mode.limit_option}
         options |= {
             "declared": "max_degree",
@@ -88,6 +90,14 @@ class Outline:
                     option=option,
                     remedies=[f"agree on {{{option}}}"],
                 )
+
+    def require_noise(self, own: Noise | None) -> None:
+        if (theirs := self.terms.noise) != own:
+            found, wanted = (
+                f"has {noise}" if noise else "adds no noise" for noise in (theirs, own)
+            )
+            cause = f"the round {found}, and by this party's settings it {wanted}"
+            raise MessageError("policy", cause, option="privacy", remedies=["agree on {privacy}"])
 
     def require_label(self, label: bytes | None) -> None:
         if label is not None and not isinstance(label, bytes):
@@ -113,7 +123,7 @@ class Charter(Outline):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.reference == NOTHING:
-            self.terms.mode.check_without_reference(self.terms.layout)
+            self.terms.mode.check_without_reference(self.terms)
 
     def require_bounds(self, own: Mapping[str, float]) -> None:
         """After `require_policy`, which has compared the largest."""

@@ -46,6 +46,7 @@ class Job:
     terms: Terms
     encoding: Encoding  # which holds the reference
     _root: Flat | None
+    epsilon: float | None  # of this round, if it is private
 
     @classmethod
     def of(cls, settings: Settings, terms: Terms, reference: Any) -> Self:
@@ -53,7 +54,8 @@ class Job:
         root = settings.rule._root
         if root is not None:
             root = conformed(root, terms.layout, "the root update")
-        job = cls(settings, terms, encoding, root)
+        epsilon = settings.privacy.epsilon() if settings.privacy else None
+        job = cls(settings, terms, encoding, root, epsilon)
         job.checked_root()
         return job
 
@@ -72,7 +74,7 @@ class Job:
 def _sound_reference(reference: Any, terms: Terms) -> Flat | None:
     """Checked by the opener, so that no client is blamed for a fault in the reference."""
     if reference is None:
-        terms.mode.check_without_reference(terms.layout)
+        terms.mode.check_without_reference(terms)
         return None
     flat = conformed(reference, terms.layout, "the reference", leads=True)
     if terms.summed:

@@ -1,10 +1,12 @@
 """The two kinds of round, as far as they differ in every protocol."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from secagg.encoding.base import Encoding
 from secagg.encoding.plain import PlainEncoding
+from secagg.encoding.private import PrivateEncoding, travelling
 from secagg.encoding.robust import RobustEncoding
 from secagg.errors import UsageError
 from secagg.protocol.phases import Step
@@ -16,6 +18,17 @@ if TYPE_CHECKING:
     from secagg.protocol.terms import Policy, Terms
 
 _NOTHING = "there is nothing to aggregate; pass tensors that hold floats"
+
+
+def _refuse_integers(layout: Layout, kind: str) -> None:
+    if integers := layout.span(Kind.INTEGER).tensors:
+        name = integers[0].name
+        raise UsageError(
+            f"a {kind} takes integer tensors such as {name!r} from the reference",
+            option="reference",
+            tensor=name,
+            remedies=["pass {reference}", "leave them out"],
+        )
 
 
 class Mode(ABC):
@@ -30,11 +43,11 @@ class Mode(ABC):
         """Refuse terms that such a round cannot serve."""
 
     @abstractmethod
-    def check_layout(self, layout: Layout) -> None:
+    def check_layout(self, terms: "Terms") -> None:
         """Refuse a model that such a round cannot serve."""
 
     @abstractmethod
-    def check_without_reference(self, layout: Layout) -> None:
+    def check_without_reference(self, terms: "Terms") -> None:
         """Refuse a layout that such a round can serve only with a reference."""
 
     @abstractmethod
@@ -54,15 +67,25 @@ class _Plain(Mode):
         if policy.all_pairs or policy.rooted or policy.reducer != Reducer():
             raise UsageError("a plain round measures nothing")
 
-    def check_layout(self, layout: Layout) -> None:
-        if not layout.size:
+    def check_layout(self, terms: "Terms") -> None:
+        if not (travelling(terms.layout, terms.summed) if terms.noise else terms.layout).size:
             raise UsageError(_NOTHING)
 
-    def check_without_reference(self, layout: Layout) -> None:
-        """Every tensor travels, so any layout will do."""
+    def check_without_reference(self, terms: "Terms") -> None:
+        if terms.noise and not terms.summed:
+            _refuse_integers(terms.layout, "private mean")
 
     def encoding(self, terms: "Terms", reference: Flat | None) -> Encoding:
-        return PlainEncoding(terms.layout, reference, terms.limit, terms.bounds)
+        if (noise := terms.noise) is None:
+            return PlainEncoding(terms.layout, reference, terms.limit, terms.bounds)
+        return PrivateEncoding(
+            terms.layout,
+            reference,
+            is_summed=terms.summed,
+            clip_norm=noise.clip_norm,
+            deviations=math.sqrt(noise.honest(terms.min_clients)) / noise.noise_multiplier,
+            min_clients=terms.min_clients,
+        )
 
 
 class _Robust(Mode):
@@ -77,19 +100,12 @@ class _Robust(Mode):
     def check(self, policy: "Policy") -> None:
         """It can measure and reduce in every way."""
 
-    def check_layout(self, layout: Layout) -> None:
-        if not layout.parameters.size:
+    def check_layout(self, terms: "Terms") -> None:
+        if not terms.layout.parameters.size:
             raise UsageError(_NOTHING)
 
-    def check_without_reference(self, layout: Layout) -> None:
-        if integers := layout.span(Kind.INTEGER).tensors:
-            name = integers[0].name
-            raise UsageError(
-                f"a robust round takes integer tensors such as {name!r} from the reference",
-                option="reference",
-                tensor=name,
-                remedies=["pass {reference}", "leave them out"],
-            )
+    def check_without_reference(self, terms: "Terms") -> None:
+        _refuse_integers(terms.layout, "robust round")
 
     def encoding(self, terms: "Terms", reference: Flat | None) -> Encoding:
         return RobustEncoding(terms.layout, reference, terms.limit)

@@ -11,8 +11,14 @@ from secagg._util.pool import thread_count
 from secagg.ckks.engines import DEFAULT_ENGINE, Engine, engine_class
 from secagg.ckks.keys import PublicKey
 from secagg.errors import UsageError
-from secagg.protocol.committee import MOST_HOLDERS, require_no_collusion, require_size, tolerated
+from secagg.protocol.committee import (
+    MOST_HOLDERS,
+    require_no_collusion,
+    require_size,
+    tolerated,
+)
 from secagg.protocol.modes import PLAIN, ROBUST, Mode
+from secagg.protocol.privacy import Noise, Privacy, as_privacy
 from secagg.protocol.terms import MAX_DEGREE
 from secagg.rules.base import Mean, Rule, Sum
 from secagg.weights.layout import Layout, as_kinds
@@ -38,6 +44,7 @@ class Settings:
     key_holders: int | None = None  # which chooses protocol 2
     colluding: int | None = None
     kinds: Mapping[Any, str] | None = None
+    privacy: Privacy | None = None
 
     def __post_init__(self) -> None:
         def keep(name: str, value: object) -> None:
@@ -58,12 +65,46 @@ class Settings:
             keep("degrees", tuple(counts))
         if self.max_degree is not None:
             keep("max_degree", whole("max_degree", self.max_degree, 1, MAX_DEGREE))
+        if privacy := as_privacy(self.privacy):
+            self._require_private(privacy)
+            keep("degrees", self.degrees and tuple(min(degree, 1) for degree in self.degrees))
         if self.key_holders is not None:
             keep("key_holders", count := whole("key_holders", self.key_holders, 1, MOST_HOLDERS))
             keep("colluding", colluding := tolerated(count, self.colluding))
             require_size(self.mode, count, colluding)
         else:
             require_no_collusion(self.colluding)
+
+    def _require_private(self, privacy: Privacy) -> None:
+        """Refuse what would make its ε untrue."""
+        if self.key_holders is None:
+            raise UsageError(
+                "privacy needs protocol 2: in protocol 1 the aggregator could open one update, "
+                "which has only a share of the noise",
+                option="privacy",
+                remedies=["choose that with {key_holders}"],
+            )
+        if self.mode is not PLAIN:
+            raise UsageError(
+                f"privacy does not hold under {self.rule!r}: it measures single updates, which "
+                "have only a share of the noise, and may leave those shares out",
+                option="rule",
+                remedies=["choose the mean or the sum as {rule}"],
+            )
+        if self.max_degree is not None:
+            raise UsageError(
+                "privacy does not hold with stated degrees: they tell of a site's data, and weigh "
+                "some updates and their noise more than others",
+                option="max_degree",
+                remedies=["leave out {max_degree}"],
+            )
+        if len(set(self.degrees or ()) - {0}) > 1:
+            raise UsageError(
+                "privacy needs equal weights: a heavier update would stand out of the others' "
+                "noise; leave out the degrees",
+                option="degrees",
+            )
+        Noise.of(privacy).honest(self.min_clients)
 
     def _checked_bound(self) -> Bound:
         if not isinstance(self.bound, Mapping):
@@ -93,6 +134,8 @@ class Settings:
         return {seat: NO_SAMPLES for seat, degree in enumerate(self.degrees or ()) if not degree}
 
     def _limits(self, layout: Layout) -> dict[str, Any]:
+        if self.privacy:
+            return {"limit": self.privacy.clip_norm, "bounds": {}}
         if self.mode is ROBUST:
             return {"limit": self.max_norm, "bounds": {}}
         if not isinstance(self.bound, Mapping):
@@ -124,19 +167,21 @@ class Settings:
             "all_pairs": not (rule.norms_only and rule.for_statistics().norms_only),
             "rooted": rule._root is not None,
             "reducer": rule._reducer,
+            "noise": self.privacy and Noise.of(self.privacy),
         }
 
     def for_training(self, max_degree: int) -> Self:
         """These settings for a series of rounds among sites, each result the next model.
 
         Fixed degrees count if there are any. Otherwise the mean takes each site's word, up to
-        `max_degree`, and a robust rule weighs all alike: a liar could outweigh the rest.
+        `max_degree`, and a robust rule weighs all alike: a liar could outweigh the rest. So does a
+        private round.
         """
         if isinstance(self.rule._last, Sum):
             raise UsageError(
                 "a sum cannot be the next round's model; choose another rule", option="rule"
             )
-        stated = self.degrees is None and self.mode.takes_stated_degrees
+        stated = self.degrees is None and self.mode.takes_stated_degrees and not self.privacy
         return replace(self, max_degree=max_degree) if stated else self
 
 

@@ -13,6 +13,7 @@ from secagg._util.checks import positive, whole
 from secagg.ckks.params import Floats
 from secagg.errors import RoundError, UsageError
 from secagg.protocol.modes import PLAIN, ROBUST, Mode
+from secagg.protocol.privacy import Noise
 from secagg.rules import reducers
 from secagg.rules.reducers import Reducer
 from secagg.weights import dtypes
@@ -43,6 +44,7 @@ class Policy:
     all_pairs: bool
     rooted: bool  # whether the aggregator adds a public update, to measure the others against
     reducer: Reducer
+    noise: Noise | None = None  # a private round's, whose limit is the clipping norm
 
     def __post_init__(self) -> None:
         if not 1 <= self.min_clients <= self.quorum <= self.clients:
@@ -51,6 +53,10 @@ class Policy:
         for degree in (min(self.degrees), max(self.degrees)):
             whole("a degree", degree, 1, MAX_DEGREE)
         self.mode.check(self)
+        if self.noise:
+            if self.mode is not PLAIN or self.declared or max(self.degrees) > 1:
+                raise UsageError("a private round is plain, and its weights are equal")
+            self.noise.honest(self.min_clients)
         if self.declared and (self.summed or not self.mode.takes_stated_degrees):
             raise UsageError(
                 "only the weighted mean takes a client's word for its degree",
@@ -119,9 +125,10 @@ class Terms(Policy):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.mode.check_layout(self.layout)
+        self.mode.check_layout(self)
         bounds = {positive("bound", bound) for bound in self.bounds.values()}
-        if bounds and (self.mode is not PLAIN or max(bounds) != self.limit or len(bounds) == 1):
+        takes_bounds = self.mode is PLAIN and not self.noise
+        if bounds and (not takes_bounds or max(bounds) != self.limit or len(bounds) == 1):
             raise UsageError("the tensors' bounds do not suit the round's")
 
     @cached_property

@@ -11,12 +11,15 @@ import jinja2
 
 from secagg.audit.chain import DETAILS, FIGURES, sections_for
 from secagg.audit.verdict import Verdict
+from secagg.federation import spending
 from secagg.federation.file import Federation
 from secagg.federation.records import Record, ranges
 from secagg.report import findings
 from secagg.report.charts import Chart
+from secagg.roles import accounting
 
 _MOST_CURVES = 64
+_PLANNED = 50  # points for the rounds to come
 
 
 def _reader(federation: Federation, identity: bytes) -> str:
@@ -50,8 +53,29 @@ def _grid(records: list[Record]) -> dict[str, Any]:
     return {"cells": cells, "reasons": alike}
 
 
-def page(federation: Federation, identity: bytes, verdict: Verdict) -> tuple[str, list[str]]:
-    """The HTML, and what it points out. It has only what this identity's records show."""
+def _epsilons(federation: Federation, records: list[Record], known: dict[str, Any]) -> Chart | None:
+    """By the records, and then as planned."""
+    if not (records and (privacy := federation.settings.privacy)):
+        return None
+    costs, last, to_come = (
+        spending.costs_by_round(records),
+        records[-1]["round"],
+        known["rounds_to_come"] or 0,
+    )
+    each = accounting.cost_of([privacy.noise_multiplier])
+    for more in {-(-to_come * step // _PLANNED) for step in range(1, _PLANNED + 1)}:
+        costs[last + more] = costs[last] + more * each
+    values = {n: accounting.epsilon_of(costs[n], privacy.delta) for n in sorted(costs)}
+    return Chart(values, last + to_come, {1: known["budget"]}, from_zero=True)
+
+
+def page(
+    federation: Federation, identity: bytes, verdict: Verdict, privacy: dict[str, Any] | None = None
+) -> tuple[str, list[str]]:
+    """The HTML, and what it points out. It has only what this identity's records show.
+
+    `privacy` is from `spending.figures`.
+    """
     records, last = list(verdict.chain.sound.values()), verdict.head.ended
     changes = {r["round"]: r["change"] for r in records if r.get("change")}
     times = {r["round"]: r["seconds"] for r in records if r.get("seconds") is not None}
@@ -79,6 +103,8 @@ def page(federation: Federation, identity: bytes, verdict: Verdict) -> tuple[str
         change_options={change["option"] for change in changes.values()},
         times=times and Chart(times, last, from_zero=True),
         ranges=ranges,
+        privacy=privacy and spending.in_words(privacy),
+        epsilons=privacy and _epsilons(federation, records, privacy),
         **_curves(records, last),
         **_grid(records),
     )

@@ -11,7 +11,10 @@ def _step(span: float, most: int) -> float:
 
 
 class Chart:
-    """Its scale is logarithmic under `limits`, and where one value would flatten the others."""
+    """Its scale is logarithmic under `limits`, and where one value would flatten the others.
+
+    One that is `from_zero` never is.
+    """
 
     width, height = 460, 220
     left, right, top, bottom = 62, 448, 12, 184
@@ -29,9 +32,9 @@ class Chart:
         every = max(1, int(_step(last, 12)))
         self.rounds = range(every, last + 1, every)
         shown = [*values.values(), *self.limits.values(), *[0] * from_zero]
-        shown = [value for value in shown if value > 0 or not limits]
+        shown = [value for value in shown if value > 0 or from_zero or not limits]
         low, high = min(shown), max(shown)
-        self.is_logarithmic = bool(limits) or high > 30 * low > 0
+        self.is_logarithmic = bool(limits and not from_zero) or high > 30 * low > 0
         if self.is_logarithmic:
             low, high = math.log10(low) - 0.2, math.log10(high)
         if high - low <= 1e-6 * (size := max(abs(low), abs(high), 1e-20)):

@@ -5,6 +5,7 @@ and never from `secagg.protocol`.
 """
 
 from secagg.encoding.base import Checked
+from secagg.protocol import accounting
 from secagg.protocol.charter import Outline
 from secagg.protocol.committee import MOST_HOLDERS, Committee
 from secagg.protocol.interface import Announced
@@ -12,6 +13,7 @@ from secagg.protocol.job import Job
 from secagg.protocol.journal import STATE, Journal, Receipt, UploadJournal
 from secagg.protocol.metrics import Evaluation, Means, Poll, only_in_protocol_2, usable
 from secagg.protocol.phases import Phase
+from secagg.protocol.privacy import Ledger, Noise, Privacy, checked_epsilon, no_metrics
 from secagg.protocol.settings import DEFAULT_MAX_DEGREE, NO_SAMPLES, Bound, Settings, as_degrees
 from secagg.protocol.terms import MAX_DEGREE, Policy, Terms
 from secagg.roles.aggregator import Aggregator
@@ -38,23 +40,29 @@ __all__ = [
     "Journal",
     "KeyHolder",
     "KeyHolderLink",
+    "Ledger",
     "LocalLink",
     "Means",
+    "Noise",
     "Outcome",
     "Outline",
     "Phase",
     "Policy",
     "Poll",
+    "Privacy",
     "Progress",
     "Receipt",
     "Result",
     "Settings",
     "Terms",
     "UploadJournal",
+    "accounting",
     "as_degrees",
+    "checked_epsilon",
     "conclude",
     "hand_in",
     "model_digest",
+    "no_metrics",
     "only_in_protocol_2",
     "outline_of",
     "parties_of",

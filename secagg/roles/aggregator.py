@@ -29,6 +29,7 @@ from secagg.protocol.job import Job
 from secagg.protocol.journal import UploadJournal, Vault
 from secagg.protocol.metrics import Evaluation
 from secagg.protocol.phases import Phase, Step, after, out_of_phase
+from secagg.protocol.privacy import Privacy
 from secagg.protocol.settings import Bound, Compute, Settings, as_degrees
 from secagg.protocol.spool import DiskSpool, MemorySpool
 from secagg.protocol.versions import protocol_for
@@ -37,7 +38,6 @@ from secagg.roles.jobs import make_job
 from secagg.roles.polling import Ask, member_of, poll, require_asks
 from secagg.roles.result import Outcome, Progress, Result, outcome_of, result_of
 from secagg.rules.base import RuleLike, as_rule
-from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
 from secagg.weights.weights import as_weights
 from secagg.wire.envelope import Subject, messages_of
@@ -79,6 +79,7 @@ class Aggregator:
         key_holders: Iterable[bytes] | None = None,
         colluding: int | None = None,
         kinds: Mapping[Any, str] | None = None,
+        privacy: Privacy | None = None,
     ) -> None:
         committee = Committee.of(key_holder, key_holders, colluding)
         members = public_identities(roster)
@@ -93,6 +94,7 @@ class Aggregator:
             key_holders=committee.size,
             colluding=committee.colluding,
             kinds=kinds,
+            privacy=privacy,
         )
         if model is None and reference is None:
             raise UsageError("pass a model or a reference, so that the round has a layout")
@@ -313,10 +315,11 @@ class Aggregator:
                 self.abort()
                 raise
             if isinstance(following, Released):
-                self._conclude(following)
+                result = self._conclude(following)
                 self._phase = answered
                 self._tally.warn_if_coarse()
-                self._warn_if_swamped(following.values)
+                if self._warns and (warning := precision.of_aggregator(self._job, result)):
+                    warnings.warn(warning, PrecisionWarning, stacklevel=2)
             else:
                 self._exchange = following
                 if following.step is not exchange.step:
@@ -373,19 +376,14 @@ class Aggregator:
             raise out_of_phase(action, self._phase)
         return self._exchange
 
-    def _conclude(self, released: Released) -> None:
+    def _conclude(self, released: Released) -> Result:
         size = self._intake.uploads[self.senders[0]].size
         self._release = released.messages
         self._job.encoding.note_noise(released.values, released.error_bound)
-        self._result = result_of(released.values, released.error_bound, self._tally, size)
+        figures = released.error_bound, self._tally, size, self._job.epsilon
+        self._result = result_of(released.values, *figures)
         self._forget()
-
-    def _warn_if_swamped(self, values: Flat) -> None:
-        job = self._job
-        if self._warns and (job.terms.summed or job.terms.bounds):
-            names = precision.swamped(job, values, values.noise)
-            if warning := precision.of_tensors(job, names, KEYWORDS):
-                warnings.warn(warning, PrecisionWarning, stacklevel=3)
+        return self._result
 
     def _forget(self) -> None:
         self._intake.clear()

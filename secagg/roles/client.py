@@ -9,11 +9,13 @@ from secagg._util.binary import Bytes
 from secagg._util.checks import flag, whole
 from secagg._util.remedies import KEYWORDS, Spelling
 from secagg.encoding.base import Checked
+from secagg.encoding.private import PrivateEncoding
 from secagg.errors import LimitWarning, MessageError, UsageError
 from secagg.protocol.charter import reference_digest
 from secagg.protocol.committee import Committee, only_with_committee
 from secagg.protocol.interface import Announced, Parties
 from secagg.protocol.journal import Journal, Vault
+from secagg.protocol.privacy import Ledger, Privacy
 from secagg.protocol.settings import Bound, Compute, Settings, as_degrees
 from secagg.protocol.versions import PROTOCOLS, agreed_protocol, protocol_of
 from secagg.roles import limits
@@ -56,9 +58,10 @@ class Client:
     The round must have these `key_holders` and `colluding`, or protocol 1's one `key_holder`. It
     must come from `aggregator` if that is given, and promise a cohort of `min_clients` or more.
     `reference`, `plan`, and any `label` and `kinds` must be the round's. In protocol 2, so must
-    `degrees`, `max_degree`, the limit, and what `rule` measures and opens; its choice of weights
-    is the aggregator's own. All have the defaults of `Aggregator`. `journal` is for drivers: the
-    client then joins one announcement for each `label`, ever.
+    `degrees`, `max_degree`, the limit, `privacy`, and what `rule` measures and opens; its choice of
+    weights is the aggregator's own. All have the defaults of `Aggregator`. `journal` and `ledger`
+    are for drivers: the client then joins one announcement for each `label`, ever, and keeps to a
+    privacy budget.
     """
 
     def __init__(
@@ -83,6 +86,8 @@ class Client:
         label: bytes | None = None,
         journal: Journal | None = None,
         kinds: Mapping[Any, str] | None = None,
+        privacy: Privacy | None = None,
+        ledger: Ledger | None = None,
     ) -> None:
         self._identity = own_identity(identity)
         self._compute = Compute(engine, threads)
@@ -113,6 +118,7 @@ class Client:
             key_holders=committee.size,
             colluding=committee.colluding,
             kinds=kinds,
+            privacy=privacy,
         )
         charter.require_min_clients(settings.min_clients)
         charter.require_plan(plan)
@@ -128,6 +134,9 @@ class Client:
         self._labelled = self.layout if reference is None else self.layout.like(reference.layout)
         self._own = self._labelled
         self._round.agree(settings, Vault(identity, journal))
+        self._ledger, self._announcement = ledger, bytes(announcement)
+        if ledger is not None and self._seat not in settings.left_out:
+            ledger.admit(self._announcement, self._terms.noise)
         self._largest_change = 0.0
 
     @property
@@ -162,7 +171,8 @@ class Client:
 
         Pass `degree` if the round lets clients state theirs. `clip` cuts what is beyond the round's
         range in place of raising. A higher `attempt` replaces an upload that was left unfinished.
-        A client whose degree is 0 has nothing to send.
+        A client whose degree is 0 has nothing to send. A private round always clips, and there a
+        `degree` of 0, or an update with NaN, sends zero plus noise.
         """
         clip = flag("clip", clip)
         if self.is_left_out(degree):
@@ -173,17 +183,24 @@ class Client:
         return segments
 
     def is_left_out(self, degree: int | None) -> bool:
-        """For drivers: whether the degree, fixed or stated, is 0."""
+        """For drivers: whether it has nothing to send, as its degree, fixed or stated, is 0."""
+        if self._terms.noise:  # to abstain would tell of its data
+            return self._seat in self._settings.left_out
         return not self._degree(degree)
 
     def prepare(
         self, update: Any, degree: int | None, clip: bool, attempt: int = 0
     ) -> tuple[Checked, Iterator[bytes]]:
-        """For drivers: `upload` for a degree above 0, with what it found in place of warnings."""
-        degree = whole("degree", self._degree(degree), 1)
-        attempt = whole("attempt", attempt, 0, 2**32 - 1)
-        encoding, compute = self._encoding, self._compute
-        checked = encoding.check(self._conformed(as_weights(update)), clip, compute.threads)
+        """For drivers: `upload` unless `is_left_out`, with what it found in place of warnings."""
+        degree, attempt = self._degree(degree), whole("attempt", attempt, 0, 2**32 - 1)
+        encoding, compute, noise = self._encoding, self._compute, self._terms.noise
+        if not degree and isinstance(encoding, PrivateEncoding):
+            degree, checked = 1, encoding.blank([])
+        else:
+            whole("degree", degree, 1)
+            checked = encoding.check(self._conformed(as_weights(update)), clip, compute.threads)
+        if noise and self._ledger is not None:
+            self._ledger.charge(self._announcement, noise, self.label)
         self._largest_change = checked.largest_change
         segments = self._round.upload(self._identity, encoding, checked, degree, attempt, compute)
         return checked, segments

@@ -24,6 +24,9 @@ def unused(settings: Settings, clip: bool, spelling: Spelling) -> str | None:
     used = settings.mode.limit_option
     other = "max_norm" if used == "bound" else "bound"
     is_set = {name: getattr(settings, name) != getattr(Settings, name) for name in (used, other)}
+    if settings.privacy:
+        ignored = next(filter(is_set.get, is_set), None)
+        return ignored and f"{ignored} has no effect in a private round, whose limit is clip_norm"
     if not is_set[other] or (is_set[used] and not clip):
         return None
     if settings.mode is PLAIN:
@@ -37,6 +40,11 @@ def of_cut(terms: Terms, tensors: Iterable[str], what: str, spelling: Spelling) 
     """`tensors` are those that `clip` cut in the updates that are called `what`."""
     if not (names := some(dict.fromkeys(tensors), MOST_NAMES)):
         return None
+    if terms.noise:
+        return (
+            f"there is NaN, infinity or a huge value in {names} of {what}, so zero plus noise is "
+            "sent in its place; check the training"
+        )
     cause = f"clip has scaled {what} down to the limit on the norm, passed most of all by {names}"
     if terms.mode is PLAIN:
         cause = f"clip has cut values of {names} in {what} down to the bound"
@@ -52,14 +60,15 @@ def change_of(job: Job, result: Result) -> dict[str, Any] | None:
     With a bound for each tensor, those are of the tensor that came nearest to its own.
     """
     encoding, terms, flat = job.encoding, job.terms, flat_of(result.weights, "the result")
-    if encoding.reference is None or not terms.layout.parameters.size:
+    if encoding.reference is None or not (span := encoding.spans[PARAMETERS]).size:
         return None
     square, peaks = 0.0, []
     for block in encoding.blocks_of(PARAMETERS):
         values = encoding.difference(flat, block)
         square += float(np.einsum("i,i", values, values))
-        for tensor, _, place in terms.layout.parameters.pieces(block.start, block.stop):
+        for tensor, _, place in span.pieces(block.start, block.stop):
             peaks.append((peak_of(values[place]), terms.bounds.get(tensor.name, terms.limit)))
     size, limit = max(peaks, key=lambda pair: pair[0] / pair[1])
-    size = size if terms.mode is PLAIN else square**0.5
-    return {"norm": square**0.5, "size": size, "limit": limit, "option": terms.mode.limit_option}
+    option = "clip_norm" if terms.noise else terms.mode.limit_option
+    size = size if option == "bound" else square**0.5
+    return {"norm": square**0.5, "size": size, "limit": limit, "option": option}

@@ -35,7 +35,7 @@ class PlaintextRound:
         tally, error = _COMBINE[job.terms.mode](job, self._updates, result)
         tally.warn_if_coarse()
         job.encoding.note_noise(result, error_bound := job.encoding.finish(result, error))
-        return result_of(result, error_bound, tally, 0)
+        return result_of(result, error_bound, tally, 0, job.epsilon)
 
     def abort(self) -> None:
         self._updates.clear()
@@ -53,7 +53,7 @@ def _add_up(job: Job, updates: Updates, result: Flat) -> tuple[Tally, float]:
     for block, *rows in zip(job.encoding.blocks, *updates.values(), strict=True):
         job.encoding.store(result, block, degrees[valid] @ rows / terms.divisor(degrees))
     coefficients = degrees / terms.divisor(degrees)
-    return Tally(coefficients), _ROUNDING * terms.limit * coefficients.sum()
+    return Tally(coefficients), (_ROUNDING * terms.limit + job.encoding.step) * coefficients.sum()
 
 
 def _select(job: Job, updates: Updates, result: Flat) -> tuple[Tally, float]:

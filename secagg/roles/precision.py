@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from secagg._util.remedies import Spelling, advice
+from secagg._util.remedies import KEYWORDS, Spelling, advice
 from secagg.encoding.base import PARAMETERS
 from secagg.encoding.masks import finite_peak
 from secagg.protocol.job import Job
 from secagg.protocol.modes import PLAIN
+from secagg.protocol.terms import Policy
 from secagg.roles.limits import MOST_NAMES
 from secagg.roles.result import Result
 from secagg.weights.dtypes import Array
@@ -19,6 +20,7 @@ from secagg.weights.weights import flat_of
 _COARSE = 0.01  # of the largest change
 _FULL = 2.0**-25  # of the limit: twice a mean's error, where stated degrees cost no precision
 _SAMPLE = 2**14  # values of a tensor
+_WASTEFUL = 2  # times the noise that an ε needs
 
 
 def is_coarse(error: float, change: float) -> bool:
@@ -46,8 +48,23 @@ def swamped(job: Job, result: Flat, names: Iterable[str]) -> list[str]:
     return [name for name in names if is_swamped(result[name], result.noise[name])]
 
 
+def excess_noise(terms: Policy, senders: int) -> float:
+    """A private result's noise, over what a trusted server would add for the same ε."""
+    return float((senders / terms.noise.honest(terms.min_clients)) ** 0.5) if terms.noise else 1.0
+
+
+def of_noise(terms: Policy, senders: int, spelling: Spelling) -> str | None:
+    if (excess := excess_noise(terms, senders)) < _WASTEFUL:
+        return None
+    cause = (
+        f"a result of {senders} updates has {excess:.1f} times the noise that its epsilon needs, "
+        f"since min_clients is {terms.min_clients}"
+    )
+    return cause + advice(["raise {min_clients} to the sites that will surely send"], spelling)
+
+
 def of_tensors(job: Job, names: list[str], spelling: Spelling) -> str | None:
-    if not names:
+    if not names or job.terms.noise:
         return None
     remedies = [f"lower {{{job.terms.mode.limit_option}}}"]
     if job.terms.mode is PLAIN:
@@ -82,15 +99,27 @@ def remedy(job: Job, error: float, spelling: Spelling) -> str:
 def of_update(job: Job, error: float, change: float, spelling: Spelling, degree: int) -> str | None:
     """A warning for a client whose update changes no parameter by more than `change`."""
     error *= min(job.encoding.fineness.values(), default=1)
-    if not is_coarse(error, change):
+    if job.terms.noise or not is_coarse(error, change):
         return None
     alike = f" if all state a degree of {degree:,}" if job.terms.declared else ""
     cause = f"the error bound, {error:.1e}{alike}, is over 1% of this update's largest change"
     return cause + remedy(job, error, spelling)
 
 
+def of_aggregator(job: Job, result: Result) -> str | None:
+    """A warning for whoever drives an `Aggregator` by hand."""
+    if job.terms.noise:
+        return of_result(job, result, KEYWORDS)
+    if not (job.terms.summed or job.terms.bounds):
+        return None
+    flat = flat_of(result.weights, "the result")
+    return of_tensors(job, swamped(job, flat, flat.noise), KEYWORDS)
+
+
 def of_result(job: Job, result: Result, spelling: Spelling) -> str | None:
     """A warning for the aggregator, which sees only how far the result has moved."""
+    if job.terms.noise:
+        return of_noise(job.terms, len(result.selected), spelling)
     encoding, flat = job.encoding, flat_of(result.weights, "the result")
     error = min(flat.noise.values(), default=0)
     changes = (np.abs(encoding.difference(flat, b)).max() for b in encoding.blocks_of(PARAMETERS))

@@ -7,6 +7,7 @@ import numpy as np
 
 from secagg.ckks.params import Floats
 from secagg.encoding.robust import GROUP_NAMES
+from secagg.protocol.accounting import rounded_up
 from secagg.protocol.choice import Tally
 from secagg.weights.flat import Flat
 from secagg.weights.weights import Weights, weights_over
@@ -67,15 +68,18 @@ class Result:
         upload_bytes: The size of one client's upload.
         groups: In a robust round, "parameters" and any "statistics", each with every update's
             `norms`, `coefficients` and `scores`.
+        epsilon: The ε of this one round if it is private, and else None. The exact result then has
+            the clipping and the noise in it.
     """
 
-    # Users' pickles hold exactly these, so derive whatever else is needed.
+    # Users' pickles hold these up to `groups`, so a later one needs a default.
     weights: Weights
     coefficients: Floats
     rejected: dict[int, str]
     error_bound: float
     upload_bytes: int
     groups: dict[str, Group]
+    epsilon: float | None = None
 
     @property
     def selected(self) -> list[int]:
@@ -95,9 +99,10 @@ class Result:
         ]
 
     def __repr__(self) -> str:
+        privacy = "" if self.epsilon is None else f", epsilon {rounded_up(self.epsilon):g}"
         return (
             f"<Result of {len(self.selected)} of {len(self.coefficients)} updates, "
-            f"{len(self.rejected)} rejected, error bound {self.error_bound:.2g}>"
+            f"{len(self.rejected)} rejected, error bound {self.error_bound:.2g}{privacy}>"
         )
 
     def __str__(self) -> str:
@@ -124,10 +129,12 @@ def explained_outcomes(result: Result) -> list[str]:
     ]
 
 
-def result_of(values: Flat, error_bound: float, tally: Tally, upload_bytes: int) -> Result:
+def result_of(
+    values: Flat, error_bound: float, tally: Tally, upload_bytes: int, epsilon: float | None
+) -> Result:
     groups = {
         name: Group(choice.norms, choice.selection.coefficients, choice.scores)
         for name, choice in zip(GROUP_NAMES, tally.choices, strict=False)
     }
     weights, rejected = weights_over(values), dict(tally.rejected)
-    return Result(weights, tally.coefficients, rejected, error_bound, upload_bytes, groups)
+    return Result(weights, tally.coefficients, rejected, error_bound, upload_bytes, groups, epsilon)

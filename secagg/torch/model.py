@@ -26,12 +26,14 @@ _SPELLING = keywords(  # `fit` sets reference=
     "bound",
     "clip",
     "colluding",
+    "colluding_clients",
     "degrees",
     "engine",
     "key_holders",
     "kinds",
     "max_norm",
     "min_clients",
+    "privacy",
     "rule",
 )
 
@@ -123,13 +125,18 @@ class TorchModel:
 
         Each site starts each round with a new optimiser. One with an empty loader is left out.
         `server_optimiser` is as in a federation file, such as "momentum" or "adam(lr=0.01)".
-        Other options, such as `key_holders`, go to `secagg.aggregate`.
+        Other options, such as `key_holders`, go to `secagg.aggregate`. With `privacy`, all sites
+        send and weigh alike, and a row has the `epsilon` so far in place of the `train_loss`.
         """
         rounds, epochs = whole("rounds", rounds, 1), whole("epochs", epochs, 1)
         if not isinstance(loaders, Sequence) or any(isinstance(x, Iterator) for x in loaders):
             raise UsageError("pass a list of data loaders that can be read once for every epoch")
         Settings(rule=as_rule(options.get("rule"))).for_training(1)
-        options["degrees"], progress = _degrees(loaders, options), flag("progress", progress)
+        progress, privacy = flag("progress", progress), options.get("privacy")
+        if privacy is None:
+            options["degrees"] = _degrees(loaders, options)
+        elif options.get("degrees") is None:
+            options["degrees"] = [1] * len(loaders)
         if "server_optimizer" in options:
             raise UsageError("the keyword is spelt server_optimiser")
         optimiser = None if server_optimiser is None else optimisers.parse(server_optimiser)
@@ -147,8 +154,11 @@ class TorchModel:
                 buffers = dict(history.model.named_buffers(remove_duplicate=False))
                 names = set(counterparts(buffers, weights).values())
                 weights, state = optimiser.step(reference, weights, state, names)
-            set_weights(history.model, weights, trainable_only=trainable_only)
             row = {"round": number, **_summary(result, losses)}
+            if privacy is not None:
+                weights = _with_frozen(history.model, weights, reference)
+                row["epsilon"] = privacy.epsilon(number)
+            set_weights(history.model, weights, trainable_only=trainable_only)
             if validation is not None:
                 row |= self.evaluate(history.model, validation)
             history.rounds.append(row)
@@ -211,10 +221,18 @@ class TorchModel:
         }
 
 
+def _with_frozen(model: nn.Module, noisy: Weights, reference: Weights) -> Weights:
+    """No site has changed a frozen parameter, so all that it has gained is noise."""
+    named = model.named_parameters(remove_duplicate=False)
+    frozen = set(counterparts([n for n, p in named if not p.requires_grad], noisy).values())
+    return Weights({name: (reference if name in frozen else noisy)[name] for name in noisy})
+
+
 def _summary(result: Result, losses: list[float]) -> dict[str, Any]:
     shares = result.coefficients / result.coefficients.sum()
+    loss = float(sum(shares[site] * losses[site] for site in result.selected))
     return {
-        "train_loss": float(sum(shares[site] * losses[site] for site in result.selected)),
+        **({"train_loss": loss} if result.epsilon is None else {}),  # which has no noise
         "selected": result.selected,
         "rejected": result.rejected,
         "error_bound": result.error_bound,

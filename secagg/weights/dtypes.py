@@ -86,7 +86,9 @@ def limits(dtype: DType) -> tuple[float, float]:
 
 
 def rounding_error(dtype: DType, magnitude: float) -> float:
-    """The most that a cast to a float dtype moves a number of at most this magnitude."""
+    """The most that a cast moves a number of at most this magnitude."""
+    if not is_float(dtype):
+        return 0.5 + 2.0**-17
     info = _float_info(dtype)
     _, exponent = np.frexp(max(magnitude, float(info.smallest_normal)))
     return 1.001 * float(info.eps) * 2.0 ** (int(exponent) - 2)  # some casts round twice

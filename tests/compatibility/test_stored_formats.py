@@ -14,7 +14,7 @@ from trial import Trial, free_ports
 
 from secagg import Cipher, Identity, KeyHolder, Payload, TenSEALCipher, connect, rules
 from secagg.audit import bundle
-from secagg.errors import RoundError, StorageError
+from secagg.errors import BudgetError, RoundError, StorageError
 from secagg.net.frames import unframed
 from secagg.roles import STATE
 
@@ -164,3 +164,14 @@ def test_a_studys_state_and_bundle(tmp_path, monkeypatch):
             [10.5, 2.5], abs=1e-4
         )
         assert verdict_of(trial).faults == []
+
+
+@pytest.mark.system
+def test_a_private_studys_state_and_ledgers(tmp_path, monkeypatch):
+    with stored_trial(tmp_path, monkeypatch, "private-study", 1) as trial:
+        assert trial.submit("site-2", {"w": np.zeros(5, np.float32)}) == 2
+        assert trial.record(2)["terms"]["privacy"]["noise_multiplier"] == 2
+        assert verdict_of(trial).faults == []
+        for name in trial.sites:
+            with pytest.raises(BudgetError, match="has 2 rounds"):
+                next(trial.connect(name).rounds())

@@ -144,6 +144,9 @@ class Secagg(Roles):
             {"max_degree": own["degrees"][0]} if own["declared"] else {"degrees": own["degrees"]}
         )
         rule = (rules.Mean(), rules.Sum(), Alike(own, zeros))[own["mode"]]
+        if noise := own.get("noise"):
+            terms = dict(zip(("noise_multiplier", "colluding_clients"), noise, strict=True))
+            return {"rule": rule, "privacy": secagg.Privacy(clip_norm=own["limit"], **terms)}
         bound = own.get("bounds") or own["limit"]
         return {"rule": rule, "bound": bound, "max_norm": own["limit"]} | degrees
 

@@ -132,6 +132,28 @@ def test_a_bound_for_each_tensor(rng):
         assert abs(arrays(result)[name] - mean64(updates, name)).max() <= 1.02 * bound * 2**-26
 
 
+@pytest.mark.parametrize("z", [0.01, 3.0])
+@pytest.mark.parametrize("rule", [rules.Mean(), rules.Sum()], ids=repr)
+def test_a_private_round(rng, rule, z):
+    """Either implementation's share of the noise is a third of the variance."""
+    model, is_summed = batchnorm_like(rng, 5000), isinstance(rule, rules.Sum)
+    updates = [perturbed(model, rng, size) for size in (1, 0.001, 0.001)]
+    privacy = secagg.Privacy(clip_norm=2.0, noise_multiplier=z)
+    own = {"rule": rule, "reference": None} if is_summed else {}
+    mixed = Mixed(model, 3, 1, min_clients=3, privacy=privacy, **own)
+    mixed.own["noise"] = [z, 1]
+    _, result = mixed.run(updates)
+
+    names = [name for name in model if is_summed or model[name].dtype.kind == "f"]
+    *rows, start = (np.concatenate([x[k].ravel() for k in names]) for x in (*updates, model))
+    start, senders = (0, 1) if is_summed else (start, 3)
+    clipped = sum((x - start) * min(1, 2 / np.linalg.norm(x - start)) for x in rows)
+    errors = senders * (np.concatenate([arrays(result)[k] for k in names]) - start) - clipped
+    floats = np.concatenate([[model[k].dtype.kind == "f"] * model[k].size for k in names])
+    assert np.sqrt(np.mean(errors[floats] ** 2)) == pytest.approx(2 * z * 1.5**0.5, rel=0.055)
+    assert abs(errors).max() < 0.5 + 16 * z
+
+
 def test_a_public_update(rng):
     root = rng.normal(size=50)
     updates = root + rng.normal(size=(3, 50))

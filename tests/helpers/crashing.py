@@ -16,6 +16,7 @@ import secagg
 from secagg.audit.head import Head
 from secagg.cli import main
 from secagg.cli.app import app  # noqa: F401
+from secagg.federation.ledger import FileLedger
 from secagg.net import aggregator, key_holder, rounds, site  # noqa: F401
 from secagg.net.history import History
 from secagg.net.remote_aggregator import RemoteAggregator
@@ -51,6 +52,8 @@ STEPS = {
     "order": (History, "order_rollback"),
     "restore": (History, "restored"),
     "commit": (History, "end"),
+    "charge": (FileLedger, "charge"),
+    "link": (os, "link"),  # by which a whole file gets its name
     "head": (Head, "signed_by"),  # within a round's transaction, after its model and record
 }
 

@@ -119,6 +119,14 @@ def study(folder):
         run_python("-m", "secagg.cli", *line.split(), cwd=folder)
 
 
+def private_study(folder):
+    """Round 1 has released, and site 1 has sent to round 2, which uses up its budget."""
+    privacy = {"clip_norm": 1, "noise_multiplier": 2, "budget": 3}
+    with Study(folder, sites=2, rounds=3, privacy=privacy) as trial:
+        trial.play(0.1, 0.1)
+        assert trial.opened()[0].submit(model(0, 5))
+
+
 if __name__ == "__main__":
     if not (path := FIXTURES / f"release-{RELEASE}.tar.xz").exists():
         # The package as released, so that the tests need no git history.
@@ -133,6 +141,7 @@ if __name__ == "__main__":
         services,
         federation_state,
         study,
+        private_study,
     ):
         path = FIXTURES / f"{make.__name__.replace('_', '-')}-v1.tar.xz"
         if not path.exists():

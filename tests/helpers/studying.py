@@ -10,12 +10,16 @@ COORDINATOR = "federation.toml -i aggregator.key"
 
 
 class Study(Trial):
-    def __init__(self, folder, first=None, sites=3, rounds=1, holders=1, top="", **terms):
+    def __init__(
+        self, folder, first=None, sites=3, rounds=1, holders=1, top="", privacy=None, **terms
+    ):
         first = model(0, 5) if first is None else first
         super().__init__(folder, first, sites, rounds, holders=holders, **terms)
         (auditor := secagg.Identity.generate()).save(self.folder / "auditor.key")
         self.identities["auditor"], self._connected = auditor, {}
         section = f'[[auditors]]\nname = "Board"\nidentity = "{auditor.public.hex()}"\n'
+        if privacy:
+            section += "[privacy]\n" + "".join(f"{key} = {x}\n" for key, x in privacy.items())
         self.path.write_text(f"{top}\n{self.path.read_text('utf-8')}{section}", "utf-8")
 
     def site(self, name):

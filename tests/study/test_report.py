@@ -197,3 +197,26 @@ def test_a_site_that_is_mostly_left_out_is_pointed_out():
     ]
     assert findings.notes(records[:3], set(), {}) == []
     assert findings.notes(records, set(), {}) == ["N has no part in 3 of 4 results."]
+
+
+@pytest.mark.system
+def test_a_private_studys_epsilon_is_drawn_against_its_budget(reports, shown, run):
+    """Two rounds of z = 2 have an ε of 2.94, and ten have 7.51."""
+    (folder := reports / "private").mkdir()
+    privacy = {"clip_norm": 1, "noise_multiplier": 2, "budget": 6}
+    with Study(folder, sites=2, rounds=10, privacy=privacy) as study:
+        for name, rounds in (("site-1", 0), ("auditor", 2)):
+            for _ in range(rounds):
+                study.play(0.1, 0.1)
+            run(f"report {study.path} -i {folder}/{name}.key -o {folder}/{name}.html")
+    assert "0 so far, by this site's ledger" in shown("private/site-1").inner_text("#privacy")
+    text = (page := shown("private/auditor")).inner_text("#privacy")
+    assert "2.95 so far, by the records, and will be 7.52 after the 8 rounds to come" in text
+    assert "the budget runs out first" in text
+    first, second = (float(x.get_attribute("cy")) for x in page.locator("#privacy circle").all())
+    budget = float(page.locator("#privacy .limit").get_attribute("y1"))
+    last = float(page.locator("#privacy .planned").get_attribute("points").split(",")[-1])
+    unit = (first - second) / (2.943 - 1.993)
+    assert [2.943 + (second - y) / unit for y in (budget, last)] == pytest.approx(
+        [6, 7.51], abs=0.06
+    )

@@ -6,7 +6,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from ..client import read_release
 from ..wire import RELEASE, UPLOAD, ZERO, identity, need, reference_digest
-from . import encoding, shares
+from . import encoding, private, shares
 from .messages import Series, inherited, sign
 from .primitives import H, K, seal
 from .terms import announced
@@ -27,7 +27,7 @@ class Client:
     """`key` is the client's Ed25519 private key.
 
     `own` has its settings: `committee`, `c`, `min_clients`, `quorum`, each of `SETTINGS`,
-    and any `bounds` by name.
+    and any `bounds` by name or `noise`, as [z, t].
     With a `label`, which its user sets anew for each round, it keeps state.
     """
 
@@ -47,7 +47,7 @@ class Client:
         need(self.label in (None, t.label), "wrong-round", "A10")
         need(t.reference == reference_digest(t.stored, reference, H), "mismatch", "A8")
         same = all(getattr(t, name) == own[name] for name in SETTINGS)
-        same = same and t.bounds == own.get("bounds", {})
+        same = same and t.bounds == own.get("bounds", {}) and t.noise == own.get("noise")
         need(same and t.quorum >= own["quorum"], "policy", "A9")
         if self.label:
             need(self.rounds.setdefault(self.label, t.id) == t.id, "wrong-round", "A10")
@@ -60,7 +60,10 @@ class Client:
         seat = t.roster.index(identity(self.key))
         degree = t.degrees[seat] if degree is None else degree
         need(t.allows(seat, degree), "degree", "U3")
-        groups = [encoding.encode(t, group, model, reference, degree) for group in (0, 1)]
+        if t.noise:
+            groups = [private.encode(t, model, reference, random)]
+        else:
+            groups = [encoding.encode(t, group, model, reference, degree) for group in (0, 1)]
         return upload(t, self.key, groups, shares.FIELDS.pack(degree, attempt), random)
 
     def result(self, announcement, release):

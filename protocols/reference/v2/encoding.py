@@ -94,6 +94,9 @@ def decode(t, segment, b, s, degrees):
     T, allowance = 1 if t.mode == wire.TOTAL else E, 1 + 1e-12
     Y, padding = np.split(Y, [g * (segment.end - segment.first)])
     need((abs(padding) <= nu * t.Q).all(), "round", "D1")
+    if t.noise:
+        need((abs(Y) / t.Q <= (t.L * 2**t.beta * E + nu) * allowance).all(), "round", "D3")
+        return Y / t.Q * t.Delta / T
     if segment.group == 0:
         need((abs(Y) / t.Q <= (2**t.w * E / (4 * t.S) + nu) * allowance).all(), "round", "D3")
         return Y / t.Q * 4 * bounds(t)[segment.first : segment.end] * t.S / (2**t.w * T)

@@ -21,7 +21,7 @@ def extensions(r, known=()):
 
 
 class Proposal(wire.Rules):
-    """Reads a proposal's body, and checks it up to [P9]."""
+    """Reads a proposal's body, and checks it up to [P14]."""
 
     def __init__(self, r, aggregator):
         self.sealing, self.reference, self.plan, self.model = (r.take(32) for _ in range(4))
@@ -31,7 +31,10 @@ class Proposal(wire.Rules):
         self.degrees = r.array("<u8", self.n).tolist()
         need(self.n <= (1024 if self.robust else 4096), "malformed", "P1")
         self.roster = [r.take(32) for _ in range(self.n)]
-        extensions(r)
+        self.noise = None
+        if (entry := extensions(r, [2]).get(2)) is not None:
+            with Reader(entry) as e:
+                self.noise = [e.array("<f8", 1).item(), e.uint(4)]
         self.aggregator, self.body = aggregator, r.data[: r.at]
         self.id = D("proposal", aggregator + self.body)
 
@@ -47,9 +50,22 @@ class Proposal(wire.Rules):
         need(len(self.committee) >= self.fewest, "malformed", "P7")
         need(self.c or aggregator not in self.committee, "malformed", "P8")
         need(1 <= self.keys <= 1 + self.robust, "malformed", "P9")
+        if self.noise:
+            self.make_private(*self.noise)
         self.r = 2 if not self.robust and self.w <= 45 else 3
         self.R = (self.n + 299) // 166 if self.all_pairs else 1
         self.Q = math.prod(PRIMES[: self.r])
+
+    def make_private(self, z, t):
+        equal = not (self.robust or self.declared) and max(self.degrees) == 1
+        need(equal and 0.01 <= z <= 1e4 and 1 <= t < self.min_clients, "malformed", "P13")
+        sites = set(self.roster)
+        server = self.aggregator in sites and self.aggregator not in self.committee
+        need(t >= min(self.c, len(sites.intersection(self.committee))) + server, "malformed", "P14")
+        kappa = math.sqrt(self.min_clients - t) / z
+        self.L = 10 + math.ceil(kappa)
+        self.beta = 25 - log(self.L)
+        self.Delta = (1 + 2**-20) * self.limit / kappa / 2**self.beta
 
     def has_committee(self, committee, c):
         return (sorted(committee), c) == (sorted(self.committee), self.c)
@@ -113,7 +129,13 @@ class Round:
                 self.bounds = {x.name: r.array("<f8", 1).item() for x in self.groups[0] if x.size}
             bounds = set(self.bounds.values())
             unlike = len(bounds) > 1 and all(1e-30 <= bound <= self.limit for bound in bounds)
-            need(unlike and self.limit in bounds and not self.robust, "malformed", "A11")
+            usual = not (self.robust or self.noise)
+            need(unlike and self.limit in bounds and usual, "malformed", "A11")
+        if self.noise:
+            sent = [x for x in self.stored if x.kind != wire.INTEGER or self.mode == wire.TOTAL]
+            self.groups, self.sizes = [sent, []], [sum(x.size for x in sent), 0]
+            whole = self.sizes[0] == sum(x.size for x in self.stored)
+            need(self.sizes[0] and (whole or self.reference != wire.ZERO), "malformed", "A12")
         need(self.keys == 1 + (self.robust and self.sizes[1] > 0), "malformed", "A4")
         self.g = 1, 1 if self.robust else 3 + math.ceil(self.h / 26)
         self.segments = []

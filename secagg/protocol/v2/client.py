@@ -12,6 +12,7 @@ from secagg.protocol.charter import Charter
 from secagg.protocol.committee import Committee
 from secagg.protocol.interface import Announced
 from secagg.protocol.journal import Vault
+from secagg.protocol.privacy import no_metrics
 from secagg.protocol.release import Release
 from secagg.protocol.settings import Compute, Settings
 from secagg.protocol.v2 import shares
@@ -92,6 +93,8 @@ class Joining(Announced):
         return mapped(segment, range(len(scheme.blocks) + 1), threads)
 
     def slip(self, identity: Identity, values: Mapping[str, float], degree: int) -> bytes:
+        if self._charter.terms.noise:
+            raise no_metrics()
         return Slip.signed_by(identity, self._opened, values, degree)
 
     def result(self, release: Iterable[Bytes]) -> Release:

@@ -10,6 +10,7 @@ from secagg.errors import MessageError, UsageError
 from secagg.protocol.charter import Charter, Outline
 from secagg.protocol.committee import Committee, fewest, require_size, smallest_panel, tolerated
 from secagg.protocol.modes import PLAIN, ROBUST
+from secagg.protocol.privacy import Noise
 from secagg.protocol.terms import Policy, Terms, read_policy
 from secagg.protocol.v2.framing import ENVELOPE, digest_of
 from secagg.protocol.v2.sizes import Secrets, key_count
@@ -21,8 +22,12 @@ MOST_CLIENTS = {
     PLAIN: 4096,
     ROBUST: 1024,  # a weighted sum then still fits two primes
 }
-_NO_EXTENSIONS = pack("B", 0)
 _BOUNDS = 1  # the tag of an extension of the description
+_NOISE = 2  # and of the proposal
+
+
+def _extensions(tag: int, content: bytes) -> bytes:
+    return pack("BH", 1, tag) + blob(content) if content else pack("B", 0)
 
 
 def _read_extensions(reader: Reader, *known: int) -> dict[int, Reader]:
@@ -43,10 +48,8 @@ def _fields(instance: Any) -> dict[str, Any]:
 def _description(charter: Charter) -> bytes:
     """What only those who handle values must know."""
     layout, bounds = charter.terms.layout, charter.terms.bounds
-    if not bounds:
-        return layout.to_bytes() + _NO_EXTENSIONS
-    listed = pack(f"{len(bounds)}d", *(bounds[t.name] for t in layout.parameters.tensors))
-    return layout.to_bytes() + pack("BH", 1, _BOUNDS) + blob(listed)
+    listed = [bounds[tensor.name] for tensor in layout.parameters.tensors] if bounds else []
+    return layout.to_bytes() + _extensions(_BOUNDS, pack(f"{len(listed)}d", *listed))
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,9 @@ class Proposal:
         self.committee.require_distrust(self.outline.aggregator)
         if self.keys not in ((1, 2) if terms.mode is ROBUST else (1,)):
             raise UsageError(f"a {terms.mode.name} round cannot have {self.keys} keys")
+        if terms.noise:
+            roster, aggregator = self.outline.members, self.outline.aggregator
+            terms.noise.require_counted(roster, aggregator, self.committee)
 
     @classmethod
     def of(cls, charter: Charter, committee: Committee, sealing_key: bytes) -> Self:
@@ -86,7 +92,8 @@ class Proposal:
         head = self.sealing_key, outline.reference, outline.plan, self.description
         sizes = pack("BBB", self.keys, self.colluding, len(holders))
         terms = blob(outline.label), outline.terms.to_bytes(), *outline.roster
-        return b"".join([*head, sizes, *holders, *terms, _NO_EXTENSIONS])
+        noise = _extensions(_NOISE, self.terms.noise.to_bytes() if self.terms.noise else b"")
+        return b"".join([*head, sizes, *holders, *terms, noise])
 
     @cached_property
     def digest(self) -> bytes:
@@ -104,7 +111,8 @@ class Proposal:
         if (clients := len(policy["degrees"])) > (most := MOST_CLIENTS[policy["mode"]]):
             raise reader.malformed(f"such a round takes at most {most:,} clients")
         roster = reader.unpack("32s" * clients)
-        _read_extensions(reader)
+        if entry := _read_extensions(reader, _NOISE).get(_NOISE):
+            policy["noise"] = Noise.read(entry, policy["limit"])
         with reader.checking():
             outline = Outline(
                 aggregator=aggregator,

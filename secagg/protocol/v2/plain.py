@@ -43,8 +43,9 @@ class PlainScheme(Scheme):
         self._range = 2.0**self.format.width  # in steps
         total = sum(terms.degrees)
         # For a value of 1 at a degree of 1. A power of two keeps sums of integers exact.
+        usual = self._range / 4 / encoding.limits[PARAMETERS] / total
         self._scales = (
-            self._range / 4 / encoding.limits[PARAMETERS] / total,
+            1 / encoding.step if terms.noise else usual,
             2.0 ** (_WIDE_BITS + headroom(terms) - log2_up(total)) / encoding.limits[BUFFERS],
         )
 
@@ -52,7 +53,7 @@ class PlainScheme(Scheme):
         return self.format.key(residues, engine)
 
     def error(self, degrees: Floats) -> float:
-        steps = _ROUNDING * np.count_nonzero(degrees)
+        steps = (_ROUNDING + bool(self.terms.noise)) * np.count_nonzero(degrees)  # it truncates
         floats = _FLOATS * self.encoding.limits[PARAMETERS] * float(degrees.sum())
         return (steps / self._scales[PARAMETERS] + floats) / self.terms.divisor(degrees)
 

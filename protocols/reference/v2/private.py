@@ -1,0 +1,41 @@
+"""Section 4, for a private round. The noise is by Canonne, Kamath and Steinke (2020)."""
+
+import math
+from fractions import Fraction
+from itertools import count
+
+from ..client import differences
+
+
+def below(n, random):
+    """Uniform, to within 2^-128."""
+    return int.from_bytes(random(n.bit_length() // 8 + 17), "little") % n
+
+
+def coin(gamma, random):
+    """True with probability exp(−gamma), for a fraction."""
+    if gamma > 1:
+        return coin(Fraction(1), random) and coin(gamma - 1, random)
+    above, under = gamma.as_integer_ratio()
+    return next(k for k in count(1) if below(under * k, random) >= above) % 2 == 1
+
+
+def noise(sigma, random):
+    """A discrete Laplace value, kept with the probability that makes it a discrete Gaussian."""
+    while True:
+        size, is_negative = below(sigma, random), below(2, random)
+        if not coin(Fraction(size, sigma), random):
+            continue
+        size += sigma * next(k for k in count() if not coin(Fraction(1), random))
+        if (size or not is_negative) and coin(Fraction((size - sigma) ** 2, 2 * sigma**2), random):
+            return -size if is_negative else size
+
+
+def encode(t, model, reference, random):
+    """Group 0's round(256·y)."""
+    try:
+        u = [v for tensor in t.groups[0] for v in differences(tensor, model, reference)]
+        scale = Fraction(t.limit / max(math.sqrt(sum(v * v for v in u)), t.limit) / t.Delta)
+    except (ValueError, OverflowError):  # NaN, or infinity
+        u, scale = [0] * t.sizes[0], 0
+    return [256 * (math.trunc(v * scale) + noise(2**t.beta, random)) for v in u]

@@ -1,0 +1,80 @@
+"""A private round's values: one clipped vector of whole steps, plus this client's share of noise.
+
+protocols/privacy.md derives the grid.
+"""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from secagg.ckks.discrete import discrete_gaussian
+from secagg.ckks.params import Floats
+from secagg.encoding.base import PARAMETERS, Block, Checked, Encoding, largest
+from secagg.errors import RangeError
+from secagg.weights.flat import Flat
+from secagg.weights.layout import Kind, Layout, Span
+from secagg.weights.ranges import peak_of
+
+_RANGE_BITS = 25  # steps from zero to a client's limit, in any plain round
+_DEVIATIONS = 10  # that the range has room for, beside the clipping norm
+_MARGIN = 1 + 2.0**-20  # on the noise, for the norm's rounding and for the grid
+_BLUR = 7  # deviations, which noise passes in one value of 4·10¹¹
+
+
+def travelling(layout: Layout, is_summed: bool) -> Span:
+    """A sum's integers are counts. A mean's are counters, and stay the reference's."""
+    return layout.span(*(kind for kind in Kind if is_summed or kind is not Kind.INTEGER))
+
+
+class PrivateEncoding(Encoding):
+    def __init__(
+        self,
+        layout: Layout,
+        reference: Flat | None,
+        *,
+        is_summed: bool,
+        clip_norm: float,
+        deviations: float,
+        min_clients: int,
+    ) -> None:
+        """`clip_norm` is so many `deviations` of one client's noise."""
+        super().__init__(layout, reference, Span(()), 1, travelling(layout, is_summed))
+        room = _DEVIATIONS + math.ceil(deviations)
+        self._clip_norm, self._bits = clip_norm, _RANGE_BITS - (room - 1).bit_length()
+        deviation = _MARGIN * clip_norm / deviations
+        self.step = deviation / 2**self._bits
+        self.limits = room * deviation, 1.0
+        self.blur = _BLUR * deviation / math.sqrt(min_clients)
+
+    def check(self, update: Flat, clip: bool = False, threads: int = 1) -> Checked:
+        """No value is refused: to abstain would tell of the data. `cut` has the spoiled tensors."""
+        span = self.spans[PARAMETERS]
+        vector = np.empty(span.size)  # a copy, or a later write could pass the norm
+        square, peaks = 0.0, list[tuple[str, float]]()
+        for block in self.blocks:
+            try:
+                values = vector[block.start : block.stop] = self.difference(update, block)
+            except RangeError as error:
+                return self.blank([str(error.tensor)])
+            with np.errstate(over="ignore", invalid="ignore"):
+                square += float(np.einsum("i,i", values, values))
+            pieces = span.pieces(block.start, block.stop)
+            peaks += ((tensor.name, peak_of(values[place])) for tensor, _, place in pieces)
+        if not math.isfinite(square):
+            return self.blank([name for name, peak in peaks if not peak < 1e140])
+        factor = self._clip_norm / max(norm := math.sqrt(square), self._clip_norm)
+        vector *= factor / self.step
+        changes = {name: peak * factor for name, peak in largest(peaks).items()}
+        return Checked(partial(self._noisy, vector), (self.step, 1.0), changes, norm=norm)
+
+    def blank(self, spoiled: list[str]) -> Checked:
+        """Zero, plus noise."""
+        zeros = np.broadcast_to(0.0, self.spans[PARAMETERS].size)
+        return Checked(partial(self._noisy, zeros), (self.step, 1.0), {}, spoiled)
+
+    def _noisy(self, steps: Floats, block: Block) -> Floats:
+        """Toward zero, since rounding to the nearest could lengthen the vector."""
+        noisy = discrete_gaussian(block.size, self._bits)
+        noisy += np.trunc(steps[block.start : block.stop])
+        return noisy

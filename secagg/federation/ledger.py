@@ -1,0 +1,123 @@
+"""A site's privacy ledger: a numbered file for each private round that it has sent to.
+
+A charge takes the next number, which only one process can, so no two overdraw the budget together.
+"""
+
+import datetime
+import json
+import math
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from hashlib import sha256
+from pathlib import Path
+
+from secagg._util import files
+from secagg._util.files import PathLike
+from secagg.errors import BudgetError, StorageError, UsageError
+from secagg.roles import Ledger, Noise, accounting
+from secagg.wire.identity import Identity, state_folder
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Budget:
+    epsilon: float
+    delta: float
+
+    def rounds_left(self, cost: float, multiplier: float) -> int:
+        """How many more rounds it allows, once this much is spent. Below 0 if it is overdrawn."""
+        return math.floor((accounting.most_cost(self.epsilon, self.delta) - cost) * multiplier**2)
+
+
+@dataclass(frozen=True)
+class Charge:
+    announcement: str  # its SHA-256
+    aggregator: str
+    label: str
+    noise_multiplier: float
+    at: str
+    version: int = VERSION
+
+
+class FileLedger(Ledger):
+    """One for each identity, since all federations that a site sends to tell of the same data."""
+
+    def __init__(
+        self, identity: Identity, state: PathLike | None, aggregator: bytes, *budgets: Budget
+    ) -> None:
+        """Each of the `budgets` must hold."""
+        self._aggregator, self._budgets = aggregator.hex(), budgets
+        self.folder: Path | None = None
+        with suppress(*() if budgets else (UsageError,)):  # protocol 1 needs no folder
+            self.folder = state_folder(identity, state) / f"{identity.public.hex()[:8]}-ledger"
+
+    def charges(self) -> list[Charge]:
+        if self.folder is None:
+            return []
+        try:
+            numbers = [int(name) for name in os.listdir(self.folder) if name.isdecimal()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            if not self._budgets and not os.path.exists(self.folder):
+                return []  # a folder that this site has never had to read
+            raise StorageError(f"cannot read {self.folder}: {error.strerror}") from error
+        return [_read(self.folder / str(n)) for n in range(1, max(numbers, default=0) + 1)]
+
+    def is_ours(self, charge: Charge) -> bool:
+        return charge.aggregator == self._aggregator
+
+    def admit(self, announcement: bytes, noise: Noise | None) -> None:
+        charges = self.charges()
+        if noise is not None:
+            self._require_room(charges, sha256(announcement).hexdigest(), noise)
+        elif any(map(self.is_ours, charges)):
+            raise BudgetError(
+                "this site has sent to this aggregator's private rounds, and a round without noise "
+                "would void their epsilon",
+                remedies=["restore {privacy}", "give such rounds another aggregator identity"],
+            )
+
+    def charge(self, announcement: bytes, noise: Noise, label: bytes) -> None:
+        assert self.folder is not None
+        digest, now = sha256(announcement).hexdigest(), datetime.datetime.now(datetime.UTC)
+        text, at = label.decode(errors="replace"), now.isoformat(timespec="seconds")
+        entry = Charge(digest, self._aggregator, text, noise.noise_multiplier, at)
+        files.make_folder(self.folder)
+        while not self._require_room(charges := self.charges(), digest, noise):
+            with files.atomic(self.folder / str(len(charges) + 1), replace=False) as file:
+                file.write(json.dumps(asdict(entry)).encode() + b"\n")
+        files.sync_folder(self.folder)  # the entry may be that of a process killed before this
+
+    def _require_room(self, charges: list[Charge], digest: str, noise: Noise) -> bool:
+        """Returns whether this announcement is charged already."""
+        is_charged = any(charge.announcement == digest for charge in charges)
+        spent = [charge.noise_multiplier for charge in charges]
+        cost = accounting.cost_of([*spent, *[noise.noise_multiplier] * (not is_charged)])
+        for budget in self._budgets:
+            if budget.rounds_left(cost, noise.noise_multiplier) < 0:
+                epsilon = accounting.rounded_up(accounting.epsilon_of(cost, budget.delta))
+                raise BudgetError(
+                    f"this round would take the site's epsilon to {epsilon:g}, past its budget of "
+                    f"{budget.epsilon:g}, so it sends nothing. Its ledger has {len(spent)} "
+                    f"round{'s' * (len(spent) != 1)}",
+                    remedies=["stop here", "raise {budget} if whoever has set it agrees"],
+                )
+        return is_charged
+
+
+def _read(path: Path) -> Charge:
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["version"] > VERSION:
+            raise StorageError(f"{path} is from a later release; upgrade secagg")
+        charge = Charge(**fields)
+        Noise(1, charge.noise_multiplier, 1)
+    except (OSError, LookupError, TypeError, ValueError):
+        raise StorageError(
+            f"the privacy ledger's entry {path} is missing or damaged, so what this site has spent "
+            "is unknown; restore it, or put a copy of a round with no more noise in its place"
+        ) from None
+    return charge

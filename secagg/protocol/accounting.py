@@ -1,0 +1,45 @@
+"""From rounds of Gaussian noise to ε and back, by `dp-accounting`.
+
+A round with the multiplier z has the *cost* 1/z². Costs add, exactly: rounds of any multipliers are
+together one Gaussian mechanism.
+"""
+
+import math
+from collections.abc import Iterable
+from decimal import ROUND_CEILING, Context
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from secagg._util import extras
+
+_ROOTS = 1 + 1e-9  # so that a budget of exactly the ε of n rounds allows n
+
+
+def _accountant() -> Any:
+    extras.require("privacy", "dp_accounting")
+    import dp_accounting  # only now, as it takes a second
+
+    return dp_accounting
+
+
+def cost_of(multipliers: Iterable[float]) -> float:
+    return math.fsum(multiplier**-2 for multiplier in multipliers)
+
+
+@lru_cache(maxsize=256)
+def epsilon_of(cost: float, delta: float) -> float:
+    with np.errstate(divide="ignore"):  # its search may meet a δ of 0
+        return float(_accountant().get_epsilon_gaussian(cost**-0.5, delta)) if cost else 0.0
+
+
+@lru_cache(maxsize=256)
+def most_cost(epsilon: float, delta: float) -> float:
+    with np.errstate(divide="ignore"):
+        return _ROOTS * float(_accountant().get_sigma_gaussian(epsilon, delta)) ** -2
+
+
+def rounded_up(number: float, digits: int = 3) -> float:
+    """For people to read: no ε may look smaller than it is, and no multiplier be too small."""
+    return float(Context(digits, ROUND_CEILING).create_decimal(repr(number)))
