@@ -59,3 +59,17 @@ def test_lora_ends_with_an_adapter_that_loads_and_a_lower_loss(tmp_path, dtype):
     assert after < before - 0.05
     saved = load_file(tmp_path / "adapter_model.safetensors")
     assert {str(tensor.dtype) for tensor in saved.values()} == {f"torch.{dtype}"}
+
+
+@pytest.mark.system
+@pytest.mark.filterwarnings(
+    "ignore:Secure RNG", "ignore:Full backward hook", "ignore:Optimal order"
+)
+def test_opacus_modules_go_straight_into_the_site_api():
+    import patient_privacy
+
+    models, epsilons, accuracy = patient_privacy.main()
+    assert {type(model).__name__ for model in models} == {"GradSampleModule"}
+    assert all(model._module.weight.equal(models[0]._module.weight) for model in models)
+    assert all(2.9 < epsilon <= 3 for epsilon in epsilons)
+    assert accuracy > 0.7
