@@ -85,7 +85,7 @@ def scores(method, epsilon, options):
 
     Ours takes the trusted server's norm.
     """
-    z = secagg.Privacy.multiplier_for(epsilon, rounds=options.rounds)
+    z = secagg.multiplier_for(epsilon, rounds=options.rounds)
     choices = [secagg.Privacy(clip_norm=norm, noise_multiplier=z) for norm in CLIP_NORMS]
     tuned, sizes = trusted_server if method is ours else method, (options.clients, options.rounds)
     best = max(choices, key=lambda p: sum(train(tuned, p, *sizes, seed)[0] for seed in range(3)))

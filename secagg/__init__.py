@@ -9,7 +9,7 @@ from secagg.ckks.cipher import Cipher
 from secagg.ckks.stock import TenSEALCipher
 from secagg.errors import SecAggError
 from secagg.local import aggregate
-from secagg.roles import Aggregator, Client, KeyHolder, Privacy, Result
+from secagg.roles import Aggregator, Client, KeyHolder, Privacy, Result, multiplier_for
 from secagg.weights import Kind, Layout, Payload, Weights
 from secagg.wire.identity import Identity, load_identity
 
@@ -34,6 +34,7 @@ __all__ = [
     "connect",
     "describe",
     "errors",
+    "multiplier_for",
     "rules",
     "segments",
 ]

@@ -123,8 +123,8 @@ def report(
     with connected(federation_file, identity, patience, state=state) as aggregator:
         trail = aggregator.trail(remembers=True)
         verdict = trail.verdict(federations, aggregator.own, with_models=False)
-    records, released = list(verdict.chain.sound.values()), verdict.head.released
-    privacy = spending.figures(federations[0], records, released, aggregator.identity, state)
+    past = spending.Past([*verdict.chain.sound.values()], verdict.head.ended, verdict.head.released)
+    privacy = spending.figures(federations[0], past, aggregator.identity, state)
     text, notes = page(federations[0], aggregator.own, verdict, privacy)
     with files.atomic(output) as file:
         file.write(text.encode())

@@ -64,6 +64,7 @@ def check(
     for warning in (
         limits.unused(federation.settings, False, FILE_KEYS),
         precision.of_noise(federation.any_terms(), len(federation.sites), FILE_KEYS),
+        spending.of_delta(federation),
     ):
         if warning:
             warn(warning)
@@ -90,7 +91,7 @@ def _try_model(
     terms, size = job.terms, jobs.upload_bytes(job)
     trained = start
     if model is not None:
-        trained = update_in(model, modelfile.read(model), terms.layout, is_summed=terms.summed)
+        trained = update_in(model, modelfile.read(model), terms.layout, job.settings)
     update = conformed(trained, terms.layout, "the model", "dtype")
     change = (checked := job.encoding.check(update)).largest_change
     usual, worst = (jobs.expected_error(job, degree or d) for d in (_USUAL_DEGREE, 1))
@@ -109,7 +110,7 @@ def _try_model(
         f"Each upload is {size:,} bytes ({size / terms.layout.size:.1f} a value).",
         expect + (f", against changes of up to {change:.2g}." if model else "."),
     ]
-    if terms.noise and model and checked.norm is not None:
+    if terms.noise and model and not checked.cut:
         report["norm"] = checked.norm
         lines.insert(3, f"Its norm is {checked.norm:.3g}, against a clip_norm of {terms.limit:g}.")
     if warning:

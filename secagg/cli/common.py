@@ -21,6 +21,7 @@ from secagg._util.remedies import Spelling
 from secagg._util.wording import worded
 from secagg.federation.file import Federation
 from secagg.federation.watched import Watched
+from secagg.roles import Settings
 from secagg.weights import Layout, Weights, parts
 from secagg.weights.names import counterparts, some
 from secagg.wire.identity import Identity
@@ -86,9 +87,9 @@ def warn(text: object, *where: object) -> None:
     print(f"secagg: warning: {text}", file=sys.stderr)
 
 
-def update_in(path: Path, model: Weights, layout: Layout, *, is_summed: bool = False) -> Any:
+def update_in(path: Path, model: Weights, layout: Layout, settings: Settings) -> Any:
     """A federation's model in a file that may have more."""
-    update = parts.part_of(model, layout, widens=is_summed)
+    update = parts.part_of(model, layout, widens=settings.summed, spoils=bool(settings.privacy))
     if rest := sorted(model.keys() - counterparts(layout, model).values()):
         warn(as_text(f"the federation's model lacks {some(rest)} of {path}"))
     return update

@@ -31,7 +31,7 @@ min_clients = {min_clients}  # the fewest updates that a result may rest on
 bound = {settings.bound}  # for the mean: the most that one parameter may change in a round
 max_norm = {settings.max_norm}  # for a robust rule: the most that the norm of the change may be
 engine = "{settings.engine}"  # or "seal": the same encryption by Microsoft SEAL, far slower
-{optimiser}
+{only_in_2}
 [aggregator]
 url = "https://127.0.0.1:{port}"
 identity = "{aggregator}"
@@ -39,7 +39,14 @@ identity = "{aggregator}"
 _SERVICE = '\n[key_holder]\nurl = "https://127.0.0.1:{}"\nidentity = "{}"\n'
 _MEMBER = '\n[[{}]]\nname = "{}"\nidentity = "{}"\n'
 _SITES = 'key_holders = "sites"  # every site holds a share of every key\n'
-_OPTIMISER = '# server_optimiser = "momentum(beta=0.5)"  # or "adam(lr=0.01)", "yogi"\n'
+_ONLY_IN_2 = """\
+# server_optimiser = "momentum(beta=0.5)"  # or "adam(lr=0.01)", "yogi"
+
+# [privacy]  # for differential privacy; secagg check then says what it costs
+# clip_norm = 1.0
+# noise_multiplier = 4.5
+# budget = 8  # the most epsilon that a site will spend
+"""
 _COLLUDING = "colluding = {}  # the most key holders that may collude with the aggregator\n"
 
 
@@ -127,7 +134,7 @@ def init(
             None, [publics[m] for m in members], Settings.min_clients
         ),
         colluding="" if key_holders is None else _COLLUDING.format(committee.colluding),
-        optimiser="" if key_holders is None else _OPTIMISER,
+        only_in_2="" if key_holders is None else _ONLY_IN_2,
         settings=Settings(),
         port=port,
         aggregator=publics["aggregator"].hex(),

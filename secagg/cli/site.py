@@ -1,7 +1,6 @@
 """A site's commands."""
 
 import warnings
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -92,11 +91,8 @@ def submit(
                 f"it is trained from the current model, add --round {status['round']}"
             )
         seat = aggregator.join(status)
-        is_summed = seat.federation.settings.summed
-        part = partial(update_in, model, update, seat.client.layout, is_summed=is_summed)
-        what = sending.Submission.of(
-            seat, part, degree, clip, _metrics(metrics) if metrics else None
-        )
+        update = update_in(model, update, seat.client.layout, seat.federation.settings)
+        what = sending.Submission(update, degree, clip, _metrics(metrics) if metrics else None)
         with progress_bar() as bar:
             task = bar.add_task("uploading")
 

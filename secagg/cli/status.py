@@ -84,7 +84,8 @@ def status(
         now: Record = _standing(trail.head()) if is_auditor else aggregator.status()
         federation, first = aggregator.federation, now["ended"] - last + 1
         records, faults = trail.look(1 if federation.settings.privacy else first)
-    privacy = spending.figures(federation, records, now["released"], aggregator.identity, state)
+    past = spending.Past(records, now["ended"], now["released"])
+    privacy = spending.figures(federation, past, aggregator.identity, state)
     records = [record for record in records if record["round"] >= first]
     if faults:
         warn(as_text(trail.told(faults[0])))

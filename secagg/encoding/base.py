@@ -42,7 +42,7 @@ class Checked:
     factors: Sequence[float]
     changes: Mapping[str, float]  # the largest in each tensor of the parameters
     cut: Sequence[str] = ()  # the tensors that `clip` cut, or that added most to a norm that it cut
-    norm: float | None = None  # in a private round, before the clipping
+    norm: float = 0.0  # in a private round, before the clipping
 
     @property
     def largest_change(self) -> float:
@@ -57,7 +57,6 @@ def largest(peaks: Iterable[tuple[str, float]]) -> dict[str, float]:
 class Encoding(ABC):
     limits: tuple[float, float]  # of each group
     step = 0.0  # of a private round's grid, which each value is cut down to
-    blur = 0.0  # how far such a round's noise may move a mean
 
     def __init__(
         self,
@@ -86,7 +85,7 @@ class Encoding(ABC):
         self._moves = WeakKeyDictionary[Flat, list[tuple[str, float]]]()  # of a result's masks
 
     @cached_property
-    def _masks(self) -> dict[str, dtypes.Array]:
+    def masks(self) -> dict[str, dtypes.Array]:
         if (reference := self.reference) is None:
             return {}
         names = (tensor.name for tensor in self.layout.parameters.tensors)
@@ -123,7 +122,7 @@ class Encoding(ABC):
         reference = self.reference.gather(span, block.start, block.stop)
         result.scatter(span, block.start, values + reference)
         for tensor, inside, place in span.pieces(block.start, block.stop):
-            if tensor.name in self._masks:
+            if tensor.name in self.masks:
                 self._moves[result].append((tensor.name, float(np.abs(values[place]).max())))
                 is_infinite = np.isinf(reference[place])
                 result[tensor.name][inside][is_infinite] = reference[place][is_infinite]
@@ -132,8 +131,8 @@ class Encoding(ABC):
         """Put back each mask that has moved by no more than noise, and return the error bound."""
         moved = set()
         for name, move in largest(self._moves.pop(result)).items():
-            mask = self._masks[name]
-            if move > error * self.fineness.get(name, 1) + self.blur:
+            mask = self.masks[name]
+            if move > error * self.fineness.get(name, 1):
                 moved.add(name)  # even if the cast has taken it back to where it was
             else:
                 low, high = dtypes.limits(result[name].dtype)
@@ -145,7 +144,7 @@ class Encoding(ABC):
         """An error bound on the parameters, plus what floats lose on the way and at the end."""
         worst = 0.0
         for tensor in self.spans[PARAMETERS].tensors:
-            values, mask = result[tensor.name], self._masks.get(tensor.name)
+            values, mask = result[tensor.name], self.masks.get(tensor.name)
             if mask is None or tensor.name in moved or not np.array_equal(values, mask):
                 peak = masks.finite_peak(values)
                 worst = max(worst, dtypes.rounding_error(values.dtype, peak) + 2.0**-50 * peak)

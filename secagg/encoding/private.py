@@ -19,7 +19,6 @@ from secagg.weights.ranges import peak_of
 _RANGE_BITS = 25  # steps from zero to a client's limit, in any plain round
 _DEVIATIONS = 10  # that the range has room for, beside the clipping norm
 _MARGIN = 1 + 2.0**-20  # on the noise, for the norm's rounding and for the grid
-_BLUR = 7  # deviations, which noise passes in one value of 4·10¹¹
 
 
 def travelling(layout: Layout, is_summed: bool) -> Span:
@@ -36,7 +35,6 @@ class PrivateEncoding(Encoding):
         is_summed: bool,
         clip_norm: float,
         deviations: float,
-        min_clients: int,
     ) -> None:
         """`clip_norm` is so many `deviations` of one client's noise."""
         super().__init__(layout, reference, Span(()), 1, travelling(layout, is_summed))
@@ -45,10 +43,11 @@ class PrivateEncoding(Encoding):
         deviation = _MARGIN * clip_norm / deviations
         self.step = deviation / 2**self._bits
         self.limits = room * deviation, 1.0
-        self.blur = _BLUR * deviation / math.sqrt(min_clients)
 
     def check(self, update: Flat, clip: bool = False, threads: int = 1) -> Checked:
         """No value is refused: to abstain would tell of the data. `cut` has the spoiled tensors."""
+        if untied := list(update.broken_ties(self.layout)):
+            return self.blank(untied)
         span = self.spans[PARAMETERS]
         vector = np.empty(span.size)  # a copy, or a later write could pass the norm
         square, peaks = 0.0, list[tuple[str, float]]()

@@ -229,10 +229,11 @@ class Federation:
         return self.is_server(identity) or identity in self.roster
 
     def budget_of(self, identity: bytes) -> Budget | None:
+        """For one that is no site, the least of the sites'."""
         if not (self.settings.privacy and self.budget):
             return None
-        own = next((site.budget for site in self.sites if site.identity == identity), None)
-        return Budget(own or self.budget, self.settings.privacy.delta)
+        budgets = {site.identity: site.budget or self.budget for site in self.sites}
+        return Budget(budgets.get(identity) or min(budgets.values()), self.settings.privacy.delta)
 
     def require_protocol_2(self, what: str) -> None:
         if not self.holders:

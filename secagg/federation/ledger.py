@@ -103,7 +103,10 @@ class FileLedger(Ledger):
                     f"this round would take the site's epsilon to {epsilon:g}, past its budget of "
                     f"{budget.epsilon:g}, so it sends nothing. Its ledger has {len(spent)} "
                     f"round{'s' * (len(spent) != 1)}",
-                    remedies=["stop here", "raise {budget} if whoever has set it agrees"],
+                    remedies=[
+                        "tell the coordinator, whose rounds would wait for this site",
+                        "raise {budget} if whoever has set it agrees",
+                    ],
                 )
         return is_charged
 

@@ -1,14 +1,13 @@
 """A private federation's ε so far and to come, in figures and in plain words."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from secagg._util.files import PathLike
 from secagg.federation.file import Federation
 from secagg.federation.ledger import FileLedger
 from secagg.federation.records import INCOMPLETE, Record, ranges
-from secagg.roles import Privacy, accounting
+from secagg.roles import Privacy, accounting, multiplier_for
 from secagg.wire.identity import Identity
 
 
@@ -23,44 +22,55 @@ def _senders(record: Record) -> list[str]:
     return [s["name"] for s in sites if s["outcome"] != "absent" or s["reason"] == INCOMPLETE]
 
 
-def costs_by_round(records: Iterable[Record]) -> dict[int, float]:
-    """After each round, the most that any site has spent. A failed or undone round counts."""
-    spent, costs = defaultdict[str, float](float), {}
-    for record in records:
-        if noise := (record.get("terms") or {}).get("privacy"):
-            for name in _senders(record):
-                spent[name] += accounting.cost_of([noise["noise_multiplier"]])
-        costs[record["round"]] = max(spent.values(), default=0.0)
-    return costs
+def _noise(record: Record) -> dict[str, Any]:
+    return (record.get("terms") or {}).get("privacy") or {}
+
+
+def costs_by_round(records: list[Record], ended: int, privacy: Privacy) -> dict[int, float]:
+    """After each round, what a site has spent if it has sent whenever any did.
+
+    A failed or undone round counts, and one without a sound record as if under `privacy`.
+    """
+    sent = {r["round"]: _senders(r) and _noise(r).get("noise_multiplier") for r in records}
+    each = (sent.get(number, privacy.noise_multiplier) for number in range(1, ended + 1))
+    return dict(enumerate(accumulate(accounting.cost_of([z] if z else []) for z in each), 1))
+
+
+class Past(NamedTuple):
+    records: list[Record]  # the sound ones
+    ended: int
+    released: int
 
 
 def figures(
     federation: Federation,
-    records: list[Record] | None = None,
-    released: int = 0,
+    past: Past | None = None,
     identity: Identity | None = None,
     state: PathLike | None = None,
 ) -> dict[str, Any] | None:
-    """A site's are by its own ledger. Without that or the records, they are for a new start."""
+    """A site's are by its own ledger. Without that or the `past`, they are for a new start."""
     reader = identity.public if identity else b""
     if not ((privacy := federation.settings.privacy) and (budget := federation.budget_of(reader))):
         return None
-    source, cost = None, 0.0
+    (records, ended, released), source, cost, forgotten = past or Past([], 0, 0), None, 0.0, 0
+    planned = federation.rounds
     if identity and reader in federation.roster:
         ledger = ledger_of(identity, state, federation)
         source, charges = "ledger", ledger.charges()
         cost = accounting.cost_of(charge.noise_multiplier for charge in charges)
         labels = [charge.label for charge in charges if ledger.is_ours(charge)]
-        if records is None:
-            released = len(labels)
-        else:  # the open round may be paid for
-            released += federation.label(len(records) + 1).decode() in labels
-    elif records is not None:
-        source, cost = "records", max(costs_by_round(records).values(), default=0.0)
-    to_come = None if federation.rounds is None else max(federation.rounds - released, 0)
+        name = federation.sites[federation.roster.index(reader)].name
+        forgotten = sum(name in _senders(record) for record in records if _noise(record))
+        forgotten = max(forgotten - len(labels), 0)
+        if past is None and labels:
+            planned = None  # only the records tell which of those have failed
+        released += federation.label(ended + 1).decode() in labels  # the open round is paid for
+    elif past is not None:
+        source, cost = "records", costs_by_round(records, ended, privacy).get(ended, 0.0)
+    to_come = None if planned is None else max(planned - released, 0)
     each = accounting.cost_of([privacy.noise_multiplier])
     last = None if to_come is None else accounting.epsilon_of(cost + to_come * each, privacy.delta)
-    bare = (r for r in records or () if _senders(r) and not (r.get("terms") or {}).get("privacy"))
+    bare = (record for record in records if _senders(record) and not _noise(record))
     return {
         "source": source,
         "delta": privacy.delta,
@@ -71,7 +81,18 @@ def figures(
         "epsilon_in_the_end": last,
         "rounds_in_budget": max(budget.rounds_left(cost, privacy.noise_multiplier), 0),
         "rounds_without_privacy": [record["round"] for record in bare],
+        "rounds_not_in_ledger": forgotten,
     }
+
+
+def of_delta(federation: Federation) -> str | None:
+    privacy, sites = federation.settings.privacy, len(federation.sites)
+    if not privacy or privacy.delta * sites < 0.1:
+        return None
+    return (
+        f"a delta of {privacy.delta:g} allows that chance of exposing each site, which is much "
+        f"among {sites} sites; lower it"
+    )
 
 
 def _shown(epsilon: float) -> str:
@@ -86,7 +107,7 @@ def in_words(known: dict[str, Any]) -> list[str]:
     source, to_come, left = known["source"], known["rounds_to_come"], known["rounds_in_budget"]
     line = f"Privacy, at delta {known['delta']:g}: epsilon is "
     if source is None:
-        line += f"{_shown(known['epsilon_of_a_round'])} after one round"
+        line += f"{_shown(known['epsilon_of_a_round'])} after one round from a new start"
     else:
         by = "this site's ledger" if source == "ledger" else "the records"
         line += f"{_shown(known['epsilon_so_far'])} so far, by {by}"
@@ -99,8 +120,15 @@ def in_words(known: dict[str, Any]) -> list[str]:
     if to_come and left < to_come:
         lines.append("So the budget runs out first, and a site then refuses to send.")
         if not known["epsilon_so_far"]:
-            least = Privacy.multiplier_for(known["budget"], rounds=to_come, delta=known["delta"])
+            least = multiplier_for(known["budget"], rounds=to_come, delta=known["delta"])
             lines[-1] += f" A noise_multiplier of {least:g} would make it last."
+        elif not left:
+            lines[-1] += " To end the study there, lower rounds in the aggregator's file."
     if bare := known["rounds_without_privacy"]:
         lines.append(f"No epsilon covers {ranges(bare)}, which had no noise.")
+    if forgotten := known["rounds_not_in_ledger"]:
+        lines.append(
+            f"The records have this site in {_rounds(forgotten)} more than its ledger does, so it "
+            "has spent more than that. Send only with the state folder that has the whole ledger."
+        )
     return lines

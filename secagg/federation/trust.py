@@ -47,9 +47,10 @@ def _noise(federation: Federation) -> str | None:
     deviation = excess * privacy.noise_multiplier * privacy.clip_norm
     deviation /= 1 if federation.settings.summed else sites
     return (
-        f"Epsilon holds against the aggregator with {_count(privacy.colluding_clients, 'site')}. "
-        f"If all send, each value of a result has noise of deviation {deviation:.3g}, which "
-        f"is {excess:.2f} times what a trusted server would add."
+        f"Epsilon holds even if the aggregator colludes with "
+        f"{_count(privacy.colluding_clients, 'site')}. If all send, each value of a result has "
+        f"noise of deviation {deviation:.3g}, which is "
+        f"{excess:.2f} times what a trusted server would add."
     )
 
 

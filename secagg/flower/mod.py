@@ -1,9 +1,9 @@
 """The node's side: a mod that encrypts what the train handler returns, or holds a key."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from logging import ERROR, WARNING
 
-from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MessageType, RecordDict
 from flwr.common import log
 
 from secagg._util.checks import whole
@@ -90,12 +90,12 @@ def _train(message: Message, context: Context, call_next: Handler, config: NodeC
     client = Client(config.identity, announcement, reference=reference, **own)
     content = message.content  # which the strategy may share among its messages
     message.content = RecordDict({key: record for key, record in content.items() if key != CONTROL})
-    reply = _quietly(call_next, message, context) if config.privacy else call_next(message, context)
-    if reply.has_error():
+    if config.privacy:
+        upload = _private_upload(client, lambda: call_next(message, context), config)
+        return Message(RecordDict({MESSAGES: records.carrying(upload)}), reply_to=message)
+    if (reply := call_next(message, context)).has_error():
         return reply
-    if len(arrays := reply.content.array_records) != 1:
-        raise UsageError("the train handler must return exactly one ArrayRecord")
-    [(key, record)] = arrays.items()
+    key, record = _trained(reply)
     weighted_by = str(control.get("weighted-by"))
     degree = _sample_count(reply.content, weighted_by) if client.states_degree else None
     if client.is_left_out(degree):
@@ -103,21 +103,31 @@ def _train(message: Message, context: Context, call_next: Handler, config: NodeC
     checked, upload = client.prepare(records.weights_of(record), degree, clip)
     for warning in client.limit_warnings(checked, clip, _spelling(config)):
         log(WARNING, "secagg: %s", warning)
-    rest = {n: other for n, other in reply.content.items() if n != key and not config.privacy}
+    rest = {name: other for name, other in reply.content.items() if name != key}
     reply.content = RecordDict({**rest, MESSAGES: records.carrying(upload)})
     return reply
 
 
-def _quietly(call_next: Handler, message: Message, context: Context) -> Message:
-    """Why a private node has failed stays in its own log, as that may tell of its data."""
+def _trained(reply: Message) -> tuple[str, ArrayRecord]:
+    if reply.has_error():
+        raise UsageError(f"the train handler has failed: {reply.error.reason}")
+    if len(arrays := reply.content.array_records) != 1:
+        raise UsageError("the train handler must return exactly one ArrayRecord")
+    return next(iter(arrays.items()))
+
+
+def _private_upload(
+    client: Client, train: Callable[[], Message], config: NodeConfig
+) -> Iterator[bytes]:
+    """The server, which can aim at a failure, must not learn of one."""
     try:
-        if not (reply := call_next(message, context)).has_error():
-            return reply
-        log(ERROR, "secagg: the train handler has failed: %s", reply.error.reason)
+        checked, upload = client.prepare(records.weights_of(_trained(train())[1]), None, False)
     except Exception:
-        log(ERROR, "secagg: the train handler has failed", exc_info=True)
-    reason = "secagg: the train handler has failed; see the node's log"
-    return Message(Error(REFUSED, reason), reply_to=message)
+        checked, upload = client.prepare(None, 0, False)  # a ledger's refusal comes again
+        log(ERROR, "secagg: there is no update, so zero plus noise is sent", exc_info=True)
+    for warning in client.limit_warnings(checked, False, _spelling(config)):
+        log(WARNING, "secagg: %s", warning)
+    return upload
 
 
 def _sample_count(content: RecordDict, metric: str) -> int:

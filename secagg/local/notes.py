@@ -16,6 +16,7 @@ class Notes:
     job: Job
     plainest: Layout  # the one whose names have the fewest wrappers
     changes: list[float] = field(default_factory=list)  # each update's largest
+    norms: list[float] = field(default_factory=list)  # in a private round
     changed: set[str] = field(default_factory=set)
     small: list[dict[str, float]] = field(default_factory=list)  # for a sum
     cut: dict[int, list[str]] = field(default_factory=dict)
@@ -23,6 +24,7 @@ class Notes:
     def add(self, index: int, own: Layout, update: Flat, checked: Checked) -> None:
         self.plainest = min(self.plainest, own, key=lambda layout: sum(map(len, layout)))
         self.changes.append(checked.largest_change)
+        self.norms.append(checked.norm)
         changed = [name for name, change in checked.changes.items() if change]
         self.changed.update(changed)
         if self.job.terms.summed:
@@ -34,7 +36,11 @@ class Notes:
         numbers = ", ".join(map(str, sorted(self.cut)[:10])) + ", ..." * (len(self.cut) > 10)
         what = f"update{'s' * (len(self.cut) > 1)} {numbers}"
         tensors = (name for index in sorted(self.cut) for name in self.cut[index])
-        return limits.of_cut(self.job.terms, tensors, what, spelling)
+        terms, usual = self.job.terms, statistics.median_low(self.norms)
+        has_reference = self.job.encoding.reference is not None
+        return limits.of_cut(terms, tensors, what, spelling) or limits.of_norm(
+            terms, usual, "the median update", has_reference, spelling
+        )
 
     def of_precision(self, result: Result, spelling: Spelling) -> str | None:
         job, flat = self.job, flat_of(result.weights, "the result")

@@ -15,12 +15,14 @@ def _is_module(model: object) -> bool:
     return is_instance(model, "torch.nn", "Module")
 
 
-def update_of(model: Any, layout: Layout, *, is_summed: bool = False) -> Any:
+def update_of(
+    model: Any, layout: Layout, *, is_summed: bool = False, is_private: bool = False
+) -> Any:
     if _is_module(model):
         from secagg.torch.state import require_shaped, select
 
         model = require_shaped(select(model, layout))
-    return parts.part_of(model, layout, widens=is_summed)
+    return parts.part_of(model, layout, widens=is_summed, spoils=is_private)
 
 
 def _rows(name: str, values: Any, slot: parts.Slot | None) -> Iterator[tuple[str, dtypes.Array]]:

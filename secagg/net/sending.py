@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from secagg._util.remedies import Spelling
 from secagg.errors import (
@@ -17,6 +17,7 @@ from secagg.errors import (
 from secagg.net import slips
 from secagg.net.link import log
 from secagg.net.remote_aggregator import RemoteAggregator, Seat, has_sent
+from secagg.net.terms import is_less_private
 from secagg.roles import Checked, jobs, limits, no_metrics, precision, upload_id
 
 Progress = Callable[[int, int], object] | None
@@ -28,19 +29,6 @@ class Submission:
     degree: int | None
     clip: bool
     metrics: object  # None for none
-
-    @classmethod
-    def of(
-        cls, seat: Seat, taken: Callable[[], Any], degree: int | None, clip: bool, metrics: object
-    ) -> Self:
-        """`taken` gives the update in the model's dtypes. No value fails a private round."""
-        try:
-            return cls(taken(), degree, clip, metrics)
-        except RangeError as error:
-            if not seat.federation.settings.privacy:
-                raise
-            log.warning("zero plus noise is sent, since tensor %r does not fit", error.tensor)
-            return cls(None, 0, clip, metrics)
 
 
 def submit(
@@ -79,6 +67,9 @@ def _send(
         if has_sent(status):
             raise RoundError(f"this site has sent its update for round {number} already")
         attempt = status["upload"]["attempt"] + 1
+    if is_less_private(seat.federation, aggregator.federation):
+        log.warning("round %d lacks the privacy that the file now asks, so nothing is sent", number)
+        return False
     if seat.sits_out(what.degree):
         log.info("this site's degree is 0, so it is left out of round %d", number)
         return slips.sit_out(aggregator, number)
@@ -134,6 +125,8 @@ def _warn(seat: Seat, update: Checked, degree: int, clip: bool, spelling: Spelli
     ):
         if warning:
             warnings.warn(warning, kind, stacklevel=5)  # the caller of `Round.submit`
+    if heavy := limits.of_norm(job.terms, update.norm, "the update", True, spelling):
+        log.warning("%s", heavy)
     if update.changes and not change:
         log.warning("the update equals round %d's model; is it the one that trained?", seat.number)
 

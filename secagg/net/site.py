@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any, Self
 
 from secagg._util.checks import flag, whole
@@ -58,9 +57,11 @@ class Round:
         """
         with wording(_SPELLING):
             seat = self._seat
-            layout, is_summed = seat.client.layout, seat.federation.settings.summed
-            update = partial(update_of, model, layout, is_summed=is_summed)
-            what = Submission.of(seat, update, degree, flag("clip", clip), metrics)
+            settings, layout = seat.federation.settings, seat.client.layout
+            update = update_of(
+                model, layout, is_summed=settings.summed, is_private=bool(settings.privacy)
+            )
+            what = Submission(update, degree, flag("clip", clip), metrics)
             return submit(self._aggregator, seat, what, progress, _SPELLING)
 
 

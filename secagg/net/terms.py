@@ -54,7 +54,7 @@ class OwnTerms:
             *(federation for held, federation in self._earlier if held == number),
         ]
         errors = []
-        for federation in filter(None, versions):
+        for federation in (v for v in versions if v and not is_less_private(v, self.latest)):
             try:
                 _check(federation, announcement, number, model, is_evaluation)
             except MessageError as error:
@@ -65,6 +65,12 @@ class OwnTerms:
                 self._earlier, self._agreed = [], {announcement: federation}
                 return federation
         raise disagreement(errors[0].code, errors[0].cause, errors[0].option)
+
+
+def is_less_private(earlier: Federation, latest: Federation) -> bool:
+    """Whether one more round would void the ε. A lower multiplier would only be charged more."""
+    theirs, ours = earlier.settings.privacy, latest.settings.privacy
+    return ours is not None and (not theirs or theirs.colluding_clients < ours.colluding_clients)
 
 
 def _signer(federation: Federation) -> bytes:

@@ -84,7 +84,6 @@ class _Plain(Mode):
             is_summed=terms.summed,
             clip_norm=noise.clip_norm,
             deviations=math.sqrt(noise.honest(terms.min_clients)) / noise.noise_multiplier,
-            min_clients=terms.min_clients,
         )
 
 

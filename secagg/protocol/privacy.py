@@ -65,17 +65,17 @@ class Privacy:
         cost = whole("rounds", rounds, 0, _MOST_ROUNDS) * self.noise_multiplier**-2
         return accounting.epsilon_of(cost, self.delta)
 
-    @staticmethod
-    def multiplier_for(epsilon: float, *, rounds: int, delta: float = 1e-5) -> float:
-        """The least `noise_multiplier`, to four digits, that keeps so many rounds within ε."""
-        most = accounting.most_cost(checked_epsilon("epsilon", epsilon), _delta(delta))
-        exact = math.sqrt(whole("rounds", rounds, 1, _MOST_ROUNDS) / most)
-        if (least := accounting.rounded_up(exact * (1 + 1e-9), 4)) > _MOST:
-            raise UsageError(
-                f"that takes a noise_multiplier of {least:g}, and {_MOST:,.0f} is the most; raise "
-                "epsilon, or run fewer rounds"
-            )
-        return max(least, _LEAST)
+
+def multiplier_for(epsilon: float, *, rounds: int, delta: float = 1e-5) -> float:
+    """The least `noise_multiplier`, to four digits, that keeps so many rounds within ε."""
+    most = accounting.most_cost(checked_epsilon("epsilon", epsilon), _delta(delta))
+    exact = math.sqrt(whole("rounds", rounds, 1, _MOST_ROUNDS) / most)
+    if (least := accounting.rounded_up(exact * (1 + 1e-9), 4)) > _MOST:
+        raise UsageError(
+            f"that takes a noise_multiplier of {least:g}, and {_MOST:,.0f} is the most; raise "
+            "epsilon, or run fewer rounds"
+        )
+    return max(least, _LEAST)
 
 
 def as_privacy(privacy: object) -> Privacy | None:

@@ -53,15 +53,13 @@ def _grid(records: list[Record]) -> dict[str, Any]:
     return {"cells": cells, "reasons": alike}
 
 
-def _epsilons(federation: Federation, records: list[Record], known: dict[str, Any]) -> Chart | None:
+def _epsilons(
+    federation: Federation, records: list[Record], last: int, known: dict[str, Any]
+) -> Chart | None:
     """By the records, and then as planned."""
     if not (records and (privacy := federation.settings.privacy)):
         return None
-    costs, last, to_come = (
-        spending.costs_by_round(records),
-        records[-1]["round"],
-        known["rounds_to_come"] or 0,
-    )
+    costs, to_come = spending.costs_by_round(records, last, privacy), known["rounds_to_come"] or 0
     each = accounting.cost_of([privacy.noise_multiplier])
     for more in {-(-to_come * step // _PLANNED) for step in range(1, _PLANNED + 1)}:
         costs[last + more] = costs[last] + more * each
@@ -103,8 +101,9 @@ def page(
         change_options={change["option"] for change in changes.values()},
         times=times and Chart(times, last, from_zero=True),
         ranges=ranges,
+        rounded_up=accounting.rounded_up,
         privacy=privacy and spending.in_words(privacy),
-        epsilons=privacy and _epsilons(federation, records, privacy),
+        epsilons=privacy and _epsilons(federation, records, last, privacy),
         **_curves(records, last),
         **_grid(records),
     )

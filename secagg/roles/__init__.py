@@ -13,7 +13,14 @@ from secagg.protocol.job import Job
 from secagg.protocol.journal import STATE, Journal, Receipt, UploadJournal
 from secagg.protocol.metrics import Evaluation, Means, Poll, only_in_protocol_2, usable
 from secagg.protocol.phases import Phase
-from secagg.protocol.privacy import Ledger, Noise, Privacy, checked_epsilon, no_metrics
+from secagg.protocol.privacy import (
+    Ledger,
+    Noise,
+    Privacy,
+    checked_epsilon,
+    multiplier_for,
+    no_metrics,
+)
 from secagg.protocol.settings import DEFAULT_MAX_DEGREE, NO_SAMPLES, Bound, Settings, as_degrees
 from secagg.protocol.terms import MAX_DEGREE, Policy, Terms
 from secagg.roles.aggregator import Aggregator
@@ -62,6 +69,7 @@ __all__ = [
     "conclude",
     "hand_in",
     "model_digest",
+    "multiplier_for",
     "no_metrics",
     "only_in_protocol_2",
     "outline_of",

@@ -22,7 +22,7 @@ from secagg.roles import limits
 from secagg.rules.base import RuleLike, as_rule
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout, unlike
-from secagg.weights.weights import Weights, as_weights, conformed, flat_of, weights_over
+from secagg.weights.weights import Weights, as_weights, flat_of, weights_over
 from secagg.wire.envelope import Subject
 from secagg.wire.identity import Identity, own_identity, public_identity
 
@@ -134,6 +134,8 @@ class Client:
         self._labelled = self.layout if reference is None else self.layout.like(reference.layout)
         self._own = self._labelled
         self._round.agree(settings, Vault(identity, journal))
+        if not isinstance(ledger, Ledger | None):
+            raise UsageError("ledger is for drivers; a federation's sites keep their own")
         self._ledger, self._announcement = ledger, bytes(announcement)
         if ledger is not None and self._seat not in settings.left_out:
             ledger.admit(self._announcement, self._terms.noise)
@@ -213,10 +215,16 @@ class Client:
         """For drivers: what `upload` would warn of."""
         unused = limits.unused(self._settings, clip, spelling) if clip else None
         cut = limits.of_cut(self._terms, checked.cut, "the update", spelling)
-        return [warning for warning in (unused, cut) if warning]
+        has_reference = self._encoding.reference is not None
+        heavy = limits.of_norm(self._terms, checked.norm, "the update", has_reference, spelling)
+        return [warning for warning in (unused, cut, heavy) if warning]
 
     def _conformed(self, update: Weights) -> Flat:
-        flat = conformed(update, self._labelled, "the update", "dtype")
+        flat = flat_of(update, "the update").aligned(self._labelled, "the update")
+        if self._terms.noise:  # no value may cause an error, so the encoding sees to the ties
+            self._labelled.require(flat.layout, "the update", "dtype")
+        else:
+            flat.conform(self._labelled, "the update", "dtype")
         for name, tensor in self.layout.items() if self._round.minds_kinds else ():
             if tensor.owner not in self._kinds and flat.layout[name].kind != tensor.kind:
                 raise unlike(name, "the update", "kind", flat.layout[name].kind, tensor.kind)
@@ -237,6 +245,9 @@ class Client:
         allowed = 0 if self._seat in self._settings.left_out else self._terms.degrees[self._seat]
         if isinstance(degree, Integral) and degree == 0:
             return 0
+        if self._terms.noise and degree is not None:  # which stays here
+            whole("degree", degree, 0, option="degree")
+            return allowed
         if not self.states_degree:
             if degree not in (None, allowed):
                 cause = f"this round fixes the client's degree at {allowed}"

@@ -16,6 +16,7 @@ from secagg.weights.names import some
 from secagg.weights.ranges import peak_of
 from secagg.weights.weights import flat_of
 
+_HEAVY = 10
 MOST_NAMES = 64
 
 
@@ -42,8 +43,8 @@ def of_cut(terms: Terms, tensors: Iterable[str], what: str, spelling: Spelling) 
         return None
     if terms.noise:
         return (
-            f"there is NaN, infinity or a huge value in {names} of {what}, so zero plus noise is "
-            "sent in its place; check the training"
+            f"there is NaN, a huge value or a broken tie in {names} of {what}, so zero plus noise "
+            "is sent in its place; check the training"
         )
     cause = f"clip has scaled {what} down to the limit on the norm, passed most of all by {names}"
     if terms.mode is PLAIN:
@@ -52,6 +53,20 @@ def of_cut(terms: Terms, tensors: Iterable[str], what: str, spelling: Spelling) 
     if not terms.summed:
         remedies.append("pass a {reference} that has any mask")
     return cause + advice(remedies, spelling).replace("; ", "; if that is not meant, ", 1)
+
+
+def of_norm(
+    terms: Terms, norm: float, what: str, has_reference: bool, spelling: Spelling
+) -> str | None:
+    """Clipping is a private round's purpose, but so much of it is more likely a mistake."""
+    if norm <= _HEAVY * terms.limit:
+        return None
+    cause = (
+        f"{what} is over {_HEAVY} times as long as clip_norm, and is scaled down to it as one "
+        "vector, with any running statistics"
+    )
+    remedies = [] if has_reference or terms.summed else ["if it is a whole model, pass {reference}"]
+    return cause + advice(remedies, spelling)
 
 
 def change_of(job: Job, result: Result) -> dict[str, Any] | None:

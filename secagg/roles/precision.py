@@ -63,6 +63,13 @@ def of_noise(terms: Policy, senders: int, spelling: Spelling) -> str | None:
     return cause + advice(["raise {min_clients} to the sites that will surely send"], spelling)
 
 
+def of_masks(job: Job) -> str | None:
+    """A private round cannot tell a mask from a tensor that has moved by less than the noise."""
+    if not (job.terms.noise and (names := some(job.encoding.masks, MOST_NAMES))):
+        return None
+    return f"a private round adds noise even to what looks like a mask: {names}; leave masks out"
+
+
 def of_tensors(job: Job, names: list[str], spelling: Spelling) -> str | None:
     if not names or job.terms.noise:
         return None
@@ -100,7 +107,7 @@ def of_update(job: Job, error: float, change: float, spelling: Spelling, degree:
     """A warning for a client whose update changes no parameter by more than `change`."""
     error *= min(job.encoding.fineness.values(), default=1)
     if job.terms.noise or not is_coarse(error, change):
-        return None
+        return of_masks(job)
     alike = f" if all state a degree of {degree:,}" if job.terms.declared else ""
     cause = f"the error bound, {error:.1e}{alike}, is over 1% of this update's largest change"
     return cause + remedy(job, error, spelling)
@@ -119,7 +126,8 @@ def of_aggregator(job: Job, result: Result) -> str | None:
 def of_result(job: Job, result: Result, spelling: Spelling) -> str | None:
     """A warning for the aggregator, which sees only how far the result has moved."""
     if job.terms.noise:
-        return of_noise(job.terms, len(result.selected), spelling)
+        found = of_masks(job), of_noise(job.terms, len(result.selected), spelling)
+        return ". Also, ".join(filter(None, found)) or None
     encoding, flat = job.encoding, flat_of(result.weights, "the result")
     error = min(flat.noise.values(), default=0)
     changes = (np.abs(encoding.difference(flat, b)).max() for b in encoding.blocks_of(PARAMETERS))

@@ -18,6 +18,7 @@ from secagg.local import aggregate
 from secagg.roles import Result, Settings, as_degrees, optimisers
 from secagg.rules.base import as_rule
 from secagg.torch.adapters import get_weights, set_weights
+from secagg.torch.fixed import Fixed
 from secagg.weights import Weights
 from secagg.weights.names import counterparts
 
@@ -143,10 +144,12 @@ class TorchModel:
         history, state = History(self.model_fn()), None
         for number in tqdm(range(1, rounds + 1), "training", unit="round", disable=not progress):
             losses: list[float] = []
-            updates = (
+            updates: Iterator[Weights] = (
                 self._train(history.model, x, epochs, trainable_only, losses) for x in loaders
             )
             reference = get_weights(history.model, trainable_only=trainable_only)
+            if fixed := privacy and Fixed(history.model, reference, options.get("kinds")):
+                updates, reference = map(fixed.taken_from, updates), fixed.taken_from(reference)
             with wording(_SPELLING):
                 result = aggregate(updates, reference=reference, **options)
             weights = result.weights
@@ -155,8 +158,8 @@ class TorchModel:
                 names = set(counterparts(buffers, weights).values())
                 weights, state = optimiser.step(reference, weights, state, names)
             row = {"round": number, **_summary(result, losses)}
-            if privacy is not None:
-                weights = _with_frozen(history.model, weights, reference)
+            if privacy and fixed:
+                weights = fixed.added_to(weights)
                 row["epsilon"] = privacy.epsilon(number)
             set_weights(history.model, weights, trainable_only=trainable_only)
             if validation is not None:
@@ -219,13 +222,6 @@ class TorchModel:
             name: value.tolist() if isinstance(value, torch.Tensor) else value
             for name, value in computed.items()
         }
-
-
-def _with_frozen(model: nn.Module, noisy: Weights, reference: Weights) -> Weights:
-    """No site has changed a frozen parameter, so all that it has gained is noise."""
-    named = model.named_parameters(remove_duplicate=False)
-    frozen = set(counterparts([n for n, p in named if not p.requires_grad], noisy).values())
-    return Weights({name: (reference if name in frozen else noisy)[name] for name in noisy})
 
 
 def _summary(result: Result, losses: list[float]) -> dict[str, Any]:

@@ -195,14 +195,18 @@ class Flat:
     def conform(self, layout: Layout, what: str, *aspects: str) -> None:
         """Raise unless these values can stand for `layout`. Its ties must hold here, by value."""
         layout.require(self.layout, what, *aspects)
+        for name in self.broken_ties(layout):
+            raise MismatchError(
+                f"tensors {name!r} and {layout[name].owner!r} are tied, but differ in {what}; "
+                "tie them everywhere, or clone one to untie them",
+                tensor=name,
+            )
+
+    def broken_ties(self, layout: Layout) -> Iterator[str]:
         for name, tensor in layout.items():
             apart = self.layout[name].owner != self.layout[tensor.owner].owner
             if apart and not np.array_equal(self[name], self[tensor.owner], equal_nan=True):
-                raise MismatchError(
-                    f"tensors {name!r} and {tensor.owner!r} are tied, but differ in {what}; "
-                    "tie them everywhere, or clone one to untie them",
-                    tensor=name,
-                )
+                yield name
 
     def gather(self, span: Span, start: int = 0, stop: int | None = None) -> Floats:
         stop = span.size if stop is None else stop

@@ -55,16 +55,17 @@ def test_a_private_node_does_not_evaluate(setting):
     assert "only trains" in reply.error.reason
 
 
-def test_why_a_handler_has_failed_stays_with_the_node(setting):
-    setting.configs[1]["fault"] = "raises"
-    setting.run(**TERMS)
-    assert setting.errors()[1].endswith("the train handler has failed; see the node's log")
-
-
-def test_a_node_with_nan_still_sends(setting):
-    setting.configs[1]["fault"] = "nan"
-    assert np.isfinite(setting.run(**TERMS).arrays["w"].numpy()).all()
+@pytest.mark.parametrize(
+    "fault",
+    [{"fault": "raises"}, {"fault": "nan"}, {"trains": lambda *_: {"w": np.zeros(1234)}}],
+    ids=["raises", "nan", "shape"],
+)
+def test_a_node_that_fails_still_sends_and_only_its_log_tells(setting, fault, caplog):
+    setting.configs[1] |= fault
+    moved = setting.run(**TERMS).arrays["w"].numpy() - START["w"]
+    assert moved.std() == pytest.approx(2 * 1.5**0.5 / 3, rel=0.05)
     assert not setting.errors()
+    assert "zero plus noise" in caplog.text
 
 
 def test_a_node_needs_a_budget(setting):

@@ -36,7 +36,12 @@ def observed(monkeypatch, rounds, shares=(0, 1, 1)):
     return np.array([[one(update) for _ in range(rounds)] for update in (0 * PLANTED, PLANTED)])
 
 
-def found(scores, threshold=0.5):
+def found(scores):
+    """The threshold is halfway to the planted update, clipped or whole."""
+    return max(found_at(scores, threshold) for threshold in (0.5, 7.5))
+
+
+def found_at(scores, threshold):
     """A lower bound on ε, with a confidence of 1 − 2e-6.
 
     Clopper and Pearson's limits on the two error rates bound the μ of any Gaussian mechanism that
@@ -49,6 +54,7 @@ def found(scores, threshold=0.5):
 
 
 def test_it_finds_no_more_than_epsilon(monkeypatch):
+    """So few rounds show only gross faults, like the next two. The long test is the sharp one."""
     assert found(observed(monkeypatch, 60)) <= PRIVACY.epsilon()
 
 
@@ -64,7 +70,7 @@ def test_it_finds_more_without_the_clipping(monkeypatch):
         return real(self, *arguments)
 
     monkeypatch.setattr(private.PrivateEncoding, "check", unclipped)
-    assert found(observed(monkeypatch, 40), threshold=7.5) > PRIVACY.epsilon()
+    assert found(observed(monkeypatch, 60)) > PRIVACY.epsilon()
 
 
 @pytest.mark.long

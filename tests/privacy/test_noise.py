@@ -151,10 +151,38 @@ def test_a_write_after_the_clipping_does_not_reach_the_upload(noiseless):
     np.testing.assert_allclose(parties.finish().weights["w"], 1e-3, atol=1e-6)
 
 
-def test_a_mask_is_put_back():
-    reference = {"w": np.zeros(4), "mask": np.array([0, -np.inf], np.float32)}
-    result = secagg.aggregate([reference] * 2, reference=reference, privacy=FAINT, key_holders=1)
-    assert result.weights["mask"].tolist() == [0, -np.inf]
+def test_what_looks_like_a_mask_moves_even_by_less_than_the_noise():
+    reference = {"eye": np.eye(300), "mask": np.array([0, -np.inf], np.float32)}
+    updates = [reference | {"eye": np.eye(300) + 0.005}] * 2
+    with pytest.warns(PrecisionWarning, match="looks like a mask: 'eye', 'mask'"):
+        result = secagg.aggregate(updates, reference=reference, privacy=FAINT, key_holders=1)
+    assert_noise(result.weights["eye"] - updates[0]["eye"], 0.02 / 2**0.5)
+    assert result.weights["mask"][1] == -np.inf
+
+
+def test_a_tie_that_the_aggregator_declares_cannot_stop_an_upload():
+    """Or it would learn, free of charge, whether the site has moved one of the two."""
+    import torch
+
+    tied = torch.zeros(50_000)
+    parties = Committee({"a": tied, "b": tied}, 2, 1, privacy=FAINT)
+    for seat in range(2):
+        with pytest.warns(LimitWarning, match="broken tie in 'b'"):
+            parties.deliver(parties.client(seat).upload({"a": tied + 0.005, "b": tied}, degree=57))
+    assert_noise(parties.finish().weights["a"], 0.02 / 2**0.5)
+
+
+def test_a_count_that_no_float_holds_is_sent_as_zero_plus_noise():
+    with pytest.warns(LimitWarning, match="'n'.*zero plus noise"):
+        assert alone({"n": np.array([1, 2**60 + 1])})["n"].tolist() == [0, 0]
+
+
+def test_heavy_clipping_is_pointed_out():
+    models = [{"w": np.full(4, 10.5)}] * 2
+    with pytest.warns(LimitWarning, match="over 10 times.*whole model, pass reference="):
+        secagg.aggregate(models, privacy=FAINT, key_holders=1)
+    with pytest.warns(LimitWarning, match="the update is over 10 times"):
+        Committee(models[0], 2, 1, privacy=FAINT).client(0).upload(models[0])
 
 
 def test_noisy_counts_are_whole_and_unbiased():

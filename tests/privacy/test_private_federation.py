@@ -29,12 +29,13 @@ def charged(study, name="site-1"):
     return [int(charge.label.split()[1].rstrip(":")) for charge in ledger.charges()]
 
 
-def test_the_model_gets_the_clipped_mean_and_the_noise(tmp_path, run):
+def test_the_model_gets_the_clipped_mean_and_the_noise(tmp_path, run, caplog):
     size = 50_000
     with private(tmp_path, model(0, size), holders="sites", start=["aggregator"]) as study:
         for name in study.sites:
             study.start(name)
         record = study.play(5, 5, 0.001, degrees=[1, 10, 1000])
+        assert caplog.text.count("over 10 times as long as clip_norm") == 2
         values = study.site(0).fetch()["w"]
         assert values.std() == pytest.approx(2 * 1.5**0.5 / 3, rel=0.016)
         assert [site["coefficient"] for site in record["sites"]] == pytest.approx([1 / 3] * 3)
@@ -70,8 +71,10 @@ def test_a_site_stops_at_its_own_budget_and_failed_rounds_count(tmp_path, run):
         assert known["epsilon_so_far"] == pytest.approx(analytic(2, 2))
         assert known["epsilon_in_the_end"] == pytest.approx(analytic(2, 6))
         assert (known["source"], known["rounds_in_budget"]) == ("ledger", 0)
-        assert "budget runs out first" in run("status own.toml -i site-1.key")
-        assert "2.95 so far, by this site's ledger" in run("check own.toml -i site-1.key")
+        assert "To end the study there" in run("status own.toml -i site-1.key")
+        assert "2.95 so far, by this site's ledger. The" in run("check own.toml -i site-1.key")
+        assert "2 rounds more than its ledger" in run(f"status {SITE} --state elsewhere")
+        assert "budget of 3 has room for 2 rounds" in run("check own.toml")
         assert "2 so far, by this" in run("status federation.toml -i site-2.key")
         for reader in ("aggregator", "auditor", "holder-1"):
             told = run(f"status federation.toml -i {reader}.key --last 1")
@@ -111,15 +114,48 @@ def test_deleting_the_section_does_not_lift_the_budget(tmp_path):
             next(study.connect("site-1").rounds())
 
 
+SECTION = "[privacy]\nclip_norm = 1\nnoise_multiplier = 2\nbudget = 9\n[[auditors]]"
+
+
 def test_rounds_before_privacy_was_chosen_are_named(tmp_path, run):
-    with Study(tmp_path, rounds=2) as study:
-        rounds = study.opened()
-        section = "[privacy]\nclip_norm = 1\nnoise_multiplier = 2\nbudget = 9\n"
-        study.edit("[[auditors]]", section + "[[auditors]]")
-        for current in rounds:
-            assert current.submit(model(0, 5), degree=1)
-        study.ended(1), study.play(0, 0, 0)
+    with Study(tmp_path) as study:
+        study.play(0, 0, 0)
+        study.edit("[[auditors]]", SECTION), study.edit("rounds = 1", "rounds = 2")
+        wait_for(lambda: study.site(0).status()["round"] == 2)
+        study.play(0, 0, 0)
         assert "No epsilon covers round 1, which had no noise" in run(f"status {SITE}")
+
+
+def test_once_its_file_asks_for_noise_a_site_sends_nothing_without(tmp_path, run):
+    """Though a replaced file holds for the open round in all else."""
+    with Study(tmp_path) as study:
+        joined = next(study.site(1).rounds())
+        run(f"fetch {SITE} --next -o next.npz")
+        study.edit("[[auditors]]", SECTION)
+        assert "the round adds no noise" in run(f"submit {SITE} next.npz --degree 5", 3)
+        assert not joined.submit(model(1, 5), degree=5, metrics={"loss": 1})
+        assert study.site(1).status()["upload"] is None
+
+
+def test_a_lowered_budget_holds_even_for_a_round_under_the_replaced_file(tmp_path, run):
+    with private(tmp_path) as study:
+        run(f"fetch {SITE} --next -o next.npz")
+        study.edit("noise_multiplier = 2\nbudget = 10", "noise_multiplier = 9\nbudget = 1")
+        assert "past its budget of 1" in run(f"submit {SITE} next.npz", 7)
+
+
+def test_the_records_never_show_less_than_a_site_has_spent():
+    def record(number, name, z, outcome="selected", reason=None):
+        site = {"name": name, "outcome": outcome, "reason": reason}
+        return {"round": number, "sites": [site], "terms": {"privacy": {"noise_multiplier": z}}}
+
+    records = [
+        record(1, "old name", 1),
+        record(2, "new name", 1, "absent", "its upload was incomplete"),
+        record(3, "new name", 1, "absent", "it sent nothing"),
+    ]
+    costs = spending.costs_by_round(records, 4, secagg.Privacy(clip_norm=1, noise_multiplier=2))
+    assert costs == {1: 1, 2: 2, 3: 2, 4: 2.25}
 
 
 def test_nothing_of_a_sites_data_leaves_without_noise(tmp_path, run):
@@ -131,7 +167,10 @@ def test_nothing_of_a_sites_data_leaves_without_noise(tmp_path, run):
         assert first.submit(model(0, 5), degree=0)
         with pytest.warns(LimitWarning, match="zero plus noise"):
             assert second.submit(model(np.nan, 5), degree=7)
-        assert third.submit({"w": np.full(5, 1e200)})  # beyond the model's float32
+        with pytest.raises(UsageError, match="shape"):  # whatever the values
+            third.submit({"w": np.full(6, 1e200)})
+        with pytest.warns(LimitWarning, match="zero plus noise"):
+            assert third.submit({"w": np.full(5, 1e200)})  # beyond the model's float32
         assert [site["outcome"] for site in study.ended(1)["sites"]] == ["selected"] * 3
         assert abs(study.level()) < 2
         assert "no metrics" in run(f"evaluate {SITE} --metric loss=1", 2)
@@ -170,7 +209,7 @@ def test_a_site_that_is_killed_around_its_upload_is_never_undercharged(tmp_path,
 def test_check_says_what_is_to_come_before_anything_runs(tmp_path, run):
     study = private(tmp_path, sites=5, rounds=50, privacy={"budget": 8})
     told = run("check federation.toml")
-    assert "epsilon is 2 after one round, and will be 20.7 after the 50 rounds to come" in told
+    assert "is 2 after one round from a new start, and will be 20.7 after the 50 rounds" in told
     assert "room for 11 rounds" in told
     assert "A noise_multiplier of 4.245 would make it last" in told
     assert "noise of deviation 0.447, which is 1.12 times" in told
@@ -178,6 +217,8 @@ def test_check_says_what_is_to_come_before_anything_runs(tmp_path, run):
     assert run("check federation.toml trained.npz --json")["norm"] == pytest.approx(45**0.5)
     study.edit("min_clients = 5", "min_clients = 2")
     assert "2.2 times the noise that its epsilon needs" in run("check federation.toml")
+    study.edit("budget = 8", "budget = 8\ndelta = 0.05")
+    assert "much among 5 sites" in run("check federation.toml")
 
 
 @pytest.mark.parametrize(

@@ -41,13 +41,13 @@ def test_unlike_rounds_compose_as_their_loss_distributions_do():
 
 @pytest.mark.parametrize(("epsilon", "rounds"), [(0.05, 1), (1, 50), (8, 50), (300, 10_000)])
 def test_the_multiplier_for_a_target_is_enough_and_no_more(epsilon, rounds):
-    z = Privacy.multiplier_for(epsilon, rounds=rounds, delta=1e-6)
+    z = secagg.multiplier_for(epsilon, rounds=rounds, delta=1e-6)
     assert analytic(z, rounds, 1e-6) <= epsilon < analytic(z / 1.001, rounds, 1e-6)
 
 
 def test_a_target_that_no_multiplier_reaches_is_refused():
     with pytest.raises(UsageError, match=r"10,000.*raise epsilon"):
-        Privacy.multiplier_for(0.01, rounds=10**6)
+        secagg.multiplier_for(0.01, rounds=10**6)
 
 
 def test_a_result_states_its_epsilon_and_never_rounds_it_down():
@@ -103,6 +103,14 @@ def test_a_mean_with_integers_needs_the_reference():
         secagg.aggregate([MODEL | {"n": np.array(1)}] * 2, key_holders=1, privacy=PRIVACY)
 
 
+def test_an_aggregator_that_is_a_site_counts_as_a_colluder():
+    server, *sites = (secagg.Identity.generate() for _ in range(4))
+    holders = [site.public for site in sites]
+    options = {"roster": [server.public, *holders], "key_holders": holders, "min_clients": 4}
+    with pytest.raises(UsageError, match="can be 2 of the sites"):
+        secagg.Aggregator(server, MODEL, privacy=PRIVACY, **options)
+
+
 def test_key_holders_that_are_sites_count_as_colluders():
     server, *sites = (secagg.Identity.generate() for _ in range(6))
     roster = [site.public for site in sites]
@@ -133,6 +141,11 @@ def test_a_client_holds_the_round_to_its_own_terms(own):
 def test_a_private_client_keeps_out_of_a_round_without_noise():
     with refused("policy", "the round adds no noise"):
         Committee(MODEL, 2, 1, bound=1.0).client(0, privacy=PRIVACY)
+
+
+def test_a_path_is_no_ledger():
+    with pytest.raises(UsageError, match="ledger is for drivers"):
+        Committee(MODEL, 2, 1, privacy=PRIVACY).client(0, ledger="ledger.json")
 
 
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):

@@ -8,7 +8,7 @@ from gaussian import analytic
 from torch import nn
 
 import secagg
-from secagg.errors import UsageError
+from secagg.errors import LimitWarning, UsageError
 from secagg.torch import TorchModel
 
 BATCH = torch.ones(4, 150), torch.zeros(4, 150)
@@ -25,6 +25,7 @@ def new_model():
 RECIPE = TorchModel(new_model, nn.MSELoss, partial(torch.optim.SGD, lr=1e-9))
 
 
+@pytest.mark.filterwarnings("ignore:the median update is over")  # by its statistics
 def test_sites_of_any_size_weigh_alike_and_no_loss_is_shown():
     privacy = secagg.Privacy(clip_norm=0.01, noise_multiplier=2.0)
     history = RECIPE.fit([[BATCH] * 5, [BATCH], []], rounds=2, privacy=privacy, **TERMS)
@@ -35,6 +36,32 @@ def test_sites_of_any_size_weigh_alike_and_no_loss_is_shown():
     moved = (last.weight - first.weight).std().item()
     assert moved == pytest.approx(0.02 * 1.5**0.5 / 3 * 2**0.5, rel=0.025)
     assert torch.equal(last.bias, first.bias)
+
+
+class Scaled(nn.Linear):
+    """It starts as the identity, which looks like a mask."""
+
+    def __init__(self):
+        super().__init__(150, 150)
+        nn.init.eye_(self.weight)
+        self.register_buffer("scale", torch.full((150,), 0.25))
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.seen += 1
+        return super().forward(x / self.scale)
+
+
+@pytest.mark.filterwarnings("ignore:a private round adds noise")
+def test_buffers_stay_as_they_were_unless_they_are_statistics():
+    recipe = TorchModel(Scaled, nn.MSELoss, partial(torch.optim.SGD, lr=1e-3))
+    terms = TERMS | {"privacy": secagg.Privacy(clip_norm=2.0, noise_multiplier=0.01)}
+    with pytest.warns(LimitWarning, match="training changes 'seen'.*kinds="):
+        assert recipe.fit([[BATCH]] * 3, **terms).model.seen == 0
+    model = recipe.fit([[BATCH]] * 3, kinds={"seen": "running_mean"}, **terms).model
+    assert model.seen.item() == pytest.approx(1, abs=0.05)
+    assert (model.scale == 0.25).all()
+    assert model.weight.diagonal().mean() != 1
 
 
 def test_unequal_degrees_are_refused():

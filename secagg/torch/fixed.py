@@ -1,0 +1,51 @@
+"""What `fit` keeps out of a private round, where it could gain nothing but noise."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from secagg.errors import LimitWarning
+from secagg.weights import Kind, Weights
+from secagg.weights.layout import as_kinds
+from secagg.weights.names import counterparts, some
+
+
+class Fixed:
+    """The frozen parameters, and the buffers of floats that are no running statistics.
+
+    They are chosen by the model alone, since which tensors a site has changed tells of its data.
+    """
+
+    def __init__(self, model: nn.Module, first: Weights, kinds: Mapping[Any, str] | None) -> None:
+        parameters = model.named_parameters(remove_duplicate=False)
+        frozen = [name for name, parameter in parameters if not parameter.requires_grad]
+        buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
+        layout = first.layout
+        marked = layout.owners(as_kinds(kinds) or {}, "kinds")
+        self._first, self._names = (
+            first,
+            [
+                name
+                for name in counterparts([*frozen, *buffers], first).values()
+                if layout[name].kind is Kind.PARAMETER and layout[name].owner not in marked
+            ],
+        )
+
+    def taken_from(self, weights: Weights) -> Weights:
+        first = self._first
+        if moved := [n for n in self._names if not np.array_equal(weights[n], first[n], True)]:
+            warnings.warn(
+                f"training changes {some(moved)}, which a private fit keeps as it was; mark a "
+                "running statistic in kinds=",
+                LimitWarning,
+                stacklevel=4,
+            )
+        if not self._names:
+            return weights
+        return Weights({name: weights[name] for name in weights if name not in self._names})
+
+    def added_to(self, weights: Weights) -> Weights:
+        return Weights({n: (self._first if n in self._names else weights)[n] for n in self._first})
