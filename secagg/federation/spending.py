@@ -1,9 +1,11 @@
 """A private federation's ε so far and to come, in figures and in plain words."""
 
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from secagg._util.files import PathLike
+from secagg.errors import UsageError
 from secagg.federation.file import Federation
 from secagg.federation.ledger import FileLedger
 from secagg.federation.records import INCOMPLETE, Record, ranges
@@ -120,8 +122,9 @@ def in_words(known: dict[str, Any]) -> list[str]:
     if to_come and left < to_come:
         lines.append("So the budget runs out first, and a site then refuses to send.")
         if not known["epsilon_so_far"]:
-            least = multiplier_for(known["budget"], rounds=to_come, delta=known["delta"])
-            lines[-1] += f" A noise_multiplier of {least:g} would make it last."
+            with suppress(UsageError):  # none would
+                least = multiplier_for(known["budget"], rounds=to_come, delta=known["delta"])
+                lines[-1] += f" A noise_multiplier of {least:g} would make it last."
         elif not left:
             lines[-1] += " To end the study there, lower rounds in the aggregator's file."
     if bare := known["rounds_without_privacy"]:

@@ -8,9 +8,11 @@ import numpy as np
 from torch import nn
 
 from secagg.errors import LimitWarning
-from secagg.weights import Kind, Weights
+from secagg.weights import Kind, Layout, Weights
+from secagg.weights.flat import Flat
 from secagg.weights.layout import as_kinds
 from secagg.weights.names import counterparts, some
+from secagg.weights.weights import weights_over
 
 
 class Fixed:
@@ -25,14 +27,13 @@ class Fixed:
         buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
         layout = first.layout
         marked = layout.owners(as_kinds(kinds) or {}, "kinds")
-        self._first, self._names = (
-            first,
-            [
-                name
-                for name in counterparts([*frozen, *buffers], first).values()
-                if layout[name].kind is Kind.PARAMETER and layout[name].owner not in marked
-            ],
-        )
+        self._first = first
+        self._names = [
+            name
+            for name in counterparts([*frozen, *buffers], first).values()
+            if layout[name].kind is Kind.PARAMETER and layout[name].owner not in marked
+        ]
+        self._sent = Layout(tensor for name, tensor in layout.items() if name not in self._names)
 
     def taken_from(self, weights: Weights) -> Weights:
         first = self._first
@@ -43,9 +44,15 @@ class Fixed:
                 LimitWarning,
                 stacklevel=4,
             )
-        if not self._names:
-            return weights
-        return Weights({name: weights[name] for name in weights if name not in self._names})
+        return _filled(self._sent, weights)
 
     def added_to(self, weights: Weights) -> Weights:
-        return Weights({n: (self._first if n in self._names else weights)[n] for n in self._first})
+        return _filled(self._first.layout, {**self._first, **weights})
+
+
+def _filled(layout: Layout, arrays: Mapping[str, Any]) -> Weights:
+    """By a layout, so that the ties and the kinds stay."""
+    flat = Flat(layout)
+    for tensor, values in flat:
+        values[:] = arrays[tensor.name].ravel()
+    return weights_over(flat)

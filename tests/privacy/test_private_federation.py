@@ -217,7 +217,9 @@ def test_check_says_what_is_to_come_before_anything_runs(tmp_path, run):
     assert run("check federation.toml trained.npz --json")["norm"] == pytest.approx(45**0.5)
     study.edit("min_clients = 5", "min_clients = 2")
     assert "2.2 times the noise that its epsilon needs" in run("check federation.toml")
-    study.edit("budget = 8", "budget = 8\ndelta = 0.05")
+    study.edit("budget = 8", "budget = 0.0001")
+    assert "room for 0 rounds" in run("check federation.toml")
+    study.edit("budget = 0.0001", "budget = 8\ndelta = 0.05")
     assert "much among 5 sites" in run("check federation.toml")
 
 

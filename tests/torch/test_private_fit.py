@@ -64,6 +64,19 @@ def test_buffers_stay_as_they_were_unless_they_are_statistics():
     assert model.weight.diagonal().mean() != 1
 
 
+def test_tied_weights_beside_frozen_ones_are_sent_once():
+    def tied():
+        model = nn.Sequential(new_model()[0], nn.Linear(150, 150))
+        model[1].weight = model[0].weight
+        return model
+
+    recipe = TorchModel(tied, nn.MSELoss, partial(torch.optim.SGD, lr=1e-9))
+    privacy = secagg.Privacy(clip_norm=1.0, noise_multiplier=1.0)
+    history = recipe.fit([[BATCH]] * 3, privacy=privacy, server_optimiser="momentum", **TERMS)
+    assert history[0]["upload_bytes"] < 2 * 150**2 * 3.5
+    assert torch.equal(history.model[0].bias, tied()[0].bias)
+
+
 def test_unequal_degrees_are_refused():
     privacy = secagg.Privacy(clip_norm=1.0, noise_multiplier=2.0)
     with pytest.raises(UsageError, match="equal weights"):
