@@ -124,8 +124,11 @@ def shares():
 def plain(r, *steps):
     """An upload of client 0 with these numbers in each segment, beside one of zeros."""
     rows = [np.array([*row, *[0] * (N - len(row))], object) % 2**r.t.w for row in steps]
-    zeros = [bytes(512 * r.t.w)] * len(steps)
+    zeros = [bytes(512 * r.t.w * segment.ciphertexts) for segment in r.t.segments]
     contents = [encoding.pack_plain(row, r.t.w) for row in rows]
+    contents = [
+        start.ljust(len(whole), b"\0") for start, whole in zip(contents, zeros, strict=True)
+    ]
     return Closed(r, [*r.uploads(0, contents=contents), *r.uploads(1, contents=zeros)])
 
 

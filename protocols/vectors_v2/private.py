@@ -45,7 +45,8 @@ def proposals():
         ("P14", "two, and t of 2", 2.0, 2, three | {"roster": ROSTER + COMMITTEE[:2], "c": 2}),
         ("P14", "the server as a key holder", 2.0, 1, both),
     ]:
-        Round(**noisy(z, t, **changes)).add(label, name, "client", noise=[z, t])
+        own = {"noise": [z, t], "min_clients": t + 1}
+        Round(**noisy(z, t, **changes)).add(label, name, "client", **own)
 
 
 def announcements():

@@ -132,6 +132,7 @@ def test_a_bound_for_each_tensor(rng):
         assert abs(arrays(result)[name] - mean64(updates, name)).max() <= 1.02 * bound * 2**-26
 
 
+@pytest.mark.filterwarnings("ignore:the update is over 10 times")
 @pytest.mark.parametrize("z", [0.01, 3.0])
 @pytest.mark.parametrize("rule", [rules.Mean(), rules.Sum()], ids=repr)
 def test_a_private_round(rng, rule, z):

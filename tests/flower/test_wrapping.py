@@ -145,7 +145,7 @@ def test_a_subclass_keeps_its_methods_and_its_attributes(tmp_path):
         (stock.FedXgbCyclic, "needs single updates"),
         (
             lambda: stock.DifferentialPrivacyServerSideFixedClipping(stock.FedAvg(), 1, 1, 3),
-            r"rules\.NormClip\(\), .* no noise",
+            r"privacy=secagg\.Privacy.*rules\.NormClip\(\) .* no noise",
         ),
         (
             lambda: stock.DifferentialPrivacyClientSideFixedClipping(stock.FedAvg(), 1, 1, 3),
