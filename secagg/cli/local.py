@@ -197,5 +197,5 @@ def aggregate(
         f"{result.upload_bytes:,} bytes an upload."
     )
     if settings.privacy and result.epsilon is not None:
-        epsilon = accounting.rounded_up(result.epsilon)
-        print(f"This round's epsilon is {epsilon:g}, at delta {settings.privacy.delta:g}.")
+        epsilon = accounting.shown(result.epsilon)
+        print(f"This round's epsilon is {epsilon}, at delta {settings.privacy.delta:g}.")

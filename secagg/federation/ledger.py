@@ -98,9 +98,9 @@ class FileLedger(Ledger):
         cost = accounting.cost_of([*spent, *[noise.noise_multiplier] * (not is_charged)])
         for budget in self._budgets:
             if budget.rounds_left(cost, noise.noise_multiplier) < 0:
-                epsilon = accounting.rounded_up(accounting.epsilon_of(cost, budget.delta))
+                epsilon = accounting.shown(accounting.epsilon_of(cost, budget.delta))
                 raise BudgetError(
-                    f"this round would take the site's epsilon to {epsilon:g}, past its budget of "
+                    f"this round would take the site's epsilon to {epsilon}, past its budget of "
                     f"{budget.epsilon:g}, so it sends nothing. Its ledger has {len(spent)} "
                     f"round{'s' * (len(spent) != 1)}",
                     remedies=[

@@ -54,16 +54,16 @@ def figures(
     reader = identity.public if identity else b""
     if not ((privacy := federation.settings.privacy) and (budget := federation.budget_of(reader))):
         return None
-    (records, ended, released), source, cost, forgotten = past or Past([], 0, 0), None, 0.0, 0
-    planned = federation.rounds
+    records, ended, released = past or Past([], 0, 0)
+    source, cost, forgotten, planned = None, 0.0, 0, federation.rounds
     if identity and reader in federation.roster:
         ledger = ledger_of(identity, state, federation)
         source, charges = "ledger", ledger.charges()
         cost = accounting.cost_of(charge.noise_multiplier for charge in charges)
         labels = [charge.label for charge in charges if ledger.is_ours(charge)]
         name = federation.sites[federation.roster.index(reader)].name
-        forgotten = sum(name in _senders(record) for record in records if _noise(record))
-        forgotten = max(forgotten - len(labels), 0)
+        recorded = sum(name in _senders(record) for record in records if _noise(record))
+        forgotten = max(recorded - len(labels), 0)
         if past is None and labels:
             planned = None  # only the records tell which of those have failed
         released += federation.label(ended + 1).decode() in labels  # the open round is paid for
@@ -97,25 +97,22 @@ def of_delta(federation: Federation) -> str | None:
     )
 
 
-def _shown(epsilon: float) -> str:
-    return f"{accounting.rounded_up(epsilon):g}"
-
-
 def _rounds(count: int) -> str:
     return f"{count:,} round{'s' * (count != 1)}"
 
 
 def in_words(known: dict[str, Any]) -> list[str]:
     source, to_come, left = known["source"], known["rounds_to_come"], known["rounds_in_budget"]
+    shown = accounting.shown
     line = f"Privacy, at delta {known['delta']:g}: epsilon is "
     if source is None:
-        line += f"{_shown(known['epsilon_of_a_round'])} after one round from a new start"
+        line += f"{shown(known['epsilon_of_a_round'])} after one round from a new start"
     else:
         by = "this site's ledger" if source == "ledger" else "the records"
-        line += f"{_shown(known['epsilon_so_far'])} so far, by {by}"
+        line += f"{shown(known['epsilon_so_far'])} so far, by {by}"
     if to_come:
         line += (
-            f", and will be {_shown(known['epsilon_in_the_end'])} after the {_rounds(to_come)} to "
+            f", and will be {shown(known['epsilon_in_the_end'])} after the {_rounds(to_come)} to "
             "come, if none fails"
         )
     lines = [f"{line}. The budget of {known['budget']:g} has room for {_rounds(left)}."]

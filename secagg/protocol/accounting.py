@@ -40,6 +40,10 @@ def most_cost(epsilon: float, delta: float) -> float:
         return _ROOTS * float(_accountant().get_sigma_gaussian(epsilon, delta)) ** -2
 
 
-def rounded_up(number: float, digits: int = 3) -> float:
-    """For people to read: no ε may look smaller than it is, and no multiplier be too small."""
+def rounded_up(number: float, digits: int) -> float:
     return float(Context(digits, ROUND_CEILING).create_decimal(repr(number)))
+
+
+def shown(epsilon: float) -> str:
+    """For people to read: no ε may look smaller than it is."""
+    return f"{rounded_up(epsilon, 3):g}"

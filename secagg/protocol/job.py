@@ -54,6 +54,7 @@ class Job:
         root = settings.rule._root
         if root is not None:
             root = conformed(root, terms.layout, "the root update")
+        # Now, so that a missing extra stops the round before anyone has sent to it.
         epsilon = settings.privacy.epsilon() if settings.privacy else None
         job = cls(settings, terms, encoding, root, epsilon)
         job.checked_root()

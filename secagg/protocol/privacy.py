@@ -20,8 +20,8 @@ def _delta(delta: object) -> float:
     return positive("delta", delta, 1e-30, 0.1)
 
 
-def checked_epsilon(name: str, epsilon: object, option: str | None = None) -> float:
-    return positive(name, epsilon, 1e-4, 1e6, option=option)
+def checked_epsilon(name: str, epsilon: object) -> float:
+    return positive(name, epsilon, 1e-4, 1e6)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +62,9 @@ class Privacy:
 
     def epsilon(self, rounds: int = 1) -> float:
         """The ε of so many rounds together, for a site that sends to all. Failed ones count."""
-        cost = whole("rounds", rounds, 0, _MOST_ROUNDS) * self.noise_multiplier**-2
+        cost = whole("rounds", rounds, 0, _MOST_ROUNDS) * accounting.cost_of(
+            [self.noise_multiplier]
+        )
         return accounting.epsilon_of(cost, self.delta)
 
 

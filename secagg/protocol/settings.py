@@ -11,12 +11,7 @@ from secagg._util.pool import thread_count
 from secagg.ckks.engines import DEFAULT_ENGINE, Engine, engine_class
 from secagg.ckks.keys import PublicKey
 from secagg.errors import UsageError
-from secagg.protocol.committee import (
-    MOST_HOLDERS,
-    require_no_collusion,
-    require_size,
-    tolerated,
-)
+from secagg.protocol.committee import MOST_HOLDERS, require_no_collusion, require_size, tolerated
 from secagg.protocol.modes import PLAIN, ROBUST, Mode
 from secagg.protocol.privacy import Noise, Privacy, as_privacy
 from secagg.protocol.terms import MAX_DEGREE

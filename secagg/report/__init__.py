@@ -101,7 +101,7 @@ def page(
         change_options={change["option"] for change in changes.values()},
         times=times and Chart(times, last, from_zero=True),
         ranges=ranges,
-        rounded_up=accounting.rounded_up,
+        shown_epsilon=accounting.shown,
         privacy=privacy and spending.in_words(privacy),
         epsilons=privacy and _epsilons(federation, records, last, privacy),
         **_curves(records, last),

@@ -63,15 +63,15 @@ def of_noise(terms: Policy, senders: int, spelling: Spelling) -> str | None:
     return cause + advice(["raise {min_clients} to the sites that will surely send"], spelling)
 
 
-def of_masks(job: Job) -> str | None:
+def _of_masks(job: Job) -> str | None:
     """A private round cannot tell a mask from a tensor that has moved by less than the noise."""
-    if not (job.terms.noise and (names := some(job.encoding.masks, MOST_NAMES))):
+    if not (names := some(job.encoding.masks, MOST_NAMES)):
         return None
     return f"a private round adds noise even to what looks like a mask: {names}; leave masks out"
 
 
 def of_tensors(job: Job, names: list[str], spelling: Spelling) -> str | None:
-    if not names or job.terms.noise:
+    if not names:
         return None
     remedies = [f"lower {{{job.terms.mode.limit_option}}}"]
     if job.terms.mode is PLAIN:
@@ -105,9 +105,11 @@ def remedy(job: Job, error: float, spelling: Spelling) -> str:
 
 def of_update(job: Job, error: float, change: float, spelling: Spelling, degree: int) -> str | None:
     """A warning for a client whose update changes no parameter by more than `change`."""
+    if job.terms.noise:
+        return _of_masks(job)
     error *= min(job.encoding.fineness.values(), default=1)
-    if job.terms.noise or not is_coarse(error, change):
-        return of_masks(job)
+    if not is_coarse(error, change):
+        return None
     alike = f" if all state a degree of {degree:,}" if job.terms.declared else ""
     cause = f"the error bound, {error:.1e}{alike}, is over 1% of this update's largest change"
     return cause + remedy(job, error, spelling)
@@ -126,7 +128,7 @@ def of_aggregator(job: Job, result: Result) -> str | None:
 def of_result(job: Job, result: Result, spelling: Spelling) -> str | None:
     """A warning for the aggregator, which sees only how far the result has moved."""
     if job.terms.noise:
-        found = of_masks(job), of_noise(job.terms, len(result.selected), spelling)
+        found = _of_masks(job), of_noise(job.terms, len(result.selected), spelling)
         return ". Also, ".join(filter(None, found)) or None
     encoding, flat = job.encoding, flat_of(result.weights, "the result")
     error = min(flat.noise.values(), default=0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from secagg.ckks.params import Floats
 from secagg.encoding.robust import GROUP_NAMES
-from secagg.protocol.accounting import rounded_up
+from secagg.protocol import accounting
 from secagg.protocol.choice import Tally
 from secagg.weights.flat import Flat
 from secagg.weights.weights import Weights, weights_over
@@ -99,7 +99,7 @@ class Result:
         ]
 
     def __repr__(self) -> str:
-        privacy = "" if self.epsilon is None else f", epsilon {rounded_up(self.epsilon):g}"
+        privacy = "" if self.epsilon is None else f", epsilon {accounting.shown(self.epsilon)}"
         return (
             f"<Result of {len(self.selected)} of {len(self.coefficients)} updates, "
             f"{len(self.rejected)} rejected, error bound {self.error_bound:.2g}{privacy}>"
