@@ -14,7 +14,7 @@ from secagg.weights import Kind, Layout, Payload, Weights
 from secagg.wire.identity import Identity, load_identity
 
 if TYPE_CHECKING:
-    from secagg.net.site import Site
+    from secagg.net.site.api import Site
 
 __all__ = [
     "Aggregator",
@@ -58,7 +58,7 @@ def connect(
     """
     # Only now, because the HTTP client is an extra.
     from secagg.federation.file import Federation
-    from secagg.net.site import Site
+    from secagg.net.site.api import Site
 
     if not isinstance(identity, Identity):
         identity = load_identity(identity, passphrase)

@@ -13,7 +13,8 @@ from secagg import segments
 from secagg._util import keywrap
 from secagg.federation import rulespec
 from secagg.federation.file import Federation
-from secagg.net import auth, frames
+from secagg.net.http import auth
+from secagg.net.http import frames
 from secagg.torch import Plan
 from secagg.torch.plan import formats
 

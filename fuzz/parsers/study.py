@@ -12,10 +12,10 @@ from secagg.audit import chain
 from secagg.audit.head import Head, Kept
 from secagg.audit.seen import Seen
 from secagg.errors import MessageError
-from secagg.federation.served import read_model, signed_model
-from secagg.protocol.v2.evaluating import Evaluating
-from secagg.protocol.v2.framing import ENVELOPE, Written
-from secagg.protocol.v2.metrics import Request, Slip, metrics_id
+from secagg.audit.models import read_model, signed_model
+from secagg.roles.aggregator.metrics import Evaluating
+from secagg.protocol.messages.framing import ENVELOPE, Written
+from secagg.protocol.messages.metrics import Request, Slip, metrics_id
 from secagg.wire.envelope import Subject
 
 ID, EVALUATION = metrics_id(PLAIN.opened), Evaluating(SERVER, PLAIN.opened, PLAIN.sealing)

@@ -5,10 +5,10 @@ import numpy as np
 from parsers.common import named
 from parsers.v2_rounds import HOLDERS, PLAIN, PUBLICS, ROBUST, SINGLE, long_body_of
 from secagg._util.binary import Reader, pack, raw
-from secagg.ckks import packing
-from secagg.ckks.params import MODULI, N
-from secagg.protocol.v2 import answers
-from secagg.protocol.v2.framing import ENVELOPE, Written
+from secagg.ring import packing
+from secagg.ring.params import MODULI, N
+from secagg.protocol.messages import answers
+from secagg.protocol.messages.framing import ENVELOPE, Written
 from secagg.wire.envelope import Subject
 from secagg.wire.sealing import masked
 

@@ -4,8 +4,8 @@ from parsers.common import HEAD, SITES, named, target
 from parsers.v2_rounds import HOLDERS, PLAIN, PUBLICS, SINGLE, Notes, key_holder
 from secagg._util.binary import Reader, blob
 from secagg.protocol.journal import STATE, Vault
-from secagg.protocol.v2.requests import flags
-from secagg.protocol.v2.state import State
+from secagg.protocol.messages.requests import flags
+from secagg.roles.holder_state import State
 
 
 @target(PLAIN.states[-1][:HEAD])

@@ -4,9 +4,9 @@ import secagg
 from parsers.common import HEAD, SERVER, SITES, target
 from parsers.v2_rounds import HOLDERS, PLAIN, ROBUST, body_of, key_holder
 from secagg._util.binary import Reader, blob, pack, raw
-from secagg.protocol.release import Release
-from secagg.protocol.v2.framing import ENVELOPE, UPLOAD_FIELDS, Received, Written, digest_of
-from secagg.protocol.v2.opening import Offer, _description, announcement_of
+from secagg.protocol.messages.release import Release
+from secagg.protocol.messages.framing import ENVELOPE, UPLOAD_FIELDS, Received, Written, digest_of
+from secagg.protocol.messages.opening import Offer, _description, announcement_of
 from secagg.wire.envelope import NOTHING, SeriesWriter, Subject, _header
 from secagg.wire.sealing import masked
 

@@ -4,11 +4,11 @@ from parsers.common import SITES, named, target
 from parsers.v2_messages import CLEAR, receive_parcel
 from parsers.v2_rounds import HOLDERS, PLAIN, PUBLICS, ROBUST, SINGLE, fresh, long_body_of
 from secagg._util.binary import Reader, blob, pack
-from secagg.ckks.packing import RESIDUE_WORDS
+from secagg.ring.packing import RESIDUE_WORDS
 from secagg.errors import MessageError
-from secagg.protocol.v2 import shares
-from secagg.protocol.v2.framing import ENVELOPE, UPLOAD_FIELDS
-from secagg.protocol.v2.requests import Handover, Listing, Query, Shape, Sums, flags, read_flags
+from secagg.protocol.messages import shares
+from secagg.protocol.messages.framing import ENVELOPE, UPLOAD_FIELDS
+from secagg.protocol.messages.requests import Handover, Listing, Query, Shape, Sums, flags, read_flags
 from secagg.wire.envelope import NOTHING, REQUESTS, Subject
 from secagg.wire.sealing import SealingKey
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import secagg
 from parsers.common import MODEL, ROSTER, SERVER, SITES
-from secagg.protocol.intake import Intake
+from secagg.roles.aggregator.intake import Intake
 from secagg.protocol.journal import UploadJournal, Vault
-from secagg.protocol.spool import MemorySpool
-from secagg.protocol.v2.framing import ENVELOPE, Received, Written
+from secagg.roles.aggregator.spool import MemorySpool
+from secagg.protocol.messages.framing import ENVELOPE, Received, Written
 from secagg.roles import Settings, jobs
 from secagg.wire.envelope import Subject
 

@@ -20,7 +20,7 @@ from secagg.audit.head import Head
 from secagg.audit.verdict import Verdict
 from secagg.errors import MessageError, StorageError
 from secagg.federation.file import Federation
-from secagg.federation.records import Record
+from secagg.audit.records import Record
 from secagg.wire.identity import Identity, is_signed, sign
 
 VERSION = 1

@@ -11,7 +11,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from secagg.federation.file import Federation
-from secagg.federation.records import Record
+from secagg.audit.records import Record
 from secagg.wire.identity import Identity, is_signed, sign
 
 VERSION = 1

@@ -9,7 +9,7 @@ from blake3 import blake3
 
 from secagg.audit.chain import MISSHAPEN, START, VERSION, canonical, digest_of
 from secagg.errors import MessageError
-from secagg.federation.records import EVALUATED, FAILED, ROLLED_BACK, Record
+from secagg.audit.records import EVALUATED, FAILED, ROLLED_BACK, Record
 from secagg.roles import model_digest
 from secagg.weights import Weights
 from secagg.wire.identity import Identity, is_signed, sign

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from secagg.audit import words
+from secagg.protocol.messages import attestation
 from secagg.audit.chain import MISSHAPEN, START, Chain, Fault
 from secagg.audit.head import Head
 from secagg.errors import SecAggError
 from secagg.federation import rulespec
 from secagg.federation.file import Federation
-from secagg.federation.records import RELEASED, ROLLED_BACK, Record, terms_in
-from secagg.federation.served import read_model
+from secagg.audit.records import RELEASED, ROLLED_BACK, Record, terms_in
+from secagg.audit.models import read_model
 from secagg.roles import Committee, outline_of
 from secagg.weights.names import some
 
@@ -93,10 +93,10 @@ class Verdict:
         if wrong := list(self._misnamed(outline.roster, sites)):
             yield f"it has {some(wrong)} in another site's seat; {_EARLIER}"
         mixes_buckets = outline.terms.reducer.name != "single" and "mixing" in rule
-        if lack := self._lack(words.signers(proposal, record["seal"]), committee):
+        if lack := self._lack(attestation.signers(proposal, record["seal"]), committee):
             yield lack
         elif wrong_sites := list(
-            words.misstated(record["seal"]["cohort"], sites, mixes_buckets=mixes_buckets)
+            attestation.misstated(record["seal"]["cohort"], sites, mixes_buckets=mixes_buckets)
         ):
             names = some(site["name"] for site in wrong_sites)
             yield f"the key holders contradict what it says of {names}"

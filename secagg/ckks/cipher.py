@@ -11,10 +11,10 @@ from secagg._util.checks import positive
 from secagg._util.files import PathLike
 from secagg._util.keywrap import Passphrase
 from secagg._util.pool import each, thread_count
-from secagg.ckks import ring
-from secagg.ckks.engines import DEFAULT_ENGINE, engine_class
+from secagg.ring import arithmetic
+from secagg.ckks.engines import DEFAULT_ENGINE, checked_engine, encryptor_of
 from secagg.ckks.keys import PublicKey, SecretKey, blur, blur_error
-from secagg.ckks.params import BATCH, Floats, N, ciphertexts_for, padded
+from secagg.ring.params import BATCH, Floats, N, ciphertexts_for, padded
 from secagg.ckks.vector import FRESH_BITS, Vector
 from secagg.errors import UsageError
 
@@ -41,7 +41,7 @@ class Cipher:
         engine: str,
         threads: int | None,
     ) -> None:
-        engine_class(engine)
+        checked_engine(engine)
         thread_count(threads)
         self._key, self._secret, self._engine, self._threads = key, secret, engine, threads
         self._bound = positive("bound", bound, *_BOUNDS)
@@ -134,12 +134,12 @@ class Cipher:
         """Encrypt values that the caller has checked against `bound` and `_wide_bound`."""
         unit = 2.0 ** (math.ceil(math.log2(self._bound)) - FRESH_BITS)
         rows = np.concatenate([padded(narrow), padded(wide) / _WIDENING, padded(wide)])
-        engine = engine_class(self._engine)(self._key, thread_count(self._threads), len(rows))
+        engine = encryptor_of(self._engine, self._key.residues)
         out = np.empty((len(rows), 2, 3, N), np.uint32)
 
         def encrypt(start: int) -> None:
             batch = slice(start, start + BATCH)
-            out[batch] = engine.encrypt(ring.residues(np.rint(rows[batch] / unit)))
+            out[batch] = engine.encrypt(arithmetic.residues(np.rint(rows[batch] / unit)))
 
         each(encrypt, range(0, len(rows), BATCH), thread_count(self._threads))
         return Vector(self.key_id, out, unit, cipher=self.public())
@@ -164,6 +164,6 @@ class Cipher:
         for batch in (slice(start, start + BATCH) for start in range(0, len(fine), BATCH)):
             # The estimate is blurred as well: the rounding of the sum below would show its noise.
             estimate = blur(secret.phases(coarse[batch]), vector.gain) * _WIDENING
-            rest = ring.combine(secret.decrypt(fine[batch]), ring.residues(estimate), 1, -1)
-            wide_values[batch] = blur((estimate + ring.lift(rest)) * vector.unit, noise)
+            rest = arithmetic.combine(secret.decrypt(fine[batch]), arithmetic.residues(estimate), 1, -1)
+            wide_values[batch] = blur((estimate + arithmetic.lift(rest)) * vector.unit, noise)
         return values.reshape(-1)[:narrow], wide_values.reshape(-1)[:wide], blur_error(noise)

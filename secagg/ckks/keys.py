@@ -8,8 +8,12 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from secagg._util.binary import Reader, raw
-from secagg.ckks import ntt, packing, randomness, ring, seal
-from secagg.ckks.params import NOISE, PRIMES, SPECIAL_PRIME, Floats, N, Residues
+from secagg.ring import ntt
+from secagg.ring import packing
+from secagg.ring import randomness
+from secagg.ring import arithmetic
+from secagg.ckks import seal
+from secagg.ring.params import NOISE, PRIMES, SPECIAL_PRIME, Floats, N, Residues
 from secagg.errors import StorageError, UsageError
 
 _KEY_MODULI = np.array([*PRIMES, SPECIAL_PRIME], np.uint32)
@@ -50,7 +54,7 @@ class SecretKey:
 
     def phases(self, ciphertexts: Residues) -> Floats:
         """`decrypt`, as numbers."""
-        return ring.lift(self.decrypt(ciphertexts))
+        return arithmetic.lift(self.decrypt(ciphertexts))
 
     def belongs_to(self, public: PublicKey) -> bool:
         """A public key is an encryption of zero, with an error of at most 21."""

@@ -15,7 +15,7 @@ import tenseal.sealapi as api
 import zstandard
 
 from secagg._util.binary import pack, raw
-from secagg.ckks.params import PRIMES, SPECIAL_PRIME, N, Residues, Words
+from secagg.ring.params import PRIMES, SPECIAL_PRIME, N, Residues, Words
 from secagg.errors import StorageError
 
 HAS_MEMFD = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")

@@ -14,7 +14,7 @@ import tenseal as ts
 from secagg._util.binary import Bytes, Reader, pack, raw
 from secagg._util.checks import positive
 from secagg.ckks import seal
-from secagg.ckks.params import Floats
+from secagg.ring.params import Floats
 from secagg.errors import MismatchError, RangeError, UsageError
 
 _SPENT = "the modulus is spent; use a context with more primes, a smaller bound or fewer products"

@@ -8,8 +8,9 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from secagg._util.binary import Bytes, Reader, pack, raw
-from secagg.ckks import packing, ring
-from secagg.ckks.params import MODULI, Residues
+from secagg.ring import packing
+from secagg.ring import arithmetic
+from secagg.ring.params import MODULI, Residues
 from secagg.errors import RangeError
 
 FRESH_BITS = 50  # the size of a fresh coefficient at the bound
@@ -89,7 +90,7 @@ class Vector:
         near = _small_ratio(abs(ratio))
         a, b = near.denominator, near.numerator
         gain = a * fine.gain + b * coarse.gain
-        total = ring.combine(fine.ciphertexts, coarse.ciphertexts, a, b if ratio > 0 else -b)
+        total = arithmetic.combine(fine.ciphertexts, coarse.ciphertexts, a, b if ratio > 0 else -b)
         cipher = self.cipher or other.cipher
         return replace(self, ciphertexts=total, unit=fine.unit / a, gain=gain, cipher=cipher)
 

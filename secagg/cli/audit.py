@@ -21,9 +21,9 @@ from secagg.cli.common import (
     warn,
 )
 from secagg.errors import UsageError
-from secagg.federation import spending
+from secagg.audit import spending
 from secagg.federation.file import Federation
-from secagg.federation.records import ranges
+from secagg.audit.records import ranges
 
 Earlier = Annotated[
     list[Path] | None,

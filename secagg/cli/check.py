@@ -16,7 +16,9 @@ from secagg.cli.common import (
     warn,
 )
 from secagg.errors import UsageError
-from secagg.federation import modelfile, spending, trust
+from secagg.modelfiles import modelfile
+from secagg.audit import spending
+from secagg.federation import trust
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.roles import jobs, limits, precision

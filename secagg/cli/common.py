@@ -27,7 +27,7 @@ from secagg.weights.names import counterparts, some
 from secagg.wire.identity import Identity
 
 if TYPE_CHECKING:
-    from secagg.net.remote_aggregator import RemoteAggregator
+    from secagg.net.site.remote_aggregator import RemoteAggregator
 
 FederationFile = Annotated[Path, typer.Argument(help="The federation's TOML file.")]
 IdentityFile = Annotated[
@@ -35,7 +35,7 @@ IdentityFile = Annotated[
     typer.Option(
         "--identity",
         "-i",
-        help="This party's key. Its passphrase, if any, is read from SECAGG_PASSPHRASE.",
+        help="This party's key. Its passphrase, if any, is read from secagg_PASSPHRASE.",
     ),
 ]
 Output = Annotated[
@@ -77,7 +77,7 @@ def connected(
     threads: int | None = None,
     state: Path | None = None,
 ) -> "closing[RemoteAggregator]":
-    from secagg.net.remote_aggregator import RemoteAggregator  # the other commands need no HTTP
+    from secagg.net.site.remote_aggregator import RemoteAggregator  # the other commands need no HTTP
 
     party, file = load_identity(identity), Watched(Federation.load(federation_file))
     return closing(RemoteAggregator(file, party, patience, threads, state))

@@ -20,7 +20,10 @@ from secagg.cli.common import (
     progress_bar,
 )
 from secagg.errors import StorageError, UsageError
-from secagg.federation import bytensor, modelfile, pretrained, rulespec
+from secagg.modelfiles import bytensor
+from secagg.modelfiles import modelfile
+from secagg.modelfiles import pretrained
+from secagg.federation import rulespec
 from secagg.roles import Privacy, Settings, accounting, as_degrees
 from secagg.roles.result import explained_outcomes
 from secagg.weights.weights import Weights

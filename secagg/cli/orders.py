@@ -11,7 +11,7 @@ from secagg.cli.status import summary
 from secagg.errors import UsageError
 
 if TYPE_CHECKING:
-    from secagg.net.remote_aggregator import RemoteAggregator
+    from secagg.net.site.remote_aggregator import RemoteAggregator
 
 
 def _order(aggregator: "RemoteAggregator", order: str) -> None:

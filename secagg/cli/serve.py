@@ -19,8 +19,8 @@ from secagg.federation.watched import Watched
 from secagg.wire.identity import Identity, state_folder
 
 if TYPE_CHECKING:
-    from secagg.net.health import Health
-    from secagg.net.service import Service
+    from secagg.net.http.health import Health
+    from secagg.net.http.service import Service
 
 log = logging.getLogger("secagg")
 Listen = Annotated[
@@ -57,11 +57,11 @@ def _until_stopped() -> Iterator[None]:
 def _own_certificate(
     server: Server, certificate: Path | None, key: Path | None, listen: str | None
 ) -> tuple[Path, Path] | None:
-    if certificate and key and server.certificate:
+    if certificate and key and serving.certificate:
         return certificate, key
-    if certificate or key or (server.certificate and not listen):
+    if certificate or key or (serving.certificate and not listen):
         raise UsageError(
-            f"--tls-certificate, --tls-key and `certificate` in [{server.role.replace(' ', '_')}] "
+            f"--tls-certificate, --tls-key and `certificate` in [{serving.role.replace(' ', '_')}] "
             "go together; give all three or none. Behind a proxy that ends TLS, give `certificate` "
             "and --listen"
         )
@@ -69,11 +69,11 @@ def _own_certificate(
 
 
 def _monitor(health: "Health", monitor: str | None) -> None:
-    from secagg.net import server
+    from secagg.net.http import serving
 
     if monitor:
-        server.in_background(
-            health.app, server.listen(*_address("--monitor", monitor), "--monitor")
+        serving.in_background(
+            health.app, serving.listen(*_address("--monitor", monitor), "--monitor")
         )
 
 
@@ -86,14 +86,15 @@ def _listen(
     listen: str | None,
     monitor: str | None,
 ) -> None:
-    from secagg.net import server, tls
+    from secagg.net.http import serving
+    from secagg.net.http import tls
 
     context = tls.server_context(party, folder, own) if at.secure else None
-    listener = server.listen(*(_address("--listen", listen) if listen else at.address))
+    listener = serving.listen(*(_address("--listen", listen) if listen else at.address))
     _monitor(service.health, monitor)
     log.info("the %s serves %s, with its state in %s", at.role, at.url, folder)
     with service.running():
-        server.make_server(service, context).run([listener])
+        serving.make_server(service, context).run([listener])
 
 
 def aggregator(
@@ -111,7 +112,7 @@ def aggregator(
     ] = None,
 ) -> None:
     """Open rounds, collect the sites' uploads and serve the model."""
-    from secagg.net.aggregator import AggregatorService
+    from secagg.net.server.routes import AggregatorService
 
     with _until_stopped():
         federation, party = Federation.load(federation_file), load_identity(identity)
@@ -152,9 +153,9 @@ def key_holder(
 def _call_in(
     federation: Federation, party: Identity, state: Path | None, monitor: str | None
 ) -> None:
-    from secagg.federation.state import folder_of
-    from secagg.net.duty import Duty
-    from secagg.net.health import Health
+    from secagg.storage.journals import folder_of
+    from secagg.net.site.key_holder_worker import Duty
+    from secagg.net.http.health import Health
 
     if party.public not in federation.committee.members:
         raise UsageError(f"{party!r} is not among the key holders that the federation file names")

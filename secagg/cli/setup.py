@@ -12,7 +12,7 @@ import typer
 from secagg._util import files, keywrap
 from secagg.cli.common import AsJson, load_identity, print_json
 from secagg.errors import StorageError, UsageError
-from secagg.federation import modelfile
+from secagg.modelfiles import modelfile
 from secagg.federation.file import Federation
 from secagg.roles import MOST_HOLDERS, Committee, Settings
 from secagg.weights import Weights

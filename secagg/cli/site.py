@@ -24,14 +24,15 @@ from secagg.cli.common import (
 )
 from secagg.cli.status import print_metrics, summary
 from secagg.errors import RoundError, StorageError, UsageError
-from secagg.federation import modelfile, pretrained
+from secagg.modelfiles import modelfile
+from secagg.modelfiles import pretrained
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.roles import usable
 from secagg.weights import Weights
 
 if TYPE_CHECKING:
-    from secagg.net.remote_aggregator import RemoteAggregator
+    from secagg.net.site.remote_aggregator import RemoteAggregator
 
 Degree = Annotated[int | None, typer.Option(help="The sample count, if the round asks for it.")]
 Metrics = Annotated[
@@ -74,7 +75,7 @@ def submit(
     metrics: Metrics = None,
 ) -> None:
     """Encrypt a model and send it to the open round."""
-    from secagg.net import sending
+    from secagg.net.site import sending
 
     update = modelfile.read(model)
     with connected(federation_file, identity, patience, threads, state) as aggregator:
@@ -208,7 +209,7 @@ def evaluate(
     state: State = None,
 ) -> None:
     """Send this site's metrics of the last model, wait for the others', and print the means."""
-    from secagg.net import slips
+    from secagg.net.site import site_metrics
 
     if not metrics and degree != 0:
         raise UsageError("give a metric, as in --metric loss=0.3, or sit out with --degree 0")
@@ -216,7 +217,7 @@ def evaluate(
     if len(values) < len(metrics or []):  # a model is evaluated once, and no update is at stake
         raise UsageError("; ".join(["nothing is sent", *faults, "write each as --metric loss=0.3"]))
     with connected(federation_file, identity, patience, state=state) as aggregator:
-        record = slips.evaluate(aggregator, values, degree, round_number)
+        record = site_metrics.evaluate(aggregator, values, degree, round_number)
     if as_json:
         return print_json(
             {key: record[key] for key in ("round", "metrics", "metric_sites", "metrics_note")}

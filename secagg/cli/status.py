@@ -17,8 +17,8 @@ from secagg.cli.common import (
     print_table,
     warn,
 )
-from secagg.federation import spending
-from secagg.federation.records import Record
+from secagg.audit import spending
+from secagg.audit.records import Record
 
 
 def summary(status: dict[str, Any]) -> str:

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from secagg.ckks.params import BATCH, Floats, N, ciphertexts_for
-from secagg.encoding import masks
+from secagg.ring.params import BATCH, Floats, N, ciphertexts_for
+from secagg.weights import masks
 from secagg.weights import dtypes
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout, Span
@@ -63,23 +63,17 @@ class Encoding(ABC):
         layout: Layout,
         reference: Flat | None,
         buffers: Span,
-        spread: int,
         parameters: Span | None = None,
     ) -> None:
-        """A value of `buffers` takes `spread` coefficients."""
         self.layout = layout
         self.reference = reference
         self.spans = parameters or layout.parameters, buffers
         self.blocks: list[Block] = []
-        self.ciphertexts = 0
-        for group, each in ((PARAMETERS, 1), (BUFFERS, spread)):
-            size, step = self.spans[group].size, BATCH * N // each
-            for start in range(0, size, step):
-                stop = min(start + step, size)
-                count = ciphertexts_for(each * (stop - start))
-                block = Block(len(self.blocks), group, start, stop, self.ciphertexts, count)
-                self.blocks.append(block)
-                self.ciphertexts += count
+        for group, span in enumerate(self.spans):
+            for start in range(0, span.size, BATCH * N):
+                stop = min(start + BATCH * N, span.size)
+                count = ciphertexts_for(stop - start)
+                self.blocks.append(Block(len(self.blocks), group, start, stop, 0, count))
         self.groups = sorted({block.group for block in self.blocks})  # those that have values
         self.fineness: Mapping[str, float] = {}  # of a tensor's error, against the coarsest one's
         self._moves = WeakKeyDictionary[Flat, list[tuple[str, float]]]()  # of a result's masks

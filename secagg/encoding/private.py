@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from secagg.ckks.discrete import discrete_gaussian
-from secagg.ckks.params import Floats
+from secagg.ring.discrete import discrete_gaussian
+from secagg.ring.params import Floats
 from secagg.encoding.base import PARAMETERS, Block, Checked, Encoding, largest
 from secagg.errors import RangeError
 from secagg.weights.flat import Flat
@@ -37,7 +37,7 @@ class PrivateEncoding(Encoding):
         deviations: float,
     ) -> None:
         """`clip_norm` is so many `deviations` of one client's noise."""
-        super().__init__(layout, reference, Span(()), 1, travelling(layout, is_summed))
+        super().__init__(layout, reference, Span(()), travelling(layout, is_summed))
         room = _DEVIATIONS + math.ceil(deviations)
         self._clip_norm, self._bits = clip_norm, _RANGE_BITS - (room - 1).bit_length()
         deviation = _MARGIN * clip_norm / deviations

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from secagg.ckks.params import Floats
+from secagg.ring.params import Floats
 from secagg.encoding.base import BUFFERS, NEARER, PARAMETERS, Block, Checked, Encoding, largest
 from secagg.errors import RangeError
 from secagg.weights.flat import Flat
@@ -25,7 +25,7 @@ class RobustEncoding(Encoding):
 
     def __init__(self, layout: Layout, reference: Flat | None, max_norm: float) -> None:
         statistics = layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
-        super().__init__(layout, reference, statistics, 1)
+        super().__init__(layout, reference, statistics)
         self.limits = max_norm, _STATISTIC_RMS * math.sqrt(statistics.size)
         self._ranges = [
             Range(layout, _SQUARABLE, None, ["check the training"], takes_masks=group == PARAMETERS)

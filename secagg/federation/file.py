@@ -16,21 +16,19 @@ from secagg._util.wording import located, wording
 from secagg.errors import UsageError
 from secagg.federation import keys, rulespec, sums
 from secagg.federation.keys import FILE_KEYS
-from secagg.federation.ledger import Budget
+from secagg.storage.ledger import Budget
 from secagg.federation.parties import Member, Server
-from secagg.roles import (
-    MAX_DEGREE,
-    MOST_HOLDERS,
-    Committee,
-    Job,
-    Privacy,
-    Settings,
-    Terms,
-    checked_epsilon,
-    jobs,
-    only_in_protocol_2,
-    optimisers,
-)
+from secagg.roles import MAX_DEGREE
+from secagg.roles import MOST_HOLDERS
+from secagg.roles import Committee
+from secagg.roles import Job
+from secagg.roles import Privacy
+from secagg.roles import Settings
+from secagg.roles import Terms
+from secagg.roles import checked_epsilon
+from secagg.roles import jobs
+from secagg.roles import only_in_protocol_2
+from secagg.rules import optimisers
 from secagg.weights import Layout, Weights
 from secagg.wire.identity import Identity
 

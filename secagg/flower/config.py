@@ -10,9 +10,10 @@ from flwr.supercore.utils import get_flwr_home
 
 from secagg._util.keywrap import ENVIRONMENT, environment_passphrase
 from secagg.errors import MessageError, UsageError
-from secagg.federation import bytensor, rulespec
-from secagg.federation.ledger import Budget, FileLedger
-from secagg.federation.state import Joined, folder_of
+from secagg.modelfiles import bytensor
+from secagg.federation import rulespec
+from secagg.storage.ledger import Budget, FileLedger
+from secagg.storage.journals import Joined, folder_of
 from secagg.flower import records
 from secagg.roles import (
     DEFAULT_MAX_DEGREE,

@@ -10,8 +10,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from secagg.errors import MessageError, StorageError
-from secagg.federation.state import StoredJournal
-from secagg.federation.store import Store
+from secagg.storage.journals import StoredJournal
+from secagg.storage.store import Store
 from secagg.flower.config import NodeConfig
 from secagg.roles import STATE, KeyHolder
 from secagg.weights import Weights

@@ -19,7 +19,7 @@ from secagg.local.encrypted import EncryptedRound
 from secagg.local.layouts import layout_of
 from secagg.local.notes import Notes
 from secagg.roles import Bound, Privacy, Result, Settings, as_degrees, jobs, limits
-from secagg.roles.plaintext import PlaintextRound
+from secagg.local.plaintext import PlaintextRound
 from secagg.roles.result import Group
 from secagg.rules.base import RuleLike, as_rule
 from secagg.weights.weights import as_weights, conformed, flat_of, weights_over

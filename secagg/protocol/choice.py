@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from secagg.ckks.params import Floats
+from secagg.ring.params import Floats
 from secagg.encoding.base import PARAMETERS
 from secagg.errors import PrecisionWarning
-from secagg.protocol.terms import Terms
+from secagg.protocol.parameters import Terms
 from secagg.rules.base import SIGNIFICANT, Rule, Selection, hidden, require_cohort, require_safe
 from secagg.rules.gram import Gram
 

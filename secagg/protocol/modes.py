@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from secagg.encoding.base import Encoding
-from secagg.encoding.plain import PlainEncoding
+from secagg.encoding.linear import PlainEncoding
 from secagg.encoding.private import PrivateEncoding, travelling
 from secagg.encoding.robust import RobustEncoding
 from secagg.errors import UsageError
@@ -15,7 +15,7 @@ from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout
 
 if TYPE_CHECKING:
-    from secagg.protocol.terms import Policy, Terms
+    from secagg.protocol.parameters import Policy, Terms
 
 _NOTHING = "there is nothing to aggregate; pass tensors that hold floats"
 

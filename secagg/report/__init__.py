@@ -11,9 +11,9 @@ import jinja2
 
 from secagg.audit.chain import DETAILS, FIGURES, sections_for
 from secagg.audit.verdict import Verdict
-from secagg.federation import spending
+from secagg.audit import spending
 from secagg.federation.file import Federation
-from secagg.federation.records import Record, ranges
+from secagg.audit.records import Record, ranges
 from secagg.report import findings
 from secagg.report.charts import Chart
 from secagg.roles import accounting

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from operator import mul
 from statistics import median
 
-from secagg.federation.records import FAILED, RELEASED, Record, ranges
+from secagg.audit.records import FAILED, RELEASED, Record, ranges
 
 _JUMP = 4  # times the usual change
 _RECENT = 5  # rounds that say what is usual. Changes shrink as a model converges

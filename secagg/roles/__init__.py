@@ -21,13 +21,13 @@ from secagg.protocol.privacy import (
     multiplier_for,
     no_metrics,
 )
-from secagg.protocol.settings import DEFAULT_MAX_DEGREE, NO_SAMPLES, Bound, Settings, as_degrees
-from secagg.protocol.terms import MAX_DEGREE, Policy, Terms
-from secagg.roles.aggregator import Aggregator
+from secagg.protocol.configuration import DEFAULT_MAX_DEGREE, NO_SAMPLES, Bound, Settings, as_degrees
+from secagg.protocol.parameters import MAX_DEGREE, Policy, Terms
+from secagg.roles.aggregator.role import Aggregator
 from secagg.roles.client import Client, model_digest, parties_of, read_announcement, upload_id
 from secagg.roles.key_holder import KeyHolder, outline_of, request_id, resumed
 from secagg.roles.links import KeyHolderLink, LocalLink, conclude
-from secagg.roles.polling import hand_in
+from secagg.roles.aggregator.polling import hand_in
 from secagg.roles.result import Outcome, Progress, Result
 
 __all__ = [

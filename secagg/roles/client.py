@@ -16,7 +16,7 @@ from secagg.protocol.committee import Committee, only_with_committee
 from secagg.protocol.interface import Announced, Parties
 from secagg.protocol.journal import Journal, Vault
 from secagg.protocol.privacy import Ledger, Privacy
-from secagg.protocol.settings import Bound, Compute, Settings, as_degrees
+from secagg.protocol.configuration import Bound, Compute, Settings, as_degrees
 from secagg.protocol.versions import PROTOCOLS, agreed_protocol, protocol_of
 from secagg.roles import limits
 from secagg.rules.base import RuleLike, as_rule

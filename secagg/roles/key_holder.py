@@ -13,7 +13,7 @@ from secagg.protocol.charter import Outline
 from secagg.protocol.committee import Committee
 from secagg.protocol.journal import Journal, Vault
 from secagg.protocol.phases import Phase
-from secagg.protocol.settings import Settings
+from secagg.protocol.configuration import Settings
 from secagg.protocol.versions import agreed_protocol, protocol_of
 from secagg.weights.flat import Flat
 from secagg.weights.weights import Weights, weights_over

@@ -9,8 +9,8 @@ from secagg._util.remedies import Spelling, advice
 from secagg.encoding.base import PARAMETERS
 from secagg.protocol.job import Job
 from secagg.protocol.modes import PLAIN
-from secagg.protocol.settings import Settings
-from secagg.protocol.terms import Terms
+from secagg.protocol.configuration import Settings
+from secagg.protocol.parameters import Terms
 from secagg.roles.result import Result
 from secagg.weights.names import some
 from secagg.weights.ranges import peak_of

@@ -6,10 +6,10 @@ import numpy as np
 
 from secagg._util.remedies import KEYWORDS, Spelling, advice
 from secagg.encoding.base import PARAMETERS
-from secagg.encoding.masks import finite_peak
+from secagg.weights.masks import finite_peak
 from secagg.protocol.job import Job
 from secagg.protocol.modes import PLAIN
-from secagg.protocol.terms import Policy
+from secagg.protocol.parameters import Policy
 from secagg.roles.limits import MOST_NAMES
 from secagg.roles.result import Result
 from secagg.weights.dtypes import Array

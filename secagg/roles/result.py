@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from secagg.ckks.params import Floats
+from secagg.ring.params import Floats
 from secagg.encoding.robust import GROUP_NAMES
 from secagg.protocol import accounting
 from secagg.protocol.choice import Tally

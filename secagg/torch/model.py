@@ -15,7 +15,10 @@ from secagg._util.remedies import keywords
 from secagg._util.wording import wording
 from secagg.errors import UsageError
 from secagg.local import aggregate
-from secagg.roles import Result, Settings, as_degrees, optimisers
+from secagg.roles import Result
+from secagg.roles import Settings
+from secagg.roles import as_degrees
+from secagg.rules import optimisers
 from secagg.rules.base import as_rule
 from secagg.torch.adapters import get_weights, set_weights
 from secagg.torch.fixed import Fixed

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from secagg._util.binary import Reader
-from secagg.ckks.params import Floats
+from secagg.ring.params import Floats
 from secagg.errors import MismatchError, StorageError, UsageError
 from secagg.weights import dtypes, labels, tree
 from secagg.weights.dtypes import Array, DType

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from secagg.ckks.params import Floats
+from secagg.ring.params import Floats
 from secagg.errors import RangeError
 from secagg.weights.dtypes import Array
 from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_remedies

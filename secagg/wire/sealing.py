@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from secagg._util.binary import Bytes
-from secagg.ckks.params import Words
+from secagg.ring.params import Words
 from secagg.errors import MessageError
 
 

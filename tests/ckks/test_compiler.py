@@ -5,12 +5,12 @@ import shutil
 import pytest
 from support import ROOT, run_python
 
-from secagg.ckks.compiler import inline, kernel
+from secagg.ring.compiler import inline, kernel
 
 # The sampler, on words whose error is 21 heads less 20 tails.
 PROGRAM = """
 import numpy as np
-from secagg.ckks import randomness
+from secagg.ring import randomness
 out = np.empty((1, 3, 4096), np.int32)
 randomness._sample(np.full(8192, 2**42 - 1 - 2**21, np.uint64), out)
 print(out[0, 1, 0], sum(randomness._sample.stats.cache_hits.values()))

@@ -11,11 +11,16 @@ from support import P, coefficients, integers, residues
 
 import secagg
 from secagg._util.binary import Reader
-from secagg.ckks import gram, ntt, packing, randomness, ring, seal
+from secagg.ckks import gram
+from secagg.ring import ntt
+from secagg.ring import packing
+from secagg.ring import randomness
+from secagg.ring import arithmetic
+from secagg.ckks import seal
 from secagg.ckks.compact import Compact
 from secagg.ckks.engines import NativeEngine, SealEngine
 from secagg.ckks.keys import PublicKey, SecretKey, blur
-from secagg.ckks.params import BATCH, MODULI, PRIMES, SPECIAL_PRIME, N, Q
+from secagg.ring.params import BATCH, MODULI, PRIMES, SPECIAL_PRIME, N, Q
 from secagg.ckks.weighted import weighted_sum
 
 
@@ -120,7 +125,7 @@ def test_a_forked_child_does_not_repeat_its_parent(keys, engine):
 @pytest.mark.parametrize(("engine", "deviation"), [(SealEngine, 15), (NativeEngine, 240)])
 def test_noise_is_as_budgeted(keys, rng, engine, deviation):
     message = np.rint(rng.normal(0, 2**38, (8, N)))
-    noise = keys[0].phases(engine(keys[1]).encrypt(ring.residues(message))) - message
+    noise = keys[0].phases(engine(keys[1]).encrypt(arithmetic.residues(message))) - message
     assert 0.92 * deviation < noise.std() < 1.08 * deviation
 
 
@@ -135,15 +140,15 @@ def test_residues_and_lift_agree_with_python_integers(rng, size):
     values = np.rint(rng.uniform(-size, size, (2, N)))
     values[0, :5] = size, -size, 0, -1, -PRIMES[0]
     expected = residues([int(v) for v in values.flat])
-    np.testing.assert_array_equal(ring.residues(values), expected)
-    np.testing.assert_allclose(ring.lift(expected), values, rtol=5e-16)
+    np.testing.assert_array_equal(arithmetic.residues(values), expected)
+    np.testing.assert_allclose(arithmetic.lift(expected), values, rtol=5e-16)
 
 
 def test_combine_and_weighted_sum_agree_with_python_integers(rng):
     x, y = rng.integers(0, P, (2, 2, 2, 3, N)).astype(np.uint32)
     x[..., 0] = y[..., 0] = MODULI - 1
     expected = (x.astype(object) * (2**46 - 1) - y.astype(object)) % P
-    np.testing.assert_array_equal(ring.combine(x, y, 2**46 - 1, -1), expected)
+    np.testing.assert_array_equal(arithmetic.combine(x, y, 2**46 - 1, -1), expected)
     np.testing.assert_array_equal(
         weighted_sum(map(packing.pack, (x, y)), [2**46 - 1, -1], 2), expected
     )
@@ -201,7 +206,7 @@ def test_products_agree_with_python_integers_on_a_full_batch(rng, fill):
 def test_opened_products_are_those_of_seals_decryptions(keys, rng):
     secret, public = keys
     engine = NativeEngine(public)
-    x = engine.encrypt(ring.residues(np.rint(rng.normal(0, 2**30, (6, N))))).reshape(2, 3, 2, 3, N)
+    x = engine.encrypt(arithmetic.residues(np.rint(rng.normal(0, 2**30, (6, N))))).reshape(2, 3, 2, 3, N)
     products = gram.Products(1, 2)
     gram.add_block(
         packing.pack(x).reshape(2, -1), np.array([[1, 0]]), products, gram.Products(0, 1), 1
@@ -263,7 +268,7 @@ WORDS, RESIDUES = np.zeros(8, np.uint64), np.zeros((3, 4096), np.uint32)
     [
         lambda: Compact.for_job(2).add([np.zeros(10**5, np.uint64)], 1),
         lambda: weighted_sum([np.zeros(10**5, np.uint64)], [1], 1),
-        lambda: ring.combine(RESIDUES, np.array([RESIDUES] * 2)),
+        lambda: arithmetic.combine(RESIDUES, np.array([RESIDUES] * 2)),
         lambda: gram.add_block(WORDS[None], np.zeros((0, 2), int), *[gram.Products(0, 1)] * 2, 1),
     ],
 )

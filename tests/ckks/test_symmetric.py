@@ -9,12 +9,19 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 from support import P, integers
 
-from secagg.ckks import ntt, packing, products, rounded, samplers, seal, shamir, unrounded
-from secagg.ckks.params import PRIMES, N
-from secagg.ckks.randomness import Stream
-from secagg.ckks.rounded import Rounded
-from secagg.ckks.samplers import Uniform
-from secagg.ckks.symmetric import Key
+from secagg.ring import ntt
+from secagg.ring import packing
+from secagg.ring import products
+from secagg.ring import rounded
+from secagg.ring import samplers
+from secagg.ckks import seal
+from secagg.ring import shamir
+from secagg.ring import unrounded
+from secagg.ring.params import PRIMES, N
+from secagg.ring.randomness import Stream
+from secagg.ring.rounded import Rounded
+from secagg.ring.samplers import Uniform
+from secagg.ring.symmetric import Key
 from secagg.errors import UsageError
 
 SEED = bytes(range(32))

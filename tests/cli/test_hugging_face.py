@@ -8,7 +8,7 @@ import pytest
 import torch
 from trial import Trial
 
-from secagg.federation import modelfile
+from secagg.modelfiles import modelfile
 from secagg.torch import get_weights, set_weights
 
 pytestmark = pytest.mark.slow

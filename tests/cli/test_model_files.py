@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from trial import Trial
 
 from secagg.errors import UsageError
-from secagg.federation import modelfile
+from secagg.modelfiles import modelfile
 
 
 class Touch:

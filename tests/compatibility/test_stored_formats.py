@@ -15,7 +15,7 @@ from trial import Trial, free_ports
 from secagg import Cipher, Identity, KeyHolder, Payload, TenSEALCipher, connect, rules
 from secagg.audit import bundle
 from secagg.errors import BudgetError, RoundError, StorageError
-from secagg.net.frames import unframed
+from secagg.net.http.frames import unframed
 from secagg.roles import STATE
 
 

@@ -7,7 +7,7 @@ import torch
 
 from secagg import Weights
 from secagg.errors import UsageError
-from secagg.federation import modelfile
+from secagg.modelfiles import modelfile
 
 
 def test_bfloat16_ties_and_awkward_names_survive_their_formats(tmp_path):

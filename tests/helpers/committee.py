@@ -7,11 +7,14 @@ from support import MemoryJournal, P, integers, residues
 
 import secagg
 from secagg._util.binary import raw
-from secagg.ckks import ntt, packing, shamir
-from secagg.ckks.params import N
-from secagg.protocol.v2 import answers, shares
-from secagg.protocol.v2.framing import ENVELOPE, UPLOAD_FIELDS, Received, Written
-from secagg.protocol.v2.requests import ENTRY, Handover, Listing, Sums, flags
+from secagg.ring import ntt
+from secagg.ring import packing
+from secagg.ring import shamir
+from secagg.ring.params import N
+from secagg.protocol.messages import answers
+from secagg.protocol.messages import shares
+from secagg.protocol.messages.framing import ENVELOPE, UPLOAD_FIELDS, Received, Written
+from secagg.protocol.messages.requests import ENTRY, Handover, Listing, Sums, flags
 from secagg.roles import Settings, as_degrees, jobs
 from secagg.rules.base import as_rule
 from secagg.wire.envelope import Subject

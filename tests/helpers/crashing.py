@@ -16,10 +16,10 @@ import secagg
 from secagg.audit.head import Head
 from secagg.cli import main
 from secagg.cli.app import app  # noqa: F401
-from secagg.federation.ledger import FileLedger
+from secagg.storage.ledger import FileLedger
 from secagg.net import aggregator, key_holder, rounds, site  # noqa: F401
-from secagg.net.history import History
-from secagg.net.remote_aggregator import RemoteAggregator
+from secagg.net.server.history import History
+from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.net.remote_key_holder import RemoteKeyHolder
 from secagg.protocol.v1.key_holder import Holding
 from secagg.protocol.v1.messages import Announcement
@@ -27,7 +27,7 @@ from secagg.protocol.v1.robust import decrypting, verdict
 from secagg.protocol.v1.robust.selecting import QueryExchange
 from secagg.protocol.v2 import key_holder as member
 from secagg.roles import Aggregator, KeyHolder
-from secagg.roles.optimisers import Optimiser
+from secagg.rules.optimisers import Optimiser
 
 STEPS = {
     "announce": (RemoteKeyHolder, "announce"),

@@ -15,7 +15,7 @@ from support import FIXTURES, ROOT, MemoryJournal, Parties, model, run_python
 from trial import Trial
 
 import secagg
-from secagg.net.frames import framed
+from secagg.net.http.frames import framed
 
 PASSPHRASE = "fixture"
 RELEASE = "ddd2d45"  # the commit that released version 1 of every format

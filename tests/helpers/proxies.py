@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from support import ROOT
 from trial import free_ports, wait_for
 
-from secagg.net import tls
+from secagg.net.http import tls
 
 
 def certificate(folder, stem):

@@ -11,9 +11,10 @@ import pytest
 
 import secagg
 from secagg._util.binary import pack, raw
-from secagg.ckks import ntt, packing
+from secagg.ring import ntt
+from secagg.ring import packing
 from secagg.ckks.engines import NativeEngine
-from secagg.ckks.params import PRIMES, N, Q
+from secagg.ring.params import PRIMES, N, Q
 from secagg.errors import MessageError, StorageError
 from secagg.protocol.v1.messages import ENVELOPE, Announcement
 from secagg.roles import Settings, UploadJournal, jobs

@@ -16,13 +16,14 @@ from support import model
 
 import secagg
 from secagg._util import files
-from secagg.federation import modelfile
+from secagg.modelfiles import modelfile
 from secagg.federation.file import Federation
-from secagg.federation.state import folder_of
+from secagg.storage.journals import folder_of
 from secagg.federation.watched import Watched
-from secagg.net import server, tls
-from secagg.net.aggregator import AggregatorService
-from secagg.net.duty import Duty
+from secagg.net.http import serving
+from secagg.net.http import tls
+from secagg.net.server.routes import AggregatorService
+from secagg.net.site.key_holder_worker import Duty
 from secagg.net.key_holder import KeyHolderService
 
 ROLES = {"key-holder": KeyHolderService, "aggregator": AggregatorService}
@@ -153,7 +154,7 @@ class Trial:
         )
         service = ROLES[role](self.federation, identity, state, **options)
         context = tls.server_context(identity, state, own_certificate) if at.secure else None
-        http, listener = server.make_server(service, context), server.listen(*address or at.address)
+        http, listener = serving.make_server(service, context), serving.listen(*address or at.address)
         thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
         with service.running():
             thread.start()

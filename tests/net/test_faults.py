@@ -12,7 +12,7 @@ from trial import Trial, wait_for
 import secagg
 from secagg._util.binary import raw
 from secagg.errors import PrecisionWarning, RoundError, UnreachableError, UsageError
-from secagg.net.link import Link
+from secagg.net.http.link import Link
 
 pytestmark = pytest.mark.system
 both = pytest.mark.parametrize("holders", [None, 1], ids=["protocol 1", "protocol 2"])
@@ -112,8 +112,8 @@ def health(trial):
 
 @both
 def test_the_health_names_a_dead_key_holder(tmp_path, monkeypatch, holders):
-    monkeypatch.setattr("secagg.net.board.SILENCE", 0.5)
-    monkeypatch.setattr("secagg.net.changes.HOLD_SECONDS", 0.05)
+    monkeypatch.setattr("secagg.net.server.request_queue.SILENCE", 0.5)
+    monkeypatch.setattr("secagg.net.http.changes.HOLD_SECONDS", 0.05)
     with Trial(tmp_path, model(0, 5), holders=holders) as trial:
         trial.send(1)
         wait_for(lambda: health(trial) is None)

@@ -10,8 +10,8 @@ from trial import Trial, wait_for
 
 import secagg
 from secagg.errors import RoundError, UsageError
-from secagg.federation.state import StoredJournal
-from secagg.federation.store import Store
+from secagg.storage.journals import StoredJournal
+from secagg.storage.store import Store
 from secagg.roles import resumed
 
 pytestmark = pytest.mark.system

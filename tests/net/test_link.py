@@ -2,7 +2,8 @@
 
 from support import refused
 
-from secagg.net import frames, link
+from secagg.net.http import frames
+from secagg.net.http import link
 
 
 def test_a_service_cannot_send_without_end():

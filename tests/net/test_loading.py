@@ -13,8 +13,8 @@ from trial import Trial, wait_for
 
 from secagg import Weights
 from secagg.errors import LimitWarning, MismatchError, RangeError, UsageError
-from secagg.net.link import Link
-from secagg.net.loading import Loader, update_of
+from secagg.net.http.link import Link
+from secagg.net.site.loading import Loader, update_of
 
 system = pytest.mark.system
 

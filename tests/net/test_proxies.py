@@ -13,7 +13,7 @@ from support import model
 from trial import Trial, free_ports
 
 from secagg.errors import MessageError, UnreachableError
-from secagg.net import server
+from secagg.net.http import serving
 
 pytestmark = pytest.mark.system
 needs_nginx = pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not installed")
@@ -33,7 +33,7 @@ def test_a_model_arrives_over_a_link_that_is_slower_than_the_idle_limit(
     tmp_path, monkeypatch, through
 ):
     """4.4 MB at 2 Mbit/s, with the link and the service's limits all 16 times as fast."""
-    first, listen = {"w": np.arange(1_100_000, dtype=np.float32) % 7}, server.listen
+    first, listen = {"w": np.arange(1_100_000, dtype=np.float32) % 7}, serving.listen
 
     def with_a_small_buffer(*address):  # as a slow link's is
         (listener := listen(*address)).setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
@@ -42,7 +42,7 @@ def test_a_model_arrives_over_a_link_that_is_slower_than_the_idle_limit(
     monkeypatch.setattr(server, "listen", with_a_small_buffer)
     monkeypatch.setitem(sys.modules, "uvloop", None)  # whose limits are compiled in
     with Trial(tmp_path, first, holders=1) as trial, proxies.tunnel(seen := [], 4e6) as address:
-        monkeypatch.setattr(server, "HEADER_SECONDS", server.HEADER_SECONDS / 16)
+        monkeypatch.setattr(server, "HEADER_SECONDS", serving.HEADER_SECONDS / 16)
         monkeypatch.setattr("asyncio.constants.SSL_SHUTDOWN_TIMEOUT", 0.25)  # and this, more so
         through(address)
         with trial.connect("site-1", patience=0) as site:
@@ -110,7 +110,7 @@ def behind_nginx(folder, first, setting="", swap=("", ""), trusted=True, **terms
 )
 def test_a_round_behind_the_manuals_nginx(tmp_path, monkeypatch, options):
     if "setting" in options:  # as if it compressed unasked
-        monkeypatch.setattr("secagg.net.link._HEADERS", {"accept-encoding": "gzip"})
+        monkeypatch.setattr("secagg.net.http.link._HEADERS", {"accept-encoding": "gzip"})
     with behind_nginx(tmp_path, model(0, 500_000), **options) as trial:
         trial.send(1, 2, 6, size=500_000)
         assert trial.mean() == 3

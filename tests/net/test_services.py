@@ -17,9 +17,12 @@ from trial import Trial, wait_for
 import secagg
 from secagg import Identity, Weights
 from secagg.errors import LimitWarning, RangeError, RoundError, UnreachableError, UsageError
-from secagg.federation import served
-from secagg.net import auth, server, service, tls
-from secagg.net.link import Link
+from secagg.audit import models
+from secagg.net.http import auth
+from secagg.net.http import serving
+from secagg.net.http import service
+from secagg.net.http import tls
+from secagg.net.http.link import Link
 
 pytestmark = pytest.mark.system
 
@@ -338,7 +341,7 @@ def test_a_site_takes_no_older_or_mislabelled_model(tmp_path):
             site._aggregator.link.call("GET", "/v1/models/2/0")
         with refused("wrong-round", "not round 2's"):
             stored = trial.services["aggregator"].store.get("models/1/model")
-            served.read_model(stored, trial.identities["aggregator"].public, 2)
+            models.read_model(stored, trial.identities["aggregator"].public, 2)
 
 
 @pytest.mark.parametrize(("rule", "key"), [("mean", "bound"), ("geometric-median", "max_norm")])

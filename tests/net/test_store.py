@@ -7,7 +7,7 @@ import pytest
 
 from secagg import Identity
 from secagg.errors import StorageError
-from secagg.federation.store import Store
+from secagg.storage.store import Store
 
 
 def test_state_has_a_version_an_owner_and_one_user(tmp_path):

@@ -11,7 +11,7 @@ from gaussian import analytic
 
 import secagg
 from secagg.errors import BudgetError, MismatchError, StorageError
-from secagg.federation.ledger import Budget, FileLedger
+from secagg.storage.ledger import Budget, FileLedger
 from secagg.roles import Noise
 
 NOISE, SITE, MODEL = Noise(1.0, 2.0, 1), secagg.Identity.generate(), {"w": np.zeros(3)}

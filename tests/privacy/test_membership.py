@@ -8,7 +8,7 @@ from gaussian import analytic
 from scipy import stats
 
 import secagg
-from secagg.ckks.discrete import discrete_gaussian
+from secagg.ring.discrete import discrete_gaussian
 from secagg.encoding import private
 
 PRIVACY = secagg.Privacy(clip_norm=1.0, noise_multiplier=2.0)

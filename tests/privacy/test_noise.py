@@ -9,7 +9,7 @@ from scipy import stats
 
 import secagg
 from secagg import Privacy, rules
-from secagg.ckks.discrete import discrete_gaussian
+from secagg.ring.discrete import discrete_gaussian
 from secagg.encoding import private
 from secagg.errors import LimitWarning, PrecisionWarning
 

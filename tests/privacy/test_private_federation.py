@@ -10,7 +10,7 @@ from trial import wait_for
 
 import secagg
 from secagg.errors import BudgetError, LimitWarning, UsageError
-from secagg.federation import spending
+from secagg.audit import spending
 from secagg.federation.file import Federation
 
 PRIVACY = {"clip_norm": 1, "noise_multiplier": 2, "budget": 10}

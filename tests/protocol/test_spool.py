@@ -9,7 +9,7 @@ from support import Parties, mean_of, model
 
 from secagg import Weights, rules
 from secagg.errors import StorageError
-from secagg.protocol import spool
+from secagg.roles.aggregator import spool
 
 
 def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path):

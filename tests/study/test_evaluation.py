@@ -12,7 +12,7 @@ from support import model, refused
 from trial import wait_for
 
 from secagg.errors import RoundError, UsageError
-from secagg.net.board import Board
+from secagg.net.server.request_queue import Board
 from secagg.report import findings
 from secagg.roles import Client, KeyHolder
 

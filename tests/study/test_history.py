@@ -8,8 +8,8 @@ from support import HELPERS, model, refused
 from trial import wait_for
 
 from secagg.errors import RoundError
-from secagg.net.board import Board
-from secagg.net.history import History
+from secagg.net.server.request_queue import Board
+from secagg.net.server.history import History
 from secagg.weights import Payload, Weights
 
 pytestmark = pytest.mark.system

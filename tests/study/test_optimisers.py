@@ -13,7 +13,7 @@ from support import refused
 
 import secagg
 from secagg.errors import UsageError
-from secagg.roles import optimisers
+from secagg.rules import optimisers
 from secagg.torch import TorchModel
 
 ORACLES = {

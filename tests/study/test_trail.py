@@ -14,10 +14,12 @@ from studying import COORDINATOR, Study
 from support import model, refused
 
 from secagg import Identity, Payload, Weights
-from secagg.audit import bundle, chain, words
+from secagg.audit import bundle
+from secagg.audit import chain
+from secagg.protocol.messages import attestation
 from secagg.errors import StorageError
-from secagg.federation.served import signed_model
-from secagg.protocol.v2.framing import ENVELOPE
+from secagg.audit.models import signed_model
+from secagg.protocol.messages.framing import ENVELOPE
 from secagg.wire.envelope import Subject
 
 pytestmark = pytest.mark.system
@@ -224,10 +226,10 @@ def puppets(study, record):
     for true, made_up in zip(study.federation.committee.members, holders, strict=True):
         body = body.replace(true, made_up.public)
     proposal = ENVELOPE.signed(own, message.subject, message.round_id, body)
-    said = {holder.public: words.word_of(holder, proposal, [1]) for holder in holders}
+    said = {holder.public: attestation.word_of(holder, proposal, [1]) for holder in holders}
     record["seal"] |= {
         "proposal": b64encode(proposal).decode(),
-        **words.evidence_of(proposal, said),
+        **attestation.evidence_of(proposal, said),
     }
     record["terms"]["key_holders"] = [holder.public.hex() for holder in holders]
 
@@ -348,7 +350,7 @@ def test_a_site_that_accepts_a_spoiled_history_goes_on_from_the_next_record(tmp_
 def test_a_site_joins_no_round_whose_last_record_is_withheld(tmp_path, monkeypatch):
     with Study(tmp_path, rounds=3) as study:
         study.play(1, 1, 1)
-        monkeypatch.setattr("secagg.net.history.History.records", lambda *_: [])
+        monkeypatch.setattr("secagg.net.server.history.History.records", lambda *_: [])
         with refused("rewritten", "withheld"):
             study.opened()
 
@@ -388,10 +390,10 @@ def test_the_key_holders_confirm_a_robust_rounds_cohort(tmp_path, run, rule):
 def test_a_lying_key_holders_word_is_left_out():
     holders = [Identity.generate() for _ in range(4)]
     said = [
-        words.word_of(holder, b"p", seats)
+        attestation.word_of(holder, b"p", seats)
         for holder, seats in zip(holders, ([1], [0, 2], [0, 2]), strict=False)
     ]
-    evidence = words.evidence_of(
+    evidence = attestation.evidence_of(
         b"p", dict(zip((h.public for h in holders), [*said, said[1]], strict=True))
     )
     assert (evidence["cohort"], len(evidence["words"])) == ("101", 2)

@@ -11,7 +11,7 @@ from support import Parties
 
 import secagg
 from secagg import rules
-from secagg.protocol.spool import Extent
+from secagg.roles.aggregator.spool import Extent
 from secagg.protocol.v1.robust import query
 
 

@@ -8,8 +8,8 @@ from support import P, Parties, refused
 
 from secagg import Weights, aggregate, rules
 from secagg._util.binary import pack
-from secagg.ckks import packing
-from secagg.ckks.params import N, Q
+from secagg.ring import packing
+from secagg.ring.params import N, Q
 from secagg.errors import RangeError, RoundError
 from secagg.protocol.v1.messages import ENVELOPE
 from secagg.wire.envelope import Subject

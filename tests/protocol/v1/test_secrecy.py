@@ -7,9 +7,11 @@ from support import Parties, coefficients, integers, quotient, residues
 from secagg import Weights, rules
 from secagg._util.binary import Reader
 from secagg.ckks import cipher as cipher_module
-from secagg.ckks import gram, ntt, packing
+from secagg.ckks import gram
+from secagg.ring import ntt
+from secagg.ring import packing
 from secagg.ckks.keys import SecretKey
-from secagg.ckks.params import MODULI, PRIMES, N
+from secagg.ring.params import MODULI, PRIMES, N
 from secagg.protocol.v1.messages import ENVELOPE
 from secagg.protocol.v1.robust import decrypting
 from secagg.protocol.v1.robust.geometry import GRAM_NOISE

@@ -7,10 +7,11 @@ from support import refused
 
 from secagg import aggregate, rules
 from secagg._util.binary import raw
-from secagg.ckks.params import PRIMES, N, Q
+from secagg.ring.params import PRIMES, N, Q
 from secagg.errors import RoundError
-from secagg.protocol.v2 import answers, shares
-from secagg.protocol.v2.framing import UPLOAD_FIELDS
+from secagg.protocol.messages import answers
+from secagg.protocol.messages import shares
+from secagg.protocol.messages.framing import UPLOAD_FIELDS
 from secagg.wire.sealing import SealingKey
 
 GOOD = [np.full(5, value) for value in (1.0, 1.1, 1.2)]

@@ -11,9 +11,9 @@ from support import refused
 
 from secagg import Identity
 from secagg.errors import RoundError
-from secagg.protocol.v2 import metrics
-from secagg.protocol.v2.framing import ENVELOPE, Received, Written
-from secagg.protocol.v2.metrics import PRIME, SCALE, Request, Slip
+from secagg.protocol.messages import metrics
+from secagg.protocol.messages.framing import ENVELOPE, Received, Written
+from secagg.protocol.messages.metrics import PRIME, SCALE, Request, Slip
 from secagg.roles import usable
 from secagg.wire.envelope import Subject
 from secagg.wire.sealing import SealingKey

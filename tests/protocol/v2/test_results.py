@@ -13,7 +13,8 @@ from support import batchnorm_like, mean64, perturbed, seeded
 
 from secagg import Weights, aggregate, rules
 from secagg.errors import PrecisionWarning, RangeError, UsageError
-from secagg.protocol.v2 import measuring, weighing
+from secagg.roles.aggregator import gram_exchange
+from secagg.protocol import weighing
 
 pytestmark = pytest.mark.filterwarnings("ignore::secagg.errors.PrecisionWarning")
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
@@ -157,9 +158,9 @@ def test_both_groups_of_a_model_with_resnets_ranges(rng, engine, rule):
 
 @pytest.mark.parametrize("seats", [7, 33, 1024], ids=["rank 1", "rank 2", "rank 7"])
 def test_the_gram_matrix_equals_pythons_integers(rng, monkeypatch, seats):
-    opened, real = [], measuring.Measuring._opened
+    opened, real = [], gram_exchange.Measuring._opened
     monkeypatch.setattr(
-        measuring.Measuring, "_opened", lambda *a: opened.append(real(*a)) or opened[0]
+        gram_exchange.Measuring, "_opened", lambda *a: opened.append(real(*a)) or opened[0]
     )
     updates = list(rng.normal(0, 0.07, (7, 9000)))
     parties = Committee(updates[0], seats, 7, **ROBUST).send(updates).handed_over()
@@ -170,7 +171,7 @@ def test_the_gram_matrix_equals_pythons_integers(rng, monkeypatch, seats):
     error = result.weights.unboxed() - result.coefficients[:7] @ updates
     assert (result.rejected, np.abs(error).max() <= result.error_bound) == ({}, True)
     exact = (phases @ phases.T)[np.tril_indices(7)]
-    assert opened[0][:, :28].tolist() == [(exact % int(p)).tolist() for p in measuring.MODULI]
+    assert opened[0][:, :28].tolist() == [(exact % int(p)).tolist() for p in gram_exchange.MODULI]
 
 
 @pytest.mark.parametrize("rule", [None, rules.MultiKrum(1), rules.TrimmedMean(1)], ids=repr)

@@ -14,12 +14,12 @@ from support import P, coefficients, quotient
 import secagg
 from secagg import Weights, rules
 from secagg._util.binary import Reader, raw
-from secagg.ckks import shamir
-from secagg.ckks.params import PRIMES, N
+from secagg.ring import shamir
+from secagg.ring.params import PRIMES, N
 from secagg.errors import RoundError
-from secagg.protocol.v2 import measuring
-from secagg.protocol.v2.framing import Received
-from secagg.protocol.v2.requests import Query, flags
+from secagg.roles.aggregator import gram_exchange
+from secagg.protocol.messages.framing import Received
+from secagg.protocol.messages.requests import Query, flags
 from secagg.protocol.v2.schemes import scheme_of
 from secagg.roles import Settings, jobs
 from secagg.wire.envelope import Subject
@@ -193,7 +193,7 @@ def test_key_holders_read_a_model_of_one_value_only_without_the_second_ciphertex
 ):
     """u - A·s is Σ conj(a)·x, and a is public."""
     if not spare:
-        monkeypatch.setattr("secagg.protocol.v2.scheme.SPARE_CIPHERTEXTS", 0)
+        monkeypatch.setattr("secagg.protocol.schemes.base.SPARE_CIPHERTEXTS", 0)
     parties = Committee([0.0], 2, **ROBUST).send([[0.01], [0.02]]).handed_over()
     request = parties.aggregator.request(parties.publics[0])
     body = Received.of(request, parties.server.public, None, Subject.QUERY).body
@@ -220,8 +220,8 @@ def test_what_a_query_can_leak_leaves_a_key_as_hard_as_seals_limit(clients):
 
 
 def test_the_probes_have_the_clients_noise(monkeypatch):
-    seen, real = [], measuring.Measured.finding
-    monkeypatch.setattr(measuring.Measured, "finding", lambda *a: seen.append(a[0]) or real(*a))
+    seen, real = [], gram_exchange.Measured.finding
+    monkeypatch.setattr(gram_exchange.Measured, "finding", lambda *a: seen.append(a[0]) or real(*a))
     Committee([0.0], 8, **ROBUST).send([[0.0]] * 8).finish()
     assert seen[0].directions.std() == pytest.approx(2**37.5, rel=0.25)
 
@@ -232,7 +232,7 @@ def test_only_the_aggregator_can_unseal_an_upload_or_an_answer():
     assert bytes(raw(parties.stored(0, 0)))[:64] not in segment
     request = parties.sum_request([0, 1, 2], range(5))
     [answer] = parties.holders[0].answer(request.messages)
-    assert secagg.ckks.packing.pack(parties.heard(0, request)).tobytes()[:64] not in answer
+    assert secagg.ring.packing.pack(parties.heard(0, request)).tobytes()[:64] not in answer
 
 
 def test_no_secret_is_stored_in_clear_and_all_go_when_the_round_ends():

@@ -6,8 +6,8 @@ from committee import Committee
 from support import refused
 
 from secagg.errors import RoundError
-from secagg.protocol.v2 import shares
-from secagg.protocol.v2.framing import ENVELOPE, UPLOAD_FIELDS
+from secagg.protocol.messages import shares
+from secagg.protocol.messages.framing import ENVELOPE, UPLOAD_FIELDS
 from secagg.wire.envelope import Subject
 
 UPDATES = [[1.0], [2.0], [3.0], [4.0], [5.0]]

@@ -1,0 +1,134 @@
+"""A private federation's ε so far and to come, in figures and in plain words."""
+
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from secagg._util.files import PathLike
+from secagg.errors import UsageError
+from secagg.federation.file import Federation
+from secagg.storage.ledger import FileLedger
+from secagg.audit.records import INCOMPLETE, Record, ranges
+from secagg.roles import Privacy, accounting, multiplier_for
+from secagg.wire.identity import Identity
+
+
+def ledger_of(identity: Identity, state: PathLike | None, *files: Federation) -> FileLedger:
+    """`files` are versions of one federation's."""
+    budgets = filter(None, (file.budget_of(identity.public) for file in files))
+    return FileLedger(identity, state, files[0].aggregator.identity, *budgets)
+
+
+def _senders(record: Record) -> list[str]:
+    sites = record["sites"]
+    return [s["name"] for s in sites if s["outcome"] != "absent" or s["reason"] == INCOMPLETE]
+
+
+def _noise(record: Record) -> dict[str, Any]:
+    return (record.get("terms") or {}).get("privacy") or {}
+
+
+def costs_by_round(records: list[Record], ended: int, privacy: Privacy) -> dict[int, float]:
+    """After each round, what a site has spent if it has sent whenever any did.
+
+    A failed or undone round counts, and one without a sound record as if under `privacy`.
+    """
+    sent = {r["round"]: _senders(r) and _noise(r).get("noise_multiplier") for r in records}
+    each = (sent.get(number, privacy.noise_multiplier) for number in range(1, ended + 1))
+    return dict(enumerate(accumulate(accounting.cost_of([z] if z else []) for z in each), 1))
+
+
+class Past(NamedTuple):
+    records: list[Record]  # the sound ones
+    ended: int
+    released: int
+
+
+def figures(
+    federation: Federation,
+    past: Past | None = None,
+    identity: Identity | None = None,
+    state: PathLike | None = None,
+) -> dict[str, Any] | None:
+    """A site's are by its own ledger. Without that or the `past`, they are for a new start."""
+    reader = identity.public if identity else b""
+    if not ((privacy := federation.settings.privacy) and (budget := federation.budget_of(reader))):
+        return None
+    records, ended, released = past or Past([], 0, 0)
+    source, cost, forgotten, planned = None, 0.0, 0, federation.rounds
+    if identity and reader in federation.roster:
+        ledger = ledger_of(identity, state, federation)
+        source, charges = "ledger", ledger.charges()
+        cost = accounting.cost_of(charge.noise_multiplier for charge in charges)
+        labels = [charge.label for charge in charges if ledger.is_ours(charge)]
+        name = federation.sites[federation.roster.index(reader)].name
+        recorded = sum(name in _senders(record) for record in records if _noise(record))
+        forgotten = max(recorded - len(labels), 0)
+        if past is None and labels:
+            planned = None  # only the records tell which of those have failed
+        released += federation.label(ended + 1).decode() in labels  # the open round is paid for
+    elif past is not None:
+        source, cost = "records", costs_by_round(records, ended, privacy).get(ended, 0.0)
+    to_come = None if planned is None else max(planned - released, 0)
+    each = accounting.cost_of([privacy.noise_multiplier])
+    last = None if to_come is None else accounting.epsilon_of(cost + to_come * each, privacy.delta)
+    bare = (record for record in records if _senders(record) and not _noise(record))
+    return {
+        "source": source,
+        "delta": privacy.delta,
+        "budget": budget.epsilon,
+        "epsilon_of_a_round": privacy.epsilon(),
+        "epsilon_so_far": accounting.epsilon_of(cost, privacy.delta),
+        "rounds_to_come": to_come,
+        "epsilon_in_the_end": last,
+        "rounds_in_budget": max(budget.rounds_left(cost, privacy.noise_multiplier), 0),
+        "rounds_without_privacy": [record["round"] for record in bare],
+        "rounds_not_in_ledger": forgotten,
+    }
+
+
+def of_delta(federation: Federation) -> str | None:
+    privacy, sites = federation.settings.privacy, len(federation.sites)
+    if not privacy or privacy.delta * sites < 0.1:
+        return None
+    return (
+        f"a delta of {privacy.delta:g} allows that chance of exposing each site, which is much "
+        f"among {sites} sites; lower it"
+    )
+
+
+def _rounds(count: int) -> str:
+    return f"{count:,} round{'s' * (count != 1)}"
+
+
+def in_words(known: dict[str, Any]) -> list[str]:
+    source, to_come, left = known["source"], known["rounds_to_come"], known["rounds_in_budget"]
+    shown = accounting.shown
+    line = f"Privacy, at delta {known['delta']:g}: epsilon is "
+    if source is None:
+        line += f"{shown(known['epsilon_of_a_round'])} after one round from a new start"
+    else:
+        by = "this site's ledger" if source == "ledger" else "the records"
+        line += f"{shown(known['epsilon_so_far'])} so far, by {by}"
+    if to_come:
+        line += (
+            f", and will be {shown(known['epsilon_in_the_end'])} after the {_rounds(to_come)} to "
+            "come, if none fails"
+        )
+    lines = [f"{line}. The budget of {known['budget']:g} has room for {_rounds(left)}."]
+    if to_come and left < to_come:
+        lines.append("So the budget runs out first, and a site then refuses to send.")
+        if not known["epsilon_so_far"]:
+            with suppress(UsageError):  # none would
+                least = multiplier_for(known["budget"], rounds=to_come, delta=known["delta"])
+                lines[-1] += f" A noise_multiplier of {least:g} would make it last."
+        elif not left:
+            lines[-1] += " To end the study there, lower rounds in the aggregator's file."
+    if bare := known["rounds_without_privacy"]:
+        lines.append(f"No epsilon covers {ranges(bare)}, which had no noise.")
+    if forgotten := known["rounds_not_in_ledger"]:
+        lines.append(
+            f"The records have this site in {_rounds(forgotten)} more than its ledger does, so it "
+            "has spent more than that. Send only with the state folder that has the whole ledger."
+        )
+    return lines

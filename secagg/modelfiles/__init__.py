@@ -1,0 +1,1 @@
+"""Models on disk: checkpoints, safetensors and NumPy files, and Hugging Face folders."""

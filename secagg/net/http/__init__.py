@@ -1,0 +1,1 @@
+"""HTTP plumbing for the aggregator and the sites: authentication, TLS, the client and serving."""

@@ -1,0 +1,1 @@
+"""The aggregator's service: its routes, its series of rounds and its history."""

@@ -1,0 +1,233 @@
+"""What the aggregator keeps of the rounds that have ended: their records, and the models.
+
+A record, its model, the server optimiser's state and the signed head change in one transaction.
+"""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from secagg.audit import chain
+from secagg.audit.head import Head, Kept, state_digest
+from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
+from secagg.modelfiles import modelfile
+from secagg.federation.file import Federation
+from secagg.audit.records import RELEASED, Record, ranges
+from secagg.audit.models import read_model, signed_model
+from secagg.storage.store import Store
+from secagg.net.http.link import log
+from secagg.weights import Payload, Weights
+from secagg.wire.identity import Identity
+
+
+class SpoiledStateError(RoundError):
+    """No other try can help, so the round fails."""
+
+
+@dataclass(frozen=True, repr=False)
+class Successor:
+    """The model that a round leaves."""
+
+    model: Weights
+    messages: list[bytes]  # as it is served
+    state: list[bytes]  # the server optimiser's, if there is one
+    kept: Kept
+
+
+def _digest(path: Path) -> list[bytes]:
+    digests = []
+    try:
+        for part in modelfile.files_of(path):
+            with part.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").digest())
+    except (OSError, SecAggError):
+        return []
+    return digests
+
+
+class History:
+    def __init__(self, store: Store, identity: Identity, federation: Federation) -> None:
+        self._store, self._identity = store, identity
+        self._first = federation.model
+        if store.get("model", 0, 1):
+            self._migrate()
+        self._is_stored = bool(store.get("head") or store.get("records", 0, 1))
+        if not self._is_stored:
+            self.model = federation.start(modelfile.read(self._first))
+            first = Kept.of(self.model, [], 0)
+            self.standing = Head(kept={0: first}, is_summed=federation.settings.summed)
+            return
+        try:
+            self.standing = Head.verified(self.head(), identity.public)
+            self.model = self._read(self.standing.model)
+        except (MessageError, SpoiledStateError) as error:
+            raise StorageError(f"in the state in {store.folder}, {error}") from None
+        self.require_suitable(federation)
+        self._warn_if_unused(self._first)
+
+    def _migrate(self) -> None:
+        """Version 1 has one model, and records with no seals. They stay unsigned."""
+        store, head, released = self._store, Head(), 0
+        with store.transaction():
+            if not store.upgrade():
+                return
+            for number, data in sorted(store.by_part("records").items()):
+                record = chain.sealed({"metrics": {}} | json.loads(data), head.digest, None)
+                store.set_part("records", number, json.dumps(record).encode())
+                head = replace(head, ended=number, digest=chain.digest_of(record))
+                if record["outcome"] == RELEASED:
+                    head, released = replace(head, model=number, failures=0), released + 1
+                else:
+                    head = replace(head, failures=head.failures + 1, failure=record["reason"])
+            model, _ = read_model(messages := store.get("model"), self._identity.public, head.model)
+            head = replace(head, kept={head.model: Kept.of(model, [], released)})
+            store.put(f"models/{head.model}/model", messages)
+            for name in ("model", "model/round"):
+                store.put(name, [])
+            store.put_json("head", head.signed_by(self._identity))
+
+    def begin(self) -> None:
+        """Make the first model final, once it is seen to suit the terms."""
+        if not self._is_stored:
+            with self._store.transaction():
+                self._store.upgrade()
+                self._store.put("models/0/model", Payload(self.model).to_segments())
+                self._store.put("model/source", _digest(self._first))
+                self._store.put_json("head", self.standing.signed_by(self._identity))
+            self._is_stored = True
+
+    def require_suitable(self, federation: Federation) -> None:
+        if federation.settings.summed != self.standing.is_summed:
+            raise UsageError(
+                "a federation cannot change between sums and training, since a sum is no model; "
+                "give the other one a file and an aggregator's identity of its own"
+            )
+
+    def notice(self, first: Path) -> None:
+        """Hear what the federation file now has as its first model."""
+        if first != self._first:
+            self._first = first
+            self._warn_if_unused(first)
+
+    def _warn_if_unused(self, first: Path) -> None:
+        if _digest(first) not in ([], self._store.get("model/source")):
+            log.warning(
+                "the model %s is not used: the federation goes on from the one in %s. To begin "
+                "anew from it, every party needs a new --state",
+                first,
+                self._store.folder,
+            )
+
+    def require_kept(self, number: int) -> None:
+        if number in (head := self.standing).kept:
+            return
+        why = "has left no model"
+        if number > head.ended:
+            why = "has not ended"
+        elif number < min(head.kept):
+            why = "is no longer kept, by keep_models in the aggregator's federation file"
+        raise RoundError(f"round {number} {why}; there are models of {ranges(head.kept)}")
+
+    def _read(self, number: int) -> Weights:
+        messages = self._store.get(f"models/{number}/model")
+        with suppress(MessageError):
+            model, _ = read_model(messages, self._identity.public, number)
+            if self.standing.kept[number].is_of(model):
+                return model
+        raise SpoiledStateError(f"round {number}'s stored model is changed or missing")
+
+    def _state(self, number: int) -> list[bytes]:
+        state = self._store.get(f"models/{number}/state")
+        if state_digest(state) != self.standing.kept[number].state:
+            raise SpoiledStateError(
+                f"the server optimiser's stored state of round {number} is changed or missing; "
+                "roll back to another round"
+            )
+        return state
+
+    def order_rollback(self, to: int, order: str) -> None:
+        """On disk when this returns. The same `order` again does nothing."""
+        with self._store.lock:
+            if self._store.get_json("orders/last") == order:
+                return
+            if (pending := self.standing.rollback) is not None:
+                raise RoundError(f"the rollback to round {pending} is under way; wait for it")
+            self.require_kept(to)
+            if self.standing.kept[to] == self.standing.kept[self.standing.model]:
+                raise RoundError(f"round {to}'s model is the current one; name an earlier round")
+            self._read(to), self._state(to)
+            head = replace(self.standing, rollback=to)
+            with self._store.transaction():
+                self._store.put_json("orders/last", order)
+                self._store.put_json("head", head.signed_by(self._identity))
+            self.standing = head
+
+    def stepped(self, federation: Federation, result: Weights, release: list[bytes]) -> Successor:
+        """What follows from a round's result, after any server optimiser."""
+        released = self.standing.released + 1
+        if federation.optimiser is None:
+            return Successor(result, release, [], Kept.of(result, [], released))
+        stored = self._state(self.standing.model)
+        earlier = Payload.from_segments(stored).weights if stored else None
+        model, following = federation.optimiser.step(self.model, result, earlier)
+        state = Payload(following).to_segments()
+        return self._successor(model, state, Kept.of(model, state, released))
+
+    def restored(self, number: int) -> Successor:
+        return self._successor(self._read(number), self._state(number), self.standing.kept[number])
+
+    def _successor(self, model: Weights, state: list[bytes], kept: Kept) -> Successor:
+        messages = signed_model(self._identity, self.standing.ended + 1, model)
+        return Successor(model, messages, state, kept)
+
+    def end(
+        self, record: Record, evidence: Record, successor: Successor | None, past: int
+    ) -> Record:
+        """Seal and store a round's record, and forget all else of that round, in one step."""
+        store, number = self._store, record["round"]
+        with store.lock:  # so that no request sees the store ahead of `standing`
+            head, new = self.standing, successor.kept if successor else None
+            old = head.kept[head.model]
+            record = record | {"reference": old.digest, "model": (new or old).digest}
+            record = chain.sealed(record, head.digest, self._identity, **evidence)
+            head = head.after(record, new).keeping(past)
+            with store.transaction():
+                for dropped in self.standing.kept.keys() - head.kept.keys():
+                    store.delete(f"models/{dropped}/")
+                if successor:
+                    store.put(f"models/{number}/model", successor.messages)
+                    store.put(f"models/{number}/state", successor.state)
+                store.set_part("records", number, json.dumps(record).encode())
+                store.put_json("head", head.signed_by(self._identity))
+                store.delete("open/")
+            self.model, self.standing = successor.model if successor else self.model, head
+        return record
+
+    def head(self) -> Any:
+        try:
+            return self._store.get_json("head")
+        except ValueError:
+            return None
+
+    def records(self, first: int, count: int, sections: tuple[str, ...]) -> list[Record | None]:
+        """None stands for one that is taken out or spoiled, so that a reader can say which."""
+        numbers = range(max(first, 1), min(max(first, 1) + count, self.standing.ended + 1))
+        stored = self._store.by_part("records", numbers.start, numbers.stop) if numbers else {}
+        return [_viewed(stored.get(number, b""), sections) for number in numbers]
+
+    def part(self, number: int, part: int) -> bytes:
+        """One message of a model; nothing after the last."""
+        with self._store.lock:
+            self.require_kept(number)
+            return b"".join(self._store.get(f"models/{number}/model", min(part, 2**62), 1))
+
+
+def _viewed(data: bytes, sections: tuple[str, ...]) -> Record | None:
+    try:
+        chain.canonical(record := chain.view(json.loads(data), sections))  # NaN is not JSON
+    except chain.MISSHAPEN:
+        return None
+    return record

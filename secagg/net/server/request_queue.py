@@ -1,0 +1,241 @@
+"""Where the aggregator posts its requests for a committee, whose members call for them.
+
+Nothing here is stored. After a restart the round asks again, and the key holders answer the same.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+from secagg.errors import MessageError, RoundError, SecAggError
+from secagg.federation.file import Federation
+from secagg.net.http.changes import Changes
+from secagg.net.http.link import log
+from secagg.roles import Aggregator, Means, Phase, Poll, hand_in
+
+SILENCE = 10.0  # seconds, after which the health check misses an idle key holder
+_MOST_PARTS = 256
+_TICK = 0.5
+
+
+@dataclass
+class _Task:
+    """One request to a panel: for offers, for answers, or for the sums of metrics."""
+
+    kind: str
+    panel: list[bytes]
+    request: Callable[[bytes], Iterable[bytes]]
+    id: str = field(default_factory=lambda: os.urandom(16).hex())
+    began: float = field(default_factory=time.monotonic)
+    fetched: dict[bytes, float] = field(default_factory=dict)
+    parts: dict[bytes, dict[int, bytes]] = field(default_factory=dict)
+    answers: dict[bytes, list[bytes]] = field(default_factory=dict)
+    faults: dict[bytes, Exception] = field(default_factory=dict)
+    given_up: set[bytes] = field(default_factory=set)  # by those that would only say the same again
+    is_stuck: bool = False  # whether the round cannot do without those that are missing
+
+    @property
+    def missing(self) -> list[bytes]:
+        return [holder for holder in self.panel if holder not in self.answers]
+
+    @property
+    def pending(self) -> list[bytes]:
+        return [holder for holder in self.missing if holder not in self.given_up]
+
+
+class Board:
+    """The rounds' thread calls `serve`, `open` and `conclude`, and requests call the rest."""
+
+    def __init__(self, changes: Changes, tick: Callable[[], None]) -> None:
+        """`tick` is called while the round waits, and may raise to end the wait."""
+        self._changes, self._tick = changes, tick
+        self._lock, self.wake = threading.Lock(), threading.Event()
+        self._names: dict[bytes, str] = {}
+        self._grace = 0.0
+        self.proposal: str | None = None  # a digest
+        self._task: _Task | None = None
+        self._started = time.monotonic()
+        self._first_wait: float | None = None
+        self._seen: dict[bytes, float] = {}
+        self._refused: dict[bytes, Exception] = {}  # to offer a key for this round
+
+    def serve(self, federation: Federation | None, proposal: bytes = b"") -> None:
+        """Name the one round whose keys are needed. Key holders delete any other's."""
+        holders = federation.holders if federation else ()
+        self._names = {holder.identity: holder.name for holder in holders}
+        self._refused = {}
+        self._grace = federation.grace if federation else 0.0
+        self.proposal = sha256(proposal).hexdigest() if holders else None
+        self._changes.note()
+
+    def open(self, aggregator: Aggregator, needed: int) -> None:
+        """Wait for the offers of `needed` key holders, and for a while for the others'."""
+
+        def accept(answers: Mapping[bytes, list[bytes]]) -> None:
+            aggregator.open([offer for offer, *_ in answers.values()])
+
+        task, short_since = _Task("offer", list(self._names), lambda _: [aggregator.proposal]), 0.0
+        for now in self._waiting(task):
+            if len(task.answers) < needed:
+                short_since = short_since or now
+                task.began, task.is_stuck = now, now > short_since + 2
+                continue
+            task.is_stuck = False
+            if not self._expects(task, now) and self._handed_in(task, accept) is None:
+                self._refused = task.faults
+                return
+
+    def conclude(self, aggregator: Aggregator, deadline: float) -> None:
+        """Run each exchange. One that lacks a key holder it needs waits for `deadline` seconds."""
+        while aggregator.result is None:
+            task = _Task("answer", aggregator.panel, aggregator.request)
+            tried, error = -1, None
+            for now in self._waiting(task):
+                if self._expects(task, now):
+                    continue
+                if tried != len(task.answers):
+                    tried = len(task.answers)
+                    if (error := self._handed_in(task, aggregator.accept)) is None:
+                        break
+                    task.is_stuck = True
+                if error and aggregator.phase is Phase.FAILED:
+                    raise error
+                if error and (not task.pending or now > task.began + deadline):
+                    raise RoundError(f"{error.cause}: {self._listed(task)}")
+
+    def evaluate(self, poll_of: Callable[[list[bytes]], Poll]) -> Means:
+        """Ask one panel after another, and wait for no key holder beyond its grace."""
+        holders, missed = sorted(self._names, key=lambda h: -self._seen.get(h, 0)), list[str]()
+        means: list[Means] = []
+
+        def accept(answers: Mapping[bytes, list[bytes]]) -> None:
+            means.append(poll.means(answers))
+
+        while not means:
+            try:
+                poll = poll_of(holders)
+            except RoundError as error:
+                raise RoundError(f"{error.cause}, and lack {', '.join(missed)}") from None
+            task = _Task("metrics", list(poll.panel), poll.request)
+            with closing(self._waiting(task)) as waiting:
+                next(now for now in waiting if not self._expects(task, now))
+                if self._handed_in(task, accept):
+                    missed.append(self._listed(task))
+            holders = [holder for holder in holders if holder not in task.missing]
+        return means[0]
+
+    def _waiting(self, task: _Task) -> Generator[float, None, None]:
+        self._task = task
+        self._changes.note()
+        try:
+            while True:
+                self.wake.clear()
+                self._tick()
+                yield time.monotonic()
+                self.wake.wait(min(_TICK, self._grace))
+        finally:
+            if self._task is task:
+                self._task = None
+
+    def _expects(self, task: _Task, now: float) -> bool:
+        """A key holder has the grace to fetch a request, and again to answer. One that has not
+        called for as long holds up no further step."""
+        first = self._first_wait = self._first_wait or now
+        return any(
+            now < min(self._seen.get(h, first), task.fetched.get(h, task.began)) + self._grace
+            for h in task.pending
+        )
+
+    def _handed_in(
+        self, task: _Task, accept: Callable[[Mapping[bytes, list[bytes]]], None]
+    ) -> RoundError | None:
+        with self._lock:
+            answered = set(task.answers)
+            try:
+                hand_in(task.answers, task.faults, accept)
+            except RoundError as error:
+                task.given_up |= answered - set(task.answers)
+                return error
+            self._task = None
+        if task.missing:
+            log.warning("the round goes on without %s", self._listed(task))
+        return None
+
+    def _listed(self, task: _Task) -> str:
+        return ", ".join(
+            f"key holder {self._names.get(holder)!r} ({task.faults.get(holder, 'silent')})"
+            for holder in task.missing
+        )
+
+    @property
+    def problem(self) -> str | None:
+        """What holds the round up."""
+        if (task := self._task) is None or not task.is_stuck:
+            return None
+        return (
+            f"the round waits for {self._listed(task)}. A key holder serves while secagg.connect "
+            "is open, or with `secagg serve key-holder`"
+        )
+
+    def absences(self) -> Iterator[str]:
+        now, task = time.monotonic(), self._task
+        for holder, name in self._names.items():
+            if fault := self._refused.get(holder):
+                yield f"the round has opened without key holder {name!r} ({fault})"
+            at_work = task is not None and holder in task.fetched and holder in task.pending
+            silence = now - self._seen.get(holder, self._started)
+            if silence > (max(SILENCE, self._grace) if at_work else SILENCE):
+                yield f"key holder {name!r} has not called for {silence:,.0f} seconds"
+
+    def saw(self, caller: bytes) -> None:
+        if caller in self._names:
+            self._seen[caller] = time.monotonic()
+
+    def due(self, caller: bytes) -> dict[str, Any] | None:
+        if (task := self._task) is None or caller not in task.pending:
+            return None
+        return {"id": task.id, "kind": task.kind, "word": task.kind == "answer"}
+
+    def _own_task(self, caller: bytes, task_id: str) -> _Task:
+        self.saw(caller)
+        if (task := self._task) is None or task.id != task_id or caller not in task.pending:
+            raise RoundError("the aggregator no longer waits for this")
+        return task
+
+    def while_due(self, caller: bytes, task_id: str, action: Callable[[], None]) -> None:
+        with self._lock:
+            self._own_task(caller, task_id)
+            action()
+
+    def request(self, caller: bytes, task_id: str) -> list[bytes]:
+        with self._lock:
+            task = self._own_task(caller, task_id)
+            messages = list(task.request(caller))
+            task.fetched.setdefault(caller, time.monotonic())
+            self.saw(caller)
+            return messages
+
+    def answer(self, caller: bytes, task_id: str, part: int, count: int, message: bytes) -> None:
+        if not part < count <= _MOST_PARTS:
+            raise MessageError("malformed", f"an answer has 1 to {_MOST_PARTS} parts")
+        with self._lock:
+            task = self._own_task(caller, task_id)
+            parts = task.parts.setdefault(caller, {})
+            parts[part] = message
+            if all(number in parts for number in range(count)):
+                task.answers[caller] = [parts[number] for number in range(count)]
+                task.faults.pop(caller, None)
+                self.wake.set()
+
+    def refuse(self, caller: bytes, task_id: str, reason: str, final: bool) -> None:
+        with self._lock:
+            task = self._own_task(caller, task_id)
+            task.faults[caller] = SecAggError(f"it says: {reason[:500]!r}")
+            if final:
+                task.given_up.add(caller)
+            self.wake.set()

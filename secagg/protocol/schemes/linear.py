@@ -1,0 +1,108 @@
+"""A plain round's values. Clients weight their own, and the aggregator only adds.
+
+A valid sum fills half of the range, so garbage shows. protocols/security-2.md derives the budget.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from secagg.ring import arithmetic
+from secagg.ring.params import Floats, Residues, Words, padded
+from secagg.ring.randomness import Stream
+from secagg.ring.samplers import Uniform
+from secagg.ring.symmetric import Key
+from secagg.encoding.base import BUFFERS, PARAMETERS, Block, Checked, Encoding
+from secagg.errors import RoundError
+from secagg.protocol.parameters import Terms
+from secagg.protocol.schemes.base import Scheme, pieces
+from secagg.protocol.sizes import headroom, log2_up, plain_format
+
+_ROUNDING = 0.505  # steps for each client: half of one, e, and the finer grid
+_FLOATS = 2.0**-50  # of the limit. At the greatest widths, a step is finer than float64
+# A wide value travels as its remainders by three or more of these, so their sums tell its sum and
+# nothing more. Digits would also tell the carries.
+_WIDE_MODULI = tuple(2**26 - gap for gap in (1, 3, 5, 9, 11))
+_WIDE_BITS = 76  # from zero to the limit, without headroom
+
+
+def _garbage(what: str) -> RoundError:
+    return RoundError(
+        f"the decrypted sum {what}, so nothing is released. A client's upload or key, or a key "
+        "holder's answer, is garbage, and a plain round cannot tell whose",
+        remedies=["start a new round", "find the client with a robust {rule}"],
+    )
+
+
+class PlainScheme(Scheme):
+    def __init__(self, terms: Terms, encoding: Encoding) -> None:
+        self._moduli = _WIDE_MODULI[: 3 + -(-headroom(terms) // 26)]
+        super().__init__(terms, encoding, len(self._moduli))
+        self.format = plain_format(terms)
+        self.words = self.format.words
+        self._range = 2.0**self.format.width  # in steps
+        total = sum(terms.degrees)
+        # For a value of 1 at a degree of 1. A power of two keeps sums of integers exact.
+        usual = self._range / 4 / encoding.limits[PARAMETERS] / total
+        self._scales = (
+            1 / encoding.step if terms.noise else usual,
+            2.0 ** (_WIDE_BITS + headroom(terms) - log2_up(total)) / encoding.limits[BUFFERS],
+        )
+
+    def key(self, residues: Residues, engine: str) -> Key:
+        return self.format.key(residues, engine)
+
+    def error(self, degrees: Floats) -> float:
+        steps = (_ROUNDING + bool(self.terms.noise)) * np.count_nonzero(degrees)  # it truncates
+        floats = _FLOATS * self.encoding.limits[PARAMETERS] * float(degrees.sum())
+        return (steps / self._scales[PARAMETERS] + floats) / self.terms.divisor(degrees)
+
+    def expected_error(self, degree: int) -> float:
+        most = degree if self.terms.declared else np.inf
+        return self.error(np.minimum(self.terms.degrees, most))
+
+    def pieces(self, block: Block) -> Iterator[Block]:
+        return pieces(block) if block.group == PARAMETERS else iter([block])
+
+    def encrypt(self, key: Key, a: Uniform, update: Checked, block: Block, degree: int) -> Words:
+        out, coins = np.empty((block.count, self.words), np.uint64), Stream()
+        for piece in self.pieces(block):
+            values = update.values(piece)
+            scale = degree * self._scales[block.group] * update.factors[block.group]
+            if block.group == BUFFERS:
+                values, scale = self._remainders(np.rint(values * scale)), self._range
+            target = out[piece.first : piece.first + piece.count].reshape(-1)
+            self.format.encrypt(key, a, coins, padded(values, piece.count), scale, target)
+        return out.reshape(-1)
+
+    def _remainders(self, numbers: Floats) -> Floats:
+        """Each as a fraction of its modulus, nearest zero."""
+        moduli = np.array(self._moduli, float)
+        remainders = np.fmod(numbers[:, None], moduli)
+        fractions: Floats = (remainders - np.rint(remainders / moduli) * moduli) / moduli
+        return fractions
+
+    def decode(self, piece: Block, steps: Floats, degrees: Floats) -> Floats:
+        """A piece of the result, if a cohort of these degrees can sum to this decryption."""
+        steps, clients = steps.reshape(-1), int(np.count_nonzero(degrees))
+        noise = _ROUNDING * clients
+        used = piece.size * (1 if piece.group == PARAMETERS else len(self._moduli))
+        if np.abs(steps[used:]).max(initial=0) > noise:
+            raise _garbage("is not zero after its last value")
+        totals, scale = steps[:used], self._scales[piece.group]
+        if piece.group == BUFFERS:
+            totals, noise = self._wide(totals, noise), clients
+        most = self.encoding.limits[piece.group] * scale * degrees.sum() * (1 + 1e-12) + noise
+        if max(totals.max(initial=0), -totals.min(initial=0)) > most:
+            raise _garbage("is beyond the round's range")
+        totals /= scale * self.terms.divisor(degrees)
+        return totals
+
+    def _wide(self, steps: Floats, noise: float) -> Floats:
+        moduli = np.array(self._moduli, float)
+        remainders = steps.reshape(-1, len(moduli)) / self._range * moduli
+        nearest = np.rint(remainders)
+        if np.abs(remainders - nearest).max() > noise / self._range * 2**26 + 2.0**-12:
+            raise _garbage("is off the grid of the buffers")
+        rows = np.mod(nearest, moduli).astype(np.uint32).T[None]
+        return arithmetic.lift(rows, self._moduli).reshape(-1)

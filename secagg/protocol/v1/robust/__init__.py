@@ -1,1 +1,0 @@
-"""A robust round: a query and its verdict, the rule's selection, and then the weighted sums."""

@@ -1,0 +1,81 @@
+"""Between numbers and residues, and linear arithmetic on residues."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secagg.ring.compiler import kernel
+from secagg.ring.modular import fold, product, reduced
+from secagg.ring.params import PRIMES, Floats, N, Residues
+from secagg.ring.simd import LANES, load, store, widen
+
+
+@kernel
+def _reduce(values: Floats, out: Residues) -> None:
+    for row in range(len(values)):
+        for k in range(out.shape[1]):
+            p = float(PRIMES[k])
+            inverse, source, target = 1 / p, values[row], out[row, k]
+            for i in range(N):
+                r = source[i] - np.rint(source[i] * inverse) * p  # exact below 2⁵²
+                target[i] = np.int32(r + p if r < 0 else r)
+
+
+def residues(values: Floats, primes: int = 3) -> Residues:
+    """Whole numbers [row, N], held as floats of any size, as residues [row, prime, N]."""
+    out = np.empty((len(values), primes, N), np.uint32)
+    if max(values.max(initial=0), -values.min(initial=0)) < 2**52:
+        _reduce(np.ascontiguousarray(values), out)
+    else:
+        out[:] = np.mod(values[:, None], np.array(PRIMES[:primes], float)[:, None])
+    return out
+
+
+@kernel
+def _garner(rows: Residues, moduli: Floats, inverses: NDArray[np.int64], out: Floats) -> None:
+    digits = np.empty(rows.shape[1:], np.int64)
+    for row in range(len(rows)):
+        digits[:] = rows[row]
+        for k in range(len(moduli)):
+            p, digit = np.int64(moduli[k]), digits[k]
+            for j in range(k + 1):
+                # Step j < k divides by modulus j; the last step only centres the digit.
+                earlier, factor, ratio = digits[j], inverses[k, j], 1 / moduli[k]
+                for i in range(len(digit)):
+                    x = (digit[i] - earlier[i]) * factor if j < k else digit[i]
+                    digit[i] = x - np.int64(np.rint(x * ratio)) * p
+        out[row] = 0
+        for k in range(len(moduli) - 1, -1, -1):
+            for i in range(out.shape[1]):
+                out[row, i] = out[row, i] * moduli[k] + digits[k, i]
+
+
+def lift(rows: Residues, moduli: Sequence[int] = PRIMES) -> Floats:
+    """Residues [row, modulus, n] as the numbers [row, n] nearest zero, rounded to floats."""
+    moduli = moduli[: rows.shape[1]]
+    inverses = np.array([[pow(a, -1, b) if a != b else 1 for a in moduli] for b in moduli])
+    out = np.empty((len(rows), rows.shape[2]))
+    _garner(np.ascontiguousarray(rows), np.array(moduli, float), inverses, out)
+    return out
+
+
+@kernel
+def _combine(x: Residues, a: Residues, y: Residues, b: Residues, out: Residues) -> None:
+    for row in range(len(x)):
+        k = row % len(a)
+        p, left, right = PRIMES[k], np.int64(a[k]), np.int64(b[k])
+        for i in range(row * N, (row + 1) * N, LANES):
+            both = product(widen(load(x, i)), left) + product(widen(load(y, i)), right)
+            store(out, i, reduced(fold(both, p), p))
+
+
+def combine(x: Residues, y: Residues, a: int = 1, b: int = 1) -> Residues:
+    """a·x + b·y, for residues [..., prime, N] of one shape."""
+    if x.shape != y.shape:
+        raise ValueError(f"shapes {x.shape} and {y.shape} differ")
+    left, right = (np.array([c % p for p in PRIMES[: x.shape[-2]]], np.uint32) for c in (a, b))
+    out = np.empty(x.shape, np.uint32)
+    x, y = np.ascontiguousarray(x), np.ascontiguousarray(y)
+    _combine(x.reshape(-1, N), left, y.reshape(-1, N), right, out.reshape(-1, N))
+    return out

@@ -1,0 +1,102 @@
+"""Polynomials at `width` bits a coefficient.
+
+Coefficient k goes to lane k mod 8. Each lane is a little-endian bit string, cut into 64-bit words,
+and the eight lanes' words alternate. So one shift packs or unpacks eight coefficients.
+"""
+
+import numpy as np
+
+from secagg._util.binary import Reader
+from secagg.ring.compiler import inline, kernel
+from secagg.ring.modular import below
+from secagg.ring.params import PRIME_BITS, PRIMES, N, Residues, Words
+from secagg.ring.simd import LANES, Vector, load, narrow, splat, store, widen
+
+ROWS = N // LANES
+RESIDUE_WORDS = PRIME_BITS * N // 64
+
+
+def words_for(width: int) -> int:
+    return width * N // 64
+
+
+@inline
+def row_of(words: Words, start: int, row: int, width: int) -> Vector:
+    """Eight coefficients of the polynomial whose words begin at `start`."""
+    at, shift = start + (row * width >> 6) * LANES, row * width & 63
+    value = load(words, at) >> shift
+    if shift + width > 64:
+        value = value | load(words, at + LANES) << (64 - shift)
+    return value & ((1 << width) - 1)
+
+
+@inline
+def append_row(
+    words: Words, start: int, row: int, width: int, held: Vector, value: Vector
+) -> Vector:
+    """Add the next row to the bits held so far, and return those that are not yet stored."""
+    shift = row * width & 63
+    held = held | value << shift
+    if shift + width >= 64:
+        store(words, start + (row * width >> 6) * LANES, held)
+        held = value >> (64 - shift)
+    return held
+
+
+@kernel
+def _pack(polynomials: Residues, words: Words) -> None:
+    for n in range(len(polynomials)):
+        held = splat(0)
+        for row in range(ROWS):
+            value = widen(load(polynomials, n * N + row * LANES))
+            held = append_row(words, n * RESIDUE_WORDS, row, PRIME_BITS, held, value)
+
+
+@kernel
+def _unpack(words: Words, polynomials: Residues) -> None:
+    for n in range(len(polynomials)):
+        for row in range(ROWS):
+            value = row_of(words, n * RESIDUE_WORDS, row, PRIME_BITS)
+            store(polynomials, n * N + row * LANES, narrow(value))
+
+
+def pack(polynomials: Residues) -> Words:
+    """Residues [..., N] at 29 bits each."""
+    words = np.empty(polynomials.size // N * RESIDUE_WORDS, np.uint64)
+    _pack(np.ascontiguousarray(polynomials).reshape(-1, N), words)
+    return words
+
+
+def read(reader: Reader, rows: int, moduli: Residues) -> Residues:
+    """Packed residues [rows, polynomial, prime, N] from a peer, each checked against its prime."""
+    words = reader.array(np.uint64, rows * 2 * len(moduli) * RESIDUE_WORDS)
+    polynomials = np.empty((rows, 2, len(moduli), N), np.uint32)
+    _unpack(words, polynomials.reshape(-1, N))
+    if (polynomials.max(axis=-1) >= moduli).any():
+        raise reader.malformed("a residue is not below its prime")
+    return polynomials
+
+
+@kernel
+def _unpack_any(words: Words, polynomials: Residues) -> None:
+    primes, stride = polynomials.shape[1:]
+    for n in range(len(polynomials) * primes):
+        p = PRIMES[n % primes]
+        for row in range(ROWS):
+            value = narrow(row_of(words, n * RESIDUE_WORDS, row, PRIME_BITS))
+            store(polynomials, n * stride + row * LANES, below(value, p))
+
+
+def unpack_into(words: Words, out: Residues) -> None:
+    """Fill [row, prime, N or more], where any 29 bits serve as a residue."""
+    rows, primes, stride = out.shape
+    if words.size != rows * primes * RESIDUE_WORDS or stride < N:
+        raise ValueError("the packed polynomials have the wrong size")
+    _unpack_any(words, out)
+
+
+def read_any(reader: Reader, rows: int, primes: int) -> Residues:
+    """Packed polynomials [rows, prime, N] from a peer, each field reduced."""
+    words = reader.array(np.uint64, rows * primes * RESIDUE_WORDS)
+    unpack_into(words, out := np.empty((rows, primes, N), np.uint32))
+    return out

@@ -1,0 +1,239 @@
+"""Inner products under protocol 2, where x = b - a·s and each client has its own s.
+
+⟨x, y⟩ is the constant coefficient of Σ x·conj(y), which is N⁻¹ times the dot product of the one's
+transformed values with the other's in reverse. With u = Σ conj(a)·b, w = Σ conj(a)·ρ for a public
+direction ρ, and A = Σ conj(a)·a:
+
+    ⟨x_i, x_j⟩ = ⟨b_i, b_j⟩ - ⟨u_i, s_j⟩ - ⟨u_j, s_i⟩ + ⟨A·s_i, s_j⟩
+    ⟨x_i, ρ⟩   = ⟨b_i, ρ⟩ - ⟨w, s_i⟩
+
+The aggregator computes the first terms and the polynomials. Key holders evaluate the other terms on
+their shares. Results are residues [prime, ...]. Where a key has several polynomials, so have a, u
+and w, and A is a matrix: their number is the *rank*.
+"""
+
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+
+from secagg.ring import ntt
+from secagg.ring import packing
+from secagg.ring.compiler import inline, kernel
+from secagg.ring.dots import (
+    ACROSS,
+    DOWN,
+    Spans,
+    add_all,
+    add_five,
+    conjugate,
+    rounded_up,
+    spans_of,
+)
+from secagg.ring.modular import below, quotient_of, times
+from secagg.ring.ntt import forward_lazy
+from secagg.ring.packing import ROWS
+from secagg.ring.params import MODULI, PRIMES, N, Residues, Words
+from secagg.ring.randomness import Stream
+from secagg.ring.samplers import STRIDE
+from secagg.ring.simd import LANES, WIDE, load, load_wide, narrow, splat, store
+
+PROBES = 40  # an update that wraps passes each with probability ½ at most
+COIN_WORDS = PROBES * N // 32  # that the directions take for each ciphertext
+MOST_CIPHERTEXTS = 64  # in a stripe, after which sums of 2⁵⁸ each are reduced
+_P = MODULI.astype(np.uint64)[:, None, None]
+_INVERSES_OF_N = np.array([pow(N, -1, p) for p in PRIMES], np.uint64)[:, None, None]
+
+
+def _constants(dots: Words) -> Words:
+    constants: Words = dots % _P * _INVERSES_OF_N % _P
+    return constants
+
+
+class Stripe:
+    """The same few ciphertexts of every client, unpacked. It is filled again and again."""
+
+    def __init__(self, clients: int, ciphertexts: int) -> None:
+        self.rows = np.zeros((clients, min(ciphertexts, MOST_CIPHERTEXTS), 3, STRIDE), np.uint32)
+        self.scratch = np.zeros((rounded_up(clients, DOWN), STRIDE), np.uint32)
+        self.count = 0
+
+    def fill(self, uploads: Iterable[Words], count: int) -> None:
+        self.count = count
+        for room, words in zip(self.rows, uploads, strict=True):
+            packing.unpack_into(words, room[:count])
+
+
+class Sums:
+    """What the aggregator adds up over a group's stripes, for n clients."""
+
+    def __init__(self, clients: int, all_pairs: bool, rank: int = 1) -> None:
+        self._clients = clients
+        self._rank = rank
+        self._spans = spans_of(clients, above=False, below=all_pairs)
+        rows = rounded_up(clients, DOWN)
+        self._pairs = np.zeros((3, rows, rounded_up(clients, ACROSS)), np.uint64)
+        self._directions = np.zeros((3, rows, PROBES + ACROSS), np.uint64)  # the root's comes last
+        self._polynomials = np.zeros((3, rank, 0, N), np.uint32)  # until the first directions
+
+    def add_pairs(self, stripe: Stripe) -> None:
+        """This takes nothing but ciphertexts, so an executor may do it."""
+        _add_pairs(stripe.rows, stripe.count, self._spans, stripe.scratch, self._pairs)
+        self._pairs %= _P
+
+    def add_directions(self, stripe: Stripe, a: Residues, coins: Stream, root: Residues) -> None:
+        """`a` is [ciphertext, rank, prime, STRIDE]. `root` is a public update, transformed, as
+        [ciphertext, prime, N]; it may be empty."""
+        if a.shape[:2] != (stripe.count, self._rank) or len(root) not in (0, len(a)):
+            raise ValueError("the stripe has the wrong shape")
+        self._make_room()
+        drawn = coins.words(len(a) * COIN_WORDS).view(np.uint32).reshape(len(a), PROBES, -1)
+        sums = self._directions, self._polynomials
+        _add_directions(stripe.rows, a, drawn, root, ntt.tables()[0], stripe.scratch, *sums)
+        self._directions %= _P
+
+    def _make_room(self) -> None:
+        if not self._polynomials.size:
+            count = self._rank + self._clients + PROBES + 1
+            self._polynomials = np.zeros((3, self._rank, count, N), np.uint32)
+
+    def merged(self, other: Self) -> Self:
+        """These sums, with the other's added in place."""
+        self._pairs = (self._pairs + other._pairs) % _P
+        self._directions = (self._directions + other._directions) % _P
+        if other._polynomials.size:
+            self._make_room()
+            self._polynomials += other._polynomials
+            self._polynomials %= MODULI[:, None, None, None]
+        return self
+
+    def pairs(self) -> Words:
+        """⟨b_i, b_j⟩ as [prime, i, j], for j ≤ i or on the diagonal alone."""
+        return _constants(self._pairs[:, : self._clients, : self._clients])
+
+    def directions(self, rooted: bool) -> Words:
+        """⟨b_i, ρ⟩ as [prime, i, direction]."""
+        return _constants(self._directions[:, : self._clients, : PROBES + rooted])
+
+    def polynomials(self, rooted: bool) -> Residues:
+        """A's row, each u and each w, as [rank, polynomial, prime, N]."""
+        count = self._rank + self._clients + PROBES + rooted
+        return self._polynomials[:, :, :count].transpose(1, 2, 0, 3)
+
+
+@kernel
+def _add_pairs(rows: Residues, count: int, spans: Spans, left: Residues, out: Words) -> None:
+    five = np.zeros((ACROSS, STRIDE), np.uint32)
+    for c in range(count):
+        for k in range(3):
+            for i in range(len(rows)):
+                conjugate(rows[i, c, k], left[i])
+            for n in range(len(spans)):
+                for j in range(min(ACROSS, len(rows) - ACROSS * n)):
+                    source, target = rows[ACROSS * n + j, c, k], five[j]
+                    for i in range(0, N, LANES):
+                        store(target, i, load(source, i))
+                add_five(left, spans[n, 0], spans[n, 1], five, PRIMES[k], out[k], ACROSS * n)
+
+
+@inline
+def _project(row: Residues, factors: Residues, totals: Residues, at: int, p: int) -> None:
+    """Add conj(a)·row to each totals[rank, at], which stays below p."""
+    for r in range(len(factors)):
+        own, total = factors[r], totals[r, at]
+        for i in range(0, N, WIDE):
+            term = times(load_wide(row, i), load_wide(own, i), load_wide(own, STRIDE + i), p)
+            store(total, i, below(below(load_wide(total, i) + term, 2 * p), p))
+
+
+@inline
+def _draw(coins: Residues, table: Residues, p: int, out: Residues) -> None:
+    """A transformed polynomial whose coefficients are one coin less another: -1, 0, 0 or 1."""
+    for word in range(ROWS // 16):
+        bits = load(coins, word * LANES)
+        for row in range(16 * word, 16 * word + 16):
+            store(out, row * LANES, (bits & 1) - (bits >> 1 & 1) + p)
+            bits = bits >> 2
+    forward_lazy(out, table, p)
+    for i in range(0, N, WIDE):
+        store(out, i, below(below(load_wide(out, i), 2 * p), p))
+
+
+@kernel
+def _add_directions(
+    rows: Residues,
+    a: Residues,
+    coins: Residues,
+    root: Residues,
+    table: Residues,
+    left: Residues,
+    out: Words,
+    polynomials: Residues,
+) -> None:
+    clients, rank = len(rows), a.shape[1]
+    five, factors = np.zeros((ACROSS, STRIDE), np.uint32), np.empty((rank, 2, STRIDE), np.uint32)
+    for k in range(3):
+        p, totals = PRIMES[k], polynomials[k]
+        for c in range(len(a)):
+            for r in range(rank):
+                own = factors[r]
+                conjugate(a[c, r, k], own[0])
+                for i in range(0, N, LANES):
+                    store(own, STRIDE + i, quotient_of(load(own, i), p))
+            for r in range(rank):
+                _project(a[c, r, k], factors, totals, r, p)
+            for i in range(clients):
+                conjugate(rows[i, c, k], left[i])
+                _project(rows[i, c, k], factors, totals, rank + i, p)
+            for first in range(0, PROBES, ACROSS):
+                for j in range(ACROSS):
+                    _draw(coins[c, first + j], table[k], p, five[j])
+                    _project(five[j], factors, totals, rank + clients + first + j, p)
+                add_five(left, 0, clients, five, p, out[k], first)
+            if len(root):
+                five[0, :N] = root[c, k]
+                _project(five[0], factors, totals, rank + clients + PROBES, p)
+                add_five(left, 0, clients, five, p, out[k], PROBES)
+
+
+@kernel
+def _halved_terms(shares: Residues, polynomials: Residues, k: int, out: Residues) -> None:
+    """z_j = A·s_j/2 - u_j, so that a pair's three terms are ⟨s_i, z_j⟩ + ⟨s_j, z_i⟩."""
+    p, rank = PRIMES[k], shares.shape[1]
+    for j in range(len(shares)):
+        u, z = polynomials[rank + j, k], out[j]
+        for i in range(0, N, LANES):
+            store(z, i, below(narrow(splat(p)) - load(u, i), p))
+        for r in range(rank):
+            s, square = shares[j, r, k], polynomials[r, k]
+            for i in range(0, N, LANES):
+                factor = load(square, i)
+                x = below(times(load(s, i), factor, quotient_of(factor, p), p), p)
+                store(z, i, below(load(z, i) + ((x + (x & 1) * p) >> 1), p))
+
+
+def on_shares(
+    shares: Residues, polynomials: Residues, others: Residues, all_pairs: bool
+) -> tuple[Words, Words]:
+    """A key holder's part, from its shares [client, rank, prime, N] and the query's polynomials.
+
+    Those and the `others` are [rank, polynomial, prime, N]. It gives the pairs' other three terms
+    [prime, i, j], and each share's products with every w and then the others [prime, i, which].
+    """
+    n, rank = shares.shape[:2]
+    public = np.concatenate([polynomials[:, rank + n :], others], axis=1)
+    count = public.shape[1]
+    left, terms, right = (
+        np.zeros((rounded_up(rows, multiple), STRIDE), np.uint32)
+        for rows, multiple in ((n, DOWN), (n, ACROSS), (count, ACROSS))
+    )
+    square = spans_of(n, above=all_pairs, below=all_pairs)
+    everyone = np.tile(np.array([0, n], np.int64), (len(right) // ACROSS, 1))
+    halves, linear = (np.zeros((3, len(left), len(each)), np.uint64) for each in (terms, right))
+    for r, k in np.ndindex(rank, 3):
+        left[:n, :N], right[:count, :N] = shares[:, r, k, ::-1], public[r, :, k]
+        _halved_terms(shares, polynomials[r], k, terms)
+        add_all(left, terms, square, PRIMES[k], halves[k])
+        add_all(left, right, everyone, PRIMES[k], linear[k])
+    half = _constants(halves[:, :n, :n])
+    return (half + half.transpose(0, 2, 1)) % _P, _constants(linear[:, :n, :count])

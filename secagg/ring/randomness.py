@@ -1,0 +1,76 @@
+"""Random numbers: AES-256 in counter mode, under a key fresh from the operating system.
+
+No stream outlives a piece of work, so a forked process never repeats its parent.
+"""
+
+import os
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+
+from secagg.ring.compiler import inline, kernel
+from secagg.ring.params import Floats, N, Words
+from secagg.ring.simd import LANES, Vector, load, narrow, popcount, splat, store
+from secagg.ring.simd import total as lane_sum
+
+_ZEROS = memoryview(bytes(2**20))
+_COINS = 21  # SEAL's error is heads less tails, of 21 coins each
+
+
+class Stream:
+    """Uniform 64-bit words. A seed serves what must be made again, from any even `start`."""
+
+    def __init__(self, seed: bytes | None = None, start: int = 0) -> None:
+        counter = modes.CTR((start // 2).to_bytes(16, "big"))
+        self._cipher = Cipher(algorithms.AES(seed or os.urandom(32)), counter).encryptor()
+
+    def words(self, count: int) -> Words:
+        out = np.empty(count + 2, np.uint64)  # update_into asks for a block to spare
+        target = out.view(np.uint8).data
+        for start in range(0, 8 * count, len(_ZEROS)):
+            self._cipher.update_into(_ZEROS[: 8 * count - start], target[start:])
+        return out[:count]
+
+
+def words(count: int, seed: bytes | None = None) -> Words:
+    return Stream(seed).words(count)
+
+
+def gaussian(count: int, deviation: float, seed: bytes | None = None) -> Floats:
+    """Whole numbers from a normal distribution, by Box and Muller's method on 53-bit uniforms."""
+    half = -(-count // 2)
+    uniform = ((words(2 * half, seed) >> np.uint64(11)).view(np.int64) + 1) * 2.0**-53
+    radius, angle = deviation * np.sqrt(-2 * np.log(uniform[:half])), 2 * np.pi * uniform[half:]
+    normal: Floats = np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])
+    return np.rint(normal[:count])
+
+
+@inline
+def _error(word: Vector) -> Vector:
+    mask = 2**_COINS - 1
+    return popcount(narrow(word) & mask) - popcount(narrow(word >> _COINS) & mask)
+
+
+@kernel
+def _sample(source: Words, out: NDArray[np.int32]) -> int:
+    """Two words give e0 and e1 from 42 bits each, and u from the 44 bits that are left."""
+    unusable = splat(0)
+    for row in range(len(out)):
+        for i in range(0, N, LANES):
+            first, second = load(source, 2 * row * N + i), load(source, (2 * row + 1) * N + i)
+            r = (first >> 42) | (second >> 42) << 22
+            # 2⁴⁴ = 3k + 1, so the three outcomes are exactly equal once r = 0 is refused.
+            unusable = unusable + ((r - 1) >> 63)
+            store(out, 3 * row * N + i, narrow((r + r + r) >> 44) - 1)
+            store(out, (3 * row + 1) * N + i, _error(first))
+            store(out, (3 * row + 2) * N + i, _error(second))
+    return int(lane_sum(unusable))
+
+
+def encryption_randomness(count: int) -> NDArray[np.int32]:
+    """[count, (u, e0, e1), N] with SEAL's distributions: uniform ternary, and centred binomial."""
+    out = np.empty((count, 3, N), np.int32)
+    while _sample(words(count * 2 * N), out):
+        pass
+    return out

@@ -1,0 +1,80 @@
+"""Protocol 2's robust ciphertexts: b = a·s + e + m, transformed and whole, over three primes."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from secagg.ring import ntt
+from secagg.ring import arithmetic
+from secagg.ring.compiler import kernel
+from secagg.ring.modular import below, fold, product, reduced, times, whole
+from secagg.ring.ntt import forward_lazy
+from secagg.ring.packing import RESIDUE_WORDS, ROWS, append_row, row_of
+from secagg.ring.params import PRIME_BITS, PRIMES, Floats, N, Residues, Words
+from secagg.ring.samplers import Uniform
+from secagg.ring.simd import LANES, load, narrow, rint, splat, store, widen
+from secagg.ring.symmetric import Key
+
+WORDS = 3 * RESIDUE_WORDS  # of one ciphertext
+SUM_PRIMES = 2  # a weighted sum of valid updates is below 2⁵⁵, so the third prime adds nothing
+
+
+@kernel
+def _encrypt(a: Residues, factors: Residues, table: Residues, phases: Floats, out: Words) -> None:
+    b = np.empty(N, np.uint32)
+    for n in range(len(a)):
+        for k in range(3):
+            p, s, operand = PRIMES[k], factors[k], a[n, k]
+            for i in range(0, N, LANES):
+                x = load(phases, n * N + i)
+                store(b, i, narrow(whole(x - rint(x * (1 / p)) * float(p))) + p)
+            forward_lazy(b, table[k], p)
+            held = splat(0)
+            for row in range(ROWS):
+                i = row * LANES
+                x = reduced(load(b, i) + times(load(operand, i), load(s, i), load(s, N + i), p), p)
+                held = append_row(out, (3 * n + k) * RESIDUE_WORDS, row, PRIME_BITS, held, widen(x))
+
+
+def encrypt(key: Key, public: Uniform, phases: Floats, out: Words) -> None:
+    """`phases` are rows of N whole numbers within ±2⁵⁰, with the noise added already."""
+    if phases.shape[1] != N or out.size != len(phases) * WORDS or key.primes != 3:
+        raise ValueError("the ciphertexts have the wrong shape")
+    _encrypt(key.operands(public, len(phases)), key.factors, ntt.tables()[0], phases, out)
+
+
+@kernel
+def _add_multiple(words: Words, weight: int, totals: Words) -> None:
+    for n in range(len(totals)):
+        for k in range(SUM_PRIMES):
+            total = totals[n, k]
+            for row in range(ROWS):
+                x = row_of(words, (3 * n + k) * RESIDUE_WORDS, row, PRIME_BITS)
+                store(total, row * LANES, load(total, row * LANES) + product(x, weight))
+
+
+def add(uploads: Iterable[Words], count: int, weights: Iterable[int]) -> Words:
+    """Σ weight·b as [count, 2 primes, N], not reduced. Any 29 bits serve as a residue."""
+    totals = np.zeros((count, SUM_PRIMES, N), np.uint64)
+    for words, weight in zip(uploads, weights, strict=True):
+        if words.size != count * WORDS:
+            raise ValueError("an upload has the wrong size")
+        _add_multiple(words, weight, totals)
+    return totals
+
+
+@kernel
+def _subtract(totals: Words, a: Residues, factors: Residues, out: Residues) -> None:
+    for n in range(len(totals)):
+        for k in range(SUM_PRIMES):
+            p, s, total, operand, target = PRIMES[k], factors[k], totals[n, k], a[n, k], out[n, k]
+            for i in range(0, N, LANES):
+                mask = below(times(load(operand, i), load(s, i), load(s, N + i), p), p)
+                store(target, i, reduced(fold(load(total, i), p) + p - mask, p))
+
+
+def decrypt(key: Key, public: Uniform, totals: Words) -> Floats:
+    """Σ weight·(e + m) as [count, N], for the three-prime key Σ weight·s."""
+    out = np.empty(totals.shape, np.uint32)
+    _subtract(totals, key.operands(public, len(totals)), key.factors, out)
+    return arithmetic.lift(ntt.inverse(out))

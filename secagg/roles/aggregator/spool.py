@@ -1,0 +1,119 @@
+"""Where the aggregator keeps uploads until the round closes: in memory, or in a private folder."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from secagg._util.binary import raw
+from secagg._util.files import PathLike
+from secagg.ring.params import Words
+from secagg.errors import StorageError
+
+Key = tuple[int, int]  # a roster index and an attempt
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A spooled block, in a form that a worker process can read. Its numbers count words."""
+
+    path: Path
+    offset: int
+    size: int
+
+
+Stored = Words | Extent
+
+
+def sliced(stored: Stored, start: int, size: int) -> Stored:
+    if isinstance(stored, Extent):
+        return Extent(stored.path, stored.offset + start, size)
+    return stored[start : start + size]
+
+
+def loaded(items: list[Stored]) -> Iterator[Words]:
+    """Items of one size, each of which lasts until the next is taken."""
+    buffer = np.empty(items[0].size, np.uint64) if isinstance(items[0], Extent) else None
+    return (load(item, buffer) for item in items)
+
+
+def load(stored: Stored, out: Words | None = None) -> Words:
+    if not isinstance(stored, Extent):
+        if out is not None:
+            out[:] = stored
+        return stored
+    out = np.empty(stored.size, np.uint64) if out is None else out
+    try:
+        with stored.path.open("rb") as file:
+            file.seek(8 * stored.offset)
+            if file.readinto(raw(out)) != out.nbytes:
+                raise OSError(0, "it is too short")
+    except OSError as error:
+        raise StorageError(
+            f"cannot read the spooled upload {stored.path}: {error.strerror}; every worker must "
+            "see the spool folder under the same path"
+        ) from error
+    return out
+
+
+class MemorySpool:
+    def __init__(self) -> None:
+        self._uploads: dict[Key, dict[int, Words]] = {}
+
+    def put(self, key: Key, offset: int, words: Words) -> None:
+        self._uploads.setdefault(key, {})[offset] = words
+
+    def get(self, key: Key, offset: int, size: int) -> Stored:
+        return self._uploads[key][offset]
+
+    def drop(self, key: Key) -> None:
+        self._uploads.pop(key, None)
+
+    def clear(self) -> None:
+        self._uploads.clear()
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child's exit must not take its parent's uploads
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class DiskSpool:
+    """One file for each upload, in a new folder that its owner alone can enter."""
+
+    def __init__(self, parent: PathLike) -> None:
+        try:
+            Path(parent).mkdir(parents=True, exist_ok=True)
+            self._folder = Path(tempfile.mkdtemp(prefix="secagg-", dir=parent)).absolute()
+        except OSError as error:
+            raise StorageError(f"cannot spool in {parent}: {error.strerror}") from error
+        self.clear = weakref.finalize(self, _remove, self._folder, os.getpid())
+
+    def _path(self, key: Key) -> Path:
+        return self._folder / "{}-{}".format(*key)
+
+    def put(self, key: Key, offset: int, words: Words) -> None:
+        try:
+            self._path(key).touch(0o600)
+            with self._path(key).open("r+b") as file:
+                file.seek(8 * offset)
+                file.write(raw(words))
+        except OSError as error:
+            raise StorageError(
+                f"cannot spool to {self._folder}: {error.strerror}. Accepted segments are safe; "
+                "make room, then send this one again"
+            ) from error
+
+    def get(self, key: Key, offset: int, size: int) -> Stored:
+        return Extent(self._path(key), offset, size)
+
+    def drop(self, key: Key) -> None:
+        self._path(key).unlink(missing_ok=True)
+
+
+Spool = MemorySpool | DiskSpool

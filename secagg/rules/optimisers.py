@@ -1,0 +1,136 @@
+"""Server optimisers (Reddi et al. 2021), which take a round's change as a gradient step.
+
+They follow Flower's FedAvgM, FedAdam and FedYogi, and move only the parameters.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container
+from dataclasses import dataclass, fields
+from typing import ClassVar
+
+import numpy as np
+
+from secagg._util import calls
+from secagg._util.checks import positive, shown
+from secagg.weights import masks
+from secagg.errors import UsageError
+from secagg.weights import Weights, dtypes
+from secagg.weights.dtypes import Array
+from secagg.weights.weights import flat_of, weights_over
+
+_STEPS, _KIND = "steps", "kind"  # in a state, beside "0/<tensor>" and "1/<tensor>" for the moments
+
+
+@dataclass(frozen=True)
+class Optimiser(ABC):
+    moments: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            name, value = f"{self.name}'s {option.name}", getattr(self, option.name)
+            if not option.name.startswith("beta"):
+                positive(name, value, 1e-12, 1e6)
+            elif not 0 <= value < 1:
+                raise UsageError(f"{name} must be at least 0 and below 1, not {shown(value)}")
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def __str__(self) -> str:
+        return calls.canonical(self, OPTIMISERS)
+
+    @abstractmethod
+    def _move(self, change: Array, moments: list[Array], step: int) -> Array:
+        """This updates the `moments` in place. The first `step` is 1."""
+
+    def step(
+        self,
+        reference: Weights,
+        result: Weights,
+        state: Weights | None,
+        buffers: Container[str] = (),
+    ) -> tuple[Weights, Weights]:
+        """The next model and the next state. The state of another kind of optimiser is dropped.
+
+        `buffers` are tensors that go as parameters, and are known to be none.
+        """
+        kind = np.frombuffer(self.name.encode(), np.uint8)
+        earlier = state if state is not None and np.array_equal(state[_KIND], kind) else {}
+        count = int(earlier.get(_STEPS, 0)) + 1
+        model, following = flat_of(result, "the result").copy(), {_KIND: kind, _STEPS: count}
+        start = flat_of(reference, "the reference").aligned(model.layout, "the reference")
+        for tensor in (t for t in model.layout.parameters.tensors if t.name not in buffers):
+            name, names = tensor.name, [f"{i}/{tensor.name}" for i in range(self.moments)]
+            old = start[name].astype(np.float64)
+            change = masks.difference(model[name].astype(np.float64), old.copy())
+            # Adam would amplify the noise on a frozen tensor a hundredfold. The cast can double it.
+            if np.abs(change).max() <= 2 * model.noise.get(name, 0):
+                change[:] = 0
+            moments = [np.array(earlier.get(n, np.zeros(tensor.size)), np.float64) for n in names]
+            model[name][:] = dtypes.cast(
+                name, old + self._move(change, moments, count), tensor.dtype
+            )
+            for key, moment in zip(names, moments, strict=True):
+                following[key] = dtypes.cast(name, moment, dtypes.working(tensor.dtype))
+        return weights_over(model), Weights(following)
+
+
+@dataclass(frozen=True)
+class Momentum(Optimiser):
+    moments = 1
+    lr: float = 1.0
+    beta: float = 0.9
+
+    def _move(self, change: Array, moments: list[Array], step: int) -> Array:
+        [velocity] = moments
+        velocity[:] = self.beta * velocity + change
+        return self.lr * velocity
+
+
+@dataclass(frozen=True)
+class Adam(Optimiser):
+    moments = 2
+    lr: float = 0.1
+    beta_1: float = 0.9
+    beta_2: float = 0.99
+    tau: float = 1e-3
+
+    def _move(self, change: Array, moments: list[Array], step: int) -> Array:
+        mean, square = moments
+        mean[:] = self.beta_1 * mean + (1 - self.beta_1) * change
+        square += (1 - self.beta_2) * self._gain(square, change**2)
+        move: Array = self._rate(step) * mean / (np.sqrt(square) + self.tau)
+        return move
+
+    def _gain(self, square: Array, latest: Array) -> Array:
+        return latest - square
+
+    def _rate(self, step: int) -> float:
+        """The paper has no correction for the bias. Flower has, and counts one step ahead."""
+        correction = (1 - self.beta_2 ** (step + 1)) ** 0.5 / (1 - self.beta_1 ** (step + 1))
+        return float(self.lr * correction)
+
+
+@dataclass(frozen=True)
+class Yogi(Adam):
+    lr: float = 0.01
+
+    def _gain(self, square: Array, latest: Array) -> Array:
+        gain: Array = latest * np.sign(latest - square)
+        return gain
+
+    def _rate(self, step: int) -> float:
+        return self.lr
+
+
+OPTIMISERS = {"momentum": Momentum, "adam": Adam, "yogi": Yogi}
+
+
+def parse(text: object) -> Optimiser:
+    if not isinstance(text, str):
+        cause = f'server_optimiser must be text such as "adam(lr=0.01)", not {shown(text)}'
+        raise UsageError(cause, option="server_optimiser")
+    name, options = calls.parse("server optimiser", text, OPTIMISERS, "adam(lr=0.01)")
+    optimiser: Optimiser = OPTIMISERS[name](**options)
+    return optimiser
