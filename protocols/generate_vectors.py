@@ -1,4 +1,4 @@
-"""Writes the files in vectors/; docs/conformance.md gives their form.
+"""Writes the files in vectors/; protocols/conformance.md gives their form.
 
 Protocol 2's vectors are in `vectors_v2`, and protocol 1's here. Their public keys are zero, and so
 are most polynomials. That is legal, and it compresses.

@@ -1,4 +1,4 @@
-"""The implementations that protocol 1's vectors are replayed against; see docs/conformance.md."""
+"""The implementations that protocol 1's vectors are replayed against; see protocols/conformance.md."""
 
 import json
 import shlex

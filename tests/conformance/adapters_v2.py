@@ -1,4 +1,4 @@
-"""The implementations that protocol 2's vectors are replayed against; see docs/conformance.md."""
+"""The implementations that protocol 2's vectors are replayed against; see protocols/conformance.md."""
 
 from dataclasses import dataclass
 from unittest import mock
