@@ -1,7 +1,7 @@
 """Four parties hold different pixels of the same digits, and classify them with an NNGP kernel.
 
 The receiver learns the summed inner products. They give away every record up to one rotation that
-is common to all, and so all distances between records. See docs/nngp.md.
+is common to all, and so all distances between records. See docs/guides/nngp.md.
 """
 
 import numpy as np

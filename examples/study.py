@@ -1,4 +1,4 @@
-"""The five sites of docs/study.md, which train a linear classifier on real digits.
+"""The five sites of docs/guides/study.md, which train a linear classifier on real digits.
 
 Each site is a thread here, and would be a program at its own hospital. One has a bad round.
 """

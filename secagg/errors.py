@@ -56,7 +56,7 @@ class RangeError(UsageError):
 class MessageError(SecAggError):
     """Bytes from a peer or a file were refused. Nothing has changed.
 
-    `code` is a stable word for the cause; docs/roles.md lists them.
+    `code` is a stable word for the cause; docs/reference/library.md lists them.
     """
 
     def __init__(

@@ -82,7 +82,9 @@ class NodeConfig:
 
     def _required(self, name: str) -> Any:
         if (value := self.get(name)) is None:
-            raise UsageError(f"the node configuration lacks secagg-{name}; see docs/flower.md")
+            raise UsageError(
+                f"the node configuration lacks secagg-{name}; see docs/guides/flower.md"
+            )
         return value
 
     def _identities(self, name: str) -> list[bytes]:

@@ -14,7 +14,7 @@ from support import ROOT, model
 from trial import Trial, free_ports, wait_for
 
 pytestmark = pytest.mark.system
-PAGE = (ROOT / "docs" / "deployment.md").read_text("utf-8")
+PAGE = (ROOT / "docs" / "guides" / "deployment.md").read_text("utf-8")
 SCRIPTS = sysconfig.get_path("scripts")
 # The first time, it is late: it waits for the test's word.
 TRAINING = "[ -e begun ] || { touch begun; until [ -e late ]; do sleep 0.05; done; }; python -c"

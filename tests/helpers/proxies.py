@@ -75,7 +75,7 @@ def tunnel(seen, rate=None, status=200):
 @contextmanager
 def nginx(folder, upstream, edit=lambda recipe: recipe):
     """The manual's recipe, on a free port, which this gives."""
-    text = (ROOT / "docs" / "proxies.md").read_text("utf-8")
+    text = (ROOT / "docs" / "guides" / "deployment.md").read_text("utf-8")
     [recipe], [port] = re.findall(r"```nginx\n(.*?)```", text, re.DOTALL), free_ports(1)
     certificate(folder, "proxy")
     recipe = edit(recipe).replace("listen 443", f"listen 127.0.0.1:{port}")

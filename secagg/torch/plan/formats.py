@@ -1,4 +1,4 @@
-"""A plan's bytes: a JSON document and a safetensors file. docs/plans.md has the format."""
+"""A plan's bytes: a JSON document and a safetensors file. docs/guides/plans.md has the format."""
 
 import json
 import struct
