@@ -48,6 +48,8 @@ class UsageError(SecAggError, ValueError):
 class MismatchError(UsageError):
     """Names, shapes, dtypes or keys differ where they must agree."""
 
+    aspect: str | None = None  # "shape", "dtype", "kind" or "owner", if one tensor differs in that
+
 
 class RangeError(UsageError):
     """A value does not fit: it is not finite, or beyond its bound, or the modulus is spent."""

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from secagg._util.remedies import Spelling, advice
-from secagg.errors import SecAggError
+from secagg._util.remedies import KEYWORDS, Spelling, advice
+from secagg.errors import SecAggError, UsageError
 
 E = TypeVar("E", bound=SecAggError)
 
 
 def worded(error: SecAggError, spelling: Spelling) -> str:
     """The message for a user who spells the options in this way."""
-    remedy = advice(error.remedies, spelling)
-    option = error.option
-    if not remedy and option and option in spelling and error.cause.startswith(option):
-        remedy = f"; check {spelling[option]}"  # the cause has only the library's word for it
+    remedy, option = advice(error.remedies, spelling), error.option or ""
+    is_renamed = option in spelling and spelling[option] != KEYWORDS[option]
+    if not remedy and is_renamed and isinstance(error, UsageError):
+        remedy = f"; check {spelling[option]}"  # the cause knows only the library's keyword
     return error.place + (error.cause or str(error)) + remedy + error.details
 
 

@@ -11,12 +11,12 @@ from secagg._util.checks import positive
 from secagg._util.files import PathLike
 from secagg._util.keywrap import Passphrase
 from secagg._util.pool import each, thread_count
-from secagg.ring import arithmetic
 from secagg.ckks.engines import DEFAULT_ENGINE, checked_engine, encryptor_of
 from secagg.ckks.keys import PublicKey, SecretKey, blur, blur_error
-from secagg.ring.params import BATCH, Floats, N, ciphertexts_for, padded
 from secagg.ckks.vector import FRESH_BITS, Vector
 from secagg.errors import UsageError
+from secagg.ring import arithmetic
+from secagg.ring.params import BATCH, Floats, N, ciphertexts_for, padded
 
 _MAGIC = b"SACK"
 _ENGINES = ("seal", "native")  # an engine's place here is stored, so append only
@@ -164,6 +164,8 @@ class Cipher:
         for batch in (slice(start, start + BATCH) for start in range(0, len(fine), BATCH)):
             # The estimate is blurred as well: the rounding of the sum below would show its noise.
             estimate = blur(secret.phases(coarse[batch]), vector.gain) * _WIDENING
-            rest = arithmetic.combine(secret.decrypt(fine[batch]), arithmetic.residues(estimate), 1, -1)
+            rest = arithmetic.combine(
+                secret.decrypt(fine[batch]), arithmetic.residues(estimate), 1, -1
+            )
             wide_values[batch] = blur((estimate + arithmetic.lift(rest)) * vector.unit, noise)
         return values.reshape(-1)[:narrow], wide_values.reshape(-1)[:wide], blur_error(noise)

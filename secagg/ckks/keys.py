@@ -8,13 +8,10 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from secagg._util.binary import Reader, raw
-from secagg.ring import ntt
-from secagg.ring import packing
-from secagg.ring import randomness
-from secagg.ring import arithmetic
 from secagg.ckks import seal
-from secagg.ring.params import NOISE, PRIMES, SPECIAL_PRIME, Floats, N, Residues
 from secagg.errors import StorageError, UsageError
+from secagg.ring import arithmetic, ntt, packing, randomness
+from secagg.ring.params import NOISE, PRIMES, SPECIAL_PRIME, Floats, N, Residues
 
 _KEY_MODULI = np.array([*PRIMES, SPECIAL_PRIME], np.uint32)
 # What is not decoded exactly leaves with fresh noise of four times its own, on a yet coarser grid.

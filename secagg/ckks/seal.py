@@ -15,8 +15,8 @@ import tenseal.sealapi as api
 import zstandard
 
 from secagg._util.binary import pack, raw
-from secagg.ring.params import PRIMES, SPECIAL_PRIME, N, Residues, Words
 from secagg.errors import StorageError
+from secagg.ring.params import PRIMES, SPECIAL_PRIME, N, Residues, Words
 
 HAS_MEMFD = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 _HEADER = 16

@@ -14,8 +14,8 @@ import tenseal as ts
 from secagg._util.binary import Bytes, Reader, pack, raw
 from secagg._util.checks import positive
 from secagg.ckks import seal
-from secagg.ring.params import Floats
 from secagg.errors import MismatchError, RangeError, UsageError
+from secagg.ring.params import Floats
 
 _SPENT = "the modulus is spent; use a context with more primes, a smaller bound or fewer products"
 

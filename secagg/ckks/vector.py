@@ -8,10 +8,9 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from secagg._util.binary import Bytes, Reader, pack, raw
-from secagg.ring import packing
-from secagg.ring import arithmetic
-from secagg.ring.params import MODULI, Residues
 from secagg.errors import RangeError
+from secagg.ring import arithmetic, packing
+from secagg.ring.params import MODULI, Residues
 
 FRESH_BITS = 50  # the size of a fresh coefficient at the bound
 MAX_GAIN = 2**35  # so that coefficients stay within 2⁸⁵, which is a quarter of the modulus

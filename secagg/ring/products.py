@@ -17,8 +17,7 @@ from typing import Self
 
 import numpy as np
 
-from secagg.ring import ntt
-from secagg.ring import packing
+from secagg.ring import ntt, packing
 from secagg.ring.compiler import inline, kernel
 from secagg.ring.dots import (
     ACROSS,

@@ -33,14 +33,14 @@ class Stream:
         return out[:count]
 
 
-def words(count: int, seed: bytes | None = None) -> Words:
-    return Stream(seed).words(count)
+def words(count: int) -> Words:
+    return Stream().words(count)
 
 
-def gaussian(count: int, deviation: float, seed: bytes | None = None) -> Floats:
+def gaussian(count: int, deviation: float) -> Floats:
     """Whole numbers from a normal distribution, by Box and Muller's method on 53-bit uniforms."""
     half = -(-count // 2)
-    uniform = ((words(2 * half, seed) >> np.uint64(11)).view(np.int64) + 1) * 2.0**-53
+    uniform = ((words(2 * half) >> np.uint64(11)).view(np.int64) + 1) * 2.0**-53
     radius, angle = deviation * np.sqrt(-2 * np.log(uniform[:half])), 2 * np.pi * uniform[half:]
     normal: Floats = np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])
     return np.rint(normal[:count])

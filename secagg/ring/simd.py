@@ -131,17 +131,6 @@ def _store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     return (types.void(array, offset, value), generate) if fits else None
 
 
-def _prefetch(_: Any, array: Any, offset: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        word, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        address = _address(context, builder, signature, args, ir.IntType(8))
-        builder.call(function, [address, word(0), word(2), word(1)])  # read, into L2, data
-
-    return types.void(array, offset), generate
-
-
 def _mul_high(builder: Any, x: Any, y: Any) -> Any:
     """Even lanes and odd lanes apart, which is how processors multiply into 64 bits."""
     kind, lanes = x.type, x.type.count
@@ -170,7 +159,6 @@ def picker(lanes: list[int]) -> Any:
 load = intrinsic(_load)  # (array, flat offset)
 load_wide = intrinsic(_load_wide)  # the same, of WIDE 32-bit lanes
 store = intrinsic(_store)  # (array, flat offset, vector)
-prefetch = intrinsic(_prefetch)  # (array, flat offset); only a hint, so any offset is safe
 splat = _unary(lambda builder, x: _spread(builder, x, _U64), _U64)
 widen = _unary(lambda builder, x: builder.zext(x, _U64.llvm), _U64)
 narrow = _unary(lambda builder, x: builder.trunc(x, _U32.llvm), _U32)

@@ -33,7 +33,12 @@ class Key:
     rank 1, or with a `multiplier`, the operands are a·s already, and the factors the scale.
     """
 
-    def __init__(self, residues: Residues, multiplier: Multiplier | None = None, scales: Sequence[int] = (1, 1, 1)) -> None:
+    def __init__(
+        self,
+        residues: Residues,
+        multiplier: Multiplier | None = None,
+        scales: Sequence[int] = (1, 1, 1),
+    ) -> None:
         self.primes = residues.shape[-2]
         residues, moduli = residues.reshape(-1, self.primes, N), MODULI[: self.primes, None]
         self._rank, self._products, self._terms = len(residues), [], None

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from secagg.ring import ntt
-from secagg.ring import arithmetic
+from secagg.ring import arithmetic, ntt
 from secagg.ring.compiler import kernel
 from secagg.ring.modular import below, fold, product, reduced, times, whole
 from secagg.ring.ntt import forward_lazy

@@ -12,9 +12,8 @@ import numpy as np
 
 from secagg._util import calls
 from secagg._util.checks import positive, shown
-from secagg.weights import masks
 from secagg.errors import UsageError
-from secagg.weights import Weights, dtypes
+from secagg.weights import Weights, dtypes, masks
 from secagg.weights.dtypes import Array
 from secagg.weights.weights import flat_of, weights_over
 

@@ -14,9 +14,6 @@ class Reducer:
     name: str = "single"
     f: int = 0
 
-    def accepts(self, rows: int) -> bool:
-        return rows == 1 if self.name == "single" else rows > 2 * self.f
-
     def __call__(self, rows: Floats) -> Floats:
         """From values [row, coordinate] to one for each coordinate."""
         if self.name == "single":

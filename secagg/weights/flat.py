@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from secagg._util.binary import Reader
-from secagg.ring.params import Floats
 from secagg.errors import MismatchError, StorageError, UsageError
+from secagg.ring.params import Floats
 from secagg.weights import dtypes, labels, tree
 from secagg.weights.dtypes import Array, DType
 from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_of

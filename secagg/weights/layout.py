@@ -70,11 +70,10 @@ def kind_remedies(name: str, layout: "Layout") -> list[str]:
 def unlike(name: str, what: str, aspect: str, found: object, wanted: object) -> MismatchError:
     label = "is tied to" if aspect == "owner" else f"has {aspect}"
     kinds = ["give both the same {kinds}"] if aspect == "kind" else []
-    return MismatchError(
-        f"tensor {name!r} of {what} {label} {found}, where {wanted} is expected",
-        tensor=name,
-        remedies=["build both from the same model", *kinds],
-    )
+    cause = f"tensor {name!r} of {what} {label} {found}, where {wanted} is expected"
+    error = MismatchError(cause, tensor=name, remedies=["build both from the same model", *kinds])
+    error.aspect = aspect
+    return error
 
 
 @dataclass(frozen=True)

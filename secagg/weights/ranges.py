@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from secagg.ring.params import Floats
 from secagg.errors import RangeError
+from secagg.ring.params import Floats
 from secagg.weights.dtypes import Array
 from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_remedies
 
