@@ -1,4 +1,4 @@
-"""The BKZ block sizes in security-2.md: the primal attack, by the 2016 estimate.
+"""The BKZ block sizes in security.md: the primal attack, by the 2016 estimate.
 
 An attack with m samples works once σ·√β ≤ δ^(2β - d - 1)·vol^(1/d), where d = n + m + 1. The secret
 is scaled to the error's size. A uniform secret is no easier than one drawn like the error.
@@ -43,8 +43,8 @@ def after_leak(rank: int, entries: int, error: float) -> Case:
 if __name__ == "__main__":
     for name, case in {
         "SEAL's limit for 128 bits, with its ternary key": SEALS_LIMIT,
-        "Plain, two primes": uniform(58, SEAL_ERROR / 2**0.5),
-        "Plain, three primes": uniform(87, SEAL_ERROR / 2**0.5),
+        "Linear, two primes": uniform(58, SEAL_ERROR / 2**0.5),
+        "Linear, three primes": uniform(87, SEAL_ERROR / 2**0.5),
         "Robust upload, or u; equal weights": uniform(87, EQUAL),
         "The same; any weights": uniform(87, UNEQUAL),
         "Pairs of 32 clients; any weights": after_leak(1, 32 + 1, UNEQUAL),
