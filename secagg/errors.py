@@ -1,4 +1,4 @@
-"""Every error that secagg raises on purpose. The class says whose fault it is."""
+"""The errors and warnings that secagg raises. An error's class says whose fault it is."""
 
 from collections.abc import Iterable
 
@@ -6,19 +6,19 @@ from secagg._util.remedies import KEYWORDS, advice
 
 
 class SecAggError(Exception):
-    """The base of all of secagg's errors. A field is None where it does not apply.
+    """The base class of secagg's errors. An attribute is None where it does not apply.
 
     Attributes:
-        option: The keyword whose value is at fault, or sets the limit that was passed.
+        option: The keyword whose value is at fault, or which sets the limit that was exceeded.
         tensor: The name of the tensor at fault.
-        party: The client at fault, by its place in the roster or among the updates; or the public
-            identity of a party that has no such place.
+        party: The index of the client at fault, in the roster or among the updates. For a party
+            that has no index, its public identity.
     """
 
     option: str | None = None
     tensor: str | None = None
     party: int | bytes | None = None
-    # The message's parts, in order, from which a front end words it anew; see _util/wording.py.
+    # The message's parts, in order. _util/wording.py rebuilds it from them for each front end.
     place = ""
     cause = ""
     remedies: tuple[str, ...] = ()
@@ -52,13 +52,13 @@ class MismatchError(UsageError):
 
 
 class RangeError(UsageError):
-    """A value does not fit: it is not finite, or beyond its bound, or the modulus is spent."""
+    """A value is not finite or exceeds its bound, or encrypted arithmetic would overflow."""
 
 
 class MessageError(SecAggError):
     """Bytes from a peer or a file were refused. Nothing has changed.
 
-    `code` is a stable word for the cause; docs/reference/library.md lists them.
+    `code` is a short, stable name for the cause, such as "truncated". The manual lists the codes.
     """
 
     def __init__(
@@ -78,15 +78,15 @@ class MessageError(SecAggError):
 
 
 class RoundError(SecAggError):
-    """The round cannot take this step: it is in another phase, or too few clients are left."""
+    """The round cannot take this step, because it is in another phase or too few parties remain."""
 
 
 class BudgetError(SecAggError):
-    """A site keeps out of a round that its privacy budget does not allow. Nothing is sent."""
+    """The round would exceed the site's privacy budget, so the site has sent nothing."""
 
 
 class StorageError(SecAggError):
-    """A file could not be read or written, or there is no room."""
+    """A file could not be read or written, or there is not enough memory or disk space."""
 
 
 class UnreachableError(SecAggError):
@@ -94,8 +94,8 @@ class UnreachableError(SecAggError):
 
 
 class PrecisionWarning(UserWarning):
-    """The error bound is large against the updates or a tensor, or whole weights are too coarse."""
+    """The error bound is large compared with the values, or rounding distorts a rule's weights."""
 
 
 class LimitWarning(UserWarning):
-    """`clip` has cut an update, or a limit was set that the round does not go by."""
+    """`clip` has cut an update, or the user has set a limit that the round ignores."""

@@ -1,6 +1,6 @@
-"""Carry a byte string of any length as segments of a bounded size.
+"""Split a byte string into segments of a bounded size, and join them again.
 
-Checksums find accidents, not forgeries. The roles sign their messages instead.
+The checksums detect accidents, but not forgeries. A round's messages are signed instead.
 """
 
 from collections import Counter
@@ -33,7 +33,7 @@ def _payload_id(digests: Iterable[bytes]) -> bytes:
 
 
 def split(data: Bytes, max_size: int = DEFAULT_SIZE) -> Iterator[bytes]:
-    """Cut `data` into segments of at most `max_size` bytes, headers included."""
+    """Yield `data` as segments of at most `max_size` bytes each, headers included."""
     step = whole("max_size", max_size, _OVERHEAD + 1) - _OVERHEAD
     view = Reader(data, "the data").rest()
     bodies = [view[start : start + step] for start in range(0, max(len(view), 1), step)]
@@ -62,7 +62,7 @@ def _parse(data: Bytes, position: int) -> _Segment:
 
 
 def join(segments: Iterable[Bytes]) -> bytes:
-    """Put segments together, in any order and with any repeats. A bad or missing one is named."""
+    """Join segments, in any order and with any repeats. Raise if one is damaged or missing."""
     if isinstance(segments, Bytes):
         raise UsageError("pass the segments as a list or an iterator, not as one byte string")
     received: dict[tuple[tuple[bytes, int], int], _Segment] = {}

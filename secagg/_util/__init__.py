@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of rounds or of encryption schemes."""
+"""Small helpers that know nothing of rounds or of encryption schemes."""

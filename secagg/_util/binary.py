@@ -1,4 +1,4 @@
-"""The little-endian fields of every message and stored format, read within limits."""
+"""Write and read the little-endian fields that make up every message and stored format."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -27,12 +27,12 @@ def text(value: str) -> bytes:
 
 
 def raw(array: NDArray[Any]) -> memoryview:
-    """An array's bytes, without a copy if it is contiguous."""
+    """Return an array's bytes, without a copy if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 class Reader:
-    """Reads fields in order. No size is believed before the bytes are seen to be there."""
+    """Read fields in order. A stated size is checked against the data before any allocation."""
 
     def __init__(self, data: object, what: str) -> None:
         if not isinstance(data, Bytes):
@@ -45,14 +45,14 @@ class Reader:
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """What would be a caller's mistake is, in fields that were read, their sender's fault."""
+        """Turn a `UsageError` about fields that were read into a `MessageError` for the sender."""
         try:
             yield
         except UsageError as error:
             raise self.malformed(error.cause) from None
 
     def preamble(self, magic: bytes, *versions: int) -> int:
-        """Return the version, if it is one of these."""
+        """Read the magic and return the format version. Raise unless it is one of `versions`."""
         if self.take(len(magic)) != magic:
             raise self.malformed(f"it does not start with {magic.decode()}")
         found: int = self.one("B")
@@ -98,7 +98,7 @@ class Reader:
             raise self.malformed("a name is not UTF-8") from None
 
     def array(self, dtype: DTypeLike, count: int) -> NDArray[Any]:
-        """A writable, aligned copy of the next `count` items."""
+        """Return a writable, aligned copy of the next `count` items."""
         return np.frombuffer(self.take(count * np.dtype(dtype).itemsize), dtype).copy()
 
     def end(self) -> None:

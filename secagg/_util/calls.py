@@ -1,4 +1,4 @@
-"""Choices as people type them, with options in brackets: `multi-krum(f=2)`, `adam(lr=0.01)`."""
+"""Parse and print a named choice with options, such as `multi-krum(f=2)` or `adam(lr=0.01)`."""
 
 import dataclasses
 import difflib
@@ -9,12 +9,12 @@ from typing import Any
 
 from secagg.errors import UsageError
 
-Kinds = Mapping[str, Callable[..., Any]]  # dataclasses by name. Their field `then` is no option
+Kinds = Mapping[str, Callable[..., Any]]  # dataclasses by name; a field `then` is not an option
 
 
 def unknown(what: str, word: str, known: Iterable[str]) -> UsageError:
     known = list(known)
-    close = [name for name in known if word.lower() in name.split("-")]  # a median is no mean
+    close = [name for name in known if word.lower() in name.split("-")]  # "median" is not "mean"
     close = close or difflib.get_close_matches(word.lower(), known, 1)
     choices = ", ".join(known) or "none"
     hint = (
@@ -24,7 +24,7 @@ def unknown(what: str, word: str, known: Iterable[str]) -> UsageError:
 
 
 def parse(what: str, text: str, kinds: Kinds, example: str) -> tuple[str, dict[str, Any]]:
-    """The kind's name, and its options."""
+    """Return the name and the options in `text`. Raise if `kinds` does not know them."""
     if not (match := re.fullmatch(r"\s*([\w -]*?)\s*(?:\((.*)\))?\s*", text)):
         raise UsageError(f"cannot read the {what} {text.strip()!r}; write it like {example}")
     name = re.sub("[_ ]", "-", match[1].lower())
@@ -44,7 +44,7 @@ def parse(what: str, text: str, kinds: Kinds, example: str) -> tuple[str, dict[s
 
 
 def canonical(choice: Any, kinds: Kinds) -> str:
-    """One text for all spellings. It is on the wire, and must not change."""
+    """Return the one canonical spelling of a choice. Messages carry it, so it must not change."""
     [name] = (name for name, kind in kinds.items() if type(choice) is kind)
     options = [
         f"{option.name}={float(value)!r}".removesuffix(".0")

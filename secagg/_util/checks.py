@@ -1,4 +1,4 @@
-"""Checks of the numbers that callers pass."""
+"""Checks of the numbers and flags that callers pass."""
 
 import math
 import reprlib
@@ -10,7 +10,7 @@ from secagg.errors import UsageError
 
 
 def shown(value: object) -> str:
-    """A value for an error's text. Python refuses to print an integer of thousands of digits."""
+    """Return a short repr for an error message, even of an integer too long for Python to print."""
     try:
         return reprlib.repr(value)
     except ValueError:
@@ -26,9 +26,9 @@ def _refusal(name: str, option: str | None, expected: str, value: object) -> Usa
 def whole(
     name: str, value: object, low: int, high: float = math.inf, *, option: str | None = None
 ) -> int:
-    """Return `value` as an int, if it is a whole number from `low` to `high`.
+    """Return `value` as an int. Raise unless it is a whole number from `low` to `high`.
 
-    `name` is an option's keyword, or else a phrase, for which `option` may give the keyword.
+    `name` is the option's keyword. If it is a phrase instead, `option` may give the keyword.
     """
     is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     if is_whole and isinstance(value, Real) and not isinstance(value, bool):
@@ -40,7 +40,7 @@ def whole(
 
 
 def flag(name: str, value: object) -> bool:
-    """Return `value` as a bool. Python would take "false" for true, and 0.5 is meant as a limit."""
+    """Return `value` as a bool. Raise for values such as "false" or 0.5, which are likely slips."""
     is_bit = isinstance(value, Integral | np.bool_) and value in (0, 1)
     if value is None or is_bit:
         return bool(value)
@@ -57,7 +57,7 @@ def _float(value: Real) -> float:
 def positive(
     name: str, value: object, low: float = 1e-30, high: float = 1e30, *, option: str | None = None
 ) -> float:
-    """Return `value` as a float, if it lies from `low` to `high`."""
+    """Return `value` as a float. Raise unless it lies from `low` to `high`."""
     if isinstance(value, Real) and not isinstance(value, bool) and low <= _float(value) <= high:
         return float(value)
     raise _refusal(name, option, f"a positive number from {low:g} to {high:g}", value)

@@ -1,4 +1,4 @@
-"""Optional dependencies: a clear error for one that is not installed, and its classes."""
+"""Work with optional dependencies without importing them."""
 
 import sys
 from importlib.util import find_spec
@@ -19,6 +19,6 @@ def require(extra: str, *modules: str) -> None:
 
 
 def is_instance(value: object, module: str, *classes: str) -> bool:
-    """Nobody holds one unless its module is imported, which another thread may be amid."""
+    """Test `isinstance` without importing `module`, which may be absent or half imported."""
     found = sys.modules.get(module)
     return any(isinstance(value, getattr(found, name, ())) for name in classes)

@@ -12,7 +12,7 @@ PathLike = str | os.PathLike[str]
 
 
 def create(path: PathLike, data: bytes, *, private: bool) -> None:
-    """Create the file in place: no key is overwritten, and none passes through a temporary file."""
+    """Create a new file. It may hold a key, so this never overwrites or uses a temporary file."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
     try:
         descriptor = os.open(path, flags, 0o600 if private else 0o644)
@@ -38,6 +38,7 @@ def read(path: PathLike) -> bytes:
 
 
 def require_private(path: PathLike) -> None:
+    """Raise if users other than the file's owner have any access to it."""
     if os.name == "posix" and os.stat(path).st_mode & 0o077:
         raise StorageError(
             f"{path} holds a secret key that other users can reach; run: chmod 600 {path}"
@@ -46,8 +47,8 @@ def require_private(path: PathLike) -> None:
 
 @contextmanager
 def atomic(path: Path, *, replace: bool = True) -> Iterator[BinaryIO]:
-    """A file that appears whole and on the disk, or not at all. Without `replace`, one that is
-    there already stays."""
+    """Yield a file that appears at `path` complete and synced to disk, or not at all. Without
+    `replace`, an existing file is kept and the new one is discarded."""
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         with partial.open("xb") as file:
@@ -68,7 +69,7 @@ def atomic(path: Path, *, replace: bool = True) -> Iterator[BinaryIO]:
 
 
 def write_once(path: Path, data: bytes) -> None:
-    """Of all that call this for one path, at any time, only those with the first's data return."""
+    """Write the file unless it exists. Raise if it has other data, even from a concurrent call."""
     make_folder(path.parent)
     with atomic(path, replace=False) as file:
         file.write(data)
@@ -77,7 +78,7 @@ def write_once(path: Path, data: bytes) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """A folder for its owner alone, which a power cut does not take away."""
+    """Create a folder that only its owner can use, and sync it so that it survives a power cut."""
     if not folder.is_dir():
         make_folder(folder.parent)
         try:

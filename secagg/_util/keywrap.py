@@ -1,4 +1,4 @@
-"""Keys as bytes, in the open or under a passphrase."""
+"""Serialise keys, either in clear or encrypted under a passphrase."""
 
 import os
 
@@ -11,9 +11,9 @@ from secagg.errors import MessageError, UsageError
 
 VERSION = 1
 Passphrase = str | bytes | None
-# The spelling of the option for a front end that uses `environment_passphrase`.
+# How a front end that uses `environment_passphrase` spells the option in its messages.
 ENVIRONMENT = {"passphrase": "SECAGG_PASSPHRASE"}
-_NONCE = bytes(12)  # each salt gives a key that encrypts once
+_NONCE = bytes(12)  # a fixed nonce is safe, because each salt gives a key that encrypts only once
 
 
 def environment_passphrase() -> str | None:
@@ -40,7 +40,7 @@ def unwrap(magic: bytes, data: bytes, passphrase: Passphrase, what: str) -> Read
     reader.preamble(magic, VERSION)
     if not reader.flag():
         if passphrase is not None:
-            # Otherwise whoever relays a sealed key could swap in an open one of their own.
+            # Otherwise whoever relays an encrypted key could swap in their own, in clear.
             raise MessageError(
                 "passphrase",
                 f"{what} is not under a passphrase",

@@ -1,6 +1,6 @@
-"""Threads for kernels that release the GIL.
+"""Run kernels, which release the GIL, on several threads.
 
-A pool lives for one piece of work, because one that is reused across a fork hangs.
+Each call makes its own pool, because a pool that is reused after a fork hangs.
 """
 
 import os
@@ -16,7 +16,7 @@ R = TypeVar("R")
 
 
 def thread_count(threads: int | None) -> int:
-    """Check a `threads=` option. None means every core that this process may use."""
+    """Return the checked `threads=` option. None means every core that this process may use."""
     if threads is not None:
         return whole("threads", threads, 1, 1024)
     if hasattr(os, "sched_getaffinity"):
@@ -27,7 +27,7 @@ def thread_count(threads: int | None) -> int:
 def submitted(
     executor: Executor, function: Callable[[T], R], items: Iterable[T], ahead: int
 ) -> Generator[R, None, None]:
-    """Results in order, with at most `ahead` tasks in flight, so that memory stays bounded."""
+    """Yield the results in order. At most `ahead` tasks are in flight, which bounds the memory."""
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
@@ -44,7 +44,7 @@ def submitted(
 def mapped(
     function: Callable[[T], R], items: Iterable[T], threads: int
 ) -> Generator[R, None, None]:
-    """`map` over threads, lazily and in order."""
+    """Yield `function(item)` for each item, in order, computed on up to `threads` threads."""
     if threads == 1 or (isinstance(items, Sequence) and len(items) <= 1):
         yield from map(function, items)
         return
@@ -53,5 +53,5 @@ def mapped(
 
 
 def each(function: Callable[[T], object], items: Iterable[T], threads: int) -> None:
-    """Call `function` on every item, over threads, for its effect."""
+    """Call `function` on every item, on up to `threads` threads, and discard the results."""
     deque(mapped(function, items, threads), maxlen=0)

@@ -1,14 +1,14 @@
-"""Remedies that name options, which each front end spells in its own way.
+"""An error's remedies, with each option spelt as the user of a given front end types it.
 
-A remedy is fixed text with the options' keywords in braces, such as "raise {bound}". Users' text
-belongs in an error's cause, never here.
+A remedy is a format string with options' keywords in braces, such as "raise {bound}". So text that
+comes from a user belongs in the error's cause, and never in a remedy.
 """
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-# From an option's keyword to what a front end's user types. An option that is missing is one that
-# this user cannot set.
+# Maps an option's keyword to what the user of a front end types, such as "--bound". An option is
+# absent if that user cannot set it.
 Spelling = Mapping[str, str]
 
 
@@ -17,16 +17,16 @@ class _Keywords(dict[str, str]):
         return f"{option}="
 
 
-KEYWORDS: Spelling = _Keywords(clip="clip=True")  # for a caller of the library
+KEYWORDS: Spelling = _Keywords(clip="clip=True")  # the spelling for a caller of the library
 
 
 def keywords(*options: str) -> dict[str, str]:
-    """The spelling for a Python front end that takes only these of the library's keywords."""
+    """Return the spelling for a Python front end that takes only these library keywords."""
     return {option: KEYWORDS[option] for option in options}
 
 
 def advice(remedies: Iterable[str], spelling: Spelling) -> str:
-    """The end of a message, such as "; a, b, or c", with the remedies that this user can apply."""
+    """Return a message's ending, such as "; a, b, or c", of the remedies this user can apply."""
     usable = []
     for remedy in remedies:
         with suppress(KeyError):

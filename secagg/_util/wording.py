@@ -1,4 +1,4 @@
-"""An error's message, put together again from its fields for another reader."""
+"""Rebuild an error's message from its fields, for the user of a particular front end."""
 
 import copy
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ E = TypeVar("E", bound=SecAggError)
 
 
 def worded(error: SecAggError, spelling: Spelling) -> str:
-    """The message for a user who spells the options in this way."""
+    """Return the error's message, with its options spelt as `spelling` has them."""
     remedy, option = advice(error.remedies, spelling), error.option or ""
     is_renamed = option in spelling and spelling[option] != KEYWORDS[option]
     if not remedy and is_renamed and isinstance(error, UsageError):
@@ -27,7 +27,7 @@ def _with_message(error: E, message: str) -> E:
 
 
 def located(error: E, place: str, party: int | None = None) -> E:
-    """The same error, with a `place` such as "in update 3, " in front, in place of any other."""
+    """Return a copy of the error whose message starts with `place`, such as "in update 3, "."""
     changed = _with_message(error, place + str(error).removeprefix(error.place))
     changed.place = place
     if party is not None:
@@ -37,7 +37,7 @@ def located(error: E, place: str, party: int | None = None) -> E:
 
 @contextmanager
 def wording(spelling: Spelling) -> Iterator[None]:
-    """Have the errors that leave this block speak to a user who spells the options in this way."""
+    """Reword every `SecAggError` that leaves this block with `worded`."""
     try:
         yield
     except SecAggError as error:

@@ -1,1 +1,1 @@
-"""CKKS with coefficient encoding. Ciphertexts are NumPy arrays of SEAL's own residues."""
+"""`Cipher` and the bridge to SEAL: CKKS with coefficient encoding, over arrays of residues."""

@@ -1,4 +1,4 @@
-"""`Cipher`: one key, shared by the parties, whose public part an aggregator may hold."""
+"""`Cipher`: one key that all parties share. An aggregator may hold its public part."""
 
 import math
 from typing import Any, Self
@@ -19,10 +19,11 @@ from secagg.ring import arithmetic
 from secagg.ring.params import BATCH, Floats, N, ciphertexts_for, padded
 
 _MAGIC = b"SACK"
-_ENGINES = ("seal", "native")  # an engine's place here is stored, so append only
+_ENGINES = ("seal", "native")  # key files store an index into this, so only append
 _BOUNDS = (2.0**-20, 2.0**30)
-# A wide value is sent twice: at full precision, wrapping round the modulus, and this many times
-# coarser, which tells how often it wrapped. Both are linear, so both survive arithmetic.
+# Parameters are *narrow* values. Statistics and integers are *wide*: they may be this much larger,
+# and are encrypted twice. One copy has full precision and wraps around the modulus. The other is
+# this much coarser, and tells how often the first wrapped. Both survive linear arithmetic.
 _WIDENING = 2.0**30
 
 
@@ -50,17 +51,17 @@ class Cipher:
     def generate(
         cls, *, bound: float = 4096.0, engine: str = DEFAULT_ENGINE, threads: int | None = None
     ) -> Self:
-        """A fresh key for parameters within ±`bound`. They decrypt to about `bound` × 1e-11."""
+        """Return a new key for parameters within ±`bound`. Their error is about `bound` × 1e-11."""
         secret = SecretKey.generate()
         return cls(secret.make_public(), secret, bound, engine, threads)
 
     def public(self) -> Self:
-        """The part that encrypts and cannot decrypt."""
+        """Return the public part, which can encrypt but not decrypt."""
         return type(self)(self._key, None, self._bound, self._engine, self._threads)
 
     @property
     def can_decrypt(self) -> bool:
-        """Whether this holds the secret key."""
+        """Whether this cipher holds the secret key."""
         return self._secret is not None
 
     @property
@@ -74,17 +75,17 @@ class Cipher:
         return self._key.id
 
     def to_bytes(self, passphrase: Passphrase = None) -> bytes:
-        """The key, to pass on. A secret one must be sealed under a passphrase."""
+        """Serialise the key to send it. A secret key needs a `passphrase`, which encrypts it."""
         if self.can_decrypt and passphrase is None:
             raise UsageError(
-                "a secret key travels sealed: pass passphrase=, or send public()",
+                "a secret key travels sealed; pass passphrase=, or send public()",
                 option="passphrase",
             )
         return self._wrapped(passphrase)
 
     @classmethod
     def from_bytes(cls, data: bytes, passphrase: Passphrase = None) -> Self:
-        """Open what `to_bytes` gave."""
+        """Return the cipher that `to_bytes` serialised."""
         reader = keywrap.unwrap(_MAGIC, data, passphrase, "the cipher")
         bound, engine, key = reader.one("d"), reader.choice(_ENGINES), PublicKey.read(reader)
         secret = SecretKey.read(reader) if reader.flag() else None
@@ -96,12 +97,12 @@ class Cipher:
         return cls(key, secret, bound, engine, None)
 
     def save(self, path: PathLike, passphrase: Passphrase = None) -> None:
-        """Write a new file. One with a secret key is readable by its owner alone."""
+        """Write the key to a new file. Only its owner can read a file with a secret key."""
         files.create(path, self._wrapped(passphrase), private=self.can_decrypt)
 
     @classmethod
     def load(cls, path: PathLike, passphrase: Passphrase = None) -> Self:
-        """Open what `save` wrote."""
+        """Return the cipher that `save` wrote to `path`."""
         cipher = cls.from_bytes(files.read(path), passphrase)
         if cipher.can_decrypt and passphrase is None:
             files.require_private(path)
@@ -117,7 +118,7 @@ class Cipher:
         return type(self).from_bytes, (self.to_bytes(),)
 
     def __deepcopy__(self, memo: object = None) -> Self:
-        return self  # it never changes
+        return self  # a cipher is immutable
 
     __copy__ = __deepcopy__
 
@@ -145,7 +146,7 @@ class Cipher:
         return Vector(self.key_id, out, unit, cipher=self.public())
 
     def _decrypt(self, vector: Vector, narrow: int, wide: int) -> tuple[Floats, Floats, float]:
-        """The narrow values, the wide ones, and the most that noise has moved either."""
+        """Return the narrow values, the wide values, and a bound on the error of both."""
         if (secret := self._secret) is None:
             raise UsageError("this cipher is public and cannot decrypt; use the one that made it")
         if vector.gain == 0:
@@ -162,10 +163,9 @@ class Cipher:
 
         each(decrypt, range(0, len(first), BATCH), thread_count(self._threads))
         for batch in (slice(start, start + BATCH) for start in range(0, len(fine), BATCH)):
-            # The estimate is blurred as well: the rounding of the sum below would show its noise.
+            # Blur the estimate too, or the rounding of the sum below would reveal its noise.
             estimate = blur(secret.phases(coarse[batch]), vector.gain) * _WIDENING
-            rest = arithmetic.combine(
-                secret.decrypt(fine[batch]), arithmetic.residues(estimate), 1, -1
-            )
+            wrapped = secret.decrypt(fine[batch])
+            rest = arithmetic.combine(wrapped, arithmetic.residues(estimate), 1, -1)
             wide_values[batch] = blur((estimate + arithmetic.lift(rest)) * vector.unit, noise)
         return values.reshape(-1)[:narrow], wide_values.reshape(-1)[:wide], blur_error(noise)

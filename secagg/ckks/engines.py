@@ -27,24 +27,24 @@ class SealEncryptor:
         self._encryptor = seal.encryptor(public_key)
 
     def encrypt(self, messages: Residues) -> Residues:
-        out = seal.encrypt_zeros(self._encryptor, len(messages), 3)
+        out = seal.encrypt_zeros(self._encryptor, len(messages))
         out[:, 0] = arithmetic.combine(out[:, 0], ntt.forward(messages))
         return out
 
 
 def encryptor_of(engine: str, public_key: Residues) -> Encryptor | SealEncryptor:
-    """Return what a `Cipher` encrypts with."""
+    """Return the encryptor that a `Cipher` with this engine uses."""
     return (SealEncryptor if checked_engine(engine) == "seal" else Encryptor)(public_key)
 
 
 def _seal_multiplier(key: Residues) -> Callable[[Residues], Residues]:
-    """SEAL's decryption of the ciphertext (0, a) is the product a·s."""
+    """Return a function that computes a·s as SEAL's decryption of the ciphertext (0, a)."""
     secret = seal.secret_from_residues(np.pad(key, ((0, 4 - len(key)), (0, 0))))
     return lambda a: seal.decrypt(secret, np.stack([np.zeros_like(a), a], axis=1))
 
 
 def multiplier_of(engine: str) -> Multiplier | None:
-    """Return what a round multiplies by its keys with. None stands for our own kernels."""
+    """Return the engine's `Multiplier` for a round's keys, or None for our own kernels."""
     if checked_engine(engine) == "native":
         return None
     if not seal.HAS_MEMFD:

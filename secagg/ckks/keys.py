@@ -1,4 +1,4 @@
-"""The keys, which SEAL makes, and the two ways in which a decryption may leave this package."""
+"""A `Cipher`'s keys, which SEAL generates, and the noise that makes a decryption safe to return."""
 
 import math
 import os
@@ -14,7 +14,7 @@ from secagg.ring import arithmetic, ntt, packing, randomness
 from secagg.ring.params import NOISE, PRIMES, SPECIAL_PRIME, Floats, N, Residues
 
 _KEY_MODULI = np.array([*PRIMES, SPECIAL_PRIME], np.uint32)
-# What is not decoded exactly leaves with fresh noise of four times its own, on a yet coarser grid.
+# `blur` adds fresh noise of four times a decryption's own, and rounds to a still coarser grid.
 _RELEASE_NOISE = 2.0**10
 _RELEASE_GRID = 2.0**13
 
@@ -46,19 +46,19 @@ class SecretKey:
         return seal.secret_residues(self._key)
 
     def decrypt(self, ciphertexts: Residues) -> Residues:
-        """Raw coefficients [row, prime, N]. The caller must decode them exactly, or `blur` them."""
+        """Return raw coefficients [row, prime, N], which must not leave secagg without `blur`."""
         return ntt.inverse(seal.decrypt(self._key, ciphertexts))
 
     def phases(self, ciphertexts: Residues) -> Floats:
-        """`decrypt`, as numbers."""
+        """Return the raw coefficients as numbers [row, N]."""
         return arithmetic.lift(self.decrypt(ciphertexts))
 
     def belongs_to(self, public: PublicKey) -> bool:
-        """A public key is an encryption of zero, with an error of at most 21."""
+        """Return whether `public` decrypts to zero, within its error of at most 21."""
         return bool(np.abs(self.phases(public.residues[None, :, :3])).max() <= 21)
 
     def to_bytes(self) -> bytes:
-        """The residues are the key. The seed remakes it where they cannot be loaded safely."""
+        """Return the seed and the residues. The seed is for systems that cannot load residues."""
         return self._seed + raw(self.residues())
 
     @classmethod
@@ -72,8 +72,8 @@ class SecretKey:
         key = cls(seed, seal.secret_from_seed(seed))
         if not np.array_equal(key.residues(), residues):
             raise StorageError(
-                "this system's SEAL cannot remake the secret key, which another kind of system "
-                "made; load it on Linux or on that kind, or generate a new one here"
+                "the secret key was made on another platform, and SEAL cannot rebuild it on this "
+                "one; load it on Linux or on that platform, or generate a new key here"
             )
         return key
 
@@ -82,18 +82,18 @@ class SecretKey:
 
 
 def _grid(unit: float) -> float:
-    """A power of two, so that round numbers come back exactly."""
+    """Return the grid's spacing. It is a power of two, so that round numbers come back exactly."""
     return 2.0 ** math.ceil(math.log2(_RELEASE_GRID * unit) - 1e-9)
 
 
 def blur(values: Floats, unit: float) -> Floats:
-    """Raw decryptions, made fit to release. Their own noise is at most 240 `unit`s."""
+    """Hide raw decryptions' noise, of deviation 240·`unit` at most, which would reveal the key."""
     grid = _grid(unit)
     noise = randomness.gaussian(values.size, _RELEASE_NOISE).reshape(values.shape)
-    blurred: Floats = np.rint((values + noise * unit) / grid) * grid + 0.0  # no -0.0: it is a bit
+    blurred: Floats = np.rint((values + noise * unit) / grid) * grid + 0.0  # -0.0 would leak a bit
     return blurred
 
 
 def blur_error(unit: float) -> float:
-    """The most that a blurred value is off, but for a chance of 5e-16."""
+    """Return a bound on a blurred value's error, which fails with probability 5e-16."""
     return _grid(unit) / 2 + 8.1 * math.hypot(_RELEASE_NOISE, 1.05 * NOISE) * unit

@@ -1,7 +1,7 @@
-"""The bridge to Microsoft SEAL, which saves and loads by path only.
+"""The bridge to Microsoft SEAL, whose Python binding saves and loads objects only by path.
 
-SEAL's parser sees nothing but headers made here around residues that were checked. Secrets pass
-through anonymous memory; where the system has none, they are read one residue at a time.
+SEAL's parser sees only headers that are made here, around residues that have been checked. Secrets
+pass through an in-memory file (memfd), or without one are read one residue at a time.
 """
 
 import math
@@ -40,7 +40,7 @@ def context() -> Any:
 
 @lru_cache(16)
 def level(seal_context: Any, primes: int) -> Any:
-    """SEAL's id for the level that has this many primes, or None."""
+    """Return SEAL's id for the level that has this many primes, or None if there is none."""
     data = seal_context.key_context_data()
     while data is not None and len(data.parms().coeff_modulus()) != primes:
         data = data.next_context_data()
@@ -48,7 +48,7 @@ def level(seal_context: Any, primes: int) -> Any:
 
 
 class _Passage:
-    """A file for SEAL, in anonymous memory. Without that it is on disk, and no secret may enter."""
+    """A file that SEAL can open by path. Without memfd it is on disk, and must hold no secret."""
 
     def __enter__(self) -> Self:
         self._folder = None if HAS_MEMFD else tempfile.TemporaryDirectory()
@@ -78,7 +78,7 @@ class _Passage:
         return item
 
     def read(self, item: Any, *shape: int) -> Words:
-        """The residues of a plaintext or a ciphertext, by a way that is fit for secrets."""
+        """Return a plaintext's or a ciphertext's residues, without writing them to a disk."""
         size = math.prod(shape)
         if self._folder:
             return np.fromiter(map(item.__getitem__, range(size)), np.uint64, size).reshape(shape)
@@ -91,13 +91,13 @@ class _Passage:
 
 @cache
 def _version() -> bytes:
-    """Each SEAL release refuses the others' headers, so take ours from this one."""
+    """Return the start of the installed SEAL's header. It refuses other releases' headers."""
     with _Passage() as passage:
         return passage.save(api.Plaintext())[:5]
 
 
 def _serialised(fields: bytes, residues: Residues | Words) -> bytes:
-    """An uncompressed SEAL object: a header, its fields, and an array with a header of its own."""
+    """Return an uncompressed SEAL object: a header, fields, and an array with its own header."""
     size = _HEADER + 8 + 8 * residues.size
     outer = _version() + pack("3xQ", _HEADER + len(fields) + size)
     inner = _version() + pack("3xQQ", size, residues.size)
@@ -105,7 +105,7 @@ def _serialised(fields: bytes, residues: Residues | Words) -> bytes:
 
 
 def ciphertext_bytes(residues: Residues | Words, seal_context: Any, scale: float = 1.0) -> bytes:
-    """A ciphertext, or a public key, from transformed residues [polynomial, prime, n]."""
+    """Serialise transformed residues [polynomial, prime, n] as a SEAL ciphertext or public key."""
     size, primes, degree = residues.shape
     fields = pack("4Q?3QdQ", *level(seal_context, primes), True, size, degree, primes, scale, 1)
     return _serialised(fields, residues)
@@ -138,7 +138,7 @@ def secret_residues(secret: Any) -> Residues:
 
 
 def public_residues(secret: Any) -> Residues:
-    """A fresh public key for this secret key."""
+    """Return the residues of a fresh public key for this secret key."""
     public = api.PublicKey()
     api.KeyGenerator(context(), secret).create_public_key(public)
     return read(public.data(), 2, 4, N).astype(np.uint32)
@@ -148,18 +148,18 @@ def encryptor(public: Residues) -> Any:
     return api.Encryptor(context(), _load(api.PublicKey(), ciphertext_bytes(public, context())))
 
 
-def encrypt_zeros(seal_encryptor: Any, count: int, primes: int) -> Residues:
-    out = np.empty((count, 2, primes, N), np.uint32)
-    zero, parms_id = api.Ciphertext(), level(context(), primes)
+def encrypt_zeros(seal_encryptor: Any, count: int) -> Residues:
+    out = np.empty((count, 2, 3, N), np.uint32)
+    zero, parms_id = api.Ciphertext(), level(context(), 3)
     with _Passage() as passage:
         for row in out:
             seal_encryptor.encrypt_zero(parms_id, zero)
-            row[:] = passage.read(zero, 2, primes, N)
+            row[:] = passage.read(zero, *row.shape)
     return out
 
 
 def decrypt(secret: Any, ciphertexts: Residues) -> Residues:
-    """Raw decryptions, transformed. With its ciphertext, each one gives away the key."""
+    """Return raw, transformed decryptions. Together with its ciphertext, each reveals the key."""
     decryptor = api.Decryptor(context(), secret)
     loaded, decrypted = api.Ciphertext(), api.Plaintext()
     out = np.empty((len(ciphertexts), *ciphertexts.shape[2:]), np.uint32)

@@ -1,4 +1,4 @@
-"""`TenSEALCipher`: the same `Weights` over ordinary `ts.CKKSVector`s."""
+"""`TenSEALCipher`, which encrypts `Weights` as TenSEAL's ordinary `CKKSVector`s."""
 
 import math
 import operator
@@ -47,7 +47,7 @@ class StockVector:
         return self.cipher.key_id
 
     def with_cipher(self, cipher: Any) -> Self:
-        return self  # it cannot exist without its context
+        return self  # a TenSEAL vector always has its context
 
     def _mapped(self, function: Callable[..., Any], size: float, *others: Self) -> Self:
         try:
@@ -57,7 +57,7 @@ class StockVector:
         return replace(self, vectors=vectors, size=size)
 
     def scaled(self, factor: float) -> Self:
-        if abs(factor) == 1:  # costs no level
+        if abs(factor) == 1:  # this avoids a multiplication, which would cost a level
             return self if factor == 1 else self._mapped(operator.neg, self.size)
         return self._mapped(partial(operator.mul, factor), self.size * abs(factor))
 
@@ -75,10 +75,10 @@ class StockVector:
 
 
 class TenSEALCipher:
-    """Use a TenSEAL CKKS context wherever a `Cipher` goes. Every value must be within ±`bound`.
+    """Use a TenSEAL CKKS context in place of a `Cipher`. Every value must be within ±`bound`.
 
-    This has stock TenSEAL's costs, and its raw decryption: whoever sees a decrypted result and its
-    ciphertext can solve for the secret key.
+    This class is as slow and as large as TenSEAL itself, and returns its raw decryptions. Anyone
+    who sees both a decrypted result and its ciphertext can solve for the secret key.
     """
 
     def __init__(self, context: Any, *, bound: float = 4096.0) -> None:
@@ -102,7 +102,7 @@ class TenSEALCipher:
         return bool(self._context.has_secret_key())
 
     def public(self) -> Self:
-        """The part that encrypts and cannot decrypt."""
+        """Return the public part, which can encrypt but not decrypt."""
         context = self._context.copy()
         if context.has_secret_key():
             context.make_context_public()
@@ -138,7 +138,7 @@ class TenSEALCipher:
         vectors, forms = [], set()
         for start in range(0, count, self._slots):
             primes, scale = reader.unpack("Bd")
-            # TenSEAL raises errors of its own for a scale that fills the level, or for unlike ones.
+            # TenSEAL would raise its own errors for a scale that fills the level, or mixed scales.
             fits = (
                 0 < primes < len(self._primes)
                 and 1 <= scale < math.prod(self._primes[:primes]) // 4

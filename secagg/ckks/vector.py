@@ -1,4 +1,4 @@
-"""An encrypted vector under one shared key, with linear arithmetic that cannot wrap."""
+"""A vector encrypted under a `Cipher`. Its arithmetic raises before a value can overflow."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,21 +12,21 @@ from secagg.errors import RangeError
 from secagg.ring import arithmetic, packing
 from secagg.ring.params import MODULI, Residues
 
-FRESH_BITS = 50  # the size of a fresh coefficient at the bound
+FRESH_BITS = 50  # a value at the cipher's bound is encoded as a coefficient of this many bits
 MAX_GAIN = 2**35  # so that coefficients stay within 2⁸⁵, which is a quarter of the modulus
-_RATIO_ERROR = Fraction(1, 2**25)  # under float32's own rounding
+_RATIO_ERROR = Fraction(1, 2**25)  # the relative error of a ratio of units; below float32's
 _UNITS = (1e-200, 1e200)
 
 
 class Encrypted(Protocol):
-    """What `Weights` needs of an encrypted vector. Operations return a new one."""
+    """The interface that `Weights` needs of an encrypted vector. Operations return a new vector."""
 
     @property
     def key_id(self) -> bytes: ...
 
     @property
     def cipher(self) -> Any:
-        """One that can encrypt more under the same key, if that is at hand."""
+        """A cipher that can encrypt under the same key, or None if the vector has none."""
 
     def with_cipher(self, cipher: Any) -> Self: ...
 
@@ -38,7 +38,7 @@ class Encrypted(Protocol):
 
 
 def _small_ratio(ratio: Fraction) -> Fraction:
-    """The first of the continued fraction's convergents that is close enough."""
+    """Return the first convergent of the ratio's continued fraction that is close enough."""
     p, q, previous_p, previous_q, rest = 1, 0, 0, 1, ratio
     while True:
         term = math.floor(rest)
@@ -50,24 +50,24 @@ def _small_ratio(ratio: Fraction) -> Fraction:
 
 def _spent() -> RangeError:
     return RangeError(
-        "the modulus is spent: this result could overflow, after too many sums of differently "
-        "scaled terms. Use whole-number weights and divide once, or decrypt and encrypt afresh"
+        "the modulus is spent: after so many sums of differently scaled terms, the result could "
+        "overflow; use whole-number weights and divide once, or decrypt and encrypt again"
     )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Vector:
-    """Each value is `unit` times a coefficient.
+    """Ciphertexts whose coefficients, times `unit`, are the values.
 
-    A coefficient is a sum of fresh ones, with whole multipliers whose sizes add up to `gain`. So
-    `gain` bounds both its size and its noise, and depends on no secret.
+    Each coefficient is a sum of fresh ones with integer multipliers, whose magnitudes add up to
+    `gain`. So `gain` bounds both the coefficient's size and its noise, and it depends on no secret.
     """
 
     key_id: bytes
     ciphertexts: Residues
     unit: float
     gain: int = 1
-    cipher: Any = None  # the public part
+    cipher: Any = None  # the cipher's public part, if it is known
 
     def __post_init__(self) -> None:
         if self.gain > MAX_GAIN or not _UNITS[0] <= abs(self.unit) <= _UNITS[1]:

@@ -1,4 +1,4 @@
-"""Declaring from outside the class body. Each decorator changes only the class below it."""
+"""Decorators that declare fields and hooks. Each changes only the class that it decorates."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ def _require_model(cls: object) -> None:
 
 
 def attributes(**fields: Field) -> Callable[[Class], Class]:
-    """Declare `fields` as if they stood in the class body."""
+    """Return a class decorator that declares `fields` as if they were in the class body."""
     for name, field in fields.items():
         if not isinstance(field, Field):
             raise UsageError(f"attribute {name!r} must be a Dimension, an array, Input or Output")
@@ -34,16 +34,16 @@ def attributes(**fields: Field) -> Callable[[Class], Class]:
 class _Decorator(Hook):
     def __call__(self, cls: Class) -> Class:
         _require_model(cls)
-        # Named after this object, so that it hides no hook of a parent.
+        # The name is unique to this hook, so that it cannot hide a hook of a base class.
         setattr(cls, f"_hook_{id(self)}", self)
         return cls
 
 
 def on_init(function: Callable[[Any], Any]) -> _Decorator:
-    """Run `function(model)` at the end of `Model.__init__`. Decorate a method or a class."""
+    """Run `function(model)` at the end of `Model.__init__`. This decorates a method or a class."""
     return _Decorator("on_init", function)
 
 
 def on_data(function: Callable[..., Any]) -> _Decorator:
-    """Run `function(model, *data)` at the end of each `observe`. Decorate a method or a class."""
+    """Run `function(model, *data)` after each `observe`. This decorates a method or a class."""
     return _Decorator("on_data", function)

@@ -1,4 +1,4 @@
-"""What a model's class declares. The fields hold no values: each instance keeps its own."""
+"""The fields that a model's class declares. Their values are stored in each model instance."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -28,9 +28,9 @@ class Field:
 
 
 class Dimension(Field):
-    """A named size. Set it, give it a `default`, or let the first data decide.
+    """A named size. Assign it, give it a `default`, or let the first observed data set it.
 
-    `infer` takes the arguments of `Model.observe` and returns the size.
+    `infer` is a function that takes the arguments of `Model.observe` and returns the size.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class Dimension(Field):
 
 
 class Stored(Field):
-    """An array in the model's buffer. Reading gives a view, and assignment writes in place."""
+    """An array in the model's buffer. Reading it gives a view, and assigning writes in place."""
 
     def form(self, model: "Model") -> tuple[tuple[int, ...], DType]:
         raise NotImplementedError
@@ -82,7 +82,7 @@ class Stored(Field):
 
 
 def fitted(name: str, value: Any, target: Array, *, number: bool = False) -> Array:
-    """`value` in the dtype of `target`. It must have its shape, or be a `number` to fill it."""
+    """Return `value` in the dtype of `target`. It needs the same shape or, with `number`, none."""
     array = dtypes.as_array(name, value)
     if array.shape != target.shape and not (number and array.ndim == 0):
         raise MismatchError(
@@ -96,8 +96,6 @@ class Shaped(Stored):
     def __init__(
         self, description: str, shape: Shape, init: Any = 0, *, dtype: DTypeLike = "float64"
     ) -> None:
-        """`shape` lists sizes and dimensions' names, or is a function of the model. `init` is a
-        number, an array, or a function of the shape that returns one."""
         super().__init__(description)
         if not callable(shape) and not isinstance(shape, list | tuple):
             raise UsageError(
@@ -109,7 +107,7 @@ class Shaped(Stored):
         except TypeError:
             self.dtype = np.dtype(object)
         if self.dtype.name not in dtypes.NAMES or not self.dtype.isnative:
-            raise UsageError(f"{description!r} cannot have the dtype {dtype!r}; use a real one")
+            raise UsageError(f"{description!r} cannot have the dtype {dtype!r}; use a numeric one")
         self.shape, self.init = shape, init
 
     def form(self, model: "Model") -> tuple[tuple[int, ...], DType]:
@@ -122,15 +120,16 @@ class Shaped(Stored):
 
 
 class Synapses(Shaped):
-    """An array of weights."""
+    """An array of weights. `shape` lists sizes and dimensions' names, or is a function of the
+    model. `init` is a number, an array, or a function that takes the shape and returns one."""
 
 
 class Biases(Shaped):
-    """An array of offsets. It is among the model's weights."""
+    """An array of biases, declared like `Synapses`. It counts among the model's weights."""
 
 
 class Moment(Shaped):
-    """An optimiser's state. It stays local unless it is asked for."""
+    """An array of optimiser state, declared like `Synapses`. `get_weights` omits it by default."""
 
 
 class Gradient(Stored):
@@ -152,7 +151,6 @@ class Gradient(Stored):
 
 class Data(Field):
     def __init__(self, description: str, shape: Sequence[int | str | None]) -> None:
-        """Each axis is a size, a dimension's name, or None for any size, as for a batch."""
         super().__init__(description)
         if not isinstance(shape, list | tuple):
             raise UsageError(f"the shape of {description!r} must be a tuple, such as (None, 'n')")
@@ -167,7 +165,7 @@ class Data(Field):
         )
 
     def match(self, model: "Model", data: Any) -> None:
-        """Check `data`, and set the dimensions that are still open."""
+        """Check the shape of `data`, and set the dimensions that are still unset."""
         found = dtypes.as_array(self.name, data).shape
         fault = f"{self.name!r} ({self.description}) has shape {found}, where"
         if len(found) != len(self.shape):
@@ -184,15 +182,16 @@ class Data(Field):
 
 
 class Input(Data):
-    """The shape of an input. On an instance, it reads as that shape with the sizes filled in."""
+    """The shape of an input. Each axis is a size, a dimension's name, or None for any size, as for
+    a batch. On an instance, the field reads as that shape with the dimensions filled in."""
 
 
 class Output(Data):
-    """The shape of an output, or of a target."""
+    """The shape of an output or of a target, declared like an `Input`."""
 
 
 class Hook:
-    """A function to run at an event: a method in a class body, or a decorator of a class."""
+    """A function to run at an event. It is a method in a class body, or decorates a class."""
 
     def __init__(self, event: str, function: Callable[..., Any]) -> None:
         if not callable(function) or isinstance(function, type):

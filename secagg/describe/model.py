@@ -1,4 +1,4 @@
-"""`Model`: the base of a class with declared state."""
+"""`Model`: the base class for a model whose state is declared in fields."""
 
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
@@ -29,9 +29,9 @@ T = TypeVar("T")
 
 
 class Model:
-    """Subclass this and declare the state. Keywords set dimensions.
+    """Subclass this and declare the state as class attributes. Keywords set dimensions.
 
-    The first use of an array allocates them all, in one buffer, and fixes the dimensions.
+    The first use of any array allocates all of them in one buffer, and fixes the dimensions.
     """
 
     _sizes: dict[str, int]
@@ -39,7 +39,7 @@ class Model:
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
         model = super().__new__(cls)
-        model._sizes = {}  # here, so that a subclass may set dimensions before super().__init__()
+        model._sizes = {}  # not in __init__, so that a subclass may set dimensions before that
         return model
 
     def __init__(self, **dimensions: int) -> None:
@@ -49,7 +49,7 @@ class Model:
 
     @classmethod
     def _declared(cls, kind: type[T]) -> dict[str, T]:
-        """Parents' declarations come first, and a subclass's replace those of the same name."""
+        """Return the members of this type, base classes' first. A subclass overrides by name."""
         members = {name: item for base in cls.__mro__[::-1] for name, item in vars(base).items()}
         for name, item in members.items():
             if isinstance(item, Field) and (item.name != name or hasattr(Model, name)):
@@ -64,7 +64,7 @@ class Model:
         if not isinstance(found, Dimension):
             known = ", ".join(self._declared(Dimension)) or "none"
             raise UsageError(
-                f"{user!r} is given {name!r}, which is no dimension; declared: {known}"
+                f"{user!r} is given {name!r}, which is not a dimension; the dimensions are: {known}"
             )
         return found
 
@@ -89,9 +89,9 @@ class Model:
         return self._flat
 
     def observe(self, *data: Any) -> None:
-        """Check data against the inputs and then the outputs, in the order declared.
+        """Check the shapes of `data` against the inputs and then the outputs, in declared order.
 
-        Dimensions that are not set yet take their sizes from it. Then the `on_data` hooks run.
+        Dimensions that are still unset take their sizes from the data. Then `on_data` hooks run.
         """
         shapes: list[Data] = [*self._declared(Input).values(), *self._declared(Output).values()]
         if shapes and len(data) > len(shapes):
@@ -128,7 +128,7 @@ class Model:
 
     def _write(self, names: dict[str, str], values: Any, what: str) -> None:
         if not isinstance(values, Mapping):
-            raise UsageError(f"pass {what} as Weights or a mapping; of a Result, .weights")
+            raise UsageError(f"pass {what} as Weights or a mapping, such as a Result's .weights")
         theirs = matched(names, values, what)
         flat = self._allocated()
         arrays = {
@@ -138,22 +138,22 @@ class Model:
             flat.shaped(own)[...] = array
 
     def get_weights(self, *, moments: bool = False) -> Weights:
-        """A copy of the synapses and biases, and if asked, of the moments."""
+        """Return a copy of the synapses and biases and, with `moments`, of the moments too."""
         return self._read(self._weights(flag("moments", moments)))
 
     def set_weights(self, weights: Any, *, moments: bool = False) -> None:
-        """Copy in what `get_weights` gives. Everything is checked before anything is written."""
+        """Copy in weights like those of `get_weights`. If any check fails, nothing is written."""
         self._write(self._weights(flag("moments", moments)), weights, "the weights")
 
     def get_gradients(self) -> Weights:
-        """A copy of the gradients, each under the name of the array that it is paired with."""
+        """Return a copy of the gradients, each under the name of the array that it belongs to."""
         return self._read(self._gradients())
 
     def set_gradients(self, gradients: Any) -> None:
-        """Copy in what `get_gradients` gives."""
+        """Copy in gradients like those of `get_gradients`."""
         self._write(self._gradients(), gradients, "the gradients")
 
     @classmethod
     def descriptions(cls) -> dict[str, str]:
-        """Each declared name with its description."""
+        """Return each declared field's description, by name."""
         return {name: field.description for name, field in cls._declared(Field).items()}

@@ -1,4 +1,4 @@
-"""`bound` and `kinds` by tensor, as people type them in a flag or a node's settings."""
+"""Parse `bound` and `kinds` by tensor, as a command-line flag or a Flower node gives them."""
 
 from secagg._util.checks import shown
 from secagg.errors import UsageError

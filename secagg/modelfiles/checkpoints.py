@@ -1,4 +1,4 @@
-"""Torch checkpoints, of which only the tensors are read. No code of the file's is run."""
+"""Torch checkpoints. Reading one takes only its tensors, and never runs code from the file."""
 
 import warnings
 import zipfile
@@ -14,20 +14,20 @@ from secagg.torch.adapters import as_tensor
 from secagg.weights import Weights, tree
 from secagg.weights.names import require_printable, some
 
-_SAFE = "2.10"  # before it, a file could run code in spite of weights_only (CVE-2026-24747)
+_SAFE = "2.10"  # older torch can run a file's code in spite of weights_only (CVE-2026-24747)
 _NESTS = ("state_dict", "model_state_dict", "model", "module", "net")
 _SETTINGS = ("argparse.Namespace", "types.SimpleNamespace")
 _LIGHTNING = ("pytorch-lightning_version", "hparams_name", "hyper_parameters")
 
 
 class _Inert:
-    """Stands for a class or a function that the file names, and does nothing."""
+    """A stand-in that does nothing, for a class or a function that the file's pickle names."""
 
     stands_for = ""
     state: object = None
 
     def __new__(cls, *args: object) -> Any:
-        # Torch lets a file put items only into a true dict or list.
+        # Torch's safe unpickler adds items only to a real dict or list.
         if (name := cls.stands_for.lower()).endswith("dict"):
             return OrderedDict()
         return [] if name.endswith(("list", "deque")) else super().__new__(cls)
@@ -47,7 +47,7 @@ def _load(path: Path) -> Any:
             f"torch {torch.__version__} can be made to run a checkpoint's code; upgrade it to "
             f"{_SAFE} or later, or use a .safetensors file"
         )
-    is_listable = zipfile.is_zipfile(path)  # the format from before torch 1.6 is not
+    is_listable = zipfile.is_zipfile(path)  # false for the format from before torch 1.6
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_listable else []
     stand_ins: Any = [
         (type("Inert", (_Inert,), {"stands_for": name}), name) for name in {*names, *_SETTINGS}
@@ -57,13 +57,13 @@ def _load(path: Path) -> Any:
 
 
 def _nest(checkpoint: Any) -> tuple[list[str], Mapping[Any, Any]]:
-    """The keys that lead to the state, and the state."""
+    """Return the keys that lead to the checkpoint's state_dict, and the state_dict."""
     keys, state = list[str](), checkpoint
     if not isinstance(state, Mapping):
         raise UsageError("it holds no state_dict; save the module's state_dict()")
     while key := next((key for key in _NESTS if isinstance(state.get(key), Mapping)), None):
         if len(keys) == len(_NESTS):
-            break  # it holds itself
+            break  # the checkpoint contains itself
         keys, state = [*keys, key], state[key]
     return keys, state
 
@@ -77,8 +77,8 @@ def read(path: Path) -> dict[Any, Any]:
         require_printable([name])
         if isinstance(value, _Inert | Mapping) or value is None:
             raise UsageError(
-                f"{name!r} is no tensor, and may hold some; save a bare state_dict, or put it "
-                f"under one of the keys {', '.join(_NESTS)}",
+                f"{name!r} is not a tensor, but may hold some; save a bare state_dict, or put "
+                f"it under one of the keys {', '.join(_NESTS)}",
                 tensor=name,
             )
         tensors[name] = value
@@ -86,10 +86,8 @@ def read(path: Path) -> dict[Any, Any]:
 
 
 def frame_of(path: Path) -> tuple[list[str], dict[str, Any]]:
-    """A checkpoint's nesting, and what Lightning needs beside the state to load a model.
-
-    An optimiser's state is one site's, and is not kept.
-    """
+    """Return the keys that lead to the state_dict, and the other entries that Lightning needs to
+    load a model. The optimiser's state is left out, because it belongs to one site."""
     keys, _ = _nest(checkpoint := _load(path))
     beside = {key: checkpoint[key] for key in _LIGHTNING if keys and key in checkpoint}
     lost = []

@@ -1,7 +1,7 @@
-"""Model files: safetensors, .npz, torch checkpoints and Hugging Face folders.
+"""Read and write models as safetensors, .npz, torch checkpoints and Hugging Face folders.
 
-Reading one executes no code. What is written may be `like` a model that was read, and then has its
-metadata, its nesting, or its shards and configuration.
+Reading never runs code from a file. The writer takes another model's path as `like`, and copies
+that model's metadata, its nesting, or its shards and configuration.
 """
 
 import json
@@ -27,11 +27,11 @@ from secagg.weights.weights import weights_over
 _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 _CODES = "F16 BF16 F32 F64 BOOL I8 I16 I32 I64 U8 U16 U32 U64"
 _SAFETENSORS = dict(zip(_CODES.split(), dtypes.NAMES, strict=True))
-_METADATA = {"format": "pt"}  # without which some releases of transformers refuse a file
+_METADATA = {"format": "pt"}  # some releases of transformers refuse a file without this
 
 
 def format_of(path: Path, like: Path | None = None) -> str:
-    """A new path without a suffix is a folder, if it is to be like one."""
+    """Return the path's format. A new path with no suffix is a "folder" if `like` is one."""
     suffix = path.suffix.lower()
     if path.is_dir() or pretrained.is_index(path):
         return "folder"
@@ -50,7 +50,7 @@ def format_of(path: Path, like: Path | None = None) -> str:
 
 
 def files_of(path: Path) -> list[Path]:
-    """Those that hold the tensors."""
+    """Return the files that hold the model's tensors."""
     return Folder.of(path).shards if format_of(path) == "folder" else [path]
 
 
@@ -67,7 +67,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise
     except SecAggError as error:
         raise UsageError(f"in {path}, {error}", tensor=error.tensor) from None
-    except Exception as error:  # each library has errors of its own, and may quote the file
+    except Exception as error:  # each library has its own errors, whose text may quote the file
         raise MessageError(
             "malformed",
             f"{path} is damaged, or holds more than tensors ({type(error).__name__}); save a bare "
@@ -99,7 +99,7 @@ def _header(path: Path) -> Iterator[Tensor]:
 
 
 def _state(path: Path) -> Mapping[str, Any]:
-    """A file's tensors by name. Of a safetensors file, only what its header says of each."""
+    """Return a file's tensors by name. For safetensors, return only the header's entries."""
     if (kind := format_of(path)) == "safetensors":
         return {tensor.name: tensor for tensor in _header(path)}
     with _reading(path):
@@ -128,7 +128,7 @@ def _shards(path: Path) -> dict[Path, Mapping[str, Any]]:
 
 
 def read(path: Path) -> Weights:
-    """The names come without what wrappers have put in front of them all."""
+    """Return the model at `path`, without any wrapper's prefix that all of its names share."""
     shards = _shards(path)
     state = {name: value for shard in shards.values() for name, value in shard.items()}
     first = next(iter(shards))
@@ -145,19 +145,20 @@ def read(path: Path) -> Weights:
 
 
 def require_writable(path: Path, like: Path | None) -> None:
-    """Before the work whose result it is to hold."""
+    """Raise if `write` cannot use this path. Call it before computing the model to write."""
     if format_of(path, like) == "folder" and not (like and pretrained.holds_model(like)):
         raise UsageError(
             f"{path} is a folder, and there is no Hugging Face folder to take its config from",
             remedies=["name one with {like}", "write a .safetensors file"],
         )
     if like and pretrained.is_index(path) and path.name != (own := Folder.of(like).entry).name:
-        raise UsageError(f"the output is like {own}, and cannot be {path.name}; name its folder")
+        raise UsageError(f"the output copies {own}, so it cannot be {path.name}; name its folder")
     if not (path.parent if pretrained.is_index(path) else path).absolute().parent.is_dir():
         raise StorageError(f"cannot write {path}: there is no such folder")
 
 
 def write(path: Path, weights: Weights, like: Path | None = None) -> None:
+    """Write the model in the format that `path` names, replacing any model that is there."""
     if (kind := format_of(path, like)) == "folder":
         require_writable(path, like)
         assert like is not None
@@ -214,7 +215,7 @@ def _write_folder(path: Path, weights: Weights, like: Path) -> None:
 
 
 def _write_npz(file: BinaryIO, arrays: Mapping[str, dtypes.Array]) -> None:
-    """np.savez would take a tensor named 'file' or 'allow_pickle' for its own argument."""
+    """Do what np.savez does, which cannot save a tensor named 'file' or 'allow_pickle'."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

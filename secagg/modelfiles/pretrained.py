@@ -1,4 +1,4 @@
-"""Hugging Face folders: which files hold the model, and which belong beside them."""
+"""Hugging Face folders: which files hold the model, and which others must be copied with it."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _FAMILIES = (
     ("adapter_model.safetensors", "adapter_model.bin"),
     ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
 )
-# What `save_pretrained` writes beside them. Anything else in a site's folder may be private.
+# The other files that `save_pretrained` writes. Anything else in a site's folder may be private.
 _BESIDE = re.compile(
     r"((adapter|generation|tokenizer|(video_)?preprocessor|processor|sentence_bert)_)?config\.json"
     r"|additional_chat_templates/.*\.jinja|(modules|config_sentence_transformers)\.json"
@@ -39,7 +39,7 @@ def is_index(path: Path) -> bool:
 
 
 def _entries(folder: Path) -> list[list[Path]]:
-    """For each kind of model in the folder, the files that reading it could begin with."""
+    """Return, for each kind of model in the folder, its weight files and shard indexes."""
     paths = ([folder / (n + end) for n in names for end in ("", INDEX)] for names in _FAMILIES)
     return [found for family in paths if (found := [path for path in family if path.exists()])]
 
@@ -50,12 +50,12 @@ def holds_model(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class Folder:
-    entry: Path  # the index, or the one file
+    entry: Path  # the index of the shards, or the only weight file
     index: dict[str, Any] | None
 
     @classmethod
     def of(cls, path: Path) -> Self:
-        """From a folder or an index."""
+        """Return the model in a folder, or the one whose index or weight file is `path`."""
         if path.is_dir():
             if not (found := _entries(path)):
                 raise UsageError(
@@ -76,11 +76,11 @@ class Folder:
 
     @property
     def places(self) -> dict[str, str]:
-        """By the index, each tensor's shard."""
+        """The name of each tensor's shard, according to the index."""
         return {} if self.index is None else dict(self.index["weight_map"])
 
     def copy_rest(self, target: Path) -> None:
-        """The configuration and the tokenizer."""
+        """Copy the configuration and the tokenizer's files into `target`."""
         folder = self.entry.parent
         for path in (*folder.glob("*"), *folder.glob("*/*")):
             if _BESIDE.fullmatch(name := path.relative_to(folder).as_posix()) and path.is_file():
@@ -92,11 +92,11 @@ def _read_json(path: Path) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
         if isinstance(document := json.loads(files.read(path)), dict):
             return document
-    raise UsageError(f"{path} is not JSON of the usual form; save the model again")
+    raise UsageError(f"{path} does not hold a JSON object; save the model again")
 
 
 def require_one_scaling(models: Iterable[Path]) -> None:
-    """An adapter's tensors mean another change to the model under another `lora_alpha`."""
+    """Raise if LoRA adapters differ in scaling, since their tensors cannot then be averaged."""
     folders = (
         p if p.is_dir() else p.parent for p in models if p.is_dir() or "adapter_model" in p.name
     )
@@ -106,8 +106,8 @@ def require_one_scaling(models: Iterable[Path]) -> None:
         for key in _SCALING:
             if (ours.get(key) or None) != (theirs.get(key) or None):
                 raise UsageError(
-                    f"{first} and {second} differ in {key}, so their adapters have no mean; train "
-                    "with one config, or leave one out"
+                    f"{first} and {second} differ in {key}, so the adapters cannot be averaged; "
+                    "train with one config, or leave one out"
                 )
 
 
@@ -118,12 +118,12 @@ def _read_index(path: Path) -> dict[str, Any]:
     for shard in places.values():
         is_beside = isinstance(shard, str) and shard.isprintable() and not set(shard) & set("/\\:")
         if not is_beside or not shard.endswith((".safetensors", ".bin")):
-            raise UsageError(f"{path} names {shard!r}, which is no shard in the same folder")
+            raise UsageError(f"{path} names {shard!r}, which is not a shard in its folder")
     return index
 
 
 def _replaced(target: Path, stage: Path) -> set[Path]:
-    """The target's safetensors of the new model's kind. Loaders might prefer them to the new."""
+    """Return the target's old safetensors files, which a loader might prefer to the new model."""
     names = [n for n, other in _FAMILIES if {*stage.glob(f"{n}*"), *stage.glob(f"{other}*")}]
     entries = (target / (name + end) for name in names for end in ("", INDEX))
     folders = [Folder.of(entry) for entry in entries if entry.exists()]
@@ -132,7 +132,7 @@ def _replaced(target: Path, stage: Path) -> set[Path]:
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """A folder to fill. Only when that has worked do its files replace the target's model."""
+    """Yield a folder to fill. Its files replace the target's model only if the block succeeds."""
     target = target.resolve()
     stage = (target if target.is_dir() else target.parent) / f".{os.urandom(4).hex()}.partial"
     try:

@@ -1,1 +1,1 @@
-"""Arithmetic in the polynomial ring, as Numba kernels. It knows nothing of tensors or rounds."""
+"""Numba kernels for the ring Z_Q[X]/(X^N + 1). They know nothing of tensors, messages or roles."""

@@ -1,4 +1,4 @@
-"""Between numbers and residues, and linear arithmetic on residues."""
+"""Conversions between integers and residues, and linear combinations of residues."""
 
 from collections.abc import Sequence
 
@@ -22,13 +22,13 @@ def _reduce(values: Floats, out: Residues) -> None:
                 target[i] = np.int32(r + p if r < 0 else r)
 
 
-def residues(values: Floats, primes: int = 3) -> Residues:
-    """Whole numbers [row, N], held as floats of any size, as residues [row, prime, N]."""
-    out = np.empty((len(values), primes, N), np.uint32)
+def residues(values: Floats) -> Residues:
+    """Return the residues [row, prime, N] of integers [row, N] that are held as floats."""
+    out = np.empty((len(values), len(PRIMES), N), np.uint32)
     if max(values.max(initial=0), -values.min(initial=0)) < 2**52:
         _reduce(np.ascontiguousarray(values), out)
     else:
-        out[:] = np.mod(values[:, None], np.array(PRIMES[:primes], float)[:, None])
+        out[:] = np.mod(values[:, None], np.array(PRIMES, float)[:, None])
     return out
 
 
@@ -40,7 +40,7 @@ def _garner(rows: Residues, moduli: Floats, inverses: NDArray[np.int64], out: Fl
         for k in range(len(moduli)):
             p, digit = np.int64(moduli[k]), digits[k]
             for j in range(k + 1):
-                # Step j < k divides by modulus j; the last step only centres the digit.
+                # Garner's algorithm: step j < k divides by modulus j, and step k centres the digit.
                 earlier, factor, ratio = digits[j], inverses[k, j], 1 / moduli[k]
                 for i in range(len(digit)):
                     x = (digit[i] - earlier[i]) * factor if j < k else digit[i]
@@ -52,7 +52,7 @@ def _garner(rows: Residues, moduli: Floats, inverses: NDArray[np.int64], out: Fl
 
 
 def lift(rows: Residues, moduli: Sequence[int] = PRIMES) -> Floats:
-    """Residues [row, modulus, n] as the numbers [row, n] nearest zero, rounded to floats."""
+    """Return, as floats [row, n], the integers nearest zero with residues [row, modulus, n]."""
     moduli = moduli[: rows.shape[1]]
     inverses = np.array([[pow(a, -1, b) if a != b else 1 for a in moduli] for b in moduli])
     out = np.empty((len(rows), rows.shape[2]))
@@ -71,7 +71,7 @@ def _combine(x: Residues, a: Residues, y: Residues, b: Residues, out: Residues) 
 
 
 def combine(x: Residues, y: Residues, a: int = 1, b: int = 1) -> Residues:
-    """a·x + b·y, for residues [..., prime, N] of one shape."""
+    """Return a·x + b·y, for residues [..., prime, N] of the same shape."""
     if x.shape != y.shape:
         raise ValueError(f"shapes {x.shape} and {y.shape} differ")
     left, right = (np.array([c % p for p in PRIMES[: x.shape[-2]]], np.uint32) for c in (a, b))

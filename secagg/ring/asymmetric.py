@@ -1,6 +1,6 @@
-"""Public-key encryption, for `Cipher`: the ciphertext (u·pk0 + e0 + m, u·pk1 + e1).
+"""Public-key encryption for `Cipher`. The ciphertext of m is (u·pk0 + e0 + m, u·pk1 + e1).
 
-This is SEAL's function before its division by the special prime.
+SEAL computes the same, and then divides by the special prime. Rounds do not use this module.
 """
 
 import numpy as np
@@ -43,7 +43,7 @@ def _encrypt(
 
 class Encryptor:
     def __init__(self, public_key: Residues) -> None:
-        """`public_key` is transformed, and has the shape [2, 3 or more primes, N]."""
+        """Take a transformed public key of the shape [2, 3 or more primes, N]."""
         self._key = with_quotients(public_key[:, :3], MODULI[:, None])
 
     def encrypt(self, messages: Residues) -> Residues:

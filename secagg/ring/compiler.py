@@ -1,8 +1,8 @@
-"""Compiling kernels with Numba, and keeping their machine code for the next process.
+"""Compile kernels with Numba, and cache their machine code for the next process.
 
-Numba's own cache checks only the file that a kernel is in, and pip leaves it behind at an upgrade.
-But a kernel holds code and constants of other files, and an old sampler must never run. So a cached
-kernel here is named after the source of this whole package, and has a checksum.
+Numba's own cache checks only the file that defines a kernel, and it survives a pip upgrade. But a
+kernel inlines code and constants from other files, and an outdated sampler must never run. So the
+cache files here are named after a digest of this whole package's source, and carry a checksum.
 """
 
 import pickle
@@ -38,7 +38,7 @@ def _read_source() -> dict[str, bytes]:
 
 
 class _Source:
-    """The package's files as they were imported. A frozen application has none."""
+    """The digests of the package's files at import. A frozen application has no such files."""
 
     def __init__(self) -> None:
         self._files = _read_source()
@@ -46,13 +46,13 @@ class _Source:
         self._defined: set[str] = set()
 
     def holds(self) -> bool:
-        """False from the first edit on, because a module may then have been reloaded."""
+        """Return whether the files are unchanged. After one edit, the answer stays False."""
         if self._files != _read_source():
-            self._files = {}
+            self._files = {}  # a module may have been reloaded, even if the edit is undone
         return bool(self._files)
 
     def covers(self, function: Callable[..., Any]) -> bool:
-        """Whether a new kernel is from these files. They are read again only at a reload."""
+        """Return whether a new kernel comes from these files. Only a reload rereads them."""
         name = f"{function.__module__}.{function.__qualname__}"
         if name in self._defined:
             return self.holds()
@@ -64,9 +64,9 @@ _SOURCE = _Source()
 
 
 class _CacheFiles:
-    """One kernel's files, one for each signature and processor.
+    """One kernel's cache files: one for each signature and processor.
 
-    There is no index, so processes that compile at once cannot mix up each other's entries.
+    There is no index file, so processes that compile concurrently cannot mix up their entries.
     """
 
     def __init__(self, folder: Path, name: str) -> None:
@@ -81,7 +81,7 @@ class _CacheFiles:
         return sha256(path.name.encode() + code).digest()
 
     def load(self, key: object) -> Any:
-        """None, for a file that is missing or damaged, has Numba compile and `save` again."""
+        """Return the cached code. For a missing or damaged file return None, and Numba compiles."""
         path = self._path(key)
         with suppress(OSError):
             data = path.read_bytes()
@@ -104,7 +104,7 @@ class _CacheFiles:
 
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
-    """Numba finds the folder and serialises the code."""
+    """Numba's cache with our files. Numba still chooses the folder and serialises the code."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -124,14 +124,14 @@ def _compiled(function: Callable[..., Any], **options: bool) -> Any:
 
 
 def kernel(function: F) -> F:
-    """Compile on first use, without the GIL, and cache the code if any folder is writable."""
+    """Compile `function` on first use to run without the GIL, and cache the code if possible."""
     dispatcher = _compiled(function, nogil=True)
     if _SOURCE.covers(function):
-        with suppress(RuntimeError):  # Numba's word that no folder is writable
+        with suppress(RuntimeError):  # Numba raises this if no cache folder is writable
             dispatcher._cache = _Cache(function)
     return cast(F, dispatcher)
 
 
 def inline(function: F) -> F:
-    """A helper that is compiled into the kernels that call it."""
+    """Mark a helper that Numba compiles into each kernel that calls it."""
     return cast(F, _compiled(function, forceinline=True, _nrt=False))

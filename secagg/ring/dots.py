@@ -1,7 +1,7 @@
-"""Dot products of many rows of N residues with many others: a matrix product modulo a prime.
+"""Dot products between many rows of N residues: a matrix product modulo a prime (spec §1).
 
-Two rows meet five at a time, so that ten sums stay in registers. A sum takes 64 products, and is
-then folded below 2⁵³, which still leaves room for the next 64: every prime is enough below 2²⁹.
+Two left rows are multiplied by five right rows at a time, so that ten sums stay in registers. After
+64 products a sum is folded below 2⁵³. The primes are far enough below 2²⁹ that 64 more then fit.
 """
 
 import numpy as np
@@ -13,10 +13,10 @@ from secagg.ring.params import N, Residues, Words
 from secagg.ring.samplers import STRIDE
 from secagg.ring.simd import LANES, WIDE, Vector, evens, load, load_wide, reverse, store, total
 
-DOWN, ACROSS = 2, 5  # the left rows come in multiples of the one, the right rows of the other
+DOWN, ACROSS = 2, 5  # how many left rows and right rows are multiplied at a time
 _RUN = 32 * WIDE  # values between two folds
 _CHUNK = 1024  # values of the five right rows that stay in the first-level cache
-Spans = NDArray[np.int64]  # for each five right rows, the left rows [start, stop) that they meet
+Spans = NDArray[np.int64]  # for each five right rows, the left rows [start, stop) to multiply by
 Five = tuple[Vector, Vector, Vector, Vector, Vector]
 
 
@@ -32,7 +32,7 @@ def conjugate(row: Residues, out: Residues) -> None:
 
 @inline
 def _step(s: Five, t: Five, x: Residues, y: Residues, i: int, j: int) -> tuple[Five, Five]:
-    """The even ones of the values at these places. The others begin one place later."""
+    """Add the products of the even values from x[i] and y[j]. Add 1 to both for the odd ones."""
     x0, x1 = evens(load_wide(x, i)), evens(load_wide(x, i + STRIDE))
     y0 = evens(load_wide(y, j))
     s0, t0 = s[0] + product(x0, y0), t[0] + product(x1, y0)
@@ -70,9 +70,9 @@ def _add(s: Five, out: Words, row: int, column: int) -> None:
 def add_five(
     left: Residues, start: int, stop: int, five: Residues, p: int, out: Words, column: int
 ) -> None:
-    """Add less than 2⁵⁸ to each of out[start:stop, column:column + 5].
+    """Add the dot products of left[start:stop] with five rows to out[start:stop, column:column+5].
 
-    Rows are STRIDE apart, and their values are below p.
+    Rows are STRIDE apart and hold values below p. Each entry of `out` grows by less than 2⁵⁸.
     """
     zero = evens(load_wide(five, 0)) & 0
     for chunk in range(0, N, _CHUNK):
@@ -94,7 +94,7 @@ def add_all(left: Residues, right: Residues, spans: Spans, p: int, out: Words) -
 
 
 def spans_of(rows: int, *, above: bool, below: bool) -> Spans:
-    """For as many rows on either side: the diagonal, and what is wanted above and below it."""
+    """Return the spans for a square matrix's diagonal, and the triangles `above` or `below` it."""
     firsts, end = np.arange(0, rows, ACROSS), rounded_up(rows, DOWN)
     starts = 0 * firsts if above else firsts - firsts % DOWN
     stops = 0 * firsts + end if below else np.minimum(firsts + ACROSS, rows)

@@ -1,7 +1,7 @@
-"""The negacyclic number-theoretic transform, with SEAL's roots and SEAL's order of outputs.
+"""The negacyclic number-theoretic transform (spec §1), with SEAL's roots and order of outputs.
 
-One polynomial is transformed in place, so it stays in the first-level cache. Eight stages go two
-to a pass. The last four pair values less than 16 apart, so they shuffle two vectors' lanes.
+A polynomial is transformed in place, so it stays in the first-level cache. The first eight stages
+run two to a pass. The last four pair values less than 16 apart, so they shuffle two vectors' lanes.
 """
 
 from functools import cache
@@ -14,7 +14,7 @@ from secagg.ring.params import MODULI, PRIMES, N, Residues
 from secagg.ring.simd import LANES, WIDE, Vector, load, load_wide, picker, store
 
 _HALF = N // 2
-# A table has the twiddles of the first nine stages, then 24 for each block of 16 values.
+# A table holds the twiddle factors of the first nine stages, then 24 for each block of 16 values.
 _BLOCKS = 512
 _ROW = _BLOCKS + 3 * _HALF
 # Each swap of lanes is its own inverse, and brings partners 4, 2 or 1 apart into the same lane.
@@ -26,7 +26,7 @@ _evens, _odds = picker([0, 2, 4, 6, 8, 10, 12, 14]), picker([1, 3, 5, 7, 9, 11, 
 
 
 def _powers(root: int, p: int) -> Residues:
-    """The first N, in bit-reversed order."""
+    """Return the first N powers of `root`, in bit-reversed order."""
     powers = np.ones(1, np.int64)
     for bit in reversed(range(12)):
         powers = np.concatenate([powers, powers * pow(root, 2**bit, p) % p])
@@ -48,7 +48,7 @@ def _smallest_root(p: int) -> int:
 
 @cache
 def tables() -> tuple[Residues, Residues]:
-    """Forward and inverse twiddles, as [prime, 2, twiddle]."""
+    """Return the forward and the inverse twiddle factors, each as [prime, 2, twiddle]."""
     roots = [(_smallest_root(p), p) for p in PRIMES]
     forward = np.array([_twiddles(root, p) for root, p in roots])
     backward = np.array([_twiddles(pow(root, -1, p), p) for root, p in roots])
@@ -68,7 +68,7 @@ def _undo(x: Vector, y: Vector, w: Vector, quotient: Vector, p: int) -> tuple[Ve
 
 @kernel
 def forward_lazy(a: Residues, table: Residues, p: int) -> None:
-    """Transform one polynomial in place. Values come and stay in [0, 4p)."""
+    """Transform one polynomial in place. Inputs and outputs lie in [0, 4p)."""
     for m in (1, 4, 16, 64):
         gap = N // (4 * m)
         for k in range(m, 2 * m):
@@ -88,7 +88,7 @@ def forward_lazy(a: Residues, table: Residues, p: int) -> None:
         x, y = _butterfly(x, y, load(table, at), load(table, _ROW + at), p)
         store(a, 16 * k, x)
         store(a, 16 * k + 8, y)
-    for k in range(N // 16):  # apart from the loop above, as one long chain would idle the core
+    for k in range(N // 16):  # a separate loop, since one long dependency chain would stall
         at, x, y = _BLOCKS + 24 * k + 8, load(a, 16 * k), load(a, 16 * k + 8)
         x, y = _twos(x, y), _other_twos(x, y)
         x, y = _butterfly(x, y, load(table, at), load(table, _ROW + at), p)
@@ -101,7 +101,7 @@ def forward_lazy(a: Residues, table: Residues, p: int) -> None:
 
 @kernel
 def inverse_lazy(a: Residues, table: Residues, p: int) -> None:
-    """N times the inverse of one polynomial, in place. Values come and stay in [0, 2p)."""
+    """Replace one polynomial by N times its inverse transform. Inputs and outputs are below 2p."""
     for k in range(N // 16):
         at, x, y = _BLOCKS + 24 * k + 16, load(a, 16 * k), load(a, 16 * k + 8)
         x, y = _undo(_evens(x, y), _odds(x, y), load(table, at), load(table, _ROW + at), p)
@@ -166,7 +166,7 @@ def _transformed(polynomials: Residues, backwards: bool) -> Residues:
 
 
 def forward(polynomials: Residues) -> Residues:
-    """The transforms of coefficients [..., prime, N], for the first two primes or all three."""
+    """Return the transforms of coefficients [..., prime, N], over the first two or three primes."""
     return _transformed(polynomials, False)
 
 

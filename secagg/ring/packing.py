@@ -1,7 +1,7 @@
-"""Polynomials at `width` bits a coefficient.
+"""Pack polynomials at `width` bits a coefficient, and unpack them (spec §1).
 
 Coefficient k goes to lane k mod 8. Each lane is a little-endian bit string, cut into 64-bit words,
-and the eight lanes' words alternate. So one shift packs or unpacks eight coefficients.
+and the eight lanes' words alternate. So one shift packs or unpacks a *row* of eight coefficients.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ def words_for(width: int) -> int:
 
 @inline
 def row_of(words: Words, start: int, row: int, width: int) -> Vector:
-    """Eight coefficients of the polynomial whose words begin at `start`."""
+    """Return one row of the packed polynomial that begins at words[start]."""
     at, shift = start + (row * width >> 6) * LANES, row * width & 63
     value = load(words, at) >> shift
     if shift + width > 64:
@@ -34,7 +34,7 @@ def row_of(words: Words, start: int, row: int, width: int) -> Vector:
 def append_row(
     words: Words, start: int, row: int, width: int, held: Vector, value: Vector
 ) -> Vector:
-    """Add the next row to the bits held so far, and return those that are not yet stored."""
+    """Append a row to the bits in `held`, store any full words, and return the bits left over."""
     shift = row * width & 63
     held = held | value << shift
     if shift + width >= 64:
@@ -61,14 +61,14 @@ def _unpack(words: Words, polynomials: Residues) -> None:
 
 
 def pack(polynomials: Residues) -> Words:
-    """Residues [..., N] at 29 bits each."""
+    """Pack residues [..., N] at 29 bits each."""
     words = np.empty(polynomials.size // N * RESIDUE_WORDS, np.uint64)
     _pack(np.ascontiguousarray(polynomials).reshape(-1, N), words)
     return words
 
 
 def read(reader: Reader, rows: int, moduli: Residues) -> Residues:
-    """Packed residues [rows, polynomial, prime, N] from a peer, each checked against its prime."""
+    """Read a `Cipher`'s ciphertexts [rows, 2, prime, N]. Raise if a residue is out of range."""
     words = reader.array(np.uint64, rows * 2 * len(moduli) * RESIDUE_WORDS)
     polynomials = np.empty((rows, 2, len(moduli), N), np.uint32)
     _unpack(words, polynomials.reshape(-1, N))
@@ -88,7 +88,7 @@ def _unpack_any(words: Words, polynomials: Residues) -> None:
 
 
 def unpack_into(words: Words, out: Residues) -> None:
-    """Fill [row, prime, N or more], where any 29 bits serve as a residue."""
+    """Unpack into out[row, prime, N or more], and reduce each 29-bit field modulo its prime."""
     rows, primes, stride = out.shape
     if words.size != rows * primes * RESIDUE_WORDS or stride < N:
         raise ValueError("the packed polynomials have the wrong size")
@@ -96,7 +96,7 @@ def unpack_into(words: Words, out: Residues) -> None:
 
 
 def read_any(reader: Reader, rows: int, primes: int) -> Residues:
-    """Packed polynomials [rows, prime, N] from a peer, each field reduced."""
+    """Read a round's packed polynomials [rows, prime, N]. Any bits are valid, and are reduced."""
     words = reader.array(np.uint64, rows * primes * RESIDUE_WORDS)
     unpack_into(words, out := np.empty((rows, primes, N), np.uint32))
     return out

@@ -1,15 +1,15 @@
-"""Inner products under protocol 2, where x = b - a·s and each client has its own s.
+"""Inner products of encrypted updates, for the query of a robust round (spec §6).
 
-⟨x, y⟩ is the constant coefficient of Σ x·conj(y), which is N⁻¹ times the dot product of the one's
-transformed values with the other's in reverse. With u = Σ conj(a)·b, w = Σ conj(a)·ρ for a public
-direction ρ, and A = Σ conj(a)·a:
+Client i sends b_i = a·s_i + x_i under its own key s_i. The inner product ⟨x, y⟩ is the constant
+coefficient of Σ x·conj(y): N⁻¹ times the dot product of x's transformed values with y's in reverse
+(spec §1). With u = Σ conj(a)·b, A = Σ conj(a)·a, and w = Σ conj(a)·ρ for a probe direction ρ:
 
     ⟨x_i, x_j⟩ = ⟨b_i, b_j⟩ - ⟨u_i, s_j⟩ - ⟨u_j, s_i⟩ + ⟨A·s_i, s_j⟩
     ⟨x_i, ρ⟩   = ⟨b_i, ρ⟩ - ⟨w, s_i⟩
 
-The aggregator computes the first terms and the polynomials. Key holders evaluate the other terms on
-their shares. Results are residues [prime, ...]. Where a key has several polynomials, so have a, u
-and w, and A is a matrix: their number is the *rank*.
+The aggregator computes each first term, and u, A and w. Key holders evaluate the other terms on
+their shares. Results are residues [prime, ...]. A key's *rank* is its number of polynomials. Each
+of a, u and w has that many too, and A is a square matrix of that size.
 """
 
 from collections.abc import Iterable
@@ -19,16 +19,7 @@ import numpy as np
 
 from secagg.ring import ntt, packing
 from secagg.ring.compiler import inline, kernel
-from secagg.ring.dots import (
-    ACROSS,
-    DOWN,
-    Spans,
-    add_all,
-    add_five,
-    conjugate,
-    rounded_up,
-    spans_of,
-)
+from secagg.ring.dots import ACROSS, DOWN, Spans, add_all, add_five, conjugate, rounded_up, spans_of
 from secagg.ring.modular import below, quotient_of, times
 from secagg.ring.ntt import forward_lazy
 from secagg.ring.packing import ROWS
@@ -37,9 +28,9 @@ from secagg.ring.randomness import Stream
 from secagg.ring.samplers import STRIDE
 from secagg.ring.simd import LANES, WIDE, load, load_wide, narrow, splat, store
 
-PROBES = 40  # an update that wraps passes each with probability ½ at most
-COIN_WORDS = PROBES * N // 32  # that the directions take for each ciphertext
-MOST_CIPHERTEXTS = 64  # in a stripe, after which sums of 2⁵⁸ each are reduced
+PROBES = 40  # an update that wraps the modulus passes each probe with probability ½ at most
+COIN_WORDS = PROBES * N // 32  # the random words that the directions use for each ciphertext
+MOST_CIPHERTEXTS = 64  # in one stripe; each adds up to 2⁵⁸ to a 64-bit sum before it is reduced
 _P = MODULI.astype(np.uint64)[:, None, None]
 _INVERSES_OF_N = np.array([pow(N, -1, p) for p in PRIMES], np.uint64)[:, None, None]
 
@@ -50,7 +41,7 @@ def _constants(dots: Words) -> Words:
 
 
 class Stripe:
-    """The same few ciphertexts of every client, unpacked. It is filled again and again."""
+    """A reusable buffer with a few consecutive ciphertexts of every client, unpacked."""
 
     def __init__(self, clients: int, ciphertexts: int) -> None:
         self.rows = np.zeros((clients, min(ciphertexts, MOST_CIPHERTEXTS), 3, STRIDE), np.uint32)
@@ -58,13 +49,14 @@ class Stripe:
         self.count = 0
 
     def fill(self, uploads: Iterable[Words], count: int) -> None:
+        """Unpack `count` ciphertexts from each client's words."""
         self.count = count
         for room, words in zip(self.rows, uploads, strict=True):
             packing.unpack_into(words, room[:count])
 
 
 class Sums:
-    """What the aggregator adds up over a group's stripes, for n clients."""
+    """The aggregator's running sums over the stripes of one group of tensors."""
 
     def __init__(self, clients: int, all_pairs: bool, rank: int = 1) -> None:
         self._clients = clients
@@ -72,17 +64,19 @@ class Sums:
         self._spans = spans_of(clients, above=False, below=all_pairs)
         rows = rounded_up(clients, DOWN)
         self._pairs = np.zeros((3, rows, rounded_up(clients, ACROSS)), np.uint64)
-        self._directions = np.zeros((3, rows, PROBES + ACROSS), np.uint64)  # the root's comes last
-        self._polynomials = np.zeros((3, rank, 0, N), np.uint32)  # until the first directions
+        self._directions = np.zeros(
+            (3, rows, PROBES + ACROSS), np.uint64
+        )  # the root's follows them
+        self._polynomials = np.zeros((3, rank, 0, N), np.uint32)  # `_make_room` allocates it
 
     def add_pairs(self, stripe: Stripe) -> None:
-        """This takes nothing but ciphertexts, so an executor may do it."""
+        """Add the stripe's part of ⟨b_i, b_j⟩. This needs no secret, so an executor may run it."""
         _add_pairs(stripe.rows, stripe.count, self._spans, stripe.scratch, self._pairs)
         self._pairs %= _P
 
     def add_directions(self, stripe: Stripe, a: Residues, coins: Stream, root: Residues) -> None:
-        """`a` is [ciphertext, rank, prime, STRIDE]. `root` is a public update, transformed, as
-        [ciphertext, prime, N]; it may be empty."""
+        """Add the stripe's part of ⟨b_i, ρ⟩, A, u and w. `a` is [ciphertext, rank, prime, STRIDE].
+        `root` is a transformed public update [ciphertext, prime, N], or is empty."""
         if a.shape[:2] != (stripe.count, self._rank) or len(root) not in (0, len(a)):
             raise ValueError("the stripe has the wrong shape")
         self._make_room()
@@ -97,7 +91,7 @@ class Sums:
             self._polynomials = np.zeros((3, self._rank, count, N), np.uint32)
 
     def merged(self, other: Self) -> Self:
-        """These sums, with the other's added in place."""
+        """Add the other sums to these in place, and return these."""
         self._pairs = (self._pairs + other._pairs) % _P
         self._directions = (self._directions + other._directions) % _P
         if other._polynomials.size:
@@ -107,15 +101,15 @@ class Sums:
         return self
 
     def pairs(self) -> Words:
-        """⟨b_i, b_j⟩ as [prime, i, j], for j ≤ i or on the diagonal alone."""
+        """Return ⟨b_i, b_j⟩ as [prime, i, j], valid for j = i, and with `all_pairs` for j < i."""
         return _constants(self._pairs[:, : self._clients, : self._clients])
 
     def directions(self, rooted: bool) -> Words:
-        """⟨b_i, ρ⟩ as [prime, i, direction]."""
+        """Return ⟨b_i, ρ⟩ as [prime, i, direction]."""
         return _constants(self._directions[:, : self._clients, : PROBES + rooted])
 
     def polynomials(self, rooted: bool) -> Residues:
-        """A's row, each u and each w, as [rank, polynomial, prime, N]."""
+        """Return a row of A, each u and each w, as [rank, polynomial, prime, N]."""
         count = self._rank + self._clients + PROBES + rooted
         return self._polynomials[:, :, :count].transpose(1, 2, 0, 3)
 
@@ -147,7 +141,7 @@ def _project(row: Residues, factors: Residues, totals: Residues, at: int, p: int
 
 @inline
 def _draw(coins: Residues, table: Residues, p: int, out: Residues) -> None:
-    """A transformed polynomial whose coefficients are one coin less another: -1, 0, 0 or 1."""
+    """Write a transformed direction to `out`. Each coefficient is the difference of two coins."""
     for word in range(ROWS // 16):
         bits = load(coins, word * LANES)
         for row in range(16 * word, 16 * word + 16):
@@ -197,7 +191,7 @@ def _add_directions(
 
 @kernel
 def _halved_terms(shares: Residues, polynomials: Residues, k: int, out: Residues) -> None:
-    """z_j = A·s_j/2 - u_j, so that a pair's three terms are ⟨s_i, z_j⟩ + ⟨s_j, z_i⟩."""
+    """Write z_j = A·s_j/2 - u_j, so that a pair's three terms are ⟨s_i, z_j⟩ + ⟨s_j, z_i⟩."""
     p, rank = PRIMES[k], shares.shape[1]
     for j in range(len(shares)):
         u, z = polynomials[rank + j, k], out[j]
@@ -214,10 +208,11 @@ def _halved_terms(shares: Residues, polynomials: Residues, k: int, out: Residues
 def on_shares(
     shares: Residues, polynomials: Residues, others: Residues, all_pairs: bool
 ) -> tuple[Words, Words]:
-    """A key holder's part, from its shares [client, rank, prime, N] and the query's polynomials.
+    """Evaluate a key holder's terms on its shares [client, rank, prime, N].
 
-    Those and the `others` are [rank, polynomial, prime, N]. It gives the pairs' other three terms
-    [prime, i, j], and each share's products with every w and then the others [prime, i, which].
+    `polynomials`, from the query, and `others` are [rank, polynomial, prime, N]. Return each pair's
+    last three terms as [prime, i, j], and each share's inner products with every w and then with
+    `others`, as [prime, i, polynomial].
     """
     n, rank = shares.shape[:2]
     public = np.concatenate([polynomials[:, rank + n :], others], axis=1)

@@ -1,6 +1,6 @@
-"""Random numbers: AES-256 in counter mode, under a key fresh from the operating system.
+"""Secure random numbers: AES-256 in counter mode, under a fresh key from the operating system.
 
-No stream outlives a piece of work, so a forked process never repeats its parent.
+No stream outlives the task that made it, so a forked process never repeats its parent's numbers.
 """
 
 import os
@@ -15,18 +15,18 @@ from secagg.ring.simd import LANES, Vector, load, narrow, popcount, splat, store
 from secagg.ring.simd import total as lane_sum
 
 _ZEROS = memoryview(bytes(2**20))
-_COINS = 21  # SEAL's error is heads less tails, of 21 coins each
+_COINS = 21  # SEAL's error is the difference between the heads of two sets of 21 coins
 
 
 class Stream:
-    """Uniform 64-bit words. A seed serves what must be made again, from any even `start`."""
+    """Uniform 64-bit words. With a `seed` they are reproducible, from any even word `start`."""
 
     def __init__(self, seed: bytes | None = None, start: int = 0) -> None:
         counter = modes.CTR((start // 2).to_bytes(16, "big"))
         self._cipher = Cipher(algorithms.AES(seed or os.urandom(32)), counter).encryptor()
 
     def words(self, count: int) -> Words:
-        out = np.empty(count + 2, np.uint64)  # update_into asks for a block to spare
+        out = np.empty(count + 2, np.uint64)  # update_into needs one spare block
         target = out.view(np.uint8).data
         for start in range(0, 8 * count, len(_ZEROS)):
             self._cipher.update_into(_ZEROS[: 8 * count - start], target[start:])
@@ -38,7 +38,7 @@ def words(count: int) -> Words:
 
 
 def gaussian(count: int, deviation: float) -> Floats:
-    """Whole numbers from a normal distribution, by Box and Muller's method on 53-bit uniforms."""
+    """Return rounded normal samples, by the Box-Muller method on 53-bit uniforms."""
     half = -(-count // 2)
     uniform = ((words(2 * half) >> np.uint64(11)).view(np.int64) + 1) * 2.0**-53
     radius, angle = deviation * np.sqrt(-2 * np.log(uniform[:half])), 2 * np.pi * uniform[half:]
@@ -54,13 +54,13 @@ def _error(word: Vector) -> Vector:
 
 @kernel
 def _sample(source: Words, out: NDArray[np.int32]) -> int:
-    """Two words give e0 and e1 from 42 bits each, and u from the 44 bits that are left."""
+    """Draw u, e0 and e1 from two words a coefficient. Return nonzero if the draw must be redone."""
     unusable = splat(0)
     for row in range(len(out)):
         for i in range(0, N, LANES):
             first, second = load(source, 2 * row * N + i), load(source, (2 * row + 1) * N + i)
             r = (first >> 42) | (second >> 42) << 22
-            # 2⁴⁴ = 3k + 1, so the three outcomes are exactly equal once r = 0 is refused.
+            # u takes 44 bits. As 2⁴⁴ = 3k + 1, its outcomes are equally likely if r = 0 is refused.
             unusable = unusable + ((r - 1) >> 63)
             store(out, 3 * row * N + i, narrow((r + r + r) >> 44) - 1)
             store(out, (3 * row + 1) * N + i, _error(first))
@@ -69,7 +69,7 @@ def _sample(source: Words, out: NDArray[np.int32]) -> int:
 
 
 def encryption_randomness(count: int) -> NDArray[np.int32]:
-    """[count, (u, e0, e1), N] with SEAL's distributions: uniform ternary, and centred binomial."""
+    """Return [count, (u, e0, e1), N] as SEAL does: u is uniform ternary, e centred binomial."""
     out = np.empty((count, 3, N), np.int32)
     while _sample(words(count * 2 * N), out):
         pass

@@ -1,8 +1,8 @@
-"""Protocol 2's plain ciphertexts: the top bits of b = a·s + e + m.
+"""A linear round's ciphertexts, which are the top bits of b = a·s + e + m (spec §4).
 
-Everything here is a fraction of the modulus, taken modulo 1, in fixed point: `high` counts units
-of 2⁻⁶⁴ and wraps, and `low` counts units of 2⁻⁹⁶. By the Chinese remainder theorem, the fraction of
-x is Σ y/p over the primes, where y = x·(Q/p)⁻¹ mod p.
+Each number is a fraction of the modulus, taken modulo 1, in fixed point: `high` counts units of
+2⁻⁶⁴ and wraps, and `low` counts units of 2⁻⁹⁶. By the Chinese remainder theorem, the fraction of x
+is Σ y/p over the primes, where y = x·(Q/p)⁻¹ mod p.
 """
 
 import math
@@ -21,13 +21,15 @@ from secagg.ring.samplers import STRIDE, Uniform
 from secagg.ring.simd import LANES, Vector, load, popcount, rint, splat, store, to_float, widen
 from secagg.ring.symmetric import Key, Multiplier
 
-MOST_BITS = 74  # e is then below 21/2¹³ of a step, as it is for 45 bits of two primes
-_TWO_PRIMES = 45
+MOST_BITS = 74  # the largest width for three primes: it keeps e below 21/2¹³ of a step
+_TWO_PRIMES = 45  # the largest width for two primes, by the same bound
 _FINER = 8  # bits by which the message's grid is finer than a step
-_PLANE = 56  # bits; any more are packed apart
-_COIN_WORDS = 3 * N // 4  # 48 bits for each e, of which it takes 42
+_PLANE = 56  # a coefficient's top 56 bits are packed first, and any others after them
+_COIN_WORDS = (
+    3 * N // 4
+)  # random words for one ciphertext: 48 bits a coefficient, of which e uses 42
 
-# By the number of primes: (Q/p)⁻¹ mod p for each, and Shoup's quotients for those.
+# Indexed by the number of primes and then by the prime: (Q/p)⁻¹ mod p, and its Shoup quotient.
 _COFACTORS = tuple(
     tuple(pow(math.prod(q for q in PRIMES[:n] if q != p), -1, p) for p in PRIMES) for n in range(4)
 )
@@ -39,7 +41,7 @@ _RECIPROCALS = tuple(tuple(2**128 // p >> 32 * i & LOW for i in range(4)) for p 
 
 @dataclass(frozen=True)
 class Rounded:
-    """The format that sends `width` bits of each coefficient. A *step* is 2⁻ʷ of the modulus."""
+    """The format that sends w = `width` bits of each coefficient. A *step* is Q/2^w."""
 
     width: int
 
@@ -49,18 +51,18 @@ class Rounded:
 
     @property
     def words(self) -> int:
-        """The size of one ciphertext."""
+        """The size of one ciphertext, in 64-bit words."""
         return words_for(self.width)
 
     def key(self, residues: Residues, multiplier: Multiplier | None = None) -> Key:
-        """The lazy inverse transform leaves a factor of N, which the key's scale cancels."""
+        """Return the key, scaled by (Q/p)⁻¹ and by the N⁻¹ that `inverse_lazy` leaves out."""
         pairs = zip(_COFACTORS[self.primes], PRIMES, strict=True)
         return Key(residues, multiplier, [c * pow(N, -1, p) % p for c, p in pairs])
 
     def encrypt(
         self, key: Key, public: Uniform, coins: Stream, values: Floats, scale: float, out: Words
     ) -> None:
-        """Rows of N `values`, which `scale` turns into steps, within half of the modulus."""
+        """Encrypt rows of N `values` into `out`. values·scale is in steps, and within ±Q/2."""
         count = len(values)
         if values.shape[1] != N or out.size != count * self.words or key.primes != self.primes:
             raise ValueError("the ciphertexts have the wrong shape")
@@ -69,9 +71,9 @@ class Rounded:
         _encrypt(a, key.factors, tables()[1], noise, values, grid, self.width, out)
 
     def add(self, uploads: Iterable[Words], count: int) -> Words:
-        """The sum of several clients' `count` ciphertexts, as [count, (high, low), N].
+        """Return the sum of several clients' `count` ciphertexts, as [count, (high, low), N].
 
-        Every bit string of the right length is a ciphertext, so there is nothing else to check.
+        Every bit string of the right length is a valid ciphertext, so only the length is checked.
         """
         totals = np.zeros((count, 1 + (self.width > _PLANE), N), np.uint64)
         for words in uploads:
@@ -81,7 +83,7 @@ class Rounded:
         return totals
 
     def decrypt(self, key: Key, public: Uniform, totals: Words) -> Floats:
-        """Σb - a·Σs in steps, nearest zero, as [count, N]."""
+        """Return Σb - a·Σs in steps, nearest zero, as [count, N] (spec §7)."""
         out = np.empty((len(totals), N))
         _decrypt(
             key.operands(public, len(totals)), key.factors, tables()[1], totals, self.width, out
@@ -91,7 +93,7 @@ class Rounded:
 
 @inline
 def _multiply(a: Residues, factors: Residues, table: Residues) -> None:
-    """Replace one a [prime, STRIDE] by the y of a·s, each below 2p."""
+    """Replace one polynomial a [prime, STRIDE] by the y values of a·s, each below 2p."""
     for k in range(len(a)):
         y, p, s = a[k], PRIMES[k], factors[k]
         for i in range(0, N, LANES):
@@ -101,7 +103,7 @@ def _multiply(a: Residues, factors: Residues, table: Residues) -> None:
 
 @inline
 def _fraction(ys: Residues, at: int, primes: int) -> tuple[Vector, Vector]:
-    """Too low by less than 2⁻⁹⁴, or by 2⁻⁶² for two primes, where `low` is left out."""
+    """Return Σ y/p as (high, low), at most 2⁻⁹⁴ too low. For two primes, 2⁻⁶² and `low` is 0."""
     high = low = splat(0)
     for k in range(primes):
         y, digits = widen(load(ys, k * STRIDE + at)), _RECIPROCALS[k]
@@ -114,9 +116,9 @@ def _fraction(ys: Residues, at: int, primes: int) -> tuple[Vector, Vector]:
 
 @inline
 def _add_noise(ys: Residues, coins: Residues, primes: int) -> None:
-    """Add e exactly, so that all that follows is a function of a·s + e.
+    """Add e exactly, before any rounding, so that the ciphertext depends only on a·s + e.
 
-    Heads less tails of 21 coins each is the heads of 42, less 21.
+    The heads of 21 coins minus those of another 21 are distributed as the heads of 42, minus 21.
     """
     for i in range(0, N // 2, LANES):
         shared = load(coins, N + i)
@@ -134,7 +136,7 @@ def _round_narrow(ys: Residues, values: Floats, grid: float, width: int, out: Wo
     held, half = splat(0), 1 << 63 - width
     for row in range(ROWS):
         high, _ = _fraction(ys, row * LANES, 2)
-        # Twice the message may not fit a float's digits, and half of a wide one does.
+        # The message may be too large for `whole`, so it is converted as a half and a remainder.
         m = load(values, row * LANES) * grid
         upper = rint(m * 0.5)
         message = (whole(upper) << 1) + whole(m - upper * 2.0)
@@ -200,8 +202,8 @@ def _subtract(ys: Residues, total: Words, width: int, primes: int, out: Floats) 
     for at in range(0, N, LANES):
         high, low = _fraction(ys, at, primes)
         low = (load(total, N + at) if len(total) > 1 else splat(0)) + 2**32 - low
-        high = load(total, at) - high + (low >> 32) + (2**63 - 1)  # offset, so as to be unsigned
-        # In three pieces, so that a small negative number loses nothing.
+        high = load(total, at) - high + (low >> 32) + (2**63 - 1)  # the offset makes it unsigned
+        # Convert in three pieces, so that a small negative number loses no digits.
         x = (to_float(high >> 32) - 2.0**31) * 2.0**32 + to_float(high & LOW)
         store(out, at, (x + to_float(low & LOW) * 2.0**-32) * unit)
 

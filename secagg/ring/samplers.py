@@ -1,4 +1,4 @@
-"""Protocol 2's distributions: uniform polynomials, and a normal one at a few cycles a value."""
+"""A round's samplers: uniform polynomials (spec §1), and a fast rounded Gaussian (spec §4)."""
 
 import math
 
@@ -21,11 +21,11 @@ from secagg.ring.simd import (
     widen,
 )
 
-# A uniform polynomial is drawn with 32 spare values, of which it needs 1.75 on average. It keeps
-# that length in memory, where a power of two would put all polynomials in one cache set.
+# A uniform polynomial is drawn with 32 spare values, and uses 1.75 of them on average. It keeps
+# that length in memory, because a power of two would map all polynomials to one cache set.
 STRIDE = N + 32
 _MASK = 2**PRIME_BITS - 1
-_RUN = 128  # values that are searched at once for one that is too large
+_RUN = 128  # how many values are checked at a time for one that is not below its prime
 
 _LOG = tuple(2 / (2 * i + 1) for i in reversed(range(10)))  # ln m = 2·atanh((m - 1)/(m + 1))
 _SINE = tuple((-1) ** i / math.factorial(2 * i + 1) for i in reversed(range(8)))
@@ -53,14 +53,14 @@ def _reject(polynomials: Residues) -> None:
 
 
 class Uniform:
-    """The endless row of uniform polynomials that a seed stands for, from number `first` on."""
+    """The endless sequence U(seed, primes) of uniform polynomials, starting at number `first`."""
 
     def __init__(self, seed: bytes, primes: int, first: int = 0) -> None:
         self._primes = primes
         self._stream = Stream(seed, first * primes * STRIDE // 2)
 
     def take(self, count: int) -> Residues:
-        """The next ones, as [count, prime, STRIDE]. Only the first N values count."""
+        """Return the next polynomials as [count, prime, STRIDE]. Ignore the values after N."""
         words = self._stream.words(count * self._primes * STRIDE // 2)
         polynomials = words.view(np.uint32).reshape(count, self._primes, STRIDE)
         _reject(polynomials)
@@ -68,7 +68,7 @@ class Uniform:
 
 
 def uniform(seed: bytes, count: int, primes: int) -> Residues:
-    """The first polynomials of a seed, as [count, prime, N]."""
+    """Return the first `count` polynomials of U(seed, primes), as [count, prime, N]."""
     return np.ascontiguousarray(Uniform(seed, primes).take(count)[..., :N])
 
 
@@ -82,7 +82,7 @@ def _series(x: Vector, terms: tuple[float, ...]) -> Vector:
 
 @kernel
 def _normal(words: Words, deviation: float, out: Floats) -> None:
-    """Box and Muller's method, with series in place of the library's functions, which branch."""
+    """Apply the Box-Muller method. Series replace log, sin and cos, whose library code branches."""
     half = len(out) // 2
     for i in range(0, half, LANES):
         bits = bits_of(to_float((load(words, i) >> 11) + 1))
@@ -102,7 +102,7 @@ def _normal(words: Words, deviation: float, out: Floats) -> None:
 
 
 def normal(stream: Stream, count: int, deviation: float) -> Floats:
-    """Whole numbers from a normal distribution, which 53-bit uniforms cut at 8.57 deviations."""
+    """Return rounded normal samples. The 53-bit uniforms cut the tails at 8.57 deviations."""
     out = np.empty(count + -count % (2 * LANES))
     _normal(stream.words(len(out)), float(deviation), out)
     return out[:count]

@@ -1,4 +1,4 @@
-"""Shamir's sharing, value by value and prime by prime. A holder's place h is the point h + 1."""
+"""Shamir's sharing of each residue (spec §5). The holder with index h has the point h + 1."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,11 +10,11 @@ from secagg.ring.modular import below, times
 from secagg.ring.params import PRIMES, Residues
 from secagg.ring.simd import LANES, load, store
 
-SECRET = -1  # the place of the point 0
+SECRET = -1  # the index that stands for the point 0, where the secret is
 
 
 def lagrange(places: Sequence[int], target: int = SECRET) -> list[list[int]]:
-    """For each place and prime, the weight of its share in the value at `target`."""
+    """Return, by holder index and prime, each share's weight in the value at index `target`."""
     weights = []
     for own in places:
         top = math.prod(target - other for other in places if other != own)
@@ -35,7 +35,7 @@ def _add_multiple(term: Residues, weights: tuple[int, int, int], total: Residues
 
 
 def combined(terms: Iterable[Residues], weights: Iterable[Sequence[int] | int]) -> Residues:
-    """Σ weight·term, for terms [row, prime, 8n]. A weight is one number, or one for each prime."""
+    """Return Σ weight·term for terms [row, prime, 8n]. A weight is one integer, or one a prime."""
     total = None
     for term, weight in zip(terms, weights, strict=True):
         total = np.zeros(term.shape, np.uint32) if total is None else total
@@ -49,5 +49,5 @@ def combined(terms: Iterable[Residues], weights: Iterable[Sequence[int] | int]) 
 
 
 def interpolated(known: dict[int, Residues], target: int) -> Residues:
-    """The value at `target` of the polynomials of the least degree through the `known` shares."""
+    """Return the value at index `target` of the lowest-degree polynomials through `known`."""
     return combined(known.values(), lagrange(list(known), target))

@@ -1,9 +1,9 @@
-"""Vectors for Numba kernels: eight unsigned lanes, as a rule.
+"""Explicit SIMD vectors for Numba kernels. Most of them have eight unsigned lanes.
 
 Numba's loop vectoriser gives up on interleaved stores and on accumulators that should stay in
-registers, so the hot kernels say what they mean. These are LLVM's portable vectors: it lowers them
-to whatever the processor has. Arithmetic wraps, and `load` and `store` check no bounds, so each
-kernel's Python wrapper owns the shapes.
+registers, so the hot kernels use LLVM's portable vectors, which LLVM lowers to whatever the
+processor has. Arithmetic wraps. `load` and `store` check no bounds, so the Python wrapper of each
+kernel must check the shapes.
 """
 
 import operator
@@ -15,7 +15,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 8
-# The 32-bit lanes of the processor's registers. Either number gives the same results.
+# How many 32-bit lanes the processor's registers have. Both widths give the same results.
 WIDE = 16 if binding.get_host_cpu_features().get("avx512f") else LANES
 Vector = Any
 
@@ -46,7 +46,7 @@ def _shuffle(builder: Any, x: Any, y: Any, lanes: list[int]) -> Any:
 
 
 def _spread(builder: Any, value: Any, kind: _VectorType) -> Any:
-    """A vector as it is, and a scalar in every lane."""
+    """Return a vector unchanged, or a scalar broadcast to every lane."""
     if isinstance(value.type, ir.VectorType):
         return value
     if not kind.real and value.type.width != kind.bits:
@@ -64,7 +64,7 @@ def _unary(emit: Callable[[Any, Any], Any], result: Any = None) -> Any:
 
 
 def _binary(emit: Callable[[Any, Any, Any], Any]) -> Any:
-    """An operation on a vector and either another vector or a scalar."""
+    """Return an intrinsic whose operands are a vector and either another vector or a scalar."""
 
     def typer(_: Any, x: Any, y: Any) -> Any:
         def generate(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
@@ -132,7 +132,7 @@ def _store(_: Any, array: Any, offset: Any, value: Any) -> Any:
 
 
 def _mul_high(builder: Any, x: Any, y: Any) -> Any:
-    """Even lanes and odd lanes apart, which is how processors multiply into 64 bits."""
+    """Multiply the even and the odd lanes separately, as processors do for 64-bit products."""
     kind, lanes = x.type, x.type.count
     pairs = _VectorType(64, lanes // 2).llvm
     x, y = builder.bitcast(x, pairs), builder.bitcast(y, pairs)
@@ -152,12 +152,12 @@ def _call(builder: Any, name: str, result: Any, x: Any) -> Any:
 
 
 def picker(lanes: list[int]) -> Any:
-    """An operation that picks these lanes from the sixteen of two vectors."""
+    """Return an intrinsic that picks these lanes out of the sixteen of two vectors."""
     return _binary(lambda builder, x, y: _shuffle(builder, x, y, lanes))
 
 
 load = intrinsic(_load)  # (array, flat offset)
-load_wide = intrinsic(_load_wide)  # the same, of WIDE 32-bit lanes
+load_wide = intrinsic(_load_wide)  # like `load`, for WIDE 32-bit lanes
 store = intrinsic(_store)  # (array, flat offset, vector)
 splat = _unary(lambda builder, x: _spread(builder, x, _U64), _U64)
 widen = _unary(lambda builder, x: builder.zext(x, _U64.llvm), _U64)
@@ -169,9 +169,9 @@ total = _unary(
 )
 minimum = _binary(lambda builder, x, y: builder.select(builder.icmp_unsigned("<", x, y), x, y))
 mul_high = _binary(_mul_high)  # the upper halves of the products of 32-bit lanes
-# 64-bit lanes, whose low halves are the even ones of WIDE 32-bit lanes.
+# View WIDE 32-bit lanes as 64-bit lanes, so that the even lanes become the low halves.
 evens = _unary(lambda builder, x: builder.bitcast(x, _HALVED.llvm), _HALVED)
-# Floats, which round as NumPy's do: no operations are fused or reordered.
+# Float operations round as NumPy's do, because none is fused or reordered.
 to_float = _unary(lambda builder, x: builder.uitofp(x, _F64.llvm), _F64)
 bits_of = _unary(lambda builder, x: builder.bitcast(x, _U64.llvm), _U64)
 from_bits = _unary(lambda builder, x: builder.bitcast(x, _F64.llvm), _F64)

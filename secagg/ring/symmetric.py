@@ -1,4 +1,4 @@
-"""The key of one upload, whose one use is the product a·s with a public polynomial a."""
+"""An upload's secret key s, which is used only for products a·s with public a (spec §4)."""
 
 from collections.abc import Callable, Sequence
 
@@ -27,10 +27,10 @@ def _add_products(a: Residues, factors: Residues, out: Residues) -> None:
 
 
 class Key:
-    """A key [prime, N] or [rank, prime, N], transformed, in the form that kernels multiply by.
+    """A transformed key [prime, N] or [rank, prime, N], prepared for the kernels.
 
-    The product of `operands` and `factors` is a·s·scale, where a·s is a sum over the rank. Above
-    rank 1, or with a `multiplier`, the operands are a·s already, and the factors the scale.
+    A kernel multiplies `operands()` by `factors` to get a·s·scale, where a·s sums over the rank.
+    Above rank 1, or with a `multiplier`, the operands are a·s and the factors are the scale.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class Key:
         self.factors = with_quotients(scaled.astype(np.uint32), moduli)
 
     def operands(self, public: Uniform, count: int) -> Residues:
+        """Return the operands [count, prime, STRIDE] for the next `count` ciphertexts."""
         a = public.take(count * self._rank)
         if a.shape[1] != self.primes:
             raise ValueError("the key and the public polynomials have different primes")

@@ -1,4 +1,4 @@
-"""Protocol 2's robust ciphertexts: b = a·s + e + m, transformed and whole, over three primes."""
+"""A robust round's ciphertexts b = a·s + e + m: transformed, over three primes (spec §4)."""
 
 from collections.abc import Iterable
 
@@ -14,8 +14,8 @@ from secagg.ring.samplers import Uniform
 from secagg.ring.simd import LANES, load, narrow, rint, splat, store, widen
 from secagg.ring.symmetric import Key
 
-WORDS = 3 * RESIDUE_WORDS  # of one ciphertext
-SUM_PRIMES = 2  # a weighted sum of valid updates is below 2⁵⁵, so the third prime adds nothing
+WORDS = 3 * RESIDUE_WORDS  # the size of one ciphertext
+SUM_PRIMES = 2  # a weighted sum of valid updates is below 2⁵⁵, so two primes hold it
 
 
 @kernel
@@ -36,7 +36,7 @@ def _encrypt(a: Residues, factors: Residues, table: Residues, phases: Floats, ou
 
 
 def encrypt(key: Key, public: Uniform, phases: Floats, out: Words) -> None:
-    """`phases` are rows of N whole numbers within ±2⁵⁰, with the noise added already."""
+    """Encrypt rows of N `phases` into `out`. A phase is e + m, an integer within ±2⁵⁰."""
     if phases.shape[1] != N or out.size != len(phases) * WORDS or key.primes != 3:
         raise ValueError("the ciphertexts have the wrong shape")
     _encrypt(key.operands(public, len(phases)), key.factors, ntt.tables()[0], phases, out)
@@ -53,7 +53,7 @@ def _add_multiple(words: Words, weight: int, totals: Words) -> None:
 
 
 def add(uploads: Iterable[Words], count: int, weights: Iterable[int]) -> Words:
-    """Σ weight·b as [count, 2 primes, N], not reduced. Any 29 bits serve as a residue."""
+    """Return Σ weight·b as [count, 2 primes, N], not reduced. Any 29 bits are a valid residue."""
     totals = np.zeros((count, SUM_PRIMES, N), np.uint64)
     for words, weight in zip(uploads, weights, strict=True):
         if words.size != count * WORDS:
@@ -64,6 +64,7 @@ def add(uploads: Iterable[Words], count: int, weights: Iterable[int]) -> Words:
 
 @kernel
 def _subtract(totals: Words, a: Residues, factors: Residues, out: Residues) -> None:
+    """Write Σb - a·s, still transformed and reduced modulo each prime, to `out`."""
     for n in range(len(totals)):
         for k in range(SUM_PRIMES):
             p, s, total, operand, target = PRIMES[k], factors[k], totals[n, k], a[n, k], out[n, k]
@@ -73,7 +74,7 @@ def _subtract(totals: Words, a: Residues, factors: Residues, out: Residues) -> N
 
 
 def decrypt(key: Key, public: Uniform, totals: Words) -> Floats:
-    """Σ weight·(e + m) as [count, N], for the three-prime key Σ weight·s."""
+    """Return Σ weight·(e + m) as [count, N], given the three-prime key Σ weight·s (spec §7)."""
     out = np.empty(totals.shape, np.uint32)
     _subtract(totals, key.operands(public, len(totals)), key.factors, out)
     return arithmetic.lift(ntt.inverse(out))

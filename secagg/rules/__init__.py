@@ -1,4 +1,4 @@
-"""Aggregation rules: functions from a Gram matrix to coefficients. They know no cryptography."""
+"""Aggregation rules. A rule gives each update a coefficient, from the updates' inner products."""
 
 from secagg.rules.base import Mean, Rule, Sum
 from secagg.rules.coordinate import Bulyan, CoordinateMedian, TrimmedMean

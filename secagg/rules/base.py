@@ -1,4 +1,4 @@
-"""What every rule is, and what any rule's answer must satisfy."""
+"""The base class of rules, and the conditions that any rule's coefficients must meet."""
 
 import copy
 from collections.abc import Callable
@@ -13,15 +13,15 @@ from secagg.errors import RoundError, UsageError
 from secagg.rules.gram import Floats, Gram
 from secagg.rules.reducers import Reducer
 
-MAX_TOTAL = 64  # of the coefficients; more could overflow the weighted sum
-SIGNIFICANT = 1e-3  # of the largest coefficient; a smaller one does too little to hide it
+MAX_TOTAL = 64  # the most that coefficients may add up to, so that the sum cannot overflow
+SIGNIFICANT = 1e-3  # an update helps hide the largest only with at least this part of its weight
 R = TypeVar("R", bound="Rule")
-_IS_ASKING = ContextVar("is_asking", default=False)  # while a round calls a user's rule
+_IS_ASKING = ContextVar("is_asking", default=False)  # true while a round calls a user's rule
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The sums that the key holder decrypts: one, or one for each bucket."""
+    """A rule's decision, which is the weighted sums to decrypt: one, or one for each bucket."""
 
     sums: Floats  # [sum, update]
     scores: Floats | None = None
@@ -38,7 +38,7 @@ class Selection:
 
 
 def require_cohort(coefficients: Floats, min_clients: int) -> None:
-    """Raise unless a sum with these coefficients hides its members."""
+    """Raise unless at least `min_clients` updates carry enough weight to hide one another."""
     significant = (coefficients > 0) & (coefficients >= SIGNIFICANT * coefficients.max())
     if (count := int(significant.sum())) < min_clients:
         raise RoundError(
@@ -50,8 +50,8 @@ def require_cohort(coefficients: Floats, min_clients: int) -> None:
 
 
 def hidden(coefficients: Floats, min_clients: int) -> Floats:
-    """Cap the coefficients that tower over the rest, so that no one update can fail the round by
-    making the others insignificant. A mean stays a mean."""
+    """Cap any coefficient that dwarfs the rest, so that one update cannot fail the round by making
+    the others insignificant. Coefficients that added up to 1 still do."""
     cap = 0.99 / SIGNIFICANT * np.sort(coefficients)[-min_clients]
     if not 0 < cap < coefficients.max():
         return coefficients
@@ -60,7 +60,7 @@ def hidden(coefficients: Floats, min_clients: int) -> Floats:
 
 
 def require_safe(selection: Selection, min_clients: int) -> None:
-    """Raise unless these sums may be decrypted, and what is made of them released."""
+    """Raise unless it is safe to decrypt these sums, and to release their reduction."""
     for rows in (selection.sums, selection.mix, selection.inputs):
         if rows is not None and not ((rows >= 0).all() and (rows.sum(1) <= MAX_TOTAL + 1e-6).all()):
             raise RoundError(
@@ -73,15 +73,15 @@ def require_safe(selection: Selection, min_clients: int) -> None:
 
 
 class Rule:
-    """Subclass this and define `__call__`. A bare function serves too, if the defaults suit it."""
+    """The base class of rules. Subclass it and define `__call__`, or pass a bare function."""
 
     @property
     def norms_only(self) -> bool:
-        """True if the rule reads no distances. The round then costs O(n) in place of O(n²)."""
+        """Whether the rule reads only norms. A round then costs O(n) in place of O(n²)."""
         return False
 
     def __call__(self, gram: Gram) -> ArrayLike:
-        """One coefficient for each update."""
+        """Return one coefficient for each update."""
         if not self._built_in:
             raise UsageError(f"{type(self).__name__} must define __call__(self, gram)")
         if _IS_ASKING.get() and self._reducer != Reducer():
@@ -89,11 +89,11 @@ class Rule:
         return self._select(gram, 1).coefficients
 
     def needs(self, min_clients: int) -> int:
-        """The fewest valid updates that the rule can work with."""
+        """Return the fewest valid updates that the rule can work with."""
         return min_clients
 
     def for_statistics(self) -> "Rule":
-        """The rule for running statistics, which a radius meant for parameters does not suit."""
+        """Return the rule for running statistics, without any radius meant for parameters."""
         return self
 
     @property
@@ -102,12 +102,12 @@ class Rule:
 
     @property
     def _is_overridden(self) -> bool:
-        """Whether a subclass of one of ours has a `__call__` of its own."""
+        """Whether this is a user's subclass of a built-in rule, with its own `__call__`."""
         return self._built_in and type(self).__call__ is not Rule.__call__
 
     @property
     def _last(self) -> "Rule":
-        """The rule after any steps in front."""
+        """The final rule, after any steps such as clipping that come before it."""
         return self
 
     @property
@@ -119,7 +119,7 @@ class Rule:
         return Reducer()
 
     def _decide(self, gram: Gram, min_clients: int) -> Selection:
-        """What a round asks."""
+        """Return the selection for a round, through the user's `__call__` if there is one."""
         if self._is_overridden:
             return Rule._select(self, gram, min_clients)
         return self._select(gram, min_clients)
@@ -139,8 +139,8 @@ class Rule:
 
 def _per_coordinate(rule: Rule) -> UsageError:
     return UsageError(
-        f"{rule!r} chooses anew in each coordinate, which no coefficients can stand for; pass it "
-        "as the rule itself, and neither call it in your own nor override its __call__",
+        f"{rule!r} chooses separately in each coordinate, which coefficients cannot express; pass "
+        "it as the rule itself, and do not call it from your own rule or override its __call__",
         option="rule",
     )
 
@@ -157,7 +157,7 @@ class _Function(Rule):
 
 
 def relative(rule: R, **changes: Any) -> R:
-    """A copy with other fields. A user's subclass stays one, whatever its `__init__` takes."""
+    """Return a copy with changed fields. It skips `__init__`, which a subclass may redefine."""
     changed = copy.copy(rule)
     vars(changed).update(changes)
     return changed
@@ -165,7 +165,7 @@ def relative(rule: R, **changes: Any) -> R:
 
 @dataclass(frozen=True)
 class Mean(Rule):
-    """The mean, weighted by degrees (McMahan et al. 2017). By itself it makes a plain round."""
+    """The mean, weighted by sample count (McMahan et al. 2017). Alone it makes a linear round."""
 
     norms_only = True
 
@@ -175,7 +175,7 @@ class Mean(Rule):
 
 @dataclass(frozen=True)
 class Sum(Rule):
-    """The unweighted sum, for metrics and statistics. It makes a plain round."""
+    """The unweighted sum, for metrics and statistics. It makes a linear round."""
 
     norms_only = True
 
@@ -199,7 +199,7 @@ def as_rule(rule: RuleLike | None) -> Rule:
 
 
 def weighted(gram: Gram, chosen: ArrayLike, scores: Floats) -> Selection:
-    """The mean of the chosen updates, weighted by their degrees."""
+    """Return the selection that is the chosen updates' mean, weighted by their sample counts."""
     coefficients, index = np.zeros(len(gram)), np.asarray(chosen)
     coefficients[index] = gram.shares[index] / gram.shares[index].sum()
     return Selection(coefficients[None], scores)

@@ -1,5 +1,5 @@
-"""Coordinate-wise rules. They run at the key holder, on the means of random disjoint buckets of
-b = `min_clients` updates or more. Buckets of one give the textbook rules. Degrees are not used."""
+"""Coordinate-wise rules. They see the decrypted means of random disjoint buckets, each of at least
+b = `min_clients` updates, and ignore sample counts. Buckets of one give the textbook rules."""
 
 from dataclasses import dataclass
 from hashlib import sha256
@@ -14,7 +14,7 @@ from secagg.rules.reducers import Reducer
 
 
 def buckets(gram: Gram, members: NDArray[np.intp], size: int) -> Floats:
-    """The means of random buckets of `members`, as rows of coefficients over n updates."""
+    """Return one row of coefficients for the mean of each random bucket of `members`."""
     order = members.tolist()
     if size > 1:
         order.sort(key=lambda member: sha256(gram._seed + b"%d" % member).digest())
@@ -37,10 +37,9 @@ class _Bucketed(Tolerant):
 
 @dataclass(frozen=True)
 class CoordinateMedian(_Bucketed):
-    """Each coordinate's median (Yin, Chen, Ramchandran and Bartlett, ICML 2018).
-
-    Needs n ≥ b(2f + 1).
-    """
+    """Each coordinate's median, over the means of random buckets of b = `min_clients` updates (Yin,
+    Chen, Ramchandran and Bartlett, ICML 2018). To tolerate `f` bad updates it needs n ≥ b(2f +
+    1)."""
 
     @property
     def _reducer(self) -> Reducer:
@@ -49,10 +48,8 @@ class CoordinateMedian(_Bucketed):
 
 @dataclass(frozen=True)
 class TrimmedMean(_Bucketed):
-    """Each coordinate's mean without its f lowest and f highest values (Yin et al., ICML 2018).
-
-    Needs n ≥ b(2f + 1).
-    """
+    """Each coordinate's mean without its `f` lowest and `f` highest values, over the means of
+    random buckets of b = `min_clients` updates (Yin et al., ICML 2018). It needs n ≥ b(2f + 1)."""
 
     @property
     def _reducer(self) -> Reducer:
@@ -61,11 +58,9 @@ class TrimmedMean(_Bucketed):
 
 @dataclass(frozen=True)
 class Bulyan(Tolerant):
-    """Choose n - 2f updates by repeated Krum, then average all but the 2f values furthest from each
-    coordinate's median (El Mhamdi, Guerraoui and Rouault, ICML 2018).
-
-    Needs n ≥ max(4f + 3, 2f + b(2f + 1)).
-    """
+    """Choose n - 2f updates by repeated Krum, and put them in buckets of b = `min_clients`. Then
+    average all but the 2f bucket means furthest from each coordinate's median (El Mhamdi, Guerraoui
+    and Rouault, ICML 2018). It needs n ≥ max(4f + 3, 2f + b(2f + 1))."""
 
     @property
     def _reducer(self) -> Reducer:

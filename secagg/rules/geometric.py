@@ -16,7 +16,7 @@ from secagg.rules.steps import NormClip, shrink
 class GeometricMedian(Rule):
     """The point with the least sum of distances (Pillutla, Kakade and Harchaoui, IEEE TSP 2022).
 
-    It needs no f: good updates must hold more than half of the degrees. Start with this rule.
+    Try this rule first. It needs no `f`, only that good updates have over half of the samples.
     """
 
     def _select(self, gram: Gram, min_clients: int) -> Selection:
@@ -24,7 +24,7 @@ class GeometricMedian(Rule):
         coefficients = shares / shares.sum()
         for _ in range(500):  # Weiszfeld's iteration
             distances = gram.distances_to(coefficients)
-            # Without this floor it can collapse onto one client, and so reveal that update.
+            # Without this floor, the median can collapse onto one update and so reveal it.
             floor = max(float(np.median(distances[shares > 0])) / 100, 1e-100)
             pull = shares / np.maximum(distances, floor)
             previous, coefficients = coefficients, pull / pull.sum()
@@ -35,8 +35,9 @@ class GeometricMedian(Rule):
 
 @dataclass(frozen=True)
 class CentredClipping(Rule):
-    """Step from the reference by the mean of differences clipped to `radius`, and repeat
-    (Karimireddy, He and Jaggi, ICML 2021). Needs n > 2f. The default radius is the median norm."""
+    """Start at the reference, and `iterations` times move by the mean of the updates' differences
+    from that point, each clipped to `radius` (Karimireddy, He and Jaggi, ICML 2021). The default
+    radius is the median norm. Fewer than half of the updates may be bad."""
 
     radius: float | None = None
     iterations: int = 3
@@ -60,10 +61,11 @@ class CentredClipping(Rule):
 
 @dataclass(frozen=True, eq=False)
 class FLTrust(Rule):
-    """Trust each update by its cosine with a public `root` update, and scale it to the root's norm
-    (Cao, Fang, Liu and Gong, NDSS 2021). Any f will do, while `min_clients` updates are trusted.
+    """Weigh each update by its cosine with a public `root` update, and scale it to the root's norm
+    (Cao, Fang, Liu and Gong, NDSS 2021). Sample counts are ignored.
 
-    `root` has the form of a client's update. Degrees are not used.
+    `root` has the form of a client's update. Any number of updates may be bad, as long as
+    `min_clients` of them have a positive cosine.
     """
 
     root: Any = field(repr=False)
@@ -78,7 +80,7 @@ class FLTrust(Rule):
         return self.root
 
     def for_statistics(self) -> Rule:
-        return NormClip()  # statistics do not descend a gradient, so their angles say little
+        return NormClip()  # statistics follow no gradient, so their angles say little
 
     def _select(self, gram: Gram, min_clients: int) -> Selection:
         if gram.root is None:
@@ -88,6 +90,6 @@ class FLTrust(Rule):
         norms = np.where(measurable, np.hypot(gram.norms, gram._unseen), 1)
         aligned = np.where(measurable, np.maximum(gram.root[:-1], 0), 0)
         trust = aligned / (norms * root_norm + 1e-300)
-        # The cap keeps a tiny update from pushing the total over its limit, and failing the round.
+        # Without the cap, one tiny update could push the total over its limit and fail the round.
         stretch = np.minimum(root_norm / norms, MAX_TOTAL)
         return Selection((trust * stretch / (trust.sum() or 1))[None], trust)

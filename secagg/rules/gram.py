@@ -1,4 +1,4 @@
-"""`Gram`: all that a rule may know about the updates."""
+"""`Gram`: everything that a rule may know about the updates."""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -15,21 +15,21 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True, eq=False)
 class Gram:
-    """The inner products of n updates, each taken as its difference from the reference."""
+    """The inner products between n updates, each taken as its difference from the reference."""
 
     matrix: Floats  # n × n; NaN off the diagonal for a rule that asks for norms only
-    shares: Floats  # each update's part of the samples; they add up to 1
+    shares: Floats  # each update's fraction of all samples; they add up to 1
     norms_only: bool = False
-    root: Floats | None = None  # inner products with the rule's root update, and last, its own
+    root: Floats | None = None  # each update's product with the root update, then the root's own
     floor: float = 0.0  # a squared distance D is known to within floor + blur·√D
     blur: float = 0.0
-    _seed: bytes = field(default_factory=lambda: os.urandom(32), repr=False)  # of the buckets
-    # The norm of the noise that is taken off each update's. A client may send values in its place.
+    _seed: bytes = field(default_factory=lambda: os.urandom(32), repr=False)  # draws the buckets
+    # The noise's norm, which `norms` leaves out. A dishonest client may send values in its place.
     _unseen: Floats | float = field(default=0.0, repr=False)
 
     @classmethod
     def of(cls, vectors: ArrayLike) -> Self:
-        """The Gram matrix of plaintext row vectors, for trying a rule out."""
+        """Return the Gram matrix of plaintext row vectors, for trying out a rule."""
         rows = np.asarray(vectors, float)
         with np.errstate(invalid="ignore", over="ignore"):
             return cls(rows @ rows.T, np.full(len(rows), 1 / len(rows)))
@@ -39,12 +39,12 @@ class Gram:
 
     @cached_property
     def norms(self) -> Floats:
-        """Each update's norm. One that is not finite counts as infinite."""
+        """Each update's norm. A norm that is NaN is given as infinity."""
         return np.sqrt(_floored(np.diag(self.matrix), 0))
 
     @cached_property
     def squared_distances(self) -> Floats:
-        """n × n, floored at the noise off the diagonal. One that is not finite is infinite."""
+        """The n × n squared distances: at least `floor` off the diagonal, and infinite for NaN."""
         if self.norms_only:
             raise UsageError("a rule that reads distances must have norms_only = False")
         own = np.diag(self.matrix)
@@ -54,7 +54,7 @@ class Gram:
         return squares
 
     def distances_to(self, coefficients: Floats) -> Floats:
-        """Each update's distance from this combination of the updates."""
+        """Return each update's distance from the linear combination with these coefficients."""
         used = np.flatnonzero(coefficients)
         with np.errstate(invalid="ignore", over="ignore"):
             products = self.matrix[:, used] @ coefficients[used]
@@ -62,7 +62,7 @@ class Gram:
         return np.sqrt(_floored(squares, self.floor))
 
     def _slack(self, squares: Floats) -> Floats:
-        """How far noise may have moved these squares. Closer calls are ties."""
+        """Return how far noise may have moved these squares. Smaller differences count as ties."""
         finite = np.where(np.isfinite(squares), squares, 0)
         return self.floor + self.blur * np.sqrt(finite) + 1e-12 * finite
 
@@ -72,7 +72,7 @@ class Gram:
         return replace(self, matrix=matrix, root=root, _unseen=self._unseen * factors)
 
     def _mixed(self, rows: Floats) -> Self:
-        """The Gram matrix of these combinations of the updates."""
+        """Return the Gram matrix of these linear combinations of the updates."""
         root = None if self.root is None else np.append(rows @ self.root[:-1], self.root[-1])
         shares = self.shares if len(rows) == len(self) else np.full(len(rows), 1 / len(rows))
         matrix, unseen = rows @ self.matrix @ rows.T, (rows * self._unseen).sum(axis=1)
@@ -84,7 +84,7 @@ def _floored(squares: Floats, floor: float) -> Floats:
 
 
 def lowest(scores: Floats, slack: Floats, count: int) -> NDArray[np.intp]:
-    """The indices of the `count` lowest scores. Ties, within the slack, go to the lowest index."""
+    """Return the indices of the `count` lowest scores. Ties within `slack` go to lower indices."""
     edge = np.argsort(scores, kind="stable")[count - 1]
     rank = np.ones(len(scores))
     rank[scores < scores[edge] - slack[edge]] = 0

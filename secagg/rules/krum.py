@@ -12,7 +12,7 @@ from secagg.rules.gram import Floats, Gram, lowest
 
 
 def krum_scores(gram: Gram, among: NDArray[np.intp], f: int) -> tuple[Floats, Floats]:
-    """The sum of each update's n - f - 2 nearest squared distances, and that sum's slack."""
+    """Return each update's sum of its n - f - 2 least squared distances, and that sum's slack."""
     squares = np.sort(gram.squared_distances[np.ix_(among, among)], axis=1)
     nearest = squares[:, 1 : 1 + max(1, len(among) - f - 2)]
     return nearest.sum(axis=1), gram._slack(nearest).sum(axis=1)
@@ -20,7 +20,7 @@ def krum_scores(gram: Gram, among: NDArray[np.intp], f: int) -> tuple[Floats, Fl
 
 @dataclass(frozen=True)
 class Tolerant(Rule):
-    """A rule that is told how many bad updates to expect."""
+    """A rule that is told the number `f` of bad updates to tolerate."""
 
     f: int
 
@@ -30,7 +30,8 @@ class Tolerant(Rule):
 
 @dataclass(frozen=True)
 class MultiKrum(Tolerant):
-    """The mean of the `m` updates with the best Krum scores; by default n - f. Needs n ≥ 2f + 3."""
+    """The mean of the `m` updates with the best Krum scores, where `m` is n - f by default. To
+    tolerate `f` bad updates among n, it needs n ≥ 2f + 3."""
 
     m: int | None = None
 
@@ -55,12 +56,13 @@ class MultiKrum(Tolerant):
 
 @dataclass(frozen=True)
 class Krum(Tolerant):
-    """The one update with the best score. Needs n ≥ 2f + 3, and `min_clients=1`."""
+    """The one update whose n - f - 2 nearest neighbours are closest. The result reveals that
+    update, so the rule needs `min_clients=1`. To tolerate `f` bad updates, it needs n ≥ 2f + 3."""
 
     def needs(self, min_clients: int) -> int:
         if min_clients > 1:
             raise UsageError(
-                "Krum releases one client's update in clear, which takes min_clients=1",
+                "Krum releases one client's update in clear, so it needs min_clients=1",
                 option="min_clients",
                 remedies=[
                     "lower {min_clients} to accept that",

@@ -1,4 +1,4 @@
-"""Server optimisers (Reddi et al. 2021), which take a round's change as a gradient step.
+"""Server optimisers (Reddi et al. 2021), which treat a round's change as a negative gradient.
 
 They follow Flower's FedAvgM, FedAdam and FedYogi, and move only the parameters.
 """
@@ -17,7 +17,7 @@ from secagg.weights import Weights, dtypes, masks
 from secagg.weights.dtypes import Array
 from secagg.weights.weights import flat_of, weights_over
 
-_STEPS, _KIND = "steps", "kind"  # in a state, beside "0/<tensor>" and "1/<tensor>" for the moments
+_STEPS, _KIND = "steps", "kind"  # a state's keys, beside the moments "0/<tensor>" and "1/<tensor>"
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Optimiser(ABC):
 
     @abstractmethod
     def _move(self, change: Array, moments: list[Array], step: int) -> Array:
-        """This updates the `moments` in place. The first `step` is 1."""
+        """Return the model's move, and update `moments` in place. The first `step` is 1."""
 
     def step(
         self,
@@ -50,9 +50,9 @@ class Optimiser(ABC):
         state: Weights | None,
         buffers: Container[str] = (),
     ) -> tuple[Weights, Weights]:
-        """The next model and the next state. The state of another kind of optimiser is dropped.
+        """Return the next model and the next state. A state from another optimiser is ignored.
 
-        `buffers` are tensors that go as parameters, and are known to be none.
+        `buffers` names tensors that are sent as parameters but are not trained, so are not stepped.
         """
         kind = np.frombuffer(self.name.encode(), np.uint8)
         earlier = state if state is not None and np.array_equal(state[_KIND], kind) else {}
@@ -63,7 +63,7 @@ class Optimiser(ABC):
             name, names = tensor.name, [f"{i}/{tensor.name}" for i in range(self.moments)]
             old = start[name].astype(np.float64)
             change = masks.difference(model[name].astype(np.float64), old.copy())
-            # Adam would amplify the noise on a frozen tensor a hundredfold. The cast can double it.
+            # Ignore a change within the noise, which a cast can double: Adam would amplify it 100×.
             if np.abs(change).max() <= 2 * model.noise.get(name, 0):
                 change[:] = 0
             moments = [np.array(earlier.get(n, np.zeros(tensor.size)), np.float64) for n in names]
@@ -106,7 +106,7 @@ class Adam(Optimiser):
         return latest - square
 
     def _rate(self, step: int) -> float:
-        """The paper has no correction for the bias. Flower has, and counts one step ahead."""
+        """Return the rate with Flower's bias correction, one step ahead. The paper has none."""
         correction = (1 - self.beta_2 ** (step + 1)) ** 0.5 / (1 - self.beta_1 ** (step + 1))
         return float(self.lr * correction)
 

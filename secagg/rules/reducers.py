@@ -1,4 +1,4 @@
-"""The coordinate-wise step, which the key holder applies to the sums that it decrypts."""
+"""The coordinate-wise step, which the aggregator applies to the decrypted sums (spec §7)."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ class Reducer:
     f: int = 0
 
     def __call__(self, rows: Floats) -> Floats:
-        """From values [row, coordinate] to one for each coordinate."""
+        """Reduce values [row, coordinate] to one value for each coordinate."""
         if self.name == "single":
             return np.asarray(rows[0])
         count, ordered = len(rows), np.sort(rows, axis=0)

@@ -1,4 +1,4 @@
-"""Rules on norms, and the steps that go in front of another rule."""
+"""Rules that read norms, and steps that transform the updates before another rule."""
 
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -14,7 +14,7 @@ from secagg.rules.reducers import Reducer
 
 
 def shrink(gram: Gram, lengths: Floats, radius: float) -> Floats:
-    """The factors that bring these lengths within `radius`. Noise alone shrinks nothing."""
+    """Return the factors that clip these lengths to `radius`, or to the noise if it is larger."""
     radius = max(radius, np.sqrt(gram.floor), 1e-100)
     return radius / np.maximum(lengths, radius)
 
@@ -23,7 +23,7 @@ def shrink(gram: Gram, lengths: Floats, radius: float) -> Floats:
 class NormBound(Rule):
     """The mean of the updates whose norm is within `limit` (Sun et al. 2019).
 
-    The default limit is `factor` times the median norm, which needs n > 2f.
+    The default limit is `factor` times the median norm, and needs most updates to be good.
     """
 
     limit: float | None = None
@@ -46,7 +46,7 @@ class NormBound(Rule):
 
 @dataclass(frozen=True)
 class _Step(Rule):
-    """A linear change to the updates, followed by the rule `then`; by default, the mean."""
+    """A linear change to the updates, followed by the rule `then`, which defaults to the mean."""
 
     _: KW_ONLY
     then: RuleLike | None = None
@@ -78,8 +78,8 @@ class _Step(Rule):
 class NormClip(_Step):
     """Scale down each update whose norm is over `radius` (Sun et al. 2019), then apply `then`.
 
-    The default radius is the median norm. With `f`, the ⌊2f(n - f)/n⌋ largest are cut to the next
-    largest (Allouah et al., "Adaptive gradient clipping", ICLR 2025). Both need n > 2f.
+    The default radius is the median norm. With `f`, the ⌊2f(n - f)/n⌋ largest norms are cut to the
+    next largest (Allouah et al., "Adaptive gradient clipping", ICLR 2025). Both need n > 2f.
     """
 
     radius: float | None = None
@@ -110,7 +110,7 @@ class NormClip(_Step):
             radius = np.sort(gram.norms)[n - 1 - 2 * self.f * (n - self.f) // n]
         factors = shrink(gram, gram.norms, radius)
         if self._in_buckets(min_clients):
-            # An update that is clipped to nothing would lay bare the rest of its bucket.
+            # An update that is clipped to almost nothing would not hide the rest of its bucket.
             factors = np.maximum(factors, 2 * SIGNIFICANT)
         inner = self._next._decide(gram._scaled(factors), min_clients)
         return replace(inner, sums=inner.sums * factors)
@@ -119,10 +119,10 @@ class NormClip(_Step):
 @dataclass(frozen=True)
 class NearestNeighbourMixing(_Step):
     """Replace each update by the mean of its n - f nearest, itself included, then apply `then`
-    (Allouah et al., "Fixing by mixing", AISTATS 2023). Needs n > 2f.
+    (Allouah et al., "Fixing by mixing", AISTATS 2023). It needs n > 2f.
 
-    In front of a coordinate-wise rule it mixes the buckets' means, because whoever decrypts could
-    solve overlapping sums for single updates.
+    Before a coordinate-wise rule it mixes the buckets' means and not the updates, because the
+    aggregator could solve overlapping decrypted sums for single updates.
     """
 
     f: int

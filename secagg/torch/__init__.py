@@ -1,4 +1,4 @@
-"""Torch modules to and from `Weights`. Needs the `torch` extra."""
+"""Convert torch modules to and from `Weights`, and train them. This needs the `torch` extra."""
 
 from secagg._util import extras
 

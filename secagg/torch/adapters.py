@@ -1,4 +1,4 @@
-"""Reading and writing a module's state. A write is checked in full before anything changes."""
+"""Read and write a module's state. A write is checked in full before anything changes."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -26,7 +26,7 @@ _DTYPES = {getattr(torch, name): name for name in dtypes.NAMES}
 
 
 def _converted(name: str, value: Any, like: Tensor) -> Tensor:
-    """`value` on the CPU, with the shape and dtype of `like`. It may share the caller's memory."""
+    """Check the shape, and return `value` on the CPU in the dtype of `like`, perhaps uncopied."""
     array = dtypes.as_array(name, value)
     if not nn.parameter.is_lazy(like) and array.shape != like.shape:
         raise MismatchError(
@@ -48,13 +48,13 @@ def as_tensor(array: Array) -> Tensor:
 
 
 def _by_name(values: Any, names: Iterable[str], what: str) -> Mapping[str, Any]:
-    """A mapping as it is, and a list matched with `names` in order."""
+    """Return a mapping unchanged, or a list's items paired with `names` in order."""
     if isinstance(values, Weights) and values.layout.container != "mapping":
         values = values.values()
     if isinstance(values, Mapping):
         return values
     if not isinstance(values, Iterable):
-        raise UsageError(f"pass the {what} as Weights, a mapping or a list; of a Result, .weights")
+        raise UsageError(f"pass the {what} as Weights (a Result's .weights), a mapping or a list")
     values, names = list(values), list(names)
     if len(values) != len(names):
         raise MismatchError(f"there are {len(values)} arrays for the module's {len(names)} {what}")
@@ -62,16 +62,17 @@ def _by_name(values: Any, names: Iterable[str], what: str) -> Mapping[str, Any]:
 
 
 def get_weights(module: nn.Module, *, trainable_only: bool = False) -> Weights:
-    """A copy of the module's state, or of its trainable parameters alone, as for LoRA."""
+    """Return a copy of the module's state, or of only its trainable parameters, as for LoRA."""
     require_unpacked(entries := entries_of(module, trainable_only))
     return Weights(require_shaped(tensors_in(entries)))
 
 
 def set_weights(module: nn.Module, weights: Any, *, trainable_only: bool | None = None) -> None:
-    """Copy `weights` into the module, which keeps its dtypes, devices and ties.
+    """Copy `weights` into the module, which keeps its dtypes, devices and tied tensors.
 
-    They must be the whole state or exactly the trainable parameters; `trainable_only` insists on
-    one. A PEFT adapter's file counts as the latter. Names match through wrappers.
+    `weights` is the whole state, or exactly the trainable parameters, or a PEFT adapter's tensors.
+    `trainable_only=False` accepts only the first, and True only the other two. Names match whatever
+    prefixes wrappers such as DataParallel have added.
     """
     state = tensors_in(entries := entries_of(module, trainable_only))
     named = _by_name(weights, state, "tensors")
@@ -108,7 +109,7 @@ def _copy_in(state: Mapping[str, Tensor], named: Mapping[str, Any]) -> None:
 
 
 def load_part(state: State, weights: Mapping[str, Any]) -> None:
-    """Load a federation's model. If that has a tied tensor twice, the first copy serves."""
+    """Load a federation's model. If it has two copies of a tied tensor, use the first."""
     first = {id(tensor): (name, tensor) for name, tensor in reversed(state.items())}
     _copy_in(dict(first.values()), weights)
 
@@ -121,16 +122,16 @@ def update_weights(
 
 
 def get_gradients(module: nn.Module) -> Weights:
-    """A copy of each trainable parameter's gradient. A missing one is zeros, so that all sites
-    have the same layout."""
+    """Return a copy of each trainable parameter's gradient. A missing gradient is given as zeros,
+    so that all sites have the same layout."""
     parameters = require_shaped(entries_of(module, True)).items()
     return Weights({n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in parameters})
 
 
 def set_gradients(module: nn.Module, gradients: Any) -> None:
-    """Give each trainable parameter its `.grad`, whether it had one or not. None clears one.
+    """Set each trainable parameter's `.grad`, whether or not it had one. None clears it.
 
-    A sparse embedding gets a sparse one, without the rows that are no more than a round's noise.
+    A sparse embedding gets a sparse gradient, without the rows that hold only a round's noise.
     """
     parameters = require_shaped(entries_of(module, True))
     named = _by_name(gradients, parameters, "trainable parameters")
@@ -148,14 +149,14 @@ def set_gradients(module: nn.Module, gradients: Any) -> None:
         parameter = parameters[name]
         grad = None if tensor is None else torch.empty_like(parameter).copy_(tensor)
         if grad is not None and id(parameter) in sparse:
-            # Adam would take a whole step along noise. The margin is for the cast.
+            # Adam would take a full step along mere noise. The 1% margin allows for the cast.
             grad[(grad.abs() <= 1.01 * noise.get(names[name], 0)).all(dim=1)] = 0
             grad = grad.to_sparse(1)
         parameter.grad = grad
 
 
 def _sparse(module: nn.Module) -> set[int]:
-    """The parameters that nothing but sparse embeddings use, unless a gradient is dense already."""
+    """Return the ids of parameters that only sparse embeddings use and have no dense `.grad`."""
     sparse, dense = set[int](), set[int]()
     for layer in module.modules():
         is_sparse = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
@@ -166,27 +167,27 @@ def _sparse(module: nn.Module) -> set[int]:
 
 
 class BaseModule(nn.Module):
-    """Inherit from this, alone or beside another module class, to have the adapters as methods."""
+    """A module with this package's functions as methods. It can be mixed into another class."""
 
     def get_weights(
         self, return_numpy: bool = False, *, trainable_only: bool = False
     ) -> Weights | list[Array]:
-        """`Weights`, or with `return_numpy` the list of arrays that `update_weights` takes."""
+        """Return `Weights` or, with `return_numpy`, the list that `update_weights` takes."""
         weights = get_weights(self, trainable_only=trainable_only)
         return list(weights.unboxed().values()) if flag("return_numpy", return_numpy) else weights
 
     def set_weights(self, weights: Any, *, trainable_only: bool | None = None) -> None:
-        """As the function `set_weights`."""
+        """Call the function `set_weights` on this module."""
         set_weights(self, weights, trainable_only=trainable_only)
 
     def update_weights(self, arrays: Iterable[Any], *, trainable_only: bool = False) -> None:
-        """As the function `update_weights`."""
+        """Call the function `update_weights` on this module."""
         update_weights(self, arrays, trainable_only=trainable_only)
 
     def get_gradients(self) -> Weights:
-        """As the function `get_gradients`."""
+        """Call the function `get_gradients` on this module."""
         return get_gradients(self)
 
     def set_gradients(self, gradients: Any) -> None:
-        """As the function `set_gradients`."""
+        """Call the function `set_gradients` on this module."""
         set_gradients(self, gradients)

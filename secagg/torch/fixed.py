@@ -1,4 +1,4 @@
-"""What `fit` keeps out of a private round, where it could gain nothing but noise."""
+"""The tensors that `fit` keeps out of a private round, which would only add noise to them."""
 
 import warnings
 from collections.abc import Mapping
@@ -16,9 +16,9 @@ from secagg.weights.weights import weights_over
 
 
 class Fixed:
-    """The frozen parameters, and the buffers of floats that are no running statistics.
+    """A model's frozen parameters, and its float buffers that are not running statistics.
 
-    They are chosen by the model alone, since which tensors a site has changed tells of its data.
+    The model alone decides the set, because which tensors a site has changed depends on its data.
     """
 
     def __init__(self, model: nn.Module, first: Weights, kinds: Mapping[Any, str] | None) -> None:
@@ -36,6 +36,7 @@ class Fixed:
         self._sent = Layout(tensor for name, tensor in layout.items() if name not in self._names)
 
     def taken_from(self, weights: Weights) -> Weights:
+        """Return `weights` without the fixed tensors. Warn if training has changed one."""
         first = self._first
         if moved := [n for n in self._names if not np.array_equal(weights[n], first[n], True)]:
             warnings.warn(
@@ -47,11 +48,12 @@ class Fixed:
         return _filled(self._sent, weights)
 
     def added_to(self, weights: Weights) -> Weights:
+        """Return `weights` with the fixed tensors put back, at their first values."""
         return _filled(self._first.layout, {**self._first, **weights})
 
 
 def _filled(layout: Layout, arrays: Mapping[str, Any]) -> Weights:
-    """By a layout, so that the ties and the kinds stay."""
+    """Return the arrays as `Weights` with this layout, which preserves the ties and the kinds."""
     flat = Flat(layout)
     for tensor, values in flat:
         values[:] = arrays[tensor.name].ravel()

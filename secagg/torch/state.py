@@ -1,4 +1,4 @@
-"""A module's tensors by name: all of them, the trainable ones, or as PEFT saves them."""
+"""A module's tensors by name: all of them, the trainable ones, or those that PEFT saves."""
 
 import sys
 from collections.abc import Collection
@@ -24,7 +24,7 @@ def entries_of(module: nn.Module, trainable_only: bool | None = False) -> dict[s
 
 
 def tensors_in(entries: dict[str, Any]) -> State:
-    """Extra state that is not a tensor stays with the module."""
+    """Return the entries that are tensors. A module's other extra state is never sent."""
     return {name: value for name, value in entries.items() if isinstance(value, Tensor)}
 
 
@@ -35,7 +35,7 @@ def _is_packed(value: object) -> bool:
 
 
 def require_unpacked(entries: dict[str, Any]) -> None:
-    """Packed weights are no tensors of the state, and would be passed over."""
+    """Raise for quantized or packed weights, which `tensors_in` could silently skip."""
     for name, value in entries.items():
         if _is_packed(value) and not name.endswith("_extra_state"):
             raise UsageError(
@@ -54,7 +54,7 @@ def require_shaped(state: State) -> State:
 
 
 def adapter_of(module: nn.Module) -> State:
-    """A PEFT model's active adapter, under the names that its file has. Of another, nothing."""
+    """Return a PEFT model's active adapter under the names in its file, or {} for other models."""
     peft = sys.modules.get("peft")
     model: Any = next((m for m in module.modules() if is_instance(m, "peft", "PeftModel")), None)
     if peft is None or model is None:
@@ -64,11 +64,11 @@ def adapter_of(module: nn.Module) -> State:
     saved = peft.get_peft_model_state_dict(
         model, state, model.active_adapter, save_embedding_layers=False
     )
-    return {name: tensor for name, tensor in saved.items() if id(tensor) in own}  # and no copy
+    return {name: tensor for name, tensor in saved.items() if id(tensor) in own}  # skip any copies
 
 
 def select(module: nn.Module, names: Collection[str]) -> State:
-    """The module's tensors of these names, for a federation whose model may be a part of it."""
+    """Return the module's tensors with these names. A federation may train only part of it."""
     state = tensors_in(entries_of(module))
     if not state.keys() >= set(names) and (adapter := adapter_of(module)):
         saved = {id(tensor) for tensor in adapter.values()}

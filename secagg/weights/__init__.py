@@ -1,4 +1,4 @@
-"""Named tensors over one flat buffer, plaintext or encrypted."""
+"""Named tensors in one flat buffer, either plaintext or encrypted."""
 
 from secagg.weights.layout import Kind, Layout
 from secagg.weights.weights import Payload, Weights

@@ -12,7 +12,7 @@ from secagg.errors import RangeError, UsageError
 Array = NDArray[Any]
 DType = np.dtype[Any]
 
-# A dtype's place here is its code in every stored format, so append only.
+# Every stored format encodes a dtype as its index here, so only append.
 NAMES: tuple[str, ...] = ("float16", "bfloat16", "float32", "float64", "bool")
 NAMES += ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 EXACT_INTEGERS = 2**53  # float64 holds every whole number up to here
@@ -20,7 +20,7 @@ EXACT_INTEGERS = 2**53  # float64 holds every whole number up to here
 
 def named(name: str) -> DType:
     if name == "bfloat16":
-        import ml_dtypes  # only now, because it takes longer to import than all the rest
+        import ml_dtypes  # imported on demand, because it is slow to import
 
         dtype: DType = np.dtype(ml_dtypes.bfloat16)
         return dtype
@@ -36,14 +36,14 @@ def _float_info(dtype: DType) -> Any:
 
 
 def is_tensor(value: object) -> bool:
-    """Whether this is a torch tensor."""
+    """Return whether `value` is a torch tensor, without importing torch."""
     return is_instance(value, "torch", "Tensor")
 
 
 def as_array(name: str, value: Any) -> Array:
-    """An array, a torch tensor or nested numbers as an array, without a copy where possible."""
+    """Return an array, a torch tensor or nested numbers as an array, without a copy if possible."""
     if is_instance(value, "numpy.ma", "MaskedArray") and np.ma.is_masked(value):
-        cause = f"tensor {name!r} has masked entries, which would count; fill them with .filled()"
+        cause = f"tensor {name!r} has masked entries, whose mask would be lost; call .filled()"
         raise UsageError(cause, tensor=name)
     try:
         if is_tensor(value):
@@ -70,7 +70,7 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def working(dtype: DType) -> DType:
-    """The dtype of intermediate results, which must not round or wrap before they are read."""
+    """Return the dtype for intermediate results, which must not round or wrap until read."""
     if is_float(dtype):
         return dtype if dtype.itemsize >= 4 else np.dtype("f4")
     return np.dtype("f8")
@@ -86,7 +86,7 @@ def limits(dtype: DType) -> tuple[float, float]:
 
 
 def rounding_error(dtype: DType, magnitude: float) -> float:
-    """The most that a cast moves a number of at most this magnitude."""
+    """Return the most that a cast to `dtype` moves a number of at most this magnitude."""
     if not is_float(dtype):
         return 0.5 + 2.0**-17
     info = _float_info(dtype)
@@ -95,20 +95,20 @@ def rounding_error(dtype: DType, magnitude: float) -> float:
 
 
 def nearest(values: Array) -> Array:
-    """Round to whole numbers, with halves to even in spite of noise below 2⁻¹⁷."""
+    """Round to whole numbers. Halves go to even, even if noise has moved them by under 2⁻¹⁷."""
     rounded: Array = np.rint(np.rint(np.clip(values, -1e300, 1e300) * 2.0**16) * 2.0**-16)
     return rounded
 
 
 def require_exact(name: str, values: Array) -> None:
-    """Refuse integers that would lose digits as floats."""
+    """Raise for integers that would lose digits as floats."""
     large = values.dtype.kind in "iu" and values.dtype.itemsize == 8 and values.size
     if large and max(int(values.max()), -int(values.min())) > EXACT_INTEGERS:
         raise RangeError(f"tensor {name!r} holds integers beyond 2^53; leave it out", tensor=name)
 
 
 def cast(name: str, values: Array, dtype: DType) -> Array:
-    """Convert to `dtype`, rounding to nearest. What does not fit is an error and never wraps."""
+    """Convert to `dtype`, rounding to nearest. Raise `RangeError` if a value does not fit."""
     if values.dtype == dtype:
         return values
     require_exact(name, values)

@@ -18,8 +18,8 @@ from secagg.weights.tree import Tree
 
 
 def _places(layout: Layout, working: bool) -> tuple[dict[str, tuple[slice, DType]], int]:
-    """Each stored tensor's bytes and dtype, and the buffer's size. Wider dtypes go first, so all
-    are aligned with no gaps."""
+    """Return each stored tensor's byte range and dtype, and the buffer's size. Wider dtypes come
+    first, so that every tensor is aligned without padding."""
     held = [(t, dtypes.working(t.dtype) if working else t.dtype) for t in layout.stored]
     places, end = {}, 0
     for tensor, dtype in sorted(held, key=lambda pair: -pair[1].itemsize):
@@ -55,7 +55,7 @@ def _named(values: Any) -> tuple[dict[str, Any], str]:
 
 
 def _owners(named: dict[str, Any]) -> dict[str, str]:
-    """Torch tensors are tied when they are the same view of the same memory."""
+    """Map each name to its owner. Torch tensors are tied if they view the same memory alike."""
     owners, first = {}, dict[object, str]()
     for name, value in sorted(named.items()):
         view: object = name
@@ -66,13 +66,14 @@ def _owners(named: dict[str, Any]) -> dict[str, str]:
 
 
 class Flat:
-    """A layout's values in one buffer.
+    """The values of a layout's tensors, in one buffer.
 
-    A `working` buffer holds the result of arithmetic: integers as float64 and half precision as
-    float32. Like a ciphertext, it then rounds once, when it is read.
+    A `working` buffer holds the result of arithmetic, with integers as float64 and 16-bit floats as
+    float32. So a value is rounded only once, when it is read, just as an encrypted one is.
     """
 
-    noise: Mapping[str, float] = MappingProxyType({})  # of a result's parameters, before the cast
+    # For a decrypted result: each parameter's error bound, before the cast to its dtype.
+    noise: Mapping[str, float] = MappingProxyType({})
 
     def __init__(self, layout: Layout, working: bool = False, buffer: Array | None = None) -> None:
         self.layout = layout
@@ -85,7 +86,7 @@ class Flat:
 
     @classmethod
     def of(cls, values: Any, kinds: Mapping[Any, str] | None = None) -> Self:
-        """Copy one array, or a mapping or a list of them, which may be nested."""
+        """Copy one array, or a possibly nested mapping or list of arrays, into a new buffer."""
         is_nested = tree.is_nested(values)
         named, container = _nested(values) if is_nested else _named(values)
         arrays = {name: dtypes.as_array(name, value) for name, value in named.items()}
@@ -108,7 +109,7 @@ class Flat:
         return flat
 
     def __getitem__(self, name: str) -> Array:
-        """A one-dimensional view of a tensor, as it is held."""
+        """Return a one-dimensional view of a tensor, in the dtype that the buffer holds it in."""
         place, dtype = self._places[self.layout[name].owner]
         return self.buffer[place].view(dtype)
 
@@ -127,7 +128,7 @@ class Flat:
         return flat
 
     def under(self, layout: Layout) -> Self:
-        """These values under other names or kinds. `layout` has the tensors in the same order."""
+        """Return these values under a layout that differs only in names, kinds or labels."""
         if layout is self.layout:
             return self
         old = dict(zip(layout, self.layout, strict=True))
@@ -141,10 +142,10 @@ class Flat:
         return flat
 
     def aligned(self, layout: Layout, what: str, *, leads: bool = False) -> Self:
-        """These values with the names of `layout`, and in the order of its labels.
+        """Return these values under the names of `layout`, in the order of its pandas labels.
 
-        Where that has none, values that lead keep their order. The result has no labels, and shares
-        this buffer if it can.
+        With `leads`, a tensor that has no labels in `layout` keeps its own order. The result has no
+        labels, and shares this buffer if it can. `what` names these values in errors.
         """
         flat = self.under(self.layout.named_like(layout))._without_spare_ties(layout)
         for name, tensor in layout.items():
@@ -163,7 +164,7 @@ class Flat:
         return flat
 
     def _without_spare_ties(self, layout: Layout) -> Self:
-        """A safetensors file has a tied tensor under one of its names only."""
+        """Drop tied names that `layout` lacks. A safetensors file keeps only one name of a tie."""
         ours = self.layout
         if len(ours) <= len(layout):
             return self
@@ -177,13 +178,13 @@ class Flat:
         return flat
 
     def read_only(self) -> Self:
-        """A view on the same buffer."""
+        """Return a read-only view of the same buffer."""
         view = self.buffer.view()
         view.flags.writeable = False
         return type(self)(self.layout, self.working, view)
 
     def settled(self) -> Self:
-        """These values in the layout's own dtypes."""
+        """Return these values in the layout's own dtypes, in place of the working ones."""
         if not self.working:
             return self
         flat = type(self)(self.layout)
@@ -193,7 +194,7 @@ class Flat:
         return flat
 
     def conform(self, layout: Layout, what: str, *aspects: str) -> None:
-        """Raise unless these values can stand for `layout`. Its ties must hold here, by value."""
+        """Raise unless these values match `layout`, and the tensors that it ties are equal here."""
         layout.require(self.layout, what, *aspects)
         for name in self.broken_ties(layout):
             raise MismatchError(
@@ -203,12 +204,14 @@ class Flat:
             )
 
     def broken_ties(self, layout: Layout) -> Iterator[str]:
+        """Yield each tensor that `layout` ties to another, but whose values differ here."""
         for name, tensor in layout.items():
             apart = self.layout[name].owner != self.layout[tensor.owner].owner
             if apart and not np.array_equal(self[name], self[tensor.owner], equal_nan=True):
                 yield name
 
     def gather(self, span: Span, start: int = 0, stop: int | None = None) -> Floats:
+        """Return a copy of the span's values from `start` to `stop`, as float64."""
         stop = span.size if stop is None else stop
         out = np.empty(stop - start)
         for tensor, inside, place in span.pieces(start, stop):
@@ -218,7 +221,7 @@ class Flat:
         return out
 
     def scatter(self, span: Span, start: int, values: Floats) -> None:
-        """Store a round's result. Noise may push a value just out of its range, so clamp it."""
+        """Store part of a round's result. Clamp values that noise has pushed out of their range."""
         for tensor, inside, place in span.pieces(start, start + len(values)):
             target, piece = self[tensor.name], values[place]
             low, high = dtypes.limits(target.dtype)
@@ -228,6 +231,6 @@ class Flat:
 
 
 def shared_ties(first: Layout, second: Layout) -> Layout:
-    """`first`, less the ties that `second` lacks."""
+    """Return `first` with only the ties that `second` has too."""
     tensors = [t if second[n].owner == t.owner else replace(t, owner=n) for n, t in first.items()]
     return first if tensors == list(first.values()) else first.with_tensors(tensors)

@@ -1,4 +1,4 @@
-"""The bytes of a payload: a degree, a layout, and values that are plaintext or encrypted."""
+"""A payload's bytes: a sample count, a layout, and values that are plaintext or encrypted."""
 
 from secagg._util.binary import Bytes, Reader, pack, raw
 from secagg.ckks.cipher import ciphertext_count
@@ -12,8 +12,8 @@ from secagg.weights.tree import Tree
 
 Store = Flat | Encrypted
 _MAGIC = b"SAPL"
-_FLAT, _NESTED = 1, 2  # the versions. The first is written where it will do
-_FORMS = ("plaintext", "working", "cipher", "tenseal")  # a form's place is stored: append only
+_FLAT, _NESTED = 1, 2  # format versions; only a nested model is written in the second
+_FORMS = ("plaintext", "working", "cipher", "tenseal")  # indices are stored, so only append
 
 
 def to_bytes(layout: Layout, store: Store, degree: int) -> bytes:
@@ -50,7 +50,7 @@ def from_bytes(data: bytes, cipher: AnyCipher | None) -> tuple[Layout, Store, in
     else:
         store = Flat.read(reader, layout, form == "working")
         if form == "working" and not store.working:
-            raise reader.malformed("it claims wider dtypes than it has")
+            raise reader.malformed("it is marked as widened, but has no dtype that widens")
     reader.end()
     if cipher is not None and not isinstance(store, Flat):
         require_key(store, checked(cipher).key_id)

@@ -1,6 +1,6 @@
-"""The labels of pandas' Series and DataFrames, by which their values are matched.
+"""Match the values of pandas Series and DataFrames by their labels.
 
-Labels are data, so they are never sent, stored in a payload or quoted in an error.
+Labels are the user's data, so they are never sent, stored in a payload or quoted in an error.
 """
 
 import sys
@@ -12,7 +12,7 @@ from secagg._util.extras import is_instance
 from secagg.errors import MismatchError
 from secagg.weights.dtypes import Array
 
-Labels = tuple[Any, ...]  # an Index for each axis, or nothing
+Labels = tuple[Any, ...]  # a pandas Index for each axis, or empty for a tensor without labels
 
 
 def labels_of(value: object) -> Labels:
@@ -25,10 +25,10 @@ def _positions(labels: Labels) -> Labels:
 
 
 def are_alike(found: Labels, wanted: Labels) -> bool:
-    """Whether values that are labelled as `found` are in the `wanted` order.
+    """Return whether values with the labels `found` are in the order of the labels `wanted`.
 
-    Where none are wanted, the positions count as labels. Values without labels are taken to be in
-    order, unless the wanted ones are shuffled positions: they might then be in either order.
+    An empty `wanted` means the positions 0, 1, 2, … Values without labels count as being in order,
+    unless `wanted` is a permutation of the positions, which makes their order ambiguous.
     """
     if not found:
         pairs = zip(wanted, _positions(wanted), strict=True)

@@ -16,18 +16,18 @@ from secagg._util.checks import shown
 from secagg.errors import MismatchError, UsageError
 from secagg.weights.dtypes import NAMES, DType, is_float, named
 from secagg.weights.labels import Labels
-from secagg.weights.names import counterparts, require_names, some
+from secagg.weights.names import counterparts, require_no_odd_names, some
 from secagg.weights.tree import Tree, by_name
 
 MAX_TENSORS = 2**16
-MAX_VALUES = 2**34  # the error bounds' failure probabilities are summed over this many
+MAX_VALUES = 2**34  # the error bounds' failure probabilities assume at most this many values
 _MAX_AXES = 32
 CONTAINERS = ("mapping", "list", "array")
 T = TypeVar("T")
 
 
 class Kind(enum.StrEnum):
-    """What a tensor is. Its range and its treatment in a robust round follow from this."""
+    """What a tensor holds. This decides its range, and how a robust round treats it."""
 
     PARAMETER = "parameter"
     RUNNING_MEAN = "running_mean"
@@ -35,14 +35,14 @@ class Kind(enum.StrEnum):
     INTEGER = "integer"
 
 
-# A kind's place here is its code in every stored format, so append only.
+# Every stored format encodes a kind as its index here, so only append.
 _KINDS = (Kind.PARAMETER, Kind.RUNNING_MEAN, Kind.RUNNING_VAR, Kind.INTEGER)
 
 
 def as_kinds(kinds: object) -> dict[Any, Kind] | None:
     if kinds is None:
         return None
-    expected = f"must map a tensor's name, or its place in a list, to one of {', '.join(Kind)}"
+    expected = f"must map a tensor's name, or its index in a list, to one of {', '.join(Kind)}"
     if not isinstance(kinds, Mapping):
         raise UsageError(f"kinds {expected}", option="kinds")
     for name, kind in (kinds := by_name("kinds", kinds.items())).items():
@@ -53,7 +53,7 @@ def as_kinds(kinds: object) -> dict[Any, Kind] | None:
 
 
 def kind_of(name: str, dtype: DType) -> Kind:
-    """Guess from the dtype, and from torch's names for a normalisation layer's buffers."""
+    """Guess a tensor's kind from its dtype, and from torch's names for running statistics."""
     if not is_float(dtype):
         return Kind.INTEGER
     statistics = (Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
@@ -61,13 +61,14 @@ def kind_of(name: str, dtype: DType) -> Kind:
 
 
 def kind_remedies(name: str, layout: "Layout") -> list[str]:
-    """For a parameter that is out of range, and may be a statistic without torch's name for one."""
+    """Return a remedy if an out-of-range parameter's name suggests that it is a statistic."""
     if layout.container == "array" or not re.search(r"^(arr_)?\d+$|var|mean", name.lower()):
         return []
     return ["mark it as running_mean or running_var with {kinds} if it is such a statistic"]
 
 
 def unlike(name: str, what: str, aspect: str, found: object, wanted: object) -> MismatchError:
+    """Return the error for a tensor of `what` whose shape, dtype, kind or owner is wrong."""
     label = "is tied to" if aspect == "owner" else f"has {aspect}"
     kinds = ["give both the same {kinds}"] if aspect == "kind" else []
     cause = f"tensor {name!r} of {what} {label} {found}, where {wanted} is expected"
@@ -78,7 +79,7 @@ def unlike(name: str, what: str, aspect: str, found: object, wanted: object) -> 
 
 @dataclass(frozen=True)
 class Tensor:
-    """One entry of a layout. `owner` names the tensor with its values: itself, unless tied."""
+    """One entry of a layout. Tied tensors share their values, which are stored under `owner`."""
 
     name: str
     shape: tuple[int, ...]
@@ -93,7 +94,7 @@ class Tensor:
 
 
 class Span:
-    """Tensors laid end to end, as one vector."""
+    """Several tensors laid end to end, and indexed as one vector."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.tensors = [tensor for tensor in tensors if tensor.size]
@@ -101,7 +102,7 @@ class Span:
         self.size = self._starts[-1]
 
     def pieces(self, start: int, stop: int) -> Iterator[tuple[Tensor, slice, slice]]:
-        """Each tensor that meets [start, stop), with the overlap's place in it and in the range."""
+        """Yield each tensor that overlaps [start, stop), with the overlap's slice of each."""
         index = bisect_right(self._starts, start) - 1
         while (first := self._starts[index]) < stop:
             low, high = max(first, start), min(self._starts[index + 1], stop)
@@ -111,9 +112,10 @@ class Span:
 
 
 class Layout(Mapping[str, Tensor]):
-    """A mapping of name to `Tensor`, in the user's order. Get one from `Weights.layout`.
+    """The name, shape, dtype and kind of each tensor of a model. Get one from `Weights.layout`.
 
-    Values are stored and sent in the order of their names, so the user's order never matters.
+    It maps names to entries in the user's order. That order never affects a result, because values
+    are stored and sent sorted by name.
     """
 
     def __init__(
@@ -121,7 +123,7 @@ class Layout(Mapping[str, Tensor]):
     ) -> None:
         self._tensors = {tensor.name: tensor for tensor in tensors}
         self.container = container
-        self.tree = tree  # of a nested model. A round's messages leave it out
+        self.tree = tree  # how a nested model was nested; a round's messages leave it out
         for tensor in self.values():
             self._check(tensor)
         self.stored = [t for name, t in sorted(self._tensors.items()) if t.owner == name]
@@ -136,7 +138,7 @@ class Layout(Mapping[str, Tensor]):
         if container == "array" and len(self) != 1:
             raise UsageError("a single array has one tensor")
         if tree is not None and len(tree) != len(self):
-            raise UsageError("the nesting is for another number of tensors")
+            raise UsageError("the nesting and the layout have different numbers of tensors")
 
     def _check(self, tensor: Tensor) -> None:
         if (tensor.kind is Kind.INTEGER) == is_float(tensor.dtype):
@@ -153,7 +155,7 @@ class Layout(Mapping[str, Tensor]):
         expected = Tensor(tensor.owner, tensor.shape, tensor.dtype, tensor.kind, tensor.owner)
         if owner != expected:
             raise UsageError(
-                f"tensor {tensor.name!r} is tied to {tensor.owner!r} but unlike it",
+                f"tensor {tensor.name!r} is tied to {tensor.owner!r}, whose entry does not match",
                 tensor=tensor.name,
             )
 
@@ -173,14 +175,14 @@ class Layout(Mapping[str, Tensor]):
         return type(self), (list(self.values()), self.container, self.tree)
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> Self:
-        """The same container, for a changed version of each tensor."""
+        """Return a layout with the same container and nesting, and these tensors."""
         return type(self)(tensors, self.container, self.tree)
 
     def owners(self, given: Mapping[Any, T], option: str) -> dict[str, T]:
-        """An option that is given by name, or by place in a list, for each stored tensor.
+        """Resolve an option that is given by tensor name or list index to the tensors' owners.
 
-        A place stands for the name that it has in a list. The layout's order must not count: an
-        aggregator chooses that, and could have a client mark another tensor than it means.
+        The index 3 means the name "3", not a position in this layout. The aggregator chooses the
+        layout's order, and could otherwise make a client mark the wrong tensor.
         """
 
         def spelt(key: Any) -> str:
@@ -208,20 +210,22 @@ class Layout(Mapping[str, Tensor]):
 
     @property
     def marked(self) -> dict[str, Kind]:
-        """The kinds that are not what the names suggest."""
+        """The kinds that differ from what the tensors' names and dtypes suggest."""
         return {t.name: t.kind for t in self.stored if t.kind != kind_of(t.name, t.dtype)}
 
     def unmarked(self) -> Self:
         return self.with_kinds({name: kind_of(name, self[name].dtype) for name in self.marked})
 
     def named_like(self, other: "Layout") -> Self:
-        """This layout, with the names that `other` has for the same tensors."""
+        """Return this layout with the names that `other` has for the same tensors."""
         if other is self or self.keys() == other.keys():
             return self
         new = counterparts(self, other)
         if not new or len({new.get(name, name) for name in self}) < len(self):
             return self
-        owners: dict[str, str] = {}  # of those that are tied, the first name owns the values
+        owners: dict[
+            str, str
+        ] = {}  # among tied tensors, the first name in sorted order is the owner
         for name, old in sorted((new.get(name, name), name) for name in self):
             owners.setdefault(self[old].owner, name)
         return self.with_tensors(
@@ -234,7 +238,7 @@ class Layout(Mapping[str, Tensor]):
         return self.with_tensors(replace(tensor, labels=()) for tensor in self.values())
 
     def like(self, own: "Layout") -> Self:
-        """This layout, with what a round's messages leave out of `own`: nesting and labels."""
+        """Return this layout with the nesting and labels of `own`, which messages do not carry."""
         own = own.named_like(self)
         if own.keys() != self.keys() or not (own.tree or any(t.labels for t in own.values())):
             return self
@@ -251,14 +255,14 @@ class Layout(Mapping[str, Tensor]):
 
     @cached_property
     def buffers(self) -> Span:
-        """Running statistics and integers, which need a wide range."""
+        """The running statistics and the integers, which need a wider range than parameters."""
         return self.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR, Kind.INTEGER)
 
     def require(self, other: "Layout", what: str, *aspects: str) -> None:
-        """Raise unless `other`, called `what`, has these names and shapes, and these aspects."""
+        """Raise unless `other` has the same names, shapes and `aspects`. `what` names it."""
         if other is self:
             return
-        require_names(self.keys(), other.keys(), what)
+        require_no_odd_names(self.keys() - other.keys(), other.keys() - self.keys(), what)
         for name, tensor in self.items():
             for aspect in ("shape", *aspects):
                 ours, theirs = getattr(tensor, aspect), getattr(other[name], aspect)
@@ -289,6 +293,6 @@ class Layout(Mapping[str, Tensor]):
             entries.append((name, reader.unpack(f"{axes}Q"), dtype, kind, owner))
         names = [entry[0] for entry in entries]
         if len(set(names)) != count or any(entry[4] >= count for entry in entries):
-            raise reader.malformed("a name is repeated, or a tie leads nowhere")
+            raise reader.malformed("a name is repeated, or a tie names no tensor")
         with reader.checking():
             return cls((Tensor(*entry[:4], names[entry[4]]) for entry in entries), container)

@@ -1,15 +1,15 @@
-"""Masks: tensors of the reference that noise would spoil, such as attention's −inf and 0."""
+"""Masks: constant tensors that noise would spoil, such as an attention mask of −inf and 0."""
 
 import numpy as np
 
 from secagg.weights.dtypes import Array
 from secagg.weights.ranges import peak_of
 
-_HUGE = 2.0**13  # no trained weight is this large, and a mask's −1e4 is
+_HUGE = 2.0**13  # above any trained weight, and below the 1e4 that many masks use
 
 
 def is_mask(values: Array) -> bool:
-    """Whether it has huge values, or is made of both zeros and ones."""
+    """Return whether the tensor has huge values, or consists of both zeros and ones."""
     low, high = float(values.min()), float(values.max())
     if (low, high) == (0, 1):
         return bool(((values == 0) | (values == 1)).all())
@@ -17,11 +17,11 @@ def is_mask(values: Array) -> bool:
 
 
 def difference(values: Array, reference: Array) -> Array:
-    """It takes the place of `reference`. An infinity that both have is no change."""
+    """Overwrite `reference` with values - reference. The same infinity in both gives 0."""
     try:
         with np.errstate(invalid="raise", over="ignore"):
             np.subtract(values, reference, out=reference)
-    except FloatingPointError:  # NumPy has finished, with NaN for ∞ − ∞
+    except FloatingPointError:  # NumPy raises only after it has finished, with NaN for ∞ − ∞
         reference[np.isnan(reference) & np.isinf(values)] = 0
     return reference
 

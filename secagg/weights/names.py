@@ -1,4 +1,4 @@
-"""Matching tensors by name, through what wrappers and file formats add to the names."""
+"""Match tensors by name, ignoring what wrappers and file formats add to the names."""
 
 import re
 from collections import Counter
@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Set
 
 from secagg.errors import MismatchError, UsageError
 
-# torch.compile, FSDP, activation checkpointing and Opacus. Nobody gives a layer these names.
+# What torch.compile, FSDP, activation checkpointing and Opacus add. No real layer has these names.
 _PRIVATE = re.compile(
     r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_module)\."
 )
-_PARALLEL = re.compile(r"(?<![^.])module\.")  # which may also be a layer's own name
+_PARALLEL = re.compile(r"(?<![^.])module\.")  # DataParallel adds this, but it may be a real name
 # PEFT's files leave out the adapter's name, and np.savez numbers a list's arrays in its own way.
 _FILED = re.compile(r"(\.lora_\w+)\.default(?![^.])|\.modules_to_save\.default(?=\.)|^arr_(?=\d+$)")
 
@@ -20,7 +20,7 @@ def _unwrapped(names: list[str]) -> list[str]:
 
 
 def without_prefix(names: list[str]) -> list[str]:
-    """The names without the wrappers that are in front of all of them."""
+    """Return the names without any wrapper's prefix that all of them start with."""
     while names and (found := _PRIVATE.match(names[0]) or _PARALLEL.match(names[0])):
         if not all(name.startswith(found[0]) for name in names):
             break
@@ -34,7 +34,7 @@ def _bare(names: list[str]) -> list[str]:
     ]
 
 
-# From the strictest on, so that a layer that is called `module` is not taken for a wrapper.
+# The strictest spelling comes first, so that a layer named `module` is not taken for a wrapper.
 _SPELLINGS: tuple[Callable[[list[str]], list[str]], ...] = (
     _unwrapped,
     lambda names: without_prefix(_unwrapped(names)),
@@ -49,7 +49,7 @@ def _unique(names: Collection[str], spell: Callable[[list[str]], list[str]]) -> 
 
 
 def counterparts(wanted: Collection[str], found: Collection[str]) -> dict[str, str]:
-    """For each wanted name that has one, the one found name that means the same tensor."""
+    """Map each wanted name to the one found name that means the same tensor, if there is one."""
     best = {name: name for name in wanted if name in found}
     for spell in _SPELLINGS:
         if len(best) == len(wanted):
@@ -61,7 +61,7 @@ def counterparts(wanted: Collection[str], found: Collection[str]) -> dict[str, s
 
 
 def some(names: Iterable[str], most: int = 5) -> str:
-    """Names for a message."""
+    """Return the first few names for a message, with a count of the rest."""
     shown = [repr(name) for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
 
@@ -71,11 +71,7 @@ def require_printable(names: Iterable[object]) -> None:
         raise UsageError("tensors' names must be printable strings")
 
 
-def require_names(expected: Set[str], found: Set[str], what: str) -> None:
-    _require_none(expected - found, found - expected, what)
-
-
-def _require_none(missing: Set[str], extra: Set[str], what: str) -> None:
+def require_no_odd_names(missing: Set[str], extra: Set[str], what: str) -> None:
     if missing or extra:
         faults = []
         if missing:
@@ -91,8 +87,8 @@ def _require_none(missing: Set[str], extra: Set[str], what: str) -> None:
 def matched(
     wanted: Collection[str], found: Collection[str], what: str, *, whole: bool = True
 ) -> dict[str, str]:
-    """`counterparts` of every wanted name. Unless it must be `whole`, `found` may have more."""
+    """Return `counterparts`. Raise if a wanted name has none or, with `whole`, a found one."""
     pairs = counterparts(wanted, dict.fromkeys(name for name in found if isinstance(name, str)))
     extra = set(found) - set(pairs.values()) if whole else set()
-    _require_none(set(wanted) - pairs.keys(), extra, what)
+    require_no_odd_names(set(wanted) - pairs.keys(), extra, what)
     return {name: pairs[name] for name in wanted}

@@ -1,4 +1,4 @@
-"""A federation's model as a part of what a site holds."""
+"""Pick a federation's model out of a site's own, which may have more tensors."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ _DEEPEST = 16
 
 
 class Slot(NamedTuple):
-    """Where a tensor is held."""
+    """A tensor's place in a nested model: `container[key]` is `value`."""
 
     container: Any
     key: Any
@@ -24,7 +24,7 @@ class Slot(NamedTuple):
 
 
 def slots(model: Any, names: Collection[str]) -> dict[str, Slot]:
-    """Every leaf of nested dicts and lists, by name. What has one of `names` is a leaf."""
+    """Return each leaf of nested dicts and lists by name. Anything in `names` is a leaf."""
 
     def walk(branch: Any, entries: Any, prefix: str, depth: int) -> Iterator[tuple[str, Slot]]:
         for key, value in entries:
@@ -38,15 +38,15 @@ def slots(model: Any, names: Collection[str]) -> dict[str, Slot]:
 
 
 def part_of(model: Any, layout: Layout, *, widens: bool = False, spoils: bool = False) -> Any:
-    """The tensors of `layout` in a mapping that may have more, and floats of another width.
+    """Return the tensors of `model` that `layout` names, with floats cast to its dtypes.
 
-    `widens` is for a sum's layout, which takes integers of any width too. `spoils` is for a private
-    round, in which no value may cause an error: a tensor that does not fit becomes one that the
-    round replaces.
+    `widens` is for a sum, and also casts integers of any width. `spoils` is for a private round,
+    where no value may cause an error. A tensor that does not fit its dtype is then filled with an
+    out-of-range value, which the round replaces.
     """
     if not isinstance(model, Mapping) and not tree.children(model):
         return model
-    if isinstance(model, Weights):  # whose arrays do not show their labels
+    if isinstance(model, Weights):  # its labels are in its layout, and not on its arrays
         model = weights_over(flat_of(model, "the update").aligned(layout, "the update"))
     found = slots(model, layout)
     pairs = matched(layout, found, "the update", whole=not isinstance(model, Mapping))

@@ -1,4 +1,4 @@
-"""`Range`: how large values may be, and what to tell a user whose values are larger."""
+"""`Range`: a limit on values, and the error for a tensor that exceeds it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_remedies
 
 
 def peak_of(values: Array) -> float:
-    """The largest magnitude, or NaN if there is one."""
+    """Return the largest magnitude, or NaN if any value is NaN."""
     return max(float(values.max(initial=0)), -float(values.min(initial=0)))
 
 
@@ -22,10 +22,10 @@ class Range:
     limit: float
     option: str | None  # the keyword that sets the limit
     remedies: Sequence[str]
-    takes_masks: bool = False  # whether infinities that equal a reference's would do
+    takes_masks: bool = False  # whether an infinity is allowed where the reference has it too
 
     def require(self, values: Floats, span: Span, start: int = 0) -> None:
-        """Name the first tensor that is out of range."""
+        """Raise `RangeError` for the first tensor that has a value out of range."""
         if not peak_of(values) <= self.limit:
             for tensor, _, place in span.pieces(start, start + len(values)):
                 self.require_piece(tensor, values[place])

@@ -1,4 +1,4 @@
-"""From a flat buffer to an encrypted vector and back."""
+"""Encrypt a flat buffer under a cipher, and decrypt it again."""
 
 from typing import Any
 
@@ -42,9 +42,9 @@ def encrypt(flat: Flat, cipher: AnyCipher) -> Encrypted:
 
 
 def addend(flat: Flat, layout: Layout, vector: Encrypted) -> Encrypted:
-    """Plaintext values, encrypted to be added to this vector.
+    """Encrypt plaintext values so that they can be added to `vector`.
 
-    They get fresh randomness. Otherwise whoever sees the vector and the sum could subtract.
+    They need fresh randomness, or anyone who sees `vector` and the sum could recover them.
     """
     if vector.cipher is None:
         raise MismatchError(
@@ -60,7 +60,7 @@ def addend(flat: Flat, layout: Layout, vector: Encrypted) -> Encrypted:
 
 
 def require_addable(ours: Layout, theirs: Layout) -> None:
-    """Ciphertexts cannot be reordered, so they must be laid out alike."""
+    """Raise unless two encrypted operands are laid out alike, as they cannot be reordered."""
     renamed = theirs.named_like(ours)
     ours.require(renamed, "the other operand", "dtype", "kind", "owner")
     before = dict(zip(renamed, theirs.values(), strict=True))
@@ -84,11 +84,11 @@ def decrypt(vector: Any, layout: Layout, cipher: AnyCipher) -> Flat:
         for tensor, _, place in span.pieces(0, span.size):
             piece = values[place]
             if tensor.kind is Kind.RUNNING_VAR:
-                # Noise never makes a variance negative. A difference of variances may truly be.
+                # Clamp only within the noise, since a difference of variances may be negative.
                 piece[(piece < 0) & (piece >= -noise)] = 0
             with np.errstate(over="ignore"):
                 flat[tensor.name][:] = piece
     try:
         return flat.settled()
     except RangeError:
-        return flat  # a sum that is still to be divided: only reading that tensor is an error
+        return flat  # the sum may yet be divided, so raise only when the tensor is read

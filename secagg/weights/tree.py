@@ -1,4 +1,4 @@
-"""Nested dicts, lists and tuples of arrays: their leaves by name, and the way back."""
+"""Flatten nested dicts, lists and tuples of arrays to named leaves, and rebuild the nesting."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,20 +13,20 @@ from secagg.errors import UsageError
 from secagg.weights import dtypes, labels
 from secagg.weights.dtypes import Array
 
-# A form's place here is its code in a payload, so append only.
+# A payload encodes a form as its index here, so only append.
 _FORMS = ("array", "number", "none", "dict", "list", "tuple")
 _DEEPEST = 64
 
 
 def _is_numbers(value: Any, depth: int = 0) -> bool:
-    """Whether this is one tensor, written out."""
+    """Return whether this is a number or nested lists of numbers, which make one tensor."""
     if isinstance(value, list | tuple) and depth < _DEEPEST:
         return bool(value) and all(_is_numbers(item, depth + 1) for item in value)
     return isinstance(value, Number | np.generic)
 
 
 def children(value: Any) -> list[tuple[Any, Any]] | None:
-    """A branch's keys and values, or None for a leaf."""
+    """Return a branch's keys and values, or None for a leaf."""
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, list | tuple) and not _is_numbers(value):
@@ -41,7 +41,7 @@ def _has_labels(value: Any, depth: int = 0) -> bool:
 
 
 def _is_no_tensor(value: Any) -> bool:
-    """Of a branch. Arrays of one shape in a list are one tensor, as they are for NumPy."""
+    """Return whether a branch cannot be one tensor. A list of equal-shaped arrays can be."""
     if not isinstance(value, list | tuple) or _has_labels(value):
         return True
     try:
@@ -52,7 +52,7 @@ def _is_no_tensor(value: Any) -> bool:
 
 
 def is_nested(values: Any) -> bool:
-    """Whether this is more than a mapping of tensors, a list of them or one of them."""
+    """Return whether this is deeper than one tensor, or one mapping or list of tensors."""
     if not (entries := children(values)):
         return False
     if not isinstance(values, Mapping) and any(_is_plain_number(value) for _, value in entries):
@@ -65,7 +65,7 @@ def _is_plain_number(value: Any) -> bool:
 
 
 def leaves(values: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Each leaf of a branch, named by the keys that lead to it, with dots between."""
+    """Yield each leaf with its name, which is the keys that lead to it, joined by dots."""
     if depth == _DEEPEST:
         raise UsageError(f"the model is nested more than {_DEEPEST} deep, or holds itself")
     for key, value in children(values) or ():
@@ -76,7 +76,7 @@ def leaves(values: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[str,
 
 
 def by_name(option: str, entries: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """An option's value for each tensor. It may be nested, as TOML reads a name with dots."""
+    """Flatten an option that is given by tensor name, since TOML nests a name with dots."""
     named: dict[Any, Any] = {}
     for key, value in entries:
         for name, leaf in (
@@ -90,7 +90,7 @@ def by_name(option: str, entries: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 @dataclass(frozen=True)
 class Tree:
-    """How leaves were nested. It knows their order, and not their names."""
+    """The nesting of a model. It identifies the leaves by their order, and not by name."""
 
     form: str
     branches: tuple[tuple[str | int, Self], ...] = ()

@@ -1,4 +1,4 @@
-"""`Weights`, and the `Payload` in which they travel."""
+"""`Weights`, and the `Payload` that carries them between parties."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -39,14 +39,14 @@ def _read_only(array: Array) -> Array:
 
 
 class Weights(Mapping[str, Array]):
-    """Named tensors in one flat buffer, plaintext or encrypted.
+    """Named tensors in one flat buffer, either plaintext or encrypted.
 
-    `values` is a mapping of name to array or tensor, a list of arrays or one array, and is copied.
-    Mappings and lists may be nested. `kinds` overrides the `Kind` that a tensor's name suggests, by
-    that name or by its place in a list.
+    `values` is one array or tensor, or a mapping or list of them, which may be nested. It is
+    copied. Each tensor's `Kind` is guessed from its name and dtype. `kinds` overrides that guess,
+    by the tensor's name or by its index in a list.
     """
 
-    __array_ufunc__ = None  # so that a NumPy scalar times Weights comes to __rmul__
+    __array_ufunc__ = None  # makes NumPy leave `scalar * weights` to __rmul__
 
     def __init__(self, values: Any, *, kinds: Mapping[Any, str] | None = None) -> None:
         self._store: Store
@@ -69,7 +69,7 @@ class Weights(Mapping[str, Array]):
         return self._store
 
     def _result(self, layout: Layout, store: Store, inplace: bool) -> Self:
-        """Everything is computed before this, so an error leaves the operand as it was."""
+        """Return or store a finished result. An earlier error has left the operand unchanged."""
         if not flag("inplace", inplace):
             return self._over(layout, store)
         ours = self._store
@@ -86,11 +86,11 @@ class Weights(Mapping[str, Array]):
 
     @property
     def is_encrypted(self) -> bool:
-        """If so, the tensors cannot be read, but can be added and scaled."""
+        """Whether the tensors are encrypted. They can then be added and scaled, but not read."""
         return not isinstance(self._store, Flat)
 
     def __getitem__(self, name: str | int) -> Array:
-        """A view on the buffer, or a read-only copy if the tensor must be rounded to be read."""
+        """Return a view of the tensor, or a read-only copy if it must be rounded to be read."""
         if isinstance(name, int) and self._layout.container != "mapping":
             name = list(self._layout)[name]
         tensor = self._layout[str(name)]
@@ -138,7 +138,7 @@ class Weights(Mapping[str, Array]):
     __copy__ = __deepcopy__
 
     def unboxed(self) -> Any:
-        """Copies of the arrays, in the form that they came in: dicts, lists or one array."""
+        """Return copies of the arrays, in the dicts or lists that they were given in."""
         arrays = {name: np.array(values) for name, values in self.items()}
         if self._layout.tree is not None:
             return self._layout.tree.filled(iter(arrays.values()))
@@ -148,13 +148,13 @@ class Weights(Mapping[str, Array]):
         return listed if self._layout.container == "list" else listed[0]
 
     def map_values(self, function: Callable[[Array], Any], *, inplace: bool = False) -> Self:
-        """Apply `function` to a copy of each tensor. It may change shapes and dtypes."""
+        """Return `function` applied to a copy of each tensor. It may change shapes and dtypes."""
         return self._mapped(self._layout, lambda name: function(self[name].copy()), inplace)
 
     def binary_op(
         self, other: Any, function: Callable[[Array, Array], Any], *, inplace: bool = False
     ) -> Self:
-        """Apply `function` to copies of each pair of tensors that share a name."""
+        """Return `function` applied to copies of each pair of tensors that share a name."""
         other = weights_over(as_weights(other)._flat().aligned(self._layout, "the other operand"))
         self._layout.require(other.layout, "the other operand")
         layout = shared_ties(self._layout, other.layout)
@@ -187,7 +187,7 @@ class Weights(Mapping[str, Array]):
         return out
 
     def axpy(self, a: float, x: Any, *, inplace: bool = False) -> Self:
-        """self + a·x. If either is encrypted, so is the result."""
+        """Return self + a·x. If either operand is encrypted, so is the result."""
         if isinstance(x, Real):
             raise UsageError("Weights are added to Weights; to add a number, use map_values")
         a, x = _scalar(a), as_weights(x)
@@ -253,20 +253,20 @@ class Weights(Mapping[str, Array]):
         return self._scaled(scalar, divide=True, inplace=True)
 
     def encrypted(self, cipher: AnyCipher, *, inplace: bool = False) -> Self:
-        """These values under the cipher's key."""
+        """Return these values encrypted under the cipher's key."""
         if not isinstance(self._store, Flat):
             raise UsageError("these Weights are encrypted already")
         return self._result(self._layout, sealed.encrypt(self._store, cipher), inplace)
 
     def decrypted(self, cipher: AnyCipher, *, inplace: bool = False) -> Self:
-        """The values, if the cipher holds their secret key."""
+        """Return these values decrypted. The cipher must hold their secret key."""
         if isinstance(self._store, Flat):
             raise UsageError("these Weights are not encrypted")
         flat = sealed.decrypt(self._store, self._layout, cipher)
         return self._result(self._layout, flat, inplace)
 
     def for_remote(self) -> "Payload":
-        """A snapshot to send. It is encrypted only if these Weights are."""
+        """Return a snapshot to send, as a `Payload`. It is encrypted only if these Weights are."""
         return Payload(self.__copy__())
 
 
@@ -283,7 +283,7 @@ def as_weights(values: Any) -> Weights:
 
 
 def flat_of(values: Any, what: str) -> Flat:
-    """What a role reads: plaintext values in their own dtypes. Weights are not copied."""
+    """Return plaintext values in their own dtypes, without copying `Weights` if possible."""
     weights = as_weights(values)
     if weights.is_encrypted:
         raise UsageError(f"{what} is encrypted; pass it decrypted, as a round has a key of its own")
@@ -291,34 +291,34 @@ def flat_of(values: Any, what: str) -> Flat:
 
 
 def conformed(values: Any, layout: Layout, what: str, *aspects: str, leads: bool = False) -> Flat:
-    """`flat_of`, for values that must be able to stand for `layout`; see `Flat.aligned`."""
+    """Return `flat_of(values)` aligned with `layout`. Raise if the two do not match."""
     flat = flat_of(values, what).aligned(layout, what, leads=leads)
     flat.conform(layout, what, *aspects)
     return flat
 
 
 def weights_over(flat: Flat) -> Weights:
-    """Weights that share this buffer."""
+    """Return `Weights` that share this buffer."""
     return Weights._over(flat.layout, flat)
 
 
 class Payload:
-    """Weights or gradients on their way, with the number of samples behind them."""
+    """Weights or gradients to send, with the number of samples behind them (their *degree*)."""
 
     def __init__(self, weights: Weights, degree: int = 1) -> None:
         self.weights = weights
         self._degree = whole("a degree", degree, 1, 2**64 - 1, option="degree")
 
     def with_degree(self, degree: int) -> Self:
-        """A payload of the same Weights with this sample count."""
+        """Return a payload of the same Weights with this sample count."""
         return type(self)(self.weights, degree)
 
     def get_degree(self) -> int:
-        """The sample count."""
+        """Return the sample count."""
         return self._degree
 
     def to_bytes(self) -> bytes:
-        """The whole payload as one byte string."""
+        """Return the whole payload as one byte string."""
         for name, tensor in self.weights.layout.items():
             if not labels.are_alike(tensor.labels, ()):
                 raise labels.refusal(name, "that a payload does not carry")
@@ -326,17 +326,17 @@ class Payload:
 
     @classmethod
     def from_bytes(cls, data: bytes, *, cipher: AnyCipher | None = None) -> Self:
-        """With `cipher`, refuse whatever is not encrypted under its key."""
+        """Read a payload. With `cipher`, raise unless it is encrypted under that key."""
         layout, store, degree = formats.from_bytes(data, cipher)
         return cls(Weights._over(layout, store), degree)
 
     def to_segments(self, max_size: int = segment_layer.DEFAULT_SIZE) -> list[bytes]:
-        """The payload as byte strings of at most `max_size` bytes each."""
+        """Return the payload as byte strings of at most `max_size` bytes each."""
         return list(segment_layer.split(self.to_bytes(), max_size))
 
     @classmethod
     def from_segments(cls, segments: Iterable[Bytes], *, cipher: AnyCipher | None = None) -> Self:
-        """Segments may come in any order, and more than once."""
+        """Read a payload from its segments, which may come in any order and more than once."""
         return cls.from_bytes(segment_layer.join(segments), cipher=cipher)
 
     def __repr__(self) -> str:

@@ -63,7 +63,7 @@ def test_a_checkpoints_tensors_are_read_and_its_code_is_not_run(run, shape):
 )
 def test_what_may_hold_weights_is_not_passed_over(run, checkpoint):
     torch.save(checkpoint, "a.pt")
-    assert "is no tensor, and may hold some" in run("aggregate a.pt a.pt -o out.pt", 2)
+    assert "is not a tensor, but may hold some" in run("aggregate a.pt a.pt -o out.pt", 2)
     assert not Path("touched").exists()
 
 
@@ -218,7 +218,7 @@ def test_a_folder_that_cannot_be_written_leaves_the_old_one(run):
 @pytest.mark.parametrize(
     ("old", "new", "code", "words"),
     [
-        ("model-2", "../one/model-2", 2, "no shard in the same folder"),
+        ("model-2", "../one/model-2", 2, "not a shard in its folder"),
         ("model-2", "model-3", 5, "cannot read one/model-3"),
         ('"b"', '"c"', 2, "disagree on 'b', 'c'"),
         ("weight_map", "map", 2, "has no weight_map"),

@@ -88,7 +88,7 @@ def test_weights_and_gradients_pass_through_a_round_and_moments_stay():
 def test_errors_name_their_cause_and_change_nothing():
     with pytest.raises(UsageError, match=r"dimension 'n_out' \(Outputs\) is not set"):
         Affine(n_in=2).get_weights()
-    with pytest.raises(UsageError, match="'n_hidden', which is no dimension"):
+    with pytest.raises(UsageError, match="'n_hidden', which is not a dimension"):
         Affine(n_hidden=2)
     with pytest.raises(UsageError, match="'n_in' must be a whole number"):
         Affine(n_in=0)
@@ -110,7 +110,7 @@ def test_errors_name_their_cause_and_change_nothing():
     [
         ({"d_z": Gradient("z")}, "'d_z' is paired with 'z'"),
         ({"again": Gradient("w")}, "share 'w'"),
-        ({"z": Biases("Z", ("n_z",))}, "'n_z', which is no dimension"),
+        ({"z": Biases("Z", ("n_z",))}, "'n_z', which is not a dimension"),
         ({"z": Biases("Z", (2,), init=np.ones(3))}, "'z' has shape"),
         ({"z": Affine.w}, "cannot declare 'z'"),
         ({"observe": Dimension("Hides a method")}, "cannot declare 'observe'"),

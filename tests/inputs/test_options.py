@@ -168,7 +168,7 @@ class OwnMedian(rules.CoordinateMedian):
     ],
 )
 def test_a_rule_for_each_coordinate_cannot_become_coefficients(make, kind_of_round):
-    with pytest.raises(UsageError, match="chooses anew in each coordinate"):
+    with pytest.raises(UsageError, match="chooses separately in each coordinate"):
         aggregate(UPDATES, rule=make(), min_clients=1, **kind_of_round)
 
 

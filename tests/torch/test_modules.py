@@ -199,7 +199,7 @@ MISUSES = {
     "state_dict": lambda: Weights(LINEAR),
     "expected a torch.nn.Module": lambda: get_weights({}),
     "not supported": lambda: set_weights(torch.nn.Linear(1, 1, False, dtype=torch.cfloat), [[[1]]]),
-    "of a Result": lambda: set_weights(LINEAR, secagg.aggregate(ONES, plaintext=True)),
+    "a Result's": lambda: set_weights(LINEAR, secagg.aggregate(ONES, plaintext=True)),
     "batches of": lambda: RECIPE.evaluate(LINEAR, [torch.ones(1)]),
     "is empty": lambda: RECIPE.evaluate(LINEAR, []),
 }

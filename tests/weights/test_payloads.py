@@ -119,7 +119,7 @@ def test_stored_fields_out_of_range(cipher, monkeypatch):
         with refused("malformed", words):
             Payload.from_bytes(data)
     monkeypatch.setattr(seal, "HAS_MEMFD", False)
-    with pytest.raises(StorageError, match="cannot remake"):
+    with pytest.raises(StorageError, match="cannot rebuild"):
         Cipher.from_bytes(patched(key, len(key) - 65536 - 64, bytes(64)))
     with pytest.raises(RuntimeError, match="temporary file"):
         seal.secret_from_residues(cipher._secret.residues())

@@ -1,4 +1,4 @@
-"""Plans: a traced function as data, which a site runs without receiving Python code."""
+"""Plans: traced functions stored as data, so that a site can run one without receiving code."""
 
 from secagg.torch.plan.plan import Plan
 

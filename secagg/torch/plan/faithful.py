@@ -1,4 +1,4 @@
-"""Comparing a fresh trace with the function that it came from."""
+"""Check that a new trace computes the same as the function that it came from."""
 
 import warnings
 from typing import Any
@@ -13,7 +13,7 @@ from secagg.torch.plan.step import Step
 
 
 def _agree(step: Step, program: Program, examples: list[Tensor]) -> bool:
-    """Run one step both ways, and compare. This finds what a trace misses without a word."""
+    """Run one step of both and compare, since tracing can silently miss an operation."""
     start = dict(enumerate(examples)) | program.tensors
     start |= {number: program.blank(number) for number in program.numbers("moment")}
     ours, theirs = ({n: tensor.clone() for n, tensor in start.items()} for _ in range(2))
@@ -26,7 +26,7 @@ def _agree(step: Step, program: Program, examples: list[Tensor]) -> bool:
         eager = step(args, [theirs[n] for n in state], [theirs[n] for n in moments])
     if any(action["op"] in operations.RANDOM for action in program.document["actions"]):
         return True  # the two need not draw the same numbers
-    # Adam turns the rounding noise in a gradient of zero into a whole step, so skip its work.
+    # Adam turns rounding noise in a zero gradient into a full step, so skip what it updates.
     skipped = {program.state[name] for name in step.trainable if step.moments}
     compared = [n for n in state if n not in skipped]
     return _close([traced, [ours[n] for n in compared]], [eager, [theirs[n] for n in compared]])
@@ -55,7 +55,7 @@ def require_faithful(step: Step, program: Program, examples: list[Tensor]) -> No
 
 
 def works_for(step: Step, program: Program, examples: list[Tensor]) -> bool:
-    """torch's trace assumes two rows or more, and BatchNorm may refuse one. So try one."""
+    """Return whether the trace holds for a batch of one, which torch's tracer assumes away."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return _agree(step, program, examples)

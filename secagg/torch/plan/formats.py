@@ -1,4 +1,4 @@
-"""A plan's bytes: a JSON document and a safetensors file. docs/guides/plans.md has the format."""
+"""A plan's bytes: a JSON document and a safetensors file. The manual describes the format."""
 
 import json
 import struct
@@ -39,7 +39,7 @@ def too_large(what: str, limit: float, remedy: str) -> MessageError:
 
 
 def _text(document: Document) -> bytes:
-    """The one way to write a document: sorted keys, and a line for each input and action."""
+    """Return the document's canonical JSON: sorted keys, and a line for each input and action."""
 
     def line(value: Any) -> str:
         return json.dumps(value, sort_keys=True, allow_nan=False)
@@ -94,7 +94,7 @@ def read(data: bytes, max_memory: float) -> Program:
         raise MessageError("too-large", str(error)) from None
     except UsageError as error:
         raise _malformed(str(error)) from None
-    # Last, so that a plan with a fault of its own is refused by the name of that fault.
+    # The checksum comes last, so that a plan with a more specific fault is refused for that.
     if canonical != text or document["checksum"] != _checksum(document, blob):
         raise MessageError("checksum", "the plan was damaged or edited after saving; get it again")
     return program
@@ -193,10 +193,10 @@ def _check_action(action: Any, place: int) -> None:
 
 
 def _tensors(document: Document, blob: bytes) -> dict[int, Tensor]:
-    """safetensors checks each tensor's size against the bytes that are really there."""
+    """Load the tensors. safetensors checks each one's stated size against the bytes present."""
     try:
         found = safetensors.torch.load(blob)
-    except Exception as error:  # its own class, or whatever torch makes of a strange dtype
+    except Exception as error:  # safetensors' own error, or any of torch's for an odd dtype
         raise _malformed(f"its tensors do not open ({str(error)[:200]!r})") from None
     tensors = {}
     for number, entry in enumerate(document["inputs"]):

@@ -1,8 +1,8 @@
 """The operations that a plan may use. A name from a file is only ever looked up in this list.
 
-Left out on purpose: whatever reads files or uninitialised memory (`from_file`, `empty`), sets
-strides or storage (`as_strided`, `set_`, `resize_`), or has a result whose size depends on the
-data (`nonzero`), since sizes are checked before anything is allocated.
+The list excludes any operation that reads files or uninitialised memory (`from_file`, `empty`), or
+sets strides or storage (`as_strided`, `set_`, `resize_`). It also excludes results whose size
+depends on the data (`nonzero`), because sizes are checked before anything is allocated.
 """
 
 import operator
@@ -69,7 +69,7 @@ def _full(name: str) -> str:
 
 
 RANDOM = frozenset(map(_full, _RANDOM.split()))
-# Arithmetic on sizes, and picking one result of several.
+# Python's arithmetic on sizes, and `getitem`, which picks one of an operation's several results.
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name)
     for name in ("add", "floordiv", "getitem", "mod", "mul", "neg", "sub", "truediv")
@@ -78,7 +78,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 @cache
 def allowed() -> dict[str, Any]:
-    """Each listed operation that this version of torch has."""
+    """Return, by name, each listed operation that this version of torch has."""
     pointwise = _POINTWISE.split()
     in_place = ["{}_{}{}".format(*name.partition(".")) for name in pointwise]
     table: dict[str, Any] = dict(ARITHMETIC)
@@ -95,7 +95,7 @@ def parameters(name: str) -> tuple[str, ...]:
     return () if name in ARITHMETIC else tuple(a.name for a in allowed()[name]._schema.arguments)
 
 
-# The plan never chooses these: its tensors are dense, and where the site puts them.
+# A plan may not set these options: its tensors are dense, and the site chooses their device.
 PLACEMENT = frozenset({"device", "layout", "pin_memory"})
 
 

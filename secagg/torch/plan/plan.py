@@ -1,4 +1,4 @@
-"""`Plan`: building, calling, saving and loading."""
+"""`Plan`: build, run, save and load a traced function."""
 
 import copy
 import math
@@ -32,10 +32,10 @@ _MAX_BYTES, _MAX_MEMORY = 2**30, 2**33
 class Plan:
     """A function traced into a list of tensor operations, which can be saved and run elsewhere.
 
-    Without `state`, the function is `fn(*args)`. With it, `fn(state, *args)`: the state is a
-    module, or a dict of tensors if it was given as `Weights` or a mapping. `optimizer` makes a
-    torch optimiser from a list of parameters; `fn` then returns the loss, and the plan adds the
-    backward pass and the optimiser's step.
+    Without `state`, the function is called as `fn(*args)`, and with it as `fn(state, *args)`. The
+    function gets the state as a module if it was given as one, and otherwise as a dict of tensors.
+    `optimizer` is a function from a list of parameters to a torch optimiser. With it, `fn` returns
+    the loss, and the plan adds the backward pass and the optimiser's step.
     """
 
     def __init__(
@@ -55,10 +55,10 @@ class Plan:
         self._translations: dict[str, Any] | None = None
 
     def build(self, *args: Any, trace_autograd: bool = False, fixed_shapes: bool = False) -> Self:
-        """Trace the function on example arguments, in place of any earlier trace.
+        """Trace the function on example arguments, replacing any earlier trace, and return self.
 
-        The first axis of the first tensor is the batch, as is every other first axis of that size.
-        It may vary between calls, unless `fixed_shapes`. The examples' values are not kept.
+        The batch axis is the first tensor's first axis, and any other first axis of that size. Its
+        size may vary between calls, unless `fixed_shapes`. The examples' values are not kept.
         """
         from secagg.torch.plan.tracing import trace  # slow to import, and sites never need it
 
@@ -67,7 +67,7 @@ class Plan:
         step = Step(*self._source, flag("trace_autograd", trace_autograd))
         data = formats.write(*trace(step, args, flag("fixed_shapes", fixed_shapes)))
         try:
-            self._program = formats.read(data, math.inf)  # so what runs here is what sites run
+            self._program = formats.read(data, math.inf)  # so this runs what sites will run
         except MessageError as error:
             raise UsageError(f"the function's trace would not load: {error}") from error
         self._data, self._translations = data, self._translate()
@@ -79,14 +79,14 @@ class Plan:
         return self._program
 
     def start(self, state: Any = None) -> Run:
-        """Begin a series of steps from a copy of `state`, or of the plan's own.
+        """Return a `Run` that starts from a copy of `state`, or by default of the plan's own.
 
-        Call the result with each batch, and then read its `state`.
+        Call the run with each batch, and then read its `state`.
         """
         return Run(self._built(), state)
 
     def __call__(self, *args: Any, state: Any = None) -> Any:
-        """One step. A plan with state returns its result and the new state, as `Weights`."""
+        """Run one step and return its result. With state, return (result, new `Weights`)."""
         program = self._built()
         if program.numbers("moment"):
             raise UsageError(
@@ -99,7 +99,7 @@ class Plan:
 
     @property
     def state(self) -> Weights:
-        """A copy of the state as it was at the build."""
+        """A copy of the state as it was when the plan was built."""
         return self.start().state
 
     @property
@@ -109,7 +109,7 @@ class Plan:
 
     @staticmethod
     def register_translator(name: str, translator: Translator) -> None:
-        """Have later builds call `translator(document, tensors)`. It replaces one of that name."""
+        """Make later builds call `translator(document, tensors)`. It replaces any of that name."""
         if not isinstance(name, str) or not callable(translator):
             raise UsageError("pass a name, and a function of a plan's document and tensors")
         _TRANSLATORS[name] = translator
@@ -135,7 +135,7 @@ class Plan:
         return results
 
     def to_bytes(self) -> bytes:
-        """The built plan as one byte string."""
+        """Return the built plan as one byte string."""
         self._built()
         return self._data
 
@@ -148,9 +148,9 @@ class Plan:
         max_bytes: int = _MAX_BYTES,
         max_memory: int = _MAX_MEMORY,
     ) -> Self:
-        """Check and open a plan. With `digest`, refuse any other before parsing it.
+        """Check a plan and return it. With `digest`, refuse any other plan before parsing it.
 
-        `max_bytes` limits its size, and `max_memory` the bytes of all the tensors of one step.
+        `max_bytes` limits the plan's size, and `max_memory` the bytes that one step allocates.
         """
         if not isinstance(data, bytes | bytearray | memoryview):
             raise UsageError("pass the bytes of to_bytes(); for a folder, use Plan.load")
@@ -166,12 +166,12 @@ class Plan:
         return plan
 
     def save(self, folder: PathLike) -> None:
-        """Write plan.json and tensors.safetensors in `folder`, in place of an earlier plan's."""
+        """Write plan.json and tensors.safetensors in `folder`, replacing an earlier plan's."""
         parts = dict(zip(_FILES, formats.split(self.to_bytes()), strict=True))
         drafts = {name: Path(folder, f".{name}.{os.urandom(4).hex()}") for name in parts}
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
-            for name, part in parts.items():  # both in full first: a full disk loses no old plan
+            for name, part in parts.items():  # both first, so a full disk keeps the old plan
                 drafts[name].write_bytes(part)
             for name, draft in drafts.items():
                 draft.replace(Path(folder, name))
@@ -192,7 +192,7 @@ class Plan:
         max_bytes: int = _MAX_BYTES,
         max_memory: int = _MAX_MEMORY,
     ) -> Self:
-        """Open what `save` wrote. The options are those of `from_bytes`."""
+        """Return the plan that `save` wrote. The options are those of `from_bytes`."""
         paths, parts = [Path(folder, name) for name in _FILES], []
         try:
             sizes = [path.stat().st_size for path in paths]

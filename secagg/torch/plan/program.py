@@ -1,4 +1,4 @@
-"""`Program`: a plan's document and tensors, checked, and the interpreter that runs them."""
+"""`Program`: the interpreter for a plan's checked document and tensors."""
 
 import math
 from collections import defaultdict
@@ -15,7 +15,7 @@ from secagg.weights import layout
 
 Document = dict[str, Any]
 BATCH = "batch"  # in a shape, the axis whose size may vary
-_MAX_PIECES = 4096  # of one split: each is an object, whatever its size
+_MAX_PIECES = 4096  # in one split; each piece costs a Python object, however small it is
 
 
 class TooLargeError(UsageError):
@@ -27,7 +27,7 @@ def shape_of(entry: Mapping[str, Any], batch: int) -> tuple[int, ...]:
 
 
 class Program:
-    """Values are numbered: first the document's inputs, then the result of each action."""
+    """A runnable plan. Its values are numbered: first the inputs, then each action's result."""
 
     def __init__(self, document: Document, tensors: dict[int, Tensor], max_memory: float) -> None:
         self.document, self.tensors, self.max_memory = document, tensors, max_memory
@@ -40,7 +40,7 @@ class Program:
             used = values.references([action["args"], *action["kwargs"].values()], -1)
             last |= dict.fromkeys([place, *used], place)
         kept = set(values.references(document["result"]))
-        self._spent = defaultdict(list)  # what each action is the last to use
+        self._spent = defaultdict(list)  # the values that can be freed after each action
         for number in last.keys() - kept:
             self._spent[last[number]].append(number)
 
@@ -109,7 +109,7 @@ class Program:
         raise MismatchError(f"{path} must be {expected}; pass what the plan was built with")
 
     def rehearse(self, batch: int) -> None:
-        """Run on tensors that have shapes and no memory, and add up what a real run allocates."""
+        """Raise if a step would exceed `max_memory`. This runs on meta tensors, without memory."""
         if batch in self._rehearsed:
             return
         total = 0
@@ -128,9 +128,9 @@ class Program:
                 new = not any(r.alias_info for r in operations.allowed()[name]._schema.returns)
                 for item in result if isinstance(result, list | tuple) else [result]:
                     if isinstance(item, Tensor):
-                        # Numbers alone give a real tensor, and what grew from it would be real.
+                        # An action on numbers alone gives a real tensor, which would allocate.
                         if not item.is_meta:
-                            raise UsageError(f"{name} is given no tensor; get a sound plan")
+                            raise UsageError(f"{name} is given no tensor; get a valid plan")
                         count(item.numel() * item.element_size(), new)
 
         for entry in self.inputs:
@@ -139,7 +139,7 @@ class Program:
         self._rehearsed.add(batch)
 
     def run(self, inputs: dict[int, Tensor], measure: Any = None) -> Any:
-        """Run the actions, which may change `inputs` in place. With `measure`, on shapes alone."""
+        """Run the actions, which may change `inputs` in place. `measure` makes it a dry run."""
         held: dict[int, Any] = dict(inputs)
         device, fetch = "meta" if measure else "cpu", held.__getitem__
         with torch.no_grad():
@@ -167,7 +167,7 @@ def _apply(name: str, args: list[Any], options: dict[str, Any]) -> Any:
         if not isinstance(args[0], list | tuple) or type(args[1]) is not int:
             raise ValueError("it picks from a list of results")
     elif name in operations.ARITHMETIC:
-        # Python would also multiply lists and strings, and integers without end.
+        # Python would also multiply lists, strings and integers of unlimited size.
         if not all(type(x) is float or (type(x) is int and abs(x) < 2**63) for x in args):
             raise ValueError("it takes numbers within 64 bits")
     else:
@@ -176,7 +176,7 @@ def _apply(name: str, args: list[Any], options: dict[str, Any]) -> Any:
 
 
 def _require_safe(name: str, given: dict[str, Any]) -> None:
-    """Checks that torch leaves out, because its own callers never get these wrong."""
+    """Make the checks that torch omits because its own callers never get these wrong."""
     if name in ("aten.unbind.int", "aten.split.Tensor", "aten.unsafe_split.Tensor"):
         length = given["self"].shape[given.get("dim", 0)]
         if length > _MAX_PIECES * given.get("split_size", 1):

@@ -1,4 +1,4 @@
-"""`Run`: a plan's steps on one copy of its state."""
+"""`Run`: a series of a plan's steps on one copy of its state."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from secagg.weights.weights import Weights, flat_of, weights_over
 
 
 class Run:
-    """Call it once for each batch. The optimiser's moments start at zero, and stay here."""
+    """A plan in progress. Call it with each batch. It keeps the optimiser's moments, from zero."""
 
     def __init__(self, program: Program, state: Any) -> None:
         self._program = program
@@ -37,13 +37,13 @@ class Run:
         for number, before in self._held.items():
             if inputs[number].shape != before.shape:
                 name = program.inputs[number]["name"]
-                raise UsageError(f"the plan reshapes {name!r} of its state; get a sound plan")
+                raise UsageError(f"the plan reshapes {name!r} of its state; get a valid plan")
         self._held = {number: inputs[number] for number in self._held}
         return _copied(result)
 
     @property
     def state(self) -> Weights:
-        """A copy of the weights as they are now."""
+        """A copy of the current weights."""
         if self._program.layout is None:
             raise UsageError("this plan has no state; pass state= to Plan")
         flat = Flat(self._program.layout)
@@ -53,7 +53,7 @@ class Run:
 
 
 def _copied(result: Any) -> Any:
-    """A result may be a view of the state, which its receiver must not be able to change."""
+    """Return a deep copy, since a result may be a view through which the state could change."""
     if isinstance(result, dict):
         return {key: _copied(item) for key, item in result.items()}
     if isinstance(result, list | tuple):

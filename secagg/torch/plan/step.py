@@ -1,4 +1,4 @@
-"""`Step`: the user's function, with its state and its optimiser, as a function of tensors alone."""
+"""`Step`: the user's function, state and optimiser, wrapped as a function of tensors alone."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +21,7 @@ OptimizerFactory = Callable[[list[Tensor]], Optimizer]
 
 
 class _Caller(nn.Module):
-    """Lets `functional_call` swap a module's tensors for the whole of `fn`, backward included."""
+    """A wrapper that lets `functional_call` swap tensors for all of `fn`, backward included."""
 
     def __init__(self, module: nn.Module, fn: Callable[..., Any]) -> None:
         super().__init__()
@@ -56,8 +56,8 @@ class Step:
         self.moments = {} if optimizer is None else self._find_moments(optimizer)
 
     def _find_moments(self, factory: OptimizerFactory) -> dict[tuple[str, str], Tensor]:
-        """An optimiser makes its state during its first step, but a plan's steps are all alike.
-        So the state starts as zeros, which must come to the same thing."""
+        """Return the optimiser's state as zeros. An optimiser creates its state in its first step,
+        but a plan's steps are all alike, so raise unless starting from zeros gives the same."""
 
         def fresh() -> dict[str, Tensor]:
             return {name: torch.ones_like(self.state[name]) for name in self.trainable}
@@ -70,7 +70,7 @@ class Step:
             parameter.grad = gradients[name].clone()
         optimizer.step()
         moments = {
-            # A count of steps in float32 would leave Adam's bias correction four good digits.
+            # A float32 step count would leave Adam's bias correction only four correct digits.
             (name, key): torch.zeros_like(held, dtype=torch.float64 if key == "step" else None)
             for name, parameter in theirs.items()
             for key, held in optimizer.state[parameter].items()
@@ -115,7 +115,7 @@ class Step:
             if self.optimizer is not None:
                 torch.autograd.backward(_loss(result))
         with torch.no_grad():
-            # Copies first, as one tensor may have taken the place of another.
+            # Clone them all first, because the function may have swapped two tensors.
             for name, new in {name: new.clone() for name, new in changed.items()}.items():
                 held[name].copy_(new)
         if self.optimizer is not None:
@@ -126,7 +126,7 @@ class Step:
         return result
 
     def _forward(self, args: Any, held: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
-        """The function's result, and the tensors of the state that it replaced."""
+        """Return the function's result, and the tensors of the state that it replaced."""
         if self.layout is None:
             return self.fn(*args), {}
         prefix = "" if self.module is None else "module."
@@ -140,7 +140,7 @@ class Step:
         for name, tensor in self.layout.items():
             old, new = held[tensor.owner], given.get(prefix + name)
             if not isinstance(new, Tensor) or new.shape != old.shape:
-                raise UsageError(f"the function removes or reshapes {name!r} of its state; keep it")
+                raise UsageError(f"the function must not remove or reshape {name!r} of its state")
             if new is not old:
                 changed[tensor.owner] = new
         return result, changed
@@ -161,8 +161,8 @@ def _loss(result: Any) -> Tensor:
 
 @contextmanager
 def _only_optimising(state: list[Tensor]) -> Iterator[None]:
-    """An optimiser from outside the function holds the real parameters, which get no gradients
-    during a trace. It would skip them all, and the plan would silently not learn."""
+    """Raise if the function steps an optimiser that was made outside it. That one holds the real
+    parameters, which get no gradients in a trace, so the plan would silently not learn."""
     thread, ours = threading.get_ident(), set(map(id, state))
 
     def check(optimizer: Optimizer, *_: Any) -> None:

@@ -1,4 +1,4 @@
-"""From a function to a plan's document, by way of torch's `make_fx`."""
+"""Trace a function into a plan's document, with torch's `make_fx`."""
 
 import math
 import warnings
@@ -29,7 +29,7 @@ _NO_BRANCHES = (
     "or a boolean mask, and a plan is one fixed list of actions; use torch.where, or decide "
     "outside the plan"
 )
-# Uninitialised memory could carry a site's data into its update, so it becomes zeros.
+# Uninitialised memory could carry a site's data into its update, so `empty` becomes `zeros`.
 _STAND_INS = {
     "aten.empty.memory_format": "aten.zeros.default",
     "aten.empty_like.default": "aten.zeros_like.default",
@@ -40,7 +40,7 @@ _STAND_INS = {
 
 
 def trace(step: Step, args: tuple[Any, ...], fixed: bool) -> tuple[Document, dict[int, Tensor]]:
-    """The document and its tensors. The first axis of the first tensor is the batch."""
+    """Return the document and its tensors. The first axis of the first tensor is the batch."""
     examples: list[Tensor] = []
 
     def number(value: Any) -> int | None:
@@ -83,7 +83,7 @@ def _holds(guard: Any, batch: int) -> bool:
 def _trace(
     step: Step, tree: Any, examples: list[Tensor], batched: list[bool]
 ) -> tuple[Program, list[Any]]:
-    """A program, and what torch assumed about the batch size on the way."""
+    """Return a program, and the assumptions (guards) that torch made about the batch size."""
     shapes = symbolic_shapes.ShapeEnv(
         allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
     )
@@ -115,7 +115,7 @@ def _trace(
         [fake(tensor) for tensor in step.state.values()],
         [fake(tensor) for tensor in step.moments.values()],
     )
-    # torch picks a convolution's backend by batch size, which would count as depending on it.
+    # Disable the convolution backends that torch picks by batch size, which would fix that size.
     # Attention is traced as matrix products, not as one device's fused kernel.
     backends: Any = torch.backends
     try:
@@ -152,7 +152,7 @@ def _require_untrained(module: fx.GraphModule) -> None:
     constants = [getattr(module, n.target) for n in module.graph.nodes if n.op == "get_attr"]
     trained = [c for c in constants if getattr(c, "is_leaf", False) and fake_tensor.is_fake(c.grad)]
     for constant in trained:
-        constant.grad = None  # the trace's own, left on the user's tensor
+        constant.grad = None  # tracing left a fake gradient on the user's tensor
     if trained:
         raise UsageError("the function trains a tensor outside its state; add it to state=")
 
@@ -187,7 +187,7 @@ def _entry(role: str, name: str, tensor: Tensor, varies: bool = False) -> dict[s
 def _convert(
     module: fx.GraphModule, result: Any, inputs: list[dict[str, Any]], tensors: dict[int, Tensor]
 ) -> tuple[list[dict[str, Any]], Any]:
-    """The graph's actions and result. Its constants join `inputs` and `tensors`."""
+    """Return the graph's actions and result, and add its constants to `inputs` and `tensors`."""
     nodes = list(module.graph.nodes)
     numbers = {node: n for n, node in enumerate(n for n in nodes if n.op == "placeholder")}
     constants: dict[str, int] = {}

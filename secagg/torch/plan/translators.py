@@ -1,4 +1,4 @@
-"""The two translators that ship. Each takes a plan's document, and its tensors by number."""
+"""The two built-in translators. Each takes a plan's document, and its tensors by number."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ class _Name(str):
 
 
 def listing(document: Document, tensors: dict[int, Tensor]) -> str:
-    """Every input and action, one a line, for a person to read."""
+    """Return a listing for people to read, with one line for each input and action."""
 
     def shown(tree: Any) -> str:
         return repr(values.decode(tree, lambda number: _Name(f"v{number}")))
@@ -40,9 +40,9 @@ def listing(document: Document, tensors: dict[int, Tensor]) -> str:
 
 
 def fx_module(document: Document, tensors: dict[int, Tensor]) -> fx.GraphModule:
-    """A module of the call's tensors, in order. The other inputs are its buffers."""
+    """Return a module that takes the call's tensors in order, with the other inputs as buffers."""
     root, graph, inputs = nn.Module(), fx.Graph(), document["inputs"]
-    # Names come from the numbers alone: fx writes them into Python source.
+    # fx writes names into Python source, so they come from numbers and never from the document.
     nodes = {n: graph.placeholder(f"v{n}") for n, e in enumerate(inputs) if e["role"] == "argument"}
     for number, entry in enumerate(inputs):
         if number not in nodes:

@@ -1,4 +1,4 @@
-"""Nested Python values as JSON, and back.
+"""Convert nested Python values to JSON and back.
 
 A number, string, boolean, None or list stands for itself. Anything else is an object with one key:
 {"ref": n} for the plan's value number n, or "tuple", "dict", "float", "dtype" or "format".
@@ -32,7 +32,7 @@ def short(constant: object) -> str:
 
 
 def encode(value: Any, number: Callable[[Any], int | None], depth: int = 0) -> Any:
-    """`number` gives the place of whatever is one of the plan's values, and None for the rest."""
+    """Return `value` as JSON. `number` gives the number of a plan's value, or None for others."""
     if depth > MAX_DEPTH:
         raise UsageError(f"a plan's values nest at most {MAX_DEPTH} deep; flatten them")
     if (place := number(value)) is not None:
@@ -58,7 +58,7 @@ def encode(value: Any, number: Callable[[Any], int | None], depth: int = 0) -> A
 
 
 def decode(tree: Any, value: Callable[[int], Any]) -> Any:
-    """The inverse of `encode`, for a tree that `references` has accepted."""
+    """Invert `encode`, for a tree that `references` has accepted."""
     if isinstance(tree, list):
         return [decode(item, value) for item in tree]
     if not isinstance(tree, dict):
@@ -74,7 +74,7 @@ def decode(tree: Any, value: Callable[[int], Any]) -> Any:
 
 
 def references(tree: Any, depth: int = 0) -> Iterator[int]:
-    """The numbers that a tree refers to, in order. Raises ValueError if it is not well formed."""
+    """Yield the numbers that a tree refers to, in order. Raise ValueError if it is malformed."""
     children: list[Any] = []
     if isinstance(tree, list):
         children = tree
@@ -108,5 +108,5 @@ def is_array(value: object) -> bool:
 
 
 def as_tensor(name: str, value: Any) -> torch.Tensor:
-    """A contiguous copy on the CPU. A traced `view` counts on contiguous strides."""
+    """Return a contiguous copy on the CPU. A traced `view` relies on contiguous strides."""
     return adapters.as_tensor(np.array(dtypes.as_array(name, value), order="C"))
