@@ -1,4 +1,4 @@
-"""The BKZ block sizes in security.md: the primal attack, by the 2016 estimate.
+"""Print the BKZ block sizes in security.md, for the primal attack by the 2016 estimate.
 
 An attack with m samples works once σ·√β ≤ δ^(2β - d - 1)·vol^(1/d), where d = n + m + 1. The secret
 is scaled to the error's size. A uniform secret is no easier than one drawn like the error.
@@ -35,7 +35,10 @@ def uniform(bits: int, error: float, n: int = N) -> Case:
 
 
 def after_leak(rank: int, entries: int, error: float) -> Case:
-    """Each entry's 87 bits buy whole coefficients of e, and each of those is a dimension."""
+    """Return the problem that is left after a query has leaked so many entries.
+
+    Each entry's 87 bits buy whole coefficients of e, and each of those removes one dimension.
+    """
     entropy = math.log2(error * math.sqrt(2 * math.pi * math.e))
     return uniform(87, error, int(rank * N - 87 * entries / entropy))
 

@@ -1,5 +1,15 @@
 """A second implementation of spec.md, for reading and for tests. It is not for deployment.
 
-Read `ring`, `wire`, `client`, `checker` and `site`, in that order. Labels are those of spec.md.
-`v2` does the same for spec-2.md, on top of these.
+It imports nothing from `secagg`. The modules follow the specification, and read best in this order:
+
+    fields, ring, primitives    section 1
+    messages                    section 2
+    layout, parameters          section 3
+    encoding, private           section 4, and the linear results of section 7
+    shares, client, intake      section 5
+    holder, aggregator          sections 6 to 8, and 11
+    metrics                     section 10
+    models, site                section 9
+
+One-letter names are the specification's symbols, and a `degree` is a sample count.
 """

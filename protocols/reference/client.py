@@ -1,149 +1,104 @@
-"""Sections 5 and 7, for a client. A model maps each stored name to (dtype, the values' bytes)."""
+"""Sections 3, 5 and 7, for a client."""
 
 import math
 import os
-import struct
-from fractions import Fraction
 
-import numpy as np
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from . import ring, wire
-from .ring import Q2, N
-from .wire import ZERO, need
+from . import encoding, private, shares
+from .fields import ZERO, Reader, identity, need
+from .layout import DTYPES, read_values, reference_digest
+from .messages import RELEASE, UPLOAD, Series, sign
+from .parameters import TOTAL, announced
+from .primitives import K, seal
 
-MODULI = (2**26 - 1, 2**26 - 3, 2**26 - 5)
-EPSILON = 1e-5
-PART = 4194048
+PART = 4194048  # the bytes in a part of a release
+# The round parameters that [A9] compares with the client's configuration.
+CONFIGURED = ("mode", "limit", "declared", "degrees", "all_pairs", "rooted", "reducer", "f")
 
 
-def numbers(model, name):
-    dtype, data = model[name]
-    values = np.frombuffer(data, wire.DTYPES[dtype])
-    return (values.astype("<u4") << 16).view("<f4") if dtype == 1 else values
-
-
-def differences(tensor, model, reference):
-    """x − r, exactly."""
-    x = numbers(model, tensor.name).tolist()
-    r = numbers(reference, tensor.name).tolist() if reference else [0] * tensor.size
-    return [0 if a == b else Fraction(a) - Fraction(b) for a, b in zip(x, r, strict=True)]
-
-
-def encode_plain(t, g, model, reference, degree):
-    z = [v for tensor in t.groups[g] for v in differences(tensor, model, reference)]
-    if any(abs(v) > (2**40 if g else t.limit) for v in z):
-        raise ValueError("a value is outside the round's range")
-    if g == 0:
-        scale = degree * t.L / (Fraction(t.limit) * t.D)
-        return [t.delta * round(v * scale) for v in z]
-    wide = [round(v * degree * 2**36 / t.D2) for v in z]
-    return [round(Fraction(Q2 * (M % m), m)) for M in wide for m in MODULI]
-
-
-def encode_robust(t, g, model, reference, scale=2**38):
-    variances = {v.name: v.shape for v in t.stored if v.kind == wire.RUNNING_VARIANCE}
-    z = []
-    for tensor in t.groups[g]:
-        x, variance = numbers(model, tensor.name).astype(float), tensor.name in variances
-        r = numbers(reference, tensor.name).astype(float) if reference else float(variance)
-        if variance:
-            if (x < 0).any():
-                raise ValueError("a running variance is negative")
-            z.extend(np.log((x + EPSILON) / (r + EPSILON)))
-        elif tensor.kind == wire.RUNNING_MEAN:
-            name = tensor.name.removesuffix("mean") + "var"
-            paired = reference and variances.get(name) == tensor.shape
-            v = numbers(reference, name).astype(float) if paired else 1
-            z.extend(np.arcsinh((x - r) / np.sqrt(v + EPSILON)))
-        else:
-            z.extend(x - r)
-    limit = 16 * math.sqrt(len(z)) if g else t.limit
-    if not math.hypot(*z) <= limit:
-        raise ValueError("the update's norm is above the round's limit")
-    return [round(v * scale / limit) for v in z]
-
-
-def encrypt(t, coefficients, random):
-    data = b""
-    for first in range(0, len(coefficients), N):
-        m = np.array((coefficients[first : first + N] + [0] * N)[:N])
-        if t.robust:
-            data += ring.pack_full(ring.encrypt(t.key, m, 3, random))
-            continue
-        for c, b in zip(ring.encrypt(t.key, m, 2, random), t.dropped, strict=True):
-            c = ring.untransform(c)
-            data += ring.pack((c + (1 << b - 1) - 1 + (c >> b & 1)) >> b, 58 - b)  # halves to even
-    return data
-
-
-def seal(t, sender, fresh, index, data):
-    secret = fresh.exchange(X25519PublicKey.from_public_bytes(t.sealing))
-    keys = b"".join(sorted([wire.identity(fresh), t.sealing]))
-    key = HKDF(SHA256(), 32, None, b"secagg upload 1" + t.round + sender + keys).derive(secret)
-    counter = modes.CTR(index.to_bytes(8, "big") + bytes(8))
-    return Cipher(algorithms.AES(key), counter).encryptor().update(data)
-
-
-def tensors(stored, data):
-    """Cuts the values of a release or a payload into a model."""
-    order = sorted(stored, key=lambda t: -wire.DTYPES[t.dtype].itemsize)
-    with wire.Reader(data) as r:
-        return {t.name: (t.dtype, r.array(wire.DTYPES[t.dtype], t.size).tobytes()) for t in order}
-
-
-def read_release(t, series):
-    """The error bound and the result."""
-    with wire.Reader(series.head.body) as r:
-        bound = float(r.array("<f8"))
-    wire.need(0 <= bound < float("inf"), "malformed", "R3")
-    stored, data = t.stored, b""
-    if t.mode == wire.TOTAL:
-        stored = [s._replace(dtype=8 if s.dtype > 3 else max(s.dtype, 2)) for s in stored]
-    size = sum(s.size * wire.DTYPES[s.dtype].itemsize for s in stored)
-    while len(data) < size:
-        with series.part() as r:
-            data += r.take(min(PART, size - len(data)))
-    series.end()
-    return bound, tensors(stored, data)
+def sealed(params, key, fresh, fields, segments):
+    """Return the upload messages of these segments."""
+    sealing = K("secagg upload 2", params.id, identity(key), fresh, params.sealing)
+    return [
+        sign(key, UPLOAD, seal(sealing, index, data) + fields, params.id, identity(fresh), index)
+        for index, data in enumerate(segments)
+    ]
 
 
 class Client:
-    """`key` is the client's Ed25519 private key, and `key_holder` the identity that it trusts."""
+    """`key` is the client's Ed25519 private key.
 
-    def __init__(self, key, key_holder, min_clients, plan=ZERO):
-        self.key, self.key_holder, self.min_clients, self.plan = key, key_holder, min_clients, plan
+    `own` has its configuration: `committee`, `c`, `min_clients`, `quorum`, each of `CONFIGURED`,
+    and any `bounds` by name or `noise`, as [z, t].
+    With a `label`, which its user sets anew for each round, it keeps state.
+    """
+
+    def __init__(self, key, own, aggregator=None, plan=ZERO, label=None):
+        self.key, self.own, self.aggregator, self.plan = key, own, aggregator, plan
+        self.label = label
+        self.rounds = {}  # by label. A deployment would keep these on disk
 
     def check(self, announcement, reference=None):
-        t = wire.announced(announcement, self.key_holder)
-        need(wire.identity(self.key) in t.roster, "stranger", "A3")
-        need(t.min_clients >= self.min_clients, "policy", "A4")
-        need(t.plan == self.plan, "mismatch", "A5")
-        need(t.reference == wire.reference_digest(t.stored, reference), "mismatch", "A5")
-        return t
+        """Return the round's parameters, checked up to [A10]."""
+        if self.label == b"":
+            raise ValueError("a client that keeps state needs a label that is not empty")
+        params, own = announced(announcement, self.aggregator), self.own
+        need(params.has_committee(own["committee"], own["c"]), "policy", "A5")
+        need(identity(self.key) in params.roster, "stranger", "A6")
+        need(params.min_clients >= own["min_clients"], "policy", "A7")
+        need(params.plan == self.plan, "mismatch", "A8")
+        need(self.label in (None, params.label), "wrong-round", "A10")
+        need(params.reference == reference_digest(params.stored, reference), "mismatch", "A8")
+        same = all(getattr(params, name) == own[name] for name in CONFIGURED)
+        same = same and params.bounds == own.get("bounds", {}) and params.noise == own.get("noise")
+        need(same and params.quorum >= own["quorum"], "policy", "A9")
+        if self.label:
+            need(self.rounds.setdefault(self.label, params.id) == params.id, "wrong-round", "A10")
+        return params
 
     def upload(
         self, announcement, model, reference=None, degree=None, attempt=0, random=os.urandom
     ):
-        t, me, messages = self.check(announcement, reference), wire.identity(self.key), []
-        degree = t.degrees[t.roster.index(me)] if degree is None else degree
-        need(t.allows(t.roster.index(me), degree), "degree", "U3")
-        if t.robust:
-            groups = [encode_robust(t, g, model, reference) for g in (0, 1)]
+        params = self.check(announcement, reference)
+        client = params.roster.index(identity(self.key))
+        degree = params.degrees[client] if degree is None else degree
+        need(params.allows(client, degree), "degree", "U3")
+        if params.noise:
+            groups = [private.encode(params, model, reference, random)]
         else:
-            groups = [encode_plain(t, g, model, reference, degree) for g in (0, 1)]
-        fresh = X25519PrivateKey.from_private_bytes(random(32))
-        for index, (g, first, end, _) in enumerate(t.segments):
-            width = len(groups[g]) // t.sizes[g]
-            data = encrypt(t, groups[g][width * first : width * end], random)
-            body = struct.pack("<QI", degree, attempt) + seal(t, me, fresh, index, data)
-            series = wire.identity(fresh)
-            messages.append(wire.sign(self.key, wire.UPLOAD, body, t.round, series, index))
-        return messages
+            groups = [encoding.encode(params, group, model, reference, degree) for group in (0, 1)]
+        return upload(params, self.key, groups, shares.FIELDS.pack(degree, attempt), random)
 
     def result(self, announcement, release):
-        t = wire.announced(announcement, self.key_holder)
-        return read_release(t, wire.Series(release, [wire.RELEASE], self.key_holder, t.round))
+        """Return the error bound and the result."""
+        params = announced(announcement, self.aggregator)
+        series = Series(release, [RELEASE], params.aggregator, params.id)
+        with Reader(series.head.body) as r:
+            bound = float(r.array("<f8"))
+        need(0 <= bound < math.inf, "malformed", "D5")
+        stored, data = params.stored, b""
+        if params.mode == TOTAL:
+            stored = [x._replace(dtype=8 if x.dtype > 3 else max(x.dtype, 2)) for x in stored]
+        size = sum(x.size * DTYPES[x.dtype].itemsize for x in stored)
+        while len(data) < size:
+            with series.part() as r:
+                data += r.take(min(PART, size - len(data)))
+        series.end()
+        return bound, read_values(stored, data)
+
+
+def upload(params, key, groups, fields, random):
+    """Return the messages of an upload. `groups` has each group's coefficients."""
+    fresh, (keys, dealt) = (
+        X25519PrivateKey.from_private_bytes(random(32)),
+        shares.deal(params, random),
+    )
+    segments = []
+    for segment in params.segments:
+        g = params.g[segment.group]
+        coefficients = groups[segment.group][g * segment.first : g * segment.end]
+        segments.append(encoding.encrypt(params, segment, keys[segment.key], coefficients, random))
+    return sealed(
+        params, key, fresh, fields, [*segments, shares.bundle(params, key, fresh, fields, dealt)]
+    )

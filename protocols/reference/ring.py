@@ -1,20 +1,19 @@
-"""Section 2: the ring, packing and encryption. Residues are int64 arrays of (primes, N)."""
+"""Section 1: the ring and packing. Residues are int64 arrays of (primes, N)."""
 
 import math
-import os
 from functools import cache
 
 import numpy as np
 
 N = 4096
-PRIMES = (536641537, 536690689, 536813569, 417793)
+PRIMES = (536641537, 536690689, 536813569)
 P = np.array(PRIMES)[:, None]
-Q2, Q3 = math.prod(PRIMES[:2]), math.prod(PRIMES[:3])
+Q2, Q3 = math.prod(PRIMES[:2]), math.prod(PRIMES)
 
 
 @cache
 def twiddles(sign):
-    """ψ^(sign·rev(k)) for each prime. The roots of order 2N are the odd powers of any one."""
+    """Return ψ^(sign·rev(k)) for each prime. The roots of order 2N are the odd powers of one."""
     rows = []
     for p in PRIMES:
         root = next(r for g in range(2, p) if pow(r := pow(g, p // (2 * N), p), N, p) == p - 1)
@@ -33,7 +32,7 @@ def transform(coefficients, k):
 
 
 def untransform(a):
-    """The coefficients as Python integers, from 0 to below the product of the primes."""
+    """Return the coefficients as Python integers, from 0 to below the product of the primes."""
     k, p = len(a), P[: len(a), None]
     for m in (1 << level for level in reversed(range(12))):
         low, high = np.split(a.reshape(k, m, -1), 2, axis=2)
@@ -43,11 +42,13 @@ def untransform(a):
 
 
 def combine(remainders, moduli):
+    """Return the number with these remainders, by the Chinese remainder theorem."""
     q, remainders = math.prod(moduli), np.array(remainders, dtype=object)
     return sum(remainders[i] * (q // m) * pow(q // m, -1, m) for i, m in enumerate(moduli)) % q
 
 
 def centre(x, q):
+    """Return x modulo q, nearest zero."""
     return (x + q // 2) % q - q // 2
 
 
@@ -61,15 +62,3 @@ def unpack(data, w):
     lanes = np.frombuffer(data, "<u8").reshape(8 * w, 8).T.ravel()
     bits = np.unpackbits(lanes.view("u1"), bitorder="little").reshape(8, 512, w)
     return (bits @ (1 << np.arange(w))).T.ravel()
-
-
-def pack_full(ciphertext):
-    return b"".join(pack(row, 29) for polynomial in ciphertext for row in polynomial)
-
-
-def encrypt(key, m, k, random=os.urandom):
-    """(c0, c1), transformed, over k primes."""
-    u = transform((np.frombuffer(random(8 * N), "<u8") % 3).astype(int) - 1, k)
-    coins = (np.frombuffer(random(84 * N), "u1") & 1).reshape(2, 2, N, 21).sum(axis=3, dtype=int)
-    e0, e1 = coins[0] - coins[1]
-    return (u * key[:, :k] + [transform(e0 + m, k), transform(e1, k)]) % P[:k]

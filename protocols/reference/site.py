@@ -1,4 +1,4 @@
-"""Section 10: a client's side of HTTP, with TLS pinned to the aggregator's identity."""
+"""Section 9: a site that uploads and holds keys over HTTP, with TLS pinned to the aggregator."""
 
 import http.client
 import itertools
@@ -6,18 +6,26 @@ import json
 import os
 import ssl
 from contextlib import closing
+from hashlib import sha256
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from . import wire
-from .client import tensors
-from .wire import H, blob, need
+from . import metrics
+from .fields import Reader, Refusal, blob, identity
+from .holder import KeyHolder
+from .models import read_model
+from .parameters import TOTAL
+
+TRY_AGAIN = ("stale", "replay", "busy", "timeout", "storage")
 
 
-class Site:
-    def __init__(self, client, host, port, aggregator):
-        self.client, self.address, self.aggregator = client, (host, port), aggregator
+class Connection:
+    """Signed requests, under the Ed25519 private key `key`, to the aggregator at `address`."""
+
+    def __init__(self, key, address, aggregator):
+        self.key, self.address, self.aggregator = key, address, aggregator
         self.epoch = self.send("GET", "/v1/epoch")[0].headers["secagg-epoch"]
 
     def send(self, method, path, body=None, **headers):
@@ -36,41 +44,96 @@ class Site:
 
     def call(self, method, path, body=None):
         for _ in range(5):
-            key, epoch, nonce = self.client.key, bytes.fromhex(self.epoch), os.urandom(16)
+            epoch, nonce = bytes.fromhex(self.epoch), os.urandom(16)
             signed = b"SARQ\1" + self.aggregator + epoch + nonce
-            signature = key.sign(signed + blob(method.encode()) + blob(path.encode()))
-            token = ".".join(part.hex() for part in (wire.identity(key), epoch, nonce, signature))
+            signature = self.key.sign(signed + blob(method.encode()) + blob(path.encode()))
+            token = ".".join(part.hex() for part in (identity(self.key), epoch, nonce, signature))
             response, data = self.send(method, path, body, Authorization=f"SecAgg {token}")
             self.epoch = response.headers["secagg-epoch"]
             if response.status < 400:
                 return data
-            if (code := json.loads(data)["code"]) not in ("stale", "busy", "timeout", "storage"):
+            if (code := json.loads(data)["code"]) not in TRY_AGAIN:
                 break
-        raise wire.Refusal(code, "HTTP")
+        raise Refusal(code, "§9")
 
-    def status(self):
-        return json.loads(self.call("GET", "/v1/status"))
+
+class Site(Connection):
+    """A client of a federation's rounds. `rule` is spelled as in the rounds' labels."""
+
+    def __init__(self, client, address, rule):
+        super().__init__(client.key, address, client.aggregator)
+        self.client, self.rule = client, rule
+
+    def open_round(self):
+        """Wait for a round that takes this site's upload. Return its status, or None at the end."""
+        status = json.loads(self.call("GET", "/v1/status"))
+        while status["phase"] != "open" or status["receipt"]:
+            if status["phase"] == "finished":
+                return None
+            status = json.loads(self.call("GET", f"/v1/status/{status['serial']}"))
+        return status
 
     def model(self, number):
         parts = (self.call("GET", f"/v1/models/{number}/{part}") for part in itertools.count())
-        parts = list(itertools.takewhile(len, parts))
-        return self.client.result(parts[0], parts[1:])[1] if number else payload(parts)
+        return read_model(self.client, number, list(itertools.takewhile(len, parts)))
 
-    def upload(self, number, model, reference, **options):
-        announcement = self.call("GET", f"/v1/rounds/{number}/announcement")
-        for message in self.client.upload(announcement, model, reference, **options):
-            reply = self.call("POST", f"/v1/rounds/{number}/uploads", message)
+    def upload(self, status, update, model, degree=None, numbers=None):
+        """Send an update of `model`, and any metrics. Return whether the upload is complete."""
+        client, path = self.client, f"/v1/rounds/{status['round']}"
+        client.label = f"round {status['round']}: {self.rule}".encode()
+        reference = None if client.own["mode"] == TOTAL else model
+        attempt = status["upload"]["attempt"] + 1 if status["upload"] else 0
+        announcement = self.call("GET", f"{path}/announcement")
+        if numbers:
+            params = client.check(announcement, reference)
+            self.call("POST", f"{path}/slip", metrics.write(params, self.key, numbers, degree or 1))
+        for message in client.upload(announcement, update, reference, degree, attempt):
+            reply = self.call("POST", f"{path}/uploads", message)
         return json.loads(reply)["complete"]
 
 
-def payload(segments):
-    """Reads a plain payload in segments (docs/formats.md)."""
-    bodies = [segment[93:] for segment in segments]
-    name = H(b"".join(map(H, bodies)))
-    for index, body in enumerate(bodies):
-        counts = b"".join(x.to_bytes(8, "little") for x in (index, len(bodies), len(body)))
-        header = b"SASG\1" + name + counts
-        need(segments[index][:93] == header + H(header + H(body)), "malformed", "segment")
-    r = wire.Reader(b"".join(bodies))
-    need(r.take(14)[:6] == b"SAPL\1\0", "malformed", "payload")
-    return tensors(wire.layout(r), r.data[r.at :])
+class KeyHolderWorker(Connection):
+    """A key holder that polls the aggregator's request queue. `own` is as for `KeyHolder`."""
+
+    def __init__(self, key, address, own):
+        super().__init__(key, address, own["aggregator"])
+        self.own, self.serial, self.proposal, self.holder = own, 0, b"", None
+
+    def serve_once(self):
+        """Wait up to two seconds for a task, and do it."""
+        due = json.loads(self.call("GET", f"/v1/duty/{self.serial}"))
+        self.serial = due["serial"]
+        if self.holder and due["proposal"] != sha256(self.proposal).hexdigest():
+            self.holder.abort()
+        if task := due["task"]:
+            try:
+                self.work(task, f"/v1/tasks/{task['id']}")
+            except Refusal as refusal:
+                if refusal.args != ("round", "§9"):  # which says only that the task is over
+                    raise
+
+    def work(self, task, path):
+        r, request = Reader(self.call("GET", path)), []
+        while r.at < len(r.data):
+            request.append(r.take(r.uint(4)))
+        try:
+            answer = self.answer(task["kind"], request)
+        except Refusal as refusal:
+            self.call("POST", f"{path}/refusal/1", f"it fails {refusal.args[1]}".encode())
+            return
+        if task["word"] and self.holder.cohort:
+            self.call("POST", f"{path}/word", self.holder.attest())
+        for part, message in enumerate(answer):
+            self.call("POST", f"{path}/answer/{part}/{len(answer)}", message)
+
+    def answer(self, kind, request):
+        if kind == "offer":
+            if request[0] != self.proposal or not self.holder.round_key:
+                round_key = X25519PrivateKey.generate()
+                self.holder = KeyHolder(self.key, round_key, request[0], self.own)
+                self.proposal = request[0]
+            return [self.holder.offer]
+        if not self.holder:
+            raise Refusal("round", "R2")
+        holder = self.holder
+        return holder.answer_metrics(request) if kind == "metrics" else holder.answer(request)

@@ -1,4 +1,8 @@
-"""The implementations that protocol 1's vectors are replayed against; see protocols/conformance.md."""
+"""The implementations that the vectors are replayed against; see protocols/conformance.md.
+
+This module has the reference implementation's adapter, and the way to plug in another program.
+Our own adapter is in `secagg_adapter`.
+"""
 
 import json
 import shlex
@@ -6,166 +10,123 @@ import subprocess
 import sys
 
 import numpy as np
-import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from reference import checker, client, ring, wire
-from support import MemoryJournal, journaled
-
-import secagg
-from secagg._util.binary import Reader
-from secagg.ckks import seal
-from secagg.ckks.keys import SecretKey
-from secagg.errors import MessageError, MismatchError, RoundError
-from secagg.protocol.journal import Vault
-from secagg.protocol.v1.state import State
-from secagg.wire.identity import encrypt_stored
-
-
-class Roles:
-    """What both implementations read from the setup. Each step is a method."""
-
-    def start(self, role, setup):
-        self.role, self.minimum = role, setup["min_clients"]
-        keys = {
-            name: Ed25519PrivateKey.from_private_bytes(bytes.fromhex(setup[name]))
-            for name in (role, "aggregator", "key-holder")
-        }
-        self.key, self.sealing = keys[role], bytes.fromhex(setup["sealing"])
-        self.server = wire.identity(keys["aggregator"])
-        self.holder = wire.identity(keys["key-holder"])
-        self.known = list(map(bytes.fromhex, setup["known"]))
-        self.secret = np.array(["-0+".index(sign) - 1 for sign in setup["secret"]])
-        self.read_pins(setup)
-
-    def read_pins(self, setup):
-        self.plan = bytes.fromhex(setup.get("plan", ""))
-        held = setup.get("reference", {}).items()
-        self.reference = {name: (dtype, bytes.fromhex(x)) for name, (dtype, x) in held} or None
-
-    def step(self, name, messages):
-        try:
-            return getattr(self, name)(*messages) or {}
-        except wire.Refusal as refusal:
-            return {"code": refusal.args[0], "label": refusal.args[1]}
-        except MessageError as error:
-            return {"code": error.code}
-        except MismatchError:
-            return {"code": "mismatch"}
-        except RoundError:
-            return {"code": "round"}
-
-    def abort(self):
-        self.party.abort()
+from reference import aggregator, client, holder, messages
+from reference.fields import ZERO, Refusal, identity
+from reference.layout import numbers
+from reference.primitives import H
 
 
 def arrays(model):
-    return model and {name: client.numbers(model, name) for name in model}
+    return model and {name: numbers(model, name) for name in model}
 
 
 def listed(tensors):
     return {"values": {name: np.ravel(values).tolist() for name, values in tensors.items()}}
 
 
+def signing(key):
+    return Ed25519PrivateKey.from_private_bytes(bytes.fromhex(key))
+
+
+def by_holder(items):
+    """Each holder's identity, of 32 bytes, comes before its messages."""
+    answers = {}
+    for item in items:
+        if len(item) == 32:
+            answers[item] = current = []
+        else:
+            current.append(item)
+    return answers
+
+
+class Roles:
+    """What both implementations read from the setup, and how they reply. Each step is a method."""
+
+    def start(self, role, setup):
+        keys = setup | {"key-holder": setup["key-holders"][setup["holder"]]}
+        self.key, self.sealing = signing(keys[role]), bytes.fromhex(setup["sealing"])
+        self.round_key = bytes.fromhex(setup["round-keys"][setup["holder"]])
+        self.own = setup | {x: list(map(bytes.fromhex, setup[x])) for x in ("committee", "known")}
+        self.own["aggregator"] = identity(signing(setup["aggregator"]))
+        self.plan = bytes.fromhex(setup.get("plan", ""))
+        held = setup.get("reference", {}).items()
+        self.reference = {name: (dtype, bytes.fromhex(x)) for name, (dtype, x) in held} or None
+        self.party = None
+        self.label(bytes.fromhex(setup["label"]))
+
+    def abort(self):
+        self.party.abort()
+
+    def label(self, label):
+        self.own["label"] = label
+
+    def pending(self, heads, rejected):
+        """`heads` are those of the pending requests, by holder."""
+        return {
+            "subject": next(iter(heads.values()))[5],
+            "panel": [self.own["committee"].index(holder) for holder in heads],
+            "requests": [messages.digest(head).hex() for head in heads.values()],
+            "rejected": sorted(rejected),
+        }
+
+    def request(self, *request):
+        answer = list(self.party.answer(request))
+        reply = {"answer": H(b"".join(answer)).hex()}
+        if request[0][5] == messages.SHARES:
+            reply["opened"] = [i for i, flag in enumerate(answer[0][115:-64]) if flag]
+        return reply
+
+
 class Reference(Roles):
-    def propose(self, proposal):
-        sealing = X25519PrivateKey.from_private_bytes(self.sealing)
-        self.party = checker.Aggregator(self.key, sealing, proposal)
-
-    def proposal(self, data):
-        checker.propose(data, self.holder, self.server, self.known, self.minimum, self.reference)
-
-    def announce(self, data):
-        self.party = checker.KeyHolder(wire.announced(data, self.holder), self.secret)
+    def step(self, name, messages):
+        try:
+            return getattr(self, name)(*messages) or {}
+        except Refusal as refusal:
+            return {"code": refusal.args[0], "label": refusal.args[1]}
 
     def announcement(self, data):
-        if self.role == "aggregator":
-            return self.party.announcement(data)
-        self.party = client.Client(self.key, self.holder, self.minimum, self.plan or wire.ZERO)
+        plan = self.plan or ZERO
+        self.party = self.party or client.Client(self.key, self.own, self.own["aggregator"], plan)
+        self.party.label = self.own["label"]
         self.party.check(data, self.reference)
         self.announced = data
+
+    def release(self, *release):
+        return listed(arrays(self.party.result(self.announced, release)[1]))
+
+    def proposal(self, data):
+        round_key = X25519PrivateKey.from_private_bytes(self.round_key)
+        self.party = holder.KeyHolder(self.key, round_key, data, self.own)
+        return {"offer": self.party.offer.hex()}
+
+    def propose(self, proposal, description):
+        sealing = X25519PrivateKey.from_private_bytes(self.sealing)
+        self.party = aggregator.Aggregator(self.key, sealing, proposal, description)
+
+    def offers(self, *offers):
+        return {"announcement": H(self.party.open(offers)).hex()}
 
     def upload(self, data):
         return {"complete": self.party.upload(data)}
 
     def close(self):
-        return {"head": self.party.close().hex()}
-
-    def answer(self, *messages):
-        if self.role == "client":
-            return listed(arrays(self.party.result(self.announced, messages)[1]))
-        if self.party.state == "closed":
-            return self.party.verdict(messages)
-        return listed(arrays(self.party.release(messages)[1]))
-
-    def request(self, *messages):
-        subject, answer = self.party.request(messages)
-        if subject == wire.QUERY:
-            return {"findings": answer}
-        values = {}
-        for tensors, group in zip(self.party.t.groups, map(iter, answer), strict=False):
-            values |= {t.name: [next(group) for _ in range(t.size)] for t in tensors}
-        return listed(values)
-
-
-class Secagg(Roles):
-    def propose(self, proposal):
-        t, me, seed = wire.Terms(proposal), secagg.Identity(self.key), "open/seed/sealing"
-        self.party = journaled(
-            me,
-            {s.name: np.zeros(s.shape, wire.DTYPES[s.dtype]) for s in t.stored},
-            key_holder=t.key_holder,
-            roster=t.roster,
-            rule=secagg.rules.GeometricMedian() if t.robust else None,
-            max_degree=t.degrees[0] if t.declared else None,
-            journal=MemoryJournal({seed: encrypt_stored(me, self.sealing, seed.encode())}),
-        )
-        assert self.party.proposal == proposal
-
-    def terms(self):
-        return {"reference": arrays(self.reference), "min_clients": self.minimum}
-
-    def proposal(self, data, journal=None):
-        self.proposed, me = data, secagg.Identity(self.key)
-        policy = {"aggregator": self.server, "roster": self.known} | self.terms()
-        self.party = secagg.KeyHolder(me, data, journal=journal, **policy)
-
-    def announce(self, data):
-        if not seal.HAS_MEMFD:
-            pytest.skip("SEAL takes a given secret key only through memfd_create")
-        secret = bytes(64) + ring.transform(self.secret, 4).astype("<u4").tobytes()
-        state = State(data, key=SecretKey.read(Reader(secret, "the vectors' key")))
-        Vault(secagg.Identity(self.key), journal := MemoryJournal()).save(
-            self.proposed, state.parts
-        )
-        self.proposal(None, journal)
-
-    def announcement(self, data):
-        if self.role == "aggregator":
-            return self.party.open(data)
-        options = {"key_holder": self.holder, "plan": self.plan or None} | self.terms()
-        self.party = secagg.Client(secagg.Identity(self.key), data, **options)
-
-    def upload(self, data):
-        return {"complete": self.party.receive(data)}
-
-    def close(self):
         self.party.close()
-        return {"head": next(self.party.request()).hex()}
+        return self.progress()
 
-    def answer(self, *messages):
-        if self.role == "client":
-            return listed(self.party.result(messages))
-        self.party.accept(messages)
-        return self.party.result and listed(self.party.result.weights)
+    def answers(self, *items):
+        self.party.accept(by_holder(items))
+        return self.progress()
 
-    def request(self, *messages):
-        answer = list(self.party.answer(messages))
-        reply = {"answer": wire.H(b"".join(answer)).hex()}
-        if answer[0][5] == wire.VERDICT:
-            return reply | {"findings": list(answer[0][114:][: sum(messages[0][114:-64])])}
-        reader = client.Client(None, self.holder, self.minimum)
-        return reply | listed(arrays(reader.result(self.party.announcement, answer)[1]))
+    def progress(self):
+        party, params, values = self.party, self.party.params, {}
+        if party.values is None:
+            heads = {params.holders[j]: request[0] for j, request in sorted(party.requests.items())}
+            return self.pending(heads, party.rejected)
+        for tensors, group in zip(params.groups, map(iter, party.values), strict=False):
+            values |= {x.name: [next(group) for _ in range(x.size)] for x in tensors}
+        return listed(values)
 
 
 class Program:
@@ -187,7 +148,7 @@ class Program:
 
 
 def serve(adapter):
-    """Be such a program."""
+    """Act as such a program, for this adapter."""
     for call in map(json.loads, sys.stdin):
         if "role" in call:
             reply = adapter.start(call["role"], call["setup"]) or {}

@@ -1,15 +1,15 @@
-"""For real rounds: our keys and models in the references' form, and the mean by NumPy."""
+"""For real rounds: our keys and models in the reference's form, and the mean by NumPy."""
 
 import numpy as np
 import pytest
 from adapters import arrays
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from reference import wire
+from reference.layout import DTYPES
 from support import mean64
 
 
 def as_model(state):
-    return {name: (wire.DTYPES.index(x.dtype), x.tobytes()) for name, x in state.items()}
+    return {name: (DTYPES.index(x.dtype), x.tobytes()) for name, x in state.items()}
 
 
 def private_key(identity):

@@ -1,23 +1,21 @@
-"""Reads a protocol's vectors, and replays one against an implementation."""
+"""Reads the vectors, and replays one against an implementation."""
 
 import json
 import lzma
-import os
 import pkgutil
 import re
-import shlex
-import sys
 from contextlib import contextmanager
 
 import adapters
 import pytest
-from adapters_v2 import signing
+from adapters import signing
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from reference.v2.messages import ANSWER, write_long
-from reference.v2.primitives import K, seal
-from reference.wire import identity
-from support import HELPERS
-from vector_suite import FOLDER
+from reference.fields import identity
+from reference.messages import ANSWER, write_long
+from reference.primitives import K, seal
+from vector_cases.suite import FOLDER
+
+SPECIFICATION = FOLDER.parent / "spec.md"
 
 
 @contextmanager
@@ -29,31 +27,12 @@ def implementation(name):
             yield program
 
 
-def as_program(module):
-    """A module's reference adapter, in a process of its own."""
-    path = f"PYTHONPATH={FOLDER.parent}:{HELPERS}"
-    return implementation(shlex.join(["env", path, sys.executable, module.__file__]))
-
-
-def adapter_fixture(module):
-    """The chosen implementation, or else each of a module's two."""
-    chosen, name = os.environ.get("SECAGG_IMPLEMENTATION"), module.__name__
-    ours = [pytest.param(f"{name}:Reference", marks=pytest.mark.slow), f"{name}:Secagg"]
-
-    @pytest.fixture(scope="module", params=[chosen] if chosen else ours)
-    def adapter(request):
-        with implementation(request.param) as opened:
-            yield opened
-
-    return adapter
-
-
 def exchanging(key):
     return X25519PrivateKey.from_private_bytes(bytes.fromhex(key))
 
 
 def sealed(setup, round, requests, items):
-    """Each holder's identity and body, as its answer to the request that it was really sent."""
+    """Yield each holder's identity, and its body as an answer to the request that it was sent."""
     holders = [identity(signing(key)) for key in setup["key-holders"]]
     for holder, body in zip(items[::2], items[1::2], strict=True):
         j = holders.index(holder)
@@ -65,11 +44,16 @@ def sealed(setup, round, requests, items):
 
 
 class Vectors:
-    def __init__(self, name):
-        pieces = lzma.decompress((FOLDER / f"{name}-messages.json.xz").read_bytes()).decode()
-        self.texts = (FOLDER / f"{name}.json").read_text(), pieces
-        suite, self.messages = map(json.loads, self.texts)
+    def __init__(self, *texts):
+        """`texts` are those of the vectors and of their messages."""
+        self.texts = texts
+        suite, self.messages = map(json.loads, texts)
         self.parties, self.all = suite["parties"], suite["vectors"]
+
+    @classmethod
+    def committed(cls):
+        messages = lzma.decompress((FOLDER / "messages.json.xz").read_bytes()).decode()
+        return cls((FOLDER / "vectors.json").read_text(), messages)
 
     def message(self, name):
         pieces = self.messages[name]
@@ -92,22 +76,24 @@ class Vectors:
                 assert reply["values"][name] == pytest.approx(numbers, abs=1e-4), where
             if "same_as" in step:
                 assert reply == replies[step["same_as"]], where
-        return replies
+        # Many checks share a code. The reference names the check, so no other fault can stand in.
+        if vector["code"] and isinstance(adapter, adapters.Reference):
+            assert replies[vector["fails_at"]]["label"] == vector["label"]
 
     def codes(self):
-        """For each label, the codes that its vectors fail with."""
+        """Return, for each label, the codes that its vectors fail with."""
         found = {}
         for vector in self.all:
             found.setdefault(vector["label"], set()).update({vector["code"]} - {None})
         return found
 
 
-def rules(name):
-    """The label of each MUST in a specification, with its code or None."""
+def checks():
+    """Return the label of each check in the specification, with its error code or None."""
     found = {}
-    for item in re.split(r"\n\n|\n- ", (FOLDER.parent / name).read_text().split("## 1.", 1)[1]):
+    for item in re.split(r"\n\n|\n(?=- )", SPECIFICATION.read_text("utf-8").split("## 1.", 1)[1]):
         if "MUST" in item:
-            label, code = re.search(r"\[([A-Z]\d+)\](?:\s+`([a-z-]+)`)?$", item.strip()).groups()
+            label, code = re.match(r"- \*\*\[([A-Z]\d+)\]\*\*(?: `([a-z-]+)`:)?", item).groups()
             assert label not in found
             found[label] = code
     return found

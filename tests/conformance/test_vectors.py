@@ -1,50 +1,58 @@
+import os
 import re
+import shlex
 import sys
 
 import adapters
-import generate_vectors
 import pytest
-from replaying import FOLDER, Vectors, adapter_fixture, as_program, rules
+import vector_cases
+from replaying import SPECIFICATION, Vectors, checks, implementation
+from vector_cases import layouts
 
-PROTOCOLS, VECTORS = FOLDER.parent, Vectors("v1")
-adapter = adapter_fixture(adapters)
+PROTOCOLS, VECTORS = SPECIFICATION.parent, Vectors.committed()
+LAYOUTS = Vectors(*vector_cases.generate(layouts.SECTIONS))
+OURS = [pytest.param("adapters:Reference", marks=pytest.mark.slow), "secagg_adapter:Secagg"]
+CHOSEN = os.environ.get("SECAGG_IMPLEMENTATION")
 
 
-@pytest.mark.parametrize("vector", VECTORS.all, ids=lambda vector: vector["name"])
-def test_vector(adapter, vector):
-    replies = VECTORS.replay(adapter, vector)
-    # Many rules share a code. The reference names the rule, so no other fault can stand in.
-    if vector["code"] and isinstance(adapter, adapters.Reference):
-        assert replies[vector["fails_at"]]["label"] == vector["label"]
+@pytest.fixture(scope="module", params=[CHOSEN] if CHOSEN else OURS)
+def adapter(request):
+    with implementation(request.param) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(
+    ("vectors", "vector"),
+    [pytest.param(x, vector, id=vector["name"]) for x in (VECTORS, LAYOUTS) for vector in x.all],
+)
+def test_vector(adapter, vectors, vector):
+    vectors.replay(adapter, vector)
 
 
 @pytest.mark.system
 def test_a_program_plugs_in():
-    with as_program(adapters) as program:
+    command = shlex.join(["env", f"PYTHONPATH={PROTOCOLS}", sys.executable, adapters.__file__])
+    with implementation(command) as program:
         for vector in VECTORS.all:
-            if vector["label"] in ("A5", "U6", "R2"):
+            if vector["label"] in ("A10", "R2", "S6"):
                 VECTORS.replay(program, vector)
 
 
-def test_every_must_has_a_vector_with_its_code():
-    assert VECTORS.codes() == {
-        label: {code or ("malformed" if label[0] == "P" else None)} - {None}
-        for label, code in rules("spec.md").items()
-    }
+def test_every_check_has_a_vector_with_its_code():
+    assert VECTORS.codes() == {label: {code} - {None} for label, code in checks().items()}
 
 
 @pytest.mark.slow
 def test_the_committed_vectors_are_the_generated_ones():
-    same = generate_vectors.generate() == VECTORS.texts
+    same = vector_cases.generate() == VECTORS.texts
     assert same, "run python protocols/generate_vectors.py"
     assert len({vector["name"] for vector in VECTORS.all}) == len(VECTORS.all)
 
 
-@pytest.mark.parametrize(("folder", "more"), [("reference", []), ("reference/v2", ["blake3"])])
-def test_the_reference_imports_nothing_of_ours(folder, more):
+def test_the_reference_imports_nothing_of_ours():
     imported = {
         name
-        for path in (PROTOCOLS / folder).glob("*.py")
-        for name in re.findall(r"^\s*(?:from|import) (\w+)", path.read_text(), re.MULTILINE)
+        for path in (PROTOCOLS / "reference").glob("*.py")
+        for name in re.findall(r"^\s*(?:from|import) (\w+)", path.read_text("utf-8"), re.MULTILINE)
     }
-    assert imported - sys.stdlib_module_names == {"cryptography", "numpy", *more}
+    assert imported - sys.stdlib_module_names == {"blake3", "cryptography", "numpy"}

@@ -1,22 +1,23 @@
 """Section 5, as the aggregator takes uploads and closes."""
 
-from reference.wire import UPLOAD, ZERO
-from vector_suite import OTHER, patch, step
+from reference.fields import ZERO
+from reference.messages import UPLOAD
 
 from .rounds import ALONE, CLIENTS, FRESH2, MANY, MEAN, ROBUST, STATED, SUITE, Round, W, add, edit
+from .suite import OTHER, patch, step
 
 ROLE, BIG = "aggregator", (b"w", 2, 0, 0, (262145,))
 
 
 def segments():
     r, stated = Round(), Round(**STATED)
-    message, ticket = r.upload(0), r.ticket(0)
+    message, commitment = r.upload(0), r.commitment(0)
     faults = [
         *SUITE.envelope_faults(message),
         ("U2", "no such segment", edit(message, index=3), "wrong-layout"),
         ("U2", "short", edit(message, body=message[115:-64]), "wrong-layout"),
         ("U2", "long", edit(message, body=b"\0" + message[114:-64]), "wrong-layout"),
-        ("U2", "ciphertexts as the parcel", edit(message, index=2), "wrong-layout"),
+        ("U2", "ciphertexts as the share bundle", edit(message, index=2), "wrong-layout"),
         ("U3", "other degree", r.upload(0, degree=2), "degree"),
         ("U4", "zero secret", edit(message, series=ZERO), "malformed"),
     ]
@@ -24,22 +25,26 @@ def segments():
     for degree in (0, 5001):
         bad = step("upload", stated.upload(0, degree=degree), code="degree")
         stated.add("U3", f"declared degree of {degree}", ROLE, bad)
-    tickets = {
-        "of another magic": patch(ticket, 0, b"SAMH"),
-        "of another subject": edit(ticket, subject=UPLOAD),
-        "of another round": edit(ticket, round=OTHER),
-        "of another client": edit(ticket, key=CLIENTS[1]),
-        "of another series": r.ticket(0, fresh=FRESH2),
-        "of another degree": r.ticket(0, degree=2),
-        "of another attempt": r.ticket(0, attempt=1),
-        "not signed": ticket[:-64] + bytes(64),
+    commitments = {
+        "of another magic": patch(commitment, 0, b"SAMH"),
+        "of another subject": edit(commitment, subject=UPLOAD),
+        "of another round": edit(commitment, round=OTHER),
+        "of another client": edit(commitment, key=CLIENTS[1]),
+        "of another series": r.commitment(0, fresh=FRESH2),
+        "of another degree": r.commitment(0, degree=2),
+        "of another attempt": r.commitment(0, attempt=1),
+        "not signed": commitment[:-64] + bytes(64),
     }
     faults = [
-        ("U5", f"ticket {x}", r.upload(0, 2, start=y), "malformed") for x, y in tickets.items()
+        ("U5", f"commitment {x}", r.upload(0, 2, start=y), "malformed")
+        for x, y in commitments.items()
     ]
     r.refuse_each(ROLE, [], step("upload", r.upload(0, 2), complete=False), faults)
     r.add(
-        "U5", "a ticket's index", ROLE, step("upload", r.upload(0, 2, start=edit(ticket, index=1)))
+        "U5",
+        "a commitment's index",
+        ROLE,
+        step("upload", r.upload(0, 2, start=edit(commitment, index=1))),
     )
 
 
@@ -63,23 +68,23 @@ def lengths():
 
 
 def ranks():
-    """The rank shows in the length of the ciphertexts, and in that of the third holder's box."""
+    """The rank shows in the length of the ciphertexts, and of the third holder's share."""
 
-    def seating(n, **changes):
+    def with_clients(n, **changes):
         return Round(**ROBUST | {"roster": MANY[:n]} | changes)
 
     for rank, n in (1, 32), (2, 198), (6, 862):
-        below, above = seating(n), seating(n + 1)
+        below, above = with_clients(n), with_clients(n + 1)
         for r, other, name in (below, above, f"rank {rank}"), (above, below, f"rank {rank + 1}"):
-            misfits = (edit(other.upload(0, i), round=r.t.id) for i in (0, 1))
+            misfits = (edit(other.upload(0, i), round=r.params.id) for i in (0, 1))
             refused = (step("upload", message, code="wrong-layout") for message in misfits)
-            r.add("U2", f"{r.t.n} seats have {name}", ROLE, *refused, *r.uploads(0))
+            r.add("U2", f"{r.params.n} clients have {name}", ROLE, *refused, *r.uploads(0))
     for name, r in {
-        "199 seats have rank 1 without all pairs": seating(199, all_pairs=0),
-        "rank 2, two ciphertexts get a third": seating(33, tensors=[(b"w", 2, 0, 0, (8192,))]),
-        "rank 2, three get no fourth": seating(33, tensors=[(b"w", 2, 0, 0, (8193,))]),
-        "rank 2, a short last segment gets none": seating(33, tensors=[BIG]),
-        "rank 3, each key gets four": seating(199, keys=2, tensors=[W, MEAN]),
+        "199 clients have rank 1 without all pairs": with_clients(199, all_pairs=0),
+        "rank 2, two ciphertexts get a third": with_clients(33, tensors=[(b"w", 2, 0, 0, (8192,))]),
+        "rank 2, three get no fourth": with_clients(33, tensors=[(b"w", 2, 0, 0, (8193,))]),
+        "rank 2, a short last segment gets none": with_clients(33, tensors=[BIG]),
+        "rank 3, each key gets four": with_clients(199, keys=2, tensors=[W, MEAN]),
     }.items():
         r.add("U2", name, ROLE, *r.uploads(0))
 

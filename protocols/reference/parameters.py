@@ -3,11 +3,13 @@
 import math
 from collections import namedtuple
 
-from .. import wire
-from ..ring import PRIMES, N
-from ..wire import ANNOUNCEMENT, PROPOSAL, Reader, blob, need
-from .messages import OFFER, envelope, inherited
+from .fields import ZERO, Reader, blob, need
+from .layout import INTEGER, PARAMETER, RUNNING_MEAN, RUNNING_VARIANCE, read_layout
+from .messages import ANNOUNCEMENT, OFFER, PROPOSAL, envelope
 from .primitives import D, log
+from .ring import PRIMES, N
+
+MEAN, TOTAL, ROBUST = range(3)  # the modes. Mode sum is TOTAL, since SUM is a subject
 
 Segment = namedtuple("Segment", "number group key first end ciphertexts")
 
@@ -20,14 +22,17 @@ def extensions(r, known=()):
     return found
 
 
-class Proposal(wire.Rules):
+class Proposal:
     """Reads a proposal's body, and checks it up to [P14]."""
 
     def __init__(self, r, aggregator):
         self.sealing, self.reference, self.plan, self.model = (r.take(32) for _ in range(4))
         self.keys, self.c = r.uint(1), r.uint(1)
         self.committee, self.label = [r.take(32) for _ in range(r.uint(1))], r.take(r.uint(4))
-        self.read_rules(r)
+        self.mode, self.limit = r.choice(3), float(r.array("<f8"))
+        self.robust, self.min_clients, self.quorum = self.mode == ROBUST, r.uint(4), r.uint(4)
+        self.declared, self.all_pairs, self.rooted = r.choice(), r.choice(), r.choice()
+        self.reducer, self.f, self.n = r.choice(4), r.uint(4), r.uint(4)
         self.degrees = r.array("<u8", self.n).tolist()
         need(self.n <= (1024 if self.robust else 4096), "malformed", "P1")
         self.roster = [r.take(32) for _ in range(self.n)]
@@ -37,10 +42,19 @@ class Proposal(wire.Rules):
                 self.noise = [e.array("<f8", 1).item(), e.uint(4)]
         self.aggregator, self.body = aggregator, r.data[: r.at]
         self.id = D("proposal", aggregator + self.body)
+        self.check()
+        self.r = 2 if not self.robust and self.w <= 45 else 3
+        self.R = (self.n + 299) // 166 if self.all_pairs else 1
+        self.Q = math.prod(PRIMES[: self.r])
 
+    def check(self):
         need(1 <= self.min_clients <= self.quorum <= self.n, "malformed", "P3")
-        with inherited("P3"):
-            self.check_rules()
+        need(1e-30 <= self.limit <= 1e30, "malformed", "P3")
+        most = 1 if self.mode == TOTAL else 2**40
+        need(all(1 <= d <= most for d in self.degrees), "malformed", "P3")
+        need(self.mode == MEAN or not self.declared, "malformed", "P3")
+        measured = self.all_pairs or self.rooted or self.reducer or self.f
+        need(self.robust or not measured, "malformed", "P3")
         need(len(set(self.roster)) == self.n, "malformed", "P4")
         self.h = log(max(self.degrees)) if self.declared else 0
         self.w, self.S = 27 + log(self.n) + self.h, sum(self.degrees)
@@ -48,13 +62,10 @@ class Proposal(wire.Rules):
         need(1 <= len(set(self.committee)) == len(self.committee) <= 32, "malformed", "P6")
         self.fewest = (1 + self.robust) * self.c + 1
         need(len(self.committee) >= self.fewest, "malformed", "P7")
-        need(self.c or aggregator not in self.committee, "malformed", "P8")
+        need(self.c or self.aggregator not in self.committee, "malformed", "P8")
         need(1 <= self.keys <= 1 + self.robust, "malformed", "P9")
         if self.noise:
             self.make_private(*self.noise)
-        self.r = 2 if not self.robust and self.w <= 45 else 3
-        self.R = (self.n + 299) // 166 if self.all_pairs else 1
-        self.Q = math.prod(PRIMES[: self.r])
 
     def make_private(self, z, t):
         equal = not (self.robust or self.declared) and max(self.degrees) == 1
@@ -70,12 +81,17 @@ class Proposal(wire.Rules):
     def has_committee(self, committee, c):
         return (sorted(committee), c) == (sorted(self.committee), self.c)
 
+    def allows(self, client, degree):
+        """Return whether [U3] allows this sample count."""
+        return (1 if self.declared else self.degrees[client]) <= degree <= self.degrees[client]
+
     def offer(self, data):
+        """Check an offer, and return its sender and its round key."""
         m = envelope(data, [OFFER], self.committee, self.id)
         with Reader(m.body) as r:
             return m.sender, r.take(32)
 
-    def cohort(self, degrees):
+    def is_cohort(self, degrees):
         most = max(degrees, default=0)
         return sum(1000 * degree >= most for degree in degrees) >= self.min_clients
 
@@ -116,13 +132,17 @@ class Round:
         return max((self.k + self.c) // 2 + 1, 2 * self.c + 1 if query else 0)
 
     def describe(self, description):
+        """Read the description, check it from [A2] to [A4], and form the groups."""
         need(D("model", description) == self.model, "malformed", "A2")
         with Reader(description) as r:
-            with inherited("A3"):
-                self.stored = wire.layout(r)
+            self.stored = read_layout(r)
             listed = extensions(r, [1]).get(1)
-        with inherited("A3"):
-            wire.Rules.make_groups(self)
+        kinds = [PARAMETER], [RUNNING_MEAN, RUNNING_VARIANCE] + [INTEGER] * (not self.robust)
+        self.groups = [[x for x in self.stored if x.kind in group] for group in kinds]
+        self.sizes = [sum(x.size for x in group) for group in self.groups]
+        need(self.sizes[0] if self.robust else sum(self.sizes), "malformed", "A3")
+        integers = self.robust and any(x.kind == INTEGER and x.size for x in self.stored)
+        need(not integers or self.reference != ZERO, "malformed", "A3")
         self.bounds = {}
         if listed is not None:
             with Reader(listed) as r:
@@ -132,11 +152,14 @@ class Round:
             usual = not (self.robust or self.noise)
             need(unlike and self.limit in bounds and usual, "malformed", "A11")
         if self.noise:
-            sent = [x for x in self.stored if x.kind != wire.INTEGER or self.mode == wire.TOTAL]
+            sent = [x for x in self.stored if x.kind != INTEGER or self.mode == TOTAL]
             self.groups, self.sizes = [sent, []], [sum(x.size for x in sent), 0]
             whole = self.sizes[0] == sum(x.size for x in self.stored)
-            need(self.sizes[0] and (whole or self.reference != wire.ZERO), "malformed", "A12")
+            need(self.sizes[0] and (whole or self.reference != ZERO), "malformed", "A12")
         need(self.keys == 1 + (self.robust and self.sizes[1] > 0), "malformed", "A4")
+
+    def cut(self):
+        """Cut the groups into segments, as section 4 describes."""
         self.g = 1, 1 if self.robust else 3 + math.ceil(self.h / 26)
         self.segments = []
         for group, (size, g) in enumerate(zip(self.sizes, self.g, strict=True)):
@@ -149,10 +172,11 @@ class Round:
 
 
 def announced(data, aggregator=None):
-    """The round, checked up to [A4]."""
+    """Return the round that an announcement states, checked up to [A4]."""
     m = envelope(data, [ANNOUNCEMENT], aggregator and [aggregator])
     with Reader(m.body) as r:
-        t = Round(Proposal(r, m.sender), r)
+        params = Round(Proposal(r, m.sender), r)
         description = r.take(r.uint(4))
-    t.describe(description)
-    return t
+    params.describe(description)
+    params.cut()
+    return params

@@ -6,13 +6,12 @@ from functools import cache
 from itertools import pairwise
 
 import numpy as np
+from reference import shares
+from reference.fields import ZERO, flags, identity
+from reference.holder import KeyHolder
+from reference.messages import QUERY, SHARES, SUM, UPLOAD, digest, sign
+from reference.primitives import ROW, H, pack
 from reference.ring import N
-from reference.v2 import shares
-from reference.v2.holder import KeyHolder
-from reference.v2.messages import SHARES, digest, flags, sign
-from reference.v2.primitives import ROW, H, pack
-from reference.wire import QUERY, SUM, UPLOAD, ZERO, identity
-from vector_suite import OTHER, patch, step
 
 from .rounds import (
     ALONE,
@@ -33,6 +32,7 @@ from .rounds import (
     W,
     edit,
 )  # fmt: skip
+from .suite import OTHER, patch, step
 
 ROLE = "key-holder"
 
@@ -53,45 +53,54 @@ def sparse(number):
 
 
 class Held(Round):
-    """A round as one key holder sees it. Each client has made a box for this holder only."""
+    """A round as one key holder sees it. Each client has a share for this holder only."""
 
     def __init__(self, holder=0, stated=(1, 1, 1, 1), **changes):
         super().__init__(**changes)
-        t, self.setup = self.t, self.setup | ({"holder": holder} if holder else {})
-        self.place = t.holders.index(identity(HOLDERS[holder]))
+        params, self.setup = self.params, self.setup | ({"holder": holder} if holder else {})
+        self.index = params.holders.index(identity(HOLDERS[holder]))
         self.items = [self.item(client, degree) for client, degree in enumerate(stated)]
-        own = {"aggregator": t.aggregator, "committee": t.committee, "c": t.c, "known": t.roster}
-        if t.roster != ROSTER:
-            self.setup["known"] = [member.hex() for member in t.roster]
+        own = {
+            "aggregator": params.aggregator,
+            "committee": params.committee,
+            "c": params.c,
+            "known": params.roster,
+        }
+        if params.roster != ROSTER:
+            self.setup["known"] = [member.hex() for member in params.roster]
         self.twin = KeyHolder(
             HOLDERS[holder], ROUND_KEYS[holder], self.proposal, own | {"min_clients": 2}
         )
         self.handed = self.answered(self.shares(self.items), opened=[0, 1, 2, 3])
 
-    def item(self, client, degree=1, attempt=0, extra=b"", box=None):
-        """A ticket and a box. Any bits are a share; only the first 32 bytes are the client's."""
-        t, size = self.t, shares.box_length(self.t, self.place) - 16
+    def item(self, client, degree=1, attempt=0, extra=b"", encrypted_share=None):
+        """Return a commitment and an encrypted share. Only its first 32 bytes vary by client."""
+        params, size = self.params, shares.encrypted_length(self.params, self.index) - 16
         share = H(bytes([client, attempt])) + random.Random(0).randbytes(size - 32) + extra
         stated = shares.FIELDS.pack(degree, attempt)
-        box = box or shares.box(t, ROSTER[client], FRESH, stated, self.place, share)
-        boxes = [box * (place == self.place) for place in range(t.k)]
-        return self.ticket(client, degree, attempt, boxes=boxes), box
+        encrypted_share = encrypted_share or shares.encrypt_share(
+            params, ROSTER[client], FRESH, stated, self.index, share
+        )
+        encrypted_shares = [encrypted_share * (index == self.index) for index in range(params.k)]
+        return self.commitment(
+            client, degree, attempt, encrypted_shares=encrypted_shares
+        ), encrypted_share
 
     def shares(self, items, **options):
-        return self.request(SHARES, self.handover(self.place, items, **options))
+        return self.request(SHARES, self.shares_body(self.index, items, **options))
 
-    def start(self, seats, panel):
-        listing = self.listing({seat: self.items[seat][0] for seat in seats})
-        return flags(range(self.t.k) if panel is None else panel, self.t.k) + listing
+    def start(self, clients, panel):
+        listing = self.listing({client: self.items[client][0] for client in clients})
+        return flags(range(self.params.k) if panel is None else panel, self.params.k) + listing
 
-    def query(self, seats=(0, 1, 2), panel=None, nonce=OTHER):
-        count = self.t.R * (self.t.R + len(seats) + 40 + self.t.rooted)
-        polynomials = b"".join(map(sparse, range(self.t.keys * count)))
-        return self.request(QUERY, self.start(seats, panel) + nonce + polynomials)
+    def query(self, clients=(0, 1, 2), panel=None, nonce=OTHER):
+        count = self.params.R * (self.params.R + len(clients) + 40 + self.params.rooted)
+        polynomials = b"".join(map(sparse, range(self.params.keys * count)))
+        return self.request(QUERY, self.start(clients, panel) + nonce + polynomials)
 
-    def sum(self, seats=(0, 1, 2), panel=None, entries=()):
+    def sum(self, clients=(0, 1, 2), panel=None, entries=()):
         chosen = b"".join(struct.pack("<HB", *entry) for entry in entries)
-        return self.request(SUM, self.start(seats, panel) + chosen)
+        return self.request(SUM, self.start(clients, panel) + chosen)
 
     def answered(self, messages, **expect):
         """A step with the answer of a holder that has had the requests so far."""
@@ -107,9 +116,9 @@ class Held(Round):
         self.add(label, name, ROLE, self.handed, *steps)
 
 
-def cut(head, *places):
-    """The same long body, in pieces that end at these places and at its end."""
-    first, *rest = (head[115:-64][a:b] for a, b in pairwise([0, *places, None]))
+def cut(head, *ends):
+    """The same long body, in pieces that end at these offsets and at its end."""
+    first, *rest = (head[115:-64][a:b] for a, b in pairwise([0, *ends, None]))
     head = edit(head, body=bytes([len(rest)]) + b"".join(map(H, rest)) + first)
     parts = (sign(SERVER, head[5], x, head[6:38], digest(head), i) for i, x in enumerate(rest, 1))
     return [head, *parts]
@@ -138,20 +147,20 @@ def long_bodies():
     r.add("F3", "255 further pieces", ROLE, most)
 
 
-def handing():
+def share_requests():
     r = Held()
-    (ticket, box), *others = r.items
+    (commitment, encrypted_share), *others = r.items
     fresh = [r.offer(0, identity(FRESH2)), *r.offers[1:]]
 
-    def first(ticket):
-        return r.shares([(ticket, box), *others])
+    def first(commitment):
+        return r.shares([(commitment, encrypted_share), *others])
 
     faults = [
-        ("F3", "place of k", r.request(SHARES, r.handover(3, r.items)), "malformed"),
+        ("F3", "holder index of k", r.request(SHARES, r.shares_body(3, r.items)), "malformed"),
         (
             "F2",
-            "byte after the boxes",
-            r.request(SHARES, r.handover(0, r.items) + b"\0"),
+            "byte after the shares",
+            r.request(SHARES, r.shares_body(0, r.items) + b"\0"),
             "malformed",
         ),
         ("A1", "offers out of order", r.shares(r.items, offers=r.offers[::-1]), "malformed"),
@@ -161,47 +170,64 @@ def handing():
             r.shares([], offers=[x[:-64] + bytes(64) for x in r.offers]),
             "signature",
         ),
-        ("F1", "ticket cut", first(ticket[:-1]), "truncated"),
-        ("E3", "ticket of another subject", first(edit(ticket, subject=UPLOAD)), "unexpected"),
-        ("H1", "ticket of a stranger", first(edit(ticket, key=STRANGER)), "stranger"),
-        ("H2", "two tickets of a client", r.shares([*r.items, r.item(0, attempt=1)]), "duplicate"),
+        ("F1", "commitment cut", first(commitment[:-1]), "truncated"),
+        (
+            "E3",
+            "commitment of another subject",
+            first(edit(commitment, subject=UPLOAD)),
+            "unexpected",
+        ),
+        ("H1", "commitment of a stranger", first(edit(commitment, key=STRANGER)), "stranger"),
+        (
+            "H2",
+            "two commitments of a client",
+            r.shares([*r.items, r.item(0, attempt=1)]),
+            "duplicate",
+        ),
         ("H3", "other round", [edit(*r.shares(r.items), round=OTHER)], "wrong-round"),
         ("H3", "other offers", r.shares(r.items, offers=r.offers[:2]), "wrong-round"),
-        ("H3", "another holder's place", r.request(SHARES, r.handover(1, r.items)), "wrong-round"),
+        (
+            "H3",
+            "another holder's index",
+            r.request(SHARES, r.shares_body(1, r.items)),
+            "wrong-round",
+        ),
         (
             "H3",
             "another key of its own",
-            (x := Round(lambda _: fresh)).request(SHARES, x.handover(0, [])),
+            (x := Round(lambda _: fresh)).request(SHARES, x.shares_body(0, [])),
             "wrong-round",
         ),
     ]
     r.refuse_each(ROLE, [], r.handed, faults)
     for name, item in {
-        "not signed": (ticket[:-64] + bytes(64), box),
-        "of another round": (edit(ticket, round=OTHER), box),
-        "with a byte more": (edit(ticket, body=ticket[114:-64] + b"\0"), box),
-        "with a byte less": (edit(ticket, body=ticket[114:-65]), box),
-        "with a zero secret": (edit(ticket, series=ZERO), box),
+        "not signed": (commitment[:-64] + bytes(64), encrypted_share),
+        "of another round": (edit(commitment, round=OTHER), encrypted_share),
+        "with a byte more": (edit(commitment, body=commitment[114:-64] + b"\0"), encrypted_share),
+        "with a byte less": (edit(commitment, body=commitment[114:-65]), encrypted_share),
+        "with a zero secret": (edit(commitment, series=ZERO), encrypted_share),
         "with a degree not allowed": r.item(0, degree=2),
-        "with a longer box": r.item(0, extra=b"\0"),
-        "with another box's digest": (r.ticket(0), box),
-        "with a box that does not decrypt": r.item(0, box=bytes(len(box))),
-        "with another client's box": r.item(0, box=others[0][1]),
-        "with another attempt's box": r.item(0, attempt=1, box=box),
+        "with a longer share": r.item(0, extra=b"\0"),
+        "with another share's digest": (r.commitment(0), encrypted_share),
+        "with a share that does not decrypt": r.item(
+            0, encrypted_share=bytes(len(encrypted_share))
+        ),
+        "with another client's share": r.item(0, encrypted_share=others[0][1]),
+        "with another attempt's share": r.item(0, attempt=1, encrypted_share=encrypted_share),
     }.items():
         spoiled = r.answered(r.shares([item, *others]), opened=[1, 2, 3])
-        r.add("H5", f"ticket {name}", ROLE, spoiled)
+        r.add("H5", f"commitment {name}", ROLE, spoiled)
     r.add(
         "H5",
-        "a ticket's index",
+        "a commitment's index",
         ROLE,
-        r.answered(first(edit(ticket, index=1)), opened=[0, 1, 2, 3]),
+        r.answered(first(edit(commitment, index=1)), opened=[0, 1, 2, 3]),
     )
     fewer = r.answered(r.shares(others), opened=[1, 2, 3])
     r.case("M3", "share that was replaced", fewer, refused(r.sum()), r.summed(r.sum([1, 2])))
 
 
-def plain_sums():
+def linear_sums():
     r, four = Held(), Held(**FOUR)
     good = r.summed(r.sum())
     r.add("M1", "sum before the shares", ROLE, refused(r.sum()), r.handed, good)
@@ -210,7 +236,7 @@ def plain_sums():
     other = r.request(SUM, r.start([0, 1, 2], None)[:-32] + OTHER)
     r.case("M3", "other digest", refused(other), good)
     r.case("M3", "below the quorum", refused(r.sum([0])), good)
-    r.case("Q1", "plain query", refused(r.query()), good)
+    r.case("Q1", "linear query", refused(r.query()), good)
     r.case("H4", "shares after a sum", good, refused(r.shares(r.items[:3])))
     r.case("R1", "shares and sum again", good, r.handed | {"same_as": 1}, good | {"same_as": 2})
     r.case("R2", "sum after the end", step("abort"), refused(r.sum()))
@@ -236,18 +262,18 @@ def plain_sums():
         x.case("K1", f"zero secret with a {name}", refused(x.sum(), "malformed"))
     for name, x in {
         "a committee of one": Held(**ALONE),
-        "the middle place": Held(1),
+        "the middle index": Held(1),
         "a share that is no seed": Held(2),
         "a holder made no offer": Held(2, offers=lambda d: d.offers[1:], **FOUR),
         "three primes": Held(declared=1, degrees=[2**17] * 4),
     }.items():
-        x.case("M4", f"plain sum, {name}", x.summed(x.sum()))
+        x.case("M4", f"linear sum, {name}", x.summed(x.sum()))
 
 
 def robust_sums():
     r = Held(**ROBUST | FOUR)
-    seats, panel, weights = [0, 1, 2], [0, 1, 2], [(0, 255), (0, 0), (0, 3)]
-    query, total = r.query(panel=panel), r.sum(seats, panel, weights)
+    clients, panel, weights = [0, 1, 2], [0, 1, 2], [(0, 255), (0, 0), (0, 3)]
+    query, total = r.query(panel=panel), r.sum(clients, panel, weights)
     measured, good = r.answered(query), r.summed(total)
     r.add("M1", "query before the shares", ROLE, refused(query))
     r.case("E6", "query of another round", refused([edit(*query, round=OTHER)], "wrong-round"))
@@ -257,12 +283,12 @@ def robust_sums():
     r.case("H4", "shares after a query", measured, refused(r.shares(r.items[:3])))
     r.case("Q1", "second query", measured, refused(r.query(panel=panel, nonce=ZERO)))
     r.case("R1", "query again, after the sum", measured, good, measured | {"same_as": 2})
-    r.case("S1", "other weights", measured, good, refused(r.sum(seats, panel, [(0, 1)] * 3)))
+    r.case("S1", "other weights", measured, good, refused(r.sum(clients, panel, [(0, 1)] * 3)))
     for label, name, bad in [
         ("S3", "other listing", r.sum([0, 1], panel, [(0, 1)] * 2)),
-        ("S3", "a member that did not measure", r.sum(seats, [0, 1, 3], weights)),
-        ("S4", "single with two rows", r.sum(seats, panel, [(0, 1), (0, 1), (1, 0)])),
-        ("S5", "one positive weight", r.sum(seats, panel, [(0, 1), (0, 0), (0, 0)])),
+        ("S3", "a member that did not measure", r.sum(clients, [0, 1, 3], weights)),
+        ("S4", "single with two rows", r.sum(clients, panel, [(0, 1), (0, 1), (1, 0)])),
+        ("S5", "one positive weight", r.sum(clients, panel, [(0, 1), (0, 0), (0, 0)])),
     ]:
         r.case(label, name, measured, refused(bad), good)
 
@@ -271,20 +297,22 @@ def robust_sums():
     wide.case("M2", "query to 2c members", refused(wide.query(panel=[0, 1, 2, 3])))
 
     everything = {"keys": 2, "tensors": [W, MEAN], "rooted": 1, "all_pairs": 0, "reducer": 1}
-    r, seats = Held(3, **ROBUST | FOUR | everything), [0, 1, 2, 3]
-    measured, whole = r.answered(r.query(seats)), [(0, 1)] * 4
-    good = r.summed(r.sum(seats, [0, 1, 3], [(1, 1), (0, 2), (0, 3), (1, 4), *whole]))
+    r, clients = Held(3, **ROBUST | FOUR | everything), [0, 1, 2, 3]
+    measured, whole = r.answered(r.query(clients)), [(0, 1)] * 4
+    good = r.summed(r.sum(clients, [0, 1, 3], [(1, 1), (0, 2), (0, 3), (1, 4), *whole]))
     r.case("M4", "two keys, a root, buckets, and no seed", measured, good)
-    bad = [refused(r.sum(seats, None, whole + x)) for x in ([(1, 1)] * 4, [*whole[:3], (65535, 1)])]
+    bad = [
+        refused(r.sum(clients, None, whole + x)) for x in ([(1, 1)] * 4, [*whole[:3], (65535, 1)])
+    ]
     r.case("S5", "an empty row of the second key", measured, *bad, good)
 
 
 def ranks():
     """A differs from its conjugate transpose, which no real round shows."""
-    r, seats = Held(**ROBUST | {"roster": MANY[:33], "rooted": 1, "reducer": 1}), [0, 1, 2, 3]
-    measured = r.answered(r.query(seats))
-    summed = r.summed(r.sum(seats, None, [(1, 1), (0, 2), (0, 3), (1, 4)]))
+    r, clients = Held(**ROBUST | {"roster": MANY[:33], "rooted": 1, "reducer": 1}), [0, 1, 2, 3]
+    measured = r.answered(r.query(clients))
+    summed = r.summed(r.sum(clients, None, [(1, 1), (0, 2), (0, 3), (1, 4)]))
     r.case("M4", "rank 2, a root and buckets", measured, summed)
 
 
-SECTIONS = long_bodies, handing, plain_sums, robust_sums, ranks
+SECTIONS = long_bodies, share_requests, linear_sums, robust_sums, ranks

@@ -3,10 +3,10 @@
 import math
 import struct
 
-from reference.v2.messages import digest, sign
-from reference.v2.primitives import H
-from reference.wire import RELEASE, ZERO, identity, reference_digest
-from vector_suite import OTHER, step
+from reference.fields import ZERO, identity
+from reference.layout import reference_digest
+from reference.messages import RELEASE, digest, sign
+from reference.primitives import H
 
 from .rounds import (
     ALONE,
@@ -26,6 +26,7 @@ from .rounds import (
     add,
     agreeing,
 )  # fmt: skip
+from .suite import OTHER, step
 
 EXTENSION = b"\1" + struct.pack("<HI", 7, 0)
 
@@ -63,7 +64,7 @@ def proposals():
         *(("P3", f"degree of {d}", {"degrees": [1, 1, 1, d]}) for d in (0, 2**40 + 1)),
         ("P3", "degree of 2 in a sum", {"mode": 1, "degrees": [1, 1, 1, 2]}),
         ("P3", "declared if robust", ROBUST | {"declared": 1}),
-        *(("P3", f"plain with {x}", {x: 1}) for x in ("all_pairs", "rooted", "reducer", "f")),
+        *(("P3", f"linear with {x}", {x: 1}) for x in ("all_pairs", "rooted", "reducer", "f")),
         ("P4", "a client twice", {"roster": [*ROSTER, ROSTER[0]]}),
         ("P5", "a width of 75", widest(129)),
         ("P6", "no key holders", {"committee": [], "c": 0}),
@@ -73,7 +74,7 @@ def proposals():
         ("P7", "robust with 2c members", ROBUST | FOUR | {"c": 2}),
         ("P8", "aggregator in the committee, c of 0", {"committee": with_server, "c": 0}),
         ("P9", "no keys", {"keys": 0}),
-        ("P9", "plain with two keys", {"keys": 2}),
+        ("P9", "linear with two keys", {"keys": 2}),
         ("P9", "robust with three keys", ROBUST | {"keys": 3}),
     ]:
         d, code = Draft(**changes), "version" if label == "P2" else "malformed"
@@ -95,7 +96,7 @@ def proposals():
 def policies():
     model = {"w": (2, struct.pack("<2f", 1, 2)), "x": (8, struct.pack("<q", 3))}
     held = {"reference": {name: [dtype, data.hex()] for name, (dtype, data) in model.items()}}
-    pinned = {"reference": reference_digest(Round().t.stored, model, H)}
+    pinned = {"reference": reference_digest(Round().params.stored, model)}
     robust, trimmed = agreeing(ROBUST), ROBUST | {"reducer": 2}
     later = {"label": b"round 2"}
     for labels, name, changes, setup, code in [
@@ -119,7 +120,7 @@ def policies():
         ("- A8", "other plan, before the label", later | {"plan": OTHER}, {}, "mismatch"),
         ("- A10", "other label, before the reference", later | pinned, {}, "wrong-round"),
         ("- A9", "a sum", {"mode": 1}, {}, "policy"),
-        ("- A9", "plain, not robust", {"limit": 256.0}, robust, "policy"),
+        ("- A9", "linear, not robust", {"limit": 256.0}, robust, "policy"),
         ("- A9", "other limit", {"limit": 32.0}, {}, "policy"),
         ("- A9", "declared", {"declared": 1}, {}, "policy"),
         ("- A9", "other degrees", {"degrees": [1, 1, 1, 2]}, {}, "policy"),
@@ -254,9 +255,9 @@ def releases():
     r = Round(**ALONE)
 
     def release(bound):
-        head = sign(SERVER, RELEASE, struct.pack("<d", bound), r.t.id)
+        head = sign(SERVER, RELEASE, struct.pack("<d", bound), r.params.id)
         part = struct.pack("<q2f", 7, 0.5, -2)
-        return [head, sign(SERVER, RELEASE, part, r.t.id, digest(head), 1)]
+        return [head, sign(SERVER, RELEASE, part, r.params.id, digest(head), 1)]
 
     faults = [
         *SUITE.series_faults(*release(0)),

@@ -1,13 +1,13 @@
-"""A private round's terms, and its sum."""
+"""A private round's parameters, and its sum."""
 
 import math
 import struct
 
-from reference.wire import identity
-from vector_suite import step
+from reference.fields import identity
 
-from .asking import REFUSED, plain
+from .asking import REFUSED, linear
 from .rounds import ALONE, COMMITTEE, COUNT, MEAN, ROBUST, ROSTER, SERVER, Draft, Round, W, add
+from .suite import step
 
 OWN = {"noise": [2.0, 1]}
 
@@ -80,7 +80,7 @@ def sums():
         ("private, at the limits", [most + 1, -most, 2**21], {"values": values}),
         ("private, above the limit", [0, 0, most + 2], REFUSED),
     ]:
-        x = plain(r, steps)
+        x = linear(r, steps)
         x.case("D3", name, x.handed(), x.stating([0], **expect))
 
 

@@ -1,16 +1,16 @@
-"""Protocol 2's reference roles take part in real rounds, beside ours."""
+"""The reference implementation's roles take part in real rounds, beside ours."""
 
 import numpy as np
 import pytest
 from adapters import arrays
 from comparing import as_model, assert_mean, private_key
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from reference import wire
-from reference.v2 import terms
-from reference.v2.aggregator import Aggregator
-from reference.v2.client import SETTINGS, Client
-from reference.v2.holder import KeyHolder
-from reference.v2.messages import sign
+from reference.aggregator import Aggregator
+from reference.client import CONFIGURED, Client
+from reference.fields import ZERO, Refusal, blob, identity
+from reference.holder import KeyHolder
+from reference.messages import ANNOUNCEMENT, PROPOSAL, sign
+from reference.parameters import announced, offers_field, proposed
 from support import batchnorm_like, mean64, perturbed
 
 import secagg
@@ -29,16 +29,16 @@ class Mixed:
         shared = {"key_holders": self.committee, "colluding": c}
         self.options = shared | {"reference": model} | options
         self.aggregator = secagg.Aggregator(self.server, model, roster=roster, **self.options)
-        self.p = terms.proposed(proposal := self.aggregator.proposal)
-        self.own = {name: getattr(self.p, name) for name in (*SETTINGS, "quorum", "aggregator")}
+        self.p = proposed(proposal := self.aggregator.proposal)
+        self.own = {name: getattr(self.p, name) for name in (*CONFIGURED, "quorum", "aggregator")}
         self.own |= {"committee": self.committee, "c": c, "known": roster, "min_clients": 2}
         self.ids, self.shared = (
             ids[n:],
             shared | {"aggregator": self.server.public, "roster": roster},
         )
-        self.seat_holders(proposal)
+        self.start_holders(proposal)
 
-    def seat_holders(self, proposal):
+    def start_holders(self, proposal):
         self.holders = {
             x.public: secagg.KeyHolder(x, proposal, **self.shared)
             if j % 2
@@ -52,12 +52,12 @@ class Mixed:
         degrees = degrees or [None] * len(updates)
         reference = self.options["reference"] and as_model(self.model)
         yield from self.client.upload(announcement, as_model(updates[0]), reference, degrees[0])
-        for seat in range(1, len(updates)):
-            self.ours = secagg.Client(self.members[seat], announcement, **self.options)
-            yield from self.ours.upload(updates[seat], degree=degrees[seat])
+        for i in range(1, len(updates)):
+            self.ours = secagg.Client(self.members[i], announcement, **self.options)
+            yield from self.ours.upload(updates[i], degree=degrees[i])
 
     def run(self, updates, degrees=None):
-        """Our aggregator's result, and the release as the reference client reads it."""
+        """Return our aggregator's result, and the release as the reference client reads it."""
         aggregator = self.aggregator
         aggregator.open(self.offers)
         for segment in self.uploads(aggregator.announcement, updates, degrees):
@@ -94,8 +94,8 @@ def test_the_mean(rng, size, k, c, options, form):
     degrees = [most, most // 3, most // 7] if most else options.get("degrees", [1] * 3)
     mixed = Mixed(model, k, c, **options)
     ours, result = mixed.run(updates, degrees)
-    t = terms.announced(mixed.aggregator.announcement)
-    assert (t.w, t.r, t.g[1]) == form
+    params = announced(mixed.aggregator.announcement)
+    assert (params.w, params.r, params.g[1]) == form
     assert_mean(result, updates, model, robust, degrees)
     error = arrays(result)["conv.weight"] - mean64(updates, "conv.weight", degrees)
     assert abs(error).max() <= ours.error_bound
@@ -108,8 +108,8 @@ def test_a_higher_rank(rng, n, rank, size):
     updates = [perturbed(model, rng) for _ in range(3)]
     mixed = Mixed(model, 4, 1, n, rule=rules.MultiKrum(f=0))
     ours, result = mixed.run(updates)
-    t = terms.announced(mixed.aggregator.announcement)
-    assert (t.R, [segment.ciphertexts for segment in t.segments]) == (rank, [4, rank + 1])
+    params = announced(mixed.aggregator.announcement)
+    assert (params.R, [segment.ciphertexts for segment in params.segments]) == (rank, [4, rank + 1])
     assert_mean(result, updates, model, True)
     error = arrays(result)["conv.weight"] - mean64(updates, "conv.weight")
     assert abs(error).max() <= ours.error_bound
@@ -169,7 +169,7 @@ def test_buckets(rng):
     """Whichever way six updates are paired, the one that stands out is in one pair of three."""
     common = rng.normal(size=50)
     mixed = Mixed({"w": np.zeros(50)}, 3, 1, n=6, rule=rules.CoordinateMedian(f=1))
-    _, result = mixed.run([{"w": common + 5 * (seat == 3)} for seat in range(6)])
+    _, result = mixed.run([{"w": common + 5 * (i == 3)} for i in range(6)])
     assert arrays(result)["w"] == pytest.approx(common, abs=1e-4)
 
 
@@ -180,15 +180,15 @@ def test_buckets(rng):
         {"rule": rules.MultiKrum(f=0)},
         {"rule": rules.MultiKrum(f=0), "n": 33},
     ],
-    ids=["plain", "robust", "rank 2"],
+    ids=["linear", "robust", "rank 2"],
 )
 def test_the_reference_aggregator(rng, options):
     model = batchnorm_like(rng, 100)
     updates, mixed = [perturbed(model, rng) for _ in range(3)], Mixed(model, 4, 1, **options)
     degrees = [1] * 3 if "rule" in options else [2**38, 2**39, 2**40]
     key, sealing = private_key(mixed.server), X25519PrivateKey.generate()
-    proposal = sign(key, wire.PROPOSAL, wire.identity(sealing) + mixed.p.body[32:])
-    mixed.seat_holders(proposal)
+    proposal = sign(key, PROPOSAL, identity(sealing) + mixed.p.body[32:])
+    mixed.start_holders(proposal)
     aggregator = Aggregator(key, sealing, proposal, secagg.Weights(model).layout.to_bytes() + b"\0")
     for segment in mixed.uploads(aggregator.open(mixed.offers), updates, degrees):
         aggregator.upload(segment)
@@ -204,13 +204,11 @@ def test_the_reference_aggregator(rng, options):
 def test_a_client_refuses_a_zero_secret():
     """[K1] as a client meets it, which is when it uploads."""
     mixed = Mixed({"w": np.zeros(2)}, 1, 0)
-    body = wire.ZERO + mixed.p.body[32:]
-    mixed.seat_holders(sign(key := private_key(mixed.server), wire.PROPOSAL, body))
+    body = ZERO + mixed.p.body[32:]
+    mixed.start_holders(sign(key := private_key(mixed.server), PROPOSAL, body))
     description = secagg.Weights(mixed.model).layout.to_bytes() + b"\0"
-    announcement = sign(
-        key, wire.ANNOUNCEMENT, body + terms.offers_field(mixed.offers) + wire.blob(description)
-    )
-    with pytest.raises(wire.Refusal, match="K1"):
+    announcement = sign(key, ANNOUNCEMENT, body + offers_field(mixed.offers) + blob(description))
+    with pytest.raises(Refusal, match="K1"):
         mixed.client.upload(announcement, as_model(mixed.model), as_model(mixed.model))
     ours = secagg.Client(mixed.members[1], announcement, **mixed.options)
     with pytest.raises(secagg.errors.MessageError) as refusal:

@@ -1,4 +1,7 @@
-"""Section 1. A polynomial is an int64 array of (primes, N) transformed values."""
+"""Section 1: hashes, keys and polynomials.
+
+A polynomial is an int64 array of (primes, N) transformed values.
+"""
 
 import math
 from statistics import NormalDist
@@ -10,9 +13,9 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from .. import ring
-from ..ring import PRIMES, N, P
-from ..wire import identity, need
+from . import ring
+from .fields import identity, need
+from .ring import PRIMES, N, P
 
 ROW = 512 * 29  # the bytes of a packed polynomial, for each prime
 
@@ -30,7 +33,7 @@ def log(x):
 
 
 def secret(private, public):
-    """None if it is zero."""
+    """Return the X25519 shared secret, or None if it is zero."""
     try:
         return private.exchange(X25519PublicKey.from_public_bytes(public))
     except ValueError:
@@ -50,7 +53,7 @@ def seal(key, index, data):
 
 
 def U(seed, r, count):
-    """The first `count` polynomials."""
+    """Return the first `count` uniform polynomials."""
     stream = seal(seed, 0, bytes(4 * 4128 * r * count))
     words = np.frombuffer(stream, "<u4").astype(np.int64).reshape(count, r, 4128) % 2**29
     for polynomial in words:
@@ -76,25 +79,25 @@ def conj(x):
 
 
 def dot(a, s):
-    """a·s, for rows of R polynomials. `a` may be several such rows, as a matrix is."""
+    """Return a·s, for rows of R polynomials. `a` may be several such rows, as a matrix is."""
     p = P[: s.shape[-2]]
     return (a * s % p).sum(axis=-3) % p
 
 
 def inner(x, y):
-    """⟨x, y⟩ modulo each of three primes, for two polynomials or two rows of them."""
+    """Return ⟨x, y⟩ modulo each of three primes, for two polynomials or two rows of them."""
     total = (x * conj(y) % P[:3]).reshape(-1, 3, N).sum(axis=(0, 2)) % PRIMES[:3]
     return total * [pow(N, -1, p) for p in PRIMES[:3]] % PRIMES[:3]
 
 
 def lagrange(points, point, at, r):
-    """The coefficient of the value at `point` in the value at `at`, as a column over r primes."""
+    """Return the weight of the value at `point` in the value at `at`, as a column over r primes."""
     above = math.prod(at - x for x in points if x != point)
     below = math.prod(point - x for x in points if x != point)
     return np.array([[above * pow(below, -1, p) % p] for p in PRIMES[:r]])
 
 
 def gaussians(count, deviation, random):
-    """Rounded, from `random`, which gives so many bytes."""
+    """Return rounded Gaussians. `random(size)` gives that many random bytes."""
     uniform = (np.frombuffer(random(8 * count), "<u8") // 2**12 + 0.5) / 2**52
     return np.array(list(map(round, map(NormalDist(0, deviation).inv_cdf, uniform.tolist()))))

@@ -1,18 +1,28 @@
 """The vectors' parties, and the valid messages of a round among them.
 
-Wherever any bits do, the sealed bytes are zeros, which compress.
+Wherever any bits would do, the sealed bytes are zeros, so that the messages compress.
 """
 
 import struct
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from reference.v2 import encoding, shares, terms
-from reference.v2.client import SETTINGS
-from reference.v2.messages import OFFER, Series, flags, sign, write_long
-from reference.v2.primitives import D, H, K, seal
-from reference.wire import ANNOUNCEMENT, PROPOSAL, UPLOAD, ZERO, Reader, blob, identity
-from vector_suite import Suite, layout, step
+from reference import encoding, parameters, shares
+from reference.client import CONFIGURED
+from reference.fields import ZERO, Reader, blob, flags, identity
+from reference.messages import (
+    ANNOUNCEMENT,
+    OFFER,
+    PROPOSAL,
+    UPLOAD,
+    digest,
+    parse,
+    sign,
+    write_long,
+)
+from reference.primitives import D, H, K, seal
+
+from .suite import Suite, layout, step
 
 SERVER, STRANGER, *_KEYS = (Ed25519PrivateKey.from_private_bytes(H(bytes([i]))) for i in range(10))
 CLIENTS, HOLDERS = _KEYS[:4], _KEYS[4:]
@@ -33,7 +43,7 @@ DEFAULTS = {
 ROBUST = {"mode": 2, "limit": 256.0, "all_pairs": 1, "tensors": [W]}
 ALONE, FOUR = {"committee": COMMITTEE[:1], "c": 0}, {"committee": COMMITTEE}
 STATED = {"declared": 1, "degrees": [5000] * 4}
-SUITE = Suite(Series, [SERVER, *_KEYS], STRANGER)
+SUITE = Suite([SERVER, *_KEYS], STRANGER)
 add, edit = SUITE.add, SUITE.edit
 
 
@@ -42,15 +52,15 @@ def fields(changes):
     return p | {"degrees": p["degrees"] or [1] * len(p["roster"])}
 
 
-def settings(changes):
+def configuration(changes):
     p = fields(changes)
-    own = {name: p[name] for name in ("c", "quorum", *SETTINGS)}
+    own = {name: p[name] for name in ("c", "quorum", *CONFIGURED)}
     return own | {"committee": [holder.hex() for holder in p["committee"]]}
 
 
 def agreeing(changes):
-    """The further setup of a party whose own settings have these changes too."""
-    return {name: x for name, x in settings(changes).items() if x != PARTIES[name]}
+    """Return the further setup of a party whose own configuration has these changes too."""
+    return {name: x for name, x in configuration(changes).items() if x != PARTIES[name]}
 
 
 PARTIES = {
@@ -63,7 +73,7 @@ PARTIES = {
     "known": [member.hex() for member in ROSTER],
     "min_clients": 2,
     "label": DEFAULTS["label"].hex(),
-} | settings({})
+} | configuration({})
 
 
 class Draft:
@@ -89,7 +99,7 @@ class Draft:
         return sign(HOLDERS[holder], OFFER, key or identity(ROUND_KEYS[holder]), self.id)
 
     def announce(self, offers, description=None):
-        body = self.body + terms.offers_field(offers) + blob(description or self.description)
+        body = self.body + parameters.offers_field(offers) + blob(description or self.description)
         return sign(SERVER, ANNOUNCEMENT, body)
 
 
@@ -102,7 +112,7 @@ class Round(Draft):
         if offers:
             self.offers = offers(self)
             self.announcement = self.announce(self.offers)
-        self.t, self.setup = terms.announced(self.announcement), agreeing(changes)
+        self.params, self.setup = parameters.announced(self.announcement), agreeing(changes)
         self.proposed = step("propose", self.proposal, self.description)
         self.opened = step("offers", *self.offers, announcement=H(self.announcement).hex())
         self.openings = {
@@ -117,26 +127,30 @@ class Round(Draft):
     def refuse_each(self, role, before, good, faults):
         SUITE.refuse_each(role, [*self.openings[role], *before], good, faults, **self.setup)
 
-    def ticket(self, client, degree=1, attempt=0, fresh=FRESH, boxes=None):
+    def commitment(self, client, degree=1, attempt=0, fresh=FRESH, encrypted_shares=None):
         stated = shares.FIELDS.pack(degree, attempt)
-        return shares.ticket(self.t, CLIENTS[client], fresh, stated, boxes or [b""] * self.t.k)
+        return shares.commit(
+            self.params, CLIENTS[client], fresh, stated, encrypted_shares or [b""] * self.params.k
+        )
 
     def upload(self, client, index=0, degree=1, attempt=0, fresh=FRESH, start=None):
-        """The segment begins with `start`; by default, a parcel begins with its ticket."""
-        t, key = self.t, CLIENTS[client]
-        if index == len(t.segments):
-            size = sum(shares.parcel_lengths(t))
-            start = start or self.ticket(client, degree, attempt, fresh)
+        """Return a segment that begins with `start`, or a bundle that has its commitment."""
+        params, key = self.params, CLIENTS[client]
+        if index == len(params.segments):
+            size = sum(shares.bundle_lengths(params))
+            start = start or self.commitment(client, degree, attempt, fresh)
         else:
-            size = encoding.length(t, t.segments[index])
+            size = encoding.length(params, params.segments[index])
         sealed = seal(
-            K("secagg upload 2", t.id, identity(key), fresh, t.sealing), index, start or b""
+            K("secagg upload 2", params.id, identity(key), fresh, params.sealing),
+            index,
+            start or b"",
         )
         body = sealed.ljust(size, b"\0") + shares.FIELDS.pack(degree, attempt)
-        return sign(key, UPLOAD, body, t.id, identity(fresh), index)
+        return sign(key, UPLOAD, body, params.id, identity(fresh), index)
 
     def uploads(self, *clients, contents=(), **options):
-        last, starts = len(self.t.segments), dict(enumerate(contents))
+        last, starts = len(self.params.segments), dict(enumerate(contents))
         return [
             step(
                 "upload", self.upload(client, i, start=starts.get(i), **options), complete=i == last
@@ -146,21 +160,29 @@ class Round(Draft):
         ]
 
     def request(self, subject, body):
-        return write_long(SERVER, subject, body, self.t.id)
+        return write_long(SERVER, subject, body, self.params.id)
 
-    def listing(self, tickets):
-        """`tickets` are by seat."""
-        digests = {seat: SUITE.form.digest(ticket) for seat, ticket in tickets.items()}
-        return flags(tickets, self.t.n) + shares.uploads_digest(digests, sorted(tickets))
+    def listing(self, commitments):
+        """`commitments` maps client indices to share commitments."""
+        digests = {client: digest(commitment) for client, commitment in commitments.items()}
+        return flags(commitments, self.params.n) + shares.uploads_digest(
+            digests, sorted(commitments)
+        )
 
-    def handover(self, place, items, offers=None):
-        """The body of a request with these tickets and boxes."""
-        body = terms.offers_field(offers or self.offers) + struct.pack("<BI", place, len(items))
-        return body + b"".join(blob(ticket) + blob(box) for ticket, box in items)
+    def shares_body(self, index, items, offers=None):
+        """Return the body of a request for shares. An item is a commitment and its share."""
+        body = parameters.offers_field(offers or self.offers) + struct.pack(
+            "<BI", index, len(items)
+        )
+        return body + b"".join(
+            blob(commitment) + blob(encrypted_share) for commitment, encrypted_share in items
+        )
 
-    def parcel(self, message):
-        """The ticket and the boxes that the aggregator finds in an upload's last message."""
-        t, m = self.t, SUITE.form.read(message, [UPLOAD])
-        key = K("secagg upload 2", t.id, m.sender, SEALING, m.series)
-        ticket, *boxes, _ = map(Reader(seal(key, m.index, m.body)).take, shares.parcel_lengths(t))
-        return ticket, boxes
+    def bundle(self, message):
+        """Return the commitment and the encrypted shares in an upload's last message."""
+        params, m = self.params, parse(message, [UPLOAD])
+        key = K("secagg upload 2", params.id, m.sender, SEALING, m.series)
+        commitment, *encrypted_shares, _ = map(
+            Reader(seal(key, m.index, m.body)).take, shares.bundle_lengths(params)
+        )
+        return commitment, encrypted_shares

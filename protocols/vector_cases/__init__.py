@@ -1,13 +1,13 @@
-"""Protocol 2's vectors. `generate_vectors.py` writes them."""
+"""The cases from which `generate_vectors.py` writes the vectors, by section of spec.md."""
 
 from . import asking, holding, opening, private, rounds, uploading
 
 SECTIONS = [x for part in (opening, uploading, holding, asking, private) for x in part.SECTIONS]
 
 
-def generate():
-    """The text of the vectors, and that of their messages."""
+def generate(sections=SECTIONS):
+    """Return the text of the vectors, and that of their messages."""
     rounds.SUITE.vectors.clear()
-    for section in SECTIONS:
+    for section in sections:
         section()
     return rounds.SUITE.texts(rounds.PARTIES)

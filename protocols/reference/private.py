@@ -4,16 +4,16 @@ import math
 from fractions import Fraction
 from itertools import count
 
-from ..client import differences
+from .encoding import differences
 
 
 def below(n, random):
-    """Uniform, to within 2^-128."""
+    """Return an integer below n that is uniform to within 2^-128."""
     return int.from_bytes(random(n.bit_length() // 8 + 17), "little") % n
 
 
 def coin(gamma, random):
-    """True with probability exp(−gamma), for a fraction."""
+    """Return True with probability exp(−gamma), where gamma is a fraction."""
     if gamma > 1:
         return coin(Fraction(1), random) and coin(gamma - 1, random)
     above, under = gamma.as_integer_ratio()
@@ -21,7 +21,7 @@ def coin(gamma, random):
 
 
 def noise(sigma, random):
-    """A discrete Laplace value, kept with the probability that makes it a discrete Gaussian."""
+    """Return a discrete Gaussian, by rejection sampling from the discrete Laplace distribution."""
     while True:
         size, is_negative = below(sigma, random), below(2, random)
         if not coin(Fraction(size, sigma), random):
@@ -31,11 +31,13 @@ def noise(sigma, random):
             return -size if is_negative else size
 
 
-def encode(t, model, reference, random):
-    """Group 0's round(256·y)."""
+def encode(params, model, reference, random):
+    """Return group 0's round(256·y)."""
     try:
-        u = [v for tensor in t.groups[0] for v in differences(tensor, model, reference)]
-        scale = Fraction(t.limit / max(math.sqrt(sum(v * v for v in u)), t.limit) / t.Delta)
+        u = [v for tensor in params.groups[0] for v in differences(tensor, model, reference)]
+        scale = Fraction(
+            params.limit / max(math.sqrt(sum(v * v for v in u)), params.limit) / params.Delta
+        )
     except (ValueError, OverflowError):  # NaN, or infinity
-        u, scale = [0] * t.sizes[0], 0
-    return [256 * (math.trunc(v * scale) + noise(2**t.beta, random)) for v in u]
+        u, scale = [0] * params.sizes[0], 0
+    return [256 * (math.trunc(v * scale) + noise(2**params.beta, random)) for v in u]

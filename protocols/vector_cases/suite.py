@@ -1,26 +1,27 @@
-"""What both protocols' vectors are made with: steps, the faults of any message, and the files."""
+"""What the vectors are made with: steps, the faults of any message, and the files."""
 
 import json
 import lzma
 import re
 import struct
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
 
-from reference import wire
-from reference.wire import UPLOAD, VERDICT, H
+from reference.fields import blob, identity
+from reference.messages import REQUESTS, RESERVED, STANDING_ALONE, UPLOAD, digest, sign
 
-FOLDER, OTHER = Path(__file__).parent / "vectors", H(b"other")
+FOLDER, OTHER = Path(__file__).parents[1] / "vectors", sha256(b"other").digest()
 SUBJECTS = (
-    "proposal", "announcement", "upload", "query", "verdict", "sum", "release", "offer", "ticket",
-    "shares", "answer",
+    "proposal", "announcement", "upload", "query", None, "sum", "release", "offer",
+    "share commitment", "shares", "answer",
 )  # fmt: skip
 
 
 def layout(container, tensors):
-    """A tensor is its name, dtype, kind, owner and shape."""
+    """Return a layout's bytes. Each tensor is its name, dtype, kind, owner and shape."""
     return struct.pack("<BI", container, len(tensors)) + b"".join(
-        wire.blob(name) + struct.pack(f"<BBIB{len(shape)}Q", *fields, len(shape), *shape)
+        blob(name) + struct.pack(f"<BBIB{len(shape)}Q", *fields, len(shape), *shape)
         for name, *fields, shape in tensors
     )
 
@@ -34,11 +35,11 @@ def step(name, *messages, **expect):
 
 
 class Suite:
-    """One protocol's vectors. `series` is its class of series, and `keys` sign its messages."""
+    """Collects the vectors. `keys` sign their messages, and `stranger` has no role in them."""
 
-    def __init__(self, series, keys, stranger):
-        self.form, self.requests, self.stranger = series.form, series.requests, stranger
-        self.keys, self.vectors = {wire.identity(key): key for key in keys}, []
+    def __init__(self, keys, stranger):
+        self.stranger = stranger
+        self.keys, self.vectors = {identity(key): key for key in keys}, []
 
     def add(self, label, name, role, *steps, **setup):
         codes = [(i, s["expect"]["code"]) for i, s in enumerate(steps) if "code" in s["expect"]]
@@ -47,27 +48,27 @@ class Suite:
         self.vectors.append(vector | {"code": code, "role": role, "setup": setup, "steps": steps})
 
     def edit(self, message, **changes):
-        """The message with other fields, validly signed."""
+        """Return the message with other fields, validly signed."""
         fields = {"key": self.keys[message[38:70]], "subject": message[5], "body": message[114:-64]}
         fields |= {"round": message[6:38], "series": message[70:102]}
         fields |= {"index": int.from_bytes(message[102:106], "little")}
-        return self.form.sign(**fields | changes)
+        return sign(**fields | changes)
 
     def after(self, head, part):
-        return self.edit(part, series=self.form.digest(head))
+        return self.edit(part, series=digest(head))
 
     def envelope_faults(self, message):
-        """Each is a label, a name, the faulty message and the code."""
-        edit, unlisted, version = self.edit, self.form.listed, 3 - self.form.version
+        """Yield a label, a name, a faulty message and the code, for each fault of an envelope."""
+        edit = self.edit
         yield "F1", "cut in the header", message[:50], "truncated"
         yield "F1", "cut in the signature", message[:-1], "truncated"
         yield "F1", "length of 2^63", patch(message, 106, struct.pack("<Q", 2**63)), "truncated"
         yield "F1", "body cut in a field", edit(message, body=message[114:117]), "truncated"
         yield "F2", "byte after the signature", message + b"\0", "malformed"
-        yield "F3", f"subject {unlisted}", edit(message, subject=unlisted), "malformed"
+        yield "F3", "subject 11", edit(message, subject=11), "malformed"
         yield "E1", "other magic", patch(message, 0, b"SAMH"), "malformed"
-        yield "E2", f"version {version}", patch(message, 4, bytes([version])), "version"
-        other = UPLOAD if message[5] != UPLOAD else VERDICT
+        yield "E2", "version 1", patch(message, 4, b"\1"), "version"
+        other = UPLOAD if message[5] != UPLOAD else RESERVED
         yield "E3", "other subject", edit(message, subject=other), "unexpected"
         yield "E4", "other sender", edit(message, key=self.stranger), "stranger"
         yield "E5", "altered body", patch(message, 114, bytes([message[114] ^ 1])), "signature"
@@ -75,7 +76,7 @@ class Suite:
         if message[5] != UPLOAD:
             longer = edit(message, body=message[114:-64] + b"\0")
             yield "F2", "byte after the body", longer, "malformed"
-        if message[5] in self.form.alone:
+        if message[5] in STANDING_ALONE:
             yield "E7", "a series", edit(message, series=OTHER), "malformed"
             yield "E7", "an index", edit(message, index=1), "malformed"
 
@@ -85,7 +86,7 @@ class Suite:
             yield label, f"head, {name}", [message, *(after(message, p) for p in parts)], code
         yield "E9", "no messages", [], "missing"
         yield "E8", "head twice", [head, *parts, head], "order"
-        if head[5] in self.requests:
+        if head[5] in REQUESTS:
             bad = edit(head, series=OTHER)
             yield "E8", "head with a series", [bad, *(after(bad, p) for p in parts)], "order"
         if parts:
@@ -98,7 +99,7 @@ class Suite:
                 yield label, f"part, {name}", [head, message, *rest], code
 
     def refuse_each(self, role, before, good, faults, **setup):
-        """The valid step follows each fault, because a refusal changes nothing."""
+        """Add a vector for each fault. The valid step follows, since a refusal changes nothing."""
         subject = SUBJECTS[good["messages"][-1][5]]
         for label, name, messages, code in faults:
             messages = messages if isinstance(messages, list) else [messages]
@@ -106,22 +107,22 @@ class Suite:
             self.add(label, f"{subject}, {name}", role, *before, bad, good, **setup)
 
     def texts(self, parties):
-        """The text of the vectors, and that of their messages."""
+        """Return the text of the vectors, and that of their messages."""
         messages = {}
 
         @cache
         def name(data):
             pieces = re.split(rb"(\0{64}\0*)", data)
-            messages[key := H(data).hex()[:8]] = [
+            messages[key := sha256(data).hexdigest()[:8]] = [
                 len(piece) if i % 2 else piece.hex() for i, piece in enumerate(pieces) if piece
             ]
             return key
 
         lines = ",\n".join(json.dumps(vector, default=name) for vector in self.vectors)
-        head = f'"version": {self.form.version},\n"parties": {json.dumps(parties)}'
+        head = f'"version": 2,\n"parties": {json.dumps(parties)}'
         return f'{{{head},\n"vectors": [\n{lines}\n]}}\n', json.dumps(messages)
 
 
-def write(name, vectors, messages):
-    (FOLDER / f"{name}.json").write_text(vectors)
-    (FOLDER / f"{name}-messages.json.xz").write_bytes(lzma.compress(messages.encode()))
+def write(vectors, messages):
+    (FOLDER / "vectors.json").write_text(vectors)
+    (FOLDER / "messages.json.xz").write_bytes(lzma.compress(messages.encode()))

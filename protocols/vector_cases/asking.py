@@ -8,15 +8,14 @@ import random
 import struct
 
 import numpy as np
-from reference import ring
+from reference import encoding, ring
+from reference.client import upload
+from reference.fields import flags
+from reference.holder import KeyHolder
+from reference.messages import ANSWER, QUERY, SHARES, SUM, digest, write_long
+from reference.primitives import pack
 from reference.ring import PRIMES, N
-from reference.v2 import client, encoding
-from reference.v2.holder import KeyHolder
-from reference.v2.messages import ANSWER, SHARES, digest, flags, write_long
-from reference.v2.primitives import pack
-from reference.v2.shares import FIELDS
-from reference.wire import QUERY, SUM
-from vector_suite import OTHER, step
+from reference.shares import FIELDS
 
 from .rounds import (
     ALONE,
@@ -32,12 +31,13 @@ from .rounds import (
     Round,
     edit,
 )  # fmt: skip
+from .suite import OTHER, step
 
 ROLE, REFUSED = "aggregator", {"code": "round"}
 
 
 def pending(subject, requests, **expect):
-    """The reply of an aggregator with these requests, by holder."""
+    """Return the reply of an aggregator with these requests, by holder."""
     heads = [digest(messages[0]).hex() for messages in requests.values()]
     return {"subject": subject, "panel": list(requests), "requests": heads} | expect
 
@@ -51,50 +51,57 @@ class Closed:
     """A round that has taken these uploads, and closed."""
 
     def __init__(self, r, uploads):
-        self.r, self.t = r, r.t
+        self.r, self.params = r, r.params
         last = [x["messages"][0] for x in uploads if x["expect"]["complete"]]
-        parcels = {ROSTER.index(message[38:70]): r.parcel(message) for message in last}
-        self.tickets = {seat: parcels[seat][0] for seat in sorted(parcels)}
-        self.handovers = {
+        bundles = {ROSTER.index(message[38:70]): r.bundle(message) for message in last}
+        self.commitments = {client: bundles[client][0] for client in sorted(bundles)}
+        self.share_requests = {
             j: r.request(
-                SHARES, r.handover(j, [(x, parcels[i][1][j]) for i, x in self.tickets.items()])
+                SHARES,
+                r.shares_body(j, [(x, bundles[i][1][j]) for i, x in self.commitments.items()]),
             )
-            for j in range(r.t.k)
+            for j in range(r.params.k)
         }
-        self.steps = [*uploads, step("close", **pending(SHARES, self.handovers))]
+        self.steps = [*uploads, step("close", **pending(SHARES, self.share_requests))]
 
     def case(self, label, name, *steps):
         self.r.add(label, name, ROLE, *self.steps, *steps)
 
-    def opened(self, holder, seats):
-        request = digest(self.handovers[holder][0])
-        return write_long(HOLDERS[holder], ANSWER, flags(seats, self.t.n), self.t.id, request)
+    def opened(self, holder, clients):
+        request = digest(self.share_requests[holder][0])
+        return write_long(
+            HOLDERS[holder], ANSWER, flags(clients, self.params.n), self.params.id, request
+        )
 
     def handed(self, holders=None, spoiled=(), **expect):
         """The last of the holders could not open the `spoiled` shares."""
-        *first, last = holders or range(self.t.k)
-        by_holder = {holder: self.opened(holder, self.tickets) for holder in first}
+        *first, last = holders or range(self.params.k)
+        by_holder = {holder: self.opened(holder, self.commitments) for holder in first}
         return answers(
-            by_holder | {last: self.opened(last, self.tickets.keys() - spoiled)}, **expect
+            by_holder | {last: self.opened(last, self.commitments.keys() - spoiled)}, **expect
         )
 
-    def sum(self, panel, seats=None, weights=()):
-        listing = self.r.listing({seat: self.tickets[seat] for seat in seats or self.tickets})
+    def sum(self, panel, clients=None, weights=()):
+        listing = self.r.listing(
+            {client: self.commitments[client] for client in clients or self.commitments}
+        )
         entries = b"".join(struct.pack("<HB", 0, weight) for weight in weights)
-        return dict.fromkeys(panel, self.r.request(SUM, flags(panel, self.t.k) + listing + entries))
+        return dict.fromkeys(
+            panel, self.r.request(SUM, flags(panel, self.params.k) + listing + entries)
+        )
 
     def stating(self, holders, entries=(), **expect):
         """Answers whose total has these entries, and then zeros."""
-        total = np.zeros((self.t.r, N), int)
-        total[:, : len(entries)] = [[x % p for x in entries] for p in PRIMES[: self.t.r]]
+        total = np.zeros((self.params.r, N), int)
+        total[:, : len(entries)] = [[x % p for x in entries] for p in PRIMES[: self.params.r]]
         bodies = {holder: [pack(total * (holder == holders[0]))] for holder in holders}
-        return answers(bodies, **expect) | {"seal_for": self.t.id.hex()}
+        return answers(bodies, **expect) | {"seal_for": self.params.id.hex()}
 
 
 def shares():
     r = Round(**ALONE)
     x = Closed(r, r.uploads(0, 1, 3))
-    (head,), good = x.opened(0, x.tickets), x.handed(**pending(SUM, x.sum([0]), rejected=[]))
+    (head,), good = x.opened(0, x.commitments), x.handed(**pending(SUM, x.sum([0]), rejected=[]))
     faults = [
         *SUITE.series_faults(head),
         ("F3", "flag of 2", [edit(head, body=b"\0\1\1\2\1")], "malformed"),
@@ -121,11 +128,11 @@ def shares():
     x.case("H8", "no cohort is left", x.handed(spoiled=[0], **REFUSED), x.handed(**REFUSED))
 
 
-def plain(r, *steps):
-    """An upload of client 0 with these numbers in each segment, beside one of zeros."""
-    rows = [np.array([*row, *[0] * (N - len(row))], object) % 2**r.t.w for row in steps]
-    zeros = [bytes(512 * r.t.w * segment.ciphertexts) for segment in r.t.segments]
-    contents = [encoding.pack_plain(row, r.t.w) for row in rows]
+def linear(r, *steps):
+    """Close a round in which client 0 sent these numbers in each segment, and client 1 zeros."""
+    rows = [np.array([*row, *[0] * (N - len(row))], object) % 2**r.params.w for row in steps]
+    zeros = [bytes(512 * r.params.w * segment.ciphertexts) for segment in r.params.segments]
+    contents = [encoding.pack_linear(row, r.params.w) for row in rows]
     contents = [
         start.ljust(len(whole), b"\0") for start, whole in zip(contents, zeros, strict=True)
     ]
@@ -134,10 +141,10 @@ def plain(r, *steps):
 
 def decoding():
     r, moduli = Round(**ALONE), encoding.MODULI[:3]
-    most, wide = 2**r.t.w // 8, 2**75  # of Y and of ΣM, for two of four clients
+    most, wide = 2**r.params.w // 8, 2**75  # of Y and of ΣM, for two of four clients
 
     def remainders(M):
-        return [encoding.nearest(2**r.t.w * ring.centre(M, m), m) for m in moduli]
+        return [encoding.nearest(2**r.params.w * ring.centre(M, m), m) for m in moduli]
 
     for label, name, first, second, values in [
         ("D1", "padding of one step", [0, 0, 1, -1], [0, 0, 0, 1], {"w": [0, 0], "x": [0]}),
@@ -156,15 +163,15 @@ def decoding():
         ("D3", "below the limit", [-most - 2], [], None),
         ("D3", "above the limit of group 1", [], remainders(wide + 2**37), None),
     ]:
-        x = plain(r, first, second)
+        x = linear(r, first, second)
         then = [x.stating([0], values=values)] if values else [x.stating([0], **REFUSED)] * 2
         x.case(label, name, x.handed(), *then)
-    x = plain(r, [], [])
+    x = linear(r, [], [])
     x.case("T1", "answer after the release", x.handed(), x.stating([0]), x.stating([0], **REFUSED))
 
 
 def panels():
-    x, values = plain(Round(**FOUR), [2**20], []), {"w": [1, 0], "x": [0]}
+    x, values = linear(Round(**FOUR), [2**20], []), {"w": [1, 0], "x": [0]}
     first, second = x.handed(**pending(SUM, x.sum([0, 1, 2]))), pending(SUM, x.sum([0, 2, 3]))
     x.case(
         "S6",
@@ -181,21 +188,33 @@ def panels():
 def real():
     """Real keys and masks, with the answers as they were sent."""
     r, uploads = Round(degrees=[1, 3, 1, 1]), []
-    for seat, (w, count) in enumerate([((2, -8), 10), ((0, 0.5), -30)]):
+    for client, (w, count) in enumerate([((2, -8), 10), ((0, 0.5), -30)]):
         model = {"w": (2, struct.pack("<2f", *w)), "x": (8, struct.pack("<q", count))}
-        groups = [encoding.encode(r.t, g, model, None, degree := r.t.degrees[seat]) for g in (0, 1)]
-        sent = client.upload(
-            r.t, CLIENTS[seat], groups, FIELDS.pack(degree, 0), random.Random(seat).randbytes
+        groups = [
+            encoding.encode(r.params, g, model, None, degree := r.params.degrees[client])
+            for g in (0, 1)
+        ]
+        sent = upload(
+            r.params,
+            CLIENTS[client],
+            groups,
+            FIELDS.pack(degree, 0),
+            random.Random(client).randbytes,
         )
         uploads += [step("upload", message, complete=message == sent[-1]) for message in sent]
-    own = {"aggregator": r.t.aggregator, "committee": r.t.committee, "c": 1, "known": ROSTER}
+    own = {
+        "aggregator": r.params.aggregator,
+        "committee": r.params.committee,
+        "c": 1,
+        "known": ROSTER,
+    }
     holders = [
         KeyHolder(HOLDERS[j], ROUND_KEYS[j], r.proposal, own | {"min_clients": 2}) for j in range(3)
     ]
     x = Closed(r, uploads)
     handed, summed = (
         {j: holders[j].answer(request) for j, request in requests.items()}
-        for requests in (x.handovers, x.sum(range(3)))
+        for requests in (x.share_requests, x.sum(range(3)))
     )
     values = {"w": [0.5, -1.625], "x": [-20]}
     x.case("M4", "a real round", answers(handed), answers(summed, values=values))
@@ -209,7 +228,7 @@ def robust(changes, count):
     return Closed(r, [*uploads, *r.uploads(*range(1, count), contents=[zeros])])
 
 
-def measuring():
+def queries():
     x, everyone = robust({"rooted": 1}, 3), [0, 1, 2]
     asked, most = x.handed(subject=QUERY, panel=everyone, rejected=[]), int(1.001 * 2**72)
     square, probes, parities = 5, 6 + 2 * 41, 6 + 3 * 41 + 4  # client 2's first entry of each
@@ -218,7 +237,7 @@ def measuring():
         return x.stating(everyone, [changes.get(i, 0) for i in range(parities + 2)], **expect)
 
     def selected(changes, rejected=()):
-        weights = [seat not in rejected for seat in everyone]
+        weights = [client not in rejected for client in everyone]
         return measured(
             changes, **pending(SUM, x.sum(everyone, None, weights), rejected=[*rejected])
         )
@@ -261,4 +280,4 @@ def measuring():
         x.case("D4", name, x.handed(), x.stating([0], entries), x.stating([0], **expect))
 
 
-SECTIONS = shares, decoding, panels, real, measuring
+SECTIONS = shares, decoding, panels, real, queries

@@ -1,0 +1,211 @@
+"""Sections 3 and 6 to 8, for the aggregator.
+
+This is a checker, not a server. Its only rule weighs the clients that pass alike, its public
+update is zero, and it ends with each group's values, from which it makes no release.
+"""
+
+import os
+import struct
+
+import numpy as np
+
+from . import encoding, ring
+from .fields import Reader, Refusal, blob, flags, need, read_flags
+from .intake import Intake
+from .messages import ANNOUNCEMENT, ANSWER, QUERY, SHARES, SUM, digest, read_long, sign, write_long
+from .parameters import announced, offers_field, proposed
+from .primitives import ROW, K, conj, dot, inner, pack, seal, secret, unpack
+from .ring import N, P
+from .shares import by_key, uploads_digest
+
+
+def whole(residues):
+    """Return the numbers nearest zero, for rows of three residues."""
+    return ring.centre(ring.combine(np.transpose(residues), ring.PRIMES[:3]), ring.Q3)
+
+
+class Aggregator:
+    """`key` and `sealing` are the private keys behind `proposal`."""
+
+    def __init__(self, key, sealing, proposal, description):
+        self.key, self.sealing, self.description = key, sealing, description
+        self.proposal, self.state = proposed(proposal), "proposed"
+        self.subject, self.requests = None, {}  # what is pending, and its messages by holder index
+        self.rejected, self.values = set(), None
+
+    def open(self, offers):
+        """Take the offers, and return the announcement."""
+        p, by_holder = self.proposal, {}
+        need(self.state == "proposed", "round", "T1")
+        for offer in offers:
+            holder, round_key = p.offer(offer)
+            need(secret(self.sealing, round_key), "malformed", "O1")
+            by_holder[holder] = offer
+        need(len(offers) == len(by_holder) >= p.fewest, "round", "O2")
+        field = offers_field([by_holder[holder] for holder in p.committee if holder in by_holder])
+        announcement = sign(self.key, ANNOUNCEMENT, p.body + field + blob(self.description))
+        self.params, self.state = announced(announcement), "open"
+        self.intake = Intake(self.params, self.sealing)
+        return announcement
+
+    def upload(self, data):
+        need(self.state == "open", "round", "U1")
+        return self.intake.receive(data)
+
+    def close(self):
+        need(self.state == "open", "round", "T1")
+        params, clients = self.params, self.intake.complete()
+        need(self.intake.counted(clients), "round", "U8")
+        self.clients, self.state = clients, "closed" if params.robust else "selected"
+        bundles, bodies = [self.intake.bundle(client) for client in clients], {}
+        for index in range(params.k):
+            items = b"".join(
+                blob(commitment) + blob(encrypted_shares[index])
+                for commitment, encrypted_shares in bundles
+            )
+            bodies[index] = (
+                offers_field(params.offers) + struct.pack("<BI", index, len(clients)) + items
+            )
+        self.pend(SHARES, bodies)
+
+    def abort(self):
+        self.stop("released" if self.state == "released" else "failed")
+
+    def stop(self, state):
+        self.state, self.subject, self.requests = state, None, {}
+
+    def fail_unless(self, condition, label):
+        if not condition:
+            self.stop("failed")
+            raise Refusal("round", label)
+
+    def pend(self, subject, bodies):
+        self.subject = subject
+        self.requests = {
+            j: write_long(self.key, subject, x, self.params.id) for j, x in bodies.items()
+        }
+
+    def ask(self, subject, panel, rest):
+        commitments = {client: digest(self.intake.bundle(client)[0]) for client in self.clients}
+        listing = flags(self.clients, self.params.n) + uploads_digest(commitments, self.clients)
+        self.pend(subject, dict.fromkeys(panel, flags(panel, self.params.k) + listing + rest))
+
+    def accept(self, answers):
+        """`answers` maps each holder that answered to its messages."""
+        need(self.subject, "round", "T1")
+        params, answered = self.params, {}
+        for holder, messages in answers.items():
+            need(holder in [params.holders[j] for j in self.requests], "stranger", "E4")
+            head, body = read_long(messages, [ANSWER], holder, params.id)
+            index = params.holders.index(holder)
+            need(head.series == digest(self.requests[index][0]), "wrong-round", "R3")
+            with Reader(body) as r:
+                answered[index] = self.read(r, holder, index, head.series)
+        {SHARES: self.take_opened, QUERY: self.take_measurements, SUM: self.take_sum}[self.subject](
+            answered
+        )
+
+    def read(self, r, holder, index, request):
+        params = self.params
+        if self.subject == SHARES:
+            return read_flags(r, params.n)
+        entries = params.keys * (
+            len(params.pairs(len(self.clients))) + (42 + params.rooted) * len(self.clients)
+        )
+        count = -(-entries // N) if self.subject == QUERY else params.keys * params.R
+        key = K(
+            "secagg answer 2", params.id, holder + request, self.sealing, params.round_keys[index]
+        )
+        return unpack(seal(key, 0, r.take(count * params.r * ROW)), params.r)
+
+    def take_opened(self, answered):
+        params = self.params
+        need(len(answered) >= params.smallest_panel(params.robust), "round", "H6")
+        clients = self.intake.counted(set(self.clients).intersection(*answered.values()))  # H7
+        self.fail_unless(clients, "H8")
+        self.clients, self.rejected = clients, set(self.clients) - set(clients)
+        self.silences = dict.fromkeys(sorted(answered), 0)
+        if params.robust:
+            self.ask(QUERY, answered, self.query())
+        else:
+            self.ask_sum(b"")
+
+    def ask_sum(self, weights):
+        panel = sorted(self.silences, key=self.silences.get)[: self.params.smallest_panel(False)]
+        self.asked = weights
+        self.ask(SUM, sorted(panel), weights)
+
+    def query(self):
+        """Return the part of a query that follows its listing."""
+        params, body, self.a, self.b, self.directions = self.params, os.urandom(32), [], [], []
+        for key in range(params.keys):
+            segments = [segment for segment in params.segments if segment.key == key]
+            a = np.concatenate([encoding.public(params, segment) for segment in segments])
+            b = [
+                np.concatenate([self.intake.ciphertexts(client, segment) for segment in segments])
+                for client in self.clients
+            ]
+            coins = np.frombuffer(os.urandom(40 * len(a) * N), "u1").reshape(40, -1, N).astype(int)
+            rho = [np.array([ring.transform(x % 2 - x // 2 % 2, 3) for x in row]) for row in coins]
+            rho += [np.zeros_like(rho[0])] * params.rooted
+            columns = a.swapaxes(0, 1)  # a[x], over the key's ciphertexts
+            body += pack([dot(conj(x), y) for x in columns for y in [*columns, *b, *rho]])
+            self.a.append(a)
+            self.b.append(b)
+            self.directions.append(rho)
+        return body
+
+    def take_measurements(self, answered):
+        params, rows = self.params, len(self.clients)
+        need(len(answered) == len(self.requests), "round", "Q2")
+        totals, self.gram = iter(sum(answered.values()).transpose(0, 2, 1).reshape(-1, 3)), []
+        passed = np.ones(rows, bool)
+        for b, directions in zip(self.b, self.directions, strict=True):
+            G = np.zeros((rows, rows), object)
+            for i, j in params.pairs(rows):
+                G[i, j] = G[j, i] = whole(next(totals) + inner(b[i], b[j]))
+            probes = [whole([next(totals) + inner(x, rho) for rho in directions]) for x in b]
+            parities = [whole([next(totals), next(totals)]) for _ in b]
+            for i in range(rows):
+                passed[i] &= not parities[i].any()  # Q3
+                passed[i] &= abs(probes[i][:40]).max() <= 2**41  # Q4
+                passed[i] &= 0 <= G[i, i] <= 1.001 * 2**72  # Q5
+            self.gram.append(G)
+        self.rejected |= {client for client, ok in zip(self.clients, passed, strict=True) if not ok}
+        self.fail_unless(passed.sum() >= params.quorum, "Q6")
+        self.state, self.weights = "selected", passed.astype(int)
+        self.ask_sum(b"".join(struct.pack("<HB", 0, W) for W in self.weights) * params.keys)
+
+    def take_sum(self, answered):
+        params = self.params
+        if silent := set(self.requests) - set(answered):
+            counts = {j: count + (j in silent) for j, count in self.silences.items()}
+            left = {j: count for j, count in counts.items() if count < 2}
+            need(len(left) >= params.smallest_panel(False), "round", "S6")
+            self.silences = left
+            return self.ask_sum(self.asked)
+        s = by_key(params, sum(answered.values()) % P[: params.r])
+        self.stop("failed")  # until every check has passed
+        self.values = self.robust_values(s) if params.robust else self.linear_values(s[0])
+        self.state = "released"
+
+    def linear_values(self, s):
+        """Return each group's result, less x0."""
+        values, degrees = [[], []], self.intake.degrees(self.clients)
+        for segment in self.params.segments:
+            b = sum(self.intake.ciphertexts(client, segment) for client in self.clients)
+            values[segment.group].extend(encoding.decode(self.params, segment, b, s, degrees))
+        return values
+
+    def robust_values(self, s):
+        """Return each group's z."""
+        params, W, values = self.params, self.weights, []
+        for key, (a, b, G) in enumerate(zip(self.a, self.b, self.gram, strict=True)):
+            y = (np.tensordot(W, b, 1) - dot(a, s[key])) % P[:3]
+            y = ring.centre(np.concatenate([ring.untransform(x[:2]) for x in y]), ring.Q2)
+            M = sum(w * G[i, i] ** 0.5 for i, w in enumerate(W) if w) ** 2
+            excess = abs(y @ y - W @ G @ W) if params.all_pairs or W.sum() == 1 else y @ y - M
+            need(excess <= 1e-9 * M, "round", "D4")
+            limit = 16 * params.sizes[1] ** 0.5 if key else params.limit
+            values.append(y[: params.sizes[key]] * limit / (2**36 * int(W.sum())))
+        return values

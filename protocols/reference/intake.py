@@ -1,0 +1,77 @@
+"""Section 5, for the aggregator: the segments that it holds, and the close."""
+
+from . import encoding, shares
+from .fields import Reader, Refusal, need
+from .messages import COMMITMENT, UPLOAD, envelope
+from .primitives import K, seal, secret
+from .shares import FIELDS
+
+
+class Intake:
+    def __init__(self, params, sealing):
+        self.params, self.sealing = params, sealing
+        self.lengths = [encoding.length(params, segment) for segment in params.segments]
+        self.lengths.append(sum(shares.bundle_lengths(params)))
+        # By client index: the upload's (degree, attempt, series), and its segments' bytes.
+        self.uploads, self.segments = {}, {}
+
+    def receive(self, data):
+        """Take an upload message, and return whether the sender's upload is now complete."""
+        params = self.params
+        m = envelope(data, [UPLOAD], params.roster, params.id)
+        r, client = Reader(m.body), params.roster.index(m.sender)
+        sealed, fields = r.take(max(len(m.body) - FIELDS.size, 0)), r.take(FIELDS.size)
+        upload = degree, attempt, _ = *FIELDS.unpack(fields), m.series
+        need(self.lengths[m.index : m.index + 1] == [len(sealed)], "wrong-layout", "U2")
+        need(params.allows(client, degree), "degree", "U3")
+        need(secret(self.sealing, m.series), "malformed", "U4")
+        key = K("secagg upload 2", params.id, m.sender, self.sealing, m.series)
+        content = seal(key, m.index, sealed)
+        if m.index == len(params.segments):
+            self.check_commitment(m, fields, content[: shares.bundle_lengths(params)[0]])
+        before, held = self.uploads.get(client, upload), self.segments.get(client, {})
+        need(len(held) < len(self.lengths), "duplicate", "U6")
+        if upload != before:
+            need(attempt > before[1], "attempt", "U7")
+            held = {}
+        need(m.index not in held, "duplicate", "U6")
+        self.uploads[client], self.segments[client] = upload, held | {m.index: content}
+        return len(held) + 1 == len(self.lengths)
+
+    def check_commitment(self, m, fields, data):
+        try:
+            commitment = envelope(data, [COMMITMENT], [m.sender], self.params.id)
+        except Refusal:
+            raise Refusal("malformed", "U5") from None
+        need(
+            commitment.series == m.series and commitment.body.startswith(fields), "malformed", "U5"
+        )
+
+    def complete(self):
+        return sorted(i for i, held in self.segments.items() if len(held) == len(self.lengths))
+
+    def degrees(self, clients):
+        return [self.uploads[client][0] for client in clients]
+
+    def counted(self, clients):
+        """Return the clients that are left after trimming, or None if they do not meet [U8]."""
+        params, clients = self.params, sorted(clients)
+        while (
+            params.declared
+            and len(clients) > params.quorum
+            and not params.is_cohort(self.degrees(clients))
+        ):
+            clients.remove(max(clients, key=lambda client: self.uploads[client][0]))
+        enough = len(clients) >= params.quorum and (
+            params.robust or params.is_cohort(self.degrees(clients))
+        )
+        return clients if enough else None
+
+    def bundle(self, client):
+        """Return the share commitment, and the encrypted shares by holder index."""
+        r = Reader(self.segments[client][len(self.params.segments)])
+        commitment, *encrypted_shares, _ = map(r.take, shares.bundle_lengths(self.params))
+        return commitment, encrypted_shares
+
+    def ciphertexts(self, client, segment):
+        return encoding.ciphertexts(self.params, self.segments[client][segment.number])

@@ -1,0 +1,51 @@
+"""Section 9: the three forms in which the aggregator serves a model."""
+
+import struct
+from hashlib import sha256
+
+from .fields import Reader, need
+from .layout import read_layout, read_values, reference_digest
+from .messages import is_signed
+from .parameters import announced
+
+
+def read_model(client, number, messages):
+    """Return model `number`. Only the next announcement vouches for model 0."""
+    if number == 0:
+        return read_payload(messages)[0]
+    head, *rest = messages
+    if head.startswith(b"SAMD\1"):
+        model, stored, layout = read_payload(rest)
+        statement = b"SAMD\1" + struct.pack("<Q", number) + reference_digest(stored, model) + layout
+        need(is_signed(client.aggregator, head[5:], statement), "signature", "§9")
+        return model
+    label = announced(head, client.aggregator).label
+    need(label.startswith(b"round %d: " % number), "wrong-round", "§9")
+    return client.result(head, rest)[1]
+
+
+def read_payload(segments):
+    """Return a payload's model, its stored tensors, and its layout's bytes."""
+    bodies = [segment[93:] for segment in segments]
+    digests = [sha256(body).digest() for body in bodies]
+    name = sha256(b"".join(digests)).digest()
+    for index, body in enumerate(bodies):
+        fields = b"SASG\1" + name + struct.pack("<3Q", index, len(bodies), len(body))
+        checksum = sha256(fields + digests[index]).digest()
+        need(segments[index][:93] == fields + checksum, "malformed", "§9")
+    r = Reader(b"".join(bodies))
+    need((start := r.take(14)[:6]) in (b"SAPL\1\0", b"SAPL\2\0"), "malformed", "§9")
+    stored = read_layout(r)
+    layout = r.data[14 : r.at]
+    if start[4] == 2:
+        skip_nesting(r)
+    return read_values(stored, r.data[r.at :]), stored, layout
+
+
+def skip_nesting(r):
+    if (form := r.choice(6)) < 3:
+        return
+    for _ in range(r.uint(4)):
+        if form == 3:
+            r.take(r.uint(4) if r.choice() else 8)
+        skip_nesting(r)

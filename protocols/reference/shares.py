@@ -1,0 +1,113 @@
+"""Section 5: keys and their shares, and the share bundle."""
+
+import struct
+
+import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from .fields import Reader, Refusal, identity
+from .messages import COMMITMENT, envelope, sign
+from .primitives import ROW, D, H, K, U, gaussians, lagrange, pack, unpack
+from .ring import N, P
+
+FIELDS = struct.Struct("<QI")  # the sample count and the attempt
+
+
+def interpolate(known, at, r):
+    """Return the value at the point `at`. `known` maps points to polynomials over r primes."""
+    return sum(lagrange(known, x, at, r) * y % P[:r] for x, y in known.items()) % P[:r]
+
+
+def by_key(params, polynomials):
+    """Return a row of R polynomials for each key."""
+    return polynomials.reshape(params.keys, params.R, params.r, N)
+
+
+def expand(params, seed):
+    return by_key(params, U(seed, params.r, params.keys * params.R))
+
+
+def packed_length(params):
+    return params.keys * params.R * params.r * ROW
+
+
+def deal(params, random):
+    """Return fresh keys, and each key holder's share as bytes."""
+    seeds = [random(32) for _ in range(params.c + 1)]
+    known = {j + 1: expand(params, seed) for j, seed in enumerate(seeds)}
+    shares = seeds + [
+        pack(interpolate(known, j + 1, params.r)) for j in range(params.c + 1, params.k)
+    ]
+    if params.robust:
+        # Uniform values at c points, and the noise at 0, make a uniform polynomial.
+        noise = {j + 1: U(random(32), 3, params.keys)[..., :40] for j in range(params.c)}
+        noise[0] = gaussians(40 * params.keys, 2**37.5, random).reshape(params.keys, 1, 40) % P[:3]
+        for j in range(params.k):
+            shares[j] += interpolate(noise, j + 1, 3).astype("<u4").tobytes()
+    return interpolate(known, 0, params.r), shares
+
+
+def encrypted_length(params, index):
+    keys = 32 if index <= params.c else packed_length(params)
+    noise = params.keys * 3 * 40 * 4 if params.robust else 0
+    return keys + noise + 16
+
+
+def bundle_lengths(params):
+    """Return the lengths of the share commitment, each encrypted share and the zeros."""
+    lengths = [
+        114 + FIELDS.size + 32 * params.k + 64,
+        *(encrypted_length(params, j) for j in range(params.k)),
+    ]
+    return [*lengths, -sum(lengths) % 8]
+
+
+def share_key(params, client, fields, index, private, public):
+    return K("secagg share 2", params.id, client + fields + params.holders[index], private, public)
+
+
+def encrypt_share(params, client, fresh, fields, index, share):
+    key = share_key(params, client, fields, index, fresh, params.round_keys[index])
+    return AESGCM(key).encrypt(bytes(12), share, None)
+
+
+def commit(params, key, fresh, fields, encrypted_shares):
+    return sign(
+        key, COMMITMENT, fields + b"".join(map(H, encrypted_shares)), params.id, identity(fresh)
+    )
+
+
+def bundle(params, key, fresh, fields, shares):
+    encrypted = [
+        encrypt_share(params, identity(key), fresh, fields, j, share)
+        for j, share in enumerate(shares)
+    ]
+    zeros = bytes(bundle_lengths(params)[-1])
+    return commit(params, key, fresh, fields, encrypted) + b"".join(encrypted) + zeros
+
+
+def open_share(params, index, round_key, commitment, encrypted):
+    """Return the sample count and the shares of the keys and the noise, or None if [H5] fails."""
+    try:
+        m = envelope(commitment, [COMMITMENT], params.roster, params.id)
+        with Reader(m.body) as r:
+            fields, digests = r.take(FIELDS.size), [r.take(32) for _ in range(params.k)]
+        degree, _ = FIELDS.unpack(fields)
+        key = share_key(params, m.sender, fields, index, round_key, m.series)
+        sound = len(encrypted) == encrypted_length(params, index) and H(encrypted) == digests[index]
+        if not (params.allows(params.roster.index(m.sender), degree) and sound):
+            return None
+        r = Reader(AESGCM(key).decrypt(bytes(12), encrypted, None))
+    except (Refusal, InvalidTag):
+        return None
+    if index <= params.c:
+        s = expand(params, r.take(32))
+    else:
+        s = by_key(params, unpack(r.take(packed_length(params)), params.r))
+    return degree, s, r.array("<u4", params.keys, 3, 40) % P[:3] if params.robust else np.empty(0)
+
+
+def uploads_digest(commitments, clients):
+    """`commitments` maps client indices to the digests of their share commitments."""
+    return D("uploads", b"".join(commitments[client] for client in clients))

@@ -1,0 +1,103 @@
+"""The reference implementation joins a real federation over HTTP, as a site and a key holder."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+from adapters import arrays
+from comparing import as_model, assert_mean, private_key
+from cryptography.exceptions import InvalidSignature
+from reference.client import Client
+from reference.fields import Refusal
+from reference.models import read_model
+from reference.parameters import MEAN, ROBUST
+from reference.site import Connection, KeyHolderWorker, Site
+from support import batchnorm_like, perturbed
+from trial import Trial
+
+import secagg
+from secagg.audit.models import signed_model
+
+# The round parameters of each rule, as a site would write them down from the federation file.
+LINEAR = {"mode": MEAN, "declared": 1, "degrees": [1000] * 3, "all_pairs": 0}
+KRUM = {"mode": ROBUST, "declared": 0, "degrees": [1] * 3, "all_pairs": 1}
+COMMON = {"c": 1, "min_clients": 3, "quorum": 3, "limit": 32.0, "rooted": 0, "reducer": 0, "f": 0}
+
+
+@contextmanager
+def serving(worker):
+    done = threading.Event()
+
+    def serve():
+        while not done.is_set():
+            worker.serve_once()
+
+    with ThreadPoolExecutor(1) as pool:
+        served = pool.submit(serve)
+        try:
+            yield
+        finally:
+            done.set()
+            served.result()
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("rule", "own", "limits"),
+    [
+        ("mean", LINEAR, {"bound": 32.0, "max_degree": 1000}),
+        ("multi-krum(f=0)", KRUM, {"max_norm": 32.0}),
+    ],
+    ids=["linear", "robust"],
+)
+def test_two_rounds_of_a_federation(tmp_path, rng, rule, own, limits):
+    """Each panel needs all three sites, so no round ends without the reference's key holder."""
+    model, robust, counts = batchnorm_like(rng), own is KRUM, [5, 20, 75]
+    start = ["aggregator", "site-2", "site-3"]
+    with Trial(
+        tmp_path, model, rounds=2, holders="sites", start=start, rule=rule, **limits
+    ) as trial:
+        key, address = private_key(trial.identities["site-1"]), trial.federation.aggregator.address
+        sites = [trial.identities[name].public for name in trial.sites]
+        aggregator = trial.identities["aggregator"].public
+        own = COMMON | own | {"aggregator": aggregator, "committee": sites, "known": sites}
+        with pytest.raises(InvalidSignature):
+            Connection(key, address, sites[1])
+        site = Site(Client(key, own, aggregator), address, rule)
+        site.epoch = "00" * 16  # as after a restart, so the site must sign again
+
+        with serving(KeyHolderWorker(key, address, own)):
+            for number in (1, 2):
+                status = site.open_round()
+                assert (status["round"], status["model"]) == (number, number - 1)
+                assert (served := site.model(number - 1)) == as_model(model)
+                updates = [perturbed(model, rng) for _ in range(3)]
+                degree = None if robust else counts[0]
+                metrics = {"loss": -2.0, "é": 1.0}  # the second has no cohort
+                assert site.upload(status, as_model(updates[0]), served, degree, metrics)
+                for i in (1, 2):
+                    with trial.connect(trial.sites[i]) as ours:
+                        current = next(ours.rounds())
+                        assert current.submit(updates[i], degree=counts[i], metrics={"loss": i})
+
+                record, result = trial.record(number), site.model(number)
+                assert_mean(result, updates, model, robust, None if robust else counts)
+                first = degree or 1
+                loss = (-2 * first + 20 + 2 * 75) / (first + 95)
+                assert record["metrics"] == {"loss": pytest.approx(loss, rel=1e-6)}
+                # The aggregator records only the attestations that it has verified.
+                assert record["seal"]["cohort"] == "111"
+                assert record["seal"]["words"].keys() == {each.hex() for each in sites}
+                model = {name: x.reshape(model[name].shape) for name, x in arrays(result).items()}
+            assert site.open_round() is None
+
+
+def test_a_signed_model_with_a_nesting(rng):
+    """A server optimiser's model has this form, and so has a restored one."""
+    server = secagg.Identity.generate()
+    weights = secagg.Weights({"a": {"w": rng.normal(size=3), 2: None}, "b": (rng.normal(size=2),)})
+    client, messages = Client(None, {}, server.public), signed_model(server, 7, weights)
+    assert read_model(client, 7, messages) == as_model(dict(weights.items()))
+    with pytest.raises(Refusal, match="signature"):
+        read_model(client, 8, messages)
