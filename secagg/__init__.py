@@ -9,7 +9,8 @@ from secagg.ckks.cipher import Cipher
 from secagg.ckks.stock import TenSEALCipher
 from secagg.errors import SecAggError
 from secagg.local import aggregate
-from secagg.roles import Aggregator, Client, KeyHolder, Privacy, Result, multiplier_for
+from secagg.roles import Privacy, Result, multiplier_for
+from secagg.roles.public import Aggregator, Client, KeyHolder
 from secagg.weights import Kind, Layout, Payload, Weights
 from secagg.wire.identity import Identity, load_identity
 
@@ -52,11 +53,11 @@ def connect(
     """Join the federation that a TOML file describes, as the site with this identity.
 
     While the aggregator cannot be reached, each request is retried for `patience` seconds. The
-    `passphrase` of a key file defaults to SECAGG_PASSPHRASE. In protocol 2 the site keeps a little
-    in the folder `state`, by default beside its key; if it is a key holder, it serves as one in the
-    background until it is closed.
+    `passphrase` of a key file defaults to SECAGG_PASSPHRASE. The site keeps a few small files in
+    the folder `state`, which by default is beside its key. If it is a key holder, it serves as one
+    in the background until it is closed.
     """
-    # Only now, because the HTTP client is an extra.
+    # These are imported late, because the HTTP client is an extra.
     from secagg.federation.file import Federation
     from secagg.net.site.api import Site
 

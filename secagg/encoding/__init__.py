@@ -1,1 +1,1 @@
-"""An update as blocks of checked numbers, and back. Every protocol encrypts the same blocks."""
+"""Turns an update into blocks of checked numbers, and decrypted blocks into a model (spec §4)."""

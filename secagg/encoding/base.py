@@ -1,4 +1,4 @@
-"""What plain and robust encodings share: an update is two groups of values, cut into blocks."""
+"""What all encodings share: an update is two groups of values, each cut into blocks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -9,24 +9,24 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from secagg.ring.params import BATCH, Floats, N, ciphertexts_for
-from secagg.weights import masks
-from secagg.weights import dtypes
+from secagg.weights import dtypes, masks
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout, Span
 
-PARAMETERS, BUFFERS = 0, 1  # the groups
-NEARER = "pass a nearer {reference}"  # a remedy for a difference that is too large
+PARAMETERS, BUFFERS = 0, 1  # the groups. The buffers are the running statistics and the integers
+# Remedies for an update that is out of range.
+NEARER, ACCEPT_CLIP = "pass a nearer {reference}", "accept {clip}"
 
 
 @dataclass(frozen=True)
 class Block:
-    """As many of one group's values as travel in one segment of an upload."""
+    """A run of one group's values, such as those that travel in one segment of an upload."""
 
     index: int
     group: int
     start: int  # the group's values [start, stop)
     stop: int
-    first: int  # the upload's ciphertexts [first, first + count)
+    first: int  # the segment's ciphertexts [first, first + count)
     count: int
 
     @property
@@ -38,9 +38,9 @@ class Block:
 class Checked:
     """An update that is within the round's range, once each group is scaled by its factor."""
 
-    values: Callable[[Block], Floats]  # a new array, not yet scaled
+    values: Callable[[Block], Floats]  # returns a new array, not yet scaled
     factors: Sequence[float]
-    changes: Mapping[str, float]  # the largest in each tensor of the parameters
+    changes: Mapping[str, float]  # the largest change in each tensor of the parameters
     cut: Sequence[str] = ()  # the tensors that `clip` cut, or that added most to a norm that it cut
     norm: float = 0.0  # in a private round, before the clipping
 
@@ -50,13 +50,15 @@ class Checked:
 
 
 def largest(peaks: Iterable[tuple[str, float]]) -> dict[str, float]:
-    """For each name."""
+    """Return the largest peak under each name."""
     return dict(sorted(peaks))
 
 
 class Encoding(ABC):
-    limits: tuple[float, float]  # of each group
-    step = 0.0  # of a private round's grid, which each value is cut down to
+    """The values that one round carries, as differences from its reference if it has one."""
+
+    limits: tuple[float, float]  # the limit on each group
+    step = 0.0  # in a private round, the spacing of the grid that each value is truncated to
 
     def __init__(
         self,
@@ -75,11 +77,12 @@ class Encoding(ABC):
                 count = ciphertexts_for(stop - start)
                 self.blocks.append(Block(len(self.blocks), group, start, stop, 0, count))
         self.groups = sorted({block.group for block in self.blocks})  # those that have values
-        self.fineness: Mapping[str, float] = {}  # of a tensor's error, against the coarsest one's
-        self._moves = WeakKeyDictionary[Flat, list[tuple[str, float]]]()  # of a result's masks
+        self.fineness: Mapping[str, float] = {}  # each tensor's error, relative to the largest
+        self._moves = WeakKeyDictionary[Flat, list[tuple[str, float]]]()  # how far masks moved
 
     @cached_property
     def masks(self) -> dict[str, dtypes.Array]:
+        """The reference's constant tensors with huge or infinite values, as in attention."""
         if (reference := self.reference) is None:
             return {}
         names = (tensor.name for tensor in self.layout.parameters.tensors)
@@ -90,10 +93,10 @@ class Encoding(ABC):
 
     @abstractmethod
     def check(self, update: Flat, clip: bool = False, threads: int = 1) -> Checked:
-        """Go through a whole update. What is out of range is an error, or is cut if `clip`."""
+        """Check a whole update. A value that is out of range raises, or is cut if `clip`."""
 
     def new_result(self, layout: Layout) -> Flat:
-        """A result that awaits `store` for every block, and then `finish`."""
+        """Return an empty result. Call `store` for every block, and then `finish`."""
         self._moves[result := Flat(layout)] = []
         sent = {tensor.name for span in self.spans for tensor in span.tensors}
         for tensor in layout.span(Kind.INTEGER).tensors:
@@ -109,7 +112,7 @@ class Encoding(ABC):
         return masks.difference(values, self.reference.gather(*place))
 
     def store(self, result: Flat, block: Block, values: Floats) -> None:
-        """The inverse of `Checked.values`."""
+        """Write a block's aggregate into the result. This inverts `Checked.values`."""
         span = self.spans[block.group]
         if self.reference is None:
             return result.scatter(span, block.start, values)
@@ -135,7 +138,7 @@ class Encoding(ABC):
         return self.with_casts(result, error, moved)
 
     def with_casts(self, result: Flat, error: float, moved: Container[str] = ()) -> float:
-        """An error bound on the parameters, plus what floats lose on the way and at the end."""
+        """Add to an error bound what the casts to float64 and to the model's dtypes lose."""
         worst = 0.0
         for tensor in self.spans[PARAMETERS].tensors:
             values, mask = result[tensor.name], self.masks.get(tensor.name)
@@ -145,7 +148,7 @@ class Encoding(ABC):
         return float(np.nextafter(error + worst, np.inf))
 
     def note_noise(self, result: Flat, error_bound: float) -> None:
-        """Tell a result each tensor's error before the casts, which no option would cure."""
+        """Record each tensor's error in the result, less the casts', which no option lowers."""
         error = max(error_bound - self.with_casts(result, 0), 0)
         tensors = self.spans[PARAMETERS].tensors
         result.noise = {t.name: error * self.fineness.get(t.name, 1) for t in tensors}

@@ -1,6 +1,6 @@
-"""A plain round's values: differences from the reference, each within a bound.
+"""A linear round's values: differences from the reference, each within a bound.
 
-A tensor with a smaller bound than the round's is stretched to that, so its error shrinks in step.
+A tensor with a smaller bound than the round's is scaled up to it, so its error shrinks in step.
 """
 
 from collections.abc import Mapping
@@ -10,8 +10,17 @@ from itertools import chain
 import numpy as np
 
 from secagg._util.pool import mapped
+from secagg.encoding.base import (
+    ACCEPT_CLIP,
+    BUFFERS,
+    NEARER,
+    PARAMETERS,
+    Block,
+    Checked,
+    Encoding,
+    largest,
+)
 from secagg.ring.params import Floats
-from secagg.encoding.base import BUFFERS, NEARER, PARAMETERS, Block, Checked, Encoding, largest
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
 from secagg.weights.ranges import Range, peak_of
@@ -19,7 +28,7 @@ from secagg.weights.ranges import Range, peak_of
 BUFFER_BOUND = 2.0**40
 
 
-class PlainEncoding(Encoding):
+class LinearEncoding(Encoding):
     def __init__(
         self,
         layout: Layout,
@@ -36,14 +45,14 @@ class PlainEncoding(Encoding):
         self._wide = Range(
             layout, BUFFER_BOUND, None, [recentre, "leave the tensor out of the model"]
         )
-        usual = Range(layout, bound, "bound", ["raise {bound}", recentre, "accept {clip}"], True)
+        usual = Range(layout, bound, "bound", ["raise {bound}", recentre, ACCEPT_CLIP], True)
         self._ranges = {
             tensor.name: replace(usual, limit=bounds[tensor.name]) if bounds else usual
             for tensor in layout.parameters.tensors
         }
 
     def _values(self, update: Flat, block: Block, clip: bool) -> tuple[Floats, dict[str, float]]:
-        """A block's values, checked, and each parameter's largest magnitude before any cut."""
+        """Return a block's checked values, and each tensor's largest magnitude before clipping."""
         values, peaks = self.difference(update, block), dict[str, float]()
         if block.group == BUFFERS:
             self._wide.require(values, self.spans[BUFFERS], block.start)
@@ -66,7 +75,7 @@ class PlainEncoding(Encoding):
             return list(peaks.items())
 
         def values(block: Block) -> Floats:
-            checked, _ = self._values(update, block, clip)  # anew: the caller may write to it
+            checked, _ = self._values(update, block, clip)  # the caller may have changed it
             return checked
 
         peaks = largest(chain.from_iterable(mapped(measure, self.blocks, threads)))

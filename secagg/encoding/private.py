@@ -1,6 +1,6 @@
 """A private round's values: one clipped vector of whole steps, plus this client's share of noise.
 
-protocols/privacy.md derives the grid.
+The formula is in spec §4, and protocols/privacy.md derives it.
 """
 
 import math
@@ -8,21 +8,21 @@ from functools import partial
 
 import numpy as np
 
-from secagg.ring.discrete import discrete_gaussian
-from secagg.ring.params import Floats
 from secagg.encoding.base import PARAMETERS, Block, Checked, Encoding, largest
 from secagg.errors import RangeError
+from secagg.ring.discrete import discrete_gaussian
+from secagg.ring.params import Floats
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout, Span
 from secagg.weights.ranges import peak_of
 
-_RANGE_BITS = 25  # steps from zero to a client's limit, in any plain round
-_DEVIATIONS = 10  # that the range has room for, beside the clipping norm
-_MARGIN = 1 + 2.0**-20  # on the noise, for the norm's rounding and for the grid
+_RANGE_BITS = 25  # steps from zero to a client's limit, in any linear round
+_DEVIATIONS = 10  # of the noise, which the range has room for beside the clipping norm
+_MARGIN = 1 + 2.0**-20  # extra noise, which covers the rounding of the norm and of the grid
 
 
 def travelling(layout: Layout, is_summed: bool) -> Span:
-    """A sum's integers are counts. A mean's are counters, and stay the reference's."""
+    """Return the tensors that are sent. A mean's integers are counters, and stay behind."""
     return layout.span(*(kind for kind in Kind if is_summed or kind is not Kind.INTEGER))
 
 
@@ -36,7 +36,7 @@ class PrivateEncoding(Encoding):
         clip_norm: float,
         deviations: float,
     ) -> None:
-        """`clip_norm` is so many `deviations` of one client's noise."""
+        """`deviations` is κ: `clip_norm` in units of the deviation of one client's noise."""
         super().__init__(layout, reference, Span(()), travelling(layout, is_summed))
         room = _DEVIATIONS + math.ceil(deviations)
         self._clip_norm, self._bits = clip_norm, _RANGE_BITS - (room - 1).bit_length()
@@ -45,7 +45,10 @@ class PrivateEncoding(Encoding):
         self.limits = room * deviation, 1.0
 
     def check(self, update: Flat, clip: bool = False, threads: int = 1) -> Checked:
-        """No value is refused: to abstain would tell of the data. `cut` has the spoiled tensors."""
+        """Clip the update. Nothing is refused, since to abstain would tell of the client's data.
+
+        An update that has no finite norm is replaced by zero, and `cut` names the tensors at fault.
+        """
         if untied := list(update.broken_ties(self.layout)):
             return self.blank(untied)
         span = self.spans[PARAMETERS]
@@ -68,12 +71,12 @@ class PrivateEncoding(Encoding):
         return Checked(partial(self._noisy, vector), (self.step, 1.0), changes, norm=norm)
 
     def blank(self, spoiled: list[str]) -> Checked:
-        """Zero, plus noise."""
+        """Return an update of zero plus noise."""
         zeros = np.broadcast_to(0.0, self.spans[PARAMETERS].size)
         return Checked(partial(self._noisy, zeros), (self.step, 1.0), {}, spoiled)
 
     def _noisy(self, steps: Floats, block: Block) -> Floats:
-        """Toward zero, since rounding to the nearest could lengthen the vector."""
+        """Truncate and add noise. Rounding to the nearest step could lengthen the vector."""
         noisy = discrete_gaussian(block.size, self._bits)
         noisy += np.trunc(steps[block.start : block.stop])
         return noisy

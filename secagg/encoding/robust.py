@@ -6,9 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from secagg.ring.params import Floats
-from secagg.encoding.base import BUFFERS, NEARER, PARAMETERS, Block, Checked, Encoding, largest
+from secagg.encoding.base import (
+    ACCEPT_CLIP,
+    BUFFERS,
+    NEARER,
+    PARAMETERS,
+    Block,
+    Checked,
+    Encoding,
+    largest,
+)
 from secagg.errors import RangeError
+from secagg.ring.params import Floats
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout, Tensor, kind_remedies
 from secagg.weights.ranges import Range, peak_of
@@ -21,7 +30,7 @@ _SQUARABLE = 1e100
 
 
 class RobustEncoding(Encoding):
-    """Each group has a geometry of its own. Integers do not travel: they are the reference's."""
+    """Each group is measured by itself. Integers do not travel: the result has the reference's."""
 
     def __init__(self, layout: Layout, reference: Flat | None, max_norm: float) -> None:
         statistics = layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
@@ -33,7 +42,7 @@ class RobustEncoding(Encoding):
         ]
 
     def _baseline(self, tensor: Tensor, inside: slice) -> tuple[Floats | float, Floats | float]:
-        """A running statistic's value in the reference, and the variance there, plus ε."""
+        """Return a running statistic's value in the reference, and the variance there plus ε."""
         is_variance = tensor.kind is Kind.RUNNING_VAR
         if self.reference is None:
             return (1.0 if is_variance else 0.0), 1 + _EPSILON
@@ -46,7 +55,7 @@ class RobustEncoding(Encoding):
         return own, 1 + _EPSILON
 
     def _values(self, update: Flat, block: Block) -> Floats:
-        """Differences for parameters. For statistics, changes relative to the variance."""
+        """Return z of spec §4: differences, or for statistics, changes relative to the variance."""
         if block.group == PARAMETERS:
             return self.difference(update, block)
         values = update.gather(self.spans[BUFFERS], block.start, block.stop)
@@ -103,5 +112,5 @@ class RobustEncoding(Encoding):
             f"most of all through tensor {worst!r}",
             option=option,
             tensor=worst,
-            remedies=[*remedies, "accept {clip}"],
+            remedies=[*remedies, ACCEPT_CLIP],
         )

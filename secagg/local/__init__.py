@@ -18,13 +18,14 @@ from secagg.errors import LimitWarning, MismatchError, PrecisionWarning, RangeEr
 from secagg.local.encrypted import EncryptedRound
 from secagg.local.layouts import layout_of
 from secagg.local.notes import Notes
-from secagg.roles import Bound, Privacy, Result, Settings, as_degrees, jobs, limits
-from secagg.local.plaintext import PlaintextRound
+from secagg.roles import Bound, Configuration, Mode, Privacy, Result, as_degrees, limits, scheme_for
+from secagg.roles.plaintext import PlaintextRound
 from secagg.roles.result import Group
 from secagg.rules.base import RuleLike, as_rule
 from secagg.weights.weights import as_weights, conformed, flat_of, weights_over
 
-_SEATS = {"plain": 1024, "robust": 256}  # for an iterator of unknown length; empty ones drop out
+# The roster's size for an iterator of unknown length. Clients that send nothing drop out.
+_ROSTER = {Mode.LINEAR: 1024, Mode.ROBUST: 256}
 
 
 def aggregate(
@@ -33,11 +34,11 @@ def aggregate(
     degrees: Iterable[int] | None = None,
     reference: Any = None,
     rule: RuleLike | None = None,
-    bound: Bound = Settings.bound,
-    max_norm: float = Settings.max_norm,
+    bound: Bound = Configuration.bound,
+    max_norm: float = Configuration.max_norm,
     clip: bool = False,
-    engine: str = Settings.engine,
-    min_clients: int = Settings.min_clients,
+    engine: str = Configuration.engine,
+    min_clients: int = Configuration.min_clients,
     threads: int | None = None,
     progress: bool = False,
     plaintext: bool = False,
@@ -48,48 +49,50 @@ def aggregate(
     kinds: Mapping[Any, str] | None = None,
     privacy: Privacy | None = None,
 ) -> Result:
-    """Aggregate `updates` under fresh keys.
+    """Run one encrypted round over `updates`, with every role in this process.
 
     Args:
-        updates: `Weights`, or whatever makes them. An iterator is read one update at a time.
-        degrees: Each update's sample count. By default they weigh the same. One of 0 is left out.
-        reference: A public model. Only differences from it are encrypted.
+        updates: `Weights`, or anything that makes them. An iterator is read one update at a time.
+        degrees: Each update's sample count. By default all weigh the same. A count of 0 leaves its
+            update out.
+        reference: A public model, usually the last round's. Only differences from it are encrypted.
         rule: One of `secagg.rules`, or a function of a `rules.Gram`. By default, the weighted mean.
-        bound: A plain round's limit on each parameter's distance from the reference. In protocol 2
-            it may be a mapping by tensor, and each one's precision follows its own.
-        max_norm: A robust round's limit on the norm of that distance. Precision follows the limit.
-        clip: Cut an update down to the limit, in place of refusing it, and warn.
-        engine: "native", or "seal" to have Microsoft SEAL compute the same function, far slower.
+        bound: For the mean or the sum, the limit on each parameter's distance from the reference.
+            The error grows with it. A mapping gives each tensor a bound of its own.
+        max_norm: For a robust rule, the limit on that distance's norm. The error grows with it.
+        clip: Cut an update down to the limit and warn, in place of refusing it.
+        engine: "native", or "seal" to have Microsoft SEAL multiply by the keys, which is slower.
         min_clients: The fewest updates that a result may rest on.
         threads: The most threads to use. By default, one for each core.
         progress: Show a progress bar.
         plaintext: Run the same checks and rule with no encryption, for tuning and comparison.
-        spool: A folder for the uploads. By default, memory, or a temporary one if large.
+        spool: A folder for the uploads. By default they stay in memory, or go to a temporary folder
+            if they are large.
         executor: Where to run sums and inner products. By default, in this process.
-        key_holders: How many parties share each client's key, up to 32. This chooses protocol 2.
-            Without it the round runs protocol 1, with one key at one key holder.
-        colluding: How many of them may collude with the aggregator. By default, under a third, but
-            at least one of two or more. A robust round needs more than twice as many key holders.
-        kinds: The `Kind` of tensors whose names do not show it, by name or by place in a list.
-        privacy: Clip each update, and have each add a share of noise. It takes `key_holders`, the
-            mean or the sum, and equal degrees. The nearer `min_clients` is to the number of
-            updates, the less noise there is.
+        key_holders: How many parties share each client's key, from 1 to 32. By default, 3.
+        colluding: How many key holders may collude with the aggregator. By default, under a third
+            of them, but at least one of two or more. A robust rule needs more than twice as many
+            key holders.
+        kinds: The `Kind` of each tensor whose name does not show it, by name or by index in a list.
+        privacy: Clip each update, and have each add a share of the noise. This needs the mean or
+            the sum, and equal sample counts. The nearer `min_clients` is to the number of updates,
+            the less noise there is.
     """
-    settings = Settings(
+    configuration = Configuration(
         rule=as_rule(rule),
         degrees=as_degrees(degrees),
         bound=bound,
         max_norm=max_norm,
         min_clients=min_clients,
         engine=engine,
-        key_holders=key_holders,
+        key_holders=Configuration.key_holders if key_holders is None else key_holders,
         colluding=colluding,
         kinds=kinds,
         privacy=privacy,
     )
     return run_round(
         updates,
-        settings,
+        configuration,
         reference,
         clip=flag("clip", clip),
         threads=threads,
@@ -102,7 +105,7 @@ def aggregate(
 
 def run_round(
     updates: Iterable[Any],
-    settings: Settings,
+    configuration: Configuration,
     reference: Any,
     *,
     clip: bool,
@@ -113,13 +116,13 @@ def run_round(
     executor: Executor | None = None,
     spelling: Spelling = KEYWORDS,
 ) -> Result:
-    """`aggregate` for any front end. Warnings and rejections name options by its `spelling`."""
+    """Run `aggregate` for any front end, whose `spelling` names the options in messages."""
     threads = thread_count(threads)
     if isinstance(updates, Mapping | str | bytes) or not isinstance(updates, Iterable):
         raise UsageError("pass a list or an iterator of updates, one for each client")
-    known = len(updates) if isinstance(updates, Sized) else len(settings.degrees or ())
+    known = len(updates) if isinstance(updates, Sized) else len(configuration.degrees or ())
     reference = None if reference is None else as_weights(reference)
-    stream, left_out = iter(updates), settings.left_out
+    stream, left_out = iter(updates), configuration.left_out
     skipped = next(index for index in itertools.count() if index not in left_out)
     first = [as_weights(update) for update in itertools.islice(stream, skipped, skipped + 1)]
     if not first:
@@ -128,35 +131,37 @@ def run_round(
     peers = updates
     if left_out and isinstance(updates, Sequence):
         peers = [update for index, update in enumerate(updates) if index not in left_out]
-    layout = layout_of(first[0], peers, reference, settings.mode.rejects_invalid)
-    seats = known or _SEATS[settings.mode.name]
-    job = jobs.make_job(settings, layout, seats, reference)
-    if warning := limits.unused(settings, clip, spelling):
+    layout = layout_of(first[0], peers, reference, configuration.mode is Mode.ROBUST)
+    clients = known or _ROSTER[configuration.mode]
+    scheme = scheme_for(configuration, layout, clients, reference)
+    if warning := limits.unused(configuration, clip, spelling):
         warnings.warn(warning, LimitWarning, stacklevel=3)  # the caller of `aggregate`
-    # Protocol 2 encrypts so fast that a client's serial steps matter, so two clients overlap.
-    overlap = settings.key_holders and isinstance(updates, Sequence) and not plaintext
+    # Encryption is so fast that a client's serial steps matter, so two clients overlap.
+    overlap = isinstance(updates, Sequence) and not plaintext
     abreast = min(threads, 2) if overlap else 1
     this_round: PlaintextRound | EncryptedRound
     if plaintext:
-        this_round = PlaintextRound(job, clip)
+        this_round = PlaintextRound(configuration, scheme, clip)
     else:
-        this_round = EncryptedRound(job, clip, threads, abreast, spool, executor)
+        this_round = EncryptedRound(configuration, scheme, clip, threads, abreast, spool, executor)
     try:
         everyone = _shown(_chained(skipped, first, stream), known, progress)
-        notes = Notes(job, layout)
-        count, rejected = _feed(this_round, notes, everyone, abreast, spelling)
+        notes = Notes(scheme, layout)
+        count, rejected = _feed(this_round, configuration, notes, everyone, abreast, spelling)
         if known and count != known:
             raise UsageError(
                 f"there are {known} degrees for {count} updates; pass one for each",
                 option="degrees",
             )
-        job.terms.require_quorum(count - len(rejected), rejected)
+        scheme.parameters.require_quorum(count - len(rejected), rejected)
         result = _trimmed(this_round.finish(), count, rejected)
     finally:
         this_round.abort()
     if warning := notes.of_cut(spelling):
         warnings.warn(warning, LimitWarning, stacklevel=3)
-    if (settings.privacy or not plaintext) and (warning := notes.of_precision(result, spelling)):
+    if (configuration.privacy or not plaintext) and (
+        warning := notes.of_precision(result, spelling)
+    ):
         warnings.warn(warning, PrecisionWarning, stacklevel=3)
     if reference is not None:
         return result
@@ -180,20 +185,21 @@ def _shown(updates: Iterator[Any], total: int, progress: bool) -> Iterable[Any]:
 
 def _feed(
     this_round: EncryptedRound | PlaintextRound,
+    configuration: Configuration,
     notes: Notes,
     updates: Iterable[Any],
     abreast: int,
     spelling: Spelling,
 ) -> tuple[int, dict[int, str]]:
     """Send each update. Return how many there were, and why some were left out."""
-    job, numbers = notes.job, itertools.count()
-    seats, left_out = job.terms.clients, job.settings.left_out
+    scheme, numbers = notes.scheme, itertools.count()
+    clients, left_out = scheme.parameters.clients, configuration.left_out
 
     def send(item: tuple[int, Any]) -> str | None:
         index, update = item
-        if index >= seats:
+        if index >= clients:
             raise UsageError(
-                f"there are more updates than the {seats} expected",
+                f"there are more updates than the {clients} expected",
                 option="degrees",
                 remedies=["pass {degrees} with one for each"],
             )
@@ -201,12 +207,12 @@ def _feed(
             return left_out[index]
         try:
             own = weights_over(flat_of(update, f"update {index}"))
-            flat = conformed(own, job.terms.layout, "the update", "dtype")
+            flat = conformed(own, scheme.parameters.layout, "the update", "dtype")
             notes.add(index, own.layout, flat, this_round.add(index, flat))
         except (RangeError, MismatchError) as error:
             # Without a reference, nothing says which of two layouts is the wrong one.
-            at_fault = isinstance(error, RangeError) or job.encoding.reference is not None
-            if not (job.terms.mode.rejects_invalid and at_fault):
+            at_fault = isinstance(error, RangeError) or scheme.encoding.reference is not None
+            if not (scheme.parameters.mode is Mode.ROBUST and at_fault):
                 raise located(error, f"in update {index}, ", party=index) from None
             return worded(error, spelling)
         return None
@@ -218,7 +224,7 @@ def _feed(
 
 
 def _trimmed(result: Result, count: int, rejected: dict[int, str]) -> Result:
-    """The result without the empty seats, and with what the clients refused to send."""
+    """Return the result without the roster's unused end, and with the clients' own refusals."""
     groups = {
         name: Group(group.norms[:count], group.coefficients[:count], group.scores[:count])
         for name, group in result.groups.items()

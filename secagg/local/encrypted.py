@@ -2,92 +2,96 @@
 
 import tempfile
 from concurrent.futures import Executor
-from typing import Any
+from dataclasses import replace
 
 from secagg._util.files import PathLike
-from secagg.roles import Aggregator, Checked, Client, Job, KeyHolder, Result, jobs
+from secagg.roles import (
+    AggregatorRole,
+    Announcement,
+    Checked,
+    ClientRole,
+    Committee,
+    Configuration,
+    KeyHolderRole,
+    Result,
+    Scheme,
+)
 from secagg.weights.flat import Flat
 from secagg.weights.weights import weights_over
 from secagg.wire.identity import Identity
 
-_IN_MEMORY = 2**29  # bytes of uploads; more go to disk
+_IN_MEMORY = 2**29  # bytes of uploads. A larger round spools them to disk
 
 
 class EncryptedRound:
     def __init__(
         self,
-        job: Job,
+        configuration: Configuration,
+        scheme: Scheme,
         clip: bool,
         threads: int,
         abreast: int,
         spool: PathLike | None,
         executor: Executor | None,
     ) -> None:
-        self._job = job
-        self._clip = clip
-        self._threads = -(-threads // abreast)  # for each client
-        reference = job.encoding.reference
+        """`abreast` clients will encrypt at once, and share the `threads`."""
+        self._configuration, self._layout, self._clip = (
+            configuration,
+            scheme.parameters.layout,
+            clip,
+        )
+        self._client_threads = -(-threads // abreast)
+        reference = scheme.encoding.reference
         self._reference = None if reference is None else weights_over(reference)
-        self._clients = [Identity.generate() for _ in range(job.terms.clients)]
+        self._clients = [Identity.generate() for _ in range(scheme.parameters.clients)]
+        server, *holders = (Identity.generate() for _ in range(1 + configuration.key_holders))
         roster = [client.public for client in self._clients]
-        settings, server = job.settings, Identity.generate()
-        holders = [Identity.generate() for _ in range(settings.key_holders or 1)]
-        publics = [holder.public for holder in holders]
-        # What each role is told, in the keywords of the round's protocol.
-        seats: dict[str, Any] = {"key_holder": publics[0]}
-        holding: dict[str, Any] = {"reference": self._reference}
-        self._agreed = seats
-        if settings.key_holders is not None:
-            seats = {"key_holders": publics}
-            holding = seats | {"colluding": settings.colluding}
-            terms = ("rule", "degrees", "bound", "max_norm", "privacy")
-            self._agreed = holding | {name: getattr(settings, name) for name in terms}
-        if spool is None and jobs.upload_bytes(job) * len(roster) > _IN_MEMORY:
+        self._committee = Committee.of([h.public for h in holders], configuration.colluding)
+        if spool is None and sum(scheme.segment_bytes(self._committee)) * len(roster) > _IN_MEMORY:
             spool = tempfile.gettempdir()
-        self._aggregator = Aggregator.for_job(
+        self._aggregator = AggregatorRole(
             server,
-            job,
-            **seats,
-            roster=roster,
+            configuration,
+            scheme,
+            self._committee,
+            roster,
             threads=threads,
             spool=spool,
             executor=executor,
         )
         self._holders = {
-            holder.public: KeyHolder(
+            holder.public: KeyHolderRole.accept(
                 holder,
                 self._aggregator.proposal,
                 aggregator=server.public,
                 roster=roster,
-                min_clients=settings.min_clients,
+                committee=self._committee,
+                min_clients=configuration.min_clients,
                 threads=threads,
-                **holding,
             )
             for holder in holders
         }
-        self._aggregator.open([holder.offer for holder in self._holders.values()])
+        self._aggregator.open(holder.offer for holder in self._holders.values())
+        self._announcement = Announcement.verified(self._aggregator.announcement, server.public)
 
     def add(self, index: int, update: Flat) -> Checked:
-        layout = self._job.terms.layout  # whose kinds count, whatever the update was given
-        client = Client(
+        # The round's kinds count, whatever kinds the update was given.
+        marked = (*self._layout.marked, *update.layout.marked)
+        client = ClientRole(
             self._clients[index],
-            self._aggregator.announcement,
-            **self._agreed,
+            self._announcement,
+            replace(self._configuration, kinds={name: self._layout[name].kind for name in marked}),
+            self._committee,
             reference=self._reference,
-            min_clients=self._job.settings.min_clients,
-            engine=self._job.settings.engine,
-            threads=self._threads,
-            kinds={name: layout[name].kind for name in (*layout.marked, *update.layout.marked)},
+            threads=self._client_threads,
         )
-        checked, segments = client.prepare(weights_over(update), None, self._clip)
+        checked, segments = client.upload(weights_over(update), clip=self._clip)
         for segment in segments:
             self._aggregator.receive(segment)
         return checked
 
     def finish(self) -> Result:
-        asks = {public: holder.answer for public, holder in self._holders.items()}
-        # Nothing can stand in for a lone key holder, so its errors are the round's.
-        return self._aggregator.finish(asks if len(asks) > 1 else asks.popitem()[1])
+        return self._aggregator.finish({public: h.answer for public, h in self._holders.items()})
 
     def abort(self) -> None:
         self._aggregator.abort()

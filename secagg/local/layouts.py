@@ -13,9 +13,10 @@ from secagg.weights.weights import Weights, as_weights
 def layout_of(
     first: Weights, updates: Iterable[Any], reference: Weights | None, distrusted: bool
 ) -> Layout:
-    """The first update's, unless the reference shows that update to be the odd one out.
+    """Return the first update's layout, unless the reference shows it to be the odd one out.
 
-    The reference's names, labels and nesting count, and any kinds that it was given.
+    The names, row labels, nesting and any given kinds are the reference's. In a robust round the
+    updates are `distrusted`, so no single one decides the dtypes.
     """
     if reference is None:
         return first.layout

@@ -1,1 +1,5 @@
-"""What every protocol shares, and a package for each protocol's own exchanges."""
+"""A round's configuration, parameters, messages and arithmetic. The roles put them to work.
+
+protocols/spec.md is the specification. Comments cite its checks by label, as in [E4], and its
+formulas by section, as in spec §4.
+"""

@@ -1,7 +1,7 @@
-"""From rounds of Gaussian noise to ε and back, by `dp-accounting`.
+"""Converts rounds of Gaussian noise to ε and back, with `dp-accounting`.
 
-A round with the multiplier z has the *cost* 1/z². Costs add, exactly: rounds of any multipliers are
-together one Gaussian mechanism.
+A round with the multiplier z has the *cost* 1/z². Costs add up exactly, because rounds with any
+multipliers compose into one Gaussian mechanism.
 """
 
 import math
@@ -19,7 +19,7 @@ _ROOTS = 1 + 1e-9  # so that a budget of exactly the ε of n rounds allows n
 
 def _accountant() -> Any:
     extras.require("privacy", "dp_accounting")
-    import dp_accounting  # only now, as it takes a second
+    import dp_accounting  # imported late, because that takes a second
 
     return dp_accounting
 
@@ -45,5 +45,5 @@ def rounded_up(number: float, digits: int) -> float:
 
 
 def shown(epsilon: float) -> str:
-    """For people to read: no ε may look smaller than it is."""
+    """Format an ε for people to read. It is rounded up, so that it never looks smaller."""
     return f"{rounded_up(epsilon, 3):g}"

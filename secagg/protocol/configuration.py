@@ -1,33 +1,34 @@
-"""`Settings`: what a user asks of a round. Every front end takes its defaults from here."""
+"""`Configuration`: what a user asks of a round. Every front end takes its defaults from here."""
 
 import math
 from collections.abc import Iterable, Mapping, Set
-from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
+
 from secagg._util.checks import positive, shown, whole
-from secagg._util.pool import thread_count
-from secagg.ckks.engines import DEFAULT_ENGINE, Engine, engine_class
-from secagg.ckks.keys import PublicKey
-from secagg.errors import UsageError
-from secagg.protocol.committee import MOST_HOLDERS, require_no_collusion, require_size, tolerated
-from secagg.protocol.modes import PLAIN, ROBUST, Mode
+from secagg.ckks.engines import DEFAULT_ENGINE, multiplier_of
+from secagg.errors import RoundError, UsageError
+from secagg.protocol.committee import MOST_HOLDERS, Committee, require_size, tolerated
+from secagg.protocol.modes import Mode
+from secagg.protocol.parameters import MAX_DEGREE, Parameters, ways_to_lower
 from secagg.protocol.privacy import Noise, Privacy, as_privacy
-from secagg.protocol.parameters import MAX_DEGREE
-from secagg.rules.base import Mean, Rule, Sum
+from secagg.protocol.sizes import linear_format
+from secagg.ring.params import Floats
+from secagg.rules.base import Mean, Rule, Sum, require_cohort
 from secagg.weights.layout import Layout, as_kinds
 from secagg.weights.tree import by_name
 
-DEFAULT_MAX_DEGREE = 1_000_000  # where clients state their degrees, and nobody has set a cap
+DEFAULT_MAX_DEGREE = 1_000_000  # the cap on stated sample counts in a federation, or under Flower
 DEFAULT_BOUND = 64.0
 NO_SAMPLES = "its degree is 0, so it is left out"
-Bound = float | Mapping[Any, float]  # for every parameter, or by tensor
+Bound = float | Mapping[Any, float]  # one for all parameters, or one for each tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The keywords of `aggregate` and `Aggregator` that hold for any model, checked."""
+class Configuration:
+    """The checked keywords of `aggregate` and the roles, as far as they hold for any model."""
 
     rule: Rule = field(default_factory=Mean)
     degrees: tuple[int, ...] | None = None
@@ -36,7 +37,7 @@ class Settings:
     max_norm: float = 256.0
     min_clients: int = 2
     engine: str = DEFAULT_ENGINE
-    key_holders: int | None = None  # which chooses protocol 2
+    key_holders: int = 3  # the fewest with which a robust round tolerates one colluding
     colluding: int | None = None
     kinds: Mapping[Any, str] | None = None
     privacy: Privacy | None = None
@@ -45,7 +46,7 @@ class Settings:
         def keep(name: str, value: object) -> None:
             object.__setattr__(self, name, value)
 
-        engine_class(self.engine)
+        multiplier_of(self.engine)  # refuses an engine that cannot run here
         keep("min_clients", whole("min_clients", self.min_clients, 1))
         keep("bound", self._checked_bound())
         keep("kinds", as_kinds(self.kinds))
@@ -63,23 +64,44 @@ class Settings:
         if privacy := as_privacy(self.privacy):
             self._require_private(privacy)
             keep("degrees", self.degrees and tuple(min(degree, 1) for degree in self.degrees))
-        if self.key_holders is not None:
-            keep("key_holders", count := whole("key_holders", self.key_holders, 1, MOST_HOLDERS))
-            keep("colluding", colluding := tolerated(count, self.colluding))
-            require_size(self.mode, count, colluding)
-        else:
-            require_no_collusion(self.colluding)
+        keep("key_holders", holders := whole("key_holders", self.key_holders, 1, MOST_HOLDERS))
+        keep("colluding", colluding := tolerated(holders, self.colluding))
+        require_size(self.mode, holders, colluding)
+
+    @classmethod
+    def for_committee(
+        cls,
+        committee: Committee,
+        roster: Iterable[bytes],
+        *,
+        min_clients: int | None = None,
+        **options: Any,
+    ) -> Self:
+        """Make the configuration of a round among known parties, who decide some defaults."""
+        return cls(
+            key_holders=len(committee.members),
+            colluding=committee.colluding,
+            min_clients=committee.min_clients(min_clients, roster),
+            **options,
+        )
+
+    def for_training(self, max_degree: int) -> Self:
+        """Return this configuration for a series of rounds in which each result is the next model.
+
+        Unless the sample counts are fixed, the mean lets each site state its own, up to
+        `max_degree`. A robust or private round weighs all sites alike, since a site that lied about
+        its count could outweigh the rest.
+        """
+        if isinstance(self.rule._last, Sum):
+            raise UsageError(
+                "a sum cannot be the next round's model; choose another rule", option="rule"
+            )
+        is_stated = self.degrees is None and self.mode is Mode.LINEAR and not self.privacy
+        return replace(self, max_degree=max_degree) if is_stated else self
 
     def _require_private(self, privacy: Privacy) -> None:
-        """Refuse what would make its ε untrue."""
-        if self.key_holders is None:
-            raise UsageError(
-                "privacy needs protocol 2: in protocol 1 the aggregator could open one update, "
-                "which has only a share of the noise",
-                option="privacy",
-                remedies=["choose that with {key_holders}"],
-            )
-        if self.mode is not PLAIN:
+        """Refuse the options under which the stated ε would not hold."""
+        if self.mode is not Mode.LINEAR:
             raise UsageError(
                 f"privacy does not hold under {self.rule!r}: it measures single updates, which "
                 "have only a share of the noise, and may leave those shares out",
@@ -88,8 +110,8 @@ class Settings:
             )
         if self.max_degree is not None:
             raise UsageError(
-                "privacy does not hold with stated degrees: they tell of a site's data, and weigh "
-                "some updates and their noise more than others",
+                "privacy does not hold with stated degrees: a sample count tells of a site's data, "
+                "and weighs some updates and their noise more than others",
                 option="max_degree",
                 remedies=["leave out {max_degree}"],
             )
@@ -104,12 +126,6 @@ class Settings:
     def _checked_bound(self) -> Bound:
         if not isinstance(self.bound, Mapping):
             return positive("bound", self.bound)
-        if self.key_holders is None:
-            raise UsageError(
-                "only protocol 2 has a bound for each tensor",
-                option="bound",
-                remedies=["choose it with {key_holders}", "give {bound} one number"],
-            )
         return {
             name: positive(f"the bound of {shown(name)}", _item(bound), option="bound")
             for name, bound in by_name("bound", self.bound.items()).items()
@@ -117,7 +133,7 @@ class Settings:
 
     @property
     def mode(self) -> Mode:
-        return PLAIN if type(self.rule) in (Mean, Sum) else ROBUST
+        return Mode.LINEAR if type(self.rule) in (Mean, Sum) else Mode.ROBUST
 
     @property
     def summed(self) -> bool:
@@ -125,20 +141,8 @@ class Settings:
 
     @property
     def left_out(self) -> dict[int, str]:
-        """Each keeps its seat, with a degree of 1 in the messages, and nothing of it counts."""
-        return {seat: NO_SAMPLES for seat, degree in enumerate(self.degrees or ()) if not degree}
-
-    def _limits(self, layout: Layout) -> dict[str, Any]:
-        if self.privacy:
-            return {"limit": self.privacy.clip_norm, "bounds": {}}
-        if self.mode is ROBUST:
-            return {"limit": self.max_norm, "bounds": {}}
-        if not isinstance(self.bound, Mapping):
-            return {"limit": self.bound, "bounds": {}}
-        named = layout.owners(self.bound, "bound")
-        bounds = {t.name: named.get(t.name, DEFAULT_BOUND) for t in layout.parameters.tensors}
-        limit = max(bounds.values(), default=DEFAULT_BOUND)
-        return {"limit": limit, "bounds": bounds if len(set(bounds.values())) > 1 else {}}
+        """The clients that have no samples. They stay on the roster, but nothing of them counts."""
+        return {index: NO_SAMPLES for index, degree in enumerate(self.degrees or ()) if not degree}
 
     @property
     def quorum(self) -> int:
@@ -146,16 +150,30 @@ class Settings:
         rules = self.rule, self.rule.for_statistics()
         return max(self.min_clients, *(rule.needs(self.min_clients) for rule in rules))
 
-    def terms(self, clients: int, layout: Layout) -> dict[str, Any]:
-        """The fields of the `Terms` that these settings ask for, not yet checked."""
+    def parameters(self, layout: Layout, clients: int) -> Parameters:
+        """Return the parameters of a round for this model and this many clients, or raise."""
+        if not 1 <= clients <= (most := self.mode.most_clients):
+            raise UsageError(
+                f"a {self.mode} round takes 1 to {most:,} clients, not {clients:,}",
+                remedies=["sample fewer for each round" if clients else "pass some"],
+            )
+        fields = self.parameter_fields(layout, clients)
+        self._require_enough(np.array(fields["degrees"], float), clients)
+        parameters = Parameters(**fields)
+        parameters.require_model()
+        linear_format(parameters)  # refuses sample counts that take too many bits
+        return parameters
+
+    def parameter_fields(self, layout: Layout, clients: int) -> dict[str, Any]:
+        """Return the fields of `parameters`, unchecked, to compare with those of a peer."""
         rule, layout = self.rule, layout.with_kinds(self.kinds)
         degrees = (self.max_degree or 1,) * clients if self.degrees is None else self.degrees
         return {
             "mode": self.mode,
             "summed": self.summed,
-            "layout": layout,
+            "model": layout,
             **self._limits(layout),
-            "degrees": tuple(degree or 1 for degree in degrees),
+            "degrees": tuple(degree or 1 for degree in degrees),  # the wire has no count of 0
             "declared": self.max_degree is not None,
             "min_clients": self.min_clients,
             "quorum": self.quorum,
@@ -165,26 +183,45 @@ class Settings:
             "noise": self.privacy and Noise.of(self.privacy),
         }
 
-    def for_training(self, max_degree: int) -> Self:
-        """These settings for a series of rounds among sites, each result the next model.
+    def _limits(self, layout: Layout) -> dict[str, Any]:
+        if self.privacy:
+            return {"limit": self.privacy.clip_norm, "bounds": {}}
+        if self.mode is Mode.ROBUST:
+            return {"limit": self.max_norm, "bounds": {}}
+        if not isinstance(self.bound, Mapping):
+            return {"limit": self.bound, "bounds": {}}
+        named = layout.owners(self.bound, "bound")
+        bounds = {t.name: named.get(t.name, DEFAULT_BOUND) for t in layout.parameters.tensors}
+        limit = max(bounds.values(), default=DEFAULT_BOUND)
+        return {"limit": limit, "bounds": bounds if len(set(bounds.values())) > 1 else {}}
 
-        Fixed degrees count if there are any. Otherwise the mean takes each site's word, up to
-        `max_degree`, and a robust rule weighs all alike: a liar could outweigh the rest. So does a
-        private round.
-        """
-        if isinstance(self.rule._last, Sum):
+    def _require_enough(self, degrees: Floats, clients: int) -> None:
+        """Raise if the round could not release even with every client's upload."""
+        if len(degrees) != clients:
             raise UsageError(
-                "a sum cannot be the next round's model; choose another rule", option="rule"
+                f"there are {len(degrees)} degrees for {clients} clients; pass one for each",
+                option="degrees",
             )
-        stated = self.degrees is None and self.mode.takes_stated_degrees and not self.privacy
-        return replace(self, max_degree=max_degree) if stated else self
+        degrees[list(self.left_out)] = 0
+        if (counted := np.count_nonzero(degrees)) < self.quorum:
+            raise UsageError(
+                f"{self.rule!r} with min_clients={self.min_clients} needs at least {self.quorum} "
+                f"clients, not {counted}" + (" with a degree above 0" if counted < clients else ""),
+                option="min_clients",
+                remedies=["add clients", *ways_to_lower(self.quorum, self.min_clients)],
+            )
+        if type(self.rule) is Mean:  # its coefficients are known already
+            try:
+                require_cohort(degrees, self.min_clients)
+            except RoundError as error:
+                raise UsageError(error.cause, option="degrees", remedies=error.remedies) from None
 
 
 def as_degrees(degrees: Iterable[Any] | None) -> tuple[Any, ...] | None:
-    """A list, an array or a tensor of sample counts, for `Settings` to check."""
+    """Turn a list, an array or a tensor of sample counts into a tuple for `Configuration`."""
     if degrees is None:
         return None
-    # Each of these can be iterated, and would give something else than the counts in their order.
+    # Each of these can be iterated, but would not give the counts in their order.
     misleads = isinstance(degrees, Mapping | Set | str | bytes | bytearray)
     is_table = hasattr(degrees, "columns") or getattr(degrees, "ndim", 1) == 0
     if misleads or is_table or not isinstance(degrees, Iterable):
@@ -197,18 +234,5 @@ def as_degrees(degrees: Iterable[Any] | None) -> tuple[Any, ...] | None:
 
 
 def _item(number: Any) -> Any:
-    """NumPy's or torch's number as Python's."""
+    """Turn one NumPy or torch number into a Python number."""
     return number.item() if math.prod(getattr(number, "shape", [0])) == 1 else number
-
-
-class Compute:
-    """What one party computes with. This is its own business, and changes no result."""
-
-    def __init__(self, engine: str, threads: int | None, executor: Executor | None = None) -> None:
-        self._engine = engine_class(engine)
-        self.engine_name = engine
-        self.threads = thread_count(threads)
-        self.executor = executor
-
-    def engine(self, key: PublicKey, ciphertexts: int) -> Engine:
-        return self._engine(key, self.threads, ciphertexts)

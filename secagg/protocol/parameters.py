@@ -1,4 +1,7 @@
-"""`Terms`: the settings applied to one model and one roster, as every party comes to know them."""
+"""`Parameters`: the configuration applied to one model and one roster (spec §3).
+
+The proposal states them. Every party derives the same encoding and the same sizes from them.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,56 +13,63 @@ import numpy as np
 
 from secagg._util.binary import Reader, pack
 from secagg._util.checks import positive, whole
-from secagg.ring.params import Floats
+from secagg.encoding.private import travelling
 from secagg.errors import RoundError, UsageError
-from secagg.protocol.modes import PLAIN, ROBUST, Mode
+from secagg.protocol.modes import Mode
 from secagg.protocol.privacy import Noise
+from secagg.ring.params import Floats
 from secagg.rules import reducers
 from secagg.rules.reducers import Reducer
 from secagg.weights import dtypes
 from secagg.weights.layout import Kind, Layout, Tensor
 
 MAX_DEGREE = 2**40
-_MODES = ((PLAIN, False), (PLAIN, True), (ROBUST, False))  # by number: the mode, and `summed`
+_MODES = ((Mode.LINEAR, False), (Mode.LINEAR, True), (Mode.ROBUST, False))  # with `summed`
 
 
 def ways_to_lower(quorum: int, min_clients: int) -> list[str]:
-    """Remedies for a quorum that is too high. It is the rule that puts it above `min_clients`."""
+    """Return the remedies for a quorum that is too high. A rule can put it above `min_clients`."""
     if quorum > min_clients:
         return ["lower the rule's f", "lower {min_clients}"]
     return ["lower {min_clients}"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
-    """The terms that do not depend on the model. A peer's are checked like our own."""
+class Parameters:
+    """The parameters of one round. A peer's go through the same checks as our own."""
 
     mode: Mode
     summed: bool  # whether the result is the sum, and not the mean
-    limit: float  # the value of the mode's `limit_option`
-    degrees: tuple[int, ...]  # one for each roster member
-    declared: bool  # whether clients state their degrees, with those above as the most allowed
+    limit: float  # the bound, the largest norm, or a private round's clipping norm
+    degrees: tuple[int, ...]  # each client's sample count
+    declared: bool  # whether clients state their own counts, with `degrees` as the most allowed
     min_clients: int
     quorum: int  # the fewest valid uploads that the rule works with
-    all_pairs: bool
-    rooted: bool  # whether the aggregator adds a public update, to measure the others against
+    all_pairs: bool  # whether distances are measured, and not only norms
+    rooted: bool  # whether the aggregator has a public update to measure the others against
     reducer: Reducer
-    noise: Noise | None = None  # a private round's, whose limit is the clipping norm
+    noise: Noise | None = None  # in a private round
+    # Key holders never learn of the model, so their copy lacks these two.
+    model: Layout | None = None
+    bounds: Mapping[str, float] = field(default_factory=dict)  # by tensor, unless all are `limit`
 
     def __post_init__(self) -> None:
+        """Check [P3] and [P13]."""
+        is_linear = self.mode is Mode.LINEAR
         if not 1 <= self.min_clients <= self.quorum <= self.clients:
             raise UsageError("the roster is smaller than the round needs")
         positive(self.mode.limit_option, self.limit)
         for degree in (min(self.degrees), max(self.degrees)):
             whole("a degree", degree, 1, MAX_DEGREE)
-        self.mode.check(self)
+        if is_linear and (self.all_pairs or self.rooted or self.reducer != Reducer()):
+            raise UsageError("a linear round measures nothing")
         if self.noise:
-            if self.mode is not PLAIN or self.declared or max(self.degrees) > 1:
-                raise UsageError("a private round is plain, and its weights are equal")
+            if not is_linear or self.declared or max(self.degrees) > 1:
+                raise UsageError("a private round must be linear, with equal weights")
             self.noise.honest(self.min_clients)
-        if self.declared and (self.summed or not self.mode.takes_stated_degrees):
+        if self.declared and (self.summed or not is_linear):
             raise UsageError(
-                "only the weighted mean takes a client's word for its degree",
+                "only the weighted mean lets clients state their own sample counts",
                 option="max_degree",
                 remedies=["leave out {max_degree}, and give a robust round {degrees}"],
             )
@@ -70,17 +80,27 @@ class Policy:
                 remedies=["leave out {degrees}", "scale the updates"],
             )
 
-    @property
-    def clients(self) -> int:
-        return len(self.degrees)
+    def require_model(self) -> None:
+        """Raise unless the round can serve its layout with its bounds."""
+        size = self.layout.parameters.size if self.mode is Mode.ROBUST else self.layout.size
+        if not (travelling(self.layout, self.summed).size if self.noise else size):  # [A3], [A12]
+            raise UsageError("there is nothing to aggregate; pass tensors that hold floats")
+        bounds = {positive("bound", bound) for bound in self.bounds.values()}
+        takes_bounds = self.mode is Mode.LINEAR and not self.noise
+        if bounds and (not takes_bounds or max(bounds) != self.limit or len(bounds) == 1):  # [A11]
+            raise UsageError("the tensors' bounds do not suit the round's")
 
-    def divisor(self, degrees: Floats) -> float:
-        """What a plain round's weighted sum over a cohort with these degrees is divided by."""
-        return 1.0 if self.summed else float(degrees.sum())
-
-    def allows(self, member: int, degree: int) -> bool:
-        most = self.degrees[member]
-        return 1 <= degree <= most if self.declared else degree == most
+    def require_no_need_of_reference(self) -> None:
+        """Raise if the result would take its integer tensors from a reference ([A3], [A12])."""
+        is_robust, integers = self.mode is Mode.ROBUST, self.layout.span(Kind.INTEGER).tensors
+        if integers and (is_robust or (self.noise and not self.summed)):
+            kind, name = "robust round" if is_robust else "private mean", integers[0].name
+            raise UsageError(
+                f"a {kind} takes integer tensors such as {name!r} from the reference",
+                option="reference",
+                tensor=name,
+                remedies=["pass {reference}", "leave them out"],
+            )
 
     def require_quorum(self, valid: int, rejected: Mapping[int, str] | None = None) -> None:
         if valid < self.quorum:
@@ -92,7 +112,40 @@ class Policy:
                 details="".join(f". Client {client}: {reason}" for client, reason in reasons),
             )
 
+    @property
+    def layout(self) -> Layout:
+        """The model's layout, which the aggregator and the clients have."""
+        assert self.model is not None
+        return self.model
+
+    @property
+    def clients(self) -> int:
+        return len(self.degrees)
+
+    def allows(self, client: int, degree: int) -> bool:
+        """Return whether this client may have this sample count."""
+        most = self.degrees[client]
+        return 1 <= degree <= most if self.declared else degree == most
+
+    def divisor(self, degrees: Floats) -> float:
+        """Return T of spec §7, which a linear round's weighted sum is divided by."""
+        return 1.0 if self.summed else float(degrees.sum())
+
+    @cached_property
+    def result_layout(self) -> Layout:
+        """The layout of the result. A sum gets dtypes that it cannot overflow."""
+
+        def widened(tensor: Tensor) -> Tensor:
+            whole_numbers = tensor.kind is Kind.INTEGER
+            dtype = np.dtype("i8") if whole_numbers else dtypes.working(tensor.dtype)
+            return replace(tensor, dtype=dtype)
+
+        if not self.summed:
+            return self.layout
+        return self.layout.with_tensors(map(widened, self.layout.values()))
+
     def to_bytes(self) -> bytes:
+        """Return the proposal's fields from `mode` to `degrees`."""
         mode = _MODES.index((self.mode, self.summed))
         return b"".join(
             [
@@ -104,8 +157,8 @@ class Policy:
         )
 
 
-def read_policy(reader: Reader) -> dict[str, Any]:
-    """A `Policy`'s fields, not yet checked."""
+def read_fields(reader: Reader) -> dict[str, Any]:
+    """Read what `Parameters.to_bytes` wrote. The constructor checks these fields."""
     fields: dict[str, Any] = {}
     fields["mode"], fields["summed"] = reader.choice(_MODES)
     fields["limit"], fields["min_clients"], fields["quorum"] = reader.unpack("dII")
@@ -113,33 +166,3 @@ def read_policy(reader: Reader) -> dict[str, Any]:
     fields["reducer"] = Reducer(reader.choice(reducers.NAMES), reader.one("I"))
     fields["degrees"] = tuple(reader.array(np.uint64, reader.one("I")).tolist())
     return fields
-
-
-@dataclass(frozen=True, kw_only=True)
-class Terms(Policy):
-    """Every party that handles values derives the same encoding from these."""
-
-    layout: Layout
-    # Each tensor's of the parameters, unless they are all `limit`, which is the largest.
-    bounds: Mapping[str, float] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.mode.check_layout(self)
-        bounds = {positive("bound", bound) for bound in self.bounds.values()}
-        takes_bounds = self.mode is PLAIN and not self.noise
-        if bounds and (not takes_bounds or max(bounds) != self.limit or len(bounds) == 1):
-            raise UsageError("the tensors' bounds do not suit the round's")
-
-    @cached_property
-    def result_layout(self) -> Layout:
-        """A sum gets dtypes that it cannot overflow."""
-
-        def widened(tensor: Tensor) -> Tensor:
-            whole_numbers = tensor.kind is Kind.INTEGER
-            dtype = np.dtype("i8") if whole_numbers else dtypes.working(tensor.dtype)
-            return replace(tensor, dtype=dtype)
-
-        if not self.summed:
-            return self.layout
-        return self.layout.with_tensors(map(widened, self.layout.values()))

@@ -1,9 +1,10 @@
-"""The phases of a round, which the aggregator and the key holder both go through."""
+"""The phases of a round, and the steps that lead from one to the next (spec §8)."""
 
 import enum
 
 from secagg._util.binary import Reader
 from secagg.errors import RoundError
+from secagg.protocol.modes import Mode
 
 
 class Phase(enum.StrEnum):
@@ -15,7 +16,7 @@ class Phase(enum.StrEnum):
     FAILED = "failed"
 
 
-# A new phase takes a new number, wherever it comes in a round.
+# These numbers are stored, so a new phase takes a new one wherever it comes in a round.
 STORED_NUMBERS = {
     Phase.PROPOSED: 0,
     Phase.OPEN: 1,
@@ -29,7 +30,7 @@ STORED_NUMBERS = {
 class Step(enum.StrEnum):
     OPEN = "open the round"
     UPLOAD = "take an upload"
-    CLOSE_PLAIN = "close the round"
+    CLOSE_LINEAR = "close the round"
     CLOSE_ROBUST = "close the robust round"
     SHARE = "hand over the key shares"
     MEASURE = "measure the updates"
@@ -40,7 +41,7 @@ class Step(enum.StrEnum):
 TRANSITIONS = {
     (Phase.PROPOSED, Step.OPEN): Phase.OPEN,
     (Phase.OPEN, Step.UPLOAD): Phase.OPEN,
-    (Phase.OPEN, Step.CLOSE_PLAIN): Phase.SELECTED,
+    (Phase.OPEN, Step.CLOSE_LINEAR): Phase.SELECTED,
     (Phase.OPEN, Step.CLOSE_ROBUST): Phase.CLOSED,
     (Phase.CLOSED, Step.SHARE): Phase.CLOSED,
     (Phase.SELECTED, Step.SHARE): Phase.SELECTED,
@@ -56,13 +57,18 @@ TRANSITIONS = {
 }
 
 
+def closing_step(mode: Mode) -> Step:
+    return Step.CLOSE_ROBUST if mode is Mode.ROBUST else Step.CLOSE_LINEAR
+
+
 def out_of_phase(action: str, phase: Phase) -> RoundError:
     remedies = ["start a new round"] if phase in (Phase.RELEASED, Phase.FAILED) else []
     return RoundError(f"cannot {action} in the phase '{phase}'", remedies=remedies)
 
 
 def after(phase: Phase, step: Step) -> Phase:
-    if (phase, step) not in TRANSITIONS:
+    """Return the phase that follows, or raise if the step is not allowed now."""
+    if (phase, step) not in TRANSITIONS:  # [T1]
         raise out_of_phase(step, phase)
     return TRANSITIONS[phase, step]
 

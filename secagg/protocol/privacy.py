@@ -1,7 +1,6 @@
-"""Differential privacy: what a user asks for, what a round states of it, and a site's account."""
+"""Differential privacy: what a user asks for, and what a round's proposal states of it."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
@@ -12,7 +11,7 @@ from secagg.errors import UsageError
 from secagg.protocol import accounting
 from secagg.protocol.committee import Committee
 
-_LEAST, _MOST = 0.01, 1e4  # of a multiplier. The grid is fine enough for these
+_LEAST, _MOST = 0.01, 1e4  # the noise multipliers for which the encoding is fine enough
 _MOST_ROUNDS = 10**9
 
 
@@ -26,9 +25,10 @@ def checked_epsilon(name: str, epsilon: object) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Privacy:
-    """Differential privacy for each site's whole update, in a plain round of protocol 2.
+    """Differential privacy for each site's whole update, under the mean or the sum.
 
-    Each site clips its update and adds a share of the noise, which `min_clients` sites complete.
+    Each site clips its update and adds a share of the noise. The shares of `min_clients` sites add
+    up to the whole noise.
 
     Attributes:
         clip_norm: The longest that an update may be, as one vector of differences from the
@@ -61,7 +61,7 @@ class Privacy:
             object.__setattr__(self, name, value)
 
     def epsilon(self, rounds: int = 1) -> float:
-        """The ε of so many rounds together, for a site that sends to all. Failed ones count."""
+        """Return the ε that a site spends by sending to this many rounds, failed ones included."""
         cost = whole("rounds", rounds, 0, _MOST_ROUNDS) * accounting.cost_of(
             [self.noise_multiplier]
         )
@@ -69,7 +69,7 @@ class Privacy:
 
 
 def multiplier_for(epsilon: float, *, rounds: int, delta: float = 1e-5) -> float:
-    """The least `noise_multiplier`, to four digits, that keeps so many rounds within ε."""
+    """Return the least `noise_multiplier`, to four digits, that keeps these rounds within ε."""
     most = accounting.most_cost(checked_epsilon("epsilon", epsilon), _delta(delta))
     exact = math.sqrt(whole("rounds", rounds, 1, _MOST_ROUNDS) / most)
     if (least := accounting.rounded_up(exact * (1 + 1e-9), 4)) > _MOST:
@@ -99,14 +99,14 @@ def no_metrics() -> UsageError:
 
 @dataclass(frozen=True)
 class Noise:
-    """What a proposal states of a `Privacy`. δ is each party's own business."""
+    """What a proposal states of a `Privacy`. Each party chooses its own δ."""
 
     clip_norm: float
     noise_multiplier: float
     colluding_clients: int
 
     def __post_init__(self) -> None:
-        Privacy(**vars(self))  # a peer's is checked like our own
+        Privacy(**vars(self))  # a peer's numbers go through the same checks as our own
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {value!r}" for name, value in vars(self).items())
@@ -116,7 +116,7 @@ class Noise:
         return cls(privacy.clip_norm, privacy.noise_multiplier, privacy.colluding_clients)
 
     def to_bytes(self) -> bytes:
-        """The clipping norm is the round's limit."""
+        """Encode the proposal's extension. The clipping norm travels as the round's limit."""
         return pack("dI", self.noise_multiplier, self.colluding_clients)
 
     @classmethod
@@ -127,7 +127,7 @@ class Noise:
             return cls(limit, multiplier, colluding)
 
     def honest(self, min_clients: int) -> int:
-        """How many clients' noise must be enough."""
+        """Return how many clients' shares must add up to the whole noise."""
         if min_clients <= self.colluding_clients:
             raise UsageError(
                 f"with min_clients={min_clients} and colluding_clients={self.colluding_clients}, "
@@ -140,9 +140,9 @@ class Noise:
     def require_counted(
         self, roster: Collection[bytes], aggregator: bytes, committee: Committee
     ) -> None:
-        """A colluding key holder that is a site knows its noise, too."""
+        """Check [P14]: servers that are also sites know their own noise, so they must count."""
         holders = committee.members
-        insiders = min(committee.colluding or 0, sum(holder in roster for holder in holders))
+        insiders = min(committee.colluding, sum(holder in roster for holder in holders))
         insiders += aggregator in roster and aggregator not in holders
         if self.colluding_clients < insiders:
             raise UsageError(
@@ -152,15 +152,3 @@ class Noise:
                 option="colluding_clients",
                 remedies=[f"raise {{colluding_clients}} to {insiders}"],
             )
-
-
-class Ledger(ABC):
-    """A site's lasting account of the private rounds that it has sent to."""
-
-    @abstractmethod
-    def admit(self, announcement: bytes, noise: Noise | None) -> None:
-        """Raise if the site must keep out of this round. It changes nothing."""
-
-    @abstractmethod
-    def charge(self, announcement: bytes, noise: Noise, label: bytes) -> None:
-        """As `admit`, and then return only once the round is durably on the account, once."""

@@ -1,15 +1,15 @@
-"""What follows from a round's terms for the size of its ciphertexts and its keys."""
+"""The sizes of ciphertexts, keys and shares, which follow from a round's parameters."""
 
 from dataclasses import dataclass
 from typing import Self
 
-from secagg.ring.products import PROBES
+from secagg.errors import UsageError
+from secagg.protocol.modes import Mode
+from secagg.protocol.parameters import Parameters
 from secagg.ring.packing import RESIDUE_WORDS
 from secagg.ring.params import Residues
+from secagg.ring.products import PROBES
 from secagg.ring.rounded import MOST_BITS, Rounded
-from secagg.errors import UsageError
-from secagg.protocol.modes import ROBUST
-from secagg.protocol.parameters import Policy, Terms
 from secagg.weights.layout import Kind
 
 SEED = 32  # bytes
@@ -20,59 +20,64 @@ def log2_up(number: int) -> int:
     return (number - 1).bit_length()
 
 
-def headroom(policy: Policy) -> int:
-    """A stated degree may be far below its cap, so steps must be finer by this many bits."""
-    return log2_up(max(policy.degrees)) if policy.declared else 0
+def headroom(parameters: Parameters) -> int:
+    """Return h of spec §3: extra bits, because a stated count may be far below its cap."""
+    return log2_up(max(parameters.degrees)) if parameters.declared else 0
 
 
-def plain_format(policy: Policy) -> Rounded:
-    width = _BITS + log2_up(policy.clients) + headroom(policy)
-    if width > MOST_BITS:
-        most = MOST_BITS - _BITS - log2_up(policy.clients)
+def linear_format(parameters: Parameters) -> Rounded:
+    """Return the ciphertext format of a linear round, with the width w = 27 + log(n) + h."""
+    width = _BITS + log2_up(parameters.clients) + headroom(parameters)
+    if width > MOST_BITS:  # [P5]
+        most = MOST_BITS - _BITS - log2_up(parameters.clients)
         raise UsageError(
-            f"{policy.clients:,} clients can state degrees of up to 2^{most} at full precision",
+            f"{parameters.clients:,} clients can state degrees of up to 2^{most} at full precision",
             option="max_degree",
             remedies=["lower {max_degree}", "count the samples in larger units"],
         )
     return Rounded(width)
 
 
-def key_count(terms: Terms) -> int:
-    """In a robust round each group has weights of its own, and so needs a key of its own."""
-    statistics = terms.layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
-    return 2 if terms.mode is ROBUST and statistics.size else 1
+def key_count(parameters: Parameters) -> int:
+    """Return how many keys a client draws. A robust round weighs the running statistics apart from
+    the parameters, so they need a key of their own."""
+    statistics = parameters.layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
+    return 2 if parameters.mode is Mode.ROBUST and statistics.size else 1
 
 
-def rank(policy: Policy) -> int:
-    """The polynomials in a key. Each of a client's pairs can leak 87 bits of its key, and 167 of
-    them can use up a polynomial. protocols/security-2.md derives these steps."""
-    return 1 + -(-(policy.clients - 32) // 166) if policy.all_pairs else 1
+def rank(parameters: Parameters) -> int:
+    """Return R of spec §4, the number of polynomials in a key.
+
+    Each pair that a client is measured in can leak 87 bits of its key, so 167 pairs can use up a
+    polynomial. protocols/security.md derives these figures.
+    """
+    return 1 + -(-(parameters.clients - 32) // 166) if parameters.all_pairs else 1
 
 
 @dataclass(frozen=True)
-class Secrets:
-    """The shape of what one client shares: keys, and for each the noise of its probes."""
+class SecretShape:
+    """The shape of what one client shares among the key holders (spec §5)."""
 
     keys: int
     rank: int
     primes: int
-    scalars: int
+    scalars: int  # for each key, the noise of its range probes
 
     @classmethod
-    def of(cls, policy: Policy, keys: int) -> Self:
-        if policy.mode is ROBUST:
-            return cls(keys, rank(policy), 3, PROBES)
-        return cls(keys, 1, plain_format(policy).primes, 0)
+    def of(cls, parameters: Parameters, keys: int) -> Self:
+        if parameters.mode is Mode.ROBUST:
+            return cls(keys, rank(parameters), 3, PROBES)
+        return cls(keys, 1, linear_format(parameters).primes, 0)
 
     @property
     def polynomials(self) -> int:
         return self.keys * self.rank
 
     def split(self, polynomials: Residues) -> Residues:
-        """Keys end to end, as [key, rank, prime, N]."""
+        """Reshape keys that lie end to end as [key, rank, prime, N]."""
         return polynomials.reshape(-1, self.rank, *polynomials.shape[1:])
 
-    def share_bytes(self, place: int, colluding: int) -> int:
-        """The first c + 1 holders get a seed for their shares of the keys."""
-        keys = SEED if place <= colluding else self.polynomials * self.primes * 8 * RESIDUE_WORDS
+    def share_bytes(self, holder: int, colluding: int) -> int:
+        """Return the size of one holder's share. The first c + 1 get a seed in place of keys."""
+        keys = SEED if holder <= colluding else self.polynomials * self.primes * 8 * RESIDUE_WORDS
         return keys + self.keys * self.primes * 4 * self.scalars

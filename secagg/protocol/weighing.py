@@ -1,14 +1,24 @@
-"""A rule's coefficients as the whole weights, up to 255, that key holders accept."""
+"""Turns a rule's coefficients into the whole weights that key holders accept (spec §7)."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from secagg.ring.params import Floats
-from secagg.protocol.choice import is_far, usual_norm
 
-MOST_WEIGHT = 255  # a quarter of the noise's deviation, which hides one weight from another
+MOST_WEIGHT = 255  # a quarter of the deviation of e, so that e hides one weight from another
+FAR = 0.02  # of a sum's terms. A round warns if whole weights move the sum by more
 _NEAR = 1e-6  # a ratio that is this close to a whole number is that number
 Flags = NDArray[np.bool_] | bool
+
+
+def usual_norm(norms: Floats) -> float:
+    """Return the norm above which an update counts as an outlier."""
+    return 2 * float(np.median(norms))
+
+
+def is_far(applied: Floats, wanted: Floats, norms: Floats) -> bool:
+    """Return whether `applied` coefficients may move a sum far from the `wanted` one."""
+    return bool(np.any(np.abs(applied - wanted) @ norms > FAR * (wanted @ norms)))
 
 
 def _rounded(ratios: Floats, largest: int, nearest: Flags) -> NDArray[np.int64]:
@@ -16,7 +26,7 @@ def _rounded(ratios: Floats, largest: int, nearest: Flags) -> NDArray[np.int64]:
 
 
 def _capped(coefficients: Floats, min_clients: int) -> Floats:
-    """So that `min_clients` of them keep a positive weight."""
+    """Cap the largest coefficients, so that `min_clients` of them keep a positive weight."""
     capped: Floats = np.minimum(coefficients, MOST_WEIGHT * np.sort(coefficients)[-min_clients])
     return capped
 
@@ -28,9 +38,10 @@ def _is_mean(coefficients: Floats) -> bool:
 def whole(
     coefficients: Floats, min_clients: int, nearest: Flags = False
 ) -> tuple[NDArray[np.int64], float]:
-    """Weights, and the scale that makes coefficients of them. `min_clients` must be positive.
+    """Return whole weights, and the scale that turns them back into coefficients.
 
-    Ratios that fit are kept. Others are rounded down, except where `nearest`.
+    At least `min_clients` coefficients must be positive. Their ratios are kept exactly if small
+    whole numbers have them. Otherwise they are rounded down, or to the nearest where `nearest`.
     """
     capped = _capped(coefficients, min_clients)
     ratios = capped / capped.max()
@@ -38,16 +49,16 @@ def whole(
     exact = np.flatnonzero((np.abs(tries - np.rint(tries)) <= _NEAR * tries).all(axis=1))
     largest = exact[0] + 1 if len(exact) else MOST_WEIGHT
     weights = _rounded(ratios, int(largest), nearest)
-    if _is_mean(coefficients):  # it stays one
+    if _is_mean(coefficients):  # a mean stays a mean
         return weights, 1 / int(weights.sum())
     return weights, float(capped.max() / largest)
 
 
 def applied(coefficients: Floats, norms: Floats, min_clients: int) -> Floats:
-    """What a sum really weighs updates of these norms by. `whole` gives the same weights for these.
+    """Return the coefficients that a sum really applies, which `whole` represents exactly.
 
-    A rule may stretch a tiny update, whose weight would round everyone else's to zero. So where
-    rounding could move the sum far, the largest coefficients are capped as moves it least.
+    A rule may stretch a tiny update so much that all other weights would round to zero. So if
+    rounding could move the sum far, this caps the largest coefficients where it moves the least.
     """
     members = np.flatnonzero(coefficients)
     wanted, sizes = coefficients[members], norms[members]

@@ -1,33 +1,36 @@
-"""The three roles of a round, and what every driver of them shares.
+"""The three roles of a round, and everything else that a driver needs of the protocol.
 
-The roles take bytes and return bytes, and each object serves one round. A driver imports from here,
-and never from `secagg.protocol`.
+The roles take bytes and return bytes, and each object serves one round. A driver is code that
+carries those bytes, such as `aggregate`, the HTTP services or the Flower strategy. It imports from
+here, and never from `secagg.protocol`. Users get the classes in `secagg.roles.public`.
 """
 
 from secagg.encoding.base import Checked
-from secagg.protocol import accounting
-from secagg.protocol.charter import Outline
+from secagg.protocol import accounting, agreement
 from secagg.protocol.committee import MOST_HOLDERS, Committee
-from secagg.protocol.interface import Announced
-from secagg.protocol.job import Job
-from secagg.protocol.journal import STATE, Journal, Receipt, UploadJournal
-from secagg.protocol.metrics import Evaluation, Means, Poll, only_in_protocol_2, usable
-from secagg.protocol.phases import Phase
-from secagg.protocol.privacy import (
-    Ledger,
-    Noise,
-    Privacy,
-    checked_epsilon,
-    multiplier_for,
-    no_metrics,
+from secagg.protocol.configuration import (
+    DEFAULT_MAX_DEGREE,
+    NO_SAMPLES,
+    Bound,
+    Configuration,
+    as_degrees,
 )
-from secagg.protocol.configuration import DEFAULT_MAX_DEGREE, NO_SAMPLES, Bound, Settings, as_degrees
-from secagg.protocol.parameters import MAX_DEGREE, Policy, Terms
-from secagg.roles.aggregator.role import Aggregator
-from secagg.roles.client import Client, model_digest, parties_of, read_announcement, upload_id
-from secagg.roles.key_holder import KeyHolder, outline_of, request_id, resumed
-from secagg.roles.links import KeyHolderLink, LocalLink, conclude
+from secagg.protocol.messages.announcement import Announcement
+from secagg.protocol.messages.attestation import AttestedCohort
+from secagg.protocol.messages.proposal import Proposal
+from secagg.protocol.messages.release import Release
+from secagg.protocol.metrics import Means, usable
+from secagg.protocol.modes import Mode
+from secagg.protocol.parameters import MAX_DEGREE, Parameters
+from secagg.protocol.phases import Phase
+from secagg.protocol.privacy import Noise, Privacy, checked_epsilon, multiplier_for, no_metrics
+from secagg.protocol.schemes import Scheme, scheme_for
+from secagg.roles.aggregator.metrics import MetricsCollector, MetricsExchange
 from secagg.roles.aggregator.polling import hand_in
+from secagg.roles.aggregator.role import AggregatorRole
+from secagg.roles.client import ClientRole, model_digest, upload_id
+from secagg.roles.journal import STATE, Journal, Ledger, Receipt, UploadJournal
+from secagg.roles.key_holder import KeyHolderRole
 from secagg.roles.result import Outcome, Progress, Result
 
 __all__ = [
@@ -36,47 +39,42 @@ __all__ = [
     "MOST_HOLDERS",
     "NO_SAMPLES",
     "STATE",
-    "Aggregator",
-    "Announced",
+    "AggregatorRole",
+    "Announcement",
+    "AttestedCohort",
     "Bound",
     "Checked",
-    "Client",
+    "ClientRole",
     "Committee",
-    "Evaluation",
-    "Job",
+    "Configuration",
     "Journal",
-    "KeyHolder",
-    "KeyHolderLink",
+    "KeyHolderRole",
     "Ledger",
-    "LocalLink",
     "Means",
+    "MetricsCollector",
+    "MetricsExchange",
+    "Mode",
     "Noise",
     "Outcome",
-    "Outline",
+    "Parameters",
     "Phase",
-    "Policy",
-    "Poll",
     "Privacy",
     "Progress",
+    "Proposal",
     "Receipt",
+    "Release",
     "Result",
-    "Settings",
-    "Terms",
+    "Scheme",
     "UploadJournal",
     "accounting",
+    "agreement",
     "as_degrees",
     "checked_epsilon",
-    "conclude",
     "hand_in",
     "model_digest",
     "multiplier_for",
     "no_metrics",
-    "only_in_protocol_2",
-    "outline_of",
-    "parties_of",
-    "read_announcement",
-    "request_id",
-    "resumed",
+    "scheme_for",
     "upload_id",
     "usable",
 ]

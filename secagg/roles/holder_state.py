@@ -1,65 +1,67 @@
-"""A key holder's state, and its stored form."""
+"""A key holder's state for one round, and its stored form."""
 
 from dataclasses import dataclass, field
 from typing import Self
 
-from secagg._util.binary import Bytes, blob, pack
-from secagg.protocol.journal import Saved
+from secagg._util.binary import Bytes, Reader, blob, pack
+from secagg.protocol.messages.announcement import Opening
+from secagg.protocol.messages.proposal import Proposal
 from secagg.protocol.phases import STORED_NUMBERS, Phase, read_phase
-from secagg.protocol.messages.opening import Opened, Proposal
 from secagg.wire.envelope import NOTHING, REQUESTS, Subject
 
 
 @dataclass(frozen=True, repr=False)
-class Held:
-    """One client's share, opened."""
+class HeldShare:
+    """One client's share, decrypted."""
 
-    ticket: bytes  # a digest
+    commitment: bytes  # the digest of the client's share commitment
     degree: int
     share: bytes
 
 
 @dataclass(repr=False)
-class State:
+class HolderState:
+    signed_proposal: bytes
+    proposal: Proposal
     offer: bytes
     deadline: float  # in seconds since 1970
-    key: bytes  # the round key, and nothing once it is deleted
+    key: bytes  # the private X25519 round key. It is empty once it is deleted
     phase: Phase = Phase.OPEN
-    opened: Opened | None = None
-    held: dict[int, Held] = field(default_factory=dict)  # by seat
-    # The pins: the query's panel and listing, as they came, and a digest of the sum's content.
-    measured: bytes = b""
-    summed: bytes = b""
-    # For each subject, the latest request's digest and its answer.
+    opening: Opening | None = None  # it arrives with the shares
+    shares: dict[int, HeldShare] = field(default_factory=dict)  # by client index
+    # A pin records the one query, or the one sum, that the key holder serves in this round.
+    query_pin: bytes = b""  # the query's panel and listing
+    sum_pin: bytes = b""  # the digest of the sum's content
+    # For each subject, the digest of the latest request, and the answer that it got.
     answers: dict[Subject, tuple[bytes, list[bytes]]] = field(default_factory=dict)
 
     def forget(self) -> None:
-        self.key, self.held, self.answers = b"", {}, {}
+        self.key, self.shares, self.answers = b"", {}, {}
 
     def parts(self) -> tuple[list[Bytes], bytes]:
-        """The public parts, and the secret one."""
-        public: list[Bytes] = [
-            blob(self.offer),
-            pack("dB", self.deadline, STORED_NUMBERS[self.phase]),
-        ]
-        public += [blob(self.measured), blob(self.summed), pack("?", self.opened is not None)]
-        if self.opened is not None:
-            public.append(self.opened.to_bytes())
+        """Return the public parts of the stored form, and the secret one."""
+        public: list[Bytes] = [blob(self.signed_proposal), blob(self.offer)]
+        public += [pack("dB", self.deadline, STORED_NUMBERS[self.phase])]
+        public += [blob(self.query_pin), blob(self.sum_pin), pack("?", self.opening is not None)]
+        if self.opening is not None:
+            public.append(self.opening.to_bytes())
         for subject in REQUESTS:
             digest, messages = self.answers.get(subject, (NOTHING, []))
             public += [digest, pack("B", len(messages)), *map(blob, messages)]
-        secret = [blob(self.key), pack("I", len(self.held))]
-        for seat, held in self.held.items():
-            secret += [pack("I32sQ", seat, held.ticket, held.degree), blob(held.share)]
+        secret = [blob(self.key), pack("I", len(self.shares))]
+        for client, held in self.shares.items():
+            secret += [pack("I32sQ", client, held.commitment, held.degree), blob(held.share)]
         return public, b"".join(secret)
 
     @classmethod
-    def read(cls, saved: Saved, proposal: Proposal) -> Self:
-        public, secret = saved.public, saved.secret
-        state = cls(bytes(public.blob()), public.one("d"), bytes(secret.blob()), read_phase(public))
-        state.measured, state.summed = bytes(public.blob()), bytes(public.blob())
+    def read(cls, public: Reader, secret: Reader) -> Self:
+        # The key holder checked the proposal's sender when it accepted it, and has sealed it since.
+        proposal = Proposal.verified(signed := bytes(public.blob()), None)
+        offer, deadline, key = bytes(public.blob()), public.one("d"), bytes(secret.blob())
+        state = cls(signed, proposal, offer, deadline, key, read_phase(public))
+        state.query_pin, state.sum_pin = bytes(public.blob()), bytes(public.blob())
         if public.flag():
-            state.opened = Opened.read(public, proposal)
+            state.opening = Opening.read(public, proposal)
         for subject in REQUESTS:
             digest, count = public.unpack("32sB")
             if count:
@@ -67,10 +69,10 @@ class State:
             elif digest != NOTHING:
                 raise public.malformed("a request has no answer")
         for _ in range(secret.one("I")):
-            seat, ticket, degree = secret.unpack("I32sQ")
-            if seat in state.held:
-                raise secret.malformed("a seat is repeated")
-            state.held[seat] = Held(ticket, degree, bytes(secret.blob()))
+            client, commitment, degree = secret.unpack("I32sQ")
+            if client in state.shares:
+                raise secret.malformed("a client is repeated")
+            state.shares[client] = HeldShare(commitment, degree, bytes(secret.blob()))
         public.end()
         secret.end()
         return state

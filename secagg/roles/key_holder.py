@@ -1,183 +1,316 @@
-"""`KeyHolder`: a party without which no result can be decrypted, and which allows one."""
+"""The key holder's role: it holds a share of each client's key, and serves one sum (spec §6).
 
+Privacy rests on the checks in this file. A key holder answers one query and one sum in a round,
+and only for a cohort that hides its members. It records each answer before that answer leaves.
+"""
+
+import os
 import threading
+import time
 from collections.abc import Iterable, Iterator
-from functools import cached_property
-from typing import Any
+from typing import Self
 
-from secagg._util.binary import Bytes
+import numpy as np
+
+from secagg._util.binary import Bytes, Reader
 from secagg._util.checks import positive
-from secagg._util.pool import thread_count
-from secagg.errors import MessageError, UsageError
-from secagg.protocol.charter import Outline
+from secagg._util.pool import mapped, thread_count
+from secagg.errors import MessageError, RoundError
+from secagg.protocol import agreement
 from secagg.protocol.committee import Committee
-from secagg.protocol.journal import Journal, Vault
-from secagg.protocol.phases import Phase
-from secagg.protocol.configuration import Settings
-from secagg.protocol.versions import agreed_protocol, protocol_of
-from secagg.weights.flat import Flat
-from secagg.weights.weights import Weights, weights_over
-from secagg.wire.envelope import REQUESTS, Subject
+from secagg.protocol.messages.announcement import Offer, Opening
+from secagg.protocol.messages.answers import masked_answer, query_value
+from secagg.protocol.messages.attestation import attestation_of
+from secagg.protocol.messages.framing import SignedBody, VerifiedBody, digest_of, flags, read_flags
+from secagg.protocol.messages.metrics import MetricsRequest, metrics_id
+from secagg.protocol.messages.proposal import Proposal
+from secagg.protocol.messages.requests import Listing, Query, ShareRequest, SumRequest, read_panel
+from secagg.protocol.messages.shares import Share, ShareCommitment, expanded
+from secagg.protocol.modes import Mode
+from secagg.protocol.phases import Phase, Step, after, closing_step
+from secagg.ring import shamir
+from secagg.roles.holder_state import HeldShare, HolderState
+from secagg.roles.journal import Journal, SealedJournal
+from secagg.rules.base import require_cohort
+from secagg.wire.envelope import REQUESTS, Message, Subject, digest
 from secagg.wire.identity import Identity, own_identity, public_identities, public_identity
+from secagg.wire.sealing import SealingKey
+
+LIFETIME = 7 * 24 * 3600.0  # seconds for which a key holder keeps its key by default
+_PINNED = "the key holder has answered another request of this round, and serves only that one"
+_METRICS = "metrics"  # the stored name of the metrics' pin
 
 
-def request_id(head: Bytes) -> bytes:
-    """What `KeyHolder.stored_answer` knows a request by, from the request's first message."""
-    return protocol_of(head, *REQUESTS).envelope.parse(head, *REQUESTS).digest
-
-
-def outline_of(proposal: Bytes, aggregator: bytes) -> tuple[Outline, Committee]:
-    """What a proposal states, if this aggregator has signed it."""
-    protocol = protocol_of(proposal, Subject.PROPOSAL)
-    committee = protocol.parties(proposal).committee
-    return protocol.proposed(
-        proposal, committee.members[0], committee, aggregator
-    ).charter, committee
-
-
-def _view(flat: Flat | None) -> Weights | None:
-    return None if flat is None else weights_over(flat.read_only())
-
-
-class KeyHolder:
-    """Accept a proposal, offer a fresh key for it, and answer the aggregator's requests.
-
-    The proposal must come from `aggregator`, seat nobody outside `roster`, and promise a cohort of
-    `min_clients` or more. In protocol 2 it must name these `key_holders` and `colluding`, and the
-    key is deleted at the first call after `lifetime` seconds; by default, a week. Without
-    `key_holders`, this is protocol 1's key holder, which needs the round's `reference`. `journal`
-    is for drivers: with a proposal of None, the round that it holds goes on.
-    """
+class KeyHolderRole:
+    """One key holder in one round. Make it with `accept` or `resume`."""
 
     def __init__(
-        self,
+        self, identity: Identity, state: HolderState, journal: SealedJournal, threads: int | None
+    ) -> None:
+        self._identity, self._state, self._journal = identity, state, journal
+        self._proposal, self._parameters = state.proposal, state.proposal.parameters
+        self._threads = thread_count(threads)
+        self._lock = threading.RLock()
+        self._is_saved = True
+        self._metrics_pin = b""  # it is kept here if there is no journal
+        self.proposal, self.offer = state.signed_proposal, state.offer
+
+    @classmethod
+    def accept(
+        cls,
         identity: Identity,
-        proposal: Bytes | None,
+        proposal: Bytes,
         *,
         aggregator: bytes,
         roster: Iterable[bytes],
-        reference: Any = None,
+        committee: Committee,
         min_clients: int | None = None,
+        lifetime: float | None = None,
         threads: int | None = None,
         journal: Journal | None = None,
-        key_holders: Iterable[bytes] | None = None,
-        colluding: int | None = None,
-        lifetime: float | None = None,
-    ) -> None:
-        vault = Vault(own_identity(identity), journal)
-        threads = thread_count(threads)
-        committee = Committee.of(
-            identity.public if key_holders is None else None, key_holders, colluding
-        )
-        lifetime = None if lifetime is None else positive("lifetime", lifetime)
-        saved = None
-        if proposal is None:
-            if (saved := vault.load()) is None:
-                raise UsageError("there is no round to go on with; pass the aggregator's proposal")
-            proposal = saved.proposal
-        aggregator = public_identity("aggregator", aggregator)
-        protocol = agreed_protocol(committee, proposal, Subject.PROPOSAL)
-        proposed = protocol.proposed(proposal, identity.public, committee, aggregator)
-        charter = proposed.charter
-        if strangers := charter.members.keys() - public_identities(roster):
-            cause = f"the proposal seats {min(strangers).hex()[:8]}, who is not on the roster"
-            raise MessageError("policy", cause, option="roster", party=min(strangers))
-        charter.require_min_clients(
-            committee.min_clients(min_clients, charter.members, Settings.min_clients)
-        )
-        self._proposal = bytes(proposal)
-        self._announces = committee.size is None
-        self._side = proposed.accept(identity, reference, threads, lifetime, vault, saved)
-        self._lock = threading.RLock()
+    ) -> Self:
+        """Check a proposal, and draw a round key for it. This replaces the journal's round."""
+        sealed = SealedJournal(own_identity(identity), journal)
+        deadline = time.time() + positive("lifetime", LIFETIME if lifetime is None else lifetime)
+        proposed = Proposal.verified(proposal, public_identity("aggregator", aggregator))
+        if identity.public not in proposed.committee.members:  # [P10]
+            raise MessageError("stranger", "the proposal is for other key holders")
+        agreement.require_committee(proposed, committee)
+        agreement.require_known(proposed, public_identities(roster))
+        agreement.require_min_clients(proposed, committee.min_clients(min_clients, proposed.roster))
+        key = os.urandom(32)
+        offer = Offer.signed_by(identity, proposed, SealingKey(key).public)
+        state = HolderState(bytes(proposal), proposed, offer, deadline, key)
+        holder = cls(identity, state, sealed, threads)
+        sealed.save(*state.parts())
+        return holder
 
-    @property
-    def proposal(self) -> bytes:
-        """The proposal that this round began with."""
-        return self._proposal
+    @classmethod
+    def resume(cls, identity: Identity, journal: Journal) -> Self | None:
+        """Go on with the round in a journal, if it has one.
 
-    @property
-    def offer(self) -> bytes:
-        """This key holder's message for `Aggregator.open`."""
-        return self._side.offer
-
-    @cached_property
-    def announcement(self) -> bytes:
-        """Protocol 1's offer, which is also the message that the clients begin with."""
-        if not self._announces:
-            raise UsageError(
-                "in protocol 2 the aggregator announces; pass it each key holder's `offer`"
-            )
-        return self.offer
+        The round keeps the parameters that were accepted, whatever the party's configuration has
+        become since.
+        """
+        sealed = SealedJournal(identity, journal)
+        if (saved := sealed.load()) is None:
+            return None
+        holder = cls(identity, HolderState.read(*saved), sealed, None)
+        holder._settle()
+        return holder
 
     @property
     def phase(self) -> Phase:
-        """As `Aggregator.phase`, as far as the requests have shown it."""
         with self._lock:
-            return self._side.phase
-
-    @property
-    def reference(self) -> Weights | None:
-        """For drivers: the round's reference, read-only."""
-        return _view(self._side.reference)
-
-    @property
-    def result(self) -> Weights | None:
-        """For drivers: what was released, read-only."""
-        return _view(self._side.result)
+            self._settle()
+            return self._state.phase
 
     def answer(self, request: Iterable[Bytes]) -> Iterator[bytes]:
-        """Answer the messages of `Aggregator.request()`. A repeat gets the stored answer."""
-        verified = self._side.verify(request)
+        """Answer a request for the shares, the query or the sum."""
+        verified, state = self._verified(request), self._state
+        head = verified.head
         with self._lock:
-            return self._side.answer(verified)
+            self._require_key()
+            answered, messages = state.answers.get(head.subject, (b"", []))
+            if answered != head.digest:  # [R1]: a repeat gets the stored answer
+                step = {Subject.SHARES: self._take_shares, Subject.QUERY: self._measure}
+                body = step.get(head.subject, self._add_keys)(head, verified.reader())
+                self._is_saved = False
+                messages = self._signed(head, body)
+                state.answers[head.subject] = head.digest, messages
+                self._save()  # the answer leaves only once its pin is durable
+            return iter(messages)
+
+    def attest(self, request: Iterable[Bytes]) -> bytes | None:
+        """Sign the cohort of the sum that this key holder has answered (spec §11).
+
+        Return None for any other request.
+        """
+        verified, state = self._verified(request), self._state
+        with self._lock:
+            self._settle()
+            answered, _ = state.answers.get(Subject.SUM, (b"", []))
+            if state.opening is None or answered != verified.head.digest:
+                return None
+            read_flags(reader := verified.reader(), len(state.opening.offers))  # the panel
+            rows = SumRequest.read(reader, self._proposal).rows()[0]  # under the parameters' key
+            return attestation_of(self._identity, self.proposal, [c for row in rows for c in row])
 
     def answer_metrics(self, request: Iterable[Bytes]) -> Iterator[bytes]:
-        """For drivers: answer `Poll.request`, for one set of slips in a round."""
-        verified = self._side.verify(request)
+        """Answer the request for the metrics' sums (spec §10). A repeat gets the same answer."""
+        verified, state = self._verified(request), self._state
+        head = verified.head
         with self._lock:
-            return self._side.answer_metrics(verified)
-
-    def cohort(self, request: Iterable[Bytes]) -> list[int] | None:
-        """For drivers: the clients in the parameters' sums, if it has answered this as the sum."""
-        verified = self._side.verify(request)
-        with self._lock:
-            return self._side.cohort(verified)
-
-    def stored_answer(self, request_id: bytes) -> Iterator[bytes] | None:
-        """For drivers: the answer that a request has had, without sending that request again."""
-        with self._lock:
-            return self._side.stored_answer(request_id)
+            self._require_key()
+            asked = MetricsRequest.read(verified.reader(), self._proposal, state.offer)
+            if (head.subject, head.round_id) != (Subject.SUM, metrics_id(asked.opening)):
+                raise MessageError("wrong-round", "the request is not for this round's metrics")
+            body = asked.answer(self._identity.public, SealingKey(state.key), head.digest)
+            self._pin_metrics(asked.content)
+            return iter(self._signed(head, body))
 
     def abort(self) -> None:
-        """Delete the key, and any shares. In protocol 2, call this after a release too.
-
-        Until then the key holder stays ready to give the same sum to another panel.
-        """
+        """Delete the round key, the shares and the answers."""
         with self._lock:
-            self._side.abort()
+            if self._state.key:
+                self._state.phase = after(self._state.phase, Step.FAIL)
+                self._state.forget()
+                self._is_saved = False
+            self._save()
+
+    def _take_shares(self, head: Message, reader: Reader) -> bytes:
+        """Decrypt this holder's shares, and answer with the clients whose shares are valid.
+
+        The aggregator may send the shares again, so that one bad share cannot stall the round.
+        """
+        state, request = self._state, ShareRequest.read(reader, self._proposal)
+        opening, key = request.opening, SealingKey(state.key)
+        _require_round(head, opening)  # [H3]
+        if opening.offers[request.holder].message != state.offer:  # [H3]
+            raise MessageError("wrong-round", "the shares are for another key holder, or key")
+        if state.query_pin or state.sum_pin:  # [H4]
+            raise RoundError(_PINNED)
+        shares = {}
+        for client, (message, encrypted) in request.shares.items():  # [H5]
+            try:
+                commitment = ShareCommitment.verified(message, opening)
+                share = commitment.open(opening, request.holder, key, encrypted)
+            except MessageError:
+                continue
+            if self._parameters.allows(client, commitment.degree):
+                shares[client] = HeldShare(message.digest, commitment.degree, share)
+        state.opening, state.shares = opening, shares
+        state.phase = after(Phase.OPEN, closing_step(self._parameters.mode))
+        return flags(shares, self._parameters.clients)
+
+    def _measure(self, head: Message, reader: Reader) -> Bytes:
+        """Answer a robust round's one query. Each further one would reveal more of the keys."""
+        state, (opening, own) = self._state, self._opening_and_index(head)
+        if self._parameters.mode is not Mode.ROBUST:  # [Q1]
+            raise RoundError("a linear round measures nothing")
+        if state.query_pin:  # [Q1]
+            raise RoundError(_PINNED)
+        panel = read_panel(reader, opening, own, opening.smallest_query_panel)
+        query = Query.read(reader, self._proposal)
+        self._require_held(query.listing)
+
+        def shares_of(clients: list[int]) -> Iterator[Share]:
+            return mapped(lambda client: self._share(client, own), clients, self._threads)
+
+        value = query_value(query, shares_of, opening, panel, own)
+        body = masked_answer(value, SealingKey(state.key), opening, panel, own, head.digest)
+        state.query_pin = flags(panel, len(opening.offers)) + query.listing.to_bytes(
+            self._parameters
+        )
+        state.phase = Phase.SELECTED
+        return body
+
+    def _add_keys(self, head: Message, reader: Reader) -> Bytes:
+        """Answer with this holder's share of Σ W·s, for each key and each of its sums.
+
+        Two different sums could be subtracted, so the holder pins the first. It serves that same
+        sum to any other panel, so that the round survives a holder that fails.
+        """
+        state, (opening, own) = self._state, self._opening_and_index(head)
+        panel = read_panel(reader, opening, own, opening.smallest_panel)
+        request = SumRequest.read(reader, self._proposal)
+        content, keys = digest_of("sum", request.to_bytes(self._parameters)), request.rows()
+        if state.sum_pin not in (b"", content):  # [S1]
+            raise RoundError(_PINNED)
+        self._require_held(request.listing)
+        if self._parameters.mode is Mode.ROBUST:
+            self._require_measured(opening, panel, request.listing)
+            self._require_hiding(keys)
+        else:
+            degrees = [state.shares[client].degree for client in request.listing.clients]
+            require_cohort(np.array(degrees, float), self._parameters.min_clients)  # [S2]
+        split = self._proposal.secrets.split
+        totals = [
+            shamir.combined((split(self._share(c, own)[0])[key] for c in row), row.values())
+            for key, rows in enumerate(keys)
+            for row in rows
+        ]
+        value = np.concatenate(totals)
+        body = masked_answer(value, SealingKey(state.key), opening, panel, own, head.digest)
+        state.sum_pin, state.phase = content, Phase.RELEASED
+        return body
+
+    def _opening_and_index(self, head: Message) -> tuple[Opening, int]:
+        if (opening := self._state.opening) is None:  # [M1]
+            raise RoundError("the key holder has no shares yet; hand those over first")
+        _require_round(head, opening)
+        return opening, opening.holders.index(self._identity.public)
+
+    def _require_held(self, listing: Listing) -> None:
+        """Check [M3]: the request is about a quorum of the uploads whose shares are here."""
+        held = {client: share.commitment for client, share in self._state.shares.items()}
+        if not held.keys() >= set(listing.clients) or listing != Listing.of(held, listing.clients):
+            raise RoundError(
+                "the request counts an upload whose share this key holder has not opened"
+            )
+        self._parameters.require_quorum(len(listing.clients))
+
+    def _require_measured(self, opening: Opening, panel: list[int], listing: Listing) -> None:
+        """Check [S3]: a robust sum follows the query, with its uploads and within its panel."""
+        if not self._state.query_pin:
+            raise RoundError("a robust round must be measured before it releases")
+        pin = Reader(self._state.query_pin, "the pin")
+        measuring = read_flags(pin, len(opening.offers))
+        if not set(panel) <= set(measuring) or listing != Listing.read(pin, self._parameters):
+            raise RoundError("the sum has another panel or other uploads than were measured")
+
+    def _require_hiding(self, keys: list[list[dict[int, int]]]) -> None:
+        min_clients = self._parameters.min_clients
+        for rows in keys:
+            if len(rows) > 1 and self._parameters.reducer.name == "single":  # [S4]
+                raise RoundError("the round's rule has one sum, and no buckets")
+            if (fewest := min(map(len, rows))) < min_clients:  # [S5]
+                raise RoundError(
+                    f"a sum has {fewest} of the updates, and min_clients is {min_clients}"
+                )
+
+    def _pin_metrics(self, content: bytes) -> None:
+        """Serve one set of metrics messages in a round, since two sums would show a difference.
+
+        The journal's note outlasts the round, so it begins with the digest of this round's offer.
+        """
+        offer, stored = digest(self._state.offer), self._journal.recall(_METRICS)
+        pin = self._metrics_pin if stored is None else bytes(stored.rest())
+        if not pin.startswith(offer):
+            self._journal.note(_METRICS, pin := offer + content)
+            self._metrics_pin = pin
+        if pin != offer + content:
+            raise RoundError(_PINNED)
+
+    def _share(self, client: int, own: int) -> Share:
+        is_seed = own <= self._proposal.committee.colluding
+        return expanded(self._state.shares[client].share, self._proposal.secrets, is_seed)
+
+    def _verified(self, request: Iterable[Bytes]) -> VerifiedBody:
+        """This runs outside the lock, so that a stranger's slow request cannot hold it."""
+        return VerifiedBody.of(request, self._proposal.aggregator, None, *REQUESTS)
+
+    def _signed(self, request: Message, body: Bytes) -> list[bytes]:
+        frame = self._identity, Subject.ANSWER, request.round_id
+        return SignedBody.of(*frame, body, answers=request.digest).messages
+
+    def _require_key(self) -> None:
+        self._settle()
+        if not self._state.key:  # [R2]
+            raise RoundError("the round is over, and the key holder has deleted its key")
+
+    def _settle(self) -> None:
+        """Delete the key if its deadline has passed, and save what an earlier call could not."""
+        if time.time() > self._state.deadline:
+            self.abort()
+        self._save()
+
+    def _save(self) -> None:
+        if not self._is_saved and self._journal.is_durable:
+            self._journal.save(*self._state.parts())
+        self._is_saved = True
 
 
-def resumed(
-    identity: Identity, journal: Journal, reference: Any = None, threads: int | None = None
-) -> KeyHolder | None:
-    """The key holder of the round in a journal, if there is one.
-
-    It checked that round when it accepted it, and sealed what it checked. So the round goes on
-    under those terms, whatever the party's settings have become since.
-    """
-    if (saved := Vault(identity, journal).load()) is None:
-        return None
-    parties = protocol_of(saved.proposal, Subject.PROPOSAL).parties(saved.proposal)
-    committee = parties.committee.keywords
-    committee.pop("key_holder", None)
-    return KeyHolder(
-        identity,
-        None,
-        aggregator=parties.aggregator,
-        roster=parties.roster,
-        reference=reference,
-        min_clients=1,
-        threads=threads,
-        journal=journal,
-        **committee,
-    )
+def _require_round(head: Message, opening: Opening) -> None:
+    if head.round_id != opening.round_id:  # [E6]
+        raise MessageError("wrong-round", "the request was made for another announcement")

@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from secagg.ring.params import Floats
 from secagg.encoding.robust import GROUP_NAMES
 from secagg.protocol import accounting
-from secagg.protocol.choice import Tally
+from secagg.protocol.choice import Findings
+from secagg.ring.params import Floats
 from secagg.weights.flat import Flat
 from secagg.weights.weights import Weights, weights_over
 
@@ -16,7 +16,7 @@ Outcome = Literal["selected", "outvoted", "rejected", "absent", "sent"]
 
 
 def outcome_of(*, rejected: bool, sent: bool, coefficient: float | None) -> Outcome:
-    """What became of one update. Its `coefficient` is None if the round has no result."""
+    """Return what became of one update. `coefficient` is None if the round has no result."""
     if rejected:
         return "rejected"
     if not sent:
@@ -33,7 +33,7 @@ class Progress:
     attempt: int
     received: int
     segments: int
-    series: bytes = field(default=b"", compare=False, repr=False)  # see `upload_id`
+    series: bytes = field(default=b"", compare=False, repr=False)  # tells one upload from another
 
     @property
     def complete(self) -> bool:
@@ -60,8 +60,8 @@ class Result:
     Attributes:
         weights: The aggregate.
         coefficients: Each update's share of the parameters.
-        rejected: The updates that are invalid or have a degree of 0, with the reasons. One that is
-            outvoted is not among them.
+        rejected: The updates that are invalid or have a sample count of 0, with the reasons. An
+            update that a robust rule has outvoted is not among them.
         error_bound: No parameter is further than this from the exact result of the rule's choices.
             Noise may decide a near-tie, which Bulyan can meet in each coordinate. A mask that has
             moved by less than this is put back, and so may be twice as far.
@@ -91,7 +91,7 @@ class Result:
         """For each client, "selected", "outvoted", "rejected" or "absent"."""
         if self.groups:  # whoever sent to a robust round was measured
             sent = np.isfinite(self.groups["parameters"].norms)
-        else:  # whoever sent to a plain one has a share
+        else:  # whoever sent to a linear one has a share
             sent = self.coefficients > 0
         return [
             outcome_of(rejected=client in self.rejected, sent=sent[client], coefficient=coefficient)
@@ -122,7 +122,7 @@ class Result:
 
 
 def explained_outcomes(result: Result) -> list[str]:
-    """Each client's outcome, with the reason for a rejection."""
+    """Return each client's outcome, with the reason for a rejection."""
     return [
         f"{outcome}: {result.rejected[client]}" if client in result.rejected else outcome
         for client, outcome in enumerate(result.outcomes)
@@ -130,11 +130,13 @@ def explained_outcomes(result: Result) -> list[str]:
 
 
 def result_of(
-    values: Flat, error_bound: float, tally: Tally, upload_bytes: int, epsilon: float | None
+    values: Flat, error_bound: float, findings: Findings, upload_bytes: int, epsilon: float | None
 ) -> Result:
     groups = {
         name: Group(choice.norms, choice.selection.coefficients, choice.scores)
-        for name, choice in zip(GROUP_NAMES, tally.choices, strict=False)
+        for name, choice in zip(GROUP_NAMES, findings.choices, strict=False)
     }
-    weights, rejected = weights_over(values), dict(tally.rejected)
-    return Result(weights, tally.coefficients, rejected, error_bound, upload_bytes, groups, epsilon)
+    weights, rejected = weights_over(values), dict(findings.rejected)
+    return Result(
+        weights, findings.coefficients, rejected, error_bound, upload_bytes, groups, epsilon
+    )

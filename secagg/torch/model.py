@@ -15,9 +15,7 @@ from secagg._util.remedies import keywords
 from secagg._util.wording import wording
 from secagg.errors import UsageError
 from secagg.local import aggregate
-from secagg.roles import Result
-from secagg.roles import Settings
-from secagg.roles import as_degrees
+from secagg.roles import Configuration, Result, as_degrees
 from secagg.rules import optimisers
 from secagg.rules.base import as_rule
 from secagg.torch.adapters import get_weights, set_weights
@@ -135,7 +133,7 @@ class TorchModel:
         rounds, epochs = whole("rounds", rounds, 1), whole("epochs", epochs, 1)
         if not isinstance(loaders, Sequence) or any(isinstance(x, Iterator) for x in loaders):
             raise UsageError("pass a list of data loaders that can be read once for every epoch")
-        Settings(rule=as_rule(options.get("rule"))).for_training(1)
+        Configuration(rule=as_rule(options.get("rule"))).for_training(1)
         progress, privacy = flag("progress", progress), options.get("privacy")
         if privacy is None:
             options["degrees"] = _degrees(loaders, options)

@@ -1,28 +1,28 @@
-"""The signed frame around every message: header, body, signature.
+"""The signed frame around every message: a header, a body and a signature (spec §2).
 
-The signature covers the header and the body's digest. The header's round id comes from the
-announcement, and so binds the message to the round's keys, layout, reference and roster. Its
-version is that of the protocol, which also chooses the hash.
+The signature covers the header and the body's digest. The header holds the round's id, which binds
+the message to the round's keys, layout, reference and roster.
 """
 
 import enum
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from hashlib import sha256
-from typing import Any, Self
+from typing import Self
+
+from blake3 import blake3
 
 from secagg._util.binary import Bytes, Reader, pack
 from secagg.errors import MessageError, UsageError
 from secagg.wire.identity import Identity, is_signed, sign
 
+VERSION = 2
 _MAGIC = b"SAMG"
-_FIELDS = "32s32s32sIQ"  # round, sender, series, index, the body's length
+_FIELDS = "32s32s32sIQ"  # the round, the sender, the series, the index and the body's length
 OVERHEAD = 6 + struct.calcsize("<" + _FIELDS) + 64
-NOTHING = bytes(32)
-MAX_BODY = 2**22 - 256  # of a part, which keeps its message within 4 MiB
-Hash = Callable[..., Any]  # a constructor like hashlib's, of 32-byte digests
+NOTHING = bytes(32)  # the specification's ZERO
+MAX_BODY = 2**22 - 256  # bytes, so that a whole message stays within 4 MiB
 
 
 class Subject(enum.IntEnum):
@@ -30,12 +30,11 @@ class Subject(enum.IntEnum):
     ANNOUNCEMENT = 1
     UPLOAD = 2
     QUERY = 3
-    VERDICT = 4
+    RESERVED = 4  # no step takes it
     SUM = 5
     RELEASE = 6
-    # From protocol 2 on.
     OFFER = 7
-    TICKET = 8
+    COMMITMENT = 8
     SHARES = 9
     ANSWER = 10
 
@@ -43,11 +42,35 @@ class Subject(enum.IntEnum):
 REQUESTS = (Subject.SHARES, Subject.QUERY, Subject.SUM)
 
 
+def digest(*chunks: Bytes) -> bytes:
+    """Return H of the joined chunks."""
+    state = blake3()
+    for chunk in chunks:
+        state.update(chunk)
+    return state.digest()
+
+
+def _header(subject: Subject, *fields: bytes | int) -> bytes:
+    return _MAGIC + pack("BB" + _FIELDS, VERSION, subject, *fields)
+
+
+def signed(
+    identity: Identity,
+    subject: Subject,
+    round_id: bytes,
+    *body: Bytes,
+    series: bytes = NOTHING,
+    index: int = 0,
+) -> bytes:
+    """Return the message that carries this body."""
+    header = _header(subject, round_id, identity.public, series, index, sum(map(len, body)))
+    return b"".join([header, *body, sign(identity, header + digest(*body))])
+
+
 @dataclass(frozen=True, repr=False)
 class Message:
-    """A parsed message. Believe none of it before `verify`."""
+    """A parsed message. None of its fields can be trusted until `verify` has returned."""
 
-    envelope: "Envelope"
     subject: Subject
     round_id: bytes
     sender: bytes
@@ -56,30 +79,53 @@ class Message:
     body: memoryview
     signature: bytes
 
+    @classmethod
+    def parse(cls, data: Bytes, *subjects: Subject) -> Self:
+        """Read a message that must have one of these subjects."""
+        expected = " or ".join(subject.name.lower() for subject in subjects)
+        reader = Reader(data, f"the {expected} message")  # it checks [F1], [F2] and [F3]
+        if reader.take(len(_MAGIC)) != _MAGIC:  # [E1]
+            raise reader.malformed(f"it does not start with {_MAGIC.decode()}")
+        if (version := reader.one("B")) != VERSION:  # [E2]
+            raise MessageError(
+                "version",
+                f"{reader.what} has format version {version}, and this release reads version "
+                f"{VERSION}",
+                remedies=["upgrade secagg to the same release at every party"],
+            )
+        subject = reader.choice(list(Subject))
+        round_id, sender, series, index, length = reader.unpack(_FIELDS)
+        body, signature = reader.take(length), reader.one("64s")
+        reader.end()
+        if subject not in subjects:  # [E3]
+            raise MessageError("unexpected", f"got {subject.name.lower()}, expected {expected}")
+        return cls(subject, round_id, sender, series, index, body, signature)
+
     @cached_property
     def body_digest(self) -> bytes:
-        return self.envelope.digest(self.body)
+        return digest(self.body)
 
     @property
     def _signed(self) -> bytes:
-        fields = self.subject, self.round_id, self.sender, self.series, self.index
-        return _header(self.envelope.version, *fields, len(self.body)) + self.body_digest
+        fields = self.round_id, self.sender, self.series, self.index, len(self.body)
+        return _header(self.subject, *fields) + self.body_digest
 
     @property
     def digest(self) -> bytes:
-        return self.envelope.digest(self._signed)
+        return digest(self._signed)
 
     def verify(self, sender: bytes, round_id: bytes | None) -> Self:
+        """Raise unless `sender` signed this for the round. With None, the caller checks that."""
         what = f"the {self.subject.name.lower()} message"
-        if self.sender != sender:
+        if self.sender != sender:  # [E4]
             raise MessageError(
                 "stranger",
                 f"{what} comes from {self.sender.hex()[:8]}, not {sender.hex()[:8]}",
                 party=self.sender,
             )
-        if not is_signed(sender, self.signature, self._signed):
+        if not is_signed(sender, self.signature, self._signed):  # [E5]
             raise MessageError("signature", f"{what} has a bad signature: it is forged or altered")
-        if round_id is not None and self.round_id != round_id:
+        if round_id is not None and self.round_id != round_id:  # [E6]
             raise MessageError(
                 "wrong-round",
                 f"{what} was made for another round, key, layout or reference; make it again "
@@ -92,63 +138,10 @@ class Message:
         return Reader(self.body, f"the {self.subject.name.lower()} message")
 
     def alone(self) -> Reader:
-        """The body of a message that belongs to no series."""
-        if self.series != NOTHING or self.index:
+        """Return a reader of the body of a message that must belong to no series."""
+        if self.series != NOTHING or self.index:  # [E7]
             raise self.reader().malformed("it claims to be part of a series")
         return self.reader()
-
-
-def _header(version: int, subject: Subject, *fields: bytes | int) -> bytes:
-    return _MAGIC + pack("BB" + _FIELDS, version, subject, *fields)
-
-
-def _names(subjects: Iterable[Subject]) -> str:
-    return " or ".join(subject.name.lower() for subject in subjects)
-
-
-def version_of(data: Bytes, known: Iterable[int], *subjects: Subject) -> int:
-    """The version of a message that should have one of these subjects."""
-    return Reader(data, f"the {_names(subjects)} message").preamble(_MAGIC, *known)
-
-
-@dataclass(frozen=True)
-class Envelope:
-    """The frame as one protocol has it. It takes no message of another version."""
-
-    version: int
-    hash: Hash = sha256
-    last: Subject = Subject.RELEASE  # of the subjects that it knows
-
-    def digest(self, *chunks: Bytes) -> bytes:
-        state = self.hash()
-        for chunk in chunks:
-            state.update(chunk)
-        return bytes(state.digest())
-
-    def parse(self, data: Bytes, *subjects: Subject) -> Message:
-        expected = _names(subjects)
-        reader = Reader(data, f"the {expected} message")
-        reader.preamble(_MAGIC, self.version)
-        subject = Subject(reader.choice(range(self.last + 1)))
-        round_id, sender, series, index, length = reader.unpack(_FIELDS)
-        body, signature = reader.take(length), reader.one("64s")
-        reader.end()
-        if subject not in subjects:
-            raise MessageError("unexpected", f"got {subject.name.lower()}, expected {expected}")
-        return Message(self, subject, round_id, sender, series, index, body, signature)
-
-    def signed(
-        self,
-        identity: Identity,
-        subject: Subject,
-        round_id: bytes,
-        *body: Bytes,
-        series: bytes = NOTHING,
-        index: int = 0,
-    ) -> bytes:
-        fields = round_id, identity.public, series, index, sum(map(len, body))
-        header = _header(self.version, subject, *fields)
-        return b"".join([header, *body, sign(identity, header + self.digest(*body))])
 
 
 def messages_of(messages: Iterable[Bytes]) -> Iterator[Bytes]:
@@ -158,69 +151,48 @@ def messages_of(messages: Iterable[Bytes]) -> Iterator[Bytes]:
 
 
 class Series:
-    """A head, then parts that must follow in order. Each part is bound to the head."""
+    """The receiver's side of a series: a head, and then parts that are each bound to the head."""
 
     def __init__(
-        self,
-        envelope: Envelope,
-        messages: Iterable[Bytes],
-        sender: bytes,
-        round_id: bytes | None,
-        *subjects: Subject,
+        self, messages: Iterable[Bytes], sender: bytes, round_id: bytes | None, *subjects: Subject
     ) -> None:
-        self._envelope = envelope
-        self._messages, self._index = messages_of(messages), 0
-        self.head = envelope.parse(self._next(), *subjects).verify(sender, round_id)
-        if self.head.index:
+        self._messages, self._count = messages_of(messages), 0
+        self.head = Message.parse(self._next(), *subjects).verify(sender, round_id)
+        if self.head.index:  # [E8]
             raise MessageError("order", "a part came before its head; send the messages in order")
-        if self.head.subject in REQUESTS and self.head.series != NOTHING:
+        if self.head.subject in REQUESTS and self.head.series != NOTHING:  # [E8]
             raise MessageError("order", "a request's head claims to be part of a series")
 
     def _next(self) -> Bytes:
-        if (data := next(self._messages, None)) is None:
-            raise MessageError("missing", f"message {self._index} is missing; send them all again")
-        self._index += 1
+        if (data := next(self._messages, None)) is None:  # [E9]
+            raise MessageError("missing", f"message {self._count} is missing; send them all again")
+        self._count += 1
         return data
 
-    def verified(self, part: tuple[int, Bytes]) -> Reader:
-        return self.verified_message(part).reader()
-
-    def verified_message(self, part: tuple[int, Bytes]) -> Message:
-        index, data = part
-        message = self._envelope.parse(data, self.head.subject)
-        message.verify(self.head.sender, self.head.round_id)
-        if (message.series, message.index) != (self.head.digest, index):
+    def part(self) -> Message:
+        """Return the next part, verified."""
+        index, head = self._count, self.head
+        message = Message.parse(self._next(), head.subject).verify(head.sender, head.round_id)
+        if (message.series, message.index) != (head.digest, index):  # [E8]
             raise MessageError("order", f"part {index} is out of place; send the messages in order")
         return message
 
-    def parts(self, count: int) -> Iterator[tuple[int, Bytes]]:
-        """The next parts, unchecked, for `verified`, which may run on another thread."""
-        return ((self._index, self._next()) for _ in range(count))
-
     def end(self) -> None:
-        if next(self._messages, None) is not None:
+        if next(self._messages, None) is not None:  # [E8]
             raise MessageError("order", "a message follows the last part")
 
 
-class SeriesWriter:
-    """The sender's side of a `Series`. `series` names the request that the head answers."""
-
-    def __init__(
-        self,
-        envelope: Envelope,
-        identity: Identity,
-        subject: Subject,
-        round_id: bytes,
-        body: bytes,
-        series: bytes = NOTHING,
-    ) -> None:
-        self._signed = partial(envelope.signed, identity, subject, round_id)
-        self.head = self._signed(body, series=series)
-        self._parsed = envelope.parse(self.head, subject)
-
-    @cached_property
-    def digest(self) -> bytes:
-        return self._parsed.digest
-
-    def part(self, number: int, *body: Bytes) -> bytes:
-        return self._signed(*body, series=self.digest, index=number + 1)
+def signed_series(
+    identity: Identity,
+    subject: Subject,
+    round_id: bytes,
+    head: bytes,
+    parts: Iterable[Bytes],
+    answers: bytes = NOTHING,
+) -> tuple[list[bytes], bytes]:
+    """Return a series' messages and its head's digest. `answers` is the digest of a request."""
+    message = partial(signed, identity, subject, round_id)
+    first = message(head, series=answers)
+    series = Message.parse(first, subject).digest
+    rest = (message(part, series=series, index=index) for index, part in enumerate(parts, 1))
+    return [first, *rest], series

@@ -34,7 +34,7 @@ class Identity:
 
     @classmethod
     def generate(cls) -> Self:
-        """A new identity, from the operating system's randomness."""
+        """Make a new identity from the operating system's randomness."""
         return cls(Ed25519PrivateKey.generate())
 
     def save(self, path: PathLike, passphrase: Passphrase = None) -> None:
@@ -65,7 +65,7 @@ class Identity:
 
 
 def load_identity(path: PathLike, passphrase: Passphrase = None) -> Identity:
-    """A key that is under a passphrase gets SECAGG_PASSPHRASE, unless it is given one."""
+    """Open a key file. If it needs a passphrase and none is given, use SECAGG_PASSPHRASE."""
     try:
         return Identity.load(path, passphrase)
     except UsageError as error:
@@ -76,7 +76,7 @@ def load_identity(path: PathLike, passphrase: Passphrase = None) -> Identity:
 
 
 def state_folder(identity: Identity, chosen: PathLike | None) -> Path:
-    """Where a party keeps its state: by default beside its key, for all that use this key."""
+    """Return a party's state folder. The default is beside its key, where all processes see it."""
     if chosen is not None:
         return Path(chosen).absolute()
     if identity._file is None:
@@ -97,7 +97,7 @@ def sign_certificate(identity: Identity, builder: "CertificateBuilder") -> "Cert
 
 
 def _storage_key(identity: Identity) -> bytes:
-    """A key for what this party stores, derived from its private key."""
+    """Derive, from a party's private key, the key under which it stores its secrets."""
     secret = identity._key.private_bytes_raw()
     return HKDF(SHA256(), 32, None, b"secagg storage 1").derive(secret)
 
@@ -129,7 +129,7 @@ def own_identity(identity: object) -> Identity:
 
 
 def from_hex(name: str, text: object) -> bytes:
-    """A public identity as people pass it on: 64 hexadecimal digits."""
+    """Read a public identity as people pass it on, in 64 hexadecimal digits."""
     if not isinstance(text, str) or not re.fullmatch("[0-9a-fA-F]{64}", text.strip()):
         raise UsageError(f"{name} must be the 64 hexadecimal digits that `secagg identity` prints")
     return bytes.fromhex(text)

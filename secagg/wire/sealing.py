@@ -1,8 +1,9 @@
-"""Uploads are sealed to the aggregator, because key holders could decrypt one that they saw.
+"""Agreed keys, and the sealing of uploads and answers for the aggregator (spec §1).
 
-X25519 between two single-use keys, HKDF-SHA256, then AES-256 in counter mode. The client signs the
-sealed bytes, which the aggregator verifies first, so a second authenticator would add nothing. The
-sender is part of the derivation, so another client that signs a copy of them submits noise.
+An upload is sealed because key holders could decrypt one that they saw. The construction is X25519
+between two single-use keys, HKDF-SHA256, and AES-256 in counter mode. The sender signs the sealed
+bytes and the receiver verifies that first, so a second authenticator would add nothing. The sender
+is part of the derivation, so another client that signs a copy of those bytes submits noise.
 """
 
 import numpy as np
@@ -12,27 +13,31 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from secagg._util.binary import Bytes
-from secagg.ring.params import Words
 from secagg.errors import MessageError
+from secagg.ring.params import Words
 
 
 class SealingKey:
-    """One side's key: a server's for a round, or a client's for an upload."""
+    """An X25519 key: the aggregator's or a key holder's for one round, or one upload's."""
 
     def __init__(self, entropy: bytes) -> None:
         self._key = X25519PrivateKey.from_private_bytes(entropy)
         self.public = self._key.public_key().public_bytes_raw()
 
-    def agree(
-        self, peer: bytes, round_id: bytes, context: bytes, purpose: bytes = b"secagg upload 1"
-    ) -> bytes:
-        """A key for one purpose. An upload's `context` is its sender."""
+    def _secret(self, peer: bytes) -> bytes:
         try:
-            secret = self._key.exchange(X25519PublicKey.from_public_bytes(peer))
-        except ValueError:
+            return self._key.exchange(X25519PublicKey.from_public_bytes(peer))
+        except ValueError:  # [K1]
             raise MessageError("malformed", "the peer's sealing key is not valid") from None
+
+    def require_valid(self, peer: bytes) -> None:
+        """Raise if no key can be agreed with this public key."""
+        self._secret(peer)
+
+    def agree(self, peer: bytes, round_id: bytes, context: bytes, purpose: bytes) -> bytes:
+        """Return K(purpose, context), which the owner of `peer` can derive too."""
         info = purpose + round_id + context + b"".join(sorted([self.public, peer]))
-        return HKDF(SHA256(), 32, None, info).derive(secret)
+        return HKDF(SHA256(), 32, None, info).derive(self._secret(peer))
 
 
 def masked(key: bytes, index: int, data: Bytes) -> Words:

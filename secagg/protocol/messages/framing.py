@@ -1,36 +1,43 @@
-"""Protocol 2's envelope, and bodies of any length whose first message binds all of them."""
+"""Domain-separated digests, and bodies that are too long for one message (spec §1 and §2)."""
 
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from blake3 import blake3
-
 from secagg._util.binary import Bytes, Reader, pack
 from secagg.errors import MessageError
-from secagg.wire.envelope import NOTHING, OVERHEAD, Envelope, Message, Series, SeriesWriter, Subject
+from secagg.wire.envelope import NOTHING, Message, Series, Subject, digest, signed_series
 from secagg.wire.identity import Identity
 
-ENVELOPE = Envelope(version=2, hash=blake3, last=Subject.ANSWER)
-# The degree and the attempt follow a segment's sealed bytes. In front, they would put the hash's
-# chunks out of step with the sender's buffer, which slows it by half.
+# A segment's sample count and attempt. They follow its sealed bytes: in front, they would put the
+# hash's chunks out of step with the sender's buffer, which halves its speed.
 UPLOAD_FIELDS = struct.Struct("<QI")
-UPLOAD_OVERHEAD = OVERHEAD + UPLOAD_FIELDS.size
-_PIECE = 2**22 - 2**12  # bytes in one message; the longest body, a query, takes 160 of 256
+UPLOAD_PURPOSE = b"secagg upload 2"
+_PIECE = 2**22 - 2**12  # bytes in one message. The longest body, a query, takes 160 of 256 pieces
 
 
 def digest_of(purpose: str, *chunks: Bytes) -> bytes:
-    """A digest or a public seed. No purpose begins with another, or as a message does."""
-    return ENVELOPE.digest(f"secagg 2 {purpose}".encode(), *chunks)
+    """Return D(purpose, chunks). No purpose may begin with another one, or as a message does."""
+    return digest(f"secagg 2 {purpose}".encode(), *chunks)
+
+
+def flags(members: Iterable[int], count: int) -> bytes:
+    """Encode a set of indices below `count`, one byte each."""
+    chosen = set(members)
+    return bytes(member in chosen for member in range(count))
+
+
+def read_flags(reader: Reader, count: int) -> list[int]:
+    return [member for member in range(count) if reader.flag()]
 
 
 @dataclass(frozen=True)
-class Written:
-    """A long body as messages. The head has the digests of the other pieces, and the first one."""
+class SignedBody:
+    """A long body, ready to send. Its head has the first piece and the digests of the others."""
 
     messages: list[bytes]
-    digest: bytes
+    digest: bytes  # of the head, which binds the whole body
 
     @classmethod
     def of(
@@ -43,15 +50,13 @@ class Written:
     ) -> Self:
         body = memoryview(b"".join(chunks))
         rest = [body[start : start + _PIECE] for start in range(_PIECE, len(body), _PIECE)]
-        head = b"".join([pack("B", len(rest)), *map(ENVELOPE.digest, rest), body[:_PIECE]])
-        writer = SeriesWriter(ENVELOPE, identity, subject, round_id, head, answers)
-        parts = (writer.part(number, piece) for number, piece in enumerate(rest))
-        return cls([writer.head, *parts], writer.digest)
+        head = b"".join([pack("B", len(rest)), *map(digest, rest), body[:_PIECE]])
+        return cls(*signed_series(identity, subject, round_id, head, rest, answers))
 
 
 @dataclass(frozen=True, repr=False)
-class Received:
-    """A long body that is whole and verified."""
+class VerifiedBody:
+    """A long body that has arrived whole, with a valid signature on each piece."""
 
     head: Message
     body: Bytes
@@ -60,18 +65,26 @@ class Received:
     def of(
         cls, messages: Iterable[Bytes], sender: bytes, round_id: bytes | None, *subjects: Subject
     ) -> Self:
-        series = Series(ENVELOPE, messages, sender, round_id, *subjects)
+        series = Series(messages, sender, round_id, *subjects)
         reader = series.head.reader()
         digests = [reader.one("32s") for _ in range(reader.one("B"))]
         pieces = [reader.rest()]
-        for digest, part in zip(digests, series.parts(len(digests)), strict=True):
-            message = series.verified_message(part)
-            # Otherwise one pinned head could go with two contents.
-            if message.body_digest != digest:
-                raise MessageError("order", f"part {message.index} is not the one in its head")
-            pieces.append(message.body)
+        for expected in digests:
+            if (part := series.part()).body_digest != expected:  # [E10]
+                raise MessageError("order", f"part {part.index} is not the one in its head")
+            pieces.append(part.body)
         series.end()
         return cls(series.head, b"".join(pieces) if digests else pieces[0])
+
+    @classmethod
+    def of_answer(
+        cls, messages: Iterable[Bytes], holder: bytes, round_id: bytes, request: bytes
+    ) -> Self:
+        """Verify a key holder's answer to the request with this digest."""
+        answer = cls.of(messages, holder, round_id, Subject.ANSWER)
+        if answer.head.series != request:  # [R3]
+            raise MessageError("wrong-round", "the answer is to another request")
+        return answer
 
     def reader(self) -> Reader:
         return Reader(self.body, self.head.reader().what)

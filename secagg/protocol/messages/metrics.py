@@ -1,8 +1,7 @@
-"""Metrics: a few named numbers from each client, of which only weighted means come out.
+"""Encrypted metrics: named numbers from each client, of which only means come out (spec §10).
 
-They go beside a round and share nothing with it but the parties' round keys, so they can neither
-sway nor fail it. A client adds a pad that only the aggregator can take off, and Shamir-shares the
-sum among the key holders. protocols/metrics.md specifies this.
+They travel beside a round and share only its X25519 keys, so they can neither sway it nor fail it.
+A client adds a pad that only the aggregator can remove, and shares the sum among the key holders.
 """
 
 import math
@@ -22,27 +21,28 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from secagg._util.binary import Bytes, Reader, blob, pack, text
 from secagg.errors import MessageError, RoundError
 from secagg.protocol.choice import towering
+from secagg.protocol.messages.announcement import Opening
+from secagg.protocol.messages.framing import digest_of, flags
+from secagg.protocol.messages.proposal import Proposal
+from secagg.protocol.messages.requests import read_panel
 from secagg.protocol.metrics import LARGEST, MOST_METRICS, is_name
 from secagg.protocol.parameters import MAX_DEGREE
-from secagg.protocol.messages.framing import ENVELOPE, digest_of
-from secagg.protocol.messages.opening import Opened, Proposal
-from secagg.protocol.messages.requests import flags, read_panel
 from secagg.rules.base import require_cohort
-from secagg.wire.envelope import Message, Subject
+from secagg.wire.envelope import Message, Subject, signed
 from secagg.wire.identity import Identity
 from secagg.wire.sealing import SealingKey
 
 PRIME = 2**255 - 19
-SCALE = 2**100  # with the limits on a value, a degree and the roster, a sum stays below 2^212
+SCALE = 2**100  # with the limits on a value, a sample count and the roster, a sum is below 2^212
 # An exact sum of float32 numbers could be split into its terms, so each is blurred by half a step.
 _BLUR = 24  # bits below the value
-_SIZE, _TAG = 32, 16  # bytes of a number, and of a box's tag
-_NONCE = bytes(12)  # each box has a key of its own
+_SIZE, _TAG = 32, 16  # bytes of a number, and of AES-GCM's tag
+_NONCE = bytes(12)  # each holder's shares are encrypted under a key of their own
 
 
-def metrics_id(opened: Opened) -> bytes:
-    """It stands in the round's place in the envelope, so no other step takes these messages."""
-    return digest_of("metrics", opened.round_id)
+def metrics_id(opening: Opening) -> bytes:
+    """Return what these messages have as their round's id, so that no other step takes them."""
+    return digest_of("metrics", opening.round_id)
 
 
 def packed(numbers: Iterable[int]) -> bytes:
@@ -60,14 +60,14 @@ def _drawn(seed: bytes, count: int) -> list[int]:
     return [int.from_bytes(stream[at : at + 64], "little") for at in range(0, len(stream), 64)]
 
 
-def pads(own: SealingKey, peer: bytes, opened: Opened, sender: bytes, count: int) -> list[int]:
-    """Without them, c + 1 key holders could read a client's numbers without the aggregator."""
-    return _drawn(own.agree(peer, opened.round_id, sender, b"secagg metric pad 2"), count)
+def pads(own: SealingKey, peer: bytes, opening: Opening, sender: bytes, count: int) -> list[int]:
+    """Return a client's pads. They keep c + 1 key holders from reading its numbers."""
+    return _drawn(own.agree(peer, opening.round_id, sender, b"secagg metric pad 2"), count)
 
 
-def _cipher(own: SealingKey, peer: bytes, opened: Opened, sender: bytes, place: int) -> AESGCM:
-    context = sender + opened.holders[place]
-    return AESGCM(own.agree(peer, opened.round_id, context, b"secagg metric share 2"))
+def _cipher(own: SealingKey, peer: bytes, opening: Opening, sender: bytes, holder: int) -> AESGCM:
+    context = sender + opening.holders[holder]
+    return AESGCM(own.agree(peer, opening.round_id, context, b"secagg metric share 2"))
 
 
 def _encoded(value: float, degree: int) -> int:
@@ -90,129 +90,133 @@ def _heading(degree: int, names: Sequence[str]) -> bytes:
 
 
 @dataclass(frozen=True, repr=False)
-class Slip:
-    """One client's metrics. Its degree and their names are in clear."""
+class MetricsMessage:
+    """One client's metrics. Its sample count and the metrics' names are in clear."""
 
     data: bytes
     message: Message
-    seat: int
+    client: int
     degree: int
     names: tuple[str, ...]
-    boxes: tuple[Bytes, ...]
+    encrypted: tuple[Bytes, ...]  # the shares, by holder index
 
     @staticmethod
     def signed_by(
-        identity: Identity, opened: Opened, values: Mapping[str, float], degree: int
+        identity: Identity, opening: Opening, values: Mapping[str, float], degree: int
     ) -> bytes:
-        key, proposal, names = SealingKey(os.urandom(32)), opened.proposal, sorted(values)
-        own_pads = pads(key, proposal.sealing_key, opened, identity.public, len(names))
+        key, names = SealingKey(os.urandom(32)), sorted(values)
+        own_pads = pads(key, opening.proposal.sealing_key, opening, identity.public, len(names))
         shares = [
-            _dealt(_encoded(values[name], degree) + pad, len(opened.offers), proposal.colluding)
+            _dealt(_encoded(values[name], degree) + pad, len(opening.offers), opening.colluding)
             for name, pad in zip(names, own_pads, strict=True)
         ]
         body = [heading := _heading(degree, names)]
-        for place, offer in enumerate(opened.offers):
-            cipher = _cipher(key, offer.key, opened, identity.public, place)
-            body.append(cipher.encrypt(_NONCE, packed(row[place] for row in shares), heading))
-        frame = identity, Subject.UPLOAD, metrics_id(opened)
-        return ENVELOPE.signed(*frame, *body, series=key.public)
+        for holder, offer in enumerate(opening.offers):
+            cipher = _cipher(key, offer.key, opening, identity.public, holder)
+            body.append(cipher.encrypt(_NONCE, packed(row[holder] for row in shares), heading))
+        return signed(identity, Subject.UPLOAD, metrics_id(opening), *body, series=key.public)
 
     @classmethod
-    def verified(cls, data: Bytes, opened: Opened) -> Self:
-        message = ENVELOPE.parse(data, Subject.UPLOAD)
-        if (seat := opened.proposal.outline.members.get(message.sender)) is None:
+    def verified(cls, data: Bytes, opening: Opening) -> Self:
+        message, parameters = Message.parse(data, Subject.UPLOAD), opening.proposal.parameters
+        if (client := opening.proposal.indices.get(message.sender)) is None:
             cause = f"{message.sender.hex()[:8]} has metrics here, and is not on the roster"
             raise MessageError("stranger", cause, party=message.sender)
-        reader = message.verify(message.sender, metrics_id(opened)).reader()
+        reader = message.verify(message.sender, metrics_id(opening)).reader()
         degree, count = reader.unpack("QB")
         if message.index or not (1 <= degree <= MAX_DEGREE and 1 <= count <= MOST_METRICS):
             raise reader.malformed("its index, its degree or its number of metrics is out of range")
-        terms = opened.proposal.terms
-        if max(terms.degrees) > 1 and not terms.allows(seat, degree):
-            raise reader.malformed("the round's terms do not allow its degree")
+        if max(parameters.degrees) > 1 and not parameters.allows(client, degree):
+            raise reader.malformed("the round's parameters do not allow its degree")
         names = [reader.text() for _ in range(count)]
         if names != sorted(set(names)) or not all(map(is_name, names)):
             raise reader.malformed("a metric's name is repeated, out of order, or not allowed")
-        boxes = tuple(reader.take(_SIZE * count + _TAG) for _ in opened.offers)
+        encrypted = tuple(reader.take(_SIZE * count + _TAG) for _ in opening.offers)
         reader.end()
-        return cls(bytes(data), message, seat, degree, tuple(names), boxes)
+        return cls(bytes(data), message, client, degree, tuple(names), encrypted)
 
-    def shares(self, opened: Opened, place: int, key: SealingKey) -> dict[str, int]:
+    def shares(self, opening: Opening, holder: int, key: SealingKey) -> dict[str, int]:
+        """Decrypt this holder's share of each metric."""
         sender, heading = self.message.sender, _heading(self.degree, self.names)
         try:
-            cipher = _cipher(key, self.message.series, opened, sender, place)
-            box = cipher.decrypt(_NONCE, self.boxes[place], heading)
+            cipher = _cipher(key, self.message.series, opening, sender, holder)
+            shares = cipher.decrypt(_NONCE, self.encrypted[holder], heading)
         except InvalidTag:
             cause = f"the metrics of {sender.hex()[:8]} do not open"
             raise MessageError("malformed", cause, party=sender) from None
-        numbers = read_numbers(Reader(box, "a box"), len(self.names))
+        numbers = read_numbers(Reader(shares, "the metrics' shares"), len(self.names))
         return dict(zip(self.names, numbers, strict=True))
 
 
-def cohorts_of(slips: Iterable[Slip], min_clients: int) -> dict[str, list[Slip]]:
-    """By name, in order, the slips that are summed. A name that hides too few is left out."""
-    having, cohorts = defaultdict[str, list[Slip]](list), {}
-    for slip in slips:
-        for name in slip.names:
-            having[name].append(slip)
+def cohorts_of(
+    messages: Iterable[MetricsMessage], min_clients: int
+) -> dict[str, list[MetricsMessage]]:
+    """Return the messages in each name's sum, by name in ascending order.
+
+    A name is left out if too few clients have it for the sum to hide them.
+    """
+    having, cohorts = defaultdict[str, list[MetricsMessage]](list), {}
+    for message in messages:
+        for name in message.names:
+            having[name].append(message)
     for name, cohort in sorted(having.items()):
-        degrees = np.array([slip.degree for slip in cohort], float)
+        degrees = np.array([message.degree for message in cohort], float)
         degrees[towering(degrees, min_clients, min_clients)] = 0
         try:
             require_cohort(degrees, min_clients)
         except RoundError:
             continue
-        cohorts[name] = [slip for slip, kept in zip(cohort, degrees, strict=True) if kept]
+        cohorts[name] = [message for message, kept in zip(cohort, degrees, strict=True) if kept]
     return cohorts
 
 
 def mean_of(total: int, degree: int) -> float | None:
-    """None if no valid values add up to this. The blur leaves seven digits."""
+    """Decode a sum to the seven digits that the blur leaves. Return None if it is out of range."""
     mean = ((total + PRIME // 2) % PRIME - PRIME // 2) / (degree * SCALE)
     return float(f"{mean:.7g}") if abs(mean) <= 1.001 * LARGEST else None
 
 
 @dataclass(frozen=True, repr=False)
-class Request:
-    """The aggregator's request for each name's sum over these slips."""
+class MetricsRequest:
+    """The aggregator's request for each name's sum over these messages."""
 
-    opened: Opened
+    opening: Opening
     panel: list[int]
-    slips: list[Slip]  # by seat
+    messages: list[MetricsMessage]  # in the order of their clients
 
     def chunks(self) -> list[Bytes]:
-        head = self.opened.to_bytes(), flags(self.panel, len(self.opened.offers))
-        return [*head, pack("I", len(self.slips)), *(blob(each.data) for each in self.slips)]
+        head = self.opening.to_bytes(), flags(self.panel, len(self.opening.offers))
+        return [*head, pack("I", len(self.messages)), *(blob(each.data) for each in self.messages)]
 
     @classmethod
     def read(cls, reader: Reader, proposal: Proposal, offer: bytes) -> Self:
-        """For the key holder that made this `offer`."""
-        opened = Opened.read(reader, proposal)
-        if offer not in (offers := [each.message for each in opened.offers]):
+        """Read a request as the key holder that made this `offer`."""
+        opening = Opening.read(reader, proposal)
+        if offer not in (offers := [each.message for each in opening.offers]):
             raise MessageError("wrong-round", "the metrics are for another key holder, or key")
-        panel = read_panel(reader, opened, offers.index(offer), opened.smallest_panel)
-        slips = [Slip.verified(reader.blob(), opened) for _ in range(reader.one("I"))]
+        panel = read_panel(reader, opening, offers.index(offer), opening.smallest_panel)
+        messages = [MetricsMessage.verified(reader.blob(), opening) for _ in range(reader.one("I"))]
         reader.end()
-        if (seats := [slip.seat for slip in slips]) != sorted(set(seats)):
+        if (clients := [message.client for message in messages]) != sorted(set(clients)):
             raise MessageError("duplicate", "a client's metrics are counted twice, or out of order")
-        return cls(opened, panel, slips)
+        return cls(opening, panel, messages)
 
     @property
     def content(self) -> bytes:
-        """What a key holder pins: all but the panel."""
-        digests = (slip.message.digest for slip in self.slips)
-        return digest_of("evaluation", self.opened.round_id, *digests)
+        """The digest that a key holder pins. It covers everything but the panel."""
+        digests = (each.message.digest for each in self.messages)
+        return digest_of("evaluation", self.opening.round_id, *digests)
 
     def answer(self, holder: bytes, key: SealingKey, digest: bytes) -> bytes:
-        """λ times the sums, under masks that cancel only if the whole panel answers this."""
-        opened, own = self.opened, self.opened.holders.index(holder)
-        cohorts = cohorts_of(self.slips, opened.proposal.terms.min_clients)
-        shares = {slip.seat: slip.shares(opened, own, key) for slip in self.slips}
+        """Return λ times each sum, under masks that cancel only if the whole panel answers."""
+        opening, own = self.opening, self.opening.holders.index(holder)
+        cohorts = cohorts_of(self.messages, opening.proposal.parameters.min_clients)
+        shares = {each.client: each.shares(opening, own, key) for each in self.messages}
         factor = _lagrange(self.panel, own)
-        sums = [factor * sum(shares[r.seat][name] for r in rs) for name, rs in cohorts.items()]
+        sums = [factor * sum(shares[m.client][name] for m in ms) for name, ms in cohorts.items()]
         for other in set(self.panel) - {own}:
-            context = b"".join([*opened.identities(sorted((own, other))), digest])
-            peer, sign = opened.offers[other].key, 1 if own < other else -1
-            seed = key.agree(peer, opened.round_id, context, b"secagg metric mask 2")
+            context = b"".join([*opening.identities(sorted((own, other))), digest])
+            peer, sign = opening.offers[other].key, 1 if own < other else -1
+            seed = key.agree(peer, opening.round_id, context, b"secagg metric mask 2")
             sums = [x + sign * mask for x, mask in zip(sums, _drawn(seed, len(sums)), strict=True)]
         return packed(sums)

@@ -1,44 +1,42 @@
-"""The release: a round's result for the clients, signed by the party that decrypted it."""
+"""The release: a round's result for the clients, signed by the aggregator (spec §7)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from secagg._util.binary import pack, raw
+from secagg._util.binary import Bytes, pack, raw
+from secagg.protocol.messages.announcement import Announcement
 from secagg.weights.flat import Flat, byte_size
-from secagg.weights.layout import Layout
-from secagg.wire.envelope import MAX_BODY, NOTHING, Envelope, Series, SeriesWriter, Subject
+from secagg.wire.envelope import MAX_BODY, Series, Subject, signed_series
 from secagg.wire.identity import Identity
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Release:
     values: Flat
     error_bound: float
 
-    def messages(
-        self, envelope: Envelope, identity: Identity, round_id: bytes, request: bytes = NOTHING
-    ) -> Iterator[bytes]:
-        head = pack("d", self.error_bound)
-        writer = SeriesWriter(envelope, identity, Subject.RELEASE, round_id, head, request)
-        yield writer.head
-        buffer = self.values.buffer
-        for number, start in enumerate(range(0, len(buffer), MAX_BODY)):
-            yield writer.part(number, raw(buffer[start : start + MAX_BODY]))
+    def signed_by(self, identity: Identity, round_id: bytes) -> list[bytes]:
+        buffer, head = self.values.buffer, pack("d", self.error_bound)
+        parts = (raw(buffer[start : start + MAX_BODY]) for start in range(0, len(buffer), MAX_BODY))
+        return signed_series(identity, Subject.RELEASE, round_id, head, parts)[0]
 
     @classmethod
-    def read(cls, series: Series, layout: Layout) -> Self:
-        head, size = series.head.reader(), byte_size(layout)
-        error_bound = head.one("d")
+    def verified(cls, messages: Iterable[Bytes], announcement: Announcement) -> Self:
+        """Read the release of the announced round."""
+        aggregator, round_id = announcement.proposal.aggregator, announcement.opening.round_id
+        series = Series(messages, aggregator, round_id, Subject.RELEASE)
+        head, layout = series.head.reader(), announcement.parameters.result_layout
+        error_bound, size = head.one("d"), byte_size(layout)
         head.end()
-        if not 0 <= error_bound < math.inf:
+        if not 0 <= error_bound < math.inf:  # [D5]
             raise head.malformed("its error bound is not a finite number, 0 or more")
-        buffer = bytearray()  # it grows as the parts arrive: the layout's size is only a claim
-        for part in series.parts(-(-size // MAX_BODY)):
-            reader = series.verified(part)
+        buffer = bytearray()  # it grows as the parts arrive, since the size is only a claim
+        while len(buffer) < size:
+            reader = series.part().reader()
             buffer += reader.take(min(MAX_BODY, size - len(buffer)))
             reader.end()
         series.end()

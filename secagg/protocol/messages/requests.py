@@ -1,6 +1,6 @@
-"""The bodies of the aggregator's requests, and the shape of what a query is answered with."""
+"""The bodies of the aggregator's three requests: the shares, the query and the sum (spec §6)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,84 +8,56 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secagg._util.binary import Bytes, Reader, blob, pack, raw
-from secagg.ring import packing
-from secagg.ring.products import PROBES
-from secagg.ring.params import Residues, Words
 from secagg.errors import MessageError, RoundError
-from secagg.protocol.parameters import Policy
-from secagg.protocol.messages.framing import ENVELOPE, digest_of
-from secagg.protocol.messages.opening import Opened, Proposal
+from secagg.protocol.messages.announcement import Opening
+from secagg.protocol.messages.framing import digest_of, flags, read_flags
+from secagg.protocol.messages.proposal import Proposal
+from secagg.protocol.modes import Mode
+from secagg.protocol.parameters import Parameters
 from secagg.protocol.sizes import rank
+from secagg.ring import packing
+from secagg.ring.params import Residues, Words
+from secagg.ring.products import PROBES
 from secagg.wire.envelope import Message, Subject
 
-PARITIES = 2
-# A client has one entry, so it cannot be in two rows.
+PARITIES = 2  # checks, for each client, that its shares lie on one polynomial
+# A client has one entry for each key, so it cannot be in two sums.
 ENTRY = np.dtype([("row", "<u2"), ("weight", "u1")])
-Entries = NDArray[np.void]  # [key, client], of ENTRY
-
-
-def flags(members: Iterable[int], count: int) -> bytes:
-    chosen = set(members)
-    return bytes(member in chosen for member in range(count))
-
-
-def read_flags(reader: Reader, count: int) -> list[int]:
-    return [member for member in range(count) if reader.flag()]
 
 
 @dataclass(frozen=True, repr=False)
-class Handover:
-    """The announcement's offers, and for one holder, each client's ticket and box."""
+class ShareRequest:
+    """The request that hands one key holder its shares, with the round's offers."""
 
-    opened: Opened
-    place: int
-    items: dict[int, tuple[Message, Bytes]]  # by seat; the tickets are not yet verified
+    opening: Opening
+    holder: int
+    shares: dict[int, tuple[Message, Bytes]]  # by client, an unverified commitment and a share
 
     @staticmethod
-    def chunks(opened: Opened, place: int, items: Sequence[tuple[Bytes, Bytes]]) -> list[Bytes]:
-        listed = (blob(part) for item in items for part in item)
-        return [opened.to_bytes(), pack("BI", place, len(items)), *listed]
+    def chunks(opening: Opening, holder: int, shares: Sequence[tuple[Bytes, Bytes]]) -> list[Bytes]:
+        listed = (blob(part) for pair in shares for part in pair)
+        return [opening.to_bytes(), pack("BI", holder, len(shares)), *listed]
 
     @classmethod
     def read(cls, reader: Reader, proposal: Proposal) -> Self:
-        opened = Opened.read(reader, proposal)
-        place = reader.choice(range(len(opened.offers)))
-        items: dict[int, tuple[Message, Bytes]] = {}
+        opening = Opening.read(reader, proposal)
+        holder = reader.choice(range(len(opening.offers)))
+        shares: dict[int, tuple[Message, Bytes]] = {}
         for _ in range(reader.one("I")):
-            ticket, box = ENVELOPE.parse(reader.blob(), Subject.TICKET), reader.blob()
-            if (seat := proposal.outline.members.get(ticket.sender)) is None:
-                cause = f"{ticket.sender.hex()[:8]} has shares here, and is not on the roster"
-                raise MessageError("stranger", cause, party=ticket.sender)
-            if seat in items:
-                raise MessageError("duplicate", f"client {seat} is counted twice", party=seat)
-            items[seat] = ticket, box
+            commitment, encrypted = Message.parse(reader.blob(), Subject.COMMITMENT), reader.blob()
+            if (client := proposal.indices.get(sender := commitment.sender)) is None:  # [H1]
+                cause = f"{sender.hex()[:8]} has shares here, and is not on the roster"
+                raise MessageError("stranger", cause, party=sender)
+            if client in shares:  # [H2]
+                raise MessageError("duplicate", f"client {client} is counted twice", party=client)
+            shares[client] = commitment, encrypted
         reader.end()
-        return cls(opened, place, items)
+        return cls(opening, holder, shares)
 
 
-@dataclass(frozen=True)
-class Listing:
-    """The clients that a request is about, and which upload of each."""
-
-    seats: list[int]
-    uploads: bytes  # a digest
-
-    @classmethod
-    def of(cls, tickets: dict[int, bytes], seats: Iterable[int]) -> Self:
-        """`tickets` are digests, by seat."""
-        seats = sorted(seats)
-        return cls(seats, digest_of("uploads", *(tickets[seat] for seat in seats)))
-
-    def to_bytes(self, terms: Policy) -> bytes:
-        return flags(self.seats, terms.clients) + self.uploads
-
-    @classmethod
-    def read(cls, reader: Reader, terms: Policy) -> Self:
-        return cls(read_flags(reader, terms.clients), reader.one("32s"))
-
-
-def read_panel(reader: Reader, opened: Opened, own: int, smallest: int) -> list[int]:
-    panel = read_flags(reader, len(opened.offers))
+def read_panel(reader: Reader, opening: Opening, own: int, smallest: int) -> list[int]:
+    """Read the key holders that a request is for, and check [M2]."""
+    panel = read_flags(reader, len(opening.offers))
     if own not in panel:
         raise RoundError("the request is for a panel that this key holder is not in")
     if len(panel) < smallest:
@@ -96,84 +68,109 @@ def read_panel(reader: Reader, opened: Opened, own: int, smallest: int) -> list[
 
 
 @dataclass(frozen=True)
-class Shape:
-    """What is measured of one group, in the order of an answer: pairs, directions, parities."""
+class Listing:
+    """The clients that a request is about, and a digest that names one upload of each."""
 
-    terms: Policy
+    clients: list[int]
+    uploads: bytes
+
+    @classmethod
+    def of(cls, commitments: Mapping[int, bytes], clients: Iterable[int]) -> Self:
+        """`commitments` has the digest of each client's share commitment."""
+        clients = sorted(clients)
+        return cls(clients, digest_of("uploads", *(commitments[client] for client in clients)))
+
+    def to_bytes(self, parameters: Parameters) -> bytes:
+        return flags(self.clients, parameters.clients) + self.uploads
+
+    @classmethod
+    def read(cls, reader: Reader, parameters: Parameters) -> Self:
+        return cls(read_flags(reader, parameters.clients), reader.one("32s"))
+
+
+@dataclass(frozen=True)
+class QueryShape:
+    """What a query measures under one key: pairs of clients, directions, and parities."""
+
+    parameters: Parameters
     clients: int
 
     @property
     def directions(self) -> int:
-        return PROBES + self.terms.rooted
+        """The range probes, and then any root update."""
+        return PROBES + self.parameters.rooted
 
     @property
     def polynomials(self) -> int:
-        """For each of a key's polynomials, a row of A, each u and each w."""
-        return rank(self.terms) * (rank(self.terms) + self.clients + self.directions)
+        """The query's size: for each polynomial of a key, a row of A, each u and each w."""
+        return rank(self.parameters) * (rank(self.parameters) + self.clients + self.directions)
 
     @property
     def pairs(self) -> tuple[NDArray[np.intp], ...]:
-        return (
-            np.tril_indices(self.clients) if self.terms.all_pairs else np.diag_indices(self.clients)
-        )
+        n = self.clients
+        return np.tril_indices(n) if self.parameters.all_pairs else np.diag_indices(n)
 
     def measured(self, matrices: Words) -> Words:
-        """The pairs' entries of [prime, i, j]."""
+        """Pick the measured pairs out of matrices [prime, i, j]."""
         rows, columns = self.pairs
         return matrices[:, rows, columns]
 
     @property
     def sizes(self) -> tuple[int, int, int]:
+        """How many entries an answer has for the pairs, the directions and the parities."""
         n = self.clients
-        return n * (n + 1) // 2 if self.terms.all_pairs else n, n * self.directions, n * PARITIES
+        pairs = n * (n + 1) // 2 if self.parameters.all_pairs else n
+        return pairs, n * self.directions, n * PARITIES
 
 
 @dataclass(frozen=True, repr=False)
 class Query:
-    listing: Listing
-    nonce: bytes
-    polynomials: list[Residues]  # for each key, as `Shape.polynomials` counts them
+    """A robust round's request for the terms of the inner products that involve a key."""
 
-    def chunks(self, terms: Policy) -> list[Bytes]:
+    listing: Listing
+    nonce: bytes  # the seed of the parity checks
+    polynomials: list[Residues]  # for each key, as `QueryShape.polynomials` counts them
+
+    def chunks(self, parameters: Parameters) -> list[Bytes]:
         packed = (raw(packing.pack(group)) for group in self.polynomials)
-        return [self.listing.to_bytes(terms), self.nonce, *packed]
+        return [self.listing.to_bytes(parameters), self.nonce, *packed]
 
     @classmethod
     def read(cls, reader: Reader, proposal: Proposal) -> Self:
-        listing, nonce = Listing.read(reader, proposal.terms), reader.one("32s")
-        count = Shape(proposal.terms, len(listing.seats)).polynomials
+        listing, nonce = Listing.read(reader, proposal.parameters), reader.one("32s")
+        count = QueryShape(proposal.parameters, len(listing.clients)).polynomials
         polynomials = [packing.read_any(reader, count, 3) for _ in range(proposal.keys)]
         reader.end()
         return cls(listing, nonce, polynomials)
 
 
 @dataclass(frozen=True, repr=False)
-class Sums:
-    """The sums of keys that are asked for. A plain round's one sum has no entries."""
+class SumRequest:
+    """The request for weighted sums of the clients' keys."""
 
     listing: Listing
-    entries: Entries
+    entries: NDArray[np.void]  # [key, client] of ENTRY. A linear round has none: all weigh 1
 
-    def to_bytes(self, terms: Policy) -> bytes:
-        return self.listing.to_bytes(terms) + self.entries.tobytes()
+    def to_bytes(self, parameters: Parameters) -> bytes:
+        return self.listing.to_bytes(parameters) + self.entries.tobytes()
 
     @classmethod
     def read(cls, reader: Reader, proposal: Proposal) -> Self:
-        listing = Listing.read(reader, proposal.terms)
-        shape = proposal.keys if proposal.secrets.scalars else 0, len(listing.seats)
-        entries = reader.array(ENTRY, shape[0] * shape[1]).reshape(shape)
+        listing = Listing.read(reader, proposal.parameters)
+        keys = proposal.keys if proposal.parameters.mode is Mode.ROBUST else 0
+        entries = reader.array(ENTRY, keys * len(listing.clients))
         reader.end()
-        return cls(listing, entries)
+        return cls(listing, entries.reshape(keys, len(listing.clients)))
 
     def rows(self) -> list[list[dict[int, int]]]:
-        """For each key and each of its sums, the positive weights by seat."""
+        """Return, for each key and each of its sums, the positive weights by client index."""
         if not len(self.entries):
-            return [[dict.fromkeys(self.listing.seats, 1)]]
+            return [[dict.fromkeys(self.listing.clients, 1)]]
         keys = []
         for entries in self.entries:
             rows: list[dict[int, int]] = [{} for _ in range(int(entries["row"].max(initial=0)) + 1)]
-            for seat, (row, weight) in zip(self.listing.seats, entries.tolist(), strict=True):
+            for client, (row, weight) in zip(self.listing.clients, entries.tolist(), strict=True):
                 if weight:
-                    rows[row][seat] = weight
+                    rows[row][client] = weight
             keys.append(rows)
         return keys

@@ -1,4 +1,8 @@
-"""A client's keys on their way to the key holders: dealt, boxed, and vouched for by a ticket."""
+"""A client's keys on their way to the key holders (spec §5).
+
+The client splits its keys into Shamir shares and encrypts each share for its holder. It signs a
+commitment to the encrypted shares, so that the aggregator, which forwards them, cannot swap them.
+"""
 
 import os
 from dataclasses import dataclass
@@ -9,26 +13,29 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from secagg._util.binary import Bytes, Reader, raw
-from secagg.ring import packing
-from secagg.ring import samplers
-from secagg.ring import shamir
+from secagg.errors import MessageError
+from secagg.protocol.messages.announcement import Opening
+from secagg.protocol.messages.framing import UPLOAD_FIELDS
+from secagg.protocol.sizes import SEED, SecretShape
+from secagg.ring import packing, samplers, shamir
 from secagg.ring.params import MODULI, Residues
 from secagg.ring.randomness import Stream
-from secagg.errors import MessageError
-from secagg.protocol.messages.framing import ENVELOPE, UPLOAD_FIELDS
-from secagg.protocol.messages.opening import Opened
-from secagg.protocol.sizes import SEED, Secrets
-from secagg.wire.envelope import OVERHEAD, Message, Subject
+from secagg.wire.envelope import OVERHEAD, Message, Subject, digest, signed
 from secagg.wire.identity import Identity
 from secagg.wire.sealing import SealingKey
 
-PROBE_NOISE = 2.0**37.5
-_TAG = 16  # bytes
-_NONCE = bytes(12)  # each box has a key of its own
+PROBE_NOISE = 2.0**37.5  # its deviation
+_TAG = 16  # bytes of AES-GCM's tag
+_NONCE = bytes(12)  # each share is encrypted under a key of its own
+Share = tuple[Residues, Residues]  # of the keys [polynomial, prime, N], and of the probes' noise
 
 
-def deal(secrets: Secrets, holders: int, colluding: int) -> tuple[Residues, list[bytes]]:
-    """Fresh keys, end to end as [polynomial, prime, N], and each holder's share as bytes."""
+def deal(secrets: SecretShape, holders: int, colluding: int) -> tuple[Residues, list[bytes]]:
+    """Return fresh keys, end to end as [polynomial, prime, N], and each holder's share.
+
+    The first c + 1 shares are expanded from random seeds. They fix a polynomial of degree c, whose
+    value at 0 is the key and whose other values are the remaining shares.
+    """
     seeds = [os.urandom(SEED) for _ in range(colluding + 1)]
     shape = secrets.polynomials, secrets.primes
     known = {h: samplers.uniform(seed, *shape) for h, seed in enumerate(seeds)}
@@ -40,8 +47,8 @@ def deal(secrets: Secrets, holders: int, colluding: int) -> tuple[Residues, list
     return shamir.interpolated(known, shamir.SECRET), shares
 
 
-def _deal_noise(secrets: Secrets, holders: int, colluding: int) -> list[Residues]:
-    """The aggregator knows the probes' directions, so their noise must come from the client."""
+def _deal_noise(secrets: SecretShape, holders: int, colluding: int) -> list[Residues]:
+    """Share the probes' noise. The client draws it, since the aggregator knows the directions."""
     noise = samplers.normal(Stream(), secrets.keys * secrets.scalars, PROBE_NOISE).astype(np.int64)
     known = {
         shamir.SECRET: (noise.reshape(secrets.keys, 1, -1) % MODULI[:, None]).astype(np.uint32)
@@ -51,10 +58,10 @@ def _deal_noise(secrets: Secrets, holders: int, colluding: int) -> list[Residues
     return [shamir.interpolated(known, h) for h in range(holders)]
 
 
-def expanded(share: bytes, secrets: Secrets, seeded: bool) -> tuple[Residues, Residues]:
-    """A share of the right size, as `deal` has the keys, and scalars [key, prime, scalar]."""
+def expanded(share: bytes, secrets: SecretShape, is_seed: bool) -> Share:
+    """Decode a share of the right size. The noise has the shape [key, prime, probe]."""
     reader, shape = Reader(share, "a share"), (secrets.polynomials, secrets.primes)
-    if seeded:
+    if is_seed:
         keys = samplers.uniform(reader.one(f"{SEED}s"), *shape)
     else:
         keys = packing.read_any(reader, *shape)
@@ -64,55 +71,56 @@ def expanded(share: bytes, secrets: Secrets, seeded: bool) -> tuple[Residues, Re
 
 
 def _cipher(own: SealingKey, peer: bytes, round_id: bytes, context: bytes) -> AESGCM:
-    """`context` is the sender, the degree, the attempt and the holder: a box serves no others."""
+    """`context` is the client, its sample count, its attempt and the holder, which binds all."""
     return AESGCM(own.agree(peer, round_id, context, b"secagg share 2"))
 
 
 @dataclass(frozen=True, repr=False)
-class Ticket:
-    """A client's signed word on its degree, its attempt and the digest of each holder's box."""
+class ShareCommitment:
+    """A client's signature on its sample count, its attempt and its encrypted shares."""
 
     message: Message
     degree: int
     attempt: int
-    boxes: tuple[bytes, ...]
+    digests: tuple[bytes, ...]  # of the encrypted shares, by holder index
 
     @classmethod
-    def verified(cls, message: Message, opened: Opened) -> Self:
-        reader = message.verify(message.sender, opened.round_id).reader()
-        degree, attempt, *boxes = reader.unpack("QI" + "32s" * len(opened.offers))
+    def verified(cls, message: Message, opening: Opening) -> Self:
+        reader = message.verify(message.sender, opening.round_id).reader()
+        degree, attempt, *digests = reader.unpack("QI" + "32s" * len(opening.offers))
         reader.end()
-        return cls(message, degree, attempt, tuple(boxes))
+        return cls(message, degree, attempt, tuple(digests))
 
-    def open(self, opened: Opened, place: int, key: SealingKey, box: Bytes) -> bytes:
-        proposal, sender = opened.proposal, self.message.sender
-        size = proposal.secrets.share_bytes(place, proposal.colluding) + _TAG
-        if len(box) != size or ENVELOPE.digest(box) != self.boxes[place]:
-            raise MessageError("malformed", "the box is not the one that the client signed")
-        context = sender + UPLOAD_FIELDS.pack(self.degree, self.attempt) + opened.holders[place]
+    def open(self, opening: Opening, holder: int, key: SealingKey, encrypted: Bytes) -> bytes:
+        """Decrypt this holder's share, if it is the one that the client committed to ([H5])."""
+        size = opening.proposal.secrets.share_bytes(holder, opening.colluding) + _TAG
+        if len(encrypted) != size or digest(encrypted) != self.digests[holder]:
+            raise MessageError("malformed", "the share is not the one that the client signed")
+        fields = UPLOAD_FIELDS.pack(self.degree, self.attempt)
+        context = self.message.sender + fields + opening.holders[holder]
         try:
-            cipher = _cipher(key, self.message.series, opened.round_id, context)
-            return cipher.decrypt(_NONCE, box, None)
+            cipher = _cipher(key, self.message.series, opening.round_id, context)
+            return cipher.decrypt(_NONCE, encrypted, None)
         except InvalidTag:
-            raise MessageError("malformed", "the box does not open") from None
+            raise MessageError("malformed", "the share does not decrypt") from None
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """An upload's last segment: the ticket, then each holder's box, in whole words."""
+class ShareBundle:
+    """The format of an upload's last segment: the commitment, then each encrypted share."""
 
-    secrets: Secrets
+    secrets: SecretShape
     holders: int
     colluding: int
 
     @classmethod
-    def of(cls, opened: Opened) -> Self:
-        return cls(opened.proposal.secrets, len(opened.offers), opened.proposal.colluding)
+    def of(cls, opening: Opening) -> Self:
+        return cls(opening.proposal.secrets, len(opening.offers), opening.colluding)
 
     @property
     def _sizes(self) -> list[int]:
-        boxes = (self.secrets.share_bytes(h, self.colluding) + _TAG for h in range(self.holders))
-        return [OVERHEAD + UPLOAD_FIELDS.size + 32 * self.holders, *boxes]
+        shares = (self.secrets.share_bytes(h, self.colluding) + _TAG for h in range(self.holders))
+        return [OVERHEAD + UPLOAD_FIELDS.size + 32 * self.holders, *shares]
 
     @property
     def words(self) -> int:
@@ -120,25 +128,21 @@ class Parcel:
 
     def split(self, data: Bytes) -> tuple[memoryview, list[memoryview]]:
         reader = Reader(data, "the key shares")
-        ticket, *boxes = (reader.take(size) for size in self._sizes)
-        return ticket, boxes
+        commitment, *encrypted = (reader.take(size) for size in self._sizes)
+        return commitment, encrypted
 
-    def joined(self, ticket: bytes, boxes: list[bytes]) -> bytes:
-        return b"".join([ticket, *boxes]).ljust(8 * self.words, b"\0")
+    def joined(self, commitment: bytes, encrypted: list[bytes]) -> bytes:
+        return b"".join([commitment, *encrypted]).ljust(8 * self.words, b"\0")
 
 
-def boxed(
-    identity: Identity, opened: Opened, sealing: SealingKey, fields: bytes, shares: list[bytes]
+def bundled(
+    identity: Identity, opening: Opening, sealing: SealingKey, fields: bytes, shares: list[bytes]
 ) -> bytes:
-    """The parcel for these shares. `fields` are the upload's degree and attempt."""
-    boxes = []
-    for offer, share in zip(opened.offers, shares, strict=True):
-        cipher = _cipher(
-            sealing, offer.key, opened.round_id, identity.public + fields + offer.holder
-        )
-        boxes.append(cipher.encrypt(_NONCE, share, None))
-    body = fields, *map(ENVELOPE.digest, boxes)
-    ticket = ENVELOPE.signed(
-        identity, Subject.TICKET, opened.round_id, *body, series=sealing.public
-    )
-    return Parcel.of(opened).joined(ticket, boxes)
+    """Return the share bundle of an upload. `fields` are its packed sample count and attempt."""
+    round_id, encrypted = opening.round_id, []
+    for offer, share in zip(opening.offers, shares, strict=True):
+        cipher = _cipher(sealing, offer.key, round_id, identity.public + fields + offer.holder)
+        encrypted.append(cipher.encrypt(_NONCE, share, None))
+    body = fields, *map(digest, encrypted)
+    commitment = signed(identity, Subject.COMMITMENT, round_id, *body, series=sealing.public)
+    return ShareBundle.of(opening).joined(commitment, encrypted)

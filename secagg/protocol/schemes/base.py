@@ -1,41 +1,45 @@
-"""`Scheme`: how values become ciphertexts and back. plain.py and robust.py have the two."""
+"""`Scheme`: what the two schemes share, which is how an upload is cut into segments (spec §4)."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 
 from secagg._util.binary import pack
+from secagg.encoding.base import BUFFERS, PARAMETERS, Block, Checked, Encoding
+from secagg.protocol.committee import Committee
+from secagg.protocol.messages.framing import UPLOAD_FIELDS, digest_of
+from secagg.protocol.messages.shares import ShareBundle
+from secagg.protocol.parameters import Parameters
+from secagg.protocol.sizes import SecretShape, key_count
 from secagg.ring.params import N, Residues, Words, ciphertexts_for
 from secagg.ring.samplers import Uniform
 from secagg.ring.symmetric import Key
-from secagg.encoding.base import BUFFERS, PARAMETERS, Block, Checked, Encoding
-from secagg.protocol.parameters import Terms
-from secagg.protocol.messages.framing import digest_of
-from secagg.protocol.messages.shares import Parcel
-from secagg.protocol.sizes import Secrets, key_count
+from secagg.wire.envelope import OVERHEAD
 
 SEGMENT = 64  # ciphertexts: enough that a signature costs little, and within 4 MiB
 PIECE = 32  # ciphertexts at once: more leave the cache, and with fewer, threads wait for the GIL
-# With no more ciphertexts than a key has polynomials, a holder of the key reads a robust update
-# from the query, and a lying holder can shift a plain result unseen.
+# A key encrypts more ciphertexts than it has polynomials. Otherwise a holder of the key could read
+# a robust update from the query, and a lying holder could shift a linear result unseen.
 SPARE_CIPHERTEXTS = 1
 
 
 def pieces(block: Block, count: int = PIECE) -> Iterator[Block]:
-    """A block of one value a coefficient, cut up. A piece's `first` counts within the block."""
+    """Cut a block that has one value in each coefficient into pieces of `count` ciphertexts."""
     for first in range(0, block.count, count):
         start, stop = (min(block.start + at * N, block.stop) for at in (first, first + count))
         yield Block(block.index, block.group, start, stop, first, min(count, block.count - first))
 
 
 class Scheme(ABC):
-    words: int  # of one ciphertext
+    """One round's encryption. `encoding` holds the reference, and `blocks` has each segment's."""
 
-    def __init__(self, terms: Terms, encoding: Encoding, spread: int) -> None:
-        """A value of the buffers takes `spread` coefficients. There is a block for each segment."""
-        self.terms = terms
+    words: int  # the size of one ciphertext
+
+    def __init__(self, parameters: Parameters, encoding: Encoding, spread: int) -> None:
+        """A value of the buffers takes `spread` coefficients."""
+        self.parameters = parameters
         self.encoding = encoding
-        self.secrets = Secrets.of(terms, key_count(terms))
+        self.secrets = SecretShape.of(parameters, key_count(parameters))
         self.blocks: list[Block] = []
         for group, each in ((PARAMETERS, 1), (BUFFERS, spread)):
             size, step = encoding.spans[group].size, SEGMENT * N // each
@@ -53,21 +57,31 @@ class Scheme(ABC):
         return min(block.group, self.secrets.keys - 1)
 
     def sizes(self, holders: int, colluding: int) -> list[int]:
-        """Of an upload's segments, in words."""
-        parcel = Parcel(self.secrets, holders, colluding)
-        return [*(block.count * self.words for block in self.blocks), parcel.words]
+        """Return the size in words of each segment of an upload. The last is the share bundle."""
+        bundle = ShareBundle(self.secrets, holders, colluding)
+        return [*(block.count * self.words for block in self.blocks), bundle.words]
+
+    def segment_bytes(self, committee: Committee) -> list[int]:
+        """Return the size of each message of an upload, if every key holder makes an offer."""
+        sizes = self.sizes(len(committee.members), committee.colluding)
+        return [8 * size + OVERHEAD + UPLOAD_FIELDS.size for size in sizes]
 
     def public(self, round_id: bytes, block: Block) -> Uniform:
-        """The polynomials a of a block, or of a piece of one: `rank` for each ciphertext."""
+        """Return the public polynomials a of a block or a piece: `rank` for each ciphertext."""
         seed = digest_of("a", round_id, pack("BI", block.group, block.index))
         return Uniform(seed, self.secrets.primes, block.first * self.secrets.rank)
 
     @abstractmethod
-    def key(self, residues: Residues, engine: str) -> Key: ...
+    def key(self, residues: Residues, engine: str) -> Key:
+        """Prepare a key, or a sum of keys, for the kernels."""
 
     @abstractmethod
-    def expected_error(self, degree: int) -> float: ...
+    def expected_error(self, degree: int) -> float:
+        """Return the error bound before the final casts, if every client sends.
+
+        If clients state their sample counts, each is taken to state `degree`.
+        """
 
     @abstractmethod
     def encrypt(self, key: Key, a: Uniform, update: Checked, block: Block, degree: int) -> Words:
-        """The client's step."""
+        """Encrypt one block of a client's update."""

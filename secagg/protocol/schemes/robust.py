@@ -1,46 +1,45 @@
-"""A robust round's values, and what is measured of them.
+"""The robust scheme: whole ciphertexts b = a·s + e + m, which can be measured (spec §4).
 
-protocols/security-2.md derives the constants, together. All are in steps of the encoding.
+The constants count steps of the encoding. They depend on each other, and protocols/security.md
+derives them together.
 """
 
 import math
 
 import numpy as np
 
-from secagg.ring import ntt
-from secagg.ring import arithmetic
-from secagg.ring import samplers
-from secagg.ring import unrounded
+from secagg.ckks.engines import multiplier_of
+from secagg.encoding.base import PARAMETERS, Block, Checked, Encoding
+from secagg.protocol.parameters import Parameters
+from secagg.protocol.schemes.base import Scheme, pieces
+from secagg.ring import arithmetic, ntt, samplers, unrounded
 from secagg.ring.params import Floats, N, Residues, Words, padded
 from secagg.ring.randomness import Stream
 from secagg.ring.samplers import Uniform
 from secagg.ring.symmetric import Key
-from secagg.encoding.base import PARAMETERS, Block, Checked, Encoding
-from secagg.protocol.parameters import Terms
-from secagg.protocol.schemes.base import Scheme, pieces
 from secagg.rules.base import Selection
 
 FULL_SCALE = 2.0**36  # the limit on a norm
 MOST_SQUARE = 1.001 * FULL_SCALE**2
-NOISE = 2.0**10
+NOISE = 2.0**10  # the deviation of e
 PROBE_LIMIT = 2.0**41
 
 
 class RobustScheme(Scheme):
     words = unrounded.WORDS
 
-    def __init__(self, terms: Terms, encoding: Encoding) -> None:
-        super().__init__(terms, encoding, 1)
+    def __init__(self, parameters: Parameters, encoding: Encoding) -> None:
+        super().__init__(parameters, encoding, 1)
         self.units = [limit / FULL_SCALE for limit in encoding.limits]  # the value of one step
 
     def key(self, residues: Residues, engine: str) -> Key:
-        return Key(residues, engine)
+        return Key(residues, multiplier_of(engine))
 
     def blocks_of(self, group: int) -> list[Block]:
         return [block for block in self.blocks if block.group == group]
 
     def steps(self, update: Checked, piece: Block) -> Floats:
-        """The message m, as [ciphertext, N]."""
+        """Return the message m, as [ciphertext, N]."""
         values = update.values(piece)
         values *= update.factors[piece.group] / self.units[piece.group]
         return padded(np.rint(values, out=values), piece.count)
@@ -58,22 +57,26 @@ class RobustScheme(Scheme):
         return out.reshape(-1)
 
     def noise_share(self, group: int) -> float:
-        """What e adds to a squared norm, on average."""
+        """Return what e adds to a squared norm, on average."""
         return N * sum(block.count for block in self.blocks_of(group)) * NOISE**2
 
     def uncertainty(self, group: int) -> tuple[float, float]:
-        """`Gram.floor` and `Gram.blur`: eight deviations of the noise in a squared distance."""
+        """Return `Gram.floor` and `Gram.blur`: eight deviations of a squared distance's noise."""
         floor = 8 * NOISE * math.sqrt(8 * self.noise_share(group))
         return floor * self.units[group] ** 2, 8 * 8**0.5 * NOISE * self.units[group]
 
     def error(self, selection: Selection) -> float:
-        """The noise, and half a step for each value. An order statistic may take any input's."""
+        """Return the error bound: the noise, and half a step for each client's rounding.
+
+        A coordinate-wise rule may take each value from any of its inputs, so the worst one counts.
+        """
         inputs = selection.inputs
         deviations = 8.1 if len(inputs) == 1 else 8.9
         steps = deviations * NOISE * np.linalg.norm(inputs, axis=1) + 0.51 * inputs.sum(axis=1)
         return float(steps.max()) * self.units[PARAMETERS]
 
     def expected_error(self, degree: int) -> float:
-        """For the fewest updates that a sum may have, at equal weights."""
-        sums, members = 1 if self.terms.reducer.name == "single" else 2, self.terms.min_clients
+        """The worst case is a sum of the fewest updates that are allowed, at equal weights."""
+        sums = 1 if self.parameters.reducer.name == "single" else 2
+        members = self.parameters.min_clients
         return self.error(Selection(np.full((sums, members), 1 / members)))

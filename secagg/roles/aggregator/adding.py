@@ -36,7 +36,7 @@ class SumTask(Generic[Total]):
 def deferred(
     tasks: Iterable[SumTask[Total]], executor: Executor | None
 ) -> Iterator[Callable[[], Total]]:
-    """For each task, a call that gives its total. Without an executor, that call does the work."""
+    """Return a call for each task's total. Without an executor, that call does the work."""
     if executor is None:
         return (task.run for task in tasks)
     totals = submitted(executor, SumTask.run, tasks, 32)

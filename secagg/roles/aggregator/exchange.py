@@ -1,113 +1,134 @@
-"""What the aggregator's exchanges with a panel have in common."""
+"""`Exchange`: one request of the aggregator's to a panel of key holders, and their answers."""
 
-from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from secagg._util.binary import Bytes, Reader, blob, pack
-from secagg.ring import shamir
-from secagg.ring.params import Residues
 from secagg.encoding.base import Block
 from secagg.errors import MessageError, RoundError
+from secagg.protocol.choice import Findings
+from secagg.protocol.configuration import Configuration
+from secagg.protocol.messages.announcement import Opening
+from secagg.protocol.messages.answers import unsealed_answer
+from secagg.protocol.messages.framing import SignedBody, VerifiedBody, flags
+from secagg.protocol.messages.release import Release
+from secagg.protocol.parameters import Parameters
+from secagg.protocol.phases import Step
+from secagg.protocol.schemes import Scheme
+from secagg.ring import shamir
+from secagg.ring.params import Floats, Residues
 from secagg.roles.aggregator import spool
-from secagg.protocol.choice import Tally
 from secagg.roles.aggregator.intake import Intake
-from secagg.protocol.interface import Answers, Exchange, Opener, Released
 from secagg.roles.aggregator.spool import Stored
-from secagg.protocol.parameters import Terms
-from secagg.protocol.messages import answers
-from secagg.protocol.messages.framing import Received, Written
-from secagg.protocol.messages.opening import Opened
+from secagg.roles.journal import SealedJournal
 from secagg.wire.envelope import Subject
+from secagg.wire.identity import Identity
 from secagg.wire.sealing import SealingKey
 
-Part = TypeVar("Part")
+Part = TypeVar("Part")  # what one key holder's answer says
+Answers = Mapping[bytes, list[Bytes]]  # by identity. A key holder that is missing has not answered
 
 
 @dataclass(frozen=True, repr=False)
-class Desk:
-    """What the exchanges work from, once the round has closed."""
+class ClosedRound:
+    """Everything that the exchanges work from, once the round takes no more uploads."""
 
-    opener: Opener
-    opened: Opened
+    identity: Identity
+    configuration: Configuration
+    scheme: Scheme
     sealing: SealingKey
     intake: Intake
-    tally: Tally
-    tickets: dict[int, bytes] = field(default_factory=dict)  # digests, by seat
+    findings: Findings  # the exchanges fill these in
+    journal: SealedJournal
+    threads: int
+    executor: Executor | None
+    commitments: dict[int, bytes] = field(default_factory=dict)  # their digests, by client index
 
     @property
-    def terms(self) -> Terms:
-        return self.opener.job.terms
+    def parameters(self) -> Parameters:
+        return self.scheme.parameters
 
-    def written(self, subject: Subject, *chunks: Bytes) -> Written:
-        return Written.of(self.opener.identity, subject, self.opened.round_id, *chunks)
+    @property
+    def opening(self) -> Opening:
+        return self.intake.opening
 
-    def stored(self, seats: list[int], piece: Block, words: int) -> list[Stored]:
-        """A piece of each client's upload, whose ciphertexts have this many `words`."""
-        whole = self.intake.stored(seats, piece.index)
+    def signed(self, subject: Subject, *chunks: Bytes) -> SignedBody:
+        return SignedBody.of(self.identity, subject, self.opening.round_id, *chunks)
+
+    def degrees(self, clients: list[int]) -> Floats:
+        """Return the sample counts of these clients' uploads, with 0 for the rest of the roster."""
+        degrees = np.zeros(self.parameters.clients)
+        degrees[clients] = [self.intake.uploads[client].degree for client in clients]
+        return degrees
+
+    def stored(self, clients: list[int], piece: Block, words: int) -> list[Stored]:
+        """Return a piece of each client's upload, whose ciphertexts have this many `words`."""
+        whole = self.intake.stored(clients, piece.index)
         return [spool.sliced(item, piece.first * words, piece.count * words) for item in whole]
 
 
-@dataclass(frozen=True, repr=False)
-class Heard(Generic[Part]):
-    parts: dict[int, Part]  # by place
-    answers: Answers
+class Exchange(ABC, Generic[Part]):
+    """The role calls `request` for each of the `panel`, and then `read`, `record` and `follow`.
 
-
-class Asking(Exchange[Heard[Part]]):
-    """Its answers are journaled before anything follows from them.
-
-    Key holders pin what they are asked, so after a restart the round must take the same course,
-    whoever is alive by then.
+    Key holders pin what they are asked, so a restarted round must take the same course, whoever is
+    online by then. That is why the answers are recorded before anything follows from them.
     """
 
-    def __init__(self, desk: Desk, places: list[int], number: int) -> None:
+    step: Step  # the step that the answers take, unless another exchange of that step follows
+
+    def __init__(self, closed: ClosedRound, holders: list[int], number: int) -> None:
         """`number` counts the round's exchanges."""
-        self._desk = desk
-        self._places = places
-        self._number = number
-        self.panel = desk.opened.identities(places)
+        self._closed, self._holders, self._number = closed, holders, number
+        self._name = f"open/answers/{number}"  # a stored name
+        self.panel = closed.opening.identities(holders)
 
     @abstractmethod
-    def _digest(self, place: int) -> bytes:
-        """Of the request to this holder."""
+    def request(self, holder: bytes) -> Iterator[bytes]:
+        """Return the request to this key holder. It is the same at each call."""
 
     @abstractmethod
-    def _part(self, place: int, reader: Reader) -> Part: ...
+    def follow(self, parts: dict[int, Part]) -> "Exchange[Any] | Release":
+        """Go on from valid answers. If this raises, other than for storage, the round fails."""
+
+    @abstractmethod
+    def _request_digest(self, holder: int) -> bytes: ...
+
+    @abstractmethod
+    def _part(self, holder: int, reader: Reader) -> Part: ...
 
     @abstractmethod
     def _require_enough(self, answered: list[int]) -> None: ...
 
-    @abstractmethod
-    def _follow(self, parts: dict[int, Part]) -> Exchange[Any] | Released: ...
-
-    def read(self, answers: Answers) -> Heard[Part]:
-        opened, parts = self._desk.opened, {}
-        for place, holder in zip(self._places, self.panel, strict=True):
-            if holder in answers:
-                digest = self._digest(place)
+    def read(self, answers: Answers) -> dict[int, Part]:
+        """Check the answers. This changes nothing, so refused ones may be sent again."""
+        round_id, parts = self._closed.opening.round_id, {}
+        for holder, identity in zip(self._holders, self.panel, strict=True):
+            if identity in answers:
+                request = self._request_digest(holder)
                 try:
-                    answer = Received.of(answers[holder], holder, opened.round_id, Subject.ANSWER)
-                    if answer.head.series != digest:
-                        raise MessageError("wrong-round", "the answer is to another request")
-                    parts[place] = self._part(place, answer.reader())
+                    answer = VerifiedBody.of_answer(answers[identity], identity, round_id, request)
+                    parts[holder] = self._part(holder, answer.reader())
                 except MessageError as error:
-                    error.party = holder
+                    error.party = identity
                     raise
         self._require_enough(list(parts))
-        return Heard(parts, answers)
+        return parts
 
-    def follow(self, answer: Heard[Part]) -> Exchange[Any] | Released:
-        if (vault := self._desk.opener.vault).lasts:
-            record = [pack("B", len(answer.answers))]
-            for holder, messages in answer.answers.items():
+    def record(self, answers: Answers) -> None:
+        if self._closed.journal.is_durable:
+            record = [pack("B", len(answers))]
+            for holder, messages in answers.items():
                 record += [holder, pack("B", len(messages)), *map(blob, messages)]
-            vault.note(self._name, b"".join(record))
-        return self._follow(answer.parts)
+            self._closed.journal.note(self._name, b"".join(record))
 
     def recorded(self) -> Answers | None:
-        if (reader := self._desk.opener.vault.recall(self._name)) is None:
+        """Return the recorded answers, if the round had got past this point before a restart."""
+        if (reader := self._closed.journal.recall(self._name)) is None:
             return None
         found: dict[bytes, list[Bytes]] = {}
         for _ in range(reader.one("B")):
@@ -118,13 +139,9 @@ class Asking(Exchange[Heard[Part]]):
         reader.end()
         return found
 
-    @property
-    def _name(self) -> str:
-        return f"open/answers/{self._number}"
-
     def _too_few(self, need: str, answered: list[int], missed: Iterable[int] = ()) -> RoundError:
-        """`missed` are holders that were silent before."""
-        silent = self._desk.opened.identities(sorted({*self._places, *missed} - {*answered}))
+        """`missed` are the key holders that were silent in an earlier exchange."""
+        silent = self._closed.opening.identities(sorted({*self._holders, *missed} - {*answered}))
         return RoundError(
             f"{need}, and there is no answer from {', '.join(h.hex()[:8] for h in silent)}",
             party=silent[0],
@@ -132,26 +149,28 @@ class Asking(Exchange[Heard[Part]]):
         )
 
 
-class Masked(Asking[Residues]):
-    """One request for the whole panel, whose answers add up to `_rows` polynomials."""
+class MaskedExchange(Exchange[Residues]):
+    """One request for the whole panel. The answers' masks cancel in their total (spec §6)."""
 
-    _rows: int
+    _rows: int  # the polynomials in an answer
 
     @property
     @abstractmethod
-    def _request(self) -> Written: ...
+    def _request(self) -> SignedBody: ...
 
     def request(self, holder: bytes) -> Iterator[bytes]:
         return iter(self._request.messages)
 
-    def _digest(self, place: int) -> bytes:
+    def _signed(self, subject: Subject, *chunks: Bytes) -> SignedBody:
+        panel = flags(self._holders, len(self._closed.opening.offers))
+        return self._closed.signed(subject, panel, *chunks)
+
+    def _request_digest(self, holder: int) -> bytes:
         return self._request.digest
 
-    def _part(self, place: int, reader: Reader) -> Residues:
-        desk = self._desk
-        return answers.unsealed(
-            reader, self._rows, desk.sealing, desk.opened, place, self._digest(place)
-        )
+    def _part(self, holder: int, reader: Reader) -> Residues:
+        sealing, opening = self._closed.sealing, self._closed.opening
+        return unsealed_answer(reader, self._rows, sealing, opening, holder, self._request.digest)
 
     @staticmethod
     def _total(parts: dict[int, Residues]) -> Residues:

@@ -1,128 +1,132 @@
-"""A robust round's second exchange: the query, the findings, and the rule's choice."""
+"""A robust round's second exchange: it measures the updates, and runs the rule (spec §6, "Query").
+
+With x = b − a·s a client's noisy update, the aggregator computes the terms of each ⟨x_i, x_j⟩ that
+involve no key. The key holders' total gives it the rest, and nothing else.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from secagg.ring import arithmetic
-from secagg.ring.products import PROBES
-from secagg.ring.params import MODULI, Floats, N, Residues, Words, ciphertexts_for
 from secagg.encoding.base import PARAMETERS, Checked
 from secagg.encoding.robust import GROUP_NAMES
 from secagg.protocol.choice import Choice, choose, gram_of
+from secagg.protocol.messages.framing import SignedBody
+from secagg.protocol.messages.requests import Listing, Query, QueryShape
 from secagg.protocol.phases import Step
-from secagg.protocol import weighing
-from secagg.roles.aggregator.exchange import Desk, Masked
-from secagg.protocol.messages.framing import Written
-from secagg.roles.aggregator.products import products_of
-from secagg.roles.aggregator.decryption import RobustRelease
-from secagg.protocol.messages.requests import Listing, Query, Shape, flags
+from secagg.protocol.schemes import checked_root
 from secagg.protocol.schemes.robust import MOST_SQUARE, PROBE_LIMIT, RobustScheme
-from secagg.roles.aggregator.sum_exchange import Summing
+from secagg.ring import arithmetic
+from secagg.ring.params import MODULI, Floats, N, Residues, Words, ciphertexts_for
+from secagg.ring.products import PROBES
+from secagg.roles.aggregator.decryption import RobustDecryption
+from secagg.roles.aggregator.exchange import ClosedRound, MaskedExchange
+from secagg.roles.aggregator.products import products_of
+from secagg.roles.aggregator.sum_exchange import SumExchange
 from secagg.wire.envelope import Subject
 
 
 @dataclass(frozen=True, repr=False)
-class Measured:
-    """One group's numbers, in steps, with a row for each client."""
+class Measurement:
+    """What was measured of one group, in steps of the encoding, with a row for each client."""
 
-    matrix: Floats  # NaN where nothing was measured
-    directions: Floats  # the probes, then any root
+    matrix: Floats  # the Gram matrix, with NaN where nothing was measured
+    directions: Floats  # the products with the probes, then with any root update
     parities: Floats
 
-    def finding(self, client: int, name: str) -> str | None:
-        if self.parities[client].any():
-            return f"its key shares for the {name} do not belong together"
-        if np.abs(self.directions[client, :PROBES]).max() > PROBE_LIMIT:
+    def fault(self, row: int, group: str) -> str | None:
+        """Return why this client's upload is invalid, if it is."""
+        if self.parities[row].any():  # [Q3]
+            return f"its key shares for the {group} do not belong together"
+        if np.abs(self.directions[row, :PROBES]).max() > PROBE_LIMIT:  # [Q4]
             return (
-                f"the {name} failed a range probe: the values are far out of range, or not under "
+                f"the {group} failed a range probe: the values are far out of range, or not under "
                 "the key that was shared"
             )
-        if not 0 <= self.matrix[client, client] <= MOST_SQUARE:
-            return f"the norm of the {name} is over its limit"
+        if not 0 <= self.matrix[row, row] <= MOST_SQUARE:  # [Q5]
+            return f"the norm of the {group} is over its limit"
         return None
 
 
-class Measuring(Masked):
+class GramExchange(MaskedExchange):
     step = Step.MEASURE
 
-    def __init__(self, desk: Desk, scheme: RobustScheme, seats: list[int], live: list[int]) -> None:
-        super().__init__(desk, live, 1)
+    def __init__(
+        self, closed: ClosedRound, scheme: RobustScheme, clients: list[int], holders: list[int]
+    ) -> None:
+        super().__init__(closed, holders, 1)
         self._scheme = scheme
-        self._listing = Listing.of(desk.tickets, seats)
-        self._shape = Shape(desk.terms, len(seats))
+        self._listing = Listing.of(closed.commitments, clients)
+        self._shape = QueryShape(closed.parameters, len(clients))
         self._groups = scheme.encoding.groups
         self._rows = ciphertexts_for(len(self._groups) * sum(self._shape.sizes))
-        self._heads: list[Words] = []  # the aggregator's own term of each entry
+        self._own_terms: list[Words] = []  # what the aggregator adds to each entry of the total
         self._root_squares: list[float] = []
 
     @cached_property
-    def _request(self) -> Written:
-        desk, shape, root = self._desk, self._shape, self._desk.opener.job.checked_root()
-        heads, polynomials = [], []
+    def _request(self) -> SignedBody:
+        closed, shape, rooted = self._closed, self._shape, self._closed.parameters.rooted
+        root, own_terms, polynomials = checked_root(closed.configuration, self._scheme), [], []
         for group in self._groups:
-            sums = products_of(desk, self._scheme, group, self._listing.seats, root)
-            heads += [
-                shape.measured(sums.pairs()),
-                sums.directions(desk.terms.rooted).reshape(3, -1),
-            ]
-            heads.append(np.zeros((3, shape.sizes[-1]), np.uint64))
-            polynomials.append(sums.polynomials(desk.terms.rooted))
-        self._heads = heads
+            sums = products_of(closed, self._scheme, group, self._listing.clients, root)
+            own_terms += [shape.measured(sums.pairs()), sums.directions(rooted).reshape(3, -1)]
+            own_terms.append(np.zeros((3, shape.sizes[-1]), np.uint64))  # none for the parities
+            polynomials.append(sums.polynomials(rooted))
+        self._own_terms = own_terms
         if root is not None:
             self._root_squares = [self._square(root, group) for group in self._groups]
-        query = Query(self._listing, desk.opener.vault.seed("parity"), polynomials)
-        panel = flags(self._places, len(desk.opened.offers))
-        return desk.written(Subject.QUERY, panel, *query.chunks(desk.terms))
+        query = Query(self._listing, closed.journal.seed("parity"), polynomials)
+        return self._signed(Subject.QUERY, *query.chunks(closed.parameters))
 
     def _square(self, root: Checked, group: int) -> float:
         blocks = self._scheme.blocks_of(group)
         return sum(float(np.square(self._scheme.steps(root, block)).sum()) for block in blocks)
 
     def _require_enough(self, answered: list[int]) -> None:
-        if answered != self._places:
-            raise self._too_few(
-                "a measurement needs every key holder that took the shares", answered
-            )
+        if answered != self._holders:  # [Q2]
+            need = "a measurement needs every key holder that took the shares"
+            raise self._too_few(need, answered)
 
-    def _opened(self, parts: dict[int, Residues]) -> Residues:
-        """Every entry, exactly, as [prime, entry]."""
-        heads = np.concatenate(self._heads, axis=1)
+    def follow(self, parts: dict[int, Residues]) -> SumExchange:
+        closed, findings, clients = self._closed, self._closed.findings, self._listing.clients
+        numbers = arithmetic.lift(self._entries(parts)[None]).reshape(len(self._groups), -1)
+        groups = [self._measurement(each) for each in numbers]
+        for measurement, name in zip(groups, GROUP_NAMES, strict=False):
+            for row, client in enumerate(clients):
+                if fault := measurement.fault(row, name):
+                    findings.rejected.setdefault(client, fault)
+        valid = [row for row, client in enumerate(clients) if client not in findings.rejected]
+        closed.parameters.require_quorum(len(valid), findings.rejected)  # [Q6]
+        findings.choices = [self._choose(group, groups[group], valid) for group in self._groups]
+        findings.coefficients = findings.choices[PARAMETERS].selection.coefficients
+        matrices = [measurement.matrix for measurement in groups]
+        decryption = RobustDecryption(closed, self._scheme, self._listing, matrices)
+        return SumExchange(closed, decryption, dict.fromkeys(self._holders, 0), self._number + 1)
+
+    def _entries(self, parts: dict[int, Residues]) -> Residues:
+        """Add the aggregator's terms to the panel's total. Return residues [prime, entry]."""
+        own = np.concatenate(self._own_terms, axis=1)
         answered = self._total(parts).transpose(1, 0, 2).reshape(3, self._rows * N)
-        return ((heads + answered[:, : heads.shape[1]]) % MODULI[:, None]).astype(np.uint32)
+        return ((own + answered[:, : own.shape[1]]) % MODULI[:, None]).astype(np.uint32)
 
-    def _measured(self, numbers: Floats) -> Measured:
+    def _measurement(self, numbers: Floats) -> Measurement:
         shape, n = self._shape, self._shape.clients
         pairs, directions, parities = np.split(numbers, np.cumsum(shape.sizes)[:-1])
         matrix, (rows, columns) = np.full((n, n), np.nan), shape.pairs
         matrix[rows, columns] = matrix[columns, rows] = pairs
-        return Measured(matrix, directions.reshape(n, -1), parities.reshape(n, -1))
+        return Measurement(matrix, directions.reshape(n, -1), parities.reshape(n, -1))
 
-    def _follow(self, parts: dict[int, Residues]) -> Summing:
-        desk, tally, seats = self._desk, self._desk.tally, self._listing.seats
-        numbers = arithmetic.lift(self._opened(parts)[None]).reshape(len(self._groups), -1)
-        groups = [self._measured(each) for each in numbers]
-        for measured, name in zip(groups, GROUP_NAMES, strict=False):
-            for client, seat in enumerate(seats):
-                if finding := measured.finding(client, name):
-                    tally.rejected.setdefault(seat, finding)
-        valid = [client for client, seat in enumerate(seats) if seat not in tally.rejected]
-        desk.terms.require_quorum(len(valid), tally.rejected)
-        tally.choices = [self._choose(group, groups[group], valid) for group in self._groups]
-        tally.coefficients = tally.choices[PARAMETERS].selection.coefficients
-        releasing = RobustRelease(desk, self._scheme, self._listing, [g.matrix for g in groups])
-        return Summing(desk, releasing, dict.fromkeys(self._places, 0), self._number + 1)
-
-    def _choose(self, group: int, measured: Measured, valid: list[int]) -> Choice:
-        opener, scheme, terms = self._desk.opener, self._scheme, self._desk.terms
+    def _choose(self, group: int, measurement: Measurement, valid: list[int]) -> Choice:
+        """Run the rule on the valid rows, with what the noise adds taken off the diagonal."""
+        closed, scheme, parameters = self._closed, self._scheme, self._closed.parameters
         noise, unit = scheme.noise_share(group), scheme.units[group]
-        matrix = measured.matrix[np.ix_(valid, valid)] - noise * np.eye(len(valid))
-        if terms.rooted:
-            root = measured.directions[valid, PROBES:]
+        matrix = measurement.matrix[np.ix_(valid, valid)] - noise * np.eye(len(valid))
+        if parameters.rooted:
+            root = measurement.directions[valid, PROBES:]
             matrix = np.block([[matrix, root], [root.T, np.array([[self._root_squares[group]]])]])
-        seats = [self._listing.seats[client] for client in valid]
-        (floor, blur), seed = scheme.uncertainty(group), opener.vault.seed(f"buckets {group}")
-        gram = gram_of(terms, seats, matrix * unit**2, floor=floor, blur=blur, seed=seed)
+        clients = [self._listing.clients[row] for row in valid]
+        (floor, blur), seed = scheme.uncertainty(group), closed.journal.seed(f"buckets {group}")
+        gram = gram_of(parameters, clients, matrix * unit**2, floor=floor, blur=blur, seed=seed)
         gram = replace(gram, _unseen=noise**0.5 * unit)
-        return choose(opener.job.settings.rule, group, terms, seats, gram, weighing.applied)
+        return choose(closed.configuration.rule, group, parameters, clients, gram)

@@ -1,28 +1,31 @@
-"""The aggregator's inbox: it keeps the segments that arrive, and track of whose are complete."""
+"""The aggregator's inbox: it checks and keeps segments, and knows whose are complete (spec §5)."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from secagg._util.binary import Bytes
+from secagg._util.binary import Bytes, raw
+from secagg.errors import MessageError, UsageError
+from secagg.protocol.messages.announcement import Opening
+from secagg.protocol.messages.framing import UPLOAD_FIELDS, UPLOAD_PURPOSE
+from secagg.protocol.messages.shares import ShareBundle, ShareCommitment
 from secagg.ring.params import Words
-from secagg.errors import MessageError
-from secagg.protocol.journal import Receipt, UploadJournal
 from secagg.roles.aggregator.spool import Spool, Stored
-from secagg.protocol.parameters import Policy
-
-_OWN = (-1, 0)  # a spool key that no client has
+from secagg.roles.journal import Receipt, UploadJournal
+from secagg.wire.envelope import Message, Subject
+from secagg.wire.identity import public_identity
+from secagg.wire.sealing import SealingKey, masked
 
 
 @dataclass
 class Upload:
-    member: int
+    client: int
     attempt: int
     degree: int
-    series: bytes  # what sets it apart from another upload with the same attempt
+    series: bytes  # the upload's X25519 key, which tells it from another with the same attempt
     received: set[int] = field(default_factory=set, compare=False)
-    size: int = field(default=0, compare=False)
+    size: int = field(default=0, compare=False)  # bytes received
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,67 +37,103 @@ class Arrival:
     words: Words
 
 
-def require_fitting(
-    terms: Policy, sizes: Sequence[int], upload: Upload, index: int, length: int
-) -> None:
-    """Refuse a segment of `length` sealed bytes that has no place in the round."""
-    member = upload.member
-    if index >= len(sizes) or length != 8 * sizes[index]:
-        cause = f"client {member}'s segment {index} does not fit the layout"
-        raise MessageError("wrong-layout", cause, party=member)
-    if not terms.allows(member, upload.degree):
-        cause = f"client {member} states a degree that it may not have"
-        raise MessageError("degree", cause, party=member)
-
-
 class Intake:
-    def __init__(self, spool: Spool, journal: UploadJournal | None) -> None:
-        self._spool = spool
-        self._journal = journal
-        self.uploads: dict[int, Upload] = {}
-        self.expect([])
-
-    def expect(self, sizes: Sequence[int]) -> None:
-        """An upload has a segment for each of the `sizes`, which count words."""
+    def __init__(
+        self, opening: Opening, sizes: Sequence[int], spool: Spool, journal: UploadJournal | None
+    ) -> None:
+        """An upload has one segment for each of the `sizes`, which count words."""
+        self.opening, self._spool, self._journal = opening, spool, journal
+        self._sizes, self._offsets = sizes, [0, *accumulate(sizes)]
+        self._seals: dict[int, tuple[bytes, bytes]] = {}  # each client's last series, and its key
         self.segments = len(sizes)
-        self._sizes = sizes
-        self._offsets = [0, *accumulate(sizes)]
+        self.uploads: dict[int, Upload] = {}
+
+    def check(self, segment: Bytes, sender: bytes | None, key: SealingKey) -> Arrival:
+        """Verify and unseal a segment. This keeps nothing, so threads may do it side by side."""
+        if not isinstance(segment, Bytes):
+            found = type(segment).__name__
+            raise UsageError(f"an aggregator takes the bytes from Client.upload(), never {found}")
+        message, proposal = Message.parse(segment, Subject.UPLOAD), self.opening.proposal
+        if sender is not None and public_identity("sender", sender) != message.sender:
+            raise MessageError("stranger", "a client may send only its own upload", party=sender)
+        if (client := proposal.indices.get(message.sender)) is None:  # [E4]
+            cause = f"{message.sender.hex()[:8]} is not on the roster"
+            raise MessageError("stranger", cause, party=message.sender)
+        reader, index = (
+            message.verify(message.sender, self.opening.round_id).reader(),
+            message.index,
+        )
+        sealed = reader.take(max(len(message.body) - UPLOAD_FIELDS.size, 0))
+        degree, attempt = UPLOAD_FIELDS.unpack(reader.take(UPLOAD_FIELDS.size))
+        if index >= self.segments or len(sealed) != 8 * self._sizes[index]:  # [U2]
+            cause = f"client {client}'s segment {index} does not fit the layout"
+            raise MessageError("wrong-layout", cause, party=client)
+        if not proposal.parameters.allows(client, degree):  # [U3]
+            cause = f"client {client} states a degree that it may not have"
+            raise MessageError("degree", cause, party=client)
+        words = masked(self._seal(message, client, key), index, sealed)
+        upload = Upload(client, attempt, degree, message.series)
+        if index == self.segments - 1:
+            self._require_commitment(raw(words), message.sender, upload)
+        return Arrival(upload, index, words)
+
+    def _seal(self, message: Message, client: int, key: SealingKey) -> bytes:
+        series, seal = self._seals.get(client, (b"", b""))
+        if series != message.series:
+            seal = key.agree(
+                message.series, message.round_id, message.sender, UPLOAD_PURPOSE
+            )  # [U4]
+            self._seals[client] = message.series, seal
+        return seal
+
+    def _require_commitment(self, bundle: Bytes, sender: bytes, upload: Upload) -> None:
+        """Check [U5]. Key holders go by the commitment, so one that differed could stall them."""
+        data, _ = ShareBundle.of(self.opening).split(bundle)
+        try:
+            message = Message.parse(data, Subject.COMMITMENT)
+            commitment = ShareCommitment.verified(message, self.opening)
+            stated = Upload(upload.client, commitment.attempt, commitment.degree, message.series)
+            is_its_own = (message.sender, stated) == (sender, upload)
+        except MessageError:
+            is_its_own = False
+        if not is_its_own:
+            cause = f"the commitment to client {upload.client}'s key shares is not its upload's"
+            raise MessageError("malformed", cause, party=upload.client)
 
     def add(self, arrival: Arrival, segment: Bytes) -> bool:
-        """Keep a segment, and say whether its upload is now complete."""
-        index, earlier = arrival.index, self.uploads.get(arrival.upload.member)
+        """Keep a checked segment, and return whether its upload is now complete."""
+        index, earlier = arrival.index, self.uploads.get(arrival.upload.client)
         upload = self._upload_for(arrival, earlier)
         replaced = None if earlier is upload else earlier
-        receipt = Receipt(upload.member, upload.attempt, index, replaced is not None)
+        receipt = Receipt(upload.client, upload.attempt, index, replaced is not None)
         with nullcontext() if self._journal is None else self._journal.keeping(receipt, segment):
-            self._put((upload.member, upload.attempt), index, arrival.words)
+            self._spool.put((upload.client, upload.attempt), self._offsets[index], arrival.words)
         if replaced is not None:
-            self._spool.drop((replaced.member, replaced.attempt))
-        self.uploads[upload.member] = upload
+            self._spool.drop((replaced.client, replaced.attempt))
+        self.uploads[upload.client] = upload
         upload.received.add(index)
         upload.size += len(segment)
         return self._is_complete(upload)
 
     def _upload_for(self, arrival: Arrival, earlier: Upload | None) -> Upload:
-        """The upload that a segment goes on with, or begins."""
-        upload, index = arrival.upload, arrival.index
-        member = upload.member
+        """Return the upload that a segment continues or begins."""
+        upload, index, client = arrival.upload, arrival.index, arrival.upload.client
         if earlier is None:
             return upload
         if earlier == upload:
-            if index in earlier.received:
-                cause = f"client {member}'s segment {index} is here already"
-                raise MessageError("duplicate", cause, party=member)
+            if index in earlier.received:  # [U6]
+                cause = f"client {client}'s segment {index} is here already"
+                raise MessageError("duplicate", cause, party=client)
             return earlier
-        if self._is_complete(earlier):
-            cause = f"client {member} has sent a whole upload already"
-            raise MessageError("duplicate", cause, party=member)
-        if upload.attempt <= earlier.attempt:
+        if self._is_complete(earlier):  # [U6]
+            cause = f"client {client} has sent a whole upload already"
+            raise MessageError("duplicate", cause, party=client)
+        if upload.attempt <= earlier.attempt:  # [U7]
             raise MessageError(
                 "attempt",
-                f"client {member} has begun another upload",
+                f"client {client} has begun another upload",
                 option="attempt",
-                party=member,
+                party=client,
                 remedies=[
                     "let that one finish",
                     f"replace it with {{attempt}}{earlier.attempt + 1}",
@@ -105,22 +144,13 @@ class Intake:
     def _is_complete(self, upload: Upload) -> bool:
         return len(upload.received) == self.segments
 
-    def _put(self, key: tuple[int, int], index: int, words: Words) -> None:
-        self._spool.put(key, self._offsets[index], words)
-
-    def _get(self, key: tuple[int, int], index: int) -> Stored:
-        return self._spool.get(key, self._offsets[index], self._sizes[index])
-
     def complete(self) -> list[int]:
-        return sorted(member for member, u in self.uploads.items() if self._is_complete(u))
+        return sorted(client for client, u in self.uploads.items() if self._is_complete(u))
 
-    def stored(self, members: list[int], index: int) -> list[Stored]:
-        return [self._get((member, self.uploads[member].attempt), index) for member in members]
+    def stored(self, clients: list[int], index: int) -> list[Stored]:
+        """Return segment `index` of each of these clients' uploads."""
+        extent = self._offsets[index], self._sizes[index]
+        return [self._spool.get((c, self.uploads[c].attempt), *extent) for c in clients]
 
-    def park(self, index: int, words: Words) -> Stored:
-        """Keep a block that the aggregator has encrypted itself."""
-        self._put(_OWN, index, words)
-        return self._get(_OWN, index)
-
-    def clear(self) -> None:
-        self._spool.clear()
+    def forget(self) -> None:
+        self._seals = {}

@@ -1,4 +1,4 @@
-"""The aggregator's part of a measurement: products of ciphertexts, and the query's polynomials."""
+"""The aggregator's part of a measurement: ⟨b_i, b_j⟩, ⟨b_i, ρ⟩, and A, u and w (spec §6)."""
 
 import threading
 from collections.abc import Iterator
@@ -7,18 +7,18 @@ from functools import partial, reduce
 import numpy as np
 
 from secagg._util.pool import mapped, submitted
+from secagg.encoding.base import Block, Checked
+from secagg.protocol.schemes.base import SEGMENT, pieces
+from secagg.protocol.schemes.robust import RobustScheme
 from secagg.ring.params import N
 from secagg.ring.products import COIN_WORDS, Stripe, Sums
 from secagg.ring.randomness import Stream
-from secagg.encoding.base import Block, Checked
 from secagg.roles.aggregator import spool
+from secagg.roles.aggregator.exchange import ClosedRound
 from secagg.roles.aggregator.spool import Stored
-from secagg.roles.aggregator.exchange import Desk
-from secagg.protocol.schemes.robust import RobustScheme
-from secagg.protocol.schemes.base import SEGMENT, pieces
 
-_STRIPE = 80  # ciphertexts of all clients together, 4 MB, unless one each is more
-_MEMORY = 20_000  # polynomials, 1 GB, in all threads; each has rank + 2 for every client
+_STRIPE = 80  # ciphertexts (4 MB) of all clients together that a thread works on at once
+_MEMORY = 20_000  # polynomials (1 GB) in all threads. Each thread has rank + 2 for every client
 _NO_ROOT = np.empty((0, 3, N), np.uint32)
 
 
@@ -37,11 +37,16 @@ def pair_products(all_pairs: bool, stripes: list[tuple[list[Stored], int]]) -> S
 
 
 def products_of(
-    desk: Desk, scheme: RobustScheme, group: int, seats: list[int], root: Checked | None
+    closed: ClosedRound, scheme: RobustScheme, group: int, clients: list[int], root: Checked | None
 ) -> Sums:
-    """The directions are drawn here, after the close, and never leave this process."""
-    compute, all_pairs, blocks = desk.opener.compute, desk.terms.all_pairs, scheme.blocks_of(group)
-    seed, length = desk.opener.vault.seed(f"directions {group}"), _stripe_length(len(seats))
+    """Compute the products over one group's ciphertexts.
+
+    The probe directions ρ are drawn here, after the close, and never leave this process. A client
+    that knew them could hide an overflow from them.
+    """
+    executor, all_pairs = closed.executor, closed.parameters.all_pairs
+    blocks = scheme.blocks_of(group)
+    seed, length = closed.journal.seed(f"directions {group}"), _stripe_length(len(clients))
     rank = scheme.secrets.rank
     everything = [piece for block in blocks for piece in pieces(block, length)]
     waiting, lock = iter(everything), threading.Lock()
@@ -51,12 +56,12 @@ def products_of(
             return next(waiting, None)
 
     def work(_: int) -> Sums:
-        sums, stripe = Sums(len(seats), all_pairs, rank), Stripe(len(seats), length)
+        sums, stripe = Sums(len(clients), all_pairs, rank), Stripe(len(clients), length)
         while (piece := taken()) is not None:
-            stripe.fill(spool.loaded(desk.stored(seats, piece, scheme.words)), piece.count)
-            if compute.executor is None:
+            stripe.fill(spool.loaded(closed.stored(clients, piece, scheme.words)), piece.count)
+            if executor is None:
                 sums.add_pairs(stripe)
-            a = scheme.public(desk.opened.round_id, piece).take(piece.count * rank)
+            a = scheme.public(closed.opening.round_id, piece).take(piece.count * rank)
             coins = Stream(seed, (piece.index * SEGMENT + piece.first) * COIN_WORDS)
             own = _NO_ROOT if root is None else scheme.transformed(root, piece)
             sums.add_directions(stripe, scheme.secrets.split(a), coins, own)
@@ -64,11 +69,13 @@ def products_of(
 
     def tasks() -> Iterator[list[tuple[list[Stored], int]]]:
         for block in blocks:
-            yield [(desk.stored(seats, p, scheme.words), p.count) for p in pieces(block, length)]
+            yield [
+                (closed.stored(clients, p, scheme.words), p.count) for p in pieces(block, length)
+            ]
 
-    threads = min(compute.threads, len(everything), _MEMORY // (len(seats) * (rank + 2)))
+    threads = min(closed.threads, len(everything), _MEMORY // (len(clients) * (rank + 2)))
     sums = reduce(Sums.merged, mapped(work, range(threads), threads))
-    if compute.executor is not None:
-        shares = submitted(compute.executor, partial(pair_products, all_pairs), tasks(), 16)
+    if executor is not None:
+        shares = submitted(executor, partial(pair_products, all_pairs), tasks(), 16)
         sums = reduce(Sums.merged, shares, sums)
     return sums

@@ -1,391 +1,304 @@
-"""`Aggregator`: the party that opens a round, collects ciphertexts and adds them up."""
+"""The aggregator's role: it opens a round, collects the uploads, and decrypts their sum."""
 
 import threading
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from secagg._util.binary import Bytes
 from secagg._util.files import PathLike
-from secagg._util.remedies import KEYWORDS
-from secagg.errors import (
-    LimitWarning,
-    MessageError,
-    PrecisionWarning,
-    RoundError,
-    StorageError,
-    UsageError,
-)
-from secagg.protocol.charter import Charter, plan_digest, reference_digest
-from secagg.protocol.choice import Tally
+from secagg._util.pool import thread_count
+from secagg.errors import MessageError, RoundError, StorageError, UsageError
+from secagg.protocol.choice import Findings, drop_towering
 from secagg.protocol.committee import Committee
-from secagg.roles.aggregator.intake import Arrival, Intake
-from secagg.protocol.interface import Exchange, Opener, Released
-from secagg.protocol.job import Job
-from secagg.protocol.journal import UploadJournal, Vault
-from secagg.protocol.metrics import Evaluation
-from secagg.protocol.phases import Phase, Step, after, out_of_phase
-from secagg.protocol.privacy import Privacy
-from secagg.protocol.configuration import Bound, Compute, Settings, as_degrees
+from secagg.protocol.configuration import Configuration
+from secagg.protocol.messages.announcement import Announcement, Offer, Opening, description_of
+from secagg.protocol.messages.attestation import AttestedCohort
+from secagg.protocol.messages.framing import digest_of, flags, read_flags
+from secagg.protocol.messages.proposal import Proposal, plan_digest, reference_digest
+from secagg.protocol.messages.release import Release
+from secagg.protocol.modes import Mode
+from secagg.protocol.phases import Phase, Step, after, closing_step, out_of_phase
+from secagg.protocol.schemes import Scheme
+from secagg.roles.aggregator.exchange import ClosedRound, Exchange
+from secagg.roles.aggregator.intake import Intake
+from secagg.roles.aggregator.metrics import MetricsCollector
+from secagg.roles.aggregator.polling import Ask, poll
+from secagg.roles.aggregator.share_exchange import ShareExchange
 from secagg.roles.aggregator.spool import DiskSpool, MemorySpool
-from secagg.protocol.versions import protocol_for
-from secagg.roles import limits, precision
-from secagg.roles.jobs import make_job
-from secagg.roles.aggregator.polling import Ask, member_of, poll, require_asks
+from secagg.roles.journal import SealedJournal, UploadJournal
 from secagg.roles.result import Outcome, Progress, Result, outcome_of, result_of
-from secagg.rules.base import RuleLike, as_rule
-from secagg.weights.layout import Layout
-from secagg.weights.weights import as_weights
-from secagg.wire.envelope import Subject, messages_of
-from secagg.wire.identity import Identity, own_identity, public_identities, public_identity
+from secagg.wire.envelope import Message, Subject, messages_of
+from secagg.wire.identity import Identity, own_identity, public_identities
+from secagg.wire.sealing import SealingKey
+
+_CLOSED = "open/closed"  # the stored name of the uploads that the round has closed with
 
 
-class Aggregator:
-    """Propose a round, receive its uploads, and have the key holders release the result.
-
-    `key_holders` are the committee's identities, for protocol 2; `key_holder` is protocol 1's one.
-    `model` is a `Layout` or anything that has the updates' layout; by default, the reference.
-    Clients are known by their place in `roster`. Give their `degrees`, or a `max_degree` up to
-    which they state their own. Uploads wait in memory, or under the folder `spool`; sums and inner
-    products run on `threads`, or on `executor`. `plan` pins a training plan's digest, and `label`
-    binds any bytes to the round. The other options are those of `aggregate`, but where a key
-    holder is on the roster, `min_clients` defaults to `colluding` + 2.
-    """
+class AggregatorRole:
+    """The aggregator of one round. `secagg.Aggregator` documents the members that it shares."""
 
     def __init__(
         self,
         identity: Identity,
-        model: Any = None,
-        *,
-        key_holder: bytes | None = None,
+        configuration: Configuration,
+        scheme: Scheme,
+        committee: Committee,
         roster: Iterable[bytes],
-        degrees: Iterable[int] | None = None,
-        max_degree: int | None = None,
-        reference: Any = None,
-        rule: RuleLike | None = None,
-        bound: Bound = Settings.bound,
-        max_norm: float = Settings.max_norm,
-        min_clients: int | None = None,
+        *,
         plan: bytes | None = None,
-        label: bytes = b"",
-        engine: str = Settings.engine,
-        threads: int | None = None,
-        spool: PathLike | None = None,
-        executor: Executor | None = None,
-        key_holders: Iterable[bytes] | None = None,
-        colluding: int | None = None,
-        kinds: Mapping[Any, str] | None = None,
-        privacy: Privacy | None = None,
-    ) -> None:
-        committee = Committee.of(key_holder, key_holders, colluding)
-        members = public_identities(roster)
-        settings = Settings(
-            rule=as_rule(rule),
-            degrees=as_degrees(degrees),
-            max_degree=max_degree,
-            bound=bound,
-            max_norm=max_norm,
-            min_clients=committee.min_clients(min_clients, members, Settings.min_clients),
-            engine=engine,
-            key_holders=committee.size,
-            colluding=committee.colluding,
-            kinds=kinds,
-            privacy=privacy,
-        )
-        if model is None and reference is None:
-            raise UsageError("pass a model or a reference, so that the round has a layout")
-        reference = None if reference is None else as_weights(reference)
-        model = reference if model is None else model
-        layout = model if isinstance(model, Layout) else as_weights(model).layout
-        layout = layout.unlabelled()  # the clients know only the reference's labels
-        layout = layout if reference is None else layout.like(reference.layout)
-        job = make_job(settings, layout, len(members), reference)
-        compute = Compute(engine, threads, executor)
-        self._propose(identity, job, committee, members, plan, label, compute, spool, None)
-        self._warns = True
-        if warning := limits.unused(settings, False, KEYWORDS):
-            warnings.warn(warning, LimitWarning, stacklevel=2)
-
-    @classmethod
-    def for_job(
-        cls,
-        identity: Identity,
-        job: Job,
-        *,
-        key_holder: bytes | None = None,
-        roster: Iterable[bytes],
         label: bytes = b"",
         threads: int | None = None,
         spool: PathLike | None = None,
         executor: Executor | None = None,
         journal: UploadJournal | None = None,
-        key_holders: Iterable[bytes] | None = None,
-    ) -> Self:
-        """For drivers, which have their settings and reference checked already.
-
-        A `journal` that holds a round's seeds repeats that round, so empty it before the next.
-        """
-        committee = Committee.of(key_holder, key_holders, job.settings.colluding)
-        if committee.size != job.settings.key_holders:
-            raise UsageError("the job is for another number of key holders", option="key_holders")
-        aggregator, compute = cls.__new__(cls), Compute(job.settings.engine, threads, executor)
-        cls._propose(
-            aggregator, identity, job, committee, roster, None, label, compute, spool, journal
-        )
-        return aggregator
-
-    def _propose(
-        self,
-        identity: Identity,
-        job: Job,
-        committee: Committee,
-        roster: Iterable[bytes],
-        plan: bytes | None,
-        label: bytes,
-        compute: Compute,
-        spool: PathLike | None,
-        journal: UploadJournal | None,
     ) -> None:
+        """Propose a round. `scheme` comes from `scheme_for`.
+
+        With a `journal` that holds a round, this proposes that same round again.
+        """
         if not isinstance(label, bytes):
             raise UsageError("label must be bytes", option="label")
-        protocol = protocol_for(job.settings)
-        self._envelope = protocol.envelope
-        self._job, self._left_out = job, job.settings.left_out
-        self._warns = False  # a driver words its own warnings
-        self._holders = committee.members
-        self._charter = Charter(
-            aggregator=own_identity(identity).public,
+        self._identity = own_identity(identity)
+        self.configuration, self.scheme, self.parameters = configuration, scheme, scheme.parameters
+        self._threads, self._executor = thread_count(threads), executor
+        self._upload_journal, self._journal = journal, SealedJournal(identity, journal)
+        self._sealing_key: SealingKey | None = SealingKey(self._journal.seed("sealing"))
+        self._proposal = Proposal(
+            aggregator=identity.public,
+            sealing_key=self._sealing.public,
+            committee=committee,
             roster=public_identities(roster),
-            terms=job.terms,
-            reference=reference_digest(
-                job.encoding.reference, job.terms.layout, self._envelope.hash
-            ),
-            plan=plan_digest(plan),
+            parameters=self.parameters,
+            keys=scheme.secrets.keys,
             label=label,
-            hash=self._envelope.hash,
+            reference=reference_digest(scheme.encoding.reference, self.parameters.layout),
+            plan=plan_digest(plan),
+            description=digest_of("model", description_of(self.parameters)),
         )
-        self._side = protocol.propose(
-            Opener(identity, job, self._charter, committee, compute, Vault(identity, journal))
-        )
-        self._intake = Intake(MemorySpool() if spool is None else DiskSpool(spool), journal)
-        self._tally = Tally(np.zeros(job.terms.clients), dict(self._left_out))
+        self._spool = MemorySpool() if spool is None else DiskSpool(spool)
+        self._left_out = configuration.left_out
+        self._findings = Findings(np.zeros(self.parameters.clients), dict(self._left_out))
         self._lock = threading.RLock()
-        self._phase = Phase.PROPOSED
-        self._announcement = self._round_id = b""  # until `open`
-        self._exchange: Exchange[Any] | None = None
+        self._intake: Intake | None = None  # from `open` on
+        self._exchange: Exchange[Any] | None = None  # the one that awaits its answers
         self._release: list[bytes] = []
-        self._result: Result | None = None
+        self.phase = Phase.PROPOSED
+        self.proposal = self._proposal.signed_by(identity)
+        self.announcement = b""
+        self.result: Result | None = None
 
-    @cached_property
-    def proposal(self) -> bytes:
-        """The message that each key holder begins with."""
-        return self._side.proposal
-
-    @property
-    def announcement(self) -> bytes:
-        """The message that the clients begin with. It is empty until `open`."""
-        return self._announcement
-
-    @property
-    def phase(self) -> Phase:
-        """One of "proposed", "open", "closed", "selected", "released" and "failed"."""
-        return self._phase
-
-    @property
-    def senders(self) -> list[int]:
-        """The clients whose uploads are complete."""
+    def open(self, offers: Iterable[Bytes]) -> None:
+        """Announce the round with these offers (spec §3)."""
         with self._lock:
-            return self._intake.complete()
+            opened, members = after(self.phase, Step.OPEN), self._proposal.committee.members
+            verified = sorted(map(self._offer, offers), key=lambda o: members.index(o.holder))
+            try:
+                opening = Opening(self._proposal, tuple(verified))
+            except UsageError as error:  # [O2]
+                raise RoundError(error.cause, remedies=error.remedies) from None
+            sizes = self.scheme.sizes(len(verified), opening.colluding)
+            self._intake = Intake(opening, sizes, self._spool, self._upload_journal)
+            self.announcement = Announcement.signed_by(self._identity, opening, self.parameters)
+            self.phase = opened
 
-    @property
-    def uploads(self) -> dict[int, Progress]:
-        """By client, each upload's `attempt`, and how many of its `segments` are `received`.
+    def reopen(self, announcement: Bytes) -> None:
+        """Open the round with the offers in the announcement that an earlier process made."""
+        earlier = Announcement.verified(announcement, self._identity.public)
+        self.open(offer.message for offer in earlier.opening.offers)
 
-        This takes no lock, so it answers while the round computes.
-        """
-        return {
-            client: Progress(u.attempt, len(u.received), self._intake.segments, u.series)
-            for client, u in sorted(self._intake.uploads.copy().items())
-        }
-
-    @property
-    def rejected(self) -> dict[int, str]:
-        """The invalid updates found so far, with the reasons. A round that fails keeps these."""
-        return dict(self._tally.rejected)
-
-    @property
-    def outcomes(self) -> list[Outcome]:
-        """As `Result.outcomes`. Without a result, a complete upload's outcome is "sent"."""
-        with self._lock:
-            senders, result = set(self.senders), self._result
-            return [
-                outcome_of(
-                    rejected=client in self._tally.rejected,
-                    sent=client in senders,
-                    coefficient=None if result is None else result.coefficients[client],
-                )
-                for client in range(self._charter.terms.clients)
-            ]
-
-    @property
-    def result(self) -> Result | None:
-        """None until the round has released."""
-        return self._result
-
-    @property
-    def panel(self) -> list[bytes]:
-        """The key holders that the pending request is for."""
-        with self._lock:
-            return list(self._pending("name a panel").panel)
-
-    def open(self, announcement: Bytes | Iterable[Bytes]) -> None:
-        """Take a list of the key holders' offers, or in protocol 1, the key holder's announcement.
-
-        A key holder whose offer is not among them is left out of the round.
-        """
-        if isinstance(announcement, Mapping):
-            announcement = announcement.values()
-        several = isinstance(announcement, Iterable) and not isinstance(announcement, Bytes | str)
-        offers: list[Any] = list(announcement) if several else [announcement]
-        with self._lock:
-            opened = after(self._phase, Step.OPEN)
-            self._announcement, self._round_id = self._side.open(offers)
-            self._intake.expect(self._side.sizes)
-            self._phase = opened
+    def _offer(self, data: Bytes) -> Offer:
+        sender = Message.parse(data, Subject.OFFER).sender
+        try:
+            offer = Offer.verified(data, self._proposal)
+            self._sealing.require_valid(offer.key)  # [O1]: no client could encrypt a share for it
+        except MessageError as error:
+            error.party = sender
+            raise
+        return offer
 
     def receive(self, segment: Bytes, *, sender: bytes | None = None) -> bool:
-        """Take one message of a client's upload, in any order and from any thread.
-
-        Returns whether that upload is now complete. A refused message changes nothing. If your
-        transport knows who is calling, pass that identity as `sender`, to refuse anyone else's.
-        """
-        after(self._phase, Step.UPLOAD)
-        arrival = self._verify(segment, sender)
+        """Take one segment. The costly checks run outside the lock."""
+        arrival = self._open_intake().check(segment, sender, self._sealing)
         with self._lock:
-            after(self._phase, Step.UPLOAD)
-            is_counted = arrival.upload.member not in self._left_out
-            return is_counted and self._intake.add(arrival, segment)
+            intake = self._open_intake()
+            return arrival.upload.client not in self._left_out and intake.add(arrival, segment)
 
     def close(self) -> None:
-        """Go on with the complete uploads. If they are too few, this raises and stays open."""
+        """Stop taking uploads. After a restart, also replay the exchanges that are on record."""
         with self._lock:
-            terms = self._charter.terms
-            closed = after(self._phase, terms.mode.closing)
-            terms.require_quorum(len(self.senders))
-            self._exchange = self._side.close(self._intake, self._tally)
-            self._phase = closed
+            following = after(self.phase, closing_step(self.parameters.mode))
+            self.parameters.require_quorum(len(self.senders))  # [U8]
+            closed = ClosedRound(
+                self._identity,
+                self.configuration,
+                self.scheme,
+                self._sealing,
+                self._open_intake(),
+                self._findings,
+                self._journal,
+                self._threads,
+                self._executor,
+            )
+            self._exchange = ShareExchange(closed, self._senders_at_close(closed))
+            self.phase = following
             while self._exchange is not None and (answers := self._exchange.recorded()) is not None:
                 self.accept(answers)
 
-    def request(self, key_holder: bytes | None = None) -> Iterator[bytes]:
-        """The messages for `KeyHolder.answer()` at this member of the `panel`.
+    def _senders_at_close(self, closed: ClosedRound) -> list[int]:
+        """Record which uploads count, or recall that after a restart.
 
-        They are the same again until answers are accepted. A panel of one needs no name.
+        A round closes only once, because its probe directions are drawn for those uploads.
         """
-        with self._lock:
-            exchange = self._pending("make a request")
-            return exchange.request(member_of(exchange, key_holder))
-
-    def accept(self, answer: Mapping[bytes, Iterable[Bytes]] | Iterable[Bytes]) -> None:
-        """Take the panel's answers, by key holder. Then there is a `result`, or another request.
-
-        Leave out those that gave none. If the round cannot do without them, or an answer is
-        refused, this raises and changes nothing. A panel of one may pass its bare answer.
-        """
-        with self._lock:
-            exchange = self._pending("take an answer")
-            answered = after(self._phase, exchange.step)
-            given = answer.items() if isinstance(answer, Mapping) else [(None, answer)]
-            sound = exchange.read(
-                {
-                    member_of(exchange, h): list(messages_of(each))
-                    for h, each in given
-                    if each is not None
-                }
+        complete, round_id, clients = self.senders, closed.opening.round_id, self.parameters.clients
+        if (reader := self._journal.recall(_CLOSED)) is None:
+            if self.parameters.mode is Mode.LINEAR:  # [U8]: without a cohort, the round stays open
+                drop_towering(self.parameters, closed.degrees(complete))
+            self._journal.note(_CLOSED, round_id + flags(complete, clients))
+            return complete
+        if reader.take(32) != round_id:
+            raise StorageError(
+                "the aggregator's journal holds another round; empty it between rounds"
             )
+        senders = read_flags(reader, clients)
+        reader.end()
+        if len(senders) < self.parameters.quorum:
+            raise reader.malformed("it has too few senders")
+        if missing := set(senders) - set(complete):
+            raise RoundError(
+                f"the round closed with client {min(missing)}'s upload, which is not here",
+                remedies=["replay every journaled segment first", "start a new round"],
+            )
+        for late in set(complete) - set(senders):
+            self._findings.rejected[late] = "it arrived after the round had closed"
+        return senders
+
+    @property
+    def panel(self) -> list[bytes]:
+        with self._lock:
+            return list(self._pending("name a panel").panel)
+
+    def request(self, holder: bytes) -> Iterator[bytes]:
+        with self._lock:
+            return self._pending("make a request", [holder]).request(holder)
+
+    def accept(self, answers: Mapping[bytes, Iterable[Bytes]]) -> None:
+        """Take the panel's answers, and go on to the next exchange or to the release."""
+        with self._lock:
+            exchange = self._pending("take an answer", answers)
+            answered = after(self.phase, exchange.step)
+            messages = {holder: list(messages_of(each)) for holder, each in answers.items()}
+            parts = exchange.read(messages)
+            exchange.record(messages)
             try:
-                following = exchange.follow(sound)
-            except StorageError:
+                following = exchange.follow(parts)
+            except StorageError:  # a disk can be mended, and the same answers given again
                 raise
             except Exception:
                 self.abort()
                 raise
-            if isinstance(following, Released):
-                result = self._conclude(following)
-                self._phase = answered
-                self._tally.warn_if_coarse()
-                if self._warns and (warning := precision.of_aggregator(self._job, result)):
-                    warnings.warn(warning, PrecisionWarning, stacklevel=2)
+            if isinstance(following, Release):
+                self._conclude(following)
+                self.phase = answered
+                self._findings.warn_if_coarse()
             else:
                 self._exchange = following
                 if following.step is not exchange.step:
-                    self._phase = answered
+                    self.phase = answered
 
-    def finish(self, ask: Ask | Mapping[bytes, Ask]) -> Result:
-        """Close, and run each exchange. `ask` has each `KeyHolder.answer`, by identity.
-
-        If it can, the round does without a key holder that is missing there, or that raises a
-        secagg error, an `OSError` or an `EOFError`. One key holder's `answer` may be passed bare.
-        """
-        require_asks(ask, self._holders)
-        if self._phase is Phase.OPEN:
+    def finish(self, asks: Mapping[bytes, Ask]) -> Result:
+        """Close the round if it is open, and run each exchange with these key holders."""
+        if self.phase is Phase.OPEN:
             self.close()
-        while self._result is None:
-            if isinstance(ask, Mapping):
-                poll(self.panel, self.request, ask, self.accept)
-            else:
-                self.accept(ask(self.request()))
-        return self._result
+        while self.result is None:
+            poll(self.panel, self.request, asks, self.accept)
+        return self.result
+
+    def _conclude(self, release: Release) -> None:
+        assert self._intake is not None
+        self._release = release.signed_by(self._identity, self._intake.opening.round_id)
+        self.scheme.encoding.note_noise(release.values, release.error_bound)
+        size, privacy = self._intake.uploads[self.senders[0]].size, self.configuration.privacy
+        epsilon = privacy.epsilon() if privacy else None
+        self.result = result_of(release.values, release.error_bound, self._findings, size, epsilon)
+        self._forget()
 
     def release(self) -> list[bytes]:
-        """The signed result, for `Client.result()`."""
-        if self._result is None:
-            raise RoundError(f"there is no release in the phase '{self._phase}'")
+        if self.result is None:
+            raise RoundError(f"there is no release in the phase '{self.phase}'")
         return list(self._release)
 
-    def evaluation(self) -> Evaluation:
-        """For drivers: the way to this round's metrics. Ask for it while the round is open."""
-        after(self._phase, Step.UPLOAD)
-        return self._side.evaluation()
-
     def abort(self) -> None:
-        """Delete the uploads. Unless the round has released, it never will."""
         with self._lock:
-            self._phase = after(self._phase, Step.FAIL)
+            self.phase = after(self.phase, Step.FAIL)
             self._forget()
 
-    def _verify(self, segment: Bytes, sender: bytes | None) -> Arrival:
-        """This changes nothing, so threads may do it side by side."""
-        if not isinstance(segment, Bytes):
-            found = type(segment).__name__
-            raise UsageError(f"an aggregator takes the bytes from Client.upload(), never {found}")
-        message = self._envelope.parse(segment, Subject.UPLOAD)
-        if sender is not None and public_identity("sender", sender) != message.sender:
-            raise MessageError("stranger", "a client may send only its own upload", party=sender)
-        if (member := self._charter.members.get(message.sender)) is None:
-            cause = f"{message.sender.hex()[:8]} is not on the roster"
-            raise MessageError("stranger", cause, party=message.sender)
-        return self._side.unseal(message.verify(message.sender, self._round_id), member)
-
-    def _pending(self, action: str) -> Exchange[Any]:
-        if self._exchange is None:
-            raise out_of_phase(action, self._phase)
-        return self._exchange
-
-    def _conclude(self, released: Released) -> Result:
-        size = self._intake.uploads[self.senders[0]].size
-        self._release = released.messages
-        self._job.encoding.note_noise(released.values, released.error_bound)
-        figures = released.error_bound, self._tally, size, self._job.epsilon
-        self._result = result_of(released.values, *figures)
-        self._forget()
-        return self._result
-
     def _forget(self) -> None:
-        self._intake.clear()
-        self._side.forget()
-        self._exchange = None
+        """Delete the uploads and the round's secrets."""
+        self._spool.clear()
+        self._sealing_key = self._exchange = None
+        if self._intake is not None:
+            self._intake.forget()
+
+    def metrics_collector(self) -> MetricsCollector:
+        """Return the way to this round's metrics. Ask for it while the round is open."""
+        return MetricsCollector(self._identity, self._open_intake().opening, self._sealing)
+
+    def attested(self, attestations: Mapping[bytes, bytes]) -> AttestedCohort:
+        """Combine what `KeyHolderRole.attest` has returned, by key holder, for the record."""
+        return AttestedCohort.gathered(self.proposal, attestations)
+
+    @property
+    def senders(self) -> list[int]:
+        with self._lock:
+            return self._intake.complete() if self._intake else []
+
+    @property
+    def uploads(self) -> dict[int, Progress]:
+        """This takes no lock, so that it answers while the round computes."""
+        if (intake := self._intake) is None:
+            return {}
+        return {
+            client: Progress(upload.attempt, len(upload.received), intake.segments, upload.series)
+            for client, upload in sorted(intake.uploads.copy().items())
+        }
+
+    @property
+    def rejected(self) -> dict[int, str]:
+        return dict(self._findings.rejected)
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        with self._lock:
+            senders, result = set(self.senders), self.result
+            return [
+                outcome_of(
+                    rejected=client in self._findings.rejected,
+                    sent=client in senders,
+                    coefficient=None if result is None else result.coefficients[client],
+                )
+                for client in range(self.parameters.clients)
+            ]
+
+    @property
+    def _sealing(self) -> SealingKey:
+        if (key := self._sealing_key) is None:
+            raise MessageError("wrong-round", "the round is over")
+        return key
+
+    def _open_intake(self) -> Intake:
+        after(self.phase, Step.UPLOAD)  # [U1]
+        assert self._intake is not None
+        return self._intake
+
+    def _pending(self, action: str, holders: Iterable[bytes] = ()) -> Exchange[Any]:
+        """Return the exchange that awaits its answers. The `holders` must be in its panel."""
+        if self._exchange is None:
+            raise out_of_phase(action, self.phase)
+        for holder in holders:
+            if holder not in self._exchange.panel:
+                cause = f"{holder.hex()[:8]} is not in the `panel` of this request"
+                raise UsageError(cause, party=holder)
+        return self._exchange

@@ -1,85 +1,80 @@
-"""The first exchange: the shares go to their holders, which say whose they could open."""
+"""The first exchange: each key holder gets its shares, and says which are valid (spec §6)."""
 
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from secagg._util.binary import Bytes, Reader, raw
-from secagg.ring.params import Floats
-from secagg.roles.aggregator import spool
 from secagg.protocol.choice import drop_towering
-from secagg.protocol.interface import Exchange
+from secagg.protocol.messages.framing import SignedBody, read_flags
+from secagg.protocol.messages.requests import ShareRequest
+from secagg.protocol.messages.shares import ShareBundle
+from secagg.protocol.modes import Mode
 from secagg.protocol.phases import Step
-from secagg.roles.aggregator.exchange import Asking, Desk
-from secagg.protocol.messages.framing import ENVELOPE, Written
-from secagg.roles.aggregator.gram_exchange import Measuring
-from secagg.protocol.schemes.linear import PlainScheme
-from secagg.roles.aggregator.decryption import PlainRelease
-from secagg.protocol.messages.requests import Handover, read_flags
+from secagg.protocol.schemes.linear import LinearScheme
 from secagg.protocol.schemes.robust import RobustScheme
-from secagg.protocol.messages.shares import Parcel
-from secagg.roles.aggregator.sum_exchange import Summing
-from secagg.wire.envelope import Subject
+from secagg.roles.aggregator import spool
+from secagg.roles.aggregator.decryption import LinearDecryption
+from secagg.roles.aggregator.exchange import ClosedRound, Exchange
+from secagg.roles.aggregator.gram_exchange import GramExchange
+from secagg.roles.aggregator.sum_exchange import SumExchange
+from secagg.wire.envelope import Message, Subject
 
 
-def degrees_of(desk: Desk, seats: list[int]) -> Floats:
-    degrees = np.zeros(desk.terms.clients)
-    degrees[seats] = [desk.intake.uploads[seat].degree for seat in seats]
-    return degrees
-
-
-class Handing(Asking[list[int]]):
+class ShareExchange(Exchange[list[int]]):
     step = Step.SHARE
 
-    def __init__(self, desk: Desk, scheme: PlainScheme | RobustScheme, senders: list[int]) -> None:
-        super().__init__(desk, list(range(len(desk.opened.offers))), 0)
-        self._scheme = scheme
+    def __init__(self, closed: ClosedRound, senders: list[int]) -> None:
+        super().__init__(closed, list(range(len(closed.opening.offers))), 0)
         self._senders = senders
         self._digests: dict[int, bytes] = {}
 
-    def _written(self, place: int) -> Written:
-        """Made anew for each call: all holders' requests together could take gigabytes."""
-        desk, parcel = self._desk, Parcel.of(self._desk.opened)
-        stored = desk.intake.stored(self._senders, len(self._scheme.blocks))
-        items: list[tuple[Bytes, Bytes]] = []
-        for seat, words in zip(self._senders, spool.loaded(stored), strict=True):
-            ticket, boxes = parcel.split(raw(words))
-            items.append((bytes(ticket), bytes(boxes[place])))
-            if seat not in desk.tickets:
-                desk.tickets[seat] = ENVELOPE.parse(ticket, Subject.TICKET).digest
-        written = desk.written(Subject.SHARES, *Handover.chunks(desk.opened, place, items))
-        self._digests[place] = written.digest
-        return written
+    def _request(self, holder: int) -> SignedBody:
+        """This is made anew at each call, since all holders' requests could take gigabytes."""
+        closed, bundle = self._closed, ShareBundle.of(self._closed.opening)
+        stored = closed.intake.stored(self._senders, len(closed.scheme.blocks))
+        shares: list[tuple[Bytes, Bytes]] = []
+        for client, words in zip(self._senders, spool.loaded(stored), strict=True):
+            commitment, encrypted = bundle.split(raw(words))
+            shares.append((bytes(commitment), bytes(encrypted[holder])))
+            if client not in closed.commitments:
+                closed.commitments[client] = Message.parse(commitment, Subject.COMMITMENT).digest
+        request = closed.signed(
+            Subject.SHARES, *ShareRequest.chunks(closed.opening, holder, shares)
+        )
+        self._digests[holder] = request.digest
+        return request
 
     def request(self, holder: bytes) -> Iterator[bytes]:
-        return iter(self._written(self.panel.index(holder)).messages)
+        return iter(self._request(self.panel.index(holder)).messages)
 
-    def _digest(self, place: int) -> bytes:
-        return self._digests.get(place) or self._written(place).digest
+    def _request_digest(self, holder: int) -> bytes:
+        return self._digests.get(holder) or self._request(holder).digest
 
-    def _part(self, place: int, reader: Reader) -> list[int]:
-        opened = read_flags(reader, self._desk.terms.clients)
+    def _part(self, holder: int, reader: Reader) -> list[int]:
+        opened = read_flags(reader, self._closed.parameters.clients)
         reader.end()
         return opened
 
     def _require_enough(self, answered: list[int]) -> None:
-        opened, robust = self._desk.opened, isinstance(self._scheme, RobustScheme)
-        needed = opened.smallest_measuring_panel if robust else opened.smallest_panel
-        if len(answered) < needed:
+        opening, is_robust = self._closed.opening, self._closed.parameters.mode is Mode.ROBUST
+        needed = opening.smallest_query_panel if is_robust else opening.smallest_panel
+        if len(answered) < needed:  # [H6]
             raise self._too_few(f"the round needs {needed} key holders", answered)
 
-    def _follow(self, parts: dict[int, list[int]]) -> Exchange[Any]:
-        desk, scheme, tally = self._desk, self._scheme, self._desk.tally
-        for place, opened in parts.items():
-            holder = desk.opened.holders[place].hex()[:8]
-            for seat in set(self._senders) - set(opened):
-                tally.rejected.setdefault(seat, f"key holder {holder} could not open its key share")
-        seats = [seat for seat in self._senders if seat not in tally.rejected]
-        desk.terms.require_quorum(len(seats), tally.rejected)
+    def follow(self, parts: dict[int, list[int]]) -> Exchange[Any]:
+        closed, scheme, findings = self._closed, self._closed.scheme, self._closed.findings
+        for holder, opened in parts.items():  # [H7]
+            name = closed.opening.holders[holder].hex()[:8]
+            for client in set(self._senders) - set(opened):
+                reason = f"key holder {name} could not open its key share"
+                findings.rejected.setdefault(client, reason)
+        clients = [client for client in self._senders if client not in findings.rejected]
+        closed.parameters.require_quorum(len(clients), findings.rejected)  # [H8]
         if isinstance(scheme, RobustScheme):
-            return Measuring(desk, scheme, seats, list(parts))
-        degrees = degrees_of(desk, seats)
-        tally.rejected |= drop_towering(desk.terms, degrees)
-        tally.coefficients = degrees / desk.terms.divisor(degrees)
-        return Summing(desk, PlainRelease(desk, scheme, degrees), dict.fromkeys(parts, 0), 1)
+            return GramExchange(closed, scheme, clients, list(parts))
+        assert isinstance(scheme, LinearScheme)
+        degrees = closed.degrees(clients)
+        findings.rejected |= drop_towering(closed.parameters, degrees)  # [H8]
+        findings.coefficients = degrees / closed.parameters.divisor(degrees)
+        decryption = LinearDecryption(closed, scheme, degrees)
+        return SumExchange(closed, decryption, dict.fromkeys(parts, 0), self._number + 1)

@@ -1,4 +1,4 @@
-"""Where the aggregator keeps uploads until the round closes: in memory, or in a private folder."""
+"""Where the aggregator keeps uploads until the round ends: in memory, or in a private folder."""
 
 import os
 import shutil
@@ -12,10 +12,10 @@ import numpy as np
 
 from secagg._util.binary import raw
 from secagg._util.files import PathLike
-from secagg.ring.params import Words
 from secagg.errors import StorageError
+from secagg.ring.params import Words
 
-Key = tuple[int, int]  # a roster index and an attempt
+Key = tuple[int, int]  # a client's index and its attempt
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,12 @@ def sliced(stored: Stored, start: int, size: int) -> Stored:
 
 
 def loaded(items: list[Stored]) -> Iterator[Words]:
-    """Items of one size, each of which lasts until the next is taken."""
-    buffer = np.empty(items[0].size, np.uint64) if isinstance(items[0], Extent) else None
-    return (load(item, buffer) for item in items)
+    """Load items of one size. They share a buffer, so each lasts until the next is taken."""
+    buffer = np.empty(items[0].size if isinstance(items[0], Extent) else 0, np.uint64)
+    return (_read(item, buffer) if isinstance(item, Extent) else item for item in items)
 
 
-def load(stored: Stored, out: Words | None = None) -> Words:
-    if not isinstance(stored, Extent):
-        if out is not None:
-            out[:] = stored
-        return stored
-    out = np.empty(stored.size, np.uint64) if out is None else out
+def _read(stored: Extent, out: Words) -> Words:
     try:
         with stored.path.open("rb") as file:
             file.seek(8 * stored.offset)

@@ -1,54 +1,50 @@
-"""The last exchange: a panel gives the sums of the cohort's keys, and another one if it fails."""
+"""The last exchange: a panel gives the sum of the cohort's keys (spec §6, "Sum")."""
 
 from functools import cached_property
 from typing import Any
 
-from secagg.ring.params import Residues
-from secagg.protocol.interface import Exchange, Released
-from secagg.protocol.phases import Step
+from secagg.protocol.messages.framing import SignedBody
 from secagg.protocol.messages.release import Release
-from secagg.roles.aggregator.exchange import Desk, Masked
-from secagg.protocol.messages.framing import ENVELOPE, Written
-from secagg.roles.aggregator.decryption import Releasing
-from secagg.protocol.messages.requests import flags
+from secagg.protocol.phases import Step
+from secagg.ring.params import Residues
+from secagg.roles.aggregator.decryption import Decryption
+from secagg.roles.aggregator.exchange import ClosedRound, Exchange, MaskedExchange
 from secagg.wire.envelope import Subject
 
-_CHANCES = 2  # a holder that was silent once is asked again only if it is needed
+_CHANCES = 2  # a key holder that has been silent this often is not asked again
 
 
-class Summing(Masked):
+class SumExchange(MaskedExchange):
+    """If a member of the panel is silent, another panel is asked for the same sum ([S6])."""
+
     step = Step.RELEASE
 
     def __init__(
-        self, desk: Desk, releasing: Releasing, misses: dict[int, int], number: int
+        self, closed: ClosedRound, decryption: Decryption, misses: dict[int, int], number: int
     ) -> None:
-        """`misses` has the holders that took the shares, and how often each has been silent."""
-        panel = sorted(misses, key=misses.__getitem__)[: desk.opened.smallest_panel]
-        super().__init__(desk, sorted(panel), number)
-        self._releasing = releasing
-        self._misses = misses
-        self._rows = sum(map(len, releasing.sums.rows())) * desk.opened.proposal.secrets.rank
+        """`misses` has the key holders that took the shares, and how often each was silent."""
+        panel = sorted(misses, key=misses.__getitem__)[: closed.opening.smallest_panel]
+        super().__init__(closed, sorted(panel), number)
+        self._decryption, self._misses = decryption, misses
+        self._rows = sum(map(len, decryption.request.rows())) * closed.scheme.secrets.rank
 
     @cached_property
-    def _request(self) -> Written:
-        desk, panel = self._desk, flags(self._places, len(self._desk.opened.offers))
-        return desk.written(Subject.SUM, panel, self._releasing.sums.to_bytes(desk.terms))
+    def _request(self) -> SignedBody:
+        return self._signed(Subject.SUM, self._decryption.request.to_bytes(self._closed.parameters))
 
-    def _counted(self, answered: list[int]) -> dict[int, int]:
-        silent = set(self._places) - set(answered)
-        return {place: count + (place in silent) for place, count in self._misses.items()}
+    def _misses_after(self, answered: list[int]) -> dict[int, int]:
+        silent = set(self._holders) - set(answered)
+        return {holder: count + (holder in silent) for holder, count in self._misses.items()}
 
     def _require_enough(self, answered: list[int]) -> None:
-        left = sum(count < _CHANCES for count in self._counted(answered).values())
-        if left < (needed := len(self._places)):
-            missed = (place for place, count in self._misses.items() if count)
+        left = sum(count < _CHANCES for count in self._misses_after(answered).values())
+        if left < (needed := len(self._holders)):  # [S6]
+            missed = (holder for holder, count in self._misses.items() if count)
             raise self._too_few(f"the sum needs {needed} key holders", answered, missed)
 
-    def _follow(self, parts: dict[int, Residues]) -> Exchange[Any] | Released:
-        desk = self._desk
-        if len(parts) < len(self._places):
-            return Summing(desk, self._releasing, self._counted(list(parts)), self._number + 1)
-        values, error = self._releasing.decrypt(self._total(parts))
-        release = Release(values, desk.opener.job.encoding.finish(values, error))
-        messages = release.messages(ENVELOPE, desk.opener.identity, desk.opened.round_id)
-        return Released(values, release.error_bound, list(messages))
+    def follow(self, parts: dict[int, Residues]) -> Exchange[Any] | Release:
+        if len(parts) < len(self._holders):
+            misses = self._misses_after(list(parts))
+            return SumExchange(self._closed, self._decryption, misses, self._number + 1)
+        values, error = self._decryption.decrypt(self._total(parts))
+        return Release(values, self._closed.scheme.encoding.finish(values, error))

@@ -1,31 +1,32 @@
-"""How a role outlives its process: a driver gives it a journal, which it seals its secrets for.
+"""What a role needs from its driver in order to outlive its process.
 
-A journal holds one round of one role at a time. Whoever keeps it must never put back an older copy,
-nor give it to two live roles at once: either would allow a second release.
+A journal holds one round of one role at a time. Its driver must never put back an older copy, or
+give it to two live roles at once, because either would allow a second release.
 """
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from hashlib import sha256
 
 from secagg._util.binary import Bytes, Reader, blob, pack
+from secagg.protocol.privacy import Noise
 from secagg.wire.identity import Identity, decrypt_stored, encrypt_stored
 
-# These names are stored, and that of a seed is also bound into its encryption.
+# These names are stored, and the name of a seed is also bound into its encryption.
 STATE = "round"
 _SEED = "open/seed/{}"
 _MAGIC, _NOTE, _VERSION = b"SAKH", b"SANT", 1
 
 
 class Journal(ABC):
-    """Named byte strings that last. None holds a secret in clear."""
+    """Durable byte strings by name. A role encrypts its secrets before it writes them here."""
 
     @abstractmethod
     def read(self, name: str) -> bytes:
-        """What was last written under this name, or nothing."""
+        """Return what was last written under this name, or no bytes."""
 
     @abstractmethod
     def write(self, name: str, data: bytes) -> None:
@@ -39,38 +40,45 @@ class Receipt:
     client: int
     attempt: int
     index: int
-    replaces: bool  # whether the client's earlier segments no longer count
+    replaces: bool  # whether the client's earlier segments stop counting
 
 
 class UploadJournal(Journal):
-    """An aggregator's journal. To resume, propose again with it, and replay the segments.
+    """An aggregator's journal. To resume a round, propose with it again and replay the segments.
 
-    Its keeper empties it when the round ends. Otherwise the next round has the same secrets.
+    The driver must empty it when the round ends, or the next round would have the same secrets.
     """
 
     @abstractmethod
     def keeping(self, receipt: Receipt, segment: Bytes) -> AbstractContextManager[None]:
-        """Store a sound segment on entry. If the block raises, the segment was not accepted."""
+        """Store a valid segment on entry. If the block raises, the segment was not accepted."""
 
 
-@dataclass(frozen=True, repr=False)
-class Saved:
-    """A key holder's state. Its public part begins with the proposal, read here already."""
+class Ledger(ABC):
+    """A site's durable account of the private rounds that it has sent to."""
 
-    proposal: bytes
-    public: Reader
-    secret: Reader
+    @abstractmethod
+    def admit(self, announcement: bytes, noise: Noise | None) -> None:
+        """Raise if the site must keep out of this round. This changes nothing."""
+
+    @abstractmethod
+    def charge(self, announcement: bytes, noise: Noise, label: bytes) -> None:
+        """Check as `admit` does, and return once the round is durably on the account, once."""
 
 
-class Vault:
-    """A role's way to its journal. Without a journal, nothing is kept."""
+class SealedJournal:
+    """A role's access to its journal, which encrypts secrets under the role's identity.
+
+    If the driver has given no journal, this keeps nothing.
+    """
 
     def __init__(self, identity: Identity, journal: Journal | None) -> None:
         self._identity = identity
         self._journal = journal
+        self.is_durable = journal is not None
 
     def seed(self, purpose: str) -> bytes:
-        """32 secret random bytes. Ask once: only a replay of the round gets the same again."""
+        """Return 32 secret random bytes. Ask once: without a journal, each call gives new ones."""
         if self._journal is None:
             return os.urandom(32)
         name = _SEED.format(purpose)
@@ -81,7 +89,7 @@ class Vault:
         return seed
 
     def note(self, name: str, data: bytes) -> None:
-        """Keep public bytes, until `recall` in a later process."""
+        """Keep public bytes for `recall`."""
         if self._journal is not None:
             self._journal.write(name, _NOTE + pack("B", _VERSION) + data)
 
@@ -92,27 +100,22 @@ class Vault:
         reader.preamble(_NOTE, _VERSION)
         return reader
 
-    @property
-    def lasts(self) -> bool:
-        return self._journal is not None
-
-    def save(self, proposal: bytes, state: Callable[[], tuple[Sequence[Bytes], bytes]]) -> None:
-        """`state` gives the public parts and the secret, whose encryption vouches for them."""
+    def save(self, public: Sequence[Bytes], secret: bytes) -> None:
+        """Keep a key holder's state. The secret's encryption authenticates the public parts."""
         if self._journal is None:
             return
-        parts, secret = state()
-        public, digest = [blob(proposal), *parts], sha256()
+        digest = sha256()
         for part in public:
             digest.update(part)
         sealed = encrypt_stored(self._identity, secret, digest.digest())
         self._journal.write(STATE, b"".join([_MAGIC, pack("B", _VERSION), blob(sealed), *public]))
 
-    def load(self) -> Saved | None:
+    def load(self) -> tuple[Reader, Reader] | None:
+        """Return readers of the public parts and of the secret that `save` has kept."""
         if self._journal is None or not (data := self._journal.read(STATE)):
             return None
         reader = Reader(data, "the key holder's state")
         reader.preamble(_MAGIC, _VERSION)
-        sealed, rest = bytes(reader.blob()), reader.rest()
-        secret = decrypt_stored(self._identity, sealed, sha256(rest).digest())
-        public = Reader(rest, reader.what)
-        return Saved(bytes(public.blob()), public, Reader(secret, reader.what))
+        sealed, public = bytes(reader.blob()), reader.rest()
+        secret = decrypt_stored(self._identity, sealed, sha256(public).digest())
+        return Reader(public, reader.what), Reader(secret, reader.what)
