@@ -13,12 +13,12 @@ OUT = Path(__file__).parents[1] / "out" / "fuzz"
 MEMORY_MB = 2048
 # Numba cannot compile instrumented functions. The modules left out are kernels, and parse nothing.
 KERNELS = (
-    "compiler simd modular ntt ring packing randomness engines compact gram_kernels weighted "
-    "dots products rounded samplers shamir symmetric unrounded"
+    "arithmetic asymmetric compiler discrete dots modular ntt packing products randomness rounded "
+    "samplers shamir simd symmetric unrounded"
 )
 
 with atheris.instrument_imports(
-    include=["secagg"], exclude=[f"secagg.ckks.{m}" for m in KERNELS.split()]
+    include=["secagg"], exclude=[f"secagg.ring.{m}" for m in KERNELS.split()]
 ):
     import targets
 

@@ -1,25 +1,25 @@
-"""A key holder's answers in protocol 2, through `Aggregator.accept`. The others' are honest."""
+"""A key holder's answers as the aggregator reads them. The other key holders' are honest."""
 
 import numpy as np
 
 from parsers.common import named
-from parsers.v2_rounds import HOLDERS, PLAIN, PUBLICS, ROBUST, SINGLE, long_body_of
+from parsers.rounds import HOLDERS, LINEAR, PUBLICS, ROBUST, SINGLE, long_body_of
 from secagg._util.binary import Reader, pack, raw
+from secagg.protocol.messages import answers
+from secagg.protocol.messages.framing import SignedBody
 from secagg.ring import packing
 from secagg.ring.params import MODULI, N
-from secagg.protocol.messages import answers
-from secagg.protocol.messages.framing import ENVELOPE, Written
-from secagg.wire.envelope import Subject
+from secagg.wire.envelope import Message, Subject
 from secagg.wire.sealing import masked
 
 
 def request_of(step):
-    return ENVELOPE.parse(step.answers[PUBLICS[0]][0], Subject.ANSWER).series
+    return Message.parse(step.answers[PUBLICS[0]][0], Subject.ANSWER).series
 
 
 def accept(played, step, *body):
     frame = HOLDERS[0], Subject.ANSWER, played.round_id
-    written = Written.of(*frame, *body, answers=request_of(step))
+    written = SignedBody.of(*frame, *body, answers=request_of(step))
     (aggregator := played.before(step)).accept(step.answers | {PUBLICS[0]: written.messages})
     return aggregator
 
@@ -33,20 +33,20 @@ def answer_target(name, played, number):
         accept(played, step, data, body[64:])
 
 
-answer_target("v2_plain_shares_answer", PLAIN, 0)
-answer_target("v2_robust_shares_answer", ROBUST, 0)
-answer_target("v2_query_answer", ROBUST, 1)
-answer_target("v2_plain_sum_answer", PLAIN, 1)
-answer_target("v2_robust_sum_answer", SINGLE, 2)
+answer_target("linear_shares_answer", LINEAR, 0)
+answer_target("robust_shares_answer", ROBUST, 0)
+answer_target("query_answer", ROBUST, 1)
+answer_target("linear_sum_answer", LINEAR, 1)
+answer_target("robust_sum_answer", SINGLE, 2)
 
 
 def measurement_target(name, played):
-    """A change of bytes is garbage modulo Q, and so never reaches the rule. A chosen shift does."""
+    """Shift chosen entries. Changed bytes would be garbage modulo Q, and never reach the rule."""
     step, key = played.steps[1], played.sealing
     request = request_of(step)
     reader = Reader(long_body_of(step.answers[PUBLICS[0]]), "it")
-    honest = answers.unsealed(reader, step.exchange._rows, key, played.opened, 0, request)
-    seal = answers._seal(key, played.opened.offers[0].key, played.opened, 0, request)
+    honest = answers.unsealed_answer(reader, step.exchange._rows, key, played.opening, 0, request)
+    seal = answers._seal(key, played.opening.offers[0].key, played.opening, 0, request)
 
     @named(name, b"".join(pack("HbB", entry, 1, 8) for entry in range(6)))
     def parse(data):
@@ -59,5 +59,5 @@ def measurement_target(name, played):
         accept(played, step, raw(masked(seal, 0, raw(packed)))).request(PUBLICS[0])
 
 
-measurement_target("v2_measurement", ROBUST)
-measurement_target("v2_weighted_measurement", SINGLE)
+measurement_target("measurement", ROBUST)
+measurement_target("weighted_measurement", SINGLE)

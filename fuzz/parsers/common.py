@@ -10,9 +10,11 @@ TARGETS = {}
 
 
 def target(*seeds):
+    """Register a function of bytes under its own name, with valid inputs to start from."""
+
     def register(function):
         def guarded(data):
-            """Returns whether the input was accepted."""
+            """Return whether the input was accepted."""
             try:
                 function(bytes(data))
             except SecAggError:
@@ -26,12 +28,12 @@ def target(*seeds):
 
 
 MODEL = {"é": np.ones((2, 2), np.float16), "bn.running_var": np.ones(2), "n": np.array([True])}
-SERVER, HOLDER, *SITES = (secagg.Identity.generate() for _ in range(5))
+SERVER, *SITES = (secagg.Identity.generate() for _ in range(4))
 ROSTER = [site.public for site in SITES]
 
 
 def named(name, *seeds):
-    """As `target`, for a function that serves several."""
+    """Register a function as `target` does, but under this name."""
 
     def register(function):
         function.__name__ = name

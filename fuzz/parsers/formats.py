@@ -1,4 +1,4 @@
-"""What belongs to no protocol: payloads, keys, requests' headers, configuration and plans."""
+"""What is no part of a round: layouts, payloads, keys, HTTP headers, configuration and plans."""
 
 import json
 import tempfile
@@ -11,12 +11,13 @@ import secagg
 from parsers.common import HEAD, MODEL, ROSTER, SERVER, SITES, named, target
 from secagg import segments
 from secagg._util import keywrap
+from secagg._util.binary import Reader
 from secagg.federation import rulespec
 from secagg.federation.file import Federation
-from secagg.net.http import auth
-from secagg.net.http import frames
+from secagg.net.http import auth, frames
 from secagg.torch import Plan
 from secagg.torch.plan import formats
+from secagg.weights.layout import Layout
 
 ROOT = Path(__file__).parents[2]
 
@@ -39,6 +40,17 @@ def payload(data):
     parsed = secagg.Payload.from_bytes(data)
     assert parsed.to_bytes() == data
     parsed.weights.unboxed()
+
+
+TIED = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2))
+TIED[2].weight = TIED[0].weight
+
+
+@target(*(secagg.Weights(model).layout.to_bytes() for model in (MODEL, TIED.state_dict(), [1.0])))
+def layout(data):
+    parsed = Layout.read(reader := Reader(data, "it"))
+    reader.end()
+    assert parsed.to_bytes() == data
 
 
 CIPHER = secagg.Cipher.generate()

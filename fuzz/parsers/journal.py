@@ -1,49 +1,50 @@
-"""What protocol 2's roles read from their journals: a key holder's state, and the notes."""
+"""What the roles read from their journals: a key holder's state, and the notes."""
 
 from parsers.common import HEAD, SITES, named, target
-from parsers.v2_rounds import HOLDERS, PLAIN, PUBLICS, SINGLE, Notes, key_holder
+from parsers.rounds import HOLDERS, LINEAR, PUBLICS, SINGLE, Notes
 from secagg._util.binary import Reader, blob
-from secagg.protocol.journal import STATE, Vault
-from secagg.protocol.messages.requests import flags
-from secagg.roles.holder_state import State
+from secagg.protocol.messages.framing import flags
+from secagg.roles import STATE, KeyHolderRole
+from secagg.roles.holder_state import HolderState
+from secagg.roles.journal import SealedJournal
 
 
-@target(PLAIN.states[-1][:HEAD])
-def v2_key_holder_state(data):
-    key_holder(0, None, Notes({STATE: data + PLAIN.states[-1][HEAD:]}))
-    assert data == PLAIN.states[-1][:HEAD]
+@target(LINEAR.states[-1][:HEAD])
+def key_holder_state(data):
+    KeyHolderRole.resume(HOLDERS[0], Notes({STATE: data + LINEAR.states[-1][HEAD:]}))
+    assert data == LINEAR.states[-1][:HEAD]
 
 
 def unsealed(state):
-    saved = Vault(HOLDERS[0], Notes({STATE: state})).load()
-    return blob(saved.secret.rest()) + saved.public.rest()
+    public, secret = SealedJournal(HOLDERS[0], Notes({STATE: state})).load()
+    return blob(secret.rest()) + public.rest()
 
 
-@target(*map(unsealed, PLAIN.states[:2]))
-def v2_state_fields(data):
-    """The secret part as a blob, then the public one. They are sealed afresh."""
-    reader, vault = Reader(data, "it"), Vault(HOLDERS[0], journal := Notes())
+@target(*map(unsealed, LINEAR.states[:2]))
+def state_fields(data):
+    """The input is the secret part as a blob, and then the public one. They are sealed afresh."""
+    reader, sealed = Reader(data, "it"), SealedJournal(HOLDERS[0], journal := Notes())
     secret, public = bytes(reader.blob()), bytes(reader.rest())
-    vault.save(PLAIN.proposal, lambda: ([public], secret))
-    parts, again = State.read(vault.load(), PLAIN.opened.proposal).parts()
+    sealed.save([public], secret)
+    parts, again = HolderState.read(*sealed.load()).parts()
     assert (b"".join(parts), again) == (public, secret)
-    assert key_holder(0, None, journal).phase
+    assert KeyHolderRole.resume(HOLDERS[0], journal).phase
 
 
 CLOSED = "open/closed"
 
 
-@target(PLAIN.notes[CLOSED])
-def v2_closed_note(data):
-    aggregator, journal = PLAIN.resumed({CLOSED: data})
+@target(LINEAR.notes[CLOSED])
+def closed_note(data):
+    aggregator, journal = LINEAR.resumed({CLOSED: data})
     aggregator.close()
-    record = PLAIN.round_id + flags(aggregator._exchange._senders, len(SITES))
-    assert journal.read(CLOSED) == PLAIN.notes[CLOSED][:5] + record
+    record = LINEAR.round_id + flags(aggregator._exchange._senders, len(SITES))
+    assert journal.read(CLOSED) == LINEAR.notes[CLOSED][:5] + record
     aggregator.request(PUBLICS[0])
 
 
 def answers_target(name, played, number, size=None):
-    """Answers that are accepted are noted again, which is the encoder."""
+    """The aggregator notes the answers again once it has accepted them, which tests the encoder."""
     note = f"open/answers/{number}"
     earlier = [CLOSED, *(f"open/answers/{each}" for each in range(number))]
     seed = played.notes[note][:size]
@@ -57,13 +58,13 @@ def answers_target(name, played, number, size=None):
         assert journal.read(note) == data
 
 
-answers_target("v2_shares_note", SINGLE, 0)
-answers_target("v2_sum_note", PLAIN, 1, 160)
-PLAIN.client(PLAIN.announcement, journal=(JOINED := Notes()))
+answers_target("shares_note", SINGLE, 0)
+answers_target("sum_note", LINEAR, 1, 160)
+LINEAR.client(LINEAR.announcement, journal=(JOINED := Notes()))
 [(LABEL, NOTE)] = JOINED.entries.items()
 
 
 @target(NOTE)
-def v2_joined_note(data):
-    PLAIN.client(PLAIN.announcement, journal=(journal := Notes({LABEL: data})))
+def joined_note(data):
+    LINEAR.client(LINEAR.announcement, journal=(journal := Notes({LABEL: data})))
     assert journal.read(LABEL) == NOTE

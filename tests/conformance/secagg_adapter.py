@@ -9,17 +9,32 @@ from reference.fields import Reader
 from reference.layout import DTYPES, read_layout
 from reference.parameters import proposed
 from reference.primitives import H
-from support import MemoryJournal
 
 import secagg
 from secagg.errors import MessageError, MismatchError, RoundError
-from secagg.roles import Settings, jobs
+from secagg.roles import (
+    AggregatorRole,
+    Announcement,
+    ClientRole,
+    Committee,
+    Configuration,
+    Journal,
+    KeyHolderRole,
+    scheme_for,
+)
 from secagg.rules import reducers
+
+
+class Notes(dict, Journal):
+    def read(self, name):
+        return self.get(name, b"")
+
+    write = dict.__setitem__
 
 
 @dataclass(frozen=True, eq=False)
 class Alike(secagg.rules.Rule):
-    """The vectors' rule: it has the terms of `own`, and weighs the clients that pass alike."""
+    """The vectors' rule: it measures what `own` says, and gives equal weights."""
 
     own: dict
     zeros: object = None
@@ -39,7 +54,8 @@ class Alike(secagg.rules.Rule):
 class Secagg(Roles):
     def start(self, role, setup):
         super().start(role, setup)
-        self.journal = MemoryJournal()
+        self.journal = Notes()
+        self.committee = Committee.of(self.own["committee"], self.own["c"])
 
     def step(self, name, messages):
         try:
@@ -51,49 +67,56 @@ class Secagg(Roles):
         except RoundError:
             return {"code": "round"}
 
-    def committee(self):
-        own = self.own
-        return {
-            "key_holders": own["committee"],
-            "colluding": own["c"],
-            "min_clients": own["min_clients"],
-        }
-
-    def settings(self, zeros=None):
+    def configuration(self, committee, roster, zeros=None):
         own, rules = self.own, secagg.rules
-        degrees = (
-            {"max_degree": own["degrees"][0]} if own["declared"] else {"degrees": own["degrees"]}
-        )
-        rule = (rules.Mean(), rules.Sum(), Alike(own, zeros))[own["mode"]]
+        options = {"rule": (rules.Mean(), rules.Sum(), Alike(own, zeros))[own["mode"]]}
         if noise := own.get("noise"):
-            terms = dict(zip(("noise_multiplier", "colluding_clients"), noise, strict=True))
-            return {"rule": rule, "privacy": secagg.Privacy(clip_norm=own["limit"], **terms)}
-        bound = own.get("bounds") or own["limit"]
-        return {"rule": rule, "bound": bound, "max_norm": own["limit"]} | degrees
+            z, t = noise
+            options["privacy"] = secagg.Privacy(
+                clip_norm=own["limit"], noise_multiplier=z, colluding_clients=t
+            )
+        else:
+            options |= {"bound": own.get("bounds") or own["limit"], "max_norm": own["limit"]}
+            degrees = tuple(own["degrees"])
+            options |= {"max_degree": degrees[0]} if own["declared"] else {"degrees": degrees}
+        return Configuration.for_committee(
+            committee, roster, min_clients=own["min_clients"], **options
+        )
 
     def announcement(self, data):
-        pins = {"reference": arrays(self.reference), "plan": self.plan or None}
-        own = self.committee() | self.settings() | pins | {"aggregator": self.own["aggregator"]}
-        own |= {"label": self.own["label"], "journal": self.journal}
-        self.party = secagg.Client(secagg.Identity(self.key), data, **own)
+        announced = Announcement.verified(data, self.own["aggregator"])
+        self.party = ClientRole(
+            secagg.Identity(self.key),
+            announced,
+            self.configuration(self.committee, announced.proposal.roster),
+            self.committee,
+            reference=arrays(self.reference),
+            plan=self.plan or None,
+            label=self.own["label"],
+            journal=self.journal,
+        )
 
     def release(self, *release):
         return listed(self.party.result(release))
 
     def proposal(self, data):
-        own = self.committee() | {"aggregator": self.own["aggregator"], "roster": self.own["known"]}
+        own = {name: self.own[name] for name in ("aggregator", "min_clients")}
+        own |= {"roster": self.own["known"], "committee": self.committee}
         with mock.patch("os.urandom", return_value=self.round_key):
-            self.party = secagg.KeyHolder(secagg.Identity(self.key), data, **own)
+            self.party = KeyHolderRole.accept(secagg.Identity(self.key), data, **own)
         return {"offer": self.party.offer.hex()}
 
     def propose(self, proposal, description):
         p, stored = proposed(proposal), read_layout(Reader(description))
         zeros = {x.name: np.zeros(x.shape, DTYPES[x.dtype]) for x in stored}
-        own = self.committee() | self.settings(zeros) | {"key_holders": len(p.committee)}
-        job = jobs.make_job(Settings(**own), secagg.Weights(zeros).layout, p.n, None)
-        seats = {"key_holders": p.committee, "roster": p.roster, "label": p.label}
+        configuration = self.configuration(
+            committee := Committee.of(p.committee, p.c), p.roster, zeros
+        )
+        scheme = scheme_for(configuration, secagg.Weights(zeros).layout, p.n, None)
         with mock.patch("os.urandom", return_value=self.sealing):
-            self.party = secagg.Aggregator.for_job(secagg.Identity(self.key), job, **seats)
+            self.party = AggregatorRole(
+                secagg.Identity(self.key), configuration, scheme, committee, p.roster, label=p.label
+            )
         assert self.party.proposal == proposal
 
     def offers(self, *offers):

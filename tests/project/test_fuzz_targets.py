@@ -11,19 +11,17 @@ from secagg._util.binary import pack, text
 pytestmark = pytest.mark.slow
 
 EDGES = [0, 1, 2**31, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
-# How far into its first seed a target has sizes.
-SIZED = dict.fromkeys(
-    ["segment", "payload", "cipher_payload", "envelope", "proposal", "robust_sum"], 260
-) | {
-    "v2_envelope": 120,
-    "v2_long_body": 10,
-    "v2_proposal": 414,
-    "v2_announcement": 1343,
-    "v2_plain_shares": 1200,
-    "v2_query": 40,
-    "v2_robust_sum": 58,
-    "v2_state_fields": 272,
-    "v2_shares_note": 50,
+# The number of bytes at the start of a target's first seed that hold sizes or counts.
+SIZED = dict.fromkeys(["segment", "layout", "payload", "cipher_payload"], 260) | {
+    "envelope": 120,
+    "long_body": 10,
+    "proposal": 414,
+    "announcement": 1343,
+    "linear_shares": 1200,
+    "query": 40,
+    "robust_sum": 58,
+    "state_fields": 272,
+    "shares_note": 50,
 }
 
 
@@ -65,13 +63,13 @@ def test_a_claimed_size_allocates_nothing(name):
 
 
 def test_a_note_that_names_a_key_holder_twice_is_refused():
-    parse, [seed] = TARGETS["v2_shares_note"]
+    parse, [seed] = TARGETS["shares_note"]
     count, entries = seed[5], seed[6:]
     assert not parse(seed[:5] + pack("B", count + 1) + entries + entries[: len(entries) // count])
 
 
 def test_a_note_of_a_close_without_senders_is_refused():
-    parse, [seed] = TARGETS["v2_closed_note"]
+    parse, [seed] = TARGETS["closed_note"]
     assert not parse(seed[:-3] + bytes(3))
 
 
