@@ -64,9 +64,8 @@ class Mixed:
             aggregator.receive(segment)
         aggregator.close()
         while not aggregator.result:
-            aggregator.accept(
-                {h: self.holders[h].answer(aggregator.request(h)) for h in aggregator.panel}
-            )
+            self.asked = {h: list(aggregator.request(h)) for h in aggregator.panel}
+            aggregator.accept({h: self.holders[h].answer(x) for h, x in self.asked.items()})
         bound, result = self.client.result(aggregator.announcement, aggregator.release())
         assert (bound, result.keys()) == (aggregator.result.error_bound, self.model.keys())
         assert not aggregator.rejected
@@ -171,6 +170,19 @@ def test_buckets(rng):
     mixed = Mixed({"w": np.zeros(50)}, 3, 1, n=6, rule=rules.CoordinateMedian(f=1))
     _, result = mixed.run([{"w": common + 5 * (i == 3)} for i in range(6)])
     assert arrays(result)["w"] == pytest.approx(common, abs=1e-4)
+
+
+def test_both_attest_to_a_cohort_without_the_outliers(rng):
+    updates = [{"w": rng.normal(size=50) + 9 * (i in (2, 6))} for i in range(7)]
+    mixed = Mixed({"w": np.zeros(50)}, 3, 1, n=7, rule=rules.MultiKrum(f=2))
+    mixed.run(updates)
+    first, ours, _ = mixed.committee
+    attestations = {
+        first: mixed.holders[first].attest(),
+        ours: mixed.holders[ours]._role.attest(mixed.asked[ours]),
+    }
+    cohort = mixed.aggregator._role.attested(attestations)
+    assert (cohort.digits, cohort.signatures.keys()) == ("110111", attestations.keys())
 
 
 @pytest.mark.parametrize(
