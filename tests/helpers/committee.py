@@ -1,63 +1,76 @@
-"""The parties of a round of protocol 2, and the means to send what an honest one never would."""
+"""A round among the drivers' roles, and the means to send what an honest party never would."""
 
 from functools import partial
 
 import numpy as np
-from support import MemoryJournal, P, integers, residues
+from support import AGGREGATORS_ONLY, MemoryJournal, P, Parties, integers, residues
 
 import secagg
+from secagg import roles
 from secagg._util.binary import raw
-from secagg.ring import ntt
-from secagg.ring import packing
-from secagg.ring import shamir
+from secagg.protocol.messages import answers, shares
+from secagg.protocol.messages.framing import UPLOAD_FIELDS, SignedBody, VerifiedBody, flags
+from secagg.protocol.messages.requests import ENTRY, Listing, ShareRequest, SumRequest
+from secagg.ring import ntt, packing, shamir
 from secagg.ring.params import N
-from secagg.protocol.messages import answers
-from secagg.protocol.messages import shares
-from secagg.protocol.messages.framing import ENVELOPE, UPLOAD_FIELDS, Received, Written
-from secagg.protocol.messages.requests import ENTRY, Handover, Listing, Sums, flags
-from secagg.roles import Settings, as_degrees, jobs
 from secagg.rules.base import as_rule
-from secagg.wire.envelope import Subject
+from secagg.wire.envelope import Message, Subject, signed
 from secagg.wire.sealing import SealingKey, masked
 
 ROBUST = {"rule": secagg.rules.GeometricMedian(), "max_norm": 8.0}
+NOT_CONFIGURATION = "colluding", "reference", "label", "plan", "threads", *AGGREGATORS_ONLY
 
 
-class Committee:
-    """The roles of one open round. Each server has a journal, and can be started again from it.
+class Committee(Parties):
+    """A round whose servers are an `AggregatorRole` and `KeyHolderRole`s, each with a journal.
 
-    `like` reuses another round's identities. The key holders at the places `absent` make no offer.
+    `client` returns a public `Client`. For a client with a journal, a ledger or metrics, use
+    `client_role`.
     """
 
-    def __init__(self, model, n=3, k=4, *, like=None, absent=(), label=b"", own=(), **terms):
-        self.ids = like.ids if like else [secagg.Identity.generate() for _ in range(1 + n + k)]
-        self.server, self.members, self.holder_ids = self.ids[0], self.ids[1:-k], self.ids[-k:]
-        self.roster = [member.public for member in self.members]
-        self.publics = [holder.public for holder in self.holder_ids]
-        self.model, self.label, self.terms, self.own = model, label, terms, dict(own)
+    def __init__(self, model, n=3, k=4, **options):
         self.journal, self.journals = MemoryJournal(), [MemoryJournal() for _ in range(k)]
-        self.aggregator = self._aggregator()
-        self.holders = [self.holder(h, self.aggregator.proposal) for h in range(k)]
-        self.aggregator.open([self.holders[h].offer for h in range(k) if h not in absent])
-        self.opened, self.scheme = self.aggregator._side._opened, self.aggregator._side._scheme
-        self.sealing = self.aggregator._side._sealing
+        super().__init__(model, n, k, **options)
+        self.opening = roles.Announcement.verified(self.aggregator.announcement, None).opening
+        self.scheme, self.sealing = self.aggregator.scheme, self.aggregator._sealing
 
-    def _aggregator(self):
-        terms = self.terms | {"key_holders": len(self.publics)}
-        terms |= {"rule": as_rule(terms.get("rule")), "degrees": as_degrees(terms.get("degrees"))}
-        layout, reference = secagg.Weights(self.model).layout, terms.pop("reference", None)
-        job = jobs.make_job(Settings(**terms), layout, len(self.roster), reference)
-        seats = {"key_holders": self.publics, "roster": self.roster}
-        return secagg.Aggregator.for_job(
-            self.server, job, **seats, label=self.label, journal=self.journal, **self.own
+    @property
+    def committee(self):
+        return roles.Committee.of(self.publics, self.options.get("colluding"))
+
+    @property
+    def configuration(self):
+        given = {key: value for key, value in self.options.items() if key not in NOT_CONFIGURATION}
+        given["rule"] = as_rule(given.get("rule"))
+        given["degrees"] = roles.as_degrees(given.get("degrees"))
+        return roles.Configuration.for_committee(self.committee, self.roster, **given)
+
+    def _options(self, *names):
+        return {name: self.options[name] for name in names if name in self.options}
+
+    def proposed(self):
+        configuration, layout = self.configuration, secagg.Weights(self.model).layout
+        reference = self.options.get("reference")
+        scheme = roles.scheme_for(configuration, layout, len(self.roster), reference)
+        own = self._options("label", "plan", "threads", *AGGREGATORS_ONLY)
+        parties = self.committee, self.roster
+        return roles.AggregatorRole(
+            self.server, configuration, scheme, *parties, journal=self.journal, **own
         )
 
     def holder(self, h, proposal=None, **options):
-        """Without a proposal, from its journal."""
-        own = {"key_holders": self.publics, "roster": self.roster, "journal": self.journals[h]}
-        own |= {key: self.terms[key] for key in ("colluding", "min_clients") if key in self.terms}
-        return secagg.KeyHolder(
-            self.holder_ids[h], proposal, aggregator=self.server.public, **own | options
+        """Return key holder `h`. Without a proposal, it resumes from its journal."""
+        if proposal is None:
+            return roles.KeyHolderRole.resume(self.holder_ids[h], self.journals[h])
+        own = self._holders_options() | {"journal": self.journals[h]} | options
+        committee = roles.Committee.of(own.pop("key_holders"), own.pop("colluding"))
+        return roles.KeyHolderRole.accept(self.holder_ids[h], proposal, committee=committee, **own)
+
+    def client_role(self, index, **options):
+        announcement = roles.Announcement.verified(self.aggregator.announcement, self.server.public)
+        own = self._options("reference", "label", "plan", "threads") | options
+        return roles.ClientRole(
+            self.members[index], announcement, self.configuration, self.committee, **own
         )
 
     def restart_holders(self):
@@ -65,123 +78,107 @@ class Committee:
 
     def restart_aggregator(self, announcement=None):
         announcement, segments = announcement or self.aggregator.announcement, self.journal.segments
-        self.aggregator, self.journal.segments = self._aggregator(), []
-        self.aggregator.open(announcement)
+        self.aggregator, self.journal.segments = self.proposed(), []
+        self.aggregator.reopen(announcement)
         self.deliver(segment for _, segment in segments)
 
-    def client(self, seat, **options):
-        options = {"key_holders": self.publics, "label": self.label} | self.terms | options
-        return secagg.Client(self.members[seat], self.aggregator.announcement, **options)
+    def stored(self, client, segment):
+        """Return a segment as the aggregator keeps it, unsealed."""
+        return self.aggregator._intake.stored([client], segment)[0]
 
-    def deliver(self, segments):
-        return [self.aggregator.receive(segment) for segment in segments]
+    def bundle(self, client):
+        """Return a client's share commitment and its encrypted shares."""
+        stored = self.stored(client, len(self.scheme.blocks))
+        return shares.ShareBundle.of(self.opening).split(raw(stored))
 
-    def send(self, updates):
-        for seat, update in enumerate(updates):
-            if update is not None:
-                self.deliver(self.client(seat).upload(update))
-        return self
-
-    def asks(self, dead=()):
-        return {p: self.holders[h].answer for h, p in enumerate(self.publics) if h not in dead}
-
-    def exchange(self, dead=()):
-        aggregator, asks = self.aggregator, self.asks(dead)
-        live = [holder for holder in aggregator.panel if holder in asks]
-        aggregator.accept({h: asks[h](aggregator.request(h)) for h in live})
-
-    def finish(self, dead=()):
-        return self.aggregator.finish(self.asks(dead))
-
-    def handed_over(self):
-        self.aggregator.close()
-        self.exchange()
-        return self
-
-    def stored(self, seat, segment):
-        """As the aggregator has it, unsealed."""
-        return self.aggregator._intake.stored([seat], segment)[0]
-
-    def parcel(self, seat):
-        return shares.Parcel.of(self.opened).split(raw(self.stored(seat, len(self.scheme.blocks))))
-
-    def key(self, seat):
-        """What only c + 1 key holders together can know, as [polynomial, prime, N]."""
-        places = range(self.opened.proposal.colluding + 1)
-        known = {h: self.holders[h]._side._share(seat, h)[0] for h in places}
+    def key(self, client):
+        """Return a client's key as [polynomial, prime, N]. It takes c + 1 key holders to know."""
+        holders = range(self.opening.colluding + 1)
+        known = {h: self.holders[h]._share(client, h)[0] for h in holders}
         return shamir.interpolated(known, shamir.SECRET)
 
     def public(self, block):
-        """As [ciphertext, rank, prime, N]."""
-        secrets, a = self.scheme.secrets, self.scheme.public(self.opened.round_id, block)
+        """Return a block's public polynomials as [ciphertext, rank, prime, N]."""
+        secrets, a = self.scheme.secrets, self.scheme.public(self.opening.round_id, block)
         return secrets.split(a.take(block.count * secrets.rank)[..., :N])
 
     def masks(self, keys, block):
-        """a·s, without the package's kernels."""
+        """Return a·s, without the package's kernels."""
         key = self.scheme.secrets.split(keys)[self.scheme.key_of(block)]
         return (self.public(block) * key.astype(np.int64)).sum(axis=1)
 
-    def phases(self, seat, block):
-        """A robust upload's b - a·s in Python's integers."""
+    def phases(self, client, block):
+        """Return a robust upload's b - a·s in Python's integers."""
         b = np.empty((block.count, 3, N), np.uint32)
-        packing.unpack_into(self.stored(seat, block.index), b)
-        phases = (b - self.masks(self.key(seat), block)) % P
+        packing.unpack_into(self.stored(client, block.index), b)
+        phases = (b - self.masks(self.key(client), block)) % P
         return integers(ntt.inverse(phases.astype(np.uint32))).ravel()
 
     def deal(self):
-        secrets, colluding = self.scheme.secrets, self.opened.proposal.colluding
-        return shares.deal(secrets, len(self.opened.offers), colluding)
+        """Return fresh keys, and each key holder's share of them."""
+        return shares.deal(self.scheme.secrets, len(self.opening.offers), self.opening.colluding)
 
     def encrypted(self, keys, *groups):
-        """A robust round's segments for whole numbers of any size, with one block a group."""
+        """Yield a robust round's segments for integers of any size, with one block a group."""
         for block, numbers in zip(self.scheme.blocks, groups, strict=True):
             phases = ntt.forward(residues([*numbers, *[0] * (block.count * N - len(numbers))]))
             b = phases + self.masks(keys, block)
             yield raw(packing.pack((b % P).astype(np.uint32)))
 
     def honest(self, keys, update, degree=1):
-        """The segments of an update under these keys."""
+        """Yield the segments of an update under these keys."""
         scheme, checked = self.scheme, self.scheme.encoding.check(secagg.Weights(update)._flat())
         for block in scheme.blocks:
             key = scheme.key(scheme.secrets.split(keys)[scheme.key_of(block)], "native")
-            a = scheme.public(self.opened.round_id, block)
+            a = scheme.public(self.opening.round_id, block)
             yield raw(scheme.encrypt(key, a, checked, block, degree))
 
-    def forged(self, seat, contents, dealt, degree=1, attempt=0, parcel=None):
-        """Any segments and shares, correctly boxed, sealed and signed."""
-        member, round_id = self.members[seat], self.opened.round_id
-        sealing, fields = SealingKey(bytes([seat + 1]) * 32), UPLOAD_FIELDS.pack(degree, attempt)
-        parcel = parcel or shares.boxed(member, self.opened, sealing, fields, dealt)
+    def bundled(self, client, dealt, degree=1, attempt=0):
+        """Return the share bundle that `forged` would send with these shares."""
+        sealing, fields = SealingKey(bytes([client + 1]) * 32), UPLOAD_FIELDS.pack(degree, attempt)
+        return shares.bundled(self.members[client], self.opening, sealing, fields, dealt)
+
+    def forged(self, client, contents, dealt, degree=1, attempt=0, bundle=None):
+        """Return an upload of any segments and shares, correctly encrypted, sealed and signed."""
+        member, round_id = self.members[client], self.opening.round_id
+        sealing, fields = SealingKey(bytes([client + 1]) * 32), UPLOAD_FIELDS.pack(degree, attempt)
+        bundle = bundle or self.bundled(client, dealt, degree, attempt)
         seal = sealing.agree(self.sealing.public, round_id, member.public, b"secagg upload 2")
-        signed = partial(ENVELOPE.signed, member, Subject.UPLOAD, round_id, series=sealing.public)
+        sign = partial(signed, member, Subject.UPLOAD, round_id, series=sealing.public)
         return [
-            signed(raw(masked(seal, index, content)), fields, index=index)
-            for index, content in enumerate([*contents, parcel])
+            sign(raw(masked(seal, index, content)), fields, index=index)
+            for index, content in enumerate([*contents, bundle])
         ]
 
+    def send_integers(self, client, *groups):
+        """Upload integers of any size to a robust round, with sound shares."""
+        keys, dealt = self.deal()
+        self.deliver(self.forged(client, self.encrypted(keys, *groups), dealt))
+        return self
+
     def request(self, subject, *chunks):
-        """A request with any content, from the real aggregator."""
-        return Written.of(self.server, subject, self.opened.round_id, *chunks)
+        """Return a request with any content, from the real aggregator."""
+        return SignedBody.of(self.server, subject, self.opening.round_id, *chunks)
 
-    def hand(self, place, items):
-        """Give a holder any tickets and boxes. It answers with the seats that it opened."""
-        request = self.request(Subject.SHARES, *Handover.chunks(self.opened, place, items))
-        answer = self.holders[place].answer(request.messages)
-        body = Received.of(answer, self.publics[place], None, Subject.ANSWER).body
-        return [seat for seat, flag in enumerate(bytes(body)) if flag]
+    def hand(self, h, items):
+        """Give a key holder any commitments and shares, and return the clients that it accepts."""
+        request = self.request(Subject.SHARES, *ShareRequest.chunks(self.opening, h, items))
+        answer = self.holders[h].answer(request.messages)
+        body = VerifiedBody.of(answer, self.publics[h], None, Subject.ANSWER).body
+        return [client for client, flag in enumerate(bytes(body)) if flag]
 
-    def listing(self, seats):
-        tickets = {s: ENVELOPE.parse(self.parcel(s)[0], Subject.TICKET).digest for s in seats}
-        return Listing.of(tickets, seats)
+    def listing(self, clients):
+        digests = {c: Message.parse(self.bundle(c)[0], Subject.COMMITMENT).digest for c in clients}
+        return Listing.of(digests, clients)
 
-    def sum_request(self, panel, seats, entries=()):
-        """`entries` are a robust round's (row, weight) for each seat."""
-        sums = Sums(self.listing(seats), np.array(list(entries), ENTRY))
-        terms = self.opened.proposal.terms
-        return self.request(Subject.SUM, flags(panel, len(self.publics)), sums.to_bytes(terms))
+    def sum_request(self, panel, clients, entries=()):
+        """`entries` are a robust round's (row, weight) for each client."""
+        sums = SumRequest(self.listing(clients), np.array(list(entries), ENTRY))
+        body = sums.to_bytes(self.opening.proposal.parameters)
+        return self.request(Subject.SUM, flags(panel, len(self.publics)), body)
 
-    def heard(self, place, request, rows=1):
-        """What the aggregator sees of one holder's answer."""
-        answer = self.holders[place].answer(request.messages)
-        reader = Received.of(answer, self.publics[place], None, Subject.ANSWER).reader()
-        return answers.unsealed(reader, rows, self.sealing, self.opened, place, request.digest)
+    def heard(self, h, request, rows=1):
+        """Return what the aggregator sees of one key holder's answer."""
+        answer = self.holders[h].answer(request.messages)
+        reader = VerifiedBody.of(answer, self.publics[h], None, Subject.ANSWER).reader()
+        return answers.unsealed_answer(reader, rows, self.sealing, self.opening, h, request.digest)

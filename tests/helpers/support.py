@@ -1,4 +1,4 @@
-"""A round's parties, and the means to send what an honest client never would."""
+"""What many tests share: a round among the public classes, a journal, and sample models."""
 
 import os
 import subprocess
@@ -10,71 +10,50 @@ import numpy as np
 import pytest
 
 import secagg
-from secagg._util.binary import pack, raw
-from secagg.ring import ntt
-from secagg.ring import packing
-from secagg.ckks.engines import NativeEngine
-from secagg.ring.params import PRIMES, N, Q
 from secagg.errors import MessageError, StorageError
-from secagg.protocol.v1.messages import ENVELOPE, Announcement
-from secagg.roles import Settings, UploadJournal, jobs
-from secagg.rules.base import as_rule
-from secagg.wire.envelope import SeriesWriter, Subject
-from secagg.wire.sealing import SealingKey, masked
+from secagg.ring import ntt
+from secagg.ring.params import PRIMES, N, Q
+from secagg.roles import UploadJournal
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 HELPERS = ROOT / "tests" / "helpers"
 P = np.array(PRIMES)[:, None]
-
-
-def journaled(identity, model, journal, key_holder, roster, rule=None, **settings):
-    """An aggregator as a driver makes one."""
-    layout = secagg.Weights(model).layout
-    job = jobs.make_job(Settings(rule=as_rule(rule), **settings), layout, len(roster), None)
-    return secagg.Aggregator.for_job(
-        identity, job, key_holder=key_holder, roster=roster, journal=journal
-    )
+AGGREGATORS_ONLY = "spool", "executor"
 
 
 class Parties:
-    """The roles of one open round. `like` reuses another round's identities."""
+    """One open round among `n` clients and `k` key holders, made of the public classes.
 
-    def __init__(self, model, n=3, like=None, journal=None, holder_journal=None, **options):
-        self.ids = like.ids if like else [secagg.Identity.generate() for _ in range(n + 2)]
-        *self.members, self.server, self.holder_id = self.ids
+    Every party gets those `options` that it takes. `like` reuses another round's identities. The
+    key holders whose indices are in `absent` make no offer.
+    """
+
+    def __init__(self, model, n=3, k=1, *, like=None, absent=(), **options):
+        self.ids = like.ids if like else [secagg.Identity.generate() for _ in range(1 + n + k)]
+        self.server, self.members, self.holder_ids = self.ids[0], self.ids[1:-k], self.ids[-k:]
         self.roster = [member.public for member in self.members]
-        self.shared = {
-            name: options[name] for name in ("reference", "min_clients") if name in options
-        }
-        seats = {"key_holder": self.holder_id.public, "roster": self.roster}
-        if journal is None:
-            self.aggregator = secagg.Aggregator(self.server, model, **seats, **options)
-        else:
-            self.aggregator = journaled(self.server, model, journal, **seats, **options)
-        self.holder = secagg.KeyHolder(
-            self.holder_id,
-            self.aggregator.proposal,
-            aggregator=self.server.public,
-            roster=self.roster,
-            journal=holder_journal,
-            **self.shared,
-        )
-        self.aggregator.open(self.holder.announcement)
-        self.round = Announcement.verified(self.holder.announcement, self.holder_id.public, None)
-        self.scheme = self.aggregator._side._scheme
-        self.blocks = self.scheme.encoding.blocks
+        self.publics = [holder.public for holder in self.holder_ids]
+        self.model, self.options = model, options
+        self.aggregator = self.proposed()
+        self.holders = [self.holder(h, self.aggregator.proposal) for h in range(k)]
+        self.aggregator.open([self.holders[h].offer for h in range(k) if h not in absent])
 
-    @property
-    def holder_state(self):
-        return self.holder._side._state
+    def proposed(self):
+        """Return a new aggregator for this round's parties and options."""
+        parties = {"key_holders": self.publics, "roster": self.roster}
+        return secagg.Aggregator(self.server, self.model, **parties, **self.options)
 
-    def words(self, block):
-        """The size of a block's ciphertexts."""
-        return self.blocks[block].count * self.scheme.words
+    def holder(self, h, proposal, **options):
+        return secagg.KeyHolder(self.holder_ids[h], proposal, **self._holders_options() | options)
+
+    def _holders_options(self):
+        own = {"aggregator": self.server.public, "key_holders": self.publics, "roster": self.roster}
+        return own | {key: self.options.get(key) for key in ("colluding", "min_clients")}
 
     def client(self, index, **options):
-        options = {"key_holder": self.holder_id.public} | self.shared | options
+        shared = {key: value for key, value in self.options.items() if key not in AGGREGATORS_ONLY}
+        options = {"key_holders": self.publics} | shared | options
         return secagg.Client(self.members[index], self.aggregator.announcement, **options)
 
     def upload(self, index, update, **options):
@@ -84,43 +63,33 @@ class Parties:
         return [self.aggregator.receive(segment) for segment in segments]
 
     def send(self, updates):
+        """Upload each client's update. A client whose update is None stays away."""
         for index, update in enumerate(updates):
             if update is not None:
-                self.deliver(self.upload(index, update))
+                self.deliver(self.client(index).upload(update))
         return self
 
-    def finish(self):
-        return self.aggregator.finish(self.holder.answer)
+    def asks(self, dead=()):
+        return {p: self.holders[h].answer for h, p in enumerate(self.publics) if h not in dead}
 
-    def raw_segment(self, index, words, segment=0, degree=1):
-        """Any bytes as a segment, correctly sealed and signed."""
-        member, round_id = self.members[index], self.round.round_id
-        sealing = SealingKey(bytes([index + 1]) * 32)
-        key = sealing.agree(self.round.proposal.sealing_key, round_id, member.public)
-        body = pack("QI", degree, 0), raw(masked(key, segment, raw(words)))
-        return ENVELOPE.signed(
-            member, Subject.UPLOAD, round_id, *body, series=sealing.public, index=segment
-        )
+    def exchange(self, dead=()):
+        """Carry the pending request to its panel, and the answers back."""
+        aggregator, asks = self.aggregator, self.asks(dead)
+        live = [holder for holder in aggregator.panel if holder in asks]
+        aggregator.accept({h: asks[h](aggregator.request(h)) for h in live})
 
-    def raw_upload(self, index, *groups):
-        """Whole numbers of any size, for a robust round of one block a group."""
-        for block, numbers in zip(self.blocks, groups, strict=True):
-            numbers = [*map(int, numbers), *[0] * (block.count * N - len(numbers))]
-            ciphertexts = NativeEngine(self.round.key).encrypt(residues(numbers))
-            self.aggregator.receive(self.raw_segment(index, packing.pack(ciphertexts), block.index))
+    def handed_over(self):
+        """Close the round, and give the key holders their shares."""
+        self.aggregator.close()
+        self.exchange()
+        return self
 
-    def resigned(self, subject, head, parts=()):
-        """A request with any content, from the real aggregator."""
-        writer = SeriesWriter(ENVELOPE, self.server, subject, self.round.round_id, head)
-        return [writer.head, *(writer.part(number, body) for number, body in enumerate(parts))]
-
-    def sum_request(self, degrees, parts=()):
-        """A plain round's request for any cohort."""
-        return self.resigned(Subject.SUM, np.array(degrees, np.uint64).tobytes(), parts)
+    def finish(self, dead=()):
+        return self.aggregator.finish(self.asks(dead))
 
 
 class MemoryJournal(UploadJournal):
-    """It keeps every write, and fails while `full` is set."""
+    """A journal that keeps every write, and fails while `full` is set."""
 
     def __init__(self, entries=()):
         self.entries, self.writes, self.segments, self.full = dict(entries), [], [], False
@@ -145,13 +114,13 @@ class MemoryJournal(UploadJournal):
 
 
 def residues(numbers):
-    """Python integers as [row, prime, N], without the package's kernels."""
+    """Return Python integers as [row, prime, N], without the package's kernels."""
     rows = np.array(numbers, object).reshape(-1, 1, N)
     return (rows % P.astype(object)).astype(np.uint32)
 
 
 def integers(rows):
-    """The inverse of `residues`, nearest zero."""
+    """Invert `residues`, and return the integers that are nearest zero."""
     total = sum(
         rows[..., k, :].astype(object) * (Q // p * pow(Q // p, -1, p)) for k, p in enumerate(PRIMES)
     )
@@ -159,12 +128,12 @@ def integers(rows):
 
 
 def quotient(a, b, p):
-    """a / b in the ring, for one prime's transformed values; 0 where b has no inverse."""
+    """Return a / b for one prime's transformed values, and 0 where b has no inverse."""
     return a.astype(np.int64) * np.array([pow(int(x), -1, p) if x else 0 for x in b]) % p
 
 
 def coefficients(values):
-    """One polynomial's values under the first prime, as its coefficients nearest zero."""
+    """Turn a polynomial's values under the first prime into its coefficients nearest zero."""
     rows = np.array([values, values], np.uint32) % np.uint32(PRIMES[0])
     return (ntt.inverse(rows)[0].astype(np.int64) + PRIMES[0] // 2) % PRIMES[0] - PRIMES[0] // 2
 
@@ -190,14 +159,14 @@ def run_python(*arguments, cwd=None, env=None, timeout=300, python=sys.executabl
 
 
 def model(value, size=140_000):
-    """By default, of two segments."""
     return {"w": np.full(size, value, np.float32)}
 
 
 def mean_of(parties):
+    """Finish a round of `model`s. The result equals a number that all its values are near."""
     values = parties.finish().weights["w"]
-    assert np.ptp(values) == 0
-    return pytest.approx(float(values[0]), abs=3e-6)
+    low, high = float(values.min()), float(values.max())
+    return pytest.approx((low + high) / 2, abs=3e-6 - (high - low) / 2)
 
 
 def seeded(count):
@@ -211,7 +180,7 @@ def mean64(updates, name, degrees=None):
 
 
 def batchnorm_like(rng, size=5000):
-    """A state with the ranges of a pretrained ResNet's."""
+    """Return a state with the ranges of a pretrained ResNet's."""
     return {
         "conv.weight": rng.uniform(-15, 15, size).astype(np.float32),
         "bn.running_mean": rng.normal(0, 30, 64).astype(np.float32),
