@@ -17,10 +17,10 @@ from blake3 import blake3
 from secagg._util import files
 from secagg.audit.chain import DETAILS, MISSHAPEN, Fault, canonical, view
 from secagg.audit.head import Head
+from secagg.audit.records import Record
 from secagg.audit.verdict import Verdict
 from secagg.errors import MessageError, StorageError
 from secagg.federation.file import Federation
-from secagg.audit.records import Record
 from secagg.wire.identity import Identity, is_signed, sign
 
 VERSION = 1

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from secagg.federation.file import Federation
 from secagg.audit.records import Record
+from secagg.federation.file import Federation
 from secagg.wire.identity import Identity, is_signed, sign
 
 VERSION = 1

@@ -8,8 +8,8 @@ from typing import Any, Self
 from blake3 import blake3
 
 from secagg.audit.chain import MISSHAPEN, START, VERSION, canonical, digest_of
-from secagg.errors import MessageError
 from secagg.audit.records import EVALUATED, FAILED, ROLLED_BACK, Record
+from secagg.errors import MessageError
 from secagg.roles import model_digest
 from secagg.weights import Weights
 from secagg.wire.identity import Identity, is_signed, sign

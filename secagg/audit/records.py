@@ -8,7 +8,15 @@ from itertools import groupby
 from typing import Any
 
 from secagg.federation.file import Federation
-from secagg.roles import NO_SAMPLES, Aggregator, Committee, Outcome, Policy, Progress, Result
+from secagg.roles import (
+    NO_SAMPLES,
+    AggregatorRole,
+    Committee,
+    Outcome,
+    Parameters,
+    Progress,
+    Result,
+)
 
 Record = dict[str, Any]
 # What becomes of a round.
@@ -37,7 +45,7 @@ def record_of(federation: Federation, number: int, outcome: str, reason: str | N
     }
 
 
-def terms_in(label: bytes, policy: Policy, committee: Committee) -> Record:
+def terms_in(label: bytes, policy: Parameters, committee: Committee) -> Record:
     """The terms that a proposal states, for people to read."""
     return {
         "label": label.decode(errors="replace"),
@@ -51,7 +59,7 @@ def terms_in(label: bytes, policy: Policy, committee: Committee) -> Record:
 
 
 def sites_of(
-    federation: Federation, aggregator: Aggregator, excused: Collection[bytes], fate: str
+    federation: Federation, aggregator: AggregatorRole, excused: Collection[bytes], fate: str
 ) -> list[Record]:
     """`fate` is that of a round without a result."""
     result, rejected, uploads = aggregator.result, aggregator.rejected, aggregator.uploads

@@ -1,16 +1,15 @@
 """What a party remembers of the records, to notice a history that has been rewritten since."""
 
-import logging
 import os
 import struct
 from pathlib import Path
 
 from secagg._util import files
 from secagg._util.binary import Reader, pack
+from secagg._util.logs import log
 from secagg.audit.chain import Chain, Fault
 from secagg.errors import StorageError
 
-log = logging.getLogger("secagg")
 _MAGIC, _VERSION = b"SASN", 1
 _ENTRY = "Q32s"  # a round's number, and its record's digest
 

@@ -5,11 +5,11 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from secagg._util.files import PathLike
+from secagg.audit.records import INCOMPLETE, Record, ranges
 from secagg.errors import UsageError
 from secagg.federation.file import Federation
-from secagg.storage.ledger import FileLedger
-from secagg.audit.records import INCOMPLETE, Record, ranges
 from secagg.roles import Privacy, accounting, multiplier_for
+from secagg.storage.ledger import FileLedger
 from secagg.wire.identity import Identity
 
 
@@ -52,7 +52,9 @@ def figures(
 ) -> dict[str, Any] | None:
     """A site's are by its own ledger. Without that or the `past`, they are for a new start."""
     reader = identity.public if identity else b""
-    if not ((privacy := federation.settings.privacy) and (budget := federation.budget_of(reader))):
+    if not (
+        (privacy := federation.configuration.privacy) and (budget := federation.budget_of(reader))
+    ):
         return None
     records, ended, released = past or Past([], 0, 0)
     source, cost, forgotten, planned = None, 0.0, 0, federation.rounds
@@ -66,7 +68,9 @@ def figures(
         forgotten = max(recorded - len(labels), 0)
         if past is None and labels:
             planned = None  # only the records tell which of those have failed
-        released += federation.label(ended + 1).decode() in labels  # the open round is paid for
+        released += (
+            federation.label(ended + 1).to_bytes().decode() in labels
+        )  # the open round is paid for
     elif past is not None:
         source, cost = "records", costs_by_round(records, ended, privacy).get(ended, 0.0)
     to_come = None if planned is None else max(planned - released, 0)
@@ -88,7 +92,7 @@ def figures(
 
 
 def of_delta(federation: Federation) -> str | None:
-    privacy, sites = federation.settings.privacy, len(federation.sites)
+    privacy, sites = federation.configuration.privacy, len(federation.sites)
     if not privacy or privacy.delta * sites < 0.1:
         return None
     return (

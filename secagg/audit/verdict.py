@@ -5,18 +5,26 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from secagg.protocol.messages import attestation
 from secagg.audit.chain import MISSHAPEN, START, Chain, Fault
 from secagg.audit.head import Head
+from secagg.audit.models import read_model
+from secagg.audit.records import RELEASED, ROLLED_BACK, Record, terms_in
 from secagg.errors import SecAggError
 from secagg.federation import rulespec
 from secagg.federation.file import Federation
-from secagg.audit.records import RELEASED, ROLLED_BACK, Record, terms_in
-from secagg.audit.models import read_model
-from secagg.roles import Committee, outline_of
+from secagg.federation.label import Label
+from secagg.roles import AttestedCohort, Committee, Proposal
 from secagg.weights.names import some
 
 _EARLIER = "if the federation file has changed since, add the one of that time with --earlier"
+
+
+def _misstated(cohort: str, sites: list[Record], *, mixes_buckets: bool) -> Iterable[Record]:
+    """Yield the sites whose outcomes contradict the cohort. Mixing may outvote a whole bucket."""
+    inside = ("selected", "outvoted") if mixes_buckets else ("selected",)
+    for site, digit in zip(sites, cohort.ljust(len(sites), "0"), strict=True):
+        if site["outcome"] not in inside if digit == "1" else site["outcome"] == "selected":
+            yield site
 
 
 @dataclass
@@ -76,27 +84,34 @@ class Verdict:
             yield from self._against_key_holders(record)
         elif self.confirmed:  # no site goes back to protocol 1
             yield "no key holder confirms it, as they do earlier rounds"
-        elif all(federation.holders for federation in self.files):
+        elif not any(federation.predates_attestations for federation in self.files):
             yield f"no key holder confirms it, as if it had run protocol 1; {_EARLIER}"
         else:
             self.unconfirmed.append(number)
 
     def _against_key_holders(self, record: Record) -> Iterator[str]:
         proposal, sites = b64decode(record["seal"]["proposal"]), record["sites"]
-        outline, committee = outline_of(proposal, self.files[0].aggregator.identity)
+        proposed = Proposal.verified(proposal, self.files[0].aggregator.identity)
+        committee, label, seal = proposed.committee, Label.parse(proposed.label), record["seal"]
+        signatures = {bytes.fromhex(h): bytes.fromhex(word) for h, word in seal["words"].items()}
         rule = rulespec.canonical(rulespec.parse(record["rule"]))
-        is_its_own = outline.label.partition(b";")[0] == f"round {record['round']}: {rule}".encode()
-        if not is_its_own or terms_in(outline.label, outline.terms, committee) != record["terms"]:
+        is_its_own = (label.series, label.number, label.rule) == (None, record["round"], rule)
+        if (
+            not is_its_own
+            or terms_in(proposed.label, proposed.parameters, committee) != record["terms"]
+        ):
             yield "its terms are not those that the key holders agreed to"
-        if not outline.terms.summed and outline.reference.hex() != record["reference"]:
+        if not proposed.parameters.summed and proposed.reference.hex() != record["reference"]:
             yield "it names another reference than the key holders agreed to"
-        if wrong := list(self._misnamed(outline.roster, sites)):
+        if wrong := list(self._misnamed(proposed.roster, sites)):
             yield f"it has {some(wrong)} in another site's seat; {_EARLIER}"
-        mixes_buckets = outline.terms.reducer.name != "single" and "mixing" in rule
-        if lack := self._lack(attestation.signers(proposal, record["seal"]), committee):
+        mixes_buckets = proposed.parameters.reducer.name != "single" and "mixing" in rule
+        if lack := self._lack(
+            AttestedCohort(seal["cohort"], signatures).signers(proposal), committee
+        ):
             yield lack
         elif wrong_sites := list(
-            attestation.misstated(record["seal"]["cohort"], sites, mixes_buckets=mixes_buckets)
+            _misstated(record["seal"]["cohort"], sites, mixes_buckets=mixes_buckets)
         ):
             names = some(site["name"] for site in wrong_sites)
             yield f"the key holders contradict what it says of {names}"
@@ -112,13 +127,13 @@ class Verdict:
 
     def _lack(self, signers: set[bytes], committee: Committee) -> str | None:
         """One honest word is enough. The aggregator could have made up the round's key holders."""
-        if len(signers.intersection(committee.members)) <= (committee.colluding or 0):
+        if len(signers.intersection(committee.members)) <= (committee.colluding):
             return (
                 "too few key holders confirm its cohort, so that rests on the aggregator's word; "
-                "ask them why. One that runs an earlier release gives none"
+                "ask them why"
             )
-        for own in (file.committee for file in self.files if file.holders):
-            if len(signers.intersection(own.members)) > (own.colluding or 0):
+        for own in (file.committee for file in self.files):
+            if len(signers.intersection(own.members)) > (own.colluding):
                 return None
         return f"too few of this federation file's key holders confirm its cohort; {_EARLIER}"
 
@@ -128,7 +143,7 @@ class Verdict:
         if messages:
             flaw = "its model has been changed, or is another round's"
             try:
-                model, _ = read_model(messages, self.files[0].aggregator.identity, number)
+                model = read_model(messages, self.files[0].aggregator.identity, number)
             except SecAggError as error:
                 flaw += f" ({error.cause})"
             else:

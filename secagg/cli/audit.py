@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from secagg._util import files
-from secagg.audit import bundle
+from secagg.audit import bundle, spending
+from secagg.audit.records import ranges
 from secagg.audit.verdict import Verdict
 from secagg.cli.common import (
     AsJson,
@@ -21,9 +22,7 @@ from secagg.cli.common import (
     warn,
 )
 from secagg.errors import UsageError
-from secagg.audit import spending
 from secagg.federation.file import Federation
-from secagg.audit.records import ranges
 
 Earlier = Annotated[
     list[Path] | None,
@@ -95,7 +94,7 @@ def verify(
             connected(federation_file, identity, patience, state=state) as aggregator,
             bundle.writing(export, aggregator.identity) if export else nullcontext() as writer,
         ):
-            own, trail = aggregator.own, aggregator.trail(remembers=True)
+            own, trail = aggregator.own, aggregator.trail()
             with_models = federations[0].gets_models(own)
             verdict = trail.verdict(federations, own, with_models=with_models, export=writer)
     else:
@@ -121,7 +120,7 @@ def report(
         raise UsageError(f"the report is a web page; end {output} in .html")
     federations = _files(federation_file, earlier)
     with connected(federation_file, identity, patience, state=state) as aggregator:
-        trail = aggregator.trail(remembers=True)
+        trail = aggregator.trail()
         verdict = trail.verdict(federations, aggregator.own, with_models=False)
     past = spending.Past([*verdict.chain.sound.values()], verdict.head.ended, verdict.head.released)
     privacy = spending.figures(federations[0], past, aggregator.identity, state)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from secagg.audit import spending
 from secagg.cli.common import (
     AsJson,
     FederationFile,
@@ -16,12 +17,11 @@ from secagg.cli.common import (
     warn,
 )
 from secagg.errors import UsageError
-from secagg.modelfiles import modelfile
-from secagg.audit import spending
 from secagg.federation import trust
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
-from secagg.roles import jobs, limits, precision
+from secagg.modelfiles import modelfile
+from secagg.roles import limits, precision
 from secagg.weights.weights import conformed
 
 _USUAL_DEGREE = 100
@@ -54,7 +54,7 @@ def check(
     report: dict[str, Any] = trust.figures(federation)
     lines = trust.in_words(federation)
     # Only the aggregator has the first model, and a committee's members must read the rest too.
-    if reference or model or federation.model.exists() or not federation.holders:
+    if reference or model or federation.model.exists():
         _try_model(federation, model, reference, degree, report, lines)
     else:
         lines.append(f"The first model, {federation.model}, is not here, so it is not checked.")
@@ -64,8 +64,8 @@ def check(
     report["privacy"] = privacy = spending.figures(federation, identity=site, state=state)
     lines += spending.in_words(privacy) if privacy else ()
     for warning in (
-        limits.unused(federation.settings, False, FILE_KEYS),
-        precision.of_noise(federation.any_terms(), len(federation.sites), FILE_KEYS),
+        limits.unused(federation.configuration, False, FILE_KEYS),
+        precision.of_noise(federation.any_parameters(), len(federation.sites), FILE_KEYS),
         spending.of_delta(federation),
     ):
         if warning:
@@ -89,16 +89,16 @@ def _try_model(
             "and pass it as --reference"
         )
     start = federation.start(modelfile.read(reference or federation.model))
-    job = federation.job(start)
-    terms, size = job.terms, jobs.upload_bytes(job)
+    scheme = federation.scheme(start)
+    terms, size = scheme.parameters, sum(scheme.segment_bytes(federation.committee))
     trained = start
     if model is not None:
-        trained = update_in(model, modelfile.read(model), terms.layout, job.settings)
+        trained = update_in(model, modelfile.read(model), terms.layout, federation.configuration)
     update = conformed(trained, terms.layout, "the model", "dtype")
-    change = (checked := job.encoding.check(update)).largest_change
-    usual, worst = (jobs.expected_error(job, degree or d) for d in (_USUAL_DEGREE, 1))
-    bound, worst_bound = (job.encoding.with_casts(update, error) for error in (usual, worst))
-    warning = precision.of_update(job, worst, change, FILE_KEYS, degree or 1)
+    change = (checked := scheme.encoding.check(update)).largest_change
+    usual, worst = (scheme.expected_error(degree or d) for d in (_USUAL_DEGREE, 1))
+    bound, worst_bound = (scheme.encoding.with_casts(update, error) for error in (usual, worst))
+    warning = precision.of_update(scheme, worst, change, FILE_KEYS, degree or 1)
     warning = warning or limits.of_cut(terms, checked.cut, "the model", FILE_KEYS)
     report |= {"fits": True, "values": terms.layout.size, "upload_bytes": size}
     report |= {"error_bound": bound, "worst_error_bound": worst_bound, "largest_change": change}
@@ -117,5 +117,5 @@ def _try_model(
         lines.insert(3, f"Its norm is {checked.norm:.3g}, against a clip_norm of {terms.limit:g}.")
     if warning:
         warn(warning)
-    elif not model and precision.degrees_cost_precision(job, worst):
-        lines.insert(3, f"For more precision,{precision.remedy(job, worst, FILE_KEYS)[1:]}.")
+    elif not model and precision.degrees_cost_precision(scheme, worst):
+        lines.insert(3, f"For more precision,{precision.remedy(scheme, worst, FILE_KEYS)[1:]}.")

@@ -21,7 +21,7 @@ from secagg._util.remedies import Spelling
 from secagg._util.wording import worded
 from secagg.federation.file import Federation
 from secagg.federation.watched import Watched
-from secagg.roles import Settings
+from secagg.roles import Configuration
 from secagg.weights import Layout, Weights, parts
 from secagg.weights.names import counterparts, some
 from secagg.wire.identity import Identity
@@ -77,7 +77,9 @@ def connected(
     threads: int | None = None,
     state: Path | None = None,
 ) -> "closing[RemoteAggregator]":
-    from secagg.net.site.remote_aggregator import RemoteAggregator  # the other commands need no HTTP
+    from secagg.net.site.remote_aggregator import (
+        RemoteAggregator,  # the other commands need no HTTP
+    )
 
     party, file = load_identity(identity), Watched(Federation.load(federation_file))
     return closing(RemoteAggregator(file, party, patience, threads, state))
@@ -87,9 +89,11 @@ def warn(text: object, *where: object) -> None:
     print(f"secagg: warning: {text}", file=sys.stderr)
 
 
-def update_in(path: Path, model: Weights, layout: Layout, settings: Settings) -> Any:
+def update_in(path: Path, model: Weights, layout: Layout, configuration: Configuration) -> Any:
     """A federation's model in a file that may have more."""
-    update = parts.part_of(model, layout, widens=settings.summed, spoils=bool(settings.privacy))
+    update = parts.part_of(
+        model, layout, widens=configuration.summed, spoils=bool(configuration.privacy)
+    )
     if rest := sorted(model.keys() - counterparts(layout, model).values()):
         warn(as_text(f"the federation's model lacks {some(rest)} of {path}"))
     return update

@@ -20,11 +20,9 @@ from secagg.cli.common import (
     progress_bar,
 )
 from secagg.errors import StorageError, UsageError
-from secagg.modelfiles import bytensor
-from secagg.modelfiles import modelfile
-from secagg.modelfiles import pretrained
 from secagg.federation import rulespec
-from secagg.roles import Privacy, Settings, accounting, as_degrees
+from secagg.modelfiles import bytensor, modelfile, pretrained
+from secagg.roles import Configuration, Privacy, accounting, as_degrees
 from secagg.roles.result import explained_outcomes
 from secagg.weights.weights import Weights
 
@@ -81,14 +79,16 @@ def aggregate(
             help="A plain round's limit on each value, or in protocol 2 one for each tensor, like "
             "sums=1e6,squares=1e9."
         ),
-    ] = str(Settings.bound),
+    ] = str(Configuration.bound),
     max_norm: Annotated[
         float, typer.Option(help="A robust round's limit on the norm.")
-    ] = Settings.max_norm,
+    ] = Configuration.max_norm,
     min_clients: Annotated[
         int, typer.Option(help="The fewest updates in a result.")
-    ] = Settings.min_clients,
-    engine: Annotated[str, typer.Option(help="native, or the far slower seal.")] = Settings.engine,
+    ] = Configuration.min_clients,
+    engine: Annotated[
+        str, typer.Option(help="native, or the far slower seal.")
+    ] = Configuration.engine,
     clip: Clip = False,
     threads: Threads = None,
     as_json: AsJson = False,
@@ -132,7 +132,7 @@ def aggregate(
             f"there are {len(counts)} degrees for {len(files)} files; give one for each"
         )
     start = reference and modelfile.read(reference)
-    settings = Settings(
+    configuration = Configuration(
         rule=rulespec.parse(rule),
         degrees=as_degrees(counts),
         bound=bytensor.typed_bound("--bound", bound),
@@ -140,7 +140,7 @@ def aggregate(
         max_norm=max_norm,
         min_clients=min_clients,
         engine=engine,
-        key_holders=key_holders,
+        key_holders=Configuration.key_holders if key_holders is None else key_holders,
         colluding=colluding,
         privacy=_privacy(
             clip_norm=clip_norm,
@@ -158,7 +158,12 @@ def aggregate(
 
         try:
             result = local.run_round(
-                updates(), settings, start, clip=clip, threads=threads, spelling=AGGREGATE_FLAGS
+                updates(),
+                configuration,
+                start,
+                clip=clip,
+                threads=threads,
+                spelling=AGGREGATE_FLAGS,
             )
         except UsageError as error:
             if isinstance(error.party, int):
@@ -199,6 +204,6 @@ def aggregate(
         f"Wrote {output}. Error bound {result.error_bound:.2g}; "
         f"{result.upload_bytes:,} bytes an upload."
     )
-    if settings.privacy and result.epsilon is not None:
+    if configuration.privacy and result.epsilon is not None:
         epsilon = accounting.shown(result.epsilon)
-        print(f"This round's epsilon is {epsilon}, at delta {settings.privacy.delta:g}.")
+        print(f"This round's epsilon is {epsilon}, at delta {configuration.privacy.delta:g}.")

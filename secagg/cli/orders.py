@@ -58,7 +58,6 @@ def rollback(
 ) -> None:
     """Go on from a past model. This ends the open round, and the undone rounds no longer count."""
     with connected(federation_file, identity, patience) as aggregator:
-        aggregator.federation.require_protocol_2("a rollback")
         before = aggregator.status()["ended"]
         _order(aggregator, f"rollback/{to}/{os.urandom(16).hex()}")
         status = aggregator.wait(lambda now: now["rollback"] is None)

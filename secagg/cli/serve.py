@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from secagg._util import files
+from secagg._util.logs import log
 from secagg._util.pool import thread_count
 from secagg.cli.common import FederationFile, IdentityFile, State, Threads, load_identity
 from secagg.cli.signals import Terminated
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from secagg.net.http.health import Health
     from secagg.net.http.service import Service
 
-log = logging.getLogger("secagg")
 Listen = Annotated[
     str | None, typer.Option(help="HOST:PORT to bind.", show_default="those of the service's url")
 ]
@@ -57,11 +57,11 @@ def _until_stopped() -> Iterator[None]:
 def _own_certificate(
     server: Server, certificate: Path | None, key: Path | None, listen: str | None
 ) -> tuple[Path, Path] | None:
-    if certificate and key and serving.certificate:
+    if certificate and key and server.certificate:
         return certificate, key
-    if certificate or key or (serving.certificate and not listen):
+    if certificate or key or (server.certificate and not listen):
         raise UsageError(
-            f"--tls-certificate, --tls-key and `certificate` in [{serving.role.replace(' ', '_')}] "
+            f"--tls-certificate, --tls-key and `certificate` in [{server.role.replace(' ', '_')}] "
             "go together; give all three or none. Behind a proxy that ends TLS, give `certificate` "
             "and --listen"
         )
@@ -86,8 +86,7 @@ def _listen(
     listen: str | None,
     monitor: str | None,
 ) -> None:
-    from secagg.net.http import serving
-    from secagg.net.http import tls
+    from secagg.net.http import serving, tls
 
     context = tls.server_context(party, folder, own) if at.secure else None
     listener = serving.listen(*(_address("--listen", listen) if listen else at.address))
@@ -126,36 +125,20 @@ def key_holder(
     federation_file: FederationFile,
     identity: IdentityFile,
     state: State = None,
-    listen: Listen = None,
     monitor: Monitor = None,
-    tls_certificate: Certificate = None,
-    tls_key: CertificateKey = None,
     threads: Threads = None,
 ) -> None:
-    """Be one of the file's key_holders, who call the aggregator; or protocol 1's, who listens."""
-    from secagg.net.key_holder import KeyHolderService
-
+    """Serve as one of the file's key holders. It calls the aggregator, and listens nowhere."""
     with _until_stopped():
-        federation, party = Federation.load(federation_file), load_identity(identity)
-        if (at := federation.key_holder) is None:
-            if listen or tls_certificate or tls_key:
-                raise UsageError(
-                    "this federation's key holders listen nowhere; leave out --listen, "
-                    "--tls-certificate and --tls-key"
-                )
-            return _call_in(federation, party, state, monitor)
-        folder = state_folder(party, state)
-        own = _own_certificate(at, tls_certificate, tls_key, listen)
-        service = KeyHolderService(federation, party, folder, thread_count(threads))
-        _listen(service, at, party, folder, own, listen, monitor)
+        _call_in(Federation.load(federation_file), load_identity(identity), state, monitor)
 
 
 def _call_in(
     federation: Federation, party: Identity, state: Path | None, monitor: str | None
 ) -> None:
-    from secagg.storage.journals import folder_of
-    from secagg.net.site.key_holder_worker import Duty
     from secagg.net.http.health import Health
+    from secagg.net.site.key_holder_worker import Duty
+    from secagg.storage.journals import folder_of
 
     if party.public not in federation.committee.members:
         raise UsageError(f"{party!r} is not among the key holders that the federation file names")

@@ -12,9 +12,9 @@ import typer
 from secagg._util import files, keywrap
 from secagg.cli.common import AsJson, load_identity, print_json
 from secagg.errors import StorageError, UsageError
-from secagg.modelfiles import modelfile
 from secagg.federation.file import Federation
-from secagg.roles import MOST_HOLDERS, Committee, Settings
+from secagg.modelfiles import modelfile
+from secagg.roles import MOST_HOLDERS, Committee, Configuration
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
@@ -28,15 +28,14 @@ rounds = {rounds}  # how many results to make; leave this out to go on without e
 rule = {rule}  # or "geometric-median", "multi-krum(f=1)", ...
 min_clients = {min_clients}  # the fewest updates that a result may rest on
 {colluding}deadline = 3600  # seconds until a round closes without those who are late
-bound = {settings.bound}  # for the mean: the most that one parameter may change in a round
-max_norm = {settings.max_norm}  # for a robust rule: the most that the norm of the change may be
-engine = "{settings.engine}"  # or "seal": the same encryption by Microsoft SEAL, far slower
+bound = {configuration.bound}  # for the mean: the most that one parameter may change in a round
+max_norm = {configuration.max_norm}  # for a robust rule: the limit on the norm of the change
+engine = "{configuration.engine}"  # or "seal": the same encryption by Microsoft SEAL, far slower
 {only_in_2}
 [aggregator]
 url = "https://127.0.0.1:{port}"
 identity = "{aggregator}"
 """
-_SERVICE = '\n[key_holder]\nurl = "https://127.0.0.1:{}"\nidentity = "{}"\n'
 _MEMBER = '\n[[{}]]\nname = "{}"\nidentity = "{}"\n'
 _SITES = 'key_holders = "sites"  # every site holds a share of every key\n'
 _ONLY_IN_2 = """\
@@ -66,9 +65,7 @@ def identity(
     print(public)
 
 
-def _holders(choice: str | None, sites: list[str]) -> list[str]:
-    if choice is None:
-        return ["key-holder"]
+def _holders(choice: str, sites: list[str]) -> list[str]:
     word = choice.strip().lower()
     if word == "sites" and len(sites) <= MOST_HOLDERS:
         return sites
@@ -90,18 +87,16 @@ def init(
     rounds: Annotated[int, typer.Option(help="How many results to make.")] = 3,
     port: Annotated[
         int,
-        typer.Option(
-            min=1, max=65534, help="The aggregator's; protocol 1's key holder has the next."
-        ),
+        typer.Option(min=1, max=65534, help="The aggregator's port."),
     ] = 8470,
     as_json: AsJson = False,
     key_holders: Annotated[
-        str | None,
+        str,
         typer.Option(
             metavar="sites|NUMBER",
-            help="The sites, or this many separate parties. This chooses protocol 2.",
+            help="The sites, or this many separate parties.",
         ),
-    ] = None,
+    ] = "sites",
     colluding: Annotated[
         int | None, typer.Option(help="How many of them may collude with the aggregator.")
     ] = None,
@@ -118,36 +113,29 @@ def init(
     names = list(dict.fromkeys(["aggregator", *holders, *members]))
     parties = {name: Identity.generate() for name in names}
     publics = {name: party.public for name, party in parties.items()}
-    if key_holders is None:
-        committee = Committee.of(publics["key-holder"], None, colluding)
-    else:
-        committee = Committee.of(None, [publics[name] for name in holders], colluding)
+    committee = Committee.of([publics[name] for name in holders], colluding)
     kind = modelfile.format_of(model) if model else "safetensors"
     first = {"torch": "model.pt", "folder": "model"}.get(kind, "model.safetensors")
     text = _TEMPLATE.format(
-        version=1 if key_holders is None else 2,
+        version=2,
         model=json.dumps(first),
         rounds=rounds,
         committee=_SITES if holders == members else "",
         rule=json.dumps(rule),
-        min_clients=committee.min_clients(
-            None, [publics[m] for m in members], Settings.min_clients
-        ),
-        colluding="" if key_holders is None else _COLLUDING.format(committee.colluding),
-        only_in_2="" if key_holders is None else _ONLY_IN_2,
-        settings=Settings(),
+        min_clients=committee.min_clients(None, [publics[m] for m in members]),
+        colluding=_COLLUDING.format(committee.colluding),
+        only_in_2=_ONLY_IN_2,
+        configuration=Configuration(),
         port=port,
         aggregator=publics["aggregator"].hex(),
     )
-    if key_holders is None:
-        text += _SERVICE.format(port + 1, publics["key-holder"].hex())
-    elif holders != members:
+    if holders != members:
         text += "".join(_MEMBER.format("key_holders", h, publics[h].hex()) for h in holders)
     text += "".join(_MEMBER.format("sites", name, publics[name].hex()) for name in members)
     random = np.random.default_rng().standard_normal((10, 784), np.float32) / 28
     weights = modelfile.read(model) if model else Weights({"weight": random})
     federation = Federation.parse(text.encode(), folder)
-    federation.job(federation.start(weights))  # so that nothing is made that cannot run
+    federation.scheme(federation.start(weights))  # so that nothing is made that cannot run
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -24,10 +24,9 @@ from secagg.cli.common import (
 )
 from secagg.cli.status import print_metrics, summary
 from secagg.errors import RoundError, StorageError, UsageError
-from secagg.modelfiles import modelfile
-from secagg.modelfiles import pretrained
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
+from secagg.modelfiles import modelfile, pretrained
 from secagg.roles import usable
 from secagg.weights import Weights
 
@@ -92,7 +91,9 @@ def submit(
                 f"it is trained from the current model, add --round {status['round']}"
             )
         seat = aggregator.join(status)
-        update = update_in(model, update, seat.client.layout, seat.federation.settings)
+        update = update_in(
+            model, update, seat.client.parameters.layout, seat.federation.configuration
+        )
         what = sending.Submission(update, degree, clip, _metrics(metrics) if metrics else None)
         with progress_bar() as bar:
             task = bar.add_task("uploading")
@@ -192,7 +193,7 @@ def _result(aggregator: "RemoteAggregator", after: int, final: bool) -> tuple[in
             f"round {after} has no result: {as_text(reason)}. To go on whatever becomes of a "
             "round, use --next and --final"
         )
-    is_sum = aggregator.federation.settings.summed and not after
+    is_sum = aggregator.federation.configuration.summed and not after
     return aggregator.last_sum() if is_sum else aggregator.latest()
 
 

@@ -4,7 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
+from secagg.audit import spending
 from secagg.audit.head import Head
+from secagg.audit.records import Record
 from secagg.cli.common import (
     AsJson,
     FederationFile,
@@ -17,8 +19,6 @@ from secagg.cli.common import (
     print_table,
     warn,
 )
-from secagg.audit import spending
-from secagg.audit.records import Record
 
 
 def summary(status: dict[str, Any]) -> str:
@@ -83,7 +83,7 @@ def status(
         is_auditor = not is_party and aggregator.federation.is_auditor(aggregator.own)
         now: Record = _standing(trail.head()) if is_auditor else aggregator.status()
         federation, first = aggregator.federation, now["ended"] - last + 1
-        records, faults = trail.look(1 if federation.settings.privacy else first)
+        records, faults = trail.look(1 if federation.configuration.privacy else first)
     past = spending.Past(records, now["ended"], now["released"])
     privacy = spending.figures(federation, past, aggregator.identity, state)
     records = [record for record in records if record["round"] >= first]

@@ -16,23 +16,24 @@ from secagg._util.wording import located, wording
 from secagg.errors import UsageError
 from secagg.federation import keys, rulespec, sums
 from secagg.federation.keys import FILE_KEYS
-from secagg.storage.ledger import Budget
+from secagg.federation.label import EVALUATION, Label
 from secagg.federation.parties import Member, Server
-from secagg.roles import MAX_DEGREE
-from secagg.roles import MOST_HOLDERS
-from secagg.roles import Committee
-from secagg.roles import Job
-from secagg.roles import Privacy
-from secagg.roles import Settings
-from secagg.roles import Terms
-from secagg.roles import checked_epsilon
-from secagg.roles import jobs
-from secagg.roles import only_in_protocol_2
+from secagg.roles import (
+    MAX_DEGREE,
+    MOST_HOLDERS,
+    Committee,
+    Configuration,
+    Parameters,
+    Privacy,
+    Scheme,
+    checked_epsilon,
+    scheme_for,
+)
 from secagg.rules import optimisers
+from secagg.storage import migrations
+from secagg.storage.ledger import Budget
 from secagg.weights import Layout, Weights
 from secagg.wire.identity import Identity
-
-EVALUATION = "evaluation"  # in a label, in the rule's place
 
 
 def _document(data: bytes) -> dict[str, Any]:
@@ -54,14 +55,8 @@ def _document(data: bytes) -> dict[str, Any]:
 
 
 def _holders(top: dict[str, Any], sites: tuple[Member, ...]) -> tuple[Member, ...]:
-    """Protocol 2's key holders, or none."""
-    if (top["key_holder"] is None) == ((named := top["key_holders"]) is None):
-        raise UsageError(
-            'the file needs key_holders, such as key_holders = "sites" at its top, or else '
-            "protocol 1's one [key_holder] section, and not both"
-        )
-    if named is None:
-        return ()
+    if (named := top["key_holders"]) is None:
+        raise UsageError('the file needs key_holders, such as key_holders = "sites" at its top')
     if isinstance(named, list):
         holders = tuple(
             Member.parse(f"key holder {i}", table, keys.HOLDER) for i, table in enumerate(named, 1)
@@ -101,11 +96,11 @@ class Federation:
     rule: str  # as it was typed
     deadline: float
     grace: float
-    settings: Settings
+    configuration: Configuration
     aggregator: Server
-    key_holder: Server | None  # protocol 1's
-    holders: tuple[Member, ...]  # protocol 2's
-    committee: Committee  # either
+    holders: tuple[Member, ...]
+    committee: Committee
+    predates_attestations: bool  # whether this file can have run rounds that nobody attested
     sites: tuple[Member, ...]
     auditors: tuple[Member, ...]
     optimiser: optimisers.Optimiser | None
@@ -127,7 +122,8 @@ class Federation:
 
     @classmethod
     def parse(cls, data: bytes, folder: Path) -> Self:
-        top = keys.section("the file", _document(data), keys.TOP)
+        document, is_migrated = migrations.with_key_holders(_document(data))
+        top = keys.section("the file", document, keys.TOP)
         terms = keys.section("[round]", top["round"], keys.ROUND)
         sites = tuple(
             Member.parse(f"site {i}", site, keys.SITE) for i, site in enumerate(top["sites"], 1)
@@ -135,23 +131,19 @@ class Federation:
         degrees = tuple(site.degree for site in sites if site.degree is not None)
         if 0 < len(degrees) < len(sites):
             raise UsageError("give every site a degree, or none of them")
-        if holders := _holders(top, sites):
-            _require_distinct("identity", (holder.identity.hex() for holder in holders))
-            key_holder = None
-            committee = Committee.of(None, [h.identity for h in holders], terms["colluding"])
-        else:
-            key_holder = Server.parse("key holder", top["key_holder"], folder)
-            committee = Committee.of(key_holder.identity, None, terms["colluding"])
+        holders = _holders(top, sites)
+        _require_distinct("identity", (holder.identity.hex() for holder in holders))
+        committee = Committee.of([holder.identity for holder in holders], terms["colluding"])
         roster = {site.identity for site in sites}
-        least = committee.min_clients(terms["min_clients"], roster, Settings.min_clients)
-        if terms["min_clients"] is None and least > max(len(sites), Settings.min_clients):
+        least = committee.min_clients(terms["min_clients"], roster)
+        if terms["min_clients"] is None and least > max(len(sites), Configuration.min_clients):
             raise UsageError(
                 f"where sites hold keys, min_clients is colluding + 2, so {least}, and there are "
                 f"{len(sites)} sites; add sites, lower colluding, or set min_clients"
             )
         privacy, budget = _privacy(top["privacy"], sites)
         max_degree = whole("max_degree", terms["max_degree"], 1, MAX_DEGREE)
-        settings = Settings(
+        configuration = Configuration(
             rule=rulespec.parse(terms["rule"]),
             degrees=degrees or None,
             max_degree=max_degree if privacy and "max_degree" in top["round"] else None,  # refused
@@ -161,7 +153,7 @@ class Federation:
             max_norm=terms["max_norm"],
             min_clients=least,
             engine=terms["engine"],
-            key_holders=committee.size,
+            key_holders=len(holders),
             colluding=committee.colluding,
         )
         optimiser, auditors = terms["server_optimiser"], enumerate(top["auditors"], 1)
@@ -171,9 +163,11 @@ class Federation:
             rule=terms["rule"],
             deadline=terms["deadline"],
             grace=terms["grace"],
-            settings=settings if settings.summed else settings.for_training(max_degree),
+            configuration=configuration
+            if configuration.summed
+            else configuration.for_training(max_degree),
             aggregator=Server.parse("aggregator", top["aggregator"], folder),
-            key_holder=key_holder,
+            predates_attestations=is_migrated,
             holders=holders,
             committee=committee,
             sites=sites,
@@ -189,19 +183,16 @@ class Federation:
         positive("grace", self.grace, 0.01, 1e8)
         if self.rounds is not None:
             whole("rounds", self.rounds, 1)
-        # One party may be a site and a key holder, and in protocol 2 the aggregator too.
+        # One party may be a site a key holder and the aggregator at once.
         members = {(member.name, member.identity) for member in (*self.sites, *self.holders)}
         for names in ([site.name for site in self.sites], sorted(name for name, _ in members)):
             _require_distinct("name", names)
-        servers = (self.aggregator.identity, self.key_holder.identity) if self.key_holder else ()
-        _require_distinct("identity", (identity.hex() for identity in (*servers, *self.roster)))
+        _require_distinct("identity", (identity.hex() for identity in self.roster))
         _require_distinct("identity", (auditor.identity.hex() for auditor in self.auditors))
         self.committee.require_distrust(self.aggregator.identity)
-        if self.settings.summed:
-            sums.require_possible(self.settings, has_optimiser=self.optimiser is not None)
-        if self.optimiser:
-            self.require_protocol_2("server_optimiser")
-        if noise := self.any_terms().noise:  # whatever the model, the rule needs enough sites
+        if self.configuration.summed:
+            sums.require_possible(self.configuration, has_optimiser=self.optimiser is not None)
+        if noise := self.any_parameters().noise:  # whatever the model, the rule needs enough sites
             noise.require_counted(self.roster, self.aggregator.identity, self.committee)
 
     @property
@@ -220,67 +211,55 @@ class Federation:
         return any(auditor.identity == identity for auditor in self.auditors)
 
     def is_server(self, identity: bytes) -> bool:
-        """A committee's key holders are not: they learn neither the model nor any norm."""
-        return any(s and s.identity == identity for s in (self.aggregator, self.key_holder))
+        return identity == self.aggregator.identity
 
     def gets_models(self, identity: bytes) -> bool:
         return self.is_server(identity) or identity in self.roster
 
     def budget_of(self, identity: bytes) -> Budget | None:
         """For one that is no site, the least of the sites'."""
-        if not (self.settings.privacy and self.budget):
+        if not (self.configuration.privacy and self.budget):
             return None
         budgets = {site.identity: site.budget or self.budget for site in self.sites}
-        return Budget(budgets.get(identity) or min(budgets.values()), self.settings.privacy.delta)
+        return Budget(
+            budgets.get(identity) or min(budgets.values()), self.configuration.privacy.delta
+        )
 
-    def require_protocol_2(self, what: str) -> None:
-        if not self.holders:
-            raise only_in_protocol_2(what)
-
-    @property
-    def method(self) -> str:
-        """The rule and any server optimiser, in one spelling."""
-        optimiser = f"; {self.optimiser}" if self.optimiser else ""
-        return rulespec.canonical(self.settings.rule) + optimiser
-
-    def label(self, number: int, *, is_evaluation: bool = False) -> bytes:
-        """What the aggregator binds to a round. In protocol 2 it so signs for the rule's name."""
-        method = f": {EVALUATION if is_evaluation else self.method}" if self.holders else ""
-        return f"round {number}{method}".encode()
+    def label(self, number: int, *, is_evaluation: bool = False) -> Label:
+        if is_evaluation:
+            return Label(number, EVALUATION)
+        optimiser = str(self.optimiser) if self.optimiser else None
+        return Label(number, rulespec.canonical(self.configuration.rule), optimiser)
 
     def start(self, first: Weights) -> Weights:
         """Model 0, from what the file names as its `model`."""
-        return sums.zeros_like(first) if self.settings.summed else first
+        return sums.zeros_like(first) if self.configuration.summed else first
 
     def reference(self, model: Weights) -> Weights | None:
-        return None if self.settings.summed else model
+        return None if self.configuration.summed else model
 
-    def settings_for(self, layout: Layout) -> Settings:
-        return sums.settings_for(self.settings, layout) if self.settings.summed else self.settings
+    def configuration_for(self, layout: Layout) -> Configuration:
+        return (
+            sums.configuration_for(self.configuration, layout)
+            if self.configuration.summed
+            else self.configuration
+        )
 
-    def terms(self, layout: Layout) -> Terms:
-        return jobs.make_terms(self.settings_for(layout), layout.unmarked(), len(self.sites))
+    def parameters(self, layout: Layout) -> Parameters:
+        return self.configuration_for(layout).parameters(layout.unmarked(), len(self.sites))
 
-    def any_terms(self) -> Terms:
+    def any_parameters(self) -> Parameters:
         """For what does not depend on the model."""
-        settings = replace(self.settings, bound=Settings.bound, kinds=None)
-        return jobs.make_terms(settings, Weights([0.0]).layout, len(self.sites))
+        configuration = replace(self.configuration, bound=Configuration.bound, kinds=None)
+        return configuration.parameters(Weights([0.0]).layout, len(self.sites))
 
-    def job(self, model: Weights) -> Job:
+    def scheme(self, model: Weights) -> Scheme:
         """The round that starts from this model."""
-        settings, layout = self.settings_for(model.layout), model.layout.unmarked()
-        return jobs.make_job(settings, layout, len(self.sites), self.reference(model))
+        configuration, layout = self.configuration_for(model.layout), model.layout.unmarked()
+        return scheme_for(configuration, layout, len(self.sites), self.reference(model))
 
     def require_role(self, identity: Identity, server: Server) -> None:
         if identity.public != server.identity:
             raise UsageError(
                 f"{identity!r} is not the {server.role} that the federation file names"
             )
-
-    def key_holder_service(self) -> Server:
-        if self.key_holder is None:
-            raise UsageError(
-                "the federation file has key_holders, which call out; only protocol 1's "
-                "[key_holder] is a service"
-            )
-        return self.key_holder

@@ -6,7 +6,7 @@ from typing import Any
 from secagg._util.calls import unknown
 from secagg._util.checks import shown
 from secagg.errors import UsageError
-from secagg.roles import DEFAULT_MAX_DEGREE, Privacy, Settings
+from secagg.roles import DEFAULT_MAX_DEGREE, Configuration, Privacy
 
 VERSION = 3
 _REQUIRED: Any = object()
@@ -20,7 +20,6 @@ TOP = {
     "round": (dict, {}),
     "privacy": (dict, None),
     "aggregator": (dict, _REQUIRED),
-    "key_holder": (dict, None),
     "key_holders": (_HOLDERS, None),
     "sites": (list, _REQUIRED),
     "auditors": (list, []),
@@ -31,10 +30,10 @@ ROUND = {
     "colluding": (int, None),
     "deadline": (_NUMBER, 3600),
     "grace": (_NUMBER, 30),
-    "bound": (_BOUND, Settings.bound),
-    "max_norm": (_NUMBER, Settings.max_norm),
+    "bound": (_BOUND, Configuration.bound),
+    "max_norm": (_NUMBER, Configuration.max_norm),
     "max_degree": (int, DEFAULT_MAX_DEGREE),
-    "engine": (str, Settings.engine),
+    "engine": (str, Configuration.engine),
     "kinds": (dict, None),
     "server_optimiser": (str, None),
 }

@@ -6,19 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from secagg.errors import UsageError
-from secagg.roles import Settings
+from secagg.roles import Configuration
 from secagg.weights import Kind, Layout, Weights, dtypes
 
 
-def require_possible(settings: Settings, *, has_optimiser: bool) -> None:
-    if settings.key_holders is None:
-        raise UsageError(
-            "a federation of sums needs protocol 2",
-            remedies=["choose that with {key_holders}", "choose another rule"],
-        )
+def require_possible(configuration: Configuration, *, has_optimiser: bool) -> None:
     if has_optimiser:
         raise UsageError("a sum is no model; leave out server_optimiser")
-    if settings.degrees and max(settings.degrees) > 1:
+    if configuration.degrees and max(configuration.degrees) > 1:
         raise UsageError("a sum is not weighted; leave out the sites' degrees")
 
 
@@ -32,15 +27,15 @@ def zeros_like(template: Weights) -> Weights:
     )
 
 
-def settings_for(settings: Settings, layout: Layout) -> Settings:
+def configuration_for(configuration: Configuration, layout: Layout) -> Configuration:
     """Floats that the file gives no bound go as running statistics do: in a wide range, and so
     finely that sums of unlike sizes need no care. In a private round, all are one vector."""
-    if settings.privacy:
-        return settings
-    if isinstance(settings.bound, Mapping):
-        bounded = set(layout.owners(settings.bound, "bound"))
+    if configuration.privacy:
+        return configuration
+    if isinstance(configuration.bound, Mapping):
+        bounded = set(layout.owners(configuration.bound, "bound"))
     else:
-        bounded = set() if settings.bound == Settings.bound else set(layout)
+        bounded = set() if configuration.bound == Configuration.bound else set(layout)
     floats = {t.name for t in layout.stored if dtypes.is_float(t.dtype)}
-    own = layout.owners(settings.kinds or {}, "kinds")
-    return replace(settings, kinds=dict.fromkeys(floats - bounded, Kind.RUNNING_MEAN) | own)
+    own = layout.owners(configuration.kinds or {}, "kinds")
+    return replace(configuration, kinds=dict.fromkeys(floats - bounded, Kind.RUNNING_MEAN) | own)

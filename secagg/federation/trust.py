@@ -1,21 +1,21 @@
 """Whom a federation trusts and whom it needs, in figures and in plain words."""
 
 from secagg.federation.file import Federation
-from secagg.roles import precision
+from secagg.roles import Mode, precision
 
 
 def figures(federation: Federation) -> dict[str, int]:
-    committee, settings = federation.committee, federation.settings
+    committee, configuration = federation.committee, federation.configuration
     holders = len(committee.members)
     return {
-        "protocol": 2 if federation.holders else 1,
+        "protocol": 2,
         "sites": len(federation.sites),
-        "sites_needed": federation.any_terms().quorum,
-        "min_clients": settings.min_clients,
+        "sites_needed": federation.any_parameters().quorum,
+        "min_clients": configuration.min_clients,
         "key_holders": holders,
-        "colluding": committee.colluding or 0,
-        "may_fail_before": holders - committee.to_open(settings.mode),
-        "may_fail_during": holders - committee.to_finish(settings.mode),
+        "colluding": committee.colluding,
+        "may_fail_before": holders - committee.to_open(configuration.mode),
+        "may_fail_during": holders - committee.to_finish(configuration.mode),
     }
 
 
@@ -28,24 +28,17 @@ def in_words(federation: Federation) -> list[str]:
     needs = (
         f"A round of {federation.rule} needs {known['sites_needed']} of the {known['sites']} sites."
     )
-    if not federation.holders:
-        readers = [
-            "To read an update, the aggregator and the key holder must collude, or the aggregator "
-            "alone must tamper with the round. Protocol 2, with key_holders, prevents the latter.",
-            "The key holder must not fail: rounds wait for it.",
-        ]
-    else:
-        readers = [*_readers(federation, known), _failures(federation, known)]
+    readers = [*_readers(federation, known), _failures(federation, known)]
     return [needs, *readers, _noise(federation) or _cohort(federation, known)]
 
 
 def _noise(federation: Federation) -> str | None:
-    if (privacy := federation.settings.privacy) is None:
+    if (privacy := federation.configuration.privacy) is None:
         return None
     sites = len(federation.sites)
-    excess = precision.excess_noise(federation.any_terms(), sites)
+    excess = precision.excess_noise(federation.any_parameters(), sites)
     deviation = excess * privacy.noise_multiplier * privacy.clip_norm
-    deviation /= 1 if federation.settings.summed else sites
+    deviation /= 1 if federation.configuration.summed else sites
     return (
         f"Epsilon holds even if the aggregator colludes with "
         f"{_count(privacy.colluding_clients, 'site')}. If all send, each value of a result has "
@@ -66,7 +59,7 @@ def _readers(federation: Federation, known: dict[str, int]) -> list[str]:
         lines.append("So no key holder's organisation may run the aggregator.")
     else:
         lines.append(f"If one of them runs the aggregator, it needs only {needed - 1} more.")
-    if federation.settings.mode.rejects_invalid:
+    if federation.configuration.mode is Mode.ROBUST:
         lines.append(
             "The aggregator learns how the updates compare in size and direction. Under this "
             "robust rule, one that departs from the protocol can also read an update alone."
@@ -82,7 +75,7 @@ def _failures(federation: Federation, known: dict[str, int]) -> str:
         else "A round opens only with every key holder."
     )
     line += f" If all were there, {during or 'none'} may fail during it."
-    if federation.settings.mode.rejects_invalid and during:
+    if federation.configuration.mode is Mode.ROBUST and during:
         line += " One that fails between taking its shares and the measurement must come back."
     return line
 

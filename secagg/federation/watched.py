@@ -1,14 +1,12 @@
 """The federation file of a party that keeps running while people edit it."""
 
-import logging
 import threading
 from collections.abc import Callable
 
 from secagg._util import files
+from secagg._util.logs import log
 from secagg.errors import SecAggError
 from secagg.federation.file import Federation
-
-log = logging.getLogger("secagg")
 
 
 class Watched:

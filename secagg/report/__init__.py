@@ -9,11 +9,11 @@ extras.require("cli", "jinja2")
 
 import jinja2
 
-from secagg.audit.chain import DETAILS, FIGURES, sections_for
-from secagg.audit.verdict import Verdict
 from secagg.audit import spending
-from secagg.federation.file import Federation
+from secagg.audit.chain import DETAILS, FIGURES, sections_for
 from secagg.audit.records import Record, ranges
+from secagg.audit.verdict import Verdict
+from secagg.federation.file import Federation
 from secagg.report import findings
 from secagg.report.charts import Chart
 from secagg.roles import accounting
@@ -57,7 +57,7 @@ def _epsilons(
     federation: Federation, records: list[Record], last: int, known: dict[str, Any]
 ) -> Chart | None:
     """By the records, and then as planned."""
-    if not (records and (privacy := federation.settings.privacy)):
+    if not (records and (privacy := federation.configuration.privacy)):
         return None
     costs, to_come = spending.costs_by_round(records, last, privacy), known["rounds_to_come"] or 0
     each = accounting.cost_of([privacy.noise_multiplier])

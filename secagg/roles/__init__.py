@@ -21,7 +21,7 @@ from secagg.protocol.messages.proposal import Proposal
 from secagg.protocol.messages.release import Release
 from secagg.protocol.metrics import Means, usable
 from secagg.protocol.modes import Mode
-from secagg.protocol.parameters import MAX_DEGREE, Parameters
+from secagg.protocol.parameters import MAX_DEGREE, Parameters, read_fields
 from secagg.protocol.phases import Phase
 from secagg.protocol.privacy import Noise, Privacy, checked_epsilon, multiplier_for, no_metrics
 from secagg.protocol.schemes import Scheme, scheme_for
@@ -74,6 +74,7 @@ __all__ = [
     "model_digest",
     "multiplier_for",
     "no_metrics",
+    "read_fields",
     "scheme_for",
     "upload_id",
     "usable",

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from secagg._util import files
 from secagg._util.files import PathLike
-from secagg.storage.store import Store
 from secagg.roles import Journal
+from secagg.storage.store import Store
 from secagg.wire.identity import Identity, state_folder
 
 

@@ -50,7 +50,7 @@ class FileLedger(Ledger):
         """Each of the `budgets` must hold."""
         self._aggregator, self._budgets = aggregator.hex(), budgets
         self.folder: Path | None = None
-        with suppress(*() if budgets else (UsageError,)):  # protocol 1 needs no folder
+        with suppress(*() if budgets else (UsageError,)):  # a Flower node may have no folder
             self.folder = state_folder(identity, state) / f"{identity.public.hex()[:8]}-ledger"
 
     def charges(self) -> list[Charge]:

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 from secagg._util import files
 from secagg._util.binary import Bytes
+from secagg._util.logs import log
 from secagg.errors import MessageError, StorageError
+from secagg.roles import AggregatorRole, Receipt, UploadJournal
 from secagg.storage.store import Store
-from secagg.net.http.link import log
-from secagg.roles import Aggregator, Receipt, UploadJournal
 
 UPLOADS = "uploads"
 _SEGMENTS = "[0-9]*"
@@ -48,7 +48,7 @@ class SegmentJournal(UploadJournal):
                 if replaced != path:
                     replaced.unlink()
 
-    def replay(self, aggregator: Aggregator) -> None:
+    def replay(self, aggregator: AggregatorRole) -> None:
         """Give the aggregator what it had accepted, before any site can reach it."""
         self._replaying = True
         try:

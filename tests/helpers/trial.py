@@ -16,17 +16,15 @@ from support import model
 
 import secagg
 from secagg._util import files
-from secagg.modelfiles import modelfile
 from secagg.federation.file import Federation
-from secagg.storage.journals import folder_of
 from secagg.federation.watched import Watched
-from secagg.net.http import serving
-from secagg.net.http import tls
+from secagg.modelfiles import modelfile
+from secagg.net.http import serving, tls
 from secagg.net.server.routes import AggregatorService
 from secagg.net.site.key_holder_worker import Duty
-from secagg.net.key_holder import KeyHolderService
+from secagg.storage.journals import folder_of
 
-ROLES = {"key-holder": KeyHolderService, "aggregator": AggregatorService}
+ROLES = {"aggregator": AggregatorService}
 
 
 def free_ports(count):
@@ -55,7 +53,7 @@ def kill(process):
 class Trial:
     """Other keywords go into the file's [round]. `start` names the parties to run in threads.
 
-    `holders` chooses protocol 2: "sites", or how many separate ones.
+    `holders` is "sites", or the number of separate key holders.
     """
 
     def __init__(
@@ -67,12 +65,12 @@ class Trial:
         names=None,
         start=None,
         ports=None,
-        holders=None,
+        holders=1,
         **terms,
     ):
         self.folder = Path(folder)
         self.sites = [f"site-{number}" for number in range(1, sites + 1)]
-        self.holders = self.sites if holders == "sites" else ["key-holder"]
+        self.holders = self.sites
         if isinstance(holders, int):
             self.holders = [f"holder-{number}" for number in range(1, holders + 1)]
         self._start = [*self.holders, "aggregator"] if start is None else start
@@ -84,7 +82,7 @@ class Trial:
         lines = ['model = "model.safetensors"', f"rounds = {rounds}"]
         lines += ['key_holders = "sites"'] * (holders == "sites") + ["[round]"]
         lines += [f"{key} = {json.dumps(value)}" for key, value in terms.items()]
-        for role, port in zip(ROLES, ports or free_ports(2), strict=True):
+        for role, port in zip(ROLES, ports or free_ports(1), strict=True):
             if role in self.identities:
                 lines += [f"[{role.replace('-', '_')}]", f'url = "https://127.0.0.1:{port}"']
                 lines += [f'identity = "{self.identities[role].public.hex()}"']
@@ -154,7 +152,10 @@ class Trial:
         )
         service = ROLES[role](self.federation, identity, state, **options)
         context = tls.server_context(identity, state, own_certificate) if at.secure else None
-        http, listener = serving.make_server(service, context), serving.listen(*address or at.address)
+        http, listener = (
+            serving.make_server(service, context),
+            serving.listen(*address or at.address),
+        )
         thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
         with service.running():
             thread.start()
@@ -204,7 +205,7 @@ class Trial:
             self.submit(name, model(value, size))
 
     def mean(self, number=1, within=1e-3):
-        """Of a round's result, to compare with. Degrees of 1 make it coarse in protocol 1."""
+        """Of a round's result, to compare with."""
         return pytest.approx(float(self.result(number)["w"].mean()), abs=within)
 
     def record(self, number, name="aggregator"):

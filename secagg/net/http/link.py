@@ -1,7 +1,6 @@
 """A caller's connection to one service: TLS, signed requests, and retries with back-off."""
 
 import json
-import logging
 import random
 import re
 import threading
@@ -12,15 +11,13 @@ from typing import Any, TypeVar
 
 import httpx
 
+from secagg._util.logs import log
 from secagg.errors import MessageError, UnreachableError, UsageError
 from secagg.federation.parties import Server
-from secagg.net.http import auth
-from secagg.net.http import frames
-from secagg.net.http import tls
+from secagg.net.http import auth, frames, tls
 from secagg.net.http.refusals import Busy, refusal
 from secagg.wire.identity import Identity
 
-log = logging.getLogger("secagg")
 R = TypeVar("R")
 _HEADERS = {"accept-encoding": "identity"}  # ciphertexts do not compress
 Body = bytes | Callable[[], Iterable[bytes]] | None  # a function gives messages afresh for each try

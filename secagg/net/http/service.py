@@ -14,15 +14,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
+from secagg._util.logs import log
 from secagg._util.wording import worded
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.keys import FILE_KEYS
-from secagg.net.http import auth
-from secagg.net.http import frames
+from secagg.net.http import auth, frames
 from secagg.net.http.changes import Changes
 from secagg.net.http.health import Health
 
-log = logging.getLogger("secagg")
 IDLE_SECONDS = 60.0  # for each piece of a body, in either direction
 BODY_SECONDS = 300.0  # for a body of one message
 IN_FLIGHT = 8  # requests of one caller, so that none can fill the memory or the threads

@@ -4,11 +4,11 @@ from typing import Any
 
 import prometheus_client as prometheus
 
+from secagg._util.logs import log
 from secagg.audit.chain import FIGURES
 from secagg.audit.records import Record
 from secagg.net.http.health import Health
 from secagg.net.server.history import History
-from secagg.net.http.link import log
 
 
 class Gauges:

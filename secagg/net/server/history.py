@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from secagg._util.logs import log
 from secagg.audit import chain
 from secagg.audit.head import Head, Kept, state_digest
-from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
-from secagg.modelfiles import modelfile
-from secagg.federation.file import Federation
-from secagg.audit.records import RELEASED, Record, ranges
 from secagg.audit.models import read_model, signed_model
+from secagg.audit.records import RELEASED, Record, ranges
+from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
+from secagg.federation.file import Federation
+from secagg.modelfiles import modelfile
 from secagg.storage.store import Store
-from secagg.net.http.link import log
 from secagg.weights import Payload, Weights
 from secagg.wire.identity import Identity
 
@@ -58,7 +58,7 @@ class History:
         if not self._is_stored:
             self.model = federation.start(modelfile.read(self._first))
             first = Kept.of(self.model, [], 0)
-            self.standing = Head(kept={0: first}, is_summed=federation.settings.summed)
+            self.standing = Head(kept={0: first}, is_summed=federation.configuration.summed)
             return
         try:
             self.standing = Head.verified(self.head(), identity.public)
@@ -82,7 +82,7 @@ class History:
                     head, released = replace(head, model=number, failures=0), released + 1
                 else:
                     head = replace(head, failures=head.failures + 1, failure=record["reason"])
-            model, _ = read_model(messages := store.get("model"), self._identity.public, head.model)
+            model = read_model(messages := store.get("model"), self._identity.public, head.model)
             head = replace(head, kept={head.model: Kept.of(model, [], released)})
             store.put(f"models/{head.model}/model", messages)
             for name in ("model", "model/round"):
@@ -100,7 +100,7 @@ class History:
             self._is_stored = True
 
     def require_suitable(self, federation: Federation) -> None:
-        if federation.settings.summed != self.standing.is_summed:
+        if federation.configuration.summed != self.standing.is_summed:
             raise UsageError(
                 "a federation cannot change between sums and training, since a sum is no model; "
                 "give the other one a file and an aggregator's identity of its own"
@@ -134,7 +134,7 @@ class History:
     def _read(self, number: int) -> Weights:
         messages = self._store.get(f"models/{number}/model")
         with suppress(MessageError):
-            model, _ = read_model(messages, self._identity.public, number)
+            model = read_model(messages, self._identity.public, number)
             if self.standing.kept[number].is_of(model):
                 return model
         raise SpoiledStateError(f"round {number}'s stored model is changed or missing")

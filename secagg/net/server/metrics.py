@@ -2,18 +2,18 @@
 
 from collections.abc import Collection
 
-from secagg.errors import RoundError, SecAggError
 from secagg.audit.records import Record
-from secagg.storage.store import Store
+from secagg.errors import RoundError, SecAggError
 from secagg.net.server.request_queue import Board
-from secagg.roles import Evaluation, Means
+from secagg.roles import Means, MetricsCollector
+from secagg.storage.store import Store
 from secagg.weights.names import some
 
 _SLIPS = "open/metrics"
 
 
 class Metering:
-    def __init__(self, evaluation: Evaluation, store: Store, *, is_open: bool) -> None:
+    def __init__(self, evaluation: MetricsCollector, store: Store, *, is_open: bool) -> None:
         self._evaluation, self._store, self._is_open = evaluation, store, is_open
         self.degrees: dict[int, int] = {}  # by seat, of those in the means
         self._slips = store.by_part(_SLIPS)
@@ -24,7 +24,7 @@ class Metering:
 
     def receive(self, slip: bytes, sender: bytes) -> None:
         """A site's later slip replaces its earlier one."""
-        seat = self._evaluation.seat_of(slip, sender)
+        seat = self._evaluation.check(slip, sender)
         with self._store.lock:
             if not self._is_open:
                 raise RoundError("the round takes no more metrics")
@@ -42,7 +42,7 @@ class Metering:
         means, notes = Means(), []
         if len(slips) >= min_clients:
             try:
-                means = board.evaluate(lambda holders: self._evaluation.poll(slips, holders))
+                means = board.evaluate(lambda holders: self._evaluation.exchange(slips, holders))
             except SecAggError as error:
                 notes.append(error.cause)
         elif slips:

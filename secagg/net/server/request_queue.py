@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
+from secagg._util.logs import log
 from secagg.errors import MessageError, RoundError, SecAggError
 from secagg.federation.file import Federation
 from secagg.net.http.changes import Changes
-from secagg.net.http.link import log
-from secagg.roles import Aggregator, Means, Phase, Poll, hand_in
+from secagg.roles import AggregatorRole, Means, MetricsExchange, Phase, hand_in
 
 SILENCE = 10.0  # seconds, after which the health check misses an idle key holder
 _MOST_PARTS = 256
@@ -73,7 +73,7 @@ class Board:
         self.proposal = sha256(proposal).hexdigest() if holders else None
         self._changes.note()
 
-    def open(self, aggregator: Aggregator, needed: int) -> None:
+    def open(self, aggregator: AggregatorRole, needed: int) -> None:
         """Wait for the offers of `needed` key holders, and for a while for the others'."""
 
         def accept(answers: Mapping[bytes, list[bytes]]) -> None:
@@ -90,7 +90,7 @@ class Board:
                 self._refused = task.faults
                 return
 
-    def conclude(self, aggregator: Aggregator, deadline: float) -> None:
+    def conclude(self, aggregator: AggregatorRole, deadline: float) -> None:
         """Run each exchange. One that lacks a key holder it needs waits for `deadline` seconds."""
         while aggregator.result is None:
             task = _Task("answer", aggregator.panel, aggregator.request)
@@ -108,7 +108,7 @@ class Board:
                 if error and (not task.pending or now > task.began + deadline):
                     raise RoundError(f"{error.cause}: {self._listed(task)}")
 
-    def evaluate(self, poll_of: Callable[[list[bytes]], Poll]) -> Means:
+    def evaluate(self, poll_of: Callable[[list[bytes]], MetricsExchange]) -> Means:
         """Ask one panel after another, and wait for no key holder beyond its grace."""
         holders, missed = sorted(self._names, key=lambda h: -self._seen.get(h, 0)), list[str]()
         means: list[Means] = []

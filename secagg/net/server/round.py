@@ -5,16 +5,15 @@ import time
 from base64 import b64encode
 from dataclasses import dataclass
 
-from secagg.protocol.messages import attestation
-from secagg.errors import RangeError
 from secagg.audit import records
+from secagg.audit.records import EVALUATED, FAILED, RELEASED, ROLLED_BACK, Record
+from secagg.errors import RangeError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
-from secagg.audit.records import EVALUATED, FAILED, RELEASED, ROLLED_BACK, Record
-from secagg.storage.store import Store
 from secagg.net.server.history import History, SpoiledStateError, Successor
 from secagg.net.server.metrics import Metering
-from secagg.roles import Aggregator, Job, limits, precision
+from secagg.roles import AggregatorRole, Scheme, limits, precision
+from secagg.storage.store import Store
 
 WORDS = "open/words"  # by the key holder's place in the committee
 
@@ -23,12 +22,12 @@ WORDS = "open/words"  # by the key holder's place in the committee
 class Round:
     number: int
     federation: Federation  # as it was when the round was announced
-    job: Job
-    aggregator: Aggregator
+    scheme: Scheme
+    aggregator: AggregatorRole
     is_evaluation: bool  # whether it takes only metrics, of the last model
     deadline: float = math.inf  # by time.monotonic()
     excused: frozenset[bytes] = frozenset()  # the sites that have stated a degree of 0
-    metering: Metering | None = None  # in protocol 2, once it is announced
+    metering: Metering | None = None  # once it is announced
 
     @property
     def senders(self) -> list[int]:
@@ -45,7 +44,9 @@ class Round:
         federation, result = self.federation, self.aggregator.result
         label = federation.label(self.number, is_evaluation=self.is_evaluation)
         record = records.record_of(federation, self.number, outcome, reason)
-        record["terms"] = records.terms_in(label, self.job.terms, federation.committee)
+        record["terms"] = records.terms_in(
+            label.to_bytes(), self.scheme.parameters, federation.committee
+        )
         if opened := store.get_json("open/since"):
             record["seconds"] = round(max(time.time() - opened, 0), 3)
         if self.is_evaluation:
@@ -56,18 +57,20 @@ class Round:
             record["sites"][seat]["metric_degree"] = degree
         if result:
             record["error_bound"] = result.error_bound
-            record["warning"] = precision.of_result(self.job, result, FILE_KEYS)
-            record["change"] = limits.change_of(self.job, result)
+            record["warning"] = precision.of_result(self.scheme, result, FILE_KEYS)
+            record["change"] = limits.change_of(self.scheme, result)
         return record
 
     def evidence(self, store: Store) -> Record:
         """For the record's seal: what the key holders agreed to, and say of the cohort."""
-        if not (self.federation.holders and self.aggregator.result):
+        if not self.aggregator.result:
             return {}
         proposal, holders = self.aggregator.proposal, self.federation.committee.members
         stored = store.by_part(WORDS)
         given = {holder: stored[place] for place, holder in enumerate(holders) if place in stored}
-        return {"proposal": b64encode(proposal).decode(), **attestation.evidence_of(proposal, given)}
+        attested = self.aggregator.attested(given)
+        words = {holder.hex(): word.hex() for holder, word in attested.signatures.items()}
+        return {"proposal": b64encode(proposal).decode(), "cohort": attested.digits, "words": words}
 
     def ending(
         self, store: Store, history: History, failure: str | None, metrics: Record

@@ -2,7 +2,7 @@
 
 Nothing of an open round is stored but its federation file, its random seeds, its announcement,
 who sits it out, whether it has closed, the key holders' answers and words, and the signed segments
-and metrics as they came. A restart replays those through the same `Aggregator`.
+and metrics as they came. A restart replays those through the same `AggregatorRole`.
 """
 
 import math
@@ -10,31 +10,28 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
 from hashlib import sha256
 from typing import Any
 
+from secagg._util.logs import log
 from secagg._util.wording import worded
+from secagg.audit.records import FAILED, Record, record_of
 from secagg.errors import MessageError, RoundError, SecAggError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
-from secagg.audit.records import Record
-from secagg.storage.store import Store
 from secagg.federation.watched import Watched
-from secagg.net.server.request_queue import Board
 from secagg.net.http.changes import Changes
 from secagg.net.server.history import History, Successor
-from secagg.net.holding import CommitteeHolding, Holding, ServiceHolding
-from secagg.storage.segments import UPLOADS, SegmentJournal
-from secagg.net.http.link import log
 from secagg.net.server.metrics import Metering
 from secagg.net.server.orders import Orders
+from secagg.net.server.request_queue import Board
 from secagg.net.server.round import WORDS, Round, rolled_back
-from secagg.roles import Aggregator, Phase, jobs
+from secagg.roles import AggregatorRole, Phase
+from secagg.storage import migrations
+from secagg.storage.segments import UPLOADS, SegmentJournal
+from secagg.storage.store import Store
 from secagg.wire.identity import Identity
 
-# Codes by which the key holder is set up wrongly, which can be mended with nothing lost.
-_MENDABLE = ("stranger", "unauthenticated", "http")
 _TICK = 1.0  # seconds between looks at the federation file
 
 
@@ -67,12 +64,15 @@ class Rounds:
         self._changes = changes
         self._observe = observe
         self._threads = threads
-        self._replaced: Federation | None = None  # whose round the start has replaced
         self._stop = threading.Event()
         self._fault: str | None = None
         self.wake = threading.Event()
         self.orders = Orders(store, self.rouse)
         self.history = History(store, identity, file.latest)
+        if migrations.is_protocol_1(store.get_bytes("open/announcement")):
+            reason = "it was open under protocol 1 when the aggregator was upgraded"
+            record = record_of(file.latest, self.history.standing.ended + 1, FAILED, reason)
+            self.history.end(record, {}, None, file.latest.keep_models)
         number = self.history.standing.ended + 1
         self._drop = drop if drop == number and store.get("open/announcement") else None
         if drop != self._drop:
@@ -80,11 +80,10 @@ class Rounds:
                 "round %d is not open, so nothing is dropped; round %d is due", drop, number
             )
         self.board = Board(changes, self._tick)
-        self.holding: Holding | None = None
         self.current: Round | None = None  # once it is announced, and replayed
         self.segment_limit = 0
         # Built here, so that a setting that cannot work stops the service at once.
-        self.proposed = self._propose(starting=True)
+        self.proposed = self._propose()
         self.history.begin()
 
     @property
@@ -147,44 +146,32 @@ class Rounds:
         if orders.is_paused or self._rollback is not None or is_evaluation == self._is_due:
             return False
         is_news = orders.wants_evaluation and self.history.standing.evaluated is None
-        return not is_evaluation or (is_news and bool(self._file.latest.holders))
+        return not is_evaluation or is_news
 
-    def _terms(self, starting: bool) -> Federation | None:
+    def _terms(self) -> Federation | None:
         """The open round's file, or else the latest if another round is due."""
         latest, store = self._file.read(), self._store
         is_due = self._is_due
         if not store.get("open/announcement"):
             return latest if self._is_wanted(is_evaluation=not is_due) else None
-        # State from before files were stored has none.
-        kept = Federation.parse(store.get_bytes("open/federation") or latest.text, latest.folder)
-        # Protocol 1's sites can join again, and may have been restarted with the new file too.
-        is_free = kept.key_holder and latest.key_holder and not self._journal.holds_uploads
-        is_undone, self._replaced = latest == self._replaced, None
-        if not (is_free and (starting or is_undone)):
-            return kept
-        if not is_due:
-            store.delete("open/")
-            return None
-        if starting and kept != latest:
-            self._replaced = kept
-        return latest
+        return Federation.parse(store.get_bytes("open/federation"), latest.folder)
 
-    def _propose(self, starting: bool = False) -> Round | None:
+    def _propose(self) -> Round | None:
         store, number = self._store, self.history.standing.ended + 1
         self.sweep()
-        if (federation := self._terms(starting)) is None:
+        if (federation := self._terms()) is None:
             self.board.serve(None)
             return None
         is_announced = bool(store.get("open/announcement"))
         is_evaluation = bool(store.get("open/evaluation")) if is_announced else not self._is_due
-        job = federation.job(self.history.model)
-        aggregator = Aggregator.for_job(
+        scheme = federation.scheme(self.history.model)
+        aggregator = AggregatorRole(
             self._identity,
-            job,
-            key_holder=federation.key_holder.identity if federation.key_holder else None,
-            key_holders=federation.committee.members if federation.holders else None,
-            roster=federation.roster,
-            label=federation.label(number, is_evaluation=is_evaluation),
+            federation.configuration_for(self.history.model.layout),
+            scheme,
+            federation.committee,
+            federation.roster,
+            label=federation.label(number, is_evaluation=is_evaluation).to_bytes(),
             threads=self._threads,
             spool=store.folder / "spool",
             journal=self._journal,
@@ -203,10 +190,10 @@ class Rounds:
                 store.put("open/terms", [terms])
             store.put_bytes("open/federation", federation.text)
             store.put("open/evaluation", [b"yes"] * is_evaluation)
-        self.segment_limit = max(self.segment_limit, jobs.largest_segment(job))
+        self.segment_limit = max(self.segment_limit, *scheme.segment_bytes(federation.committee))
         self.board.serve(federation, aggregator.proposal)
         excused = frozenset(store.get("open/excused"))
-        return Round(number, federation, job, aggregator, is_evaluation, excused=excused)
+        return Round(number, federation, scheme, aggregator, is_evaluation, excused=excused)
 
     def run(self) -> None:
         while not self._stop.is_set():
@@ -235,7 +222,7 @@ class Rounds:
     def _tick(self) -> None:
         latest, proposed = self._file.read(), self.proposed
         self.history.notice(latest.model)
-        if latest == self._replaced or self._stop.is_set():
+        if self._stop.is_set():
             raise _Interrupted
         if self.current:
             # A round that has its result goes on record first.
@@ -247,46 +234,39 @@ class Rounds:
             raise _Interrupted
 
     def _run(self, this: Round) -> None:
-        holding: Holding
         try:
-            if this.federation.holders:
-                holding = CommitteeHolding(this.federation, self.board)
-            else:
-                holding = ServiceHolding(this.federation, self._file, self._identity, self._stop)
-            with closing(holding):
-                self.holding = holding
-                self._open(this, holding)
-                self._conclude(this, holding)
-                holding.retire(this.aggregator)
+            self._open(this)
+            self._conclude(this)
         finally:
-            self.current = self.holding = None
+            self.current = None
             this.aggregator.abort()
 
-    def _open(self, this: Round, holding: Holding) -> None:
+    def _open(self, this: Round) -> None:
         aggregator, store = this.aggregator, self._store
         if announcement := store.get_bytes("open/announcement"):
-            aggregator.open(announcement)
+            aggregator.reopen(announcement)
         else:
-            holding.open(aggregator, self.history.model)
+            self.board.open(
+                aggregator, this.federation.committee.to_open(aggregator.parameters.mode)
+            )
             with store.transaction():
                 store.put("open/announcement", [aggregator.announcement])
                 store.put_json("open/since", time.time())
         self._journal.replay(aggregator)
-        if this.federation.holders:
-            is_open = not store.get("open/closed")
-            this.metering = Metering(aggregator.evaluation(), store, is_open=is_open)
+        is_open = not store.get("open/closed")
+        this.metering = Metering(aggregator.metrics_collector(), store, is_open=is_open)
 
-    def _conclude(self, this: Round, holding: Holding) -> None:
+    def _conclude(self, this: Round) -> None:
         """Run an open round to its end, and record that."""
         failure, metrics = None, dict[str, Any]()
         try:
             if this.number == self._drop:
                 raise RoundError("the coordinator dropped it")
-            self._close(this, holding)
+            self._close(this)
             if not this.is_evaluation:
-                holding.conclude(this.aggregator)
+                self.board.conclude(this.aggregator, this.federation.deadline)
             if this.metering:
-                result, least = this.aggregator.result, this.job.terms.min_clients
+                result, least = this.aggregator.result, this.scheme.parameters.min_clients
                 metrics = this.metering.fields(
                     self.board, result.selected if result else this.senders, least
                 )
@@ -294,14 +274,12 @@ class Rounds:
             this.aggregator.abort()
             return self._roll_back(this)
         except (RoundError, MessageError) as error:
-            if isinstance(error, MessageError) and error.code in _MENDABLE:
-                raise
             failure = _told(error)
         this.aggregator.abort()  # which takes back no release
         record, successor = this.ending(self._store, self.history, failure, metrics)
         self._end(record, this.evidence(self._store), successor)
 
-    def _close(self, this: Round, holding: Holding) -> None:
+    def _close(self, this: Round) -> None:
         aggregator, store = this.aggregator, self._store
         if (is_closed := store.get("open/closed")) and not this.is_evaluation:
             aggregator.close()
@@ -313,22 +291,21 @@ class Rounds:
         )
         if not is_closed:
             try:
-                self._collect(this, holding)
+                self._collect(this)
             finally:  # also for a rollback: a late slip would be stored as the next round's
                 if this.metering:
                     this.metering.close()
             if not this.is_evaluation:
                 aggregator.close()
-            if not store.get("open/closed"):  # protocol 2 has noted more there
+            if not store.get("open/closed"):  # the role has noted more there
                 store.put("open/closed", [b"yes"])
 
-    def _collect(self, this: Round, holding: Holding) -> None:
+    def _collect(self, this: Round) -> None:
         """Wait for every site, or for the deadline. An evaluation holds up no training."""
         while not this.is_complete() and time.monotonic() < this.deadline:
             if this.is_evaluation and self._is_due:
                 return
-            if not self.wake.wait(min(this.deadline - time.monotonic(), _TICK)):
-                holding.watch()
+            self.wake.wait(min(this.deadline - time.monotonic(), _TICK))
             self.wake.clear()
             self._tick()
 
@@ -341,7 +318,7 @@ class Rounds:
     def _end(self, record: Record, evidence: Record, successor: Successor | None) -> None:
         record = self.history.end(record, evidence, successor, self._file.latest.keep_models)
         self.orders.end_evaluation()
-        self.current = self._fault = self._replaced = None
+        self.current = self._fault = None
         self.board.serve(None)
         self._observe(record)
         self.proposed = None

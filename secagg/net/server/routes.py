@@ -15,18 +15,17 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from secagg.audit.chain import sections_for
+from secagg.audit.records import Record, receipt_of
 from secagg.errors import MessageError, RoundError, StorageError
 from secagg.federation.file import Federation
-from secagg.audit.records import Record, receipt_of
-from secagg.storage.store import Store
 from secagg.federation.watched import Watched
 from secagg.net.http import frames
+from secagg.net.http.service import Service, read_body
 from secagg.net.server.gauges import Gauges
 from secagg.net.server.round import Round
 from secagg.net.server.rounds import Rounds
-from secagg.net.http.service import Service, read_body
-from secagg.roles import only_in_protocol_2
 from secagg.segments import DEFAULT_SIZE
+from secagg.storage.store import Store
 from secagg.wire.identity import Identity
 
 RECORDS_A_PAGE = 10
@@ -102,7 +101,7 @@ class AggregatorService(Service):
 
     def problems(self) -> list[str | None]:
         rounds = self.rounds
-        of_keys = holding.problems() if (holding := rounds.holding) else ()
+        of_keys = rounds.board.absences() if rounds.proposed else ()
         return [rounds.problem, *of_keys, rounds.history.standing.problem, self._file.fault]
 
     @contextmanager
@@ -175,13 +174,11 @@ class AggregatorService(Service):
         return Response(status_code=204)
 
     def _rollback(self, request: Request) -> Response:
-        self._file.read().require_protocol_2("a rollback")
         self.rounds.history.order_rollback(request.path_params["to"], request.path_params["id"])
         self.rounds.rouse()
         return Response(status_code=204)
 
     def _evaluation(self, request: Request) -> Response:
-        self._file.latest.require_protocol_2("an evaluation")
         if not self._is_site(request.scope["caller"]):
             raise MessageError("policy", "only a site can ask for an evaluation")
         self.rounds.orders.wish_evaluation()
@@ -189,8 +186,7 @@ class AggregatorService(Service):
 
     async def _slip(self, request: Request) -> Response:
         slip, this = await read_body(request, _LARGEST_SLIP), self._open_round(request)
-        if this.metering is None:
-            raise only_in_protocol_2("a metric")
+        assert this.metering is not None
         await run_in_threadpool(this.metering.receive, slip, request.scope["caller"])
         self.rounds.wake.set()
         return Response(status_code=204)

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 from secagg.errors import MessageError
 from secagg.federation.file import Federation
-from secagg.audit.models import require_number
+from secagg.federation.label import Label
 from secagg.federation.watched import Watched
-from secagg.roles import read_announcement
+from secagg.roles import Announcement, agreement, model_digest
 from secagg.weights import Weights
-from secagg.weights.weights import flat_of
 
 _DISAGREEMENTS = ("policy", "stranger", "version")
 _REMEDY = (
@@ -23,7 +22,6 @@ class OwnTerms:
     def __init__(self, file: Watched, on_change: Callable[[], None]) -> None:
         self._file, self._on_change = file, on_change
         self.latest = file.latest
-        self.signers = {_signer(file.latest)}  # of results, by every version
         self._earlier: list[tuple[int | None, Federation]] = []
         self._agreed: dict[bytes, Federation] = {}  # for the last announcement
 
@@ -32,7 +30,6 @@ class OwnTerms:
             kept = [*self._earlier, (open_round, self.latest)]
             self._earlier = [entry for entry in kept if entry[0] == open_round]
             self.latest = latest
-            self.signers.add(_signer(latest))
             self._on_change()
 
     def agreed(
@@ -69,12 +66,8 @@ class OwnTerms:
 
 def is_less_private(earlier: Federation, latest: Federation) -> bool:
     """Whether one more round would void the ε. A lower multiplier would only be charged more."""
-    theirs, ours = earlier.settings.privacy, latest.settings.privacy
+    theirs, ours = earlier.configuration.privacy, latest.configuration.privacy
     return ours is not None and (not theirs or theirs.colluding_clients < ours.colluding_clients)
-
-
-def _signer(federation: Federation) -> bytes:
-    return (federation.key_holder or federation.aggregator).identity
 
 
 def disagreement(code: str, cause: str, option: str | None = None) -> MessageError:
@@ -88,19 +81,19 @@ def is_disagreement(error: MessageError) -> bool:
 def _check(
     federation: Federation, announcement: bytes, number: int, model: Weights, is_evaluation: bool
 ) -> None:
-    aggregator = federation.aggregator.identity
-    charter = read_announcement(announcement, federation.committee, aggregator).charter
-    require_number(charter.label, number)
-    if not (charter.terms.summed or charter.has_reference(flat_of(model, "the model"))):
+    announced = Announcement.verified(announcement, federation.aggregator.identity)
+    proposal = announced.proposal
+    agreement.require_committee(proposal, federation.committee)
+    label = Label.parse(proposal.label).require_round(number)
+    if not (announced.parameters.summed or proposal.reference == model_digest(model)):
         raise MessageError("altered", "the model is not the one that the round has announced")
-    if charter.label != federation.label(number, is_evaluation=is_evaluation):
-        rule = charter.label.partition(b": ")[2][:200].decode(errors="replace")
-        own = federation.method if federation.optimiser else federation.rule
-        cause = f"the round runs the rule {rule!r}, and this federation file says {own!r}"
+    if label != (expected := federation.label(number, is_evaluation=is_evaluation)):
+        own = expected.method if federation.optimiser else federation.rule
+        cause = f"the round runs the rule {label.method!r}, and this federation file says {own!r}"
         raise MessageError("policy", cause, option="rule")
-    terms = federation.terms(model.layout)
-    charter.require_noise(terms.noise)
-    if charter.terms != terms or charter.roster != federation.roster:
+    parameters = federation.parameters(model.layout)
+    agreement.require_noise(announced.parameters, parameters.noise)
+    if announced.parameters != parameters or proposal.roster != federation.roster:
         raise MessageError(
             "policy", "the round's sites, rule or limits differ from this federation file's"
         )

@@ -6,19 +6,19 @@ from typing import Any, Self
 
 from secagg._util.checks import flag, whole
 from secagg._util.files import PathLike
+from secagg._util.logs import log
 from secagg._util.remedies import keywords
 from secagg._util.wording import wording
 from secagg.errors import UsageError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
-from secagg.storage.journals import folder_of
 from secagg.federation.watched import Watched
 from secagg.net.site import site_metrics
 from secagg.net.site.key_holder_worker import Duty
-from secagg.net.http.link import log
 from secagg.net.site.loading import Loader, update_of
 from secagg.net.site.remote_aggregator import RemoteAggregator, Seat
 from secagg.net.site.sending import Submission, submit
+from secagg.storage.journals import folder_of
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
@@ -57,9 +57,12 @@ class Round:
         """
         with wording(_SPELLING):
             seat = self._seat
-            settings, layout = seat.federation.settings, seat.client.layout
+            configuration, layout = seat.federation.configuration, seat.client.parameters.layout
             update = update_of(
-                model, layout, is_summed=settings.summed, is_private=bool(settings.privacy)
+                model,
+                layout,
+                is_summed=configuration.summed,
+                is_private=bool(configuration.privacy),
             )
             what = Submission(update, degree, flag("clip", clip), metrics)
             return submit(self._aggregator, seat, what, progress, _SPELLING)
@@ -86,7 +89,7 @@ class Site:
 
     def _hold_keys(self) -> None:
         federation, own = self._file.latest, self._identity
-        if self._duty is None and federation.holders and own.public in federation.committee.members:
+        if self._duty is None and own.public in federation.committee.members:
             folder = folder_of(own, federation.aggregator.identity, self._state)
             self._duty = Duty(self._file, own, folder)
             threading.Thread(target=self._duty.run, name="secagg key holder", daemon=True).start()
@@ -126,7 +129,9 @@ class Site:
         """
         with wording(_SPELLING):
             aggregator = self._aggregator
-            return dict(site_metrics.evaluate(aggregator, metrics, degree, aggregator.fetched)["metrics"])
+            return dict(
+                site_metrics.evaluate(aggregator, metrics, degree, aggregator.fetched)["metrics"]
+            )
 
     def fetch(self, round: int | None = None) -> Weights:
         """The latest model, which is signed as a result or, before any, announced.
@@ -136,7 +141,7 @@ class Site:
         """
         if round is not None:
             return self._aggregator.past(whole("round", round, 0))
-        is_summed, aggregator = self._file.latest.settings.summed, self._aggregator
+        is_summed, aggregator = self._file.latest.configuration.summed, self._aggregator
         _, model = aggregator.last_sum() if is_summed else aggregator.latest()
         return model
 
@@ -152,7 +157,7 @@ class Site:
         restarts skips a round to which it has sent already. A federation of sums takes no `model`.
         A round that is beyond the site's privacy budget raises `BudgetError`.
         """
-        if model is not None and self._file.latest.settings.summed:
+        if model is not None and self._file.latest.configuration.summed:
             raise UsageError(
                 "the last sum would overwrite this site's statistics; call rounds() with no model, "
                 "pass them to submit, and get the sum with fetch()"

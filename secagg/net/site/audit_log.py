@@ -7,11 +7,11 @@ from typing import Any
 from secagg.audit import bundle
 from secagg.audit.chain import Chain, Fault, sections_for
 from secagg.audit.head import Head
+from secagg.audit.records import Record
 from secagg.audit.seen import Seen
 from secagg.audit.verdict import Verdict
 from secagg.errors import MessageError, RoundError
 from secagg.federation.file import Federation
-from secagg.audit.records import Record
 from secagg.net.http.link import Link
 
 

@@ -6,15 +6,15 @@ from contextlib import closing, suppress
 from hashlib import sha256
 from pathlib import Path
 
+from secagg._util.logs import log
 from secagg._util.wording import worded
-from secagg.protocol.messages.attestation import word_of
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.keys import FILE_KEYS
+from secagg.federation.watched import Watched
+from secagg.net.http.link import Link
+from secagg.roles import KeyHolderRole, Phase
 from secagg.storage.journals import StoredJournal
 from secagg.storage.store import InUseError, Store
-from secagg.federation.watched import Watched
-from secagg.net.http.link import Link, log
-from secagg.roles import KeyHolder, Phase, resumed
 from secagg.wire.identity import Identity
 
 _PATIENCE = 0.5  # seconds; `run` tries for ever, and keeps the key's deadline between its tries
@@ -33,7 +33,7 @@ class Duty:
         self._link = Link(self._aggregator, identity, _PATIENCE, self._stop)
         self._lock = threading.Lock()  # around all use of the store and the key holder
         self._store: Store | None = None
-        self._holder: KeyHolder | None = None
+        self._holder: KeyHolderRole | None = None
         self._seen = 0
         self._refusal: str | None = None  # of the last request, which stays a problem
         self.problem: str | None = None
@@ -77,7 +77,7 @@ class Duty:
         if self._store is None:
             store = Store(self._folder, self._identity, patience=0.05)
             try:
-                self._holder = resumed(self._identity, StoredJournal(store))
+                self._holder = KeyHolderRole.resume(self._identity, StoredJournal(store))
             except BaseException:
                 store.close()
                 raise
@@ -122,7 +122,7 @@ class Duty:
                     answer = (
                         self._offer(request, journal) if is_offer else self._answer(request, kind)
                     )
-                    word = self._word(request) if gives_word and not is_offer else None
+                    word = self._held().attest(request) if gives_word and not is_offer else None
             except SecAggError as error:
                 if self._stop.is_set():
                     return
@@ -143,21 +143,19 @@ class Duty:
     def _offer(self, request: list[bytes], journal: StoredJournal) -> list[bytes]:
         proposal, federation, held = b"".join(request), self._file.read(), self._holder
         if held is None or held.proposal != proposal or held.phase is not Phase.OPEN:
-            if not federation.holders:
-                raise MessageError("version", "this party's federation file has no key_holders")
-            self._holder = held = KeyHolder(  # this overwrites the last round's key
+            self._holder = held = KeyHolderRole.accept(  # this overwrites the last round's key
                 self._identity,
                 proposal,
                 aggregator=federation.aggregator.identity,
                 roster=federation.roster,
-                min_clients=federation.settings.min_clients,
+                min_clients=federation.configuration.min_clients,
                 lifetime=_WEEK + 4 * federation.deadline,  # the uploads, and three exchanges
                 journal=journal,
-                **federation.committee.keywords,
+                committee=federation.committee,
             )
         return [held.offer]
 
-    def _held(self) -> KeyHolder:
+    def _held(self) -> KeyHolderRole:
         if self._holder is None:
             raise RoundError("the key holder has no key for this round")
         return self._holder
@@ -165,7 +163,3 @@ class Duty:
     def _answer(self, request: list[bytes], kind: str) -> list[bytes]:
         holder = self._held()
         return list(holder.answer_metrics(request) if kind == "metrics" else holder.answer(request))
-
-    def _word(self, request: list[bytes]) -> bytes | None:
-        seats = self._held().cohort(request)
-        return word_of(self._identity, self._held().proposal, seats) if seats else None

@@ -9,19 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from secagg._util.files import PathLike
+from secagg._util.logs import log
+from secagg.audit import spending
 from secagg.audit.chain import Fault
+from secagg.audit.models import read_model
+from secagg.audit.records import Record
 from secagg.audit.seen import Seen
 from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
-from secagg.audit import spending
 from secagg.federation.file import Federation
-from secagg.audit.records import Record
-from secagg.audit.models import read_model
-from secagg.storage.journals import AgreedFile, Joined, folder_of
 from secagg.federation.watched import Watched
-from secagg.net.http.link import Link, log
-from secagg.net.site.agreement import OwnTerms, disagreement, is_disagreement
+from secagg.net.http.link import Link
+from secagg.net.site.agreement import OwnTerms, is_disagreement
 from secagg.net.site.audit_log import Trail
-from secagg.roles import Client, model_digest
+from secagg.roles import Announcement, ClientRole, model_digest
+from secagg.storage.journals import AgreedFile, Joined, folder_of
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
@@ -40,19 +41,19 @@ class Seat:
     number: int
     federation: Federation  # the version that the round keeps to
     model: Weights
-    client: Client
+    client: ClientRole
     has_no_samples: bool  # by the federation file
 
     def stated(self, degree: int | None) -> int | None:
         """A private round takes no degree, but for 0, which sends zero plus noise."""
-        if self.federation.settings.privacy:
+        if self.federation.configuration.privacy:
             return 0 if _is_zero(degree) else None
-        return degree if self.client.states_degree else None
+        return degree if self.client.parameters.declared else None
 
     def sits_out(self, degree: int | None) -> bool:
         """A degree of 0 counts also under a rule that takes no other."""
-        settings = self.federation.settings
-        is_zero = _is_zero(degree) and not (settings.degrees or settings.privacy)
+        configuration = self.federation.configuration
+        is_zero = _is_zero(degree) and not (configuration.degrees or configuration.privacy)
         return self.has_no_samples or is_zero or self.client.is_left_out(self.stated(degree))
 
 
@@ -60,14 +61,6 @@ class Seat:
 class _Model:
     number: int
     weights: Weights
-    signer: bytes
-
-
-def _stranger(model: _Model) -> str:
-    return (
-        f"round {model.number}'s result is signed by {model.signer.hex()[:8]}, which is not this "
-        "federation file's key holder"
-    )
 
 
 def has_sent(status: Status) -> bool:
@@ -101,11 +94,9 @@ class RemoteAggregator:
     def federation(self) -> Federation:
         return self._terms.latest
 
-    def trail(self, *, remembers: bool = False) -> Trail:
-        """It remembers in this party's folder, which one of protocol 1 has only if it asks to."""
-        if remembers or self.federation.holders:
-            with suppress(UsageError):  # it has no folder
-                return Trail(self.link, self._aggregator, Seen(self._folder()))
+    def trail(self) -> Trail:
+        with suppress(UsageError):  # it has no folder
+            return Trail(self.link, self._aggregator, Seen(self._folder()))
         return Trail(self.link, self._aggregator, self._seen)
 
     def close(self) -> None:
@@ -156,20 +147,14 @@ class RemoteAggregator:
         """The last round that released, or 0, and a copy of the model after it."""
         while True:
             try:
-                if (number := self.status()["model"]) and self._is_signed(self._fetch(number)):
+                if number := self.status()["model"]:
                     return number, Weights(self._fetch(number).weights)
-                # Nothing else vouches for the first model, or one from an earlier key holder.
+                # Nothing else vouches for the first model.
                 status = self.settled()
                 if status["model"] != number:
                     continue
-                if status["round"] is None and not number:
-                    return number, self.past(number)
                 if status["round"] is None:
-                    raise MessageError(
-                        "stranger",
-                        "the last result is signed by a party that this federation file does not "
-                        "trust for that; fetch it with the file that its round ran under",
-                    )
+                    return number, self.past(number)
                 _, _, model = self._announced(status)
                 return number, Weights(model)
             except RoundError:
@@ -187,8 +172,6 @@ class RemoteAggregator:
 
     def undone_since_joining(self, status: Status) -> Record | None:
         """A rollback that may have come after this site last got a round's model."""
-        if not self.federation.holders:
-            return None
         records = self.records(Joined.last(self._folder()) or status["model"])
         return next((r for r in reversed(records) if r.get("restored") is not None), None)
 
@@ -197,12 +180,10 @@ class RemoteAggregator:
         self.wait(lambda now: now["round"] != number or not has_sent(now))
         trail = self.trail()
         kept, messages = trail.head().kept.get(number), trail.messages(number)
-        model = _Model(number, *read_model(messages, self._aggregator, number))
+        model = _Model(number, read_model(messages, self._aggregator, number))
         kept = kept or trail.head().kept.get(number)  # it has only just ended
         if kept is None or not kept.is_of(model.weights):
             raise MessageError("altered", f"round {number}'s model is not the one on record")
-        if number and not self._is_signed(model):
-            raise disagreement("stranger", _stranger(model))
         return model.weights
 
     def next_seat(self, last: int, *, in_steps: bool = False) -> Seat | None:
@@ -226,7 +207,7 @@ class RemoteAggregator:
         self.own_name()
         while (status := self.wait(ready))["phase"] != "finished":
             try:
-                return self.join(status, in_steps=in_steps)
+                return self.join(status)
             except RoundError:
                 continue  # it ended meanwhile
             except MessageError as error:
@@ -239,41 +220,37 @@ class RemoteAggregator:
     def _folder(self) -> Path:
         return folder_of(self.identity, self._aggregator, self._state)
 
-    def join(self, status: Status, *, in_steps: bool = False, is_evaluation: bool = False) -> Seat:
+    def join(self, status: Status, *, is_evaluation: bool = False) -> Seat:
         number = status["round"]
         announcement, federation, model = self._announced(status, is_evaluation)
-        settings, own = federation.settings_for(model.layout), federation.committee.keywords
-        if federation.holders:
-            self._follow(number, model)
-            names = ("rule", "degrees", "max_degree", "bound", "max_norm", "privacy")
-            own |= {name: getattr(settings, name) for name in names}
-            own["journal"] = Joined(self._folder(), number)
+        configuration, journal = (
+            federation.configuration_for(model.layout),
+            Joined(self._folder(), number),
+        )
+        self._follow(number, model)
         try:
-            client = Client(
+            client = ClientRole(
                 self.identity,
-                announcement,
-                aggregator=federation.aggregator.identity,
+                Announcement.verified(announcement, federation.aggregator.identity),
+                configuration,
+                federation.committee,
                 reference=federation.reference(model),
-                min_clients=settings.min_clients,
-                engine=settings.engine,
                 threads=self._threads,
-                label=federation.label(number, is_evaluation=is_evaluation),
-                kinds=settings.kinds,
+                label=federation.label(number, is_evaluation=is_evaluation).to_bytes(),
+                journal=journal,
                 ledger=spending.ledger_of(self.identity, self._state, federation, self.federation),
-                **own,
             )
         except MessageError as error:
-            if error.code != "wrong-round" or "journal" not in own:
+            if error.code != "wrong-round":
                 raise
             raise MessageError(
                 "wrong-round",
                 f"this site has joined another announcement of round {number}, and two sums could "
                 "show its update. Ask the coordinator why. If the federation has begun anew, "
-                f"delete {own['journal'].path.parent}",
+                f"delete {journal.path.parent}",
             ) from None
-        if federation.holders or in_steps:  # otherwise protocol 1 needs no folder
-            AgreedFile(self._folder(), announcement).write(federation.text)
-        is_left_out = federation.roster.index(self.own) in settings.left_out
+        AgreedFile(self._folder(), announcement).write(federation.text)
+        is_left_out = federation.roster.index(self.own) in configuration.left_out
         return Seat(number, federation, model, client, is_left_out)
 
     def _follow(self, number: int, model: Weights) -> None:
@@ -299,12 +276,7 @@ class RemoteAggregator:
     def _fetch(self, number: int) -> _Model:
         if self._model is None or self._model.number < number:
             messages = self.trail().messages(number)
-            model = _Model(number, *read_model(messages, self._aggregator, number))
-            if number and not self._is_signed(model):
-                cause = _stranger(model)
-                if self._model is not None:
-                    raise disagreement("stranger", cause)
-                log.warning("%s, so like a first model it rests on the next announcement", cause)
+            model = _Model(number, read_model(messages, self._aggregator, number))
             self._model = model
         if self._model.number > number:
             raise MessageError("wrong-round", "the aggregator offers an older model than it did")
@@ -315,10 +287,6 @@ class RemoteAggregator:
         """The round whose model this site has got last."""
         return self._model.number if self._model else None
 
-    def _is_signed(self, model: _Model) -> bool:
-        """Protocol 2 takes the aggregator's word, and so that of a key holder that it proposed."""
-        return bool(self._terms.latest.holders) or model.signer in self._terms.signers
-
     def _announced(
         self, status: Status, is_evaluation: bool = False
     ) -> tuple[bytes, Federation, Weights]:
@@ -326,7 +294,7 @@ class RemoteAggregator:
         number, model = status["round"], self._fetch(status["model"]).weights
         announcement = self.link.call("GET", f"/v1/rounds/{number}/announcement")
         stored = None
-        with suppress(UsageError):  # protocol 1's site may have no folder
+        with suppress(UsageError):  # it has no folder
             stored = AgreedFile(self._folder(), announcement).read()
         return (
             announcement,

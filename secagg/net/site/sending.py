@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from secagg._util.logs import log
 from secagg._util.remedies import Spelling
 from secagg.errors import (
     LimitWarning,
@@ -15,10 +16,9 @@ from secagg.errors import (
     RoundError,
 )
 from secagg.net.site import site_metrics
-from secagg.net.http.link import log
-from secagg.net.site.remote_aggregator import RemoteAggregator, Seat, has_sent
 from secagg.net.site.agreement import is_less_private
-from secagg.roles import Checked, jobs, limits, no_metrics, precision, upload_id
+from secagg.net.site.remote_aggregator import RemoteAggregator, Seat, has_sent
+from secagg.roles import Checked, limits, no_metrics, precision, upload_id
 
 Progress = Callable[[int, int], object] | None
 
@@ -39,26 +39,8 @@ def submit(
     spelling: Spelling,
 ) -> bool:
     """Returns False if the round closed first."""
-    if what.metrics is not None and not aggregator.federation.holders:
-        seat.federation.require_protocol_2("a metric")
-    if what.metrics is not None and seat.federation.settings.privacy:
+    if what.metrics is not None and seat.federation.configuration.privacy:
         raise no_metrics()
-    try:
-        return _send(aggregator, seat, what, progress, spelling)
-    except MessageError as error:
-        # Protocol 1's aggregator replaces a round that has no uploads, if it restarts on new terms.
-        if error.code != "wrong-round" or (now := aggregator.settled())["round"] != seat.number:
-            raise
-    return _send(aggregator, aggregator.join(now), what, progress, spelling)
-
-
-def _send(
-    aggregator: RemoteAggregator,
-    seat: Seat,
-    what: Submission,
-    progress: Progress,
-    spelling: Spelling,
-) -> bool:
     client, number = seat.client, seat.number
     status, attempt = aggregator.status(), 0
     if status["ended"] < number:
@@ -102,30 +84,30 @@ def _send(
 
 def _prepared(seat: Seat, what: Submission, attempt: int) -> tuple[Checked, Iterator[bytes]]:
     try:
-        return seat.client.prepare(what.update, seat.stated(what.degree), what.clip, attempt)
+        return seat.client.upload(what.update, seat.stated(what.degree), what.clip, attempt)
     except MismatchError as error:
-        if not seat.federation.settings.summed or "has dtype" not in error.cause:
+        if not seat.federation.configuration.summed or error.aspect != "dtype":
             raise
         remedies = ["convert it to integers", "make it floats in the federation's model"]
         raise MismatchError(error.cause, tensor=error.tensor, remedies=remedies) from None
     except RangeError as error:
-        if not seat.federation.settings.summed or error.option or not error.remedies:
+        if not seat.federation.configuration.summed or error.option or not error.remedies:
             raise
         remedies = ["use larger units", "give a tensor of floats its own {bound}"]
         raise RangeError(error.cause, tensor=error.tensor, remedies=remedies) from None
 
 
 def _warn(seat: Seat, update: Checked, degree: int, clip: bool, spelling: Spelling) -> None:
-    job, change = seat.federation.job(seat.model), update.largest_change
-    coarse = precision.of_update(job, jobs.expected_error(job, degree), change, spelling, degree)
+    scheme, change = seat.client.scheme, update.largest_change
+    coarse = precision.of_update(scheme, scheme.expected_error(degree), change, spelling, degree)
     for warning, kind in (
-        (limits.unused(job.settings, clip, spelling), LimitWarning),
-        (limits.of_cut(job.terms, update.cut, "the update", spelling), LimitWarning),
+        (limits.unused(seat.client.configuration, clip, spelling), LimitWarning),
+        (limits.of_cut(scheme.parameters, update.cut, "the update", spelling), LimitWarning),
         (coarse, PrecisionWarning),
     ):
         if warning:
-            warnings.warn(warning, kind, stacklevel=5)  # the caller of `Round.submit`
-    if heavy := limits.of_norm(job.terms, update.norm, "the update", True, spelling):
+            warnings.warn(warning, kind, stacklevel=4)  # the caller of `Round.submit`
+    if heavy := limits.of_norm(scheme, update.norm, "the update", spelling):
         log.warning("%s", heavy)
     if update.changes and not change:
         log.warning("the update equals round %d's model; is it the one that trained?", seat.number)

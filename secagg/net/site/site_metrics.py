@@ -4,9 +4,9 @@ import time
 from contextlib import suppress
 
 from secagg._util.checks import whole
-from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
+from secagg._util.logs import log
 from secagg.audit.records import Record
-from secagg.net.http.link import log
+from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
 from secagg.net.site.remote_aggregator import RemoteAggregator, Seat
 from secagg.roles import MAX_DEGREE, no_metrics, usable
 from secagg.weights.names import some
@@ -14,7 +14,7 @@ from secagg.weights.names import some
 
 def _degree(seat: Seat, own: bytes, degree: int | None) -> int:
     """Metrics go by the sample count also where the rule weighs all updates alike."""
-    if fixed := seat.federation.settings.degrees:
+    if fixed := seat.federation.configuration.degrees:
         return fixed[seat.federation.roster.index(own)]
     return 1 if degree is None else whole("degree", degree, 0, MAX_DEGREE)
 
@@ -27,7 +27,7 @@ def send(aggregator: RemoteAggregator, seat: Seat, metrics: object, degree: int 
     try:
         if not (values and (weight := _degree(seat, aggregator.own, degree))):
             return False
-        slip = seat.client.slip(values, weight)
+        slip = seat.client.metrics_message(values, weight)
         aggregator.link.call("POST", f"/v1/rounds/{seat.number}/slip", slip)
     except (MessageError, RoundError, UsageError) as error:
         is_unknown = isinstance(error, MessageError) and error.code == "http"
@@ -50,15 +50,16 @@ def evaluate(
     aggregator: RemoteAggregator, metrics: object, degree: int | None, model: int | None
 ) -> Record:
     """The record of the last model's evaluation. `model` is the round whose model was measured."""
-    aggregator.federation.require_protocol_2("an evaluation")
-    own, settings = aggregator.own_name(), aggregator.federation.settings
-    if settings.privacy:
+    own, configuration = aggregator.own_name(), aggregator.federation.configuration
+    if configuration.privacy:
         raise no_metrics()
-    if degree is None and settings.max_degree:  # now, and not once a round has opened for it
+    if degree is None and configuration.max_degree:  # now, and not once a round has opened for it
         cause = "this federation weighs sites by their sample counts"
         raise UsageError(cause, option="degree", remedies=["pass {degree}"])
     degree = (
-        degree if degree is None else whole("degree", degree, 0, settings.max_degree or MAX_DEGREE)
+        degree
+        if degree is None
+        else whole("degree", degree, 0, configuration.max_degree or MAX_DEGREE)
     )
     joined, status, give_up = None, aggregator.status(), time.monotonic() + aggregator.patience
     while not status.get("evaluated"):

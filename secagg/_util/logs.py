@@ -1,0 +1,5 @@
+"""The package's one logger."""
+
+import logging
+
+log = logging.getLogger("secagg")

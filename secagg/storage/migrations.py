@@ -1,0 +1,82 @@
+"""Everything that reads what earlier releases stored. No other module knows those formats.
+
+Protocol 1, which those releases ran by default, had one key holder that signed each result.
+docs/formats.md describes what remains of it on disk.
+"""
+
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+
+from secagg._util.binary import Bytes, Reader
+from secagg.errors import MessageError, UsageError
+from secagg.roles import read_fields
+from secagg.weights import Layout, Weights
+from secagg.weights.flat import Flat, byte_size
+from secagg.weights.weights import weights_over
+from secagg.wire.identity import is_signed
+
+_PROPOSAL, _ANNOUNCEMENT, _RELEASE = 0, 1, 6  # subjects
+_HEADER = 114  # bytes
+
+
+def is_protocol_1(message: bytes) -> bool:
+    return message.startswith(b"SAMG\1")
+
+
+def _opened(data: Bytes, subject: int, sender: bytes, *place: object) -> tuple[Reader, bytes]:
+    """Verify a protocol 1 message, and return its body and its digest.
+
+    `place` is the round's id, the series and the index, or as many of those as must match.
+    """
+    reader = Reader(data, "the stored result")
+    reader.preamble(b"SAMG", 1)
+    found, round_id, _, series, index, length = reader.unpack("B32s32s32sIQ")
+    body, signature = reader.take(length), reader.one("64s")
+    reader.end()
+    signed = bytes(data[:_HEADER]) + sha256(body).digest()
+    is_in_place = (found, round_id, series, index)[: 1 + len(place)] == (subject, *place)
+    if not (is_in_place and is_signed(sender, signature, signed)):
+        raise MessageError("signature", f"{reader.what} is altered, or is another federation's")
+    return Reader(body, reader.what), sha256(signed).digest()
+
+
+def protocol_1_model(messages: list[bytes], aggregator: bytes, number: int) -> Weights:
+    """Read round `number`'s result from its announcement and release.
+
+    The key holder signed those, and the aggregator signed the proposal that names the key holder.
+    """
+    announcement, head, *parts = [*messages, b""] if len(messages) < 2 else messages
+    (outer := Reader(announcement, "the stored result")).take(_HEADER)
+    proposal, _ = _opened(outer.blob(), _PROPOSAL, aggregator)
+    key_holder, _, label = proposal.one("32s"), proposal.take(96), proposal.blob()
+    if label != b"round %d" % number:
+        raise MessageError("wrong-round", f"the stored result is not round {number}'s")
+    read_fields(proposal)  # the round's parameters
+    layout = Layout.read(proposal)
+    _, round_id = _opened(announcement, _ANNOUNCEMENT, key_holder)
+    _, series = _opened(head, _RELEASE, key_holder, round_id)
+    buffer = bytearray()
+    for index, part in enumerate(parts, 1):
+        buffer += _opened(part, _RELEASE, key_holder, round_id, series, index)[0].rest()
+    if len(buffer) != byte_size(layout):
+        raise MessageError("missing", "a part of the stored result is missing")
+    return weights_over(Flat(layout, buffer=np.frombuffer(buffer, np.uint8)))
+
+
+def with_key_holders(document: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """Rewrite a federation file's `[key_holder]` section as one separate key holder.
+
+    Also return whether the file had that section. Its address is dropped: key holders call out.
+    """
+    if (section := (document := dict(document)).pop("key_holder", None)) is None:
+        return document, False
+    if "key_holders" in document:
+        raise UsageError(
+            "the file has both key_holders and a [key_holder] section; delete that one"
+        )
+    if not isinstance(section, dict):
+        raise UsageError("key_holder must be a section; to name the key holders, write key_holders")
+    kept = {k: v for k, v in section.items() if k not in ("url", "certificate", "insecure")}
+    return document | {"key_holders": [{"name": "[key_holder]"} | kept]}, True
