@@ -1,10 +1,13 @@
-"""Peak resident memory, which needs Linux: each role with distilgpt2, and 1,000 robust clients."""
+"""Measure peak resident memory: of each role with distilgpt2, and of 1,000 robust clients.
+
+This reads /proc, so it needs Linux.
+"""
 
 import multiprocessing
 import tempfile
 import time
 from functools import partial
-from itertools import chain, product
+from itertools import chain
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -41,21 +44,19 @@ def ask(pipe, request):
     return received(pipe)
 
 
-def party(role, pipes, folder, rule, protocol, report):
-    """One role, in a process of its own. A key holder's role is its place."""
+def party(role, pipes, folder, rule, report):
+    """Play one role in this process. `role` is "aggregator", "client" or a key holder's index."""
     server, *others = (secagg.Identity.load(path) for path in sorted(Path(folder).glob("*.key")))
     sites, holders = others[:3], others[3:]
     roster, publics = [site.public for site in sites], [holder.public for holder in holders]
-    seats = {"key_holders": publics} if protocol == 2 else {"key_holder": publics[0]}
-    blind = protocol == 2 and isinstance(role, int)
-    reference = None if blind else secagg.Weights(distilgpt2())
+    is_holder = isinstance(role, int)
+    reference = None if is_holder else secagg.Weights(distilgpt2())
     model = distilgpt2() if role == "client" else None
-    Path("/proc/self/clear_refs").write_text("5")  # loading's own peak does not count
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak that loading has caused
+    options = {"key_holders": publics, "reference": reference, "rule": rule}
     if role == "aggregator":
         to_client, *to_holders = pipes
-        aggregator = secagg.Aggregator(
-            server, **seats, roster=roster, reference=reference, rule=rule, spool=folder
-        )
+        aggregator = secagg.Aggregator(server, roster=roster, spool=folder, **options)
         for pipe in to_holders:
             pipe.send_bytes(aggregator.proposal)
         aggregator.open([pipe.recv_bytes() for pipe in to_holders])
@@ -67,31 +68,32 @@ def party(role, pipes, folder, rule, protocol, report):
         for pipe in to_holders:
             pipe.send_bytes(b"")
     elif role == "client":
-        announcement, own = pipes[0].recv_bytes(), {"rule": rule} if protocol == 2 else {}
+        announcement = pipes[0].recv_bytes()
         for site in sites:
-            client = secagg.Client(site, announcement, reference=reference, **seats, **own)
+            client = secagg.Client(site, announcement, **options)
             send(pipes[0], client.upload(model))
     else:
-        own = seats if blind else {"reference": reference}
-        holder = secagg.KeyHolder(
-            holders[role], pipes[0].recv_bytes(), aggregator=server.public, roster=roster, **own
-        )
+        parties = {"aggregator": server.public, "roster": roster, "key_holders": publics}
+        holder = secagg.KeyHolder(holders[role], pipes[0].recv_bytes(), **parties)
         pipes[0].send_bytes(holder.offer)
         while head := pipes[0].recv_bytes():
             send(pipes[0], holder.answer(chain([head], received(pipes[0]))))
-    report.put((role, peak() - (0 if blind else 2 * 4 * reference.layout.size / 1e6)))
+    report.put((role, peak() - (0 if is_holder else 2 * 4 * reference.layout.size / 1e6)))
 
 
-def roles(protocol, rule):
-    """MB beyond the reference and the model or result, for a role that holds those."""
-    names, report = ["client", *range(4 if protocol == 2 else 1)], SPAWN.SimpleQueue()
+def roles(rule):
+    """Return the peak MB of a client, the aggregator and a key holder.
+
+    The first two exclude two copies of the model: the reference, and the update or the result.
+    """
+    names, report = ["client", *range(4)], SPAWN.SimpleQueue()
     near, far = zip(*(SPAWN.Pipe() for _ in names), strict=True)
     pipes = {"aggregator": near} | {name: [end] for name, end in zip(names, far, strict=True)}
     with tempfile.TemporaryDirectory() as folder:
         for number in range(3 + len(names)):
             secagg.Identity.generate().save(Path(folder, f"{number}.key"))
         processes = [
-            SPAWN.Process(target=party, args=(*role, folder, rule, protocol, report))
+            SPAWN.Process(target=party, args=(*role, folder, rule, report))
             for role in pipes.items()
         ]
         for process in processes:
@@ -115,7 +117,7 @@ def crowd():
 
 if __name__ == "__main__":
     print("| Round | Client | Aggregator | Key holder |\n|---|---|---|---|")
-    for protocol, rule in product((2, 1), (None, rules.GeometricMedian())):
-        cells = " | ".join(f"{each:.0f}" for each in roles(protocol, rule))
-        print(f"| Protocol {protocol}, {'robust' if rule else 'plain'} | {cells} |", flush=True)
+    for rule in (None, rules.GeometricMedian()):
+        cells = " | ".join(f"{each:.0f}" for each in roles(rule))
+        print(f"| {'Robust' if rule else 'Linear'} | {cells} |", flush=True)
     crowd()

@@ -1,4 +1,4 @@
-"""OpenFHE's CKKS at depth 0, in nanoseconds a value, as JSON."""
+"""Time OpenFHE's CKKS at depth 0, and print the nanoseconds and bytes a value as JSON."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""The peers, each timed on one thread. Times are in nanoseconds a value."""
+"""Times the other libraries, each on one thread. Times are in nanoseconds a value."""
 
 import json
 import os
@@ -51,7 +51,10 @@ def tenseal(name, values):
 
 
 def lazy_inner_product(values):
-    """For one pair: no relinearising or rescaling, and no rotation, which comes once at the end."""
+    """Time the encrypted inner product of one pair of updates, computed as cheaply as possible.
+
+    It does not relinearise, rescale or rotate, since those are needed only once at the end.
+    """
     context, slots = context_of("stock TenSEAL")
     context.auto_relin = context.auto_rescale = False
     first, *rest = (
@@ -63,7 +66,7 @@ def lazy_inner_product(values):
 
 
 def flower_masking(values, neighbours=9):
-    """What SecAgg+'s client does to its update, with Flower's own functions and defaults."""
+    """Time what SecAgg+'s client does to its update, with Flower's own functions and defaults."""
     from flwr.common import ndarray_to_bytes
     from flwr.common.secure_aggregation import ndarrays_arithmetic as arithmetic
     from flwr.common.secure_aggregation.quantization import quantize
@@ -91,7 +94,10 @@ def flower_multi_krum(updates, f):
 
 
 def openfhe(python):
-    """Its wheels are built for one Python each, so it runs in the interpreter that has it."""
+    """Time OpenFHE in the interpreter `python`, or return None if it does not run there.
+
+    Each of OpenFHE's wheels is built for one Python, which may not be the one that runs secagg.
+    """
     script = Path(__file__).with_name("peer_openfhe.py")
     done = subprocess.run(
         [python, script], capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}

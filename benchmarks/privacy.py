@@ -1,5 +1,8 @@
-"""Accuracy against ε on real digits: shares of noise under encryption, a trusted server's noise,
-and full noise at each client."""
+"""Measure accuracy against ε on real digits, for three ways to add the noise.
+
+With secagg, each client adds a share of the noise under encryption. The two baselines are a
+trusted server that adds it all, and clients that each add the full amount.
+"""
 
 import argparse
 import os
@@ -19,11 +22,11 @@ import datasets
 
 CLIP_NORMS = [2.0**power for power in range(-6, 2)]
 RATE = 2.0
-MORE = 10  # times the runs for a baseline, which is cheap
+MORE = 10  # a baseline is cheap, so it gets this many times as many runs
 
 
 def ours(updates, privacy, rng):
-    """More key holders would only take longer."""
+    """Aggregate with one key holder, since more would take longer and add the same noise."""
     options = {"key_holders": 1, "min_clients": len(updates), "threads": 1}
     return secagg.aggregate(list(updates), privacy=privacy, **options).weights.unboxed()
 
@@ -56,7 +59,7 @@ METHODS = {
 
 @cache
 def data():
-    """The pixels are averaged two by two, less each picture's own mean."""
+    """Return the digits, averaged over 2 × 2 pixels and with each picture's mean subtracted."""
 
     def features(pixels):
         small = pixels.reshape(-1, 14, 2, 14, 2).mean(axis=(2, 4)).reshape(-1, 196)
@@ -67,7 +70,7 @@ def data():
 
 
 def train(method, privacy, clients, rounds, seed):
-    """A linear classifier's accuracies on the training and the test digits."""
+    """Return a linear classifier's accuracies on the training and the test digits."""
     (x, y, test_x, test_y), rng = data(), np.random.default_rng(seed)
     each = len(y) // clients
     own_x = x[: clients * each].reshape(clients, each, -1)
@@ -81,9 +84,9 @@ def train(method, privacy, clients, rounds, seed):
 
 
 def scores(method, epsilon, options):
-    """The test accuracy of each run, at the clipping norm that fits the training digits best.
+    """Return each run's test accuracy, at the clipping norm that fits the training digits best.
 
-    Ours takes the trusted server's norm.
+    secagg uses the norm that is best for the trusted server.
     """
     z = secagg.multiplier_for(epsilon, rounds=options.rounds)
     choices = [secagg.Privacy(clip_norm=norm, noise_multiplier=z) for norm in CLIP_NORMS]
@@ -135,7 +138,7 @@ def main(arguments=None):
         cells = map("{:.1f} ± {:.1f}".format, runs.mean(axis=1), errors)
         print(f"| {name} |", " | ".join(cells), "|")
     gap = abs(table["secagg"].mean(axis=1) - table["Trusted server"].mean(axis=1)).max()
-    print(f"No noise: {ceiling:.1f}. Ours is within {gap:.2f} points of the trusted server's.")
+    print(f"No noise: {ceiling:.1f}. secagg is within {gap:.2f} points of the trusted server's.")
     if options.chart:
         draw(options.chart, options, table, ceiling)
 

@@ -1,4 +1,8 @@
-"""Accuracy of each rule under each attack, and how honest clients fare at the norm limit."""
+"""Measure the robust rules.
+
+`table` prints each rule's accuracy under each attack. `limit` counts how often a robust round
+rejects an honest update whose norm is exactly at the limit.
+"""
 
 import argparse
 import sys
@@ -36,7 +40,7 @@ def limit(options):
     rejected = 0
     for seed in range(options.rounds):
         x = np.random.default_rng(seed).normal(size=(5, 5000))
-        x[1, 1:], x[2] = 0, 1  # one spike; flat
+        x[1, 1:], x[2] = 0, 1  # one update is a single spike, and one is constant
         x = (256 * x / np.linalg.norm(x, axis=1, keepdims=True)).astype(np.float32)
         result = secagg.aggregate(list(x), rule=secagg.rules.GeometricMedian(), key_holders=4)
         rejected += len(result.rejected)

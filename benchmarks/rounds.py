@@ -1,4 +1,4 @@
-"""A round through the public roles, with each party's time kept apart."""
+"""Runs a round through the public roles, and times each party separately."""
 
 import time
 from collections import Counter
@@ -15,16 +15,17 @@ def random_updates(clients, values):
     return [rng.standard_normal(values, np.float32) / 100 for _ in range(clients)]
 
 
-def timed_round(updates, key_holders=4, engine="native", threads=1, spool=None, **terms):
-    """Seconds for the clients, the aggregator's intake, its sums and products, and all key holders.
+def timed_round(updates, key_holders=4, engine="native", threads=1, spool=None, **options):
+    """Return the seconds by party, the result, and the bytes to and from the busiest key holder.
 
-    Also the result, and the bytes to and from the busiest key holder. `key_holders=None` runs
-    protocol 1.
+    The parties are "clients", "key holders", "intake" (the aggregator receiving the uploads) and
+    "aggregator" (the rest of its work). `options` go to the aggregator and to each client.
     """
     seconds, stack = Counter(), []
 
     @contextmanager
     def clock(party):
+        """Charge the block to `party`, and take that time off the enclosing block's party."""
         start = time.perf_counter()
         stack.append(party)
         yield
@@ -33,6 +34,7 @@ def timed_round(updates, key_holders=4, engine="native", threads=1, spool=None, 
             seconds[stack[-1]] -= spent
 
     def clocked(party, messages):
+        """Charge `party` for making these messages, which it does only as they are read."""
         while True:
             with clock(party):
                 message = next(messages, None)
@@ -51,14 +53,13 @@ def timed_round(updates, key_holders=4, engine="native", threads=1, spool=None, 
             return list(counted(holder, answer))
 
     server, *members = (secagg.Identity.generate() for _ in range(len(updates) + 1))
-    identities = [secagg.Identity.generate() for _ in range(key_holders or 1)]
-    committee = {"key_holders": [each.public for each in identities]} if key_holders else {}
-    seats = committee or {"key_holder": identities[0].public}
+    identities = [secagg.Identity.generate() for _ in range(key_holders)]
+    committee = {"key_holders": [each.public for each in identities]}
     own = {"engine": engine, "threads": threads}
     shared = {"roster": [member.public for member in members], "threads": threads}
     with clock("aggregator"):
         aggregator = secagg.Aggregator(
-            server, updates[0], spool=spool, **seats | shared | own | terms
+            server, updates[0], spool=spool, **committee | shared | own | options
         )
         with clock("key holders"):
             holders = {
@@ -71,8 +72,7 @@ def timed_round(updates, key_holders=4, engine="native", threads=1, spool=None, 
     traffic = Counter({h: len(aggregator.proposal) + len(h.offer) for h in holders.values()})
     for member, update in zip(members, updates, strict=True):
         with clock("clients"):
-            agreed = terms if key_holders else {}
-            client = secagg.Client(member, aggregator.announcement, **seats, **own, **agreed)
+            client = secagg.Client(member, aggregator.announcement, **committee, **own, **options)
             for segment in client.upload(update):
                 with clock("intake"):
                     aggregator.receive(segment)

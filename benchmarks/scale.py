@@ -1,4 +1,7 @@
-"""Start-up, growth, a key holder's work and a real model. Name the parts, or all run."""
+"""Measure start-up, growth with clients and values, a key holder's work, and a real model.
+
+The arguments name the parts to run: startup, growth, holder and resnet. Without any, all run.
+"""
 
 import subprocess
 import sys
@@ -43,7 +46,7 @@ def growth():
             updates = random_updates(2, int(values)) * (clients // 2)
             with tempfile.TemporaryDirectory() as folder:
                 spent = timed_round(updates, rule=rule, spool=folder)[0].total()
-            name, each = type(rule).__name__ if rule else "plain", spent * 1e9 / values / clients
+            name, each = type(rule).__name__ if rule else "Linear", spent * 1e9 / values / clients
             print(
                 f"| {name} | {clients:,} | {values:,.0f} | {spent:.2f} | {each:.0f} |", flush=True
             )
@@ -58,7 +61,7 @@ def holder():
                 with tempfile.TemporaryDirectory() as folder:
                     spent, _, traffic = timed_round(updates, rule=rule, spool=folder)
                 runs.append(1000 * spent["key holders"] / 4)
-            name = "robust" if rule else "plain"
+            name = "Robust" if rule else "Linear"
             print(f"| {name} | {values:,} | {traffic:,} | {min(runs):.1f} |", flush=True)
 
 
@@ -85,13 +88,8 @@ def resnet():
     print(
         "| Round | Seconds | Largest error | `error_bound` | Bytes a value |\n|---|---|---|---|---|"
     )
-    for name, options in {
-        "Protocol 2, plain": {"key_holders": 4},
-        "Protocol 2, Multi-Krum": robust | {"key_holders": 4},
-        "Protocol 1, plain": {},
-        "Protocol 1, Multi-Krum": robust,
-    }.items():
-        start, result = time.perf_counter(), secagg.aggregate(updates, **options)
+    for name, options in {"Linear": {}, "Multi-Krum": robust}.items():
+        start, result = time.perf_counter(), secagg.aggregate(updates, key_holders=4, **options)
         spent, layout, error = time.perf_counter() - start, result.weights.layout, 0
         for tensor in layout.values():
             stacked = np.array([update[tensor.name] for update in updates], float)

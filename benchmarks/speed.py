@@ -1,4 +1,8 @@
-"""secagg beside its peers, in one run: one thread, kernels warm, the best of a few repeats."""
+"""Time secagg beside other libraries in one run, and print the tables of docs/performance.md.
+
+Each figure is the best of a few repeats, with the kernels already compiled. All run on one thread,
+except in the last table.
+"""
 
 import argparse
 import os
@@ -15,8 +19,10 @@ from rounds import random_updates, timed_round
 
 import secagg
 
-SLICE = 2**18  # of values, on which the encrypted peers are timed
-PLAIN, ROBUST, F, HOLDERS = 10, 20, 4, 4
+SLICE = 2**18  # how many values TenSEAL and OpenFHE are timed on
+LINEAR, ROBUST = 10, 20  # the clients in each kind of round
+F, HOLDERS = 4, 4  # the bad clients that Multi-Krum allows for, and the key holders
+SMALL = 25_000  # the values of the small robust round
 
 
 def best(repeats, measure):
@@ -24,8 +30,9 @@ def best(repeats, measure):
     return {key: min(run[key] for run in runs) for key in runs[0]}
 
 
-def ours(updates, key_holders, engine="native", **options):
-    seconds, result, _ = timed_round(updates, key_holders, engine, **options)
+def ours(updates, engine="native", **options):
+    """Run a round and check its result. Return its costs, in nanoseconds or bytes a value."""
+    seconds, result, _ = timed_round(updates, HOLDERS, engine, **options)
     values, n = len(updates[0]), len(updates)
     exact = sum(
         share * update.astype(float)
@@ -44,24 +51,21 @@ def ours(updates, key_holders, engine="native", **options):
 
 
 def whole(updates, repeats, **options):
-    """Seconds for `aggregate()` on one thread and on two, which take turns."""
+    """Return the seconds of `aggregate()` on one thread and on two, timed alternately."""
+    aggregate = partial(secagg.aggregate, updates, key_holders=HOLDERS, **options)
     return best(
         repeats,
         lambda: {
-            threads: peers.timed(partial(secagg.aggregate, updates, threads=threads, **options))[0]
-            / 1e9
-            for threads in (1, 2)
+            threads: peers.timed(partial(aggregate, threads=threads))[0] / 1e9 for threads in (1, 2)
         },
     )
 
 
-def verdicts(title, rows):
-    """A row has the work, our figure, the one to compare it with, and the least ratio."""
-    print(f"\n| {title} | secagg | Against | Ratio | Target | |\n|---|---|---|---|---|---|")
-    for work, own, peer, target in rows:
-        verdict = "met" if peer / own >= target else "missed"
-        cells = work, f"{own:,.1f}", f"{peer:,.1f}", f"{peer / own:.3g}", f"{target:.3g}", verdict
-        print(f"| {' | '.join(cells)} |", flush=True)
+def compare(rows):
+    """Print rows of the work, secagg's time, the other library, and that library's time."""
+    print("\n| Work | secagg | Compared with | Its time | Ratio |\n|---|---|---|---|---|")
+    for work, own, peer, theirs in rows:
+        print(f"| {work} | {own:,.1f} | {peer} | {theirs:,.1f} | {theirs / own:.3g} |", flush=True)
 
 
 def draw(costs, path):
@@ -97,9 +101,9 @@ def main():
     options = parser.parse_args()
     repeats, rule = options.repeats, secagg.rules.MultiKrum(F)
     updates, [piece] = random_updates(ROBUST, options.values), random_updates(1, SLICE)
-    plain = updates[:PLAIN]
-    for holders, engine, warm in product((None, HOLDERS), ("native", "seal"), (None, rule)):
-        secagg.aggregate(random_updates(11, 10), rule=warm, engine=engine, key_holders=holders)
+    linear = updates[:LINEAR]
+    for engine, warm in product(("native", "seal"), (None, rule)):
+        secagg.aggregate(random_updates(11, 10), rule=warm, engine=engine, key_holders=HOLDERS)
 
     costs = {
         name: best(repeats, lambda name=name: peers.tenseal(name, piece)) for name in peers.SETTINGS
@@ -110,15 +114,10 @@ def main():
         print(
             "OpenFHE is left out: it does not import. Set OPENFHE_PYTHON to a Python that has it.\n"
         )
-    costs["Flower SecAgg+ masking"] = masking = best(
-        repeats, lambda: peers.flower_masking(updates[0])
-    )
-    costs["secagg 1, seal"] = seal = ours(plain, None, "seal")
-    costs["secagg 1"] = first = best(repeats, lambda: ours(plain, None))
-    costs["secagg 2, seal"] = ours(plain, HOLDERS, "seal")
-    costs["secagg 2"] = second = best(repeats, lambda: ours(plain, HOLDERS))
-    first_robust = best(repeats, lambda: ours(updates, None, rule=rule))
-    robust = best(repeats, lambda: ours(updates, HOLDERS, rule=rule))
+    costs["Flower SecAgg+ masking"] = best(repeats, lambda: peers.flower_masking(updates[0]))
+    costs["secagg, seal"] = ours(linear, "seal")
+    costs["secagg"] = best(repeats, lambda: ours(linear))
+    robust = best(repeats, lambda: ours(updates, rule=rule))
     krum = min(peers.flower_multi_krum(updates, F)[0] for _ in range(repeats))
     pair = min(peers.lazy_inner_product(piece) for _ in range(repeats))
 
@@ -130,8 +129,7 @@ def main():
         "| | Encrypt and serialise | Load and add | Decrypt, or key holders | Bytes a value "
         "|\n|---|---|---|---|---|"
     )
-    robust_costs = {"secagg 1, Multi-Krum": first_robust, "secagg 2, Multi-Krum": robust}
-    for name, cost in (costs | robust_costs).items():
+    for name, cost in (costs | {"secagg, Multi-Krum": robust}).items():
         cells = (
             f"{cost[key]:,.1f}" if key in cost else ""
             for key in ("encrypt", "add", "decrypt", "bytes")
@@ -139,55 +137,33 @@ def main():
         print(f"| {name} | {' | '.join(cells)} |")
 
     stock = costs["stock TenSEAL"]
-    stock_round = PLAIN * (stock["encrypt"] + stock["add"]) + stock["decrypt"]
+    stock_round = LINEAR * (stock["encrypt"] + stock["add"]) + stock["decrypt"]
     lazy_round = (
         ROBUST * (stock["encrypt"] + stock["add"])
         + ROBUST * (ROBUST + 1) / 2 * pair
         + stock["decrypt"]
     )
-    small = whole(random_updates(ROBUST, 25_000), 2 * repeats, rule=rule, key_holders=HOLDERS)
-    threaded = {
-        "Protocol 2, plain": whole(plain, 2 * repeats, key_holders=HOLDERS),
-        "Protocol 2, Multi-Krum": whole(updates, 2, key_holders=HOLDERS, rule=rule),
-        "Protocol 1, plain": whole(plain, 2),
-        "Protocol 1, Multi-Krum": whole(updates, 1, rule=rule),
-    }
-    one, two = (1000 * seconds for seconds in threaded["Protocol 2, plain"].values())
-    verdicts(
-        "Protocol 2",
+    compare(
         [
-            ("Plain upload, against 4 bytes a value", second["bytes"], 4, 1),
-            ("Robust upload, against 11", robust["bytes"], 11, 1),
-            ("Client, against stock TenSEAL", second["encrypt"], stock["encrypt"], 100),
-            ("Aggregator, one plain upload taken in and added", second["add"], stock["add"], 20),
-            (f"Plain round of {PLAIN}", second["round"], stock_round, 70),
+            (f"Linear round of {LINEAR}", costs["secagg"]["round"], "stock TenSEAL", stock_round),
+            (f"Multi-Krum round of {ROBUST}", robust["round"], "lazy TenSEAL", lazy_round),
             (
-                f"Multi-Krum round of {ROBUST}, against lazy TenSEAL",
-                robust["round"],
-                lazy_round,
-                40,
+                "The aggregator's and key holders' part of that",
+                robust["servers"],
+                "Flower's unencrypted Multi-Krum",
+                krum,
             ),
-            ("Its servers, against Flower's plaintext Multi-Krum", robust["servers"], krum, 1 / 3),
-            (f"Multi-Krum, {ROBUST} × 25,000 values, against 200 ms", 1000 * small[1], 200, 1),
-            ("Plain `aggregate()` in ms, two threads against one", two, one, 1.6),
-        ],
+        ]
     )
-    verdicts(
-        "Protocol 1",
-        [
-            ("Client, against stock TenSEAL", first["encrypt"], stock["encrypt"], 40),
-            ("Client, against Flower's masking", first["encrypt"], masking["encrypt"], 1),
-            ("Client, `seal`, against stock TenSEAL", seal["encrypt"], stock["encrypt"], 2),
-            ("Aggregator, one plain upload taken in and added", first["add"], stock["add"], 12),
-            (f"Plain round of {PLAIN}", first["round"], stock_round, 25),
-            (f"Plain round of {PLAIN}, `seal`", seal["round"], stock_round, 2),
-            ("Multi-Krum round, against lazy TenSEAL", first_robust["round"], lazy_round, 20),
-            ("Its servers, against Flower's Multi-Krum", first_robust["servers"], krum, 0.2),
-        ],
-    )
+    small = whole(random_updates(ROBUST, SMALL), 2 * repeats, rule=rule)
+    threaded = {
+        f"Linear, {LINEAR} × {options.values:,} values": whole(linear, 2 * repeats),
+        f"Multi-Krum, {ROBUST} × {options.values:,} values": whole(updates, 2, rule=rule),
+        f"Multi-Krum, {ROBUST} × {SMALL:,} values": small,
+    }
     print("\n| `aggregate()`, in seconds | One thread | Two | Gain |\n|---|---|---|---|")
     for name, times in threaded.items():
-        print(f"| {name} | {times[1]:.2f} | {times[2]:.2f} | {times[1] / times[2]:.2f} |")
+        print(f"| {name} | {times[1]:.3f} | {times[2]:.3f} | {times[1] / times[2]:.2f} |")
     draw(costs, options.chart)
     print(f"\nThe chart is in {options.chart}")
 

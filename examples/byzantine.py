@@ -1,6 +1,8 @@
-"""Twenty clients train a network under encryption while four attack. Draws accuracy by round.
+"""Twenty clients train a network under encryption, while four of them attack it.
 
-Each round every client sends one step of SGD with momentum, and the model moves by the aggregate.
+In each round, every client sends one step of SGD with momentum, and the model moves by the
+aggregate. The script trains once with each rule, and draws the test accuracy by round. The mean
+has no defence against the attackers, while a robust rule gives them little or no weight.
 """
 
 import argparse
@@ -15,10 +17,9 @@ import secagg
 from secagg import rules
 
 CLIENTS, ATTACKERS, KEY_HOLDERS, BATCH, MOMENTUM = 20, 4, 4, 32, 0.9
-DATA = {
-    "digits": (datasets.digits, 100, 0.3),
-    "fashion": (datasets.fashion, 300, 0.1),
-}  # rounds, rate
+# Each data set's loader, number of rounds and learning rate.
+DATA = {"digits": (datasets.digits, 100, 0.3), "fashion": (datasets.fashion, 300, 0.1)}
+# The keywords that each rule adds to `secagg.aggregate`.
 RULES = {
     "mean": {},
     "multi-krum": {"rule": rules.MultiKrum(ATTACKERS)},
@@ -38,12 +39,12 @@ ATTACKS = {
     "gaussian": lambda own, honest, rng: rng.standard_normal(own.shape, np.float32),
     "alie": lambda own, honest, rng: honest.mean(0) + 1.5 * honest.std(0),  # Baruch et al. 2019
     "ipm": lambda own, honest, rng: -2 * honest.mean(0),  # Xie et al. 2019
-    "label-flip": lambda own, honest, rng: own,  # trained on 9 - label
+    "label-flip": lambda own, honest, rng: own,  # `train` gives it the label 9 - y
 }
 
 
 def split(labels, rng):
-    """Give each client a different mix of classes (Dirichlet, 0.5)."""
+    """Return each client's rows. Its mix of classes is drawn from a Dirichlet(0.5)."""
     owners = np.empty(len(labels), int)
     for label in range(10):
         shares, among = rng.dirichlet([0.5] * CLIENTS), labels == label

@@ -1,7 +1,9 @@
-"""Four sites train one network on digits under protocol 2, with no third party.
+"""Four sites train one network on digits, and average their models under encryption.
 
-Each site is also a key holder, and no key is common to them. In the second round one site goes
-down after its offer. All roles run in this process, and pass each other nothing but bytes.
+Each site is a client, which encrypts its model, and also a key holder, which keeps a share of
+every client's key. So no third party is needed. In the second round one site goes down after the
+round has opened, and the others finish without it. All roles run in this process, but they pass
+each other nothing except bytes. docs/guides/roles.md explains each step.
 """
 
 import argparse
@@ -18,30 +20,38 @@ SAMPLES = [1600, 1200, 700, 500]
 
 
 def encrypted_mean(server, sites, reference, updates):
-    """One round. `updates` has those of the sites that stay up, by their place."""
+    """Run one round, and return the weighted mean. `updates` maps a site's index to its model."""
     everyone = [site.public for site in sites]
-    seats = {"key_holders": everyone, "roster": everyone}
-    terms = {"degrees": SAMPLES, "reference": reference}  # each site checks these for itself
-    aggregator = secagg.Aggregator(server, **seats, **terms)
+    parties = {"key_holders": everyone, "roster": everyone}
+    options = {"degrees": SAMPLES, "reference": reference}  # a degree is a sample count
+
+    # The aggregator proposes the round, and each key holder answers with an offer.
+    aggregator = secagg.Aggregator(server, **parties, **options)
     holders = [
-        secagg.KeyHolder(site, aggregator.proposal, aggregator=server.public, **seats)
+        secagg.KeyHolder(site, aggregator.proposal, aggregator=server.public, **parties)
         for site in sites
     ]
     aggregator.open([holder.offer for holder in holders])
-    for place, update in updates.items():
-        client = secagg.Client(sites[place], aggregator.announcement, key_holders=everyone, **terms)
+
+    # Each site checks the announcement against its own options, and uploads its encrypted model.
+    for index, update in updates.items():
+        client = secagg.Client(
+            sites[index], aggregator.announcement, key_holders=everyone, **options
+        )
         for segment in client.upload(update):
             aggregator.receive(segment)
-    result = aggregator.finish({everyone[place]: holders[place].answer for place in updates})
+
+    # The key holders that are still up help the aggregator to decrypt the sum, and nothing else.
+    result = aggregator.finish({everyone[index]: holders[index].answer for index in updates})
     for holder in holders:
-        holder.abort()  # deletes its key
+        holder.abort()  # this deletes the holder's key and its shares
     print(f"{len(result.selected)} sites, error at most {result.error_bound:.1e}", end=", ")
     return client.result(aggregator.release())
 
 
 def plaintext_mean(reference, updates):
-    total = sum(SAMPLES[place] for place in updates)
-    return sum(update * SAMPLES[place] for place, update in updates.items()) / total
+    total = sum(SAMPLES[index] for index in updates)
+    return sum(update * SAMPLES[index] for index, update in updates.items()) / total
 
 
 def train(arrays, rounds, mean):
@@ -50,9 +60,9 @@ def train(arrays, rounds, mean):
     shards, model = list(zip(x.split(SAMPLES), y.split(SAMPLES), strict=True)), new_model()
     for number in range(rounds):
         updates = {}
-        for place, shard in enumerate(shards[:-1] if number == 1 else shards):
+        for index, shard in enumerate(shards[:-1] if number == 1 else shards):
             train_one_epoch(own := copy.deepcopy(model), *shard)
-            updates[place] = get_weights(own)
+            updates[index] = get_weights(own)
         set_weights(model, mean(get_weights(model), updates))
         yield accuracy(model, *test)
 
@@ -66,7 +76,7 @@ def main(arguments=None):
     torch.set_num_threads(1)
     arrays = datasets.digits()
     server, *sites = (secagg.Identity.generate() for _ in range(1 + len(SAMPLES)))
-    print("Four sites share each other's keys; the aggregator and any one of them read no update")
+    print("Four sites hold shares of each other's keys, so the aggregator cannot read an update")
     for encrypted in train(arrays, rounds, lambda *given: encrypted_mean(server, sites, *given)):
         print(f"accuracy {encrypted:.1f}%")
     *_, plaintext = train(arrays, rounds, plaintext_mean)

@@ -1,4 +1,7 @@
-"""Logistic regression with momentum in NumPy alone. Sites share only encrypted gradients."""
+"""Three sites fit a logistic regression in NumPy alone, and share only encrypted gradients.
+
+The model declares its tensors with `secagg.describe`, which docs/guides/plans.md explains.
+"""
 
 import numpy as np
 from datasets import digits
@@ -43,7 +46,7 @@ DECAY = 0.01
 
 
 def train(shards, classes, rounds, **options):
-    """Every site applies the same mean gradient, so their weights and moments stay equal."""
+    """Return the trained model. All sites apply the same mean gradient, so theirs stay equal."""
     # The classes are agreed in advance, since a site may lack some. The features are inferred.
     sites = [LogisticRegression(classes=classes) for _ in shards]
     for site, shard in zip(sites, shards, strict=True):

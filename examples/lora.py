@@ -38,7 +38,7 @@ HELD_OUT, BATCH = 4, 4  # notes from each clinic
 
 
 def notes():
-    """Each clinic's notes to train on, and the held-out ones of all."""
+    """Return each clinic's training notes, and the held-out notes of all clinics together."""
     own, held_out = [], []
     for template, choices in CLINICS.items():
         texts = [template.format(*words) for words in itertools.product(*choices)]
@@ -60,7 +60,7 @@ def evaluate(model, tokenizer, texts):
 
 
 def train(model, start, tokenizer, texts, steps):
-    """One clinic's round. The clinics take turns with one copy of the frozen model."""
+    """Train one clinic's adapter, and return it. The clinics share one copy of the base model."""
     set_weights(model, start)
     optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-3)
     for _ in range(steps):
@@ -73,7 +73,7 @@ def train(model, start, tokenizer, texts, steps):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=4, help="of each clinic in each round")
+    parser.add_argument("--steps", type=int, default=4, help="training steps a clinic and round")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--model", default=BASE, help="a GPT-2's name on the hub, or its folder")
     parser.add_argument("--output", type=Path, default=Path("out/adapter"))

@@ -15,7 +15,7 @@ def relu(x):
 
 
 class Table:
-    """E[φ(u)φ(v)] for Gaussians u and v of one variance, over that variance and their correlation.
+    """A table of E[φ(u)φ(v)] for Gaussians u and v, by their common variance and correlation.
 
     The correlations are cosines of evenly spaced angles. So they crowd near 1, where deep layers
     put every pair of inputs and where the expectation bends most.
@@ -68,7 +68,7 @@ class Kernel:
     bias_variance: float
 
     def __call__(self, cosines):
-        """The kernel of pairs of inputs, from the cosines between them."""
+        """Return the kernel of pairs of inputs, from the cosines between them."""
         covariance = self.bias_variance + self.weight_variance * np.asarray(cosines, float)
         variance = self.bias_variance + self.weight_variance
         for _ in range(self.depth):
@@ -80,11 +80,11 @@ class Kernel:
         return self.bias_variance + self.weight_variance * self.table(variance, correlation)
 
     def diagonal(self, count):
-        """K(x, x) for `count` inputs. After normalising, it is the same for all."""
+        """Return K(x, x) for `count` inputs. After normalising, it is the same for all."""
         return np.full(count, self(1.0))
 
     def block(self, products, row_squares, column_squares):
-        """The kernel between two sets of inputs, from their inner products and squared norms."""
+        """Return the kernel between two sets of inputs, from inner products and squared norms."""
         if min(np.min(row_squares), np.min(column_squares)) <= 0:
             raise UsageError("a record is all zeros, so it has no direction; leave it out")
         return self(products / np.sqrt(np.outer(row_squares, column_squares)))

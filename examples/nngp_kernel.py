@@ -12,7 +12,7 @@ import secagg
 
 
 def partial_products(train, test, features):
-    """One party's part of x·x′/d. Products between two test records are not needed, or sent."""
+    """Return one party's part of x·x′/d. It leaves out the products of two test records."""
     train, test = train.astype(float), test.astype(float)
     return {
         "train": (train @ train.T)[np.triu_indices(len(train))] / features,
@@ -22,7 +22,7 @@ def partial_products(train, test, features):
 
 
 def kernels(kernel, total):
-    """The receiver's train-train and train-test blocks, from the sum of `partial_products`."""
+    """Return the train-train and train-test blocks, given the sum of `partial_products`."""
     products = np.empty((len(total["cross"]),) * 2)
     rows, columns = np.triu_indices(len(products))
     products[rows, columns] = products[columns, rows] = total["train"]
@@ -41,7 +41,7 @@ def main(parties=4, records=1000, engine="native"):
         partial_products(x[:, columns], test_x[:, columns], features)
         for columns in np.array_split(np.arange(features), parties)
     ]
-    # Standardised pixels keep x·x′/d below 4. So tight a bound buys the precision that is needed.
+    # Standardised pixels keep x·x′/d below 4. The kernel needs the precision of a tight bound.
     result = secagg.aggregate(parts, rule=secagg.rules.Sum(), bound=4.0, engine=engine)
     kernel = Kernel(Table(relu), depth=20, weight_variance=1.45, bias_variance=0.28)
     accuracy = np.mean(classify(*kernels(kernel, result.weights), y) == test_y)

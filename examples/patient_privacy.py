@@ -1,7 +1,7 @@
-"""Three large sites protect each patient with Opacus, and their updates with secagg.
+"""Three sites give each patient differential privacy with Opacus, and aggregate with secagg.
 
-A digit stands for a patient's record. This is a real federation on this machine, so it needs the
-`cli` extra too. Each site is a thread here, and would be a program at its own hospital.
+A digit stands for a patient's record. The script starts a real federation on 127.0.0.1, so it also
+needs the `cli` extra. Each site is a thread here, and would be a program at its own hospital.
 """
 
 import tempfile
@@ -28,7 +28,7 @@ def new_model():
 
 
 def run_site(file, key, x, y):
-    """The last model, and the ε that this site's patients have spent on it."""
+    """Train at one site. Return the last model, and the ε that the site has spent on it."""
     model, engine = new_model(), opacus.PrivacyEngine(accountant="rdp")
     model, optimiser, loader = engine.make_private_with_epsilon(
         module=model,
@@ -40,14 +40,15 @@ def run_site(file, key, x, y):
         max_grad_norm=1.0,
     )
     with secagg.connect(file, identity=key) as site:
-        for spent, round in enumerate(site.rounds(model)):  # Opacus's wrapper, as it is
-            if spent == ROUNDS:  # failed rounds count, whatever the aggregator says
+        for spent, round in enumerate(site.rounds(model)):  # this takes Opacus's wrapper as it is
+            if spent == ROUNDS:  # a round that fails has spent its share of ε too
                 raise SystemExit("this site's privacy budget is spent")
             for inputs, labels in loader:
                 optimiser.zero_grad()
                 torch.nn.functional.cross_entropy(model(inputs), labels).backward()
                 optimiser.step()
-            round.submit(model, degree=1)  # a count of patients, or a metric, would have no noise
+            # The true sample count and any metric would have no noise, so the site sends neither.
+            round.submit(model, degree=1)
     return model, engine.get_epsilon(DELTA)
 
 

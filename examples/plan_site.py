@@ -1,6 +1,7 @@
-"""A site that trains from a plan. It has no model class: only its data and the plan's bytes.
+"""A site that trains from a plan. It has its data and the plan's files, but no model class.
 
-plan_training.py starts it, and speaks to it in lines of JSON with bytes as hexadecimal.
+plan_training.py starts this script, and exchanges the round's messages with it over standard input
+and output. Each line is a JSON list of messages in hexadecimal.
 """
 
 import json
@@ -20,17 +21,22 @@ def receive():
     return [bytes.fromhex(message) for message in json.loads(sys.stdin.readline())]
 
 
-def main(data, folder, digest, key_holder):
-    """`digest` is that of the plan which this site's auditor has read and approved."""
+def main(data, folder, digest, key_holder, *degrees):
+    """Train on the records in `data`, and send the encrypted update.
+
+    The other arguments are what the parties have agreed in advance: the digest of the plan that
+    this site has read and approved, the key holder's identity, and each site's sample count.
+    """
     identity, records = secagg.Identity.generate(), np.load(data)
     x, y = records["x"], records["y"]
     plan = Plan.load(folder, digest=bytes.fromhex(digest))
     send(identity.public)
     (announcement,) = receive()
-    client = secagg.Client(
+    client = secagg.Client(  # this raises if the round differs from what was agreed
         identity,
         announcement,
-        key_holder=bytes.fromhex(key_holder),
+        key_holders=[bytes.fromhex(key_holder)],
+        degrees=[int(degree) for degree in degrees],
         reference=plan.state,
         plan=plan.digest,
     )

@@ -1,4 +1,8 @@
-"""A coordinator ships a training step as a plan, and aggregates two site processes' updates."""
+"""A coordinator sends a training step to two sites as a plan, and aggregates their updates.
+
+A plan is a traced function with its initial weights, so the sites need none of the model's code.
+Each site is a process that runs plan_site.py. docs/guides/plans.md explains plans.
+"""
 
 import json
 import subprocess
@@ -45,35 +49,38 @@ def receive(site):
 
 
 def one_round(plan, shards):
-    """This process plays the aggregator and the key holder, who in earnest must be apart."""
+    """Start a site for each shard of data, run one round, and return its result.
+
+    This process plays both the aggregator and the only key holder. In a real deployment they must
+    be separate parties, because together they can read every update.
+    """
     server, holder = secagg.Identity.generate(), secagg.Identity.generate()
+    degrees = [len(y) for _, y in shards]
     with ExitStack() as stack:
         folder, sites = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
         plan.save(folder / "plan")
         for number, (x, y) in enumerate(shards):
             np.savez(data := folder / f"site{number}.npz", x=x, y=y)
             command = [sys.executable, Path(__file__).with_name("plan_site.py"), data]
-            command += [folder / "plan", plan.digest.hex(), holder.public.hex()]
+            command += [folder / "plan", plan.digest.hex(), holder.public.hex(), *map(str, degrees)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             sites.append(stack.enter_context(subprocess.Popen(command, **pipes)))
-        shared = {"roster": [receive(site)[0] for site in sites], "reference": plan.state}
+        parties = {"roster": [receive(site)[0] for site in sites], "key_holders": [holder.public]}
         aggregator = secagg.Aggregator(
-            server,
-            key_holder=holder.public,
-            degrees=[len(y) for _, y in shards],
-            plan=plan.digest,
-            **shared,
+            server, **parties, degrees=degrees, reference=plan.state, plan=plan.digest
         )
         key_holder = secagg.KeyHolder(
-            holder, aggregator.proposal, aggregator=server.public, **shared
+            holder, aggregator.proposal, aggregator=server.public, **parties
         )
-        aggregator.open(key_holder.announcement)
+        aggregator.open([key_holder.offer])
         for site in sites:
-            print(json.dumps([key_holder.announcement.hex()]), file=site.stdin, flush=True)
+            print(json.dumps([aggregator.announcement.hex()]), file=site.stdin, flush=True)
         for site in sites:
             for segment in receive(site):
                 aggregator.receive(segment)
-        return aggregator.finish(key_holder.answer)
+        result = aggregator.finish({holder.public: key_holder.answer})
+        key_holder.abort()  # this deletes the holder's key and its shares
+        return result
 
 
 def main():

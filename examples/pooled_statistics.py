@@ -1,7 +1,8 @@
 """Three sites pool each column's mean and variance, standardise with them, and then train.
 
 The table is the Wisconsin breast cancer data (Wolberg, Street and Mangasarian), from scikit-learn.
-Both steps are real federations on this machine, so this needs the `cli` extra too.
+Each of the two steps is a real federation on 127.0.0.1, so this also needs the `cli` extra. The
+first federation adds up the sites' statistics, and the second averages their models.
 """
 
 import socket
@@ -22,7 +23,10 @@ SITES = ["north", "east", "south"]
 
 @contextmanager
 def federation(folder, name, rule, rounds, first):
-    """Each has an aggregator's identity of its own. The sites keep theirs."""
+    """Write a federation file, and serve its aggregator. Yield the file's path.
+
+    Each federation gets a new aggregator identity, while the sites use the same keys in all.
+    """
     np.savez(folder / f"{name}.npz", **first)
     (aggregator := secagg.Identity.generate()).save(folder / f"{name}.key")
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -51,6 +55,7 @@ def statistics(x, y):
 
 
 def run_site(pooling, training, key, x, y):
+    """Take part in both federations, with this site's rows `x` and labels `y`."""
     with secagg.connect(pooling, identity=key) as site:
         for round in site.rounds():
             round.submit(statistics(x, y))

@@ -1,6 +1,7 @@
 """The five sites of docs/guides/study.md, which train a linear classifier on real digits.
 
-Each site is a thread here, and would be a program at its own hospital. One has a bad round.
+Each site is a thread here, and would be a program at its own hospital. In one round, one site
+trains on faulty data, so that the study's report has something to show.
 """
 
 import argparse
@@ -13,9 +14,9 @@ import numpy as np
 
 import secagg
 
-SHARES = [0.55, 0.15, 0.12, 0.1, 0.08]
+SHARES = [0.55, 0.15, 0.12, 0.1, 0.08]  # each site's part of the data
 BAD_SITE, BAD_ROUND = 2, 4
-SLOW_ROUND = 5  # it stays open until the coordinator has paused, as real training would
+SLOW_ROUND = 5  # the sites keep this round open until the coordinator has paused the study
 
 
 def probabilities(model, x):
@@ -44,7 +45,7 @@ def run_site(folder, number, x, y, held_out_x, held_out_y):
         for round in site.rounds(model):
             metrics = measure(model, held_out_x, held_out_y)
             if (number, round.number) == (BAD_SITE, BAD_ROUND):
-                train(model, 40 * x, (y + 1) % 10)  # an export with other units and other codes
+                train(model, 40 * x, (y + 1) % 10)  # data in the wrong units, with wrong labels
             else:
                 train(model, x, y)
             while round.number == SLOW_ROUND and not site.status()["paused"]:
@@ -57,7 +58,7 @@ def run_site(folder, number, x, y, held_out_x, held_out_y):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="what `secagg init` has made")
+    parser.add_argument("folder", type=Path, help="the folder that `secagg init` has made")
     folder = parser.parse_args().folder
     cuts = np.cumsum(SHARES)[:-1]
     parts = [np.split(each, np.rint(cuts * len(each)).astype(int)) for each in datasets.digits()]

@@ -1,4 +1,7 @@
-"""Two parties train one network on digits. Their aggregator holds only the public key.
+"""Two parties that share a key train one network on digits, and hide it from their aggregator.
+
+This uses `Cipher` and no rounds, which suits parties that trust each other. The aggregator has
+only the public key, so it averages the encrypted models and cannot read even the result.
 
 The parties and the aggregator are three processes. The first party makes the key, and sends it to
 the second through the aggregator, sealed under a passphrase that only the parties know.
@@ -36,7 +39,7 @@ def accuracy(model, x, y):
 
 
 def weighted_mean(payloads):
-    """The same code for plaintext and for encrypted weights."""
+    """Return the mean by sample count. This works on plaintext and on encrypted weights alike."""
     total = sum(payload.get_degree() for payload in payloads)
     return sum(payload.weights * payload.get_degree() for payload in payloads) / total
 
@@ -49,7 +52,7 @@ def send(pipe, payload):
 
 
 def receive(pipe, cipher):
-    """With `cipher`, anything that is not encrypted under its key is refused."""
+    """Read one payload. Passing `cipher` refuses anything that is not encrypted under its key."""
     return secagg.Payload.from_segments(iter(pipe.recv_bytes, b""), cipher=cipher)
 
 

@@ -1,4 +1,8 @@
-"""Run the app on a real SuperLink and SuperNodes on loopback. The sites hold the keys."""
+"""Run the Flower app in this folder on a real SuperLink and SuperNodes, all on 127.0.0.1.
+
+Each site is one SuperNode, which trains and is also a key holder. `provision` shows what a node
+must be configured with. The rest of this script only starts and stops Flower's processes.
+"""
 
 import argparse
 import json
@@ -36,12 +40,16 @@ def free_ports(count):
         return [str(listener.getsockname()[1]) for listener in held]
 
 
-def settings(values):
+def as_argument(values):
+    """Write a dict as Flower's --node-config and --run-config expect it."""
     return " ".join(f"{key}={json.dumps(value)}" for key, value in values.items())
 
 
 def provision(folder, options):
-    """Each node's configuration, and the run's. In earnest, each party makes its own identity."""
+    """Make the keys and the data files. Return each node's configuration, and the run's.
+
+    In a real deployment, each party makes its own key and shares only its public identity.
+    """
     sites = options.sites
     names = [f"site-{number}" for number in range(1, sites + 1)]
     public = {}
@@ -104,7 +112,7 @@ def run(folder, options, stack):
             "--superlink",
             f"127.0.0.1:{port}",
             "--node-config",
-            settings(node),
+            as_argument(node),
         )
     (folder / "cli").mkdir()
     connection = '[superlink]\ndefault = "lab"\n[superlink.lab]\ninsecure = true\n'
@@ -118,7 +126,7 @@ def run(folder, options, stack):
         "output": str(folder),
     }
     start(
-        "cli", "flwr", "run", APP, "lab", "--stream", "--run-config", settings(config), log=False
+        "cli", "flwr", "run", APP, "lab", "--stream", "--run-config", as_argument(config), log=False
     ).wait()
     if not (folder / "history.json").exists():
         raise SystemExit("The run failed; its log is above.")
@@ -129,8 +137,10 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--sites", type=int, default=4)
-    parser.add_argument("--strategy", default="FedAvg", help="or another of Flower's, as FedAdam")
-    parser.add_argument("--mean", action="store_true", help="in place of the geometric median")
+    parser.add_argument("--strategy", default="FedAvg", help="a Flower strategy, such as FedAdam")
+    parser.add_argument(
+        "--mean", action="store_true", help="use the mean, not the geometric median"
+    )
     parser.add_argument("--poison", action="store_true", help="let the first site attack")
     options = parser.parse_args(arguments)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the processes are stopped

@@ -1,1 +1,1 @@
-"""A stock Flower app, but for the lines marked `secagg`."""
+"""An ordinary Flower app. The lines that end in `# secagg` add secure aggregation to it."""

@@ -7,7 +7,8 @@ app = ClientApp(mods=[secagg_mod])  # secagg
 
 
 def received(message, context, part):
-    # Each message runs in a new process, and a key holder's steps need no torch.
+    """Return the task module, the model in this message, and this node's inputs and labels."""
+    # Flower runs each message in a new process. Importing torch here spares a key holder's steps.
     from digits_app import task
 
     model = task.new_model()
