@@ -17,6 +17,7 @@ from secagg.errors import UsageError
 from secagg.federation.file import Federation
 from secagg.federation.parties import Server
 from secagg.federation.watched import Watched
+from secagg.storage import migrations
 from secagg.wire.identity import Identity, state_folder
 
 if TYPE_CHECKING:
@@ -144,6 +145,7 @@ def _call_in(
         raise UsageError(f"{party!r} is not among the key holders that the federation file names")
     file, folder = Watched(federation), folder_of(party, federation.aggregator.identity, state)
     files.make_folder(folder)
+    migrations.forget_protocol_1_key(party, state_folder(party, state))
     with closing(Duty(file, party, folder)) as duty:
         _monitor(Health(folder, lambda: [duty.problem, file.fault]), monitor)
         log.info("the key holder calls %s, with its state in %s", federation.aggregator.url, folder)

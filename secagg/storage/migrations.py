@@ -4,18 +4,21 @@ Protocol 1, which those releases ran by default, had one key holder that signed 
 docs/formats.md describes what remains of it on disk.
 """
 
+from contextlib import closing, suppress
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from secagg._util.binary import Bytes, Reader
-from secagg.errors import MessageError, UsageError
-from secagg.roles import read_fields
+from secagg.errors import MessageError, StorageError, UsageError
+from secagg.roles import STATE, read_fields
+from secagg.storage.store import Store
 from secagg.weights import Layout, Weights
 from secagg.weights.flat import Flat, byte_size
 from secagg.weights.weights import weights_over
-from secagg.wire.identity import is_signed
+from secagg.wire.identity import Identity, is_signed
 
 _PROPOSAL, _ANNOUNCEMENT, _RELEASE = 0, 1, 6  # subjects
 _HEADER = 114  # bytes
@@ -63,6 +66,19 @@ def protocol_1_model(messages: list[bytes], aggregator: bytes, number: int) -> W
     if len(buffer) != byte_size(layout):
         raise MessageError("missing", "a part of the stored result is missing")
     return weights_over(Flat(layout, buffer=np.frombuffer(buffer, np.uint8)))
+
+
+def forget_protocol_1_key(identity: Identity, folder: Path) -> None:
+    """Delete the last round's key and model from what was a listening key holder's state folder.
+
+    That round can never release, and its key could decrypt any upload of it that survives.
+    """
+    for own in (folder, folder / identity.public.hex()[:8]):
+        if (own / "state.sqlite").exists():
+            # A store that is in use or is another identity's is not this key holder's old one.
+            with suppress(StorageError), closing(Store(own, identity, patience=0)) as store:
+                store.put(STATE, [])
+                store.put("reference", [])
 
 
 def with_key_holders(document: dict[str, Any]) -> tuple[dict[str, Any], bool]:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tarfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -156,6 +157,13 @@ def run_python(*arguments, cwd=None, env=None, timeout=300, python=sys.executabl
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def unpacked(fixture, folder):
+    """Extract an archive of tests/fixtures into a folder, and return that folder."""
+    with tarfile.open(FIXTURES / f"{fixture}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 def model(value, size=140_000):

@@ -1,0 +1,202 @@
+"""A federation that an earlier release ran serves its models and records, verifies, and goes on.
+
+Each fixture is a whole folder of a federation of two sites. Never edit one: add another beside it.
+"""
+
+import re
+import shutil
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support import model, refused, unpacked
+from trial import Trial, free_ports, wait_for
+
+from secagg import Identity, connect
+from secagg.audit.models import read_model
+from secagg.errors import BudgetError, MessageError, UsageError
+from secagg.federation.file import Federation
+from secagg.roles import STATE
+from secagg.storage import migrations
+from secagg.storage.store import Store
+
+pytestmark = pytest.mark.system
+PROTOCOL_1 = "protocol-1-study-04e4e68"
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Unpack a federation. The clock of its key holders is set back to before their deadlines."""
+    monkeypatch.setattr("secagg.roles.key_holder.time", SimpleNamespace(time=lambda: 0.0))
+
+    def trial_of(fixture, holders=1, **options):
+        trial = Trial(tmp_path, [0.0], 2, holders=holders, **options)
+        unpacked(fixture, tmp_path)
+        if (tmp_path / "key-holder.key").exists():  # its name under protocol 1
+            shutil.copy(tmp_path / "key-holder.key", tmp_path / "holder-1.key")
+        trial.identities = {n: Identity.load(tmp_path / f"{n}.key") for n in trial.identities}
+        ports = iter(free_ports(2))
+        text = re.sub(r"1:\d+", lambda _: f"1:{next(ports)}", trial.path.read_text())
+        trial.path.write_text(text)
+        return trial
+
+    return trial_of
+
+
+def verdict(run, *keys, options="-i site-1.key", code=0):
+    found = run(f"verify federation.toml {options} --json", code)
+    return tuple(found[key] for key in keys)
+
+
+def level(weights):
+    return pytest.approx(float(weights["w"].mean()), abs=1e-4)
+
+
+def test_protocol_1_in_a_store_of_version_1(stored, run):
+    """By ddd2d45: round 1 has released a mean of 2, and round 2 is open with one upload."""
+    with stored("services-v1") as trial:
+        assert level(trial.connect("site-2").fetch()) == 2
+        trial.send(10, 20, size=3)
+        assert level(trial.result(3)) == 15
+        records = trial.connect("site-1").records()
+        assert [(r["outcome"], r["signed"]) for r in records] == [
+            ("released", False),
+            ("failed", True),
+            ("released", True),
+        ]
+        assert verdict(run, "unsigned", "confirmed", "models") == ([1], [3], [1, 3])
+        store = trial.services["aggregator"].store
+        store.set_part("records", 1, store.get("records")[0].replace(b"selected", b"absent"))
+        [faults] = verdict(run, "faults", code=3)
+        assert {fault["round"] for fault in faults} == {1}
+
+
+def test_protocol_1_in_a_store_of_version_2(stored, run, tmp_path):
+    """By 04e4e68: rounds 1 and 2 have released 2 and 5, and round 3 is open with one upload."""
+    with stored(PROTOCOL_1) as trial:
+        site = trial.connect("site-1")
+        assert [level(site.fetch(number)) for number in (0, 1, 2, None)] == [0, 2, 5, 5]
+        failed = site.records(3)[0]
+        assert (failed["outcome"], failed["model"]) == ("failed", site.records(2)[0]["model"])
+        assert "protocol 1" in failed["reason"]
+        assert not list((tmp_path / "aggregator.state" / "uploads").glob("*"))
+        trial.send(6, 8)
+        assert level(trial.result(4)) == 7
+        assert verdict(run, "unconfirmed", "confirmed", "models") == ([1, 2], [4], [0, 1, 2, 4])
+        run("report federation.toml -i auditor.key -o report.html")
+        run("rollback federation.toml -i aggregator.key --to 1")
+        assert level(site.fetch()) == 2
+        assert verdict(run, "faults") == ([],)
+    with trial:  # a second start migrates nothing again
+        outcomes = [record["outcome"] for record in trial.connect("site-2").records()]
+        assert outcomes == ["released", "released", "failed", "released", "rolled back"]
+
+
+def test_a_federation_of_protocol_1_moves_its_keys_to_the_sites(stored, run, tmp_path):
+    trial = stored(PROTOCOL_1, holders="sites")
+    shutil.copy(trial.path, tmp_path / "earlier.toml")
+    text = re.sub(r"\[key_holder\]\n.*\n.*\n", "min_clients = 2\n", trial.path.read_text())
+    trial.path.write_text('key_holders = "sites"\n' + text)
+    with trial:
+        trial.send(6, 8)
+        assert level(trial.result(4)) == 7
+        options = "-i site-1.key --earlier earlier.toml"
+        assert verdict(run, "unconfirmed", "confirmed", options=options) == ([1, 2], [4])
+        # Without the earlier file, nothing shows that rounds without attestations were agreed.
+        [faults] = verdict(run, "faults", code=3)
+        assert [fault["round"] for fault in faults] == [1, 2]
+
+
+def test_a_bundle_of_protocol_1_rounds(stored, run):
+    stored(PROTOCOL_1)
+    found = verdict(run, "unconfirmed", "models", options="--bundle trail.zip")
+    assert found == ([1, 2], [0, 1, 2])
+
+
+def test_a_protocol_1_result_is_read_only_as_it_was_signed(stored, tmp_path):
+    aggregator = stored(PROTOCOL_1).identities["aggregator"]
+    with closing(Store(tmp_path / "aggregator.state", aggregator)) as store:
+        first, messages = store.get("models/1/model"), store.get("models/2/model")
+    announcement, head, part = messages
+    np.testing.assert_allclose(read_model(messages, aggregator.public, 2)["w"], [5] * 5, atol=1e-4)
+    with refused("wrong-round"):
+        read_model(messages, aggregator.public, 1)
+    with refused("signature"):
+        read_model(messages, Identity.generate().public, 2)
+    with refused("missing"):
+        read_model([announcement, head], aggregator.public, 2)
+    spliced = [[announcement, *first[1:]], [announcement, head, first[2]], [*messages, part]]
+    for others in ([announcement], [announcement, part, head], *spliced):
+        with pytest.raises(MessageError):
+            read_model(others, aggregator.public, 2)
+    for index, message in enumerate(messages):
+        for at in {*range(5, min(len(message), 700)), len(message) - 65, len(message) - 1}:
+            changed = message[:at] + bytes([message[at] ^ 1]) + message[at + 1 :]
+            with pytest.raises(MessageError):
+                read_model(
+                    [*messages[:index], changed, *messages[index + 1 :]], aggregator.public, 2
+                )
+
+
+def test_the_key_holder_deletes_its_protocol_1_key(stored, tmp_path):
+    trial, folder = stored(PROTOCOL_1, start=["aggregator"]), tmp_path / "key-holder.state"
+    with closing(Store(folder, trial.identities["holder-1"])) as store:
+        secret = store.get_bytes(STATE)[9:200]
+    migrations.forget_protocol_1_key(Identity.generate(), folder)
+    assert secret in (folder / "state.sqlite").read_bytes()
+    with trial:
+        trial.spawn("-m", "secagg.cli", "serve", "key-holder", trial.path, "-i", "key-holder.key")
+        wait_for(lambda: trial.services["aggregator"].rounds.current)
+    assert not any(secret in file.read_bytes() for file in folder.glob("state.sqlite*"))
+
+
+def test_a_key_holder_section_reads_as_one_separate_key_holder(stored):
+    trial = stored(PROTOCOL_1)
+    federation, text = trial.federation, trial.path.read_text()
+    assert federation.committee.members == (trial.identities["holder-1"].public,)
+    assert (federation.committee.colluding, federation.configuration.min_clients) == (0, 2)
+    for edited, cause in (
+        ('key_holders = "sites"\n' + text, "both"),
+        ('key_holder = "sites"\n' + re.sub(r"\[key_holder\]\n.*\n.*\n", "", text), "key_holders"),
+    ):
+        with pytest.raises(UsageError, match=cause):
+            Federation.parse(edited.encode(), trial.folder)
+
+
+def test_an_open_round_in_a_store_of_version_1(stored, run, tmp_path):
+    """The sites hold the keys. Round 1 has released 2, and round 2 has an upload of 10."""
+    with stored("federation-state-v1", holders="sites") as trial:
+        # The file under which a site has joined the open round outlasts an edit.
+        edited = trial.path.read_text().replace("[round]", "[round]\nbound = 3")
+        (own := tmp_path / "own.toml").write_text(edited)
+        with connect(own, identity=trial.identities["site-1"]) as site:
+            assert level(site.fetch()) == 2
+        run("submit own.toml model.safetensors -i site-1.key --degree 1", 4)  # it has sent
+        assert trial.submit("site-2", model(20, 3)) == 2
+        assert level(trial.result(2)) == 15
+        assert verdict(run, "unsigned", "confirmed", "models") == ([1], [2], [1, 2])
+
+
+def test_a_study_and_its_bundle(stored, run):
+    """With momentum. Round 3 has gone back to round 1, and round 4 has one site's update."""
+    with stored("study-v1") as trial:
+        found = verdict(run, "confirmed", "models", options="--bundle trail.zip")
+        assert found == ([1, 2], [0, 1, 2, 3])
+        site = trial.connect("site-2")
+        assert site.status()["paused"]
+        assert next(site.rounds()).submit({"w": np.full(5, 2.0)}, degree=100, metrics={"loss": 2})
+        assert trial.record(4)["metrics"] == {"loss": 1.5}
+        assert [level(site.fetch(number)) for number in (2, 4)] == [10.5, 2.5]
+        assert verdict(run, "confirmed") == ([1, 2, 4],)
+
+
+def test_a_private_study_and_its_ledgers(stored, run):
+    """Round 1 has released, and site 1 has sent to round 2, which uses up its budget."""
+    with stored("private-study-v1") as trial:
+        assert trial.submit("site-2", model(0, 5)) == 2
+        assert trial.record(2)["terms"]["privacy"]["noise_multiplier"] == 2
+        assert verdict(run, "confirmed") == ([1, 2],)
+        for name in trial.sites:
+            with pytest.raises(BudgetError, match="has 2 rounds"):
+                next(trial.connect(name).rounds())
