@@ -131,7 +131,8 @@ def get_gradients(module: nn.Module) -> Weights:
 def set_gradients(module: nn.Module, gradients: Any) -> None:
     """Set each trainable parameter's `.grad`, whether or not it had one. None clears it.
 
-    A sparse embedding gets a sparse gradient, without the rows that hold only a round's noise.
+    A gradient that holds only a round's encryption noise becomes zero. A sparse embedding gets a
+    sparse gradient, without the rows that hold only that noise.
     """
     parameters = require_shaped(entries_of(module, True))
     named = _by_name(gradients, parameters, "trainable parameters")
@@ -148,10 +149,14 @@ def set_gradients(module: nn.Module, gradients: Any) -> None:
     for name, tensor in tensors.items():
         parameter = parameters[name]
         grad = None if tensor is None else torch.empty_like(parameter).copy_(tensor)
-        if grad is not None and id(parameter) in sparse:
-            # Adam would take a full step along mere noise. The 1% margin allows for the cast.
-            grad[(grad.abs() <= 1.01 * noise.get(names[name], 0)).all(dim=1)] = 0
-            grad = grad.to_sparse(1)
+        if grad is not None and tensor is not None:
+            # Adam would take a full step along mere noise. The limit is cast as the values were.
+            is_noise = tensor.abs() <= tensor.new_tensor(1.01 * noise.get(names[name], 0))
+            if id(parameter) in sparse:
+                grad[is_noise.all(dim=1)] = 0
+                grad = grad.to_sparse(1)
+            elif is_noise.all():
+                grad.zero_()
         parameter.grad = grad
 
 

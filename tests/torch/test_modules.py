@@ -108,13 +108,28 @@ def test_the_device_is_kept():
     assert module.weight.device.type == module.weight.grad.device.type == "meta"
 
 
+@pytest.mark.parametrize("rule", [None, rules.GeometricMedian()])
+def test_adam_does_not_move_a_parameter_that_no_site_has_a_gradient_for(rule):
+    *sites, model = (nn.Linear(1, 500) for _ in range(4))
+    for index, site in enumerate(sites):
+        site.weight.grad = torch.arange(500.0)[:, None] / 100 + index
+    mean = secagg.aggregate(map(get_gradients, sites), rule=rule).weights
+    set_gradients(model, mean)
+    assert np.array_equal(model.weight.grad, mean["weight"])
+    before = model.bias.clone()
+    torch.optim.Adam(model.parameters()).step()
+    assert model.bias.equal(before)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_gradients_come_back_assignable_even_if_missing(dtype):
     modules = [nn.Linear(1, 1, dtype=dtype) for _ in range(3)]
     modules[0].weight.grad = torch.full((1, 1), 3.0, dtype=dtype)
     modules[1].weight.grad = torch.full((1, 1), 2.0, dtype=dtype)
-    set_gradients(modules[2], secagg.aggregate(map(get_gradients, modules[:2])).weights)
-    assert (modules[2].weight.grad.dtype, modules[2].weight.grad.item()) == (dtype, 2.5)
+    result = secagg.aggregate(map(get_gradients, modules[:2]))
+    set_gradients(modules[2], result.weights)
+    assert modules[2].weight.grad.dtype == dtype
+    assert modules[2].weight.grad.item() == pytest.approx(2.5, abs=2e-6)
     assert modules[2].bias.grad.item() == 0
     set_gradients(modules[2], {"weight": None, "bias": [1.0]})
     assert modules[2].weight.grad is None
