@@ -92,7 +92,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
         if isinstance(document := json.loads(files.read(path)), dict):
             return document
-    raise UsageError(f"{path} does not hold a JSON object; save the model again")
+    raise UsageError(f"{path} is not JSON, or is not a JSON object; save the model again")
 
 
 def require_one_scaling(models: Iterable[Path]) -> None:

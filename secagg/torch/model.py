@@ -1,4 +1,4 @@
-"""`TorchModel`: a training recipe, and federated training with it in this process."""
+"""`TorchModel`: a training recipe, and a federated training loop that runs in this process."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ from secagg.weights import Weights
 from secagg.weights.names import counterparts
 
 Loader = Iterable[Sequence[Any]]
-_SPELLING = keywords(  # `fit` sets reference=
+_SPELLING = keywords(  # the options that a remedy may name; `fit` sets `reference` itself
     "bound",
     "clip",
     "colluding",
@@ -42,13 +42,13 @@ _SPELLING = keywords(  # `fit` sets reference=
 
 @dataclass
 class History:
-    """What `TorchModel.fit` returns: the trained model, and a row of figures for each round."""
+    """The result of `TorchModel.fit`: the trained `model`, and a row of figures for each round."""
 
     model: nn.Module
     rounds: list[dict[str, Any]] = field(default_factory=list)
 
     def __getitem__(self, key: str | int) -> Any:
-        """One round's row, or by name, one figure for every round."""
+        """Return one round's row by its index, or one figure of every round by its name."""
         return [row[key] for row in self.rounds] if isinstance(key, str) else self.rounds[key]
 
     def __len__(self) -> int:
@@ -56,7 +56,7 @@ class History:
 
 
 def _batches(model: nn.Module, loader: Loader) -> Iterator[tuple[Any, Any]]:
-    """The model's outputs and the targets, for batches of (*inputs, targets)."""
+    """Yield the model's outputs and the targets, for each batch of (*inputs, targets)."""
     device = next(model.parameters()).device
     for batch in loader:
         if not isinstance(batch, list | tuple) or len(batch) < 2:
@@ -73,7 +73,7 @@ def _sample_count(loader: Any) -> int:
 
 
 def _degrees(loaders: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
-    """A loader that gives no batch has a degree of 0, whatever the options say."""
+    """Return each site's sample count. An empty loader counts 0, whatever `degrees=` says."""
     if "degrees" not in options:
         degrees = [_sample_count(loader) for loader in loaders]
     elif (given := as_degrees(options["degrees"])) is None:
@@ -81,13 +81,13 @@ def _degrees(loaders: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
     else:
         degrees = list(given)
     for site, loader in enumerate(loaders[: len(degrees)]):
-        with suppress(TypeError):  # it has no length
+        with suppress(TypeError):  # the loader has no length
             degrees[site] = degrees[site] if len(loader) else 0
     return degrees
 
 
 def _copy(model: nn.Module) -> nn.Module:
-    """Hooks such as `weight_norm`'s leave computed tensors about, which `deepcopy` refuses."""
+    """Return a deep copy, even if hooks such as `weight_norm` have left non-leaf tensors in it."""
     held = (x for m in model.modules() for x in (*vars(m).values(), *m.buffers(recurse=False)))
     computed = [x for x in held if isinstance(x, torch.Tensor) and not x.is_leaf]
     return copy.deepcopy(model, {id(x): x.detach().clone() for x in computed})
@@ -95,10 +95,10 @@ def _copy(model: nn.Module) -> nn.Module:
 
 @dataclass
 class TorchModel:
-    """Factories for a model, its loss, its optimiser and its metrics.
+    """A training recipe: factories for a model, its loss, its optimiser and its metrics.
 
-    `optim_fn` takes the parameters. A metric factory makes an object with `update(outputs,
-    targets)` and `compute()`, as torchmetrics does, or a function of outputs and targets.
+    `optim_fn` takes the parameters. A metric's factory returns either a function of outputs and
+    targets, or an object with `update(outputs, targets)` and `compute()`, as in torchmetrics.
     """
 
     model_fn: Callable[[], nn.Module]
@@ -123,12 +123,13 @@ class TorchModel:
         server_optimiser: str | None = None,
         **options: Any,
     ) -> History:
-        """Train one site on each loader, and average them under encryption after every round.
+        """Train one site on each loader, and aggregate the sites under encryption every round.
 
-        Each site starts each round with a new optimiser. One with an empty loader is left out.
-        `server_optimiser` is as in a federation file, such as "momentum" or "adam(lr=0.01)".
-        Other options, such as `key_holders`, go to `secagg.aggregate`. With `privacy`, all sites
-        send and weigh alike, and a row has the `epsilon` so far in place of the `train_loss`.
+        Each site starts each round with a new optimiser. A site with an empty loader is left out.
+        `server_optimiser` is written as in a federation file: "momentum", or "adam(lr=0.01)". Other
+        options, such as `rule` or `key_holders`, go to `secagg.aggregate`. With `privacy`, every
+        site sends an update with the same weight, and each row of the history has the `epsilon`
+        spent so far in place of the `train_loss`.
         """
         rounds, epochs = whole("rounds", rounds, 1), whole("epochs", epochs, 1)
         if not isinstance(loaders, Sequence) or any(isinstance(x, Iterator) for x in loaders):
@@ -190,7 +191,7 @@ class TorchModel:
         return get_weights(model, trainable_only=trainable_only)
 
     def evaluate(self, model: nn.Module, loader: Loader) -> dict[str, Any]:
-        """The loss and each metric, over all of `loader`."""
+        """Return the loss and each metric over all of `loader`, by name."""
         metrics, device = {"loss": self.loss_fn()}, next(model.parameters()).device
         if isinstance(self.metrics, Mapping):
             metrics |= {name: factory() for name, factory in self.metrics.items()}
@@ -229,7 +230,7 @@ def _summary(result: Result, losses: list[float]) -> dict[str, Any]:
     shares = result.coefficients / result.coefficients.sum()
     loss = float(sum(shares[site] * losses[site] for site in result.selected))
     return {
-        **({"train_loss": loss} if result.epsilon is None else {}),  # which has no noise
+        **({"train_loss": loss} if result.epsilon is None else {}),  # the loss is not private
         "selected": result.selected,
         "rejected": result.rejected,
         "error_bound": result.error_bound,

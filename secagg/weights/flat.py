@@ -177,12 +177,6 @@ class Flat:
             values[:] = self[tensor.name]
         return flat
 
-    def read_only(self) -> Self:
-        """Return a read-only view of the same buffer."""
-        view = self.buffer.view()
-        view.flags.writeable = False
-        return type(self)(self.layout, self.working, view)
-
     def settled(self) -> Self:
         """Return these values in the layout's own dtypes, in place of the working ones."""
         if not self.working:
