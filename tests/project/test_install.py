@@ -71,7 +71,7 @@ def test_a_read_only_installation_runs(tmp_path):
     shutil.copytree(
         ROOT / "secagg", tmp_path / "secagg", ignore=shutil.ignore_patterns("__pycache__")
     )
-    for blocked in (tmp_path / "secagg" / "ckks" / "__pycache__", tmp_path / "home"):
+    for blocked in (tmp_path / "secagg" / "ring" / "__pycache__", tmp_path / "home"):
         blocked.touch()
     home = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(tmp_path / "home"))
     program = (

@@ -1,5 +1,7 @@
 """The rules under encryption, against Flower's functions and the papers' formulas in NumPy."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from flwr.server.strategy import aggregate as flower
@@ -9,7 +11,8 @@ from support import seeded
 import secagg
 from secagg import aggregate, rules
 from secagg.errors import RoundError, UsageError
-from secagg.protocol.v1.robust import decrypting
+from secagg.protocol import weighing
+from secagg.protocol.messages.requests import SumRequest
 
 pytestmark = pytest.mark.filterwarnings("ignore::secagg.errors.PrecisionWarning")
 
@@ -33,6 +36,12 @@ def run(x, rule, **options):
     return aggregate(list(x), rule=rule, **options)
 
 
+def unrounded(x, rule, **options):
+    """Run in plaintext with the rule's own coefficients, which a round turns into whole weights."""
+    with mock.patch.object(weighing, "applied", lambda coefficients, *_: coefficients):
+        return run(x, rule, plaintext=True, **options)
+
+
 def as_flower(x, degrees=None):
     return [([row.copy()], 1 if degrees is None else degrees[i]) for i, row in enumerate(x)]
 
@@ -52,8 +61,7 @@ def exact_flower(monkeypatch):
 
 @pytest.mark.usefixtures("exact_flower")
 @seeded(8)
-@pytest.mark.parametrize("holders", [None, 3])
-def test_krum_family_agrees_with_flower(seed, holders):
+def test_krum_family_agrees_with_flower(seed):
     x, f, degrees = case(seed, 11), 1 + seed // 4, list(range(3, 14))
     for rule, options, [expected] in [
         (rules.Krum(f), {}, flower.aggregate_krum(as_flower(x), f, 0)),
@@ -64,10 +72,10 @@ def test_krum_family_agrees_with_flower(seed, holders):
             flower.aggregate_krum(as_flower(x, degrees), f, 11 - f),
         ),
     ]:
-        result = run(x, rule, key_holders=holders, **options)
+        result = run(x, rule, **options)
         assert np.abs(result.weights.unboxed() - expected).max() <= result.error_bound
     [expected] = flower.aggregate_bulyan(as_flower(x), f, flower.aggregate_krum, to_keep=0)
-    result = run(x, rules.Bulyan(f), key_holders=holders)
+    result = run(x, rules.Bulyan(f))
     # Where two values are equally far from the median and only one is kept, either is right.
     chosen = x[result.selected]
     gaps = np.sort(np.abs(chosen - np.median(chosen, 0)), 0)
@@ -143,19 +151,11 @@ PAPERS = [
 @seeded(4)
 @pytest.mark.parametrize(("rule", "paper"), PAPERS, ids=[type(rule).__name__ for rule, _ in PAPERS])
 def test_rules_agree_with_their_papers(rule, paper, seed):
+    """Under encryption, each coefficient may be rounded by 1/255 of the largest."""
     x = case(seed)
-    np.testing.assert_allclose(run(x, rule).weights.unboxed(), paper(x), atol=3e-5, rtol=0)
-    np.testing.assert_allclose(
-        run(x, rule, plaintext=True).weights.unboxed(), paper(x), atol=1e-7, rtol=0
-    )
-
-
-@seeded(4)
-@pytest.mark.parametrize(("rule", "paper"), PAPERS, ids=[type(rule).__name__ for rule, _ in PAPERS])
-def test_rules_agree_with_their_papers_under_protocol_2(rule, paper, seed):
-    """Up to its weights, each of which may be rounded by 1/255 of the largest."""
-    x = case(seed)
-    result, exact = run(x, rule, key_holders=3), run(x, rule, plaintext=True).coefficients
+    result, in_clear = run(x, rule), unrounded(x, rule)
+    np.testing.assert_allclose(in_clear.weights.unboxed(), paper(x), atol=1e-7, rtol=0)
+    exact = in_clear.coefficients
     assert np.abs(result.coefficients - exact).max() <= 3 * exact.max() / 255
     rounding = np.abs(result.coefficients - exact) @ np.abs(x)
     assert (np.abs(result.weights.unboxed() - paper(x)) <= rounding + 1e-4).all()
@@ -164,8 +164,10 @@ def test_rules_agree_with_their_papers_under_protocol_2(rule, paper, seed):
 def test_the_geometric_median_minimises_the_weighted_distances():
     x, degrees = case(0), np.arange(1, 10)
     best = optimize.minimize(lambda z: degrees @ norms(x - z), x.mean(0), tol=1e-10).x
-    result = run(x, rules.GeometricMedian(), degrees=degrees)
-    np.testing.assert_allclose(result.weights.unboxed(), best, atol=1e-4)
+    exact = unrounded(x, rules.GeometricMedian(), degrees=degrees)
+    np.testing.assert_allclose(exact.weights.unboxed(), best, atol=1e-4)
+    result = run(x, rules.GeometricMedian(), degrees=degrees).weights.unboxed()
+    assert degrees @ norms(x - result) == pytest.approx(degrees @ norms(x - best), rel=1e-4)
 
 
 def test_the_geometric_median_never_collapses_onto_one_client():
@@ -190,9 +192,9 @@ def test_a_distance_that_is_not_finite_ranks_last(value):
 
 def test_a_tiny_update_cannot_fail_fltrust():
     x = np.array([ROOT * 1e-3, ROOT, ROOT * 2])
-    assert run(x, rules.FLTrust(ROOT), min_clients=2).coefficients == pytest.approx(
-        [64 / 3, 1 / 3, 1 / 6], rel=1e-3
-    )
+    for way, rounding in ((unrounded, 1e-6), (run, 0.01)):
+        result = way(x, rules.FLTrust(ROOT), min_clients=2)
+        assert result.coefficients == pytest.approx([64 / 3, 1 / 3, 1 / 6], rel=rounding)
 
 
 @pytest.mark.parametrize(
@@ -207,21 +209,21 @@ def test_a_tiny_update_cannot_fail_fltrust():
     ids=repr,
 )
 def test_buckets_are_random_disjoint_and_large_enough(rng, monkeypatch, rule):
-    seen, real = [], decrypting.read_selections
-    monkeypatch.setattr(
-        decrypting, "read_selections", lambda *a: seen.extend(real(*a)) or seen[-1:]
-    )
+    seen, real = [], SumRequest.read  # the requests, as the key holders read them
+    monkeypatch.setattr(SumRequest, "read", lambda *a: seen.append(real(*a)) or seen[-1])
     x = rng.normal(0, 1e-4, (13, 20))
     x[4] = 50
     for _ in range(3):
         result = run(x, rule, min_clients=3).weights.unboxed()
         assert np.abs(result).max() < 5e-4
-    members = seen[-1].sums > 0
-    assert members.sum(0).max() == 1
-    assert members.sum(1).min() >= 3
-    assert len({selection.sums.tobytes() for selection in seen}) > 1
+    buckets = [list(weights) for weights in seen[-1].rows()[0]]
+    assert len(set().union(*buckets)) == sum(map(len, buckets))
+    assert len(buckets) >= 3
+    assert min(map(len, buckets)) >= 3
+    assert len({request.entries["row"].tobytes() for request in seen}) > 1
     if type(rule) is rules.CoordinateMedian:
-        np.testing.assert_allclose(result, np.median(seen[-1].sums @ x, 0), atol=1.4e-5)
+        means = [x[bucket].mean(0) for bucket in buckets]
+        np.testing.assert_allclose(result, np.median(means, 0), atol=1.4e-5)
 
 
 @pytest.mark.parametrize(
@@ -235,11 +237,14 @@ def test_buckets_are_random_disjoint_and_large_enough(rng, monkeypatch, rule):
     ids=["FLTrust", "GeometricMedian", "NormClip", "CentredClipping"],
 )
 def test_no_one_update_fails_the_round_by_dwarfing_the_rest(rng, rule, crafted, degree):
-    x = rng.normal(0, 8, (21, 12))
+    x, options = rng.normal(0, 8, (21, 12)), {"degrees": [degree] + [1] * 20, "min_clients": 2}
     x[0] = crafted
-    result = run(x, rule, degrees=[degree] + [1] * 20, min_clients=2)
-    largest, second = np.sort(result.coefficients)[:-3:-1]
+    largest, second = np.sort(unrounded(x, rule, **options).coefficients)[:-3:-1]
     assert largest / second == pytest.approx(990, rel=1e-3)
+    result = run(x, rule, **options)
+    largest, second = np.sort(result.coefficients)[:-3:-1]
+    assert largest <= 255.001 * second
+    assert np.abs(result.weights.unboxed() - result.coefficients @ x).max() <= result.error_bound
     assert type(rule) is not rules.GeometricMedian or result.coefficients.sum() == pytest.approx(1)
 
 

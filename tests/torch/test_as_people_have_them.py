@@ -87,7 +87,7 @@ def test_a_lazy_module_loads_as_it_does_in_torch():
 
 
 @pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
-@pytest.mark.parametrize("way", ["protocol 1", "protocol 2", "client", "cipher"])
+@pytest.mark.parametrize("way", ["aggregate", "client", "cipher"])
 def test_sparse_adam_steps_only_the_rows_that_were_used(layer, way, cipher):
     ours = layer(50, 4, sparse=True)
     theirs, gradients = copy.deepcopy(ours), []
@@ -101,7 +101,7 @@ def test_sparse_adam_steps_only_the_rows_that_were_used(layer, way, cipher):
     elif way == "cipher":
         mean = (sum(each.encrypted(cipher) for each in gradients) / 2).decrypted(cipher)
     else:
-        mean = aggregate(gradients, key_holders=3 if way == "protocol 2" else None).weights
+        mean = aggregate(gradients).weights
     set_gradients(ours, mean)
     assert ours.weight.grad.coalesce().indices().tolist() == [[1, 2, 7]]
     for model in (ours, theirs):

@@ -109,7 +109,7 @@ def test_stored_fields_out_of_range(cipher, monkeypatch):
         Cipher.from_bytes(patched(key, 6, bytes(8)))
     with refused("malformed", "below its prime"):
         Cipher.from_bytes(key[:-4] + b"\xff" * 4)
-    with refused("malformed", "wider dtypes"):
+    with refused("malformed", "no dtype that widens"):
         Payload.from_bytes(patched(Weights([1.0]).for_remote().to_bytes(), 5, b"\1"))
     flag = Weights([True]).for_remote().to_bytes()
     for words, data in [

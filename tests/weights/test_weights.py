@@ -299,3 +299,13 @@ def test_the_adapter_reads_its_own_payloads_and_needs_its_context(stock, cipher)
         Payload.from_segments(sent, cipher=cipher)
     with pytest.raises(UsageError, match="global_scale"):
         secagg.TenSEALCipher(ts.context(ts.SCHEME_TYPE.BFV, 4096, plain_modulus=1032193))
+
+
+@pytest.mark.parametrize(
+    ("other", "aspect"),
+    [({"w": np.ones(3)}, "shape"), ({"w": np.ones(2, int)}, "dtype"), ({"v": np.ones(2)}, None)],
+)
+def test_a_mismatch_says_in_a_field_how_a_tensor_differs(other, aspect):
+    with pytest.raises(MismatchError) as caught:
+        Weights({"w": np.ones(2)}) + other
+    assert caught.value.aspect == aspect

@@ -163,17 +163,14 @@ def test_a_round_pins_the_plan():
     plan, other = Plan.load(STORED), Plan.from_bytes(with_actions((ZEROS, [[4]])))
     server, holder, *sites = (secagg.Identity.generate() for _ in range(4))
     roster = [site.public for site in sites]
-    aggregator = secagg.Aggregator(
-        server, plan.state, key_holder=holder.public, roster=roster, plan=plan.digest
-    )
-    key_holder = secagg.KeyHolder(
-        holder, aggregator.proposal, aggregator=server.public, roster=roster
-    )
-    secagg.Client(sites[0], key_holder.announcement, key_holder=holder.public, plan=plan.digest)
+    parties = {"key_holders": [holder.public], "roster": roster}
+    aggregator = secagg.Aggregator(server, plan.state, plan=plan.digest, **parties)
+    key_holder = secagg.KeyHolder(holder, aggregator.proposal, aggregator=server.public, **parties)
+    aggregator.open([key_holder.offer])
+    announcement = aggregator.announcement
+    secagg.Client(sites[0], announcement, key_holders=[holder.public], plan=plan.digest)
     with pytest.raises(MismatchError, match="another plan"):
-        secagg.Client(
-            sites[0], key_holder.announcement, key_holder=holder.public, plan=other.digest
-        )
+        secagg.Client(sites[0], announcement, key_holders=[holder.public], plan=other.digest)
 
 
 @pytest.mark.system

@@ -45,7 +45,7 @@ def installed(warm, tmp_path):
 @pytest.mark.system
 def test_a_change_to_code_that_a_kernel_inlines_compiles_it_again(installed):
     assert sample(installed) == (1, True)
-    simd = installed / "secagg" / "ckks" / "simd.py"
+    simd = installed / "secagg" / "ring" / "simd.py"
     simd.write_text(simd.read_text().replace('(operator.sub, "sub")', '(operator.sub, "add")'))
     assert sample(installed) == (21 + 20, False)
     assert len(cached(installed)) == 1  # the old code is gone
@@ -53,7 +53,7 @@ def test_a_change_to_code_that_a_kernel_inlines_compiles_it_again(installed):
 
 RELOAD = """
 import importlib, pathlib
-from secagg.ckks import {module} as module
+from secagg.ring import {module} as module
 source = pathlib.Path(module.__file__)
 text = source.read_text()
 source.write_text(text.replace({old!r}, {new!r}))
@@ -81,7 +81,7 @@ def test_nothing_is_cached_once_the_source_has_changed_under_a_process(installed
 
 @pytest.mark.system
 def test_an_editors_lock_file_is_no_source(installed):
-    (installed / "secagg" / "ckks" / ".#simd.py").symlink_to("nowhere")
+    (installed / "secagg" / "ring" / ".#simd.py").symlink_to("nowhere")
     assert sample(installed) == (1, True)
 
 

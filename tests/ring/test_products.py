@@ -1,0 +1,60 @@
+"""A robust round's inner products, against Python's integers."""
+
+import numpy as np
+from scipy import stats
+from support import P, integers, residues
+
+from secagg.ring import ntt, packing, products, samplers, unrounded
+from secagg.ring.params import N
+from secagg.ring.randomness import Stream
+from secagg.ring.samplers import Uniform
+from secagg.ring.symmetric import Key
+
+SEED = bytes(range(32))
+
+
+def test_products_of_the_largest_residues_do_not_overflow():
+    count, largest = products.MOST_CIPHERTEXTS, np.broadcast_to(P - 1, (3, N)).astype(np.uint32)
+    stripe, sums = products.Stripe(3, count), products.Sums(3, True)
+    stripe.fill([np.tile(packing.pack(largest), count)] * 3, count)
+    for _ in range(3):
+        sums.add_pairs(stripe)
+    assert sums.pairs()[:, 2, :].tolist() == [[3 * count] * 3] * 3  # each is the constant -1
+
+
+def test_the_aggregators_and_the_holders_terms_add_up_to_the_inner_products(rng):
+    """Whole keys stand in for a holder's shares, on which the same terms are evaluated."""
+    clients, count, rank = 7, 3, 2
+    x, root = rng.integers(-(2**30), 2**30, (clients, count, N)), rng.integers(-99, 99, (count, N))
+    keys = samplers.uniform(rng.bytes(32), clients * rank, 3).reshape(clients, rank, 3, N)
+    uploads = np.empty((clients, count * unrounded.WORDS), np.uint64)
+    for key, phases, out in zip(keys, x, uploads, strict=True):
+        unrounded.encrypt(Key(key), Uniform(SEED, 3), phases.astype(float), out)
+
+    stripe, sums = products.Stripe(clients, count), products.Sums(clients, True, rank)
+    stripe.fill(uploads, count)
+    sums.add_pairs(stripe)
+    a = Uniform(SEED, 3).take(count * rank).reshape(count, rank, 3, -1)
+    sums.add_directions(stripe, a, Stream(), ntt.forward(residues(root.ravel().tolist())))
+    polynomials = np.ascontiguousarray(sums.polynomials(True))
+    pairs, linear = products.on_shares(keys, polynomials, polynomials[:, :0], True)
+
+    flat, moduli = x.reshape(clients, -1).astype(object), P[:, :, None]
+    gram = integers(((sums.pairs() + pairs).astype(np.int64) % moduli).transpose(1, 0, 2))
+    np.testing.assert_array_equal(np.tril(gram), np.tril(flat @ flat.T))
+    along = (sums.directions(True).astype(np.int64) - linear.astype(np.int64)) % moduli
+    np.testing.assert_array_equal(integers(along.transpose(1, 0, 2))[:, -1], flat @ root.ravel())
+
+
+def test_probes_have_independent_entries_of_the_right_distribution():
+    """Where a is the polynomial 1, a probe's w is the direction itself."""
+    stripe, sums = products.Stripe(1, 1), products.Sums(1, False)
+    stripe.fill([np.zeros(unrounded.WORDS, np.uint64)], 1)
+    one = np.ones((1, 1, 3, samplers.STRIDE), np.uint32)
+    sums.add_directions(stripe, one, Stream(), np.zeros((0, 3, N), np.uint32))
+    directions = integers(ntt.inverse(sums.polynomials(False)[0, 2:])).astype(np.int64)
+    counts = np.bincount(directions.ravel() + 1)
+    assert stats.chisquare(counts, np.array([1, 2, 1]) * directions.size / 4).pvalue > 1e-7
+    assert np.abs(np.corrcoef(directions) - np.eye(products.PROBES)).max() < 7 / np.sqrt(N)
+    for lag in (1, 8, 16, 128):
+        assert abs((directions * np.roll(directions, lag, 1)).mean()) < 0.015
