@@ -7,9 +7,9 @@ from pathlib import Path
 import secagg
 from parsers.common import MODEL, SERVER, target
 from secagg.audit import chain
-from secagg.audit.head import Head, Kept
+from secagg.audit.checkpoint import Checkpoint, KeptModel
 from secagg.audit.models import read_model, signed_model
-from secagg.audit.seen import Seen
+from secagg.audit.seen import SeenRecords
 from secagg.errors import MessageError
 
 
@@ -21,7 +21,7 @@ def loaded(data):
 
 
 FIELDS = {"round": 1, "metrics": {"a": 0.5}, "sites": [{"name": "é", "coefficient": 1}]}
-RECORD = chain.sealed(FIELDS, chain.START, SERVER)
+RECORD = chain.signed_record(FIELDS, chain.START, SERVER)
 
 
 @target(chain.canonical(RECORD))
@@ -31,12 +31,12 @@ def audit_record(data):
     assert found.digests == {1: chain.digest_of(RECORD)}
 
 
-HEAD = Head(kept={0: Kept.of(secagg.Weights(MODEL), [], 0)})
+HEAD = Checkpoint(kept={0: KeptModel.of(secagg.Weights(MODEL), [], 0)})
 
 
 @target(chain.canonical(HEAD.signed_by(SERVER)))
 def audit_checkpoint(data):
-    assert Head.verified(loaded(data), SERVER.public) == HEAD
+    assert Checkpoint.verified(loaded(data), SERVER.public) == HEAD
 
 
 SIGNED, *SEGMENTS = signed_model(SERVER, 3, secagg.Weights(MODEL))
@@ -49,10 +49,10 @@ def audit_model(data):
 
 
 FOLDER = tempfile.TemporaryDirectory()
-Seen(Path(FOLDER.name)).keep(chain.Chain([RECORD], 1, SERVER.public))
+SeenRecords(Path(FOLDER.name)).keep(chain.Chain([RECORD], 1, SERVER.public))
 
 
 @target(Path(FOLDER.name, "seen").read_bytes())
 def audit_seen(data):
     Path(FOLDER.name, "seen").write_bytes(data)
-    Seen(Path(FOLDER.name)).recall()
+    SeenRecords(Path(FOLDER.name)).recall()

@@ -16,8 +16,7 @@ from blake3 import blake3
 
 from secagg._util import files
 from secagg.audit.chain import DETAILS, MISSHAPEN, Fault, canonical, view
-from secagg.audit.head import Head
-from secagg.audit.records import Record
+from secagg.audit.checkpoint import Checkpoint
 from secagg.audit.verdict import Verdict
 from secagg.errors import MessageError, StorageError
 from secagg.federation.file import Federation
@@ -52,7 +51,7 @@ class Writer:
         for part, message in enumerate(messages):
             self._add(_part_name(number, part), message, ZIP_STORED)
 
-    def trail(self, head: Any, records: list[Any], sections: Sequence[str], later: Any) -> None:
+    def audit_log(self, head: Any, records: list[Any], sections: Sequence[str], later: Any) -> None:
         """`later` is the head once the models were fetched, or None if there are no models."""
         sections = [name for name in sections if name != DETAILS]  # a bundle is for handing on
         for number, record in enumerate(records, 1):
@@ -91,7 +90,7 @@ def _json(archive: ZipFile, name: str) -> Any:
         return {}
 
 
-def _contents(archive: ZipFile, federations: Sequence[Federation]) -> Record:
+def _contents(archive: ZipFile, federations: Sequence[Federation]) -> dict[str, Any]:
     try:
         contents = dict(_json(archive, _CONTENTS))
         if contents["version"] > VERSION:
@@ -114,7 +113,7 @@ def _contents(archive: ZipFile, federations: Sequence[Federation]) -> Record:
     return contents
 
 
-def _unlisted(archive: ZipFile, members: Record) -> Iterator[Fault]:
+def _unlisted(archive: ZipFile, members: dict[str, str]) -> Iterator[Fault]:
     """The members that are not as their maker wrote them, or have a twin."""
     seen = set()
     for name in (each.filename for each in archive.infolist() if not each.is_dir()):
@@ -128,11 +127,13 @@ def _unlisted(archive: ZipFile, members: Record) -> Iterator[Fault]:
 
 def _verdict(archive: ZipFile, federations: Sequence[Federation]) -> Verdict:
     contents, aggregator = _contents(archive, federations), federations[0].aggregator.identity
-    head = Head.verified(contents["head"], aggregator)
+    head = Checkpoint.verified(contents["head"], aggregator)
     records = [_json(archive, _record_name(number)) for number in range(1, head.ended + 1)]
     verdict = Verdict.of(federations, head, records, contents["sections"])
     if contents["later"] is not None:
-        for number in sorted(head.kept.keys() & Head.verified(contents["later"], aggregator).kept):
+        for number in sorted(
+            head.kept.keys() & Checkpoint.verified(contents["later"], aggregator).kept
+        ):
             messages: list[bytes] = []
             while (message := _member(archive, _part_name(number, len(messages)))) is not None:
                 messages.append(message)

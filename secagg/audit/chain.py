@@ -8,9 +8,9 @@ import json
 import os
 from collections.abc import Collection, Iterator, Sequence
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
-from secagg.audit.records import Record
+from secagg.audit.records import Attestations, Draft, Record, RecordSignature
 from secagg.federation.file import Federation
 from secagg.wire.identity import Identity, is_signed, sign
 
@@ -43,17 +43,17 @@ def sections_for(federation: Federation, reader: bytes) -> tuple[str, ...]:
     return (FIGURES,) if reader in federation.roster or federation.is_auditor(reader) else ()
 
 
-def _only(fields: Record, keys: Collection[str]) -> Record:
+def _only(fields: Any, keys: Collection[str]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if key in keys}
 
 
-def _commitment(record: Record, section: str, salt: str) -> str:
+def _commitment(record: Draft, section: str, salt: str) -> str:
     details = [_only(site, _DETAILS) for site in record["sites"]]
     content = _only(record, _FIGURES) if section == FIGURES else details
     return sha256(canonical([section, salt, content])).hexdigest()
 
 
-def view(record: Record, sections: Collection[str]) -> Record:
+def view(record: Any, sections: Collection[str]) -> dict[str, Any]:
     """What a reader of these sections gets."""
     shown = _only(record, record.keys() - (() if FIGURES in sections else _FIGURES))
     hidden = () if DETAILS in sections else _DETAILS
@@ -68,19 +68,29 @@ def digest_of(record: Record) -> str:
     return sha256(_MAGIC + canonical(public)).hexdigest()
 
 
-def sealed(record: Record, previous: str, identity: Identity | None, **evidence: Any) -> Record:
-    """Without an identity it is marked as unsigned, and only later signatures hold it in place."""
+def signed_record(
+    draft: Draft, previous: str, identity: Identity | None, **attestations: Unpack[Attestations]
+) -> Record:
+    """Link a record to the one before it, whose digest is `previous`, and sign it.
+
+    Without an identity the record is marked as unsigned, and only later signatures protect it.
+    """
     salts = {section: os.urandom(16).hex() for section in (FIGURES, DETAILS)}
-    commitments = {section: _commitment(record, section, salt) for section, salt in salts.items()}
-    seal = {"version": VERSION, "previous": previous, "commitments": commitments, **evidence}
-    seal |= {"salts": salts, "signature": None}
-    record = record | {"signed": identity is not None, "seal": seal}
+    seal: RecordSignature = {
+        "version": VERSION,
+        "previous": previous,
+        "commitments": {name: _commitment(draft, name, salt) for name, salt in salts.items()},
+        **attestations,
+        "salts": salts,
+        "signature": None,
+    }
+    record: Record = {**draft, "signed": identity is not None, "seal": seal}
     if identity is not None:
         seal["signature"] = sign(identity, _MAGIC + bytes.fromhex(digest_of(record))).hex()
     return record
 
 
-def _flaw(record: Record, number: int, aggregator: bytes) -> str | None:
+def _flaw(record: Any, number: int, aggregator: bytes) -> str | None:
     seal = record["seal"]
     if seal["version"] > VERSION:
         return f"its record has format version {seal['version']:d}; upgrade secagg"

@@ -1,31 +1,99 @@
-"""The lasting record of a round: who sent, who was rejected or outvoted, and why."""
+"""The lasting record of a round: who sent, who was rejected or outvoted, and why.
+
+A key is optional if the oldest records lack it, or if some readers may not see it.
+docs/reference/federation.md explains each key.
+"""
 
 import datetime
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import asdict
 from itertools import groupby
-from typing import Any
+from typing import Final, Literal, NotRequired, Required, TypedDict
 
 from secagg.federation.file import Federation
-from secagg.roles import (
-    NO_SAMPLES,
-    AggregatorRole,
-    Committee,
-    Outcome,
-    Parameters,
-    Progress,
-    Result,
-)
+from secagg.roles import NO_SAMPLES, AggregatorRole, Committee, Outcome, Parameters, Progress
+from secagg.roles.limits import Change
 
-Record = dict[str, Any]
-# What becomes of a round.
-RELEASED, FAILED, ROLLED_BACK, EVALUATED = "released", "failed", "rolled back", "evaluated"
+RoundOutcome = Literal["released", "failed", "rolled back", "evaluated"]
+RELEASED: Final = "released"
+FAILED: Final = "failed"
+ROLLED_BACK: Final = "rolled back"
+EVALUATED: Final = "evaluated"
 INCOMPLETE = "its upload was incomplete"
 
 
-def record_of(federation: Federation, number: int, outcome: str, reason: str | None) -> Record:
-    """With every field, as for a round that never opened."""
+class SiteRecord(TypedDict, total=False):
+    name: Required[str]
+    outcome: Required[Outcome]
+    reason: Required[str | None]
+    receipt: str | None
+    coefficient: float
+    groups: dict[str, dict[str, float]]
+    metric_degree: int
+
+
+class RecordedParameters(TypedDict):
+    label: str
+    min_clients: int
+    limit: float
+    max_degree: int | None
+    degrees: list[int] | None
+    key_holders: list[str]
+    colluding: int
+    privacy: NotRequired[dict[str, float]]
+
+
+class RecordedMetrics(TypedDict, total=False):
+    metrics: dict[str, float]
+    metric_sites: dict[str, int]
+    metrics_note: str | None
+
+
+class Draft(RecordedMetrics, total=False):
+    """A record that has not been added to the audit log yet."""
+
+    round: Required[int]
+    outcome: Required[RoundOutcome]
+    reason: Required[str | None]
+    ended: Required[str]
+    rule: Required[str]
+    error_bound: Required[float | None]
+    sites: Required[list[SiteRecord]]
+    seconds: float | None
+    terms: RecordedParameters | None
+    warning: str | None
+    restored: int | None
+    change: Change | None
+    reference: str
+    model: str
+
+
+class Attestations(TypedDict, total=False):
+    """The key holders' evidence for a result. A round without one has none of these keys."""
+
+    proposal: str  # in base64
+    cohort: str  # a digit for each site
+    words: dict[str, str]  # each key holder's signature, by its identity
+
+
+class RecordSignature(Attestations):
+    version: int
+    previous: str  # the digest of the record before
+    commitments: dict[str, str]  # by section
+    salts: dict[str, str]  # of the sections that the reader may see
+    signature: str | None
+
+
+class Record(Draft):
+    signed: bool
+    seal: RecordSignature
+
+
+def draft_of(
+    federation: Federation, number: int, outcome: RoundOutcome, reason: str | None
+) -> Draft:
+    """Return the record of a round that never opened, for the caller to fill in."""
     return {
         "round": number,
         "outcome": outcome,
@@ -45,23 +113,27 @@ def record_of(federation: Federation, number: int, outcome: str, reason: str | N
     }
 
 
-def terms_in(label: bytes, policy: Parameters, committee: Committee) -> Record:
-    """The terms that a proposal states, for people to read."""
-    return {
+def parameters_in(label: bytes, parameters: Parameters, committee: Committee) -> RecordedParameters:
+    """Return what a proposal states, in a form that people can read."""
+    degrees, are_declared = parameters.degrees, parameters.declared
+    recorded: RecordedParameters = {
         "label": label.decode(errors="replace"),
-        "min_clients": policy.min_clients,
-        "limit": policy.limit,
-        "max_degree": max(policy.degrees) if policy.declared else None,
-        "degrees": None if policy.declared or max(policy.degrees) == 1 else list(policy.degrees),
+        "min_clients": parameters.min_clients,
+        "limit": parameters.limit,
+        "max_degree": max(degrees) if are_declared else None,
+        "degrees": None if are_declared or max(degrees) == 1 else list(degrees),
         "key_holders": [holder.hex() for holder in committee.members],
         "colluding": committee.colluding,
-    } | ({"privacy": asdict(policy.noise)} if policy.noise else {})
+    }
+    if parameters.noise:
+        recorded["privacy"] = asdict(parameters.noise)
+    return recorded
 
 
 def sites_of(
     federation: Federation, aggregator: AggregatorRole, excused: Collection[bytes], fate: str
-) -> list[Record]:
-    """`fate` is that of a round without a result."""
+) -> list[SiteRecord]:
+    """Return what became of each site's update. `fate` is the round's own outcome."""
     result, rejected, uploads = aggregator.result, aggregator.rejected, aggregator.uploads
     sites = []
     for index, outcome in enumerate(aggregator.outcomes):
@@ -74,50 +146,49 @@ def sites_of(
             "absent": INCOMPLETE if index in uploads else "it sent nothing",
             "sent": "the round failed" if fate == FAILED else f"the round was {fate}",
         }
-        entry = {
+        site: SiteRecord = {
             "name": federation.sites[index].name,
             "outcome": outcome,
             "reason": reasons[outcome],
+            "receipt": receipt_of(uploads.get(index)),
+            "coefficient": float(result.coefficients[index]) if result else 0.0,
         }
-        sites.append(entry | {"receipt": receipt_of(uploads.get(index))} | _figures(result, index))
+        for name, group in result.groups.items() if result else ():
+            columns = {
+                "norm": group.norms,
+                "score": group.scores,
+                "coefficient": group.coefficients,
+            }
+            site.setdefault("groups", {})[name] = {
+                key: float(each[index])
+                for key, each in columns.items()
+                if math.isfinite(each[index])
+            }
+        sites.append(site)
     return sites
 
 
-def evaluators_of(federation: Federation, seats: Sequence[int]) -> list[Record]:
-    """The sites of an evaluation, where those in `seats` have sent metrics."""
-    sent = {"outcome": "sent", "reason": "it evaluated the model"}
-    absent = {"outcome": "absent", "reason": "it sent no metrics"}
+def evaluators_of(federation: Federation, senders: Collection[int]) -> list[SiteRecord]:
+    """Return the sites of an evaluation. `senders` has the indices of those that sent metrics."""
     return [
         {
             "name": site.name,
-            **(sent if seat in seats else absent),
+            "outcome": "sent" if index in senders else "absent",
+            "reason": "it evaluated the model" if index in senders else "it sent no metrics",
             "receipt": None,
             "coefficient": 0.0,
         }
-        for seat, site in enumerate(federation.sites)
+        for index, site in enumerate(federation.sites)
     ]
 
 
 def receipt_of(upload: Progress | None) -> str | None:
-    """Which of a site's uploads is the one that counts."""
+    """Return the name of a complete upload, so that a site can tell which of its own counts."""
     return upload.series.hex() if upload and upload.complete else None
 
 
-def _figures(result: Result | None, index: int) -> Record:
-    if result is None:
-        return {"coefficient": 0.0}
-    figures: Record = {"coefficient": float(result.coefficients[index])}
-    for name, group in result.groups.items():
-        columns = {"norm": group.norms, "score": group.scores, "coefficient": group.coefficients}
-        cells = {key: float(column[index]) for key, column in columns.items()}
-        figures.setdefault("groups", {})[name] = {
-            k: v for k, v in cells.items() if math.isfinite(v)
-        }
-    return figures
-
-
 def ranges(numbers: Iterable[int]) -> str:
-    """Rounds for a message, as in "rounds 1 to 3, 5"."""
+    """Return round numbers as text for a message, such as "rounds 1 to 3, 5"."""
     ordered = sorted(set(numbers))
     runs = ([n for _, n in run] for _, run in groupby(enumerate(ordered), lambda x: x[1] - x[0]))
     text = ", ".join(

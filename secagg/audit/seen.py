@@ -14,7 +14,7 @@ _MAGIC, _VERSION = b"SASN", 1
 _ENTRY = "Q32s"  # a round's number, and its record's digest
 
 
-class Seen:
+class SeenRecords:
     """Without a folder, it remembers for as long as it lives."""
 
     def __init__(self, folder: Path | None) -> None:

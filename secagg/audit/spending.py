@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
 from secagg._util.files import PathLike
 from secagg.audit.records import INCOMPLETE, Record, ranges
@@ -24,8 +24,8 @@ def _senders(record: Record) -> list[str]:
     return [s["name"] for s in sites if s["outcome"] != "absent" or s["reason"] == INCOMPLETE]
 
 
-def _noise(record: Record) -> dict[str, Any]:
-    return (record.get("terms") or {}).get("privacy") or {}
+def _noise(record: Record) -> dict[str, float]:
+    return parameters.get("privacy", {}) if (parameters := record.get("terms")) else {}
 
 
 def costs_by_round(records: list[Record], ended: int, privacy: Privacy) -> dict[int, float]:
@@ -33,7 +33,7 @@ def costs_by_round(records: list[Record], ended: int, privacy: Privacy) -> dict[
 
     A failed or undone round counts, and one without a sound record as if under `privacy`.
     """
-    sent = {r["round"]: _senders(r) and _noise(r).get("noise_multiplier") for r in records}
+    sent = {r["round"]: _noise(r).get("noise_multiplier") if _senders(r) else None for r in records}
     each = (sent.get(number, privacy.noise_multiplier) for number in range(1, ended + 1))
     return dict(enumerate(accumulate(accounting.cost_of([z] if z else []) for z in each), 1))
 
@@ -44,12 +44,25 @@ class Past(NamedTuple):
     released: int
 
 
+class PrivacyFigures(TypedDict):
+    source: Literal["ledger", "records"] | None  # None for a federation that has not begun
+    delta: float
+    budget: float
+    epsilon_of_a_round: float
+    epsilon_so_far: float
+    rounds_to_come: int | None
+    epsilon_in_the_end: float | None
+    rounds_in_budget: int
+    rounds_without_privacy: list[int]
+    rounds_not_in_ledger: int
+
+
 def figures(
     federation: Federation,
     past: Past | None = None,
     identity: Identity | None = None,
     state: PathLike | None = None,
-) -> dict[str, Any] | None:
+) -> PrivacyFigures | None:
     """A site's are by its own ledger. Without that or the `past`, they are for a new start."""
     reader = identity.public if identity else b""
     if not (
@@ -57,7 +70,8 @@ def figures(
     ):
         return None
     records, ended, released = past or Past([], 0, 0)
-    source, cost, forgotten, planned = None, 0.0, 0, federation.rounds
+    source: Literal["ledger", "records"] | None = None
+    cost, forgotten, planned = 0.0, 0, federation.rounds
     if identity and reader in federation.roster:
         ledger = ledger_of(identity, state, federation)
         source, charges = "ledger", ledger.charges()
@@ -105,7 +119,7 @@ def _rounds(count: int) -> str:
     return f"{count:,} round{'s' * (count != 1)}"
 
 
-def in_words(known: dict[str, Any]) -> list[str]:
+def in_words(known: PrivacyFigures) -> list[str]:
     source, to_come, left = known["source"], known["rounds_to_come"], known["rounds_in_budget"]
     shown = accounting.shown
     line = f"Privacy, at delta {known['delta']:g}: epsilon is "
@@ -114,11 +128,8 @@ def in_words(known: dict[str, Any]) -> list[str]:
     else:
         by = "this site's ledger" if source == "ledger" else "the records"
         line += f"{shown(known['epsilon_so_far'])} so far, by {by}"
-    if to_come:
-        line += (
-            f", and will be {shown(known['epsilon_in_the_end'])} after the {_rounds(to_come)} to "
-            "come, if none fails"
-        )
+    if to_come and (last := known["epsilon_in_the_end"]) is not None:
+        line += f", and will be {shown(last)} after the {_rounds(to_come)} to come, if none fails"
     lines = [f"{line}. The budget of {known['budget']:g} has room for {_rounds(left)}."]
     if to_come and left < to_come:
         lines.append("So the budget runs out first, and a site then refuses to send.")

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from secagg.audit.chain import MISSHAPEN, START, Chain, Fault
-from secagg.audit.head import Head
+from secagg.audit.checkpoint import Checkpoint
 from secagg.audit.models import read_model
-from secagg.audit.records import RELEASED, ROLLED_BACK, Record, terms_in
+from secagg.audit.records import RELEASED, ROLLED_BACK, Record, SiteRecord, parameters_in
 from secagg.errors import SecAggError
 from secagg.federation import rulespec
 from secagg.federation.file import Federation
@@ -19,7 +19,9 @@ from secagg.weights.names import some
 _EARLIER = "if the federation file has changed since, add the one of that time with --earlier"
 
 
-def _misstated(cohort: str, sites: list[Record], *, mixes_buckets: bool) -> Iterable[Record]:
+def _misstated(
+    cohort: str, sites: list[SiteRecord], *, mixes_buckets: bool
+) -> Iterable[SiteRecord]:
     """Yield the sites whose outcomes contradict the cohort. Mixing may outvote a whole bucket."""
     inside = ("selected", "outvoted") if mixes_buckets else ("selected",)
     for site, digit in zip(sites, cohort.ljust(len(sites), "0"), strict=True):
@@ -32,7 +34,7 @@ class Verdict:
     """`files` are the federation's, the current one first. They say whose word counts."""
 
     files: Sequence[Federation]
-    head: Head
+    checkpoint: Checkpoint
     chain: Chain
     faults: list[Fault] = field(default_factory=list)
     unsigned: list[int] = field(default_factory=list)
@@ -43,7 +45,11 @@ class Verdict:
 
     @classmethod
     def of(
-        cls, files: Sequence[Federation], head: Head, records: list[Any], sections: Collection[str]
+        cls,
+        files: Sequence[Federation],
+        head: Checkpoint,
+        records: list[Any],
+        sections: Collection[str],
     ) -> "Verdict":
         """`records` are those up to the head's, which should show these `sections`."""
         chain = Chain(records, 1, files[0].aggregator.identity)
@@ -61,9 +67,9 @@ class Verdict:
 
     def _model_after(self, number: int) -> str | None:
         """By the records. None if they do not say."""
-        if number == 0:
-            return self.chain.sound.get(1, {}).get("reference")
-        return self.chain.sound.get(number, {}).get("model")
+        if (record := self.chain.sound.get(number or 1)) is None:
+            return None
+        return record.get("model") if number else record.get("reference")
 
     def _flaws(self, record: Record, sections: Collection[str]) -> Iterator[str]:
         number, outcome = record["round"], record["outcome"]
@@ -75,8 +81,10 @@ class Verdict:
         if self._model_after(number - 1) not in (None, record["reference"]):
             yield f"it starts from another model than round {number - 1} left"
         if outcome == ROLLED_BACK:
-            if self._model_after(record["restored"]) not in (None, record["model"]):
-                yield f"it restores another model than round {record['restored']:d}'s"
+            if (restored := record["restored"]) is None:
+                yield "it does not say which model it restores"
+            elif self._model_after(restored) not in (None, record["model"]):
+                yield f"it restores another model than round {restored:d}'s"
         elif outcome != RELEASED:
             if record["model"] != record["reference"]:
                 yield "it has no result, and changes the model"
@@ -98,7 +106,7 @@ class Verdict:
         is_its_own = (label.series, label.number, label.rule) == (None, record["round"], rule)
         if (
             not is_its_own
-            or terms_in(proposed.label, proposed.parameters, committee) != record["terms"]
+            or parameters_in(proposed.label, proposed.parameters, committee) != record["terms"]
         ):
             yield "its terms are not those that the key holders agreed to"
         if not proposed.parameters.summed and proposed.reference.hex() != record["reference"]:
@@ -118,7 +126,7 @@ class Verdict:
         else:
             self.confirmed.append(record["round"])
 
-    def _misnamed(self, roster: Iterable[bytes], sites: list[Record]) -> Iterator[str]:
+    def _misnamed(self, roster: Iterable[bytes], sites: list[SiteRecord]) -> Iterator[str]:
         named = {(site.identity, site.name) for file in self.files for site in file.sites}
         known = {identity for identity, _ in named}
         for identity, site in zip(roster, sites, strict=True):
@@ -147,7 +155,7 @@ class Verdict:
             except SecAggError as error:
                 flaw += f" ({error.cause})"
             else:
-                kept = self.head.kept[number]
+                kept = self.checkpoint.kept[number]
                 if kept.is_of(model) and self._model_after(number) in (None, kept.digest):
                     return self.models.append(number)
         self.faults.append(Fault(number, flaw))

@@ -38,8 +38,8 @@ def _files(current: Path, earlier: list[Path] | None) -> list[Federation]:
 def _outcome(verdict: Verdict) -> dict[str, Any]:
     return {
         "verified": not verdict.faults,
-        "rounds": verdict.head.ended,
-        "head": verdict.head.digest,
+        "rounds": verdict.checkpoint.ended,
+        "head": verdict.checkpoint.digest,
         "faults": [fault._asdict() for fault in sorted(verdict.faults)],
         "confirmed": verdict.confirmed,
         "unconfirmed": verdict.unconfirmed,
@@ -59,7 +59,7 @@ def _print(verdict: Verdict) -> None:
         if numbers:
             print(f"{what}: {ranges(numbers)}.")
     print(f"Models that match their records: {ranges(verdict.models) or 'none was checked'}.")
-    head = verdict.head
+    head = verdict.checkpoint
     if verdict.faults:
         print("The trail does not verify.")
     else:
@@ -122,7 +122,9 @@ def report(
     with connected(federation_file, identity, patience, state=state) as aggregator:
         trail = aggregator.trail()
         verdict = trail.verdict(federations, aggregator.own, with_models=False)
-    past = spending.Past([*verdict.chain.sound.values()], verdict.head.ended, verdict.head.released)
+    past = spending.Past(
+        [*verdict.chain.sound.values()], verdict.checkpoint.ended, verdict.checkpoint.released
+    )
     privacy = spending.figures(federations[0], past, aggregator.identity, state)
     text, notes = page(federations[0], aggregator.own, verdict, privacy)
     with files.atomic(output) as file:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from secagg.audit import spending
-from secagg.audit.head import Head
+from secagg.audit.checkpoint import Checkpoint
 from secagg.audit.records import Record
 from secagg.cli.common import (
     AsJson,
@@ -65,7 +65,7 @@ def _print_record(record: Record) -> None:
     print()
 
 
-def _standing(head: Head) -> Record:
+def _standing(head: Checkpoint) -> Record:
     return {"ended": head.ended, "released": head.released}
 
 

@@ -13,7 +13,7 @@ from secagg.errors import MessageError, UsageError
 from secagg.modelfiles import bytensor
 from secagg.federation import rulespec
 from secagg.storage.ledger import Budget, FileLedger
-from secagg.storage.journals import Joined, folder_of
+from secagg.storage.journals import JoinedRound, folder_of
 from secagg.flower import records
 from secagg.roles import (
     DEFAULT_MAX_DEGREE,
@@ -189,7 +189,7 @@ class NodeConfig:
             "bound": bound,
             "max_norm": self.get("max-norm"),
             "label": charter.label,
-            "journal": Joined(self.folder, place),
+            "journal": JoinedRound(self.folder, place),
         }
 
     def _degrees(self, roster: tuple[bytes, ...]) -> tuple[int, ...] | None:

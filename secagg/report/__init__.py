@@ -74,7 +74,7 @@ def page(
 
     `privacy` is from `spending.figures`.
     """
-    records, last = list(verdict.chain.sound.values()), verdict.head.ended
+    records, last = list(verdict.chain.sound.values()), verdict.checkpoint.ended
     changes = {r["round"]: r["change"] for r in records if r.get("change")}
     times = {r["round"]: r["seconds"] for r in records if r.get("seconds") is not None}
     sizes, limits = ({n: c[key] for n, c in changes.items()} for key in ("size", "limit"))

@@ -16,7 +16,7 @@ def folder_of(identity: Identity, aggregator: bytes, chosen: PathLike | None) ->
     return state_folder(identity, chosen) / f"{identity.public.hex()[:8]}-{aggregator.hex()[:8]}"
 
 
-class Joined(Journal):
+class JoinedRound(Journal):
     """The one announcement that a site has joined under a round's number, whatever its rule.
 
     Several processes may share it. Of two that record different ones at once, one fails.

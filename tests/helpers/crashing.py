@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import secagg
-from secagg.audit.head import Head
+from secagg.audit.checkpoint import Checkpoint
 from secagg.cli import main
 from secagg.cli.app import app  # noqa: F401
 from secagg.storage.ledger import FileLedger
@@ -54,7 +54,7 @@ STEPS = {
     "commit": (History, "end"),
     "charge": (FileLedger, "charge"),
     "link": (os, "link"),  # by which a whole file gets its name
-    "head": (Head, "signed_by"),  # within a round's transaction, after its model and record
+    "head": (Checkpoint, "signed_by"),  # within a round's transaction, after its model and record
 }
 
 

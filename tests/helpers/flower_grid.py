@@ -115,8 +115,8 @@ class Setting:
     """Site k is node k. `holders` is as for `Trial`; separate ones are nodes from HOLDER on."""
 
     def __init__(self, folder, sites=3, start=(), holders=None):
-        ports = None if start else (8470, 8471)  # which nothing then listens on or calls
-        self.trial = trial = Trial(folder, START, sites, start=start, ports=ports, holders=holders)
+        port = None if start else 8470  # which nothing then listens on or calls
+        self.trial = trial = Trial(folder, START, sites, start=start, port=port, holders=holders)
         public = {name: identity.public.hex() for name, identity in trial.identities.items()}
         names = {} if holders == "sites" else dict(enumerate(trial.holders, HOLDER))
         names |= dict(enumerate(trial.sites, 1))

@@ -24,8 +24,6 @@ from secagg.net.server.routes import AggregatorService
 from secagg.net.site.key_holder_worker import Duty
 from secagg.storage.journals import folder_of
 
-ROLES = {"aggregator": AggregatorService}
-
 
 def free_ports(count):
     with ExitStack() as stack:
@@ -44,7 +42,7 @@ def wait_for(condition, seconds=90):
 
 
 def kill(process):
-    """With any children."""
+    """Kill a process and its children."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
@@ -53,7 +51,8 @@ def kill(process):
 class Trial:
     """Other keywords go into the file's [round]. `start` names the parties to run in threads.
 
-    `holders` is "sites", or the number of separate key holders.
+    The parties are "aggregator", "site-1" and so on, and "holder-1" and so on. `holders` is the
+    number of separate key holders, or "sites". By default the aggregator and all key holders run.
     """
 
     def __init__(
@@ -64,9 +63,9 @@ class Trial:
         rounds=1,
         names=None,
         start=None,
-        ports=None,
+        port=None,
         holders=1,
-        **terms,
+        **configuration,
     ):
         self.folder = Path(folder)
         self.sites = [f"site-{number}" for number in range(1, sites + 1)]
@@ -81,11 +80,9 @@ class Trial:
         modelfile.write(self.folder / "model.safetensors", secagg.Weights(model))
         lines = ['model = "model.safetensors"', f"rounds = {rounds}"]
         lines += ['key_holders = "sites"'] * (holders == "sites") + ["[round]"]
-        lines += [f"{key} = {json.dumps(value)}" for key, value in terms.items()]
-        for role, port in zip(ROLES, ports or free_ports(1), strict=True):
-            if role in self.identities:
-                lines += [f"[{role.replace('-', '_')}]", f'url = "https://127.0.0.1:{port}"']
-                lines += [f'identity = "{self.identities[role].public.hex()}"']
+        lines += [f"{key} = {json.dumps(value)}" for key, value in configuration.items()]
+        lines += ["[aggregator]", f'url = "https://127.0.0.1:{port or free_ports(1)[0]}"']
+        lines += [f'identity = "{self.identities["aggregator"].public.hex()}"']
         for name in self.holders if isinstance(holders, int) else ():
             lines += ["[[key_holders]]", f'name = "{name}"']
             lines += [f'identity = "{self.identities[name].public.hex()}"']
@@ -100,13 +97,10 @@ class Trial:
     def federation(self):
         return Federation.load(self.path)
 
-    def server(self, role):
-        return getattr(self.federation, role.replace("-", "_"))
-
     def __enter__(self):
         with ExitStack() as stack:
-            for role in self._start:
-                stack.enter_context(self.running(role))
+            for name in self._start:
+                stack.enter_context(self.running(name))
             self._stack = stack.pop_all()
         return self
 
@@ -116,7 +110,7 @@ class Trial:
         self._stack.close()
 
     def edit(self, old, new):
-        """In one step, since the services read the file as they run."""
+        """Change the federation file in one step, since the parties read it as they run."""
         text = self.path.read_text("utf-8")
         assert old in text
         with files.atomic(self.path) as file:
@@ -130,7 +124,7 @@ class Trial:
 
     @contextmanager
     def running(self, name, **options):
-        run = self._listening if name in ROLES else self._calling
+        run = self._listening if name == "aggregator" else self._calling
         with ExitStack() as self._stops[name]:
             self.services[name] = self._stops[name].enter_context(run(name, **options))
             yield self.services[name]
@@ -144,18 +138,13 @@ class Trial:
             yield duty
 
     @contextmanager
-    def _listening(self, role, own_certificate=None, address=None, **options):
-        identity, state, at = (
-            self.identities[role],
-            self.folder / f"{role}.state",
-            self.server(role),
-        )
-        service = ROLES[role](self.federation, identity, state, **options)
+    def _listening(self, name, own_certificate=None, address=None, **options):
+        identity, state = self.identities[name], self.folder / f"{name}.state"
+        service = AggregatorService(federation := self.federation, identity, state, **options)
+        at = federation.aggregator
         context = tls.server_context(identity, state, own_certificate) if at.secure else None
-        http, listener = (
-            serving.make_server(service, context),
-            serving.listen(*address or at.address),
-        )
+        http = serving.make_server(service, context)
+        listener = serving.listen(*address or at.address)
         thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
         with service.running():
             thread.start()
@@ -166,23 +155,23 @@ class Trial:
                 thread.join()
 
     def pass_the_deadline(self, number=0):
-        """That of the open round, once it has this number or a higher one."""
+        """Wait until a round with at least this number is open, and end its wait for uploads."""
         rounds = self.services["aggregator"].rounds
         wait_for(lambda: (now := rounds.current) and now.number >= number and now).deadline = 0
         rounds.wake.set()
 
-    def problems(self, name="aggregator"):
-        return ". ".join(self.services[name].health.problems())
+    def problems(self):
+        return ". ".join(self.services["aggregator"].health.problems())
 
     def spawn(self, *arguments, **options):
-        """A process that is killed when the trial ends."""
+        """Start a Python process that is killed when the trial ends."""
         command = [sys.executable, *map(str, arguments)]
         process = subprocess.Popen(command, cwd=self.folder, process_group=0, **options)
         self._stack.callback(kill, process)
         return process
 
     def serve(self, name, *options, launcher=("-m", "secagg.cli"), **more):
-        role = name if name in ROLES else "key-holder"
+        role = name if name == "aggregator" else "key-holder"
         return self.spawn(
             *launcher, "serve", role, self.path, "-i", f"{name}.key", *options, **more
         )
@@ -205,7 +194,7 @@ class Trial:
             self.submit(name, model(value, size))
 
     def mean(self, number=1, within=1e-3):
-        """Of a round's result, to compare with."""
+        """Return the mean of a round's result, for an approximate comparison."""
         return pytest.approx(float(self.result(number)["w"].mean()), abs=within)
 
     def record(self, number, name="aggregator"):

@@ -116,7 +116,7 @@ def test_a_key_holder_that_never_returns_fails_the_round_at_the_deadline(tmp_pat
 
 def test_only_the_panel_can_fetch_or_answer_a_request(tmp_path):
     with Trial(tmp_path, model(0, 5), holders=1, start=["aggregator"]) as trial:
-        board = trial.services["aggregator"].rounds.board
+        board = trial.services["aggregator"].rounds.requests
         task = "/v1/tasks/" + wait_for(lambda: board._task).id
         with trial.connect("site-1") as site:
             link = site._aggregator.link
@@ -149,7 +149,7 @@ def test_both_are_unhealthy_while_a_round_does_without_a_key_holder_that_refuses
         trial.path.write_text(shared.read_text().replace("[round]", "[round]\nmin_clients = 3"))
         duty, rounds = trial.start("holder-4"), trial.services["aggregator"].rounds
         wait_for(lambda: duty.problem)
-        rounds.board._grace = 0.1
+        rounds.requests._grace = 0.1
         wait_for(lambda: "opened without key holder 'holder-4'" in trial.problems())
         wait_for(lambda: rounds.current)
         wait_for(lambda: duty._seen == trial.services["aggregator"].changes.serial)

@@ -12,7 +12,7 @@ from support import model, refused
 from trial import wait_for
 
 from secagg.errors import RoundError, UsageError
-from secagg.net.server.request_queue import Board
+from secagg.net.server.request_queue import RequestQueue
 from secagg.report import findings
 from secagg.roles import Client, KeyHolder
 
@@ -90,7 +90,7 @@ def test_under_a_robust_rule_the_selected_count_by_their_degrees(tmp_path):
 
 
 def test_the_means_outlast_a_dead_key_holder_and_a_restart(tmp_path, monkeypatch):
-    real, tries = Board.evaluate, []
+    real, tries = RequestQueue.evaluate, []
 
     def evaluate(board, poll_of):
         if not tries:  # it has had the panel's answers, and dies before the record
@@ -102,7 +102,7 @@ def test_the_means_outlast_a_dead_key_holder_and_a_restart(tmp_path, monkeypatch
             late.link.call("POST", "/v1/rounds/1/slip", slip)
         return real(board, poll_of)
 
-    monkeypatch.setattr(Board, "evaluate", evaluate)
+    monkeypatch.setattr(RequestQueue, "evaluate", evaluate)
     with Study(tmp_path, holders=4, grace=1) as study:
         late, slip = (
             study.site(0)._aggregator,

@@ -8,7 +8,7 @@ from support import HELPERS, model, refused
 from trial import wait_for
 
 from secagg.errors import RoundError
-from secagg.net.server.request_queue import Board
+from secagg.net.server.request_queue import RequestQueue
 from secagg.net.server.history import History
 from secagg.weights import Payload, Weights
 
@@ -85,7 +85,7 @@ def test_connected_sites_follow_a_rollback_and_the_numbers_go_on(tmp_path, run, 
 
 
 def test_a_rollback_waits_for_a_result_that_is_in_and_keeps_its_model(tmp_path, monkeypatch):
-    real = Board.evaluate
+    real = RequestQueue.evaluate
 
     def evaluate(*arguments):
         call = study.site("aggregator")._aggregator.link.call
@@ -96,7 +96,7 @@ def test_a_rollback_waits_for_a_result_that_is_in_and_keeps_its_model(tmp_path, 
 
     with Study(tmp_path, rounds=2, top="keep_models = 1") as study:
         study.play(1, 1, 1)
-        monkeypatch.setattr(Board, "evaluate", evaluate)
+        monkeypatch.setattr(RequestQueue, "evaluate", evaluate)
         assert study.play(1, 1, 1, metrics=[{"loss": 3}] * 3)["metrics"] == {"loss": 3}
         assert (study.ended(3)["restored"], study.level(), stored_models(study)) == (0, 0, [2, 3])
 
@@ -123,7 +123,7 @@ def test_a_rollback_shuts_out_late_metrics_and_a_site_that_was_away_hears_of_it(
     with Study(tmp_path, rounds=9) as study:
         study.play(1, 1, 1)
         slip = study.opened()[0]._seat.client.slip({"loss": 1}, 1)
-        metering = study.services["aggregator"].rounds.current.metering
+        metering = study.services["aggregator"].rounds.current.metrics
         run(f"rollback {COORDINATOR} --to 0")
         with pytest.raises(RoundError, match="no more"):
             metering.receive(slip, study.identities["site-1"].public)

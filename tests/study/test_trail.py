@@ -48,12 +48,12 @@ def study(finished, tmp_path):
         shutil.copy(path, tmp_path)
     store, history = finished.store, finished.services["aggregator"].rounds.history
     with store.lock:
-        rows, standing = store._db.execute("SELECT * FROM items").fetchall(), history.standing
+        rows, standing = store._db.execute("SELECT * FROM items").fetchall(), history.checkpoint
     yield finished
     with store.transaction():
         store._db.execute("DELETE FROM items")
         store._db.executemany("INSERT INTO items VALUES (?, ?, ?)", rows)
-        history.standing = standing
+        history.checkpoint = standing
 
 
 @contextmanager
@@ -68,11 +68,11 @@ def editing(study, *, resigned=False):
         for number, record in records.items():
             if record != before[number] or record["seal"]["previous"] != previous:
                 evidence = {key: record["seal"][key] for key in EVIDENCE if key in record["seal"]}
-                records[number] = chain.sealed(record, previous, own, **evidence)
+                records[number] = chain.signed_record(record, previous, own, **evidence)
             previous = chain.digest_of(records[number])
         history = study.services["aggregator"].rounds.history
-        history.standing = replace(history.standing, ended=len(records), digest=previous)
-        store.put_json("head", history.standing.signed_by(own))
+        history.checkpoint = replace(history.checkpoint, ended=len(records), digest=previous)
+        store.put_json("head", history.checkpoint.signed_by(own))
     store.put("records", [])
     for number, record in records.items():
         store.set_part("records", number, json.dumps(record).encode())
@@ -157,7 +157,7 @@ def test_a_record_from_another_history_fails_by_its_link(study, run):
         with editing(study) as records:
             record, seal = records[number], records[number]["seal"]
             evidence = {key: seal[key] for key in EVIDENCE if key in seal}
-            records[number] = chain.sealed(
+            records[number] = chain.signed_record(
                 record | {"reason": "x"}, seal["previous"], own, **evidence
             )
         assert number in faults(run)
@@ -211,10 +211,10 @@ def test_an_edited_bundle_fails_by_round_number(study, run):
         assert match in run(f"verify {rewritten({'trail.json': json.dumps(contents | change)})}", 3)
     assert "has been added" in run(f"verify {rewritten({'summary.txt': b'All is well.'})}", 3)
     with bundle.writing(Path("forged.zip"), Identity.generate()) as writer:
-        writer.trail(contents["head"], [], [], None)
+        writer.audit_log(contents["head"], [], [], None)
     assert "does not name" in run("verify federation.toml --bundle forged.zip", 3)
     with bundle.writing(Path("cut.zip"), study.identities["site-1"]) as writer:
-        writer.trail(contents["head"] | {"ended": 0}, [], [], None)
+        writer.audit_log(contents["head"] | {"ended": 0}, [], [], None)
     assert "head is missing or changed" in run("verify federation.toml --bundle cut.zip", 3)
 
 
@@ -329,7 +329,7 @@ def test_a_fault_in_the_evidence_does_not_stop_a_party_from_remembering(study, r
 
 def test_a_last_record_that_is_passed_off_as_unsigned_is_not_believed(study, run):
     with editing(study) as records:
-        records[6] = chain.sealed(
+        records[6] = chain.signed_record(
             records[6] | {"reason": "x"}, records[6]["seal"]["previous"], None
         )
     status = run("status federation.toml -i auditor.key --last 1 --json")

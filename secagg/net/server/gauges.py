@@ -20,14 +20,14 @@ class Gauges:
         )
         self.bytes = prometheus.Counter("secagg_upload_bytes", "Bytes accepted", **where)
         number = prometheus.Gauge("secagg_round", "The last round that ended", **where)
-        number.set_function(lambda: history.standing.ended)
+        number.set_function(lambda: history.checkpoint.ended)
         self._metrics = prometheus.Gauge(
             "secagg_metric",
             "The last means of the sites' metrics",
             ["name"],
             registry=health.figures,
         )
-        for record in filter(None, history.records(history.standing.ended - 9, 10, (FIGURES,))):
+        for record in filter(None, history.records(history.checkpoint.ended - 9, 10, (FIGURES,))):
             self._show(record)
 
     def _show(self, record: Record) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 
 from secagg._util.logs import log
 from secagg.audit import chain
-from secagg.audit.head import Head, Kept, state_digest
+from secagg.audit.checkpoint import Checkpoint, KeptModel, state_digest
 from secagg.audit.models import read_model, signed_model
-from secagg.audit.records import RELEASED, Record, ranges
+from secagg.audit.records import RELEASED, Attestations, Draft, Record, ranges
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
 from secagg.federation.file import Federation
 from secagg.modelfiles import modelfile
@@ -34,7 +34,7 @@ class Successor:
     model: Weights
     messages: list[bytes]  # as it is served
     state: list[bytes]  # the server optimiser's, if there is one
-    kept: Kept
+    kept: KeptModel
 
 
 def _digest(path: Path) -> list[bytes]:
@@ -57,12 +57,12 @@ class History:
         self._is_stored = bool(store.get("head") or store.get("records", 0, 1))
         if not self._is_stored:
             self.model = federation.start(modelfile.read(self._first))
-            first = Kept.of(self.model, [], 0)
-            self.standing = Head(kept={0: first}, is_summed=federation.configuration.summed)
+            first = KeptModel.of(self.model, [], 0)
+            self.checkpoint = Checkpoint(kept={0: first}, is_summed=federation.configuration.summed)
             return
         try:
-            self.standing = Head.verified(self.head(), identity.public)
-            self.model = self._read(self.standing.model)
+            self.checkpoint = Checkpoint.verified(self.signed_checkpoint(), identity.public)
+            self.model = self._read(self.checkpoint.model)
         except (MessageError, SpoiledStateError) as error:
             raise StorageError(f"in the state in {store.folder}, {error}") from None
         self.require_suitable(federation)
@@ -70,12 +70,12 @@ class History:
 
     def _migrate(self) -> None:
         """Version 1 has one model, and records with no seals. They stay unsigned."""
-        store, head, released = self._store, Head(), 0
+        store, head, released = self._store, Checkpoint(), 0
         with store.transaction():
             if not store.upgrade():
                 return
             for number, data in sorted(store.by_part("records").items()):
-                record = chain.sealed({"metrics": {}} | json.loads(data), head.digest, None)
+                record = chain.signed_record({"metrics": {}} | json.loads(data), head.digest, None)
                 store.set_part("records", number, json.dumps(record).encode())
                 head = replace(head, ended=number, digest=chain.digest_of(record))
                 if record["outcome"] == RELEASED:
@@ -83,7 +83,7 @@ class History:
                 else:
                     head = replace(head, failures=head.failures + 1, failure=record["reason"])
             model = read_model(messages := store.get("model"), self._identity.public, head.model)
-            head = replace(head, kept={head.model: Kept.of(model, [], released)})
+            head = replace(head, kept={head.model: KeptModel.of(model, [], released)})
             store.put(f"models/{head.model}/model", messages)
             for name in ("model", "model/round"):
                 store.put(name, [])
@@ -96,11 +96,11 @@ class History:
                 self._store.upgrade()
                 self._store.put("models/0/model", Payload(self.model).to_segments())
                 self._store.put("model/source", _digest(self._first))
-                self._store.put_json("head", self.standing.signed_by(self._identity))
+                self._store.put_json("head", self.checkpoint.signed_by(self._identity))
             self._is_stored = True
 
     def require_suitable(self, federation: Federation) -> None:
-        if federation.configuration.summed != self.standing.is_summed:
+        if federation.configuration.summed != self.checkpoint.is_summed:
             raise UsageError(
                 "a federation cannot change between sums and training, since a sum is no model; "
                 "give the other one a file and an aggregator's identity of its own"
@@ -122,7 +122,7 @@ class History:
             )
 
     def require_kept(self, number: int) -> None:
-        if number in (head := self.standing).kept:
+        if number in (head := self.checkpoint).kept:
             return
         why = "has left no model"
         if number > head.ended:
@@ -135,13 +135,13 @@ class History:
         messages = self._store.get(f"models/{number}/model")
         with suppress(MessageError):
             model = read_model(messages, self._identity.public, number)
-            if self.standing.kept[number].is_of(model):
+            if self.checkpoint.kept[number].is_of(model):
                 return model
         raise SpoiledStateError(f"round {number}'s stored model is changed or missing")
 
     def _state(self, number: int) -> list[bytes]:
         state = self._store.get(f"models/{number}/state")
-        if state_digest(state) != self.standing.kept[number].state:
+        if state_digest(state) != self.checkpoint.kept[number].state:
             raise SpoiledStateError(
                 f"the server optimiser's stored state of round {number} is changed or missing; "
                 "roll back to another round"
@@ -153,49 +153,51 @@ class History:
         with self._store.lock:
             if self._store.get_json("orders/last") == order:
                 return
-            if (pending := self.standing.rollback) is not None:
+            if (pending := self.checkpoint.rollback) is not None:
                 raise RoundError(f"the rollback to round {pending} is under way; wait for it")
             self.require_kept(to)
-            if self.standing.kept[to] == self.standing.kept[self.standing.model]:
+            if self.checkpoint.kept[to] == self.checkpoint.kept[self.checkpoint.model]:
                 raise RoundError(f"round {to}'s model is the current one; name an earlier round")
             self._read(to), self._state(to)
-            head = replace(self.standing, rollback=to)
+            head = replace(self.checkpoint, rollback=to)
             with self._store.transaction():
                 self._store.put_json("orders/last", order)
                 self._store.put_json("head", head.signed_by(self._identity))
-            self.standing = head
+            self.checkpoint = head
 
     def stepped(self, federation: Federation, result: Weights, release: list[bytes]) -> Successor:
         """What follows from a round's result, after any server optimiser."""
-        released = self.standing.released + 1
+        released = self.checkpoint.released + 1
         if federation.optimiser is None:
-            return Successor(result, release, [], Kept.of(result, [], released))
-        stored = self._state(self.standing.model)
+            return Successor(result, release, [], KeptModel.of(result, [], released))
+        stored = self._state(self.checkpoint.model)
         earlier = Payload.from_segments(stored).weights if stored else None
         model, following = federation.optimiser.step(self.model, result, earlier)
         state = Payload(following).to_segments()
-        return self._successor(model, state, Kept.of(model, state, released))
+        return self._successor(model, state, KeptModel.of(model, state, released))
 
     def restored(self, number: int) -> Successor:
-        return self._successor(self._read(number), self._state(number), self.standing.kept[number])
+        return self._successor(
+            self._read(number), self._state(number), self.checkpoint.kept[number]
+        )
 
-    def _successor(self, model: Weights, state: list[bytes], kept: Kept) -> Successor:
-        messages = signed_model(self._identity, self.standing.ended + 1, model)
+    def _successor(self, model: Weights, state: list[bytes], kept: KeptModel) -> Successor:
+        messages = signed_model(self._identity, self.checkpoint.ended + 1, model)
         return Successor(model, messages, state, kept)
 
     def end(
-        self, record: Record, evidence: Record, successor: Successor | None, past: int
+        self, draft: Draft, evidence: Attestations, successor: Successor | None, past: int
     ) -> Record:
         """Seal and store a round's record, and forget all else of that round, in one step."""
-        store, number = self._store, record["round"]
+        store, number = self._store, draft["round"]
         with store.lock:  # so that no request sees the store ahead of `standing`
-            head, new = self.standing, successor.kept if successor else None
+            head, new = self.checkpoint, successor.kept if successor else None
             old = head.kept[head.model]
-            record = record | {"reference": old.digest, "model": (new or old).digest}
-            record = chain.sealed(record, head.digest, self._identity, **evidence)
+            draft = draft | {"reference": old.digest, "model": (new or old).digest}
+            record = chain.signed_record(draft, head.digest, self._identity, **evidence)
             head = head.after(record, new).keeping(past)
             with store.transaction():
-                for dropped in self.standing.kept.keys() - head.kept.keys():
+                for dropped in self.checkpoint.kept.keys() - head.kept.keys():
                     store.delete(f"models/{dropped}/")
                 if successor:
                     store.put(f"models/{number}/model", successor.messages)
@@ -203,18 +205,18 @@ class History:
                 store.set_part("records", number, json.dumps(record).encode())
                 store.put_json("head", head.signed_by(self._identity))
                 store.delete("open/")
-            self.model, self.standing = successor.model if successor else self.model, head
+            self.model, self.checkpoint = successor.model if successor else self.model, head
         return record
 
-    def head(self) -> Any:
+    def signed_checkpoint(self) -> Any:
         try:
             return self._store.get_json("head")
         except ValueError:
             return None
 
-    def records(self, first: int, count: int, sections: tuple[str, ...]) -> list[Record | None]:
+    def records(self, first: int, count: int, sections: tuple[str, ...]) -> list[Any]:
         """None stands for one that is taken out or spoiled, so that a reader can say which."""
-        numbers = range(max(first, 1), min(max(first, 1) + count, self.standing.ended + 1))
+        numbers = range(max(first, 1), min(max(first, 1) + count, self.checkpoint.ended + 1))
         stored = self._store.by_part("records", numbers.start, numbers.stop) if numbers else {}
         return [_viewed(stored.get(number, b""), sections) for number in numbers]
 
@@ -225,7 +227,7 @@ class History:
             return b"".join(self._store.get(f"models/{number}/model", min(part, 2**62), 1))
 
 
-def _viewed(data: bytes, sections: tuple[str, ...]) -> Record | None:
+def _viewed(data: bytes, sections: tuple[str, ...]) -> dict[str, Any] | None:
     try:
         chain.canonical(record := chain.view(json.loads(data), sections))  # NaN is not JSON
     except chain.MISSHAPEN:

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from secagg.audit.records import Record
+from secagg.audit.records import RecordedMetrics
 from secagg.errors import RoundError, SecAggError
-from secagg.net.server.request_queue import Board
+from secagg.net.server.request_queue import RequestQueue
 from secagg.roles import Means, MetricsCollector
 from secagg.storage.store import Store
 from secagg.weights.names import some
@@ -12,7 +12,7 @@ from secagg.weights.names import some
 _SLIPS = "open/metrics"
 
 
-class Metering:
+class RoundMetrics:
     def __init__(self, evaluation: MetricsCollector, store: Store, *, is_open: bool) -> None:
         self._evaluation, self._store, self._is_open = evaluation, store, is_open
         self.degrees: dict[int, int] = {}  # by seat, of those in the means
@@ -36,7 +36,9 @@ class Metering:
         with self._store.lock:
             self._is_open = False
 
-    def fields(self, board: Board, counted: Collection[int], min_clients: int) -> Record:
+    def fields(
+        self, board: RequestQueue, counted: Collection[int], min_clients: int
+    ) -> RecordedMetrics:
         """For the record: the means over the sites that are `counted`, and why any is missing."""
         slips = [slip for seat, slip in self._slips.items() if seat in counted]
         means, notes = Means(), []

@@ -10,12 +10,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any
 
 from secagg._util.logs import log
 from secagg.errors import MessageError, RoundError, SecAggError
 from secagg.federation.file import Federation
 from secagg.net.http.changes import Changes
+from secagg.net.http.status import TaskKind, TaskStatus
 from secagg.roles import AggregatorRole, Means, MetricsExchange, Phase, hand_in
 
 SILENCE = 10.0  # seconds, after which the health check misses an idle key holder
@@ -27,7 +27,7 @@ _TICK = 0.5
 class _Task:
     """One request to a panel: for offers, for answers, or for the sums of metrics."""
 
-    kind: str
+    kind: TaskKind
     panel: list[bytes]
     request: Callable[[bytes], Iterable[bytes]]
     id: str = field(default_factory=lambda: os.urandom(16).hex())
@@ -48,7 +48,7 @@ class _Task:
         return [holder for holder in self.missing if holder not in self.given_up]
 
 
-class Board:
+class RequestQueue:
     """The rounds' thread calls `serve`, `open` and `conclude`, and requests call the rest."""
 
     def __init__(self, changes: Changes, tick: Callable[[], None]) -> None:
@@ -196,7 +196,7 @@ class Board:
         if caller in self._names:
             self._seen[caller] = time.monotonic()
 
-    def due(self, caller: bytes) -> dict[str, Any] | None:
+    def due(self, caller: bytes) -> TaskStatus | None:
         if (task := self._task) is None or caller not in task.pending:
             return None
         return {"id": task.id, "kind": task.kind, "word": task.kind == "answer"}

@@ -11,20 +11,19 @@ import threading
 import time
 from collections.abc import Callable
 from hashlib import sha256
-from typing import Any
 
 from secagg._util.logs import log
 from secagg._util.wording import worded
-from secagg.audit.records import FAILED, Record, record_of
+from secagg.audit.records import FAILED, Attestations, Draft, Record, RecordedMetrics, draft_of
 from secagg.errors import MessageError, RoundError, SecAggError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.http.changes import Changes
 from secagg.net.server.history import History, Successor
-from secagg.net.server.metrics import Metering
+from secagg.net.server.metrics import RoundMetrics
 from secagg.net.server.orders import Orders
-from secagg.net.server.request_queue import Board
+from secagg.net.server.request_queue import RequestQueue
 from secagg.net.server.round import WORDS, Round, rolled_back
 from secagg.roles import AggregatorRole, Phase
 from secagg.storage import migrations
@@ -71,15 +70,15 @@ class Rounds:
         self.history = History(store, identity, file.latest)
         if migrations.is_protocol_1(store.get_bytes("open/announcement")):
             reason = "it was open under protocol 1 when the aggregator was upgraded"
-            record = record_of(file.latest, self.history.standing.ended + 1, FAILED, reason)
+            record = draft_of(file.latest, self.history.checkpoint.ended + 1, FAILED, reason)
             self.history.end(record, {}, None, file.latest.keep_models)
-        number = self.history.standing.ended + 1
+        number = self.history.checkpoint.ended + 1
         self._drop = drop if drop == number and store.get("open/announcement") else None
         if drop != self._drop:
             log.warning(
                 "round %d is not open, so nothing is dropped; round %d is due", drop, number
             )
-        self.board = Board(changes, self._tick)
+        self.requests = RequestQueue(changes, self._tick)
         self.current: Round | None = None  # once it is announced, and replayed
         self.segment_limit = 0
         # Built here, so that a setting that cannot work stops the service at once.
@@ -97,16 +96,16 @@ class Rounds:
 
     @property
     def _rollback(self) -> int | None:
-        return self.history.standing.rollback
+        return self.history.checkpoint.rollback
 
     @property
     def _is_due(self) -> bool:
-        return self.history.standing.released < (self._file.latest.rounds or math.inf)
+        return self.history.checkpoint.released < (self._file.latest.rounds or math.inf)
 
     @property
     def problem(self) -> str | None:
         """What holds the round up."""
-        return self._fault or self.board.problem
+        return self._fault or self.requests.problem
 
     def stop(self) -> None:
         self._stop.set()
@@ -114,7 +113,7 @@ class Rounds:
 
     def rouse(self) -> None:
         self.wake.set()
-        self.board.wake.set()
+        self.requests.wake.set()
         self._changes.note()
 
     def excuse(self, number: int, site: bytes) -> None:
@@ -145,7 +144,7 @@ class Rounds:
         orders = self.orders
         if orders.is_paused or self._rollback is not None or is_evaluation == self._is_due:
             return False
-        is_news = orders.wants_evaluation and self.history.standing.evaluated is None
+        is_news = orders.wants_evaluation and self.history.checkpoint.evaluated is None
         return not is_evaluation or is_news
 
     def _terms(self) -> Federation | None:
@@ -157,10 +156,10 @@ class Rounds:
         return Federation.parse(store.get_bytes("open/federation"), latest.folder)
 
     def _propose(self) -> Round | None:
-        store, number = self._store, self.history.standing.ended + 1
+        store, number = self._store, self.history.checkpoint.ended + 1
         self.sweep()
         if (federation := self._terms()) is None:
-            self.board.serve(None)
+            self.requests.serve(None)
             return None
         is_announced = bool(store.get("open/announcement"))
         is_evaluation = bool(store.get("open/evaluation")) if is_announced else not self._is_due
@@ -191,7 +190,7 @@ class Rounds:
             store.put_bytes("open/federation", federation.text)
             store.put("open/evaluation", [b"yes"] * is_evaluation)
         self.segment_limit = max(self.segment_limit, *scheme.segment_bytes(federation.committee))
-        self.board.serve(federation, aggregator.proposal)
+        self.requests.serve(federation, aggregator.proposal)
         excused = frozenset(store.get("open/excused"))
         return Round(number, federation, scheme, aggregator, is_evaluation, excused=excused)
 
@@ -246,7 +245,7 @@ class Rounds:
         if announcement := store.get_bytes("open/announcement"):
             aggregator.reopen(announcement)
         else:
-            self.board.open(
+            self.requests.open(
                 aggregator, this.federation.committee.to_open(aggregator.parameters.mode)
             )
             with store.transaction():
@@ -254,21 +253,21 @@ class Rounds:
                 store.put_json("open/since", time.time())
         self._journal.replay(aggregator)
         is_open = not store.get("open/closed")
-        this.metering = Metering(aggregator.metrics_collector(), store, is_open=is_open)
+        this.metrics = RoundMetrics(aggregator.metrics_collector(), store, is_open=is_open)
 
     def _conclude(self, this: Round) -> None:
         """Run an open round to its end, and record that."""
-        failure, metrics = None, dict[str, Any]()
+        failure, metrics = None, RecordedMetrics()
         try:
             if this.number == self._drop:
                 raise RoundError("the coordinator dropped it")
             self._close(this)
             if not this.is_evaluation:
-                self.board.conclude(this.aggregator, this.federation.deadline)
-            if this.metering:
+                self.requests.conclude(this.aggregator, this.federation.deadline)
+            if this.metrics:
                 result, least = this.aggregator.result, this.scheme.parameters.min_clients
-                metrics = this.metering.fields(
-                    self.board, result.selected if result else this.senders, least
+                metrics = this.metrics.fields(
+                    self.requests, result.selected if result else this.senders, least
                 )
         except _RolledBack:
             this.aggregator.abort()
@@ -293,8 +292,8 @@ class Rounds:
             try:
                 self._collect(this)
             finally:  # also for a rollback: a late slip would be stored as the next round's
-                if this.metering:
-                    this.metering.close()
+                if this.metrics:
+                    this.metrics.close()
             if not this.is_evaluation:
                 aggregator.close()
             if not store.get("open/closed"):  # the role has noted more there
@@ -310,16 +309,16 @@ class Rounds:
             self._tick()
 
     def _roll_back(self, this: Round | None) -> None:
-        to, number = self._rollback, self.history.standing.ended + 1
+        to, number = self._rollback, self.history.checkpoint.ended + 1
         assert to is not None
         record = rolled_back(this, self._store, self._file.latest, number, to)
         self._end(record, {}, self.history.restored(to))
 
-    def _end(self, record: Record, evidence: Record, successor: Successor | None) -> None:
-        record = self.history.end(record, evidence, successor, self._file.latest.keep_models)
+    def _end(self, draft: Draft, evidence: Attestations, successor: Successor | None) -> None:
+        record = self.history.end(draft, evidence, successor, self._file.latest.keep_models)
         self.orders.end_evaluation()
         self.current = self._fault = None
-        self.board.serve(None)
+        self.requests.serve(None)
         self._observe(record)
         self.proposed = None
         self._changes.note()

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -21,6 +20,7 @@ from secagg.federation.file import Federation
 from secagg.federation.watched import Watched
 from secagg.net.http import frames
 from secagg.net.http.service import Service, read_body
+from secagg.net.http.status import KeyHolderStatus, RoundStatus, Status
 from secagg.net.server.gauges import Gauges
 from secagg.net.server.round import Round
 from secagg.net.server.rounds import Rounds
@@ -101,8 +101,8 @@ class AggregatorService(Service):
 
     def problems(self) -> list[str | None]:
         rounds = self.rounds
-        of_keys = rounds.board.absences() if rounds.proposed else ()
-        return [rounds.problem, *of_keys, rounds.history.standing.problem, self._file.fault]
+        of_keys = rounds.requests.absences() if rounds.proposed else ()
+        return [rounds.problem, *of_keys, rounds.history.checkpoint.problem, self._file.fault]
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -125,15 +125,15 @@ class AggregatorService(Service):
         number, rounds = request.path_params["round"], self.rounds
         if (current := rounds.current) and current.number == number:
             return current
-        if number == rounds.history.standing.ended + 1 and (rounds.proposed or not rounds.rest):
+        if number == rounds.history.checkpoint.ended + 1 and (rounds.proposed or not rounds.rest):
             raise MessageError("busy", rounds.problem or f"round {number} is about to open")
         raise RoundError(f"round {number} is not open")
 
     async def _status(self, request: Request) -> Response:
         """This takes no lock, so it answers while a round computes."""
         serial, rounds = await self.changes.after(request.path_params.get("seen")), self.rounds
-        rest, current, standing = rounds.rest, rounds.current, rounds.history.standing
-        status: dict[str, Any] = {
+        rest, current, standing = rounds.rest, rounds.current, rounds.history.checkpoint
+        status: Status = {
             "round": None,
             "phase": rest or "waiting",
             "ended": standing.ended,
@@ -150,7 +150,9 @@ class AggregatorService(Service):
         }
         if current and current.number > standing.ended:
             progress = _progress(current, request.scope["caller"])
-            status |= {"evaluation": progress} if current.is_evaluation else progress
+            if not current.is_evaluation:
+                return JSONResponse({**status, **progress})
+            status["evaluation"] = progress
         return JSONResponse(status)
 
     def _records(self, request: Request) -> Response:
@@ -158,7 +160,7 @@ class AggregatorService(Service):
         return JSONResponse(self.rounds.history.records(first, RECORDS_A_PAGE, sections))
 
     def _head(self, request: Request) -> Response:
-        return JSONResponse(self.rounds.history.head())
+        return JSONResponse(self.rounds.history.signed_checkpoint())
 
     def _model(self, request: Request) -> Response:
         caller, asked = request.scope["caller"], request.path_params
@@ -186,8 +188,8 @@ class AggregatorService(Service):
 
     async def _slip(self, request: Request) -> Response:
         slip, this = await read_body(request, _LARGEST_SLIP), self._open_round(request)
-        assert this.metering is not None
-        await run_in_threadpool(this.metering.receive, slip, request.scope["caller"])
+        assert this.metrics is not None
+        await run_in_threadpool(this.metrics.receive, slip, request.scope["caller"])
         self.rounds.wake.set()
         return Response(status_code=204)
 
@@ -216,39 +218,41 @@ class AggregatorService(Service):
         return Response(status_code=204)
 
     async def _duty(self, request: Request) -> Response:
-        caller, board = request.scope["caller"], self.rounds.board
+        caller, board = request.scope["caller"], self.rounds.requests
         board.saw(caller)
         serial = await self.changes.after(request.path_params["seen"])
         return JSONResponse(
-            {"serial": serial, "proposal": board.proposal, "task": board.due(caller)}
+            KeyHolderStatus(serial=serial, proposal=board.proposal, task=board.due(caller))
         )
 
     def _task(self, request: Request) -> Response:
-        messages = self.rounds.board.request(request.scope["caller"], request.path_params["task"])
+        messages = self.rounds.requests.request(
+            request.scope["caller"], request.path_params["task"]
+        )
         return StreamingResponse(frames.framed(messages))
 
     async def _word(self, request: Request) -> Response:
         word, caller = await read_body(request, _LARGEST_WORD), request.scope["caller"]
         keep = partial(self.rounds.keep_word, caller, word)
         await run_in_threadpool(
-            self.rounds.board.while_due, caller, request.path_params["task"], keep
+            self.rounds.requests.while_due, caller, request.path_params["task"], keep
         )
         return Response(status_code=204)
 
     async def _answer(self, request: Request) -> Response:
         message, asked = await read_body(request, DEFAULT_SIZE), request.path_params
         place = request.scope["caller"], asked["task"], asked["part"], asked["count"]
-        await run_in_threadpool(self.rounds.board.answer, *place, message)
+        await run_in_threadpool(self.rounds.requests.answer, *place, message)
         return Response(status_code=204)
 
     async def _refusal(self, request: Request) -> Response:
         reason, asked = await read_body(request, 2**12), request.path_params
         refusal = asked["task"], reason.decode(errors="replace"), bool(asked["final"])
-        await run_in_threadpool(self.rounds.board.refuse, request.scope["caller"], *refusal)
+        await run_in_threadpool(self.rounds.requests.refuse, request.scope["caller"], *refusal)
         return Response(status_code=204)
 
 
-def _progress(current: Round, caller: bytes) -> dict[str, Any]:
+def _progress(current: Round, caller: bytes) -> RoundStatus:
     uploads, sites = current.aggregator.uploads, current.federation.sites
     own = next((u for index, u in uploads.items() if sites[index].identity == caller), None)
     sent = [index for index, upload in uploads.items() if upload.complete]
@@ -258,6 +262,8 @@ def _progress(current: Round, caller: bytes) -> dict[str, Any]:
         "seconds_left": math.ceil(max(0, current.deadline - time.monotonic())),
         "sent": [sites[i].name for i in (current.senders if current.is_evaluation else sent)],
         "seated": caller in current.federation.roster and caller not in current.excused,
-        "upload": own and {k: getattr(own, k) for k in ("attempt", "received", "segments")},
+        "upload": {"attempt": own.attempt, "received": own.received, "segments": own.segments}
+        if own
+        else None,
         "receipt": receipt_of(own),
     }

@@ -6,9 +6,9 @@ from typing import Any
 
 from secagg.audit import bundle
 from secagg.audit.chain import Chain, Fault, sections_for
-from secagg.audit.head import Head
+from secagg.audit.checkpoint import Checkpoint
 from secagg.audit.records import Record
-from secagg.audit.seen import Seen
+from secagg.audit.seen import SeenRecords
 from secagg.audit.verdict import Verdict
 from secagg.errors import MessageError, RoundError
 from secagg.federation.file import Federation
@@ -16,7 +16,7 @@ from secagg.net.http.link import Link
 
 
 class Trail:
-    def __init__(self, link: Link, aggregator: bytes, seen: Seen) -> None:
+    def __init__(self, link: Link, aggregator: bytes, seen: SeenRecords) -> None:
         self._link, self._aggregator, self.seen = link, aggregator, seen
 
     def _pages(self, first: int) -> list[Any]:
@@ -59,8 +59,8 @@ class Trail:
             cause = f"{error.cause}. An aggregator of an earlier release has no trail; upgrade it"
             raise MessageError("http", cause) from None
 
-    def head(self) -> Head:
-        return Head.verified(self.signed_head(), self._aggregator)
+    def head(self) -> Checkpoint:
+        return Checkpoint.verified(self.signed_head(), self._aggregator)
 
     def messages(self, model: int) -> list[bytes]:
         parts = (self._link.call("GET", f"/v1/models/{model}/{part}") for part in count())
@@ -77,7 +77,7 @@ class Trail:
         """Rounds may go on meanwhile. A model that they make the aggregator drop is not checked."""
         self.seen.recall()
         sections = sections_for(files[0], reader)
-        head = Head.verified(signed := self.signed_head(), self._aggregator)
+        head = Checkpoint.verified(signed := self.signed_head(), self._aggregator)
         records = self._pages(1)[: head.ended]
         records += [None] * (head.ended - len(records))
         verdict, later, gone = Verdict.of(files, head, records, sections), None, []
@@ -91,12 +91,12 @@ class Trail:
                 verdict.check_model(number, messages)
                 if export:
                     export.model(number, messages)
-            kept = Head.verified(later := self.signed_head(), self._aggregator).kept
+            kept = Checkpoint.verified(later := self.signed_head(), self._aggregator).kept
             for number in filter(kept.__contains__, gone):
                 verdict.check_model(number, None)
         verdict.faults += (differences := self.seen.faults(verdict.chain))
         if verdict.is_intact and not differences:
             self.seen.keep(verdict.chain)
         if export:
-            export.trail(signed, records, sections, later)
+            export.audit_log(signed, records, sections, later)
         return verdict

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 from secagg._util.files import PathLike
 from secagg._util.logs import log
@@ -14,19 +13,19 @@ from secagg.audit import spending
 from secagg.audit.chain import Fault
 from secagg.audit.models import read_model
 from secagg.audit.records import Record
-from secagg.audit.seen import Seen
+from secagg.audit.seen import SeenRecords
 from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.watched import Watched
 from secagg.net.http.link import Link
+from secagg.net.http.status import Status
 from secagg.net.site.agreement import OwnTerms, is_disagreement
 from secagg.net.site.audit_log import Trail
 from secagg.roles import Announcement, ClientRole, model_digest
-from secagg.storage.journals import AgreedFile, Joined, folder_of
+from secagg.storage.journals import AgreedFile, JoinedRound, folder_of
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
-Status = dict[str, Any]  # the JSON of /v1/status
 _PAUSED = "the coordinator has paused it"
 
 
@@ -85,7 +84,7 @@ class RemoteAggregator:
         self._threads = threads
         self._state = state
         self._aggregator = file.latest.aggregator.identity
-        self._seen = Seen(None)
+        self._seen = SeenRecords(None)
         self.sent = 0  # the last round that this link has sent an update to
         self.link = Link(file.latest.aggregator, identity, patience)
         self._model: _Model | None = None
@@ -96,7 +95,7 @@ class RemoteAggregator:
 
     def trail(self) -> Trail:
         with suppress(UsageError):  # it has no folder
-            return Trail(self.link, self._aggregator, Seen(self._folder()))
+            return Trail(self.link, self._aggregator, SeenRecords(self._folder()))
         return Trail(self.link, self._aggregator, self._seen)
 
     def close(self) -> None:
@@ -172,7 +171,7 @@ class RemoteAggregator:
 
     def undone_since_joining(self, status: Status) -> Record | None:
         """A rollback that may have come after this site last got a round's model."""
-        records = self.records(Joined.last(self._folder()) or status["model"])
+        records = self.records(JoinedRound.last(self._folder()) or status["model"])
         return next((r for r in reversed(records) if r.get("restored") is not None), None)
 
     def past(self, number: int) -> Weights:
@@ -225,7 +224,7 @@ class RemoteAggregator:
         announcement, federation, model = self._announced(status, is_evaluation)
         configuration, journal = (
             federation.configuration_for(model.layout),
-            Joined(self._folder(), number),
+            JoinedRound(self._folder(), number),
         )
         self._follow(number, model)
         try:
@@ -255,7 +254,7 @@ class RemoteAggregator:
 
     def _follow(self, number: int, model: Weights) -> None:
         """Check that round `number` goes on from the history that this site has seen."""
-        trail, joined = self.trail(), Joined.last(self._folder())
+        trail, joined = self.trail(), JoinedRound.last(self._folder())
         known = trail.seen.recall()  # once that is deleted, no earlier fault keeps the site out
         first = min(joined, number - 1) if joined and known else number - 1
         records = {record["round"]: record for record in trail.records(first)}

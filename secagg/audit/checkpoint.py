@@ -26,7 +26,7 @@ def state_digest(segments: list[bytes]) -> str:
 
 
 @dataclass(frozen=True)
-class Kept:
+class KeptModel:
     digest: str  # of its values, as in the records
     layout: str  # a digest too, as the next is
     state: str  # of the server optimiser. Whoever could change that could choose the next model
@@ -41,11 +41,11 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Head:
+class Checkpoint:
     ended: int = 0
     digest: str = START  # of that round's record
     model: int = 0  # the last round that released, or was rolled back
-    kept: Mapping[int, Kept] = field(default_factory=dict)  # the current model, and past ones
+    kept: Mapping[int, KeptModel] = field(default_factory=dict)  # the current model, and past ones
     is_summed: bool = False
     rollback: int | None = None  # to which round, while one is ordered and still to come
     evaluated: int | None = None  # the round that has evaluated the current model
@@ -63,7 +63,7 @@ class Head:
             return None
         return f"the last {self.failures} rounds have failed; round {self.ended}: {self.failure}"
 
-    def after(self, record: Record, new: Kept | None) -> Self:
+    def after(self, record: Record, new: KeptModel | None) -> Self:
         number, outcome = record["round"], record["outcome"]
         head = replace(self, ended=number, digest=digest_of(record), failures=0, failure=None)
         if outcome == FAILED:
@@ -78,8 +78,8 @@ class Head:
         numbers = {*sorted(self.kept)[-past - 1 :], self.rollback}
         return replace(self, kept={n: kept for n, kept in self.kept.items() if n in numbers})
 
-    def signed_by(self, identity: Identity) -> Record:
-        fields: Record = asdict(self) | {"version": VERSION}
+    def signed_by(self, identity: Identity) -> dict[str, Any]:
+        fields: dict[str, Any] = asdict(self) | {"version": VERSION}
         fields["kept"] = {str(number): kept for number, kept in fields["kept"].items()}
         return fields | {"signature": sign(identity, _MAGIC + canonical(fields)).hex()}
 
@@ -92,7 +92,7 @@ class Head:
                 raise MessageError("version", "the trail has a newer format; upgrade secagg")
             if is_signed(aggregator, signature, _MAGIC + canonical(fields)):
                 del fields["version"]
-                fields["kept"] = {int(n): Kept(**each) for n, each in fields["kept"].items()}
+                fields["kept"] = {int(n): KeptModel(**each) for n, each in fields["kept"].items()}
                 return cls(**fields)
         except MISSHAPEN:
             pass

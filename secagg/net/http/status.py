@@ -1,0 +1,63 @@
+"""The JSON with which the aggregator tells sites and key holders what is going on.
+
+Only TLS vouches for it, so a party uses it to decide when to act, and never what to trust.
+"""
+
+from typing import Literal, NotRequired, TypedDict
+
+TaskKind = Literal["offer", "answer", "metrics"]
+
+
+class UploadStatus(TypedDict):
+    attempt: int
+    received: int  # how many of the segments
+    segments: int
+
+
+class RoundStatus(TypedDict):
+    """An announced round, as one caller sees it."""
+
+    round: int
+    phase: str  # a `Phase`
+    seconds_left: int
+    sent: list[str]  # the sites' names
+    seated: bool  # whether the round expects something of the caller
+    upload: UploadStatus | None  # the caller's own
+    receipt: str | None  # names that upload, once it is complete
+
+
+class Status(TypedDict):
+    """The answer of /v1/status. During a training round it has the keys of `RoundStatus` too."""
+
+    round: int | None
+    phase: str  # "waiting", "paused" or "finished" if `round` is None
+    ended: int  # as in the `Checkpoint`, like the next five
+    released: int
+    model: int
+    kept: list[int]
+    rollback: int | None
+    evaluated: int | None
+    paused: bool
+    evaluation: RoundStatus | None  # an open evaluation, which leaves `round` at None
+    problem: str | None  # what holds the round up
+    health: list[str]
+    serial: int  # a caller passes this back to wait for a change
+    seconds_left: NotRequired[int]
+    sent: NotRequired[list[str]]
+    seated: NotRequired[bool]
+    upload: NotRequired[UploadStatus | None]
+    receipt: NotRequired[str | None]
+
+
+class TaskStatus(TypedDict):
+    id: str
+    kind: TaskKind
+    word: bool  # whether a cohort attestation is wanted with the answer
+
+
+class KeyHolderStatus(TypedDict):
+    """The answer of /v1/duty."""
+
+    serial: int
+    proposal: str | None  # the SHA-256 of the only proposal whose keys are still needed
+    task: TaskStatus | None
