@@ -22,6 +22,7 @@ SIZED = dict.fromkeys(["segment", "layout", "payload", "cipher_payload"], 260) |
     "robust_sum": 58,
     "state_fields": 272,
     "shares_note": 50,
+    "migrated_model": 330,
 }
 
 
