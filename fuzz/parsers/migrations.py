@@ -45,7 +45,7 @@ def migrated_model(data):
     model = read_model(stored(proposal, values), SERVER.public, 3)
     assert model.layout.to_bytes() in proposal
     assert model._flat().buffer.tobytes() == values
-    secagg.Payload.from_bytes(model.for_remote().to_bytes())
+    assert len(values) == sum(x.size * x.dtype.itemsize for x in model.layout.stored)
 
 
 MESSAGES = b"".join(map(blob, stored(PROPOSAL, VALUES)))

@@ -141,10 +141,8 @@ SEALING = SealingKey(bytes(range(32)))
 def key_share(data):
     """The input is a holder index, a sample count, an attempt, and the two ends of a share."""
     reader, opening = Reader(data, "it"), SINGLE.opening
-    holder_index, fields = (
-        reader.choice(range(len(HOLDERS))),
-        bytes(reader.take(UPLOAD_FIELDS.size)),
-    )
+    holder_index = reader.choice(range(len(HOLDERS)))
+    fields = bytes(reader.take(UPLOAD_FIELDS.size))
     share = b"".join([reader.blob(), DEALT[holder_index][32:-32], reader.rest()])
     context = SITES[0].public + fields + PUBLICS[holder_index]
     cipher = shares._cipher(SEALING, opening.offers[holder_index].key, opening.round_id, context)

@@ -63,9 +63,8 @@ class Aggregator:
                 blob(commitment) + blob(encrypted_shares[index])
                 for commitment, encrypted_shares in bundles
             )
-            bodies[index] = (
-                offers_field(params.offers) + struct.pack("<BI", index, len(clients)) + items
-            )
+            counts = struct.pack("<BI", index, len(clients))
+            bodies[index] = offers_field(params.offers) + counts + items
         self.pend(SHARES, bodies)
 
     def abort(self):
@@ -101,17 +100,15 @@ class Aggregator:
             need(head.series == digest(self.requests[index][0]), "wrong-round", "R3")
             with Reader(body) as r:
                 answered[index] = self.read(r, holder, index, head.series)
-        {SHARES: self.take_opened, QUERY: self.take_measurements, SUM: self.take_sum}[self.subject](
-            answered
-        )
+        steps = {SHARES: self.take_opened, QUERY: self.take_measurements, SUM: self.take_sum}
+        steps[self.subject](answered)
 
     def read(self, r, holder, index, request):
         params = self.params
         if self.subject == SHARES:
             return read_flags(r, params.n)
-        entries = params.keys * (
-            len(params.pairs(len(self.clients))) + (42 + params.rooted) * len(self.clients)
-        )
+        listed = len(self.clients)
+        entries = params.keys * (len(params.pairs(listed)) + (42 + params.rooted) * listed)
         count = -(-entries // N) if self.subject == QUERY else params.keys * params.R
         key = K(
             "secagg answer 2", params.id, holder + request, self.sealing, params.round_keys[index]
