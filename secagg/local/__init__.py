@@ -157,6 +157,8 @@ def run_round(
         result = _trimmed(this_round.finish(), count, rejected)
     finally:
         this_round.abort()
+    if not configuration.privacy:  # there, which tensors have changed is a secret too
+        notes.restore_unchanged(result)
     if warning := notes.of_cut(spelling):
         warnings.warn(warning, LimitWarning, stacklevel=3)
     if (configuration.privacy or not plaintext) and (

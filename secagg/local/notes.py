@@ -34,6 +34,13 @@ class Notes:
         if checked.cut:
             self.cut[index] = list(checked.cut)
 
+    def restore_unchanged(self, result: Result) -> None:
+        """Take the noise out of each tensor that no update has changed, such as a frozen one."""
+        flat, reference = flat_of(result.weights, "the result"), self.scheme.encoding.reference
+        for tensor in flat.layout.parameters.tensors:
+            if tensor.name not in self.changed:
+                flat[tensor.name][:] = 0 if reference is None else reference[tensor.name]
+
     def of_cut(self, spelling: Spelling) -> str | None:
         numbers = ", ".join(map(str, sorted(self.cut)[:10])) + ", ..." * (len(self.cut) > 10)
         what = f"update{'s' * (len(self.cut) > 1)} {numbers}"

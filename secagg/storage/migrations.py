@@ -50,7 +50,7 @@ def protocol_1_model(messages: list[bytes], aggregator: bytes, number: int) -> W
 
     The key holder signed those, and the aggregator signed the proposal that names the key holder.
     """
-    announcement, head, *parts = [*messages, b""] if len(messages) < 2 else messages
+    announcement, head, *parts = messages + [b""] * (2 - len(messages))
     (outer := Reader(announcement, "the stored result")).take(_HEADER)
     proposal, _ = _opened(outer.blob(), _PROPOSAL, aggregator)
     key_holder, _, label = proposal.one("32s"), proposal.take(96), proposal.blob()
