@@ -1,65 +1,59 @@
-"""A node's own settings, against which it checks every round."""
+"""A node's own configuration, against which it checks every round."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from flwr.app import Context
-from flwr.supercore.utils import get_flwr_home
 
 from secagg._util.keywrap import ENVIRONMENT, environment_passphrase
 from secagg.errors import MessageError, UsageError
-from secagg.modelfiles import bytensor
 from secagg.federation import rulespec
-from secagg.storage.ledger import Budget, FileLedger
-from secagg.storage.journals import JoinedRound, folder_of
+from secagg.federation.label import Label
 from secagg.flower import records
+from secagg.modelfiles import bytensor
 from secagg.roles import (
     DEFAULT_MAX_DEGREE,
+    Announcement,
+    ClientRole,
     Committee,
+    Configuration,
     Privacy,
-    Settings,
+    Proposal,
     checked_epsilon,
-    parties_of,
-    read_announcement,
 )
 from secagg.rules import Rule
+from secagg.storage.journals import JoinedRound, folder_of
+from secagg.storage.ledger import Budget, FileLedger
+from secagg.weights import Weights
 from secagg.wire.identity import Identity, from_hex
 
+# How a node's errors and warnings spell the library's options.
 SPELLING = {
     **ENVIRONMENT,
     **{
         option: f"secagg-{option.replace('_', '-')} in the node's configuration"
         for option in ("engine", "roster", "state", "rule", "key_holders", "colluding", "degrees")
     },
-    "bound": "the strategy's bound=",
-    "max_norm": "the strategy's max_norm=",
-    "degree": "the strategy's max_degree=",
-    "kinds": "the strategy's kinds= and the nodes' secagg-kinds",
-    "min_clients": "the strategy's min_clients= and the nodes' secagg-min-clients",
+    **{
+        option: f"the strategy's {option}= and the nodes' secagg-{option.replace('_', '-')}"
+        for option in ("bound", "max_norm", "kinds", "min_clients", "colluding_clients")
+    },
+    **dict.fromkeys(
+        ("degree", "max_degree"), "the strategy's max_degree= and the nodes' secagg-max-degree"
+    ),
     "clip": "secagg-clip=true in the node's configuration",
     "budget": "secagg-budget in the node's configuration",
     "privacy": "the strategy's privacy= and the nodes' secagg-clip-norm, secagg-noise-multiplier "
     "and secagg-colluding-clients",
-    "colluding_clients": "the strategy's colluding_clients= and the nodes' "
-    "secagg-colluding-clients",
-}
-COMMITTEE_SPELLING = SPELLING | {
-    option: f"the strategy's {name}= and the nodes' secagg-{name.replace('_', '-')}"
-    for option, name in {
-        "bound": "bound",
-        "max_norm": "max_norm",
-        "degree": "max_degree",
-        "max_degree": "max_degree",
-    }.items()
 }
 _PRIVACY = ("clip-norm", "noise-multiplier", "budget", "delta", "colluding-clients")
 
 
 @dataclass(frozen=True)
-class _ServersOwn(Rule):
-    """Stands for any rule that weighs updates by their Gram matrix."""
+class _CustomRule(Rule):
+    """Stands for a rule that only the server has, which weighs updates by their Gram matrix."""
 
     all_pairs: bool
     rooted: bool
@@ -74,6 +68,8 @@ class _ServersOwn(Rule):
 
 
 class NodeConfig:
+    """The `secagg-*` keys of a SuperNode's `--node-config`. Each is checked when it is read."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
 
@@ -83,7 +79,8 @@ class NodeConfig:
     def _required(self, name: str) -> Any:
         if (value := self.get(name)) is None:
             raise UsageError(
-                f"the node configuration lacks secagg-{name}; see docs/guides/flower.md"
+                f"the node configuration lacks secagg-{name}; add it to the SuperNode's "
+                "--node-config, as docs/guides/flower.md describes"
             )
         return value
 
@@ -96,13 +93,7 @@ class NodeConfig:
 
     @cached_property
     def committee(self) -> Committee:
-        one, several = self.get("key-holder"), self.get("key-holders")
-        if (one is None) == (several is None):
-            has = "lacks secagg-key-holders, or" if one is None else "has secagg-key-holders and"
-            raise UsageError(f"the node configuration {has} protocol 1's secagg-key-holder")
-        if several is None:
-            return Committee.of(from_hex("secagg-key-holder", one), None, self.get("colluding"))
-        return Committee.of(None, self._identities("key-holders"), self.get("colluding"))
+        return Committee.of(self._identities("key-holders"), self.get("colluding"))
 
     @property
     def holds_key(self) -> bool:
@@ -133,64 +124,59 @@ class NodeConfig:
             colluding_clients=self.get("colluding-clients", Privacy.colluding_clients),
         )
 
-    def ledger(self, aggregator: bytes) -> FileLedger:
-        """It lasts from run to run."""
-        budgets = []
-        if privacy := self.privacy:
-            epsilon = checked_epsilon("secagg-budget", self._required("budget"))
-            budgets.append(Budget(epsilon, privacy.delta))
-        return FileLedger(self.identity, self.get("state"), aggregator, *budgets)
-
-    @property
-    def runs(self) -> Path:
-        """Where each run has a folder. Protocol 1 has never needed to write beside a key."""
-        default = None if self.committee.size else get_flwr_home() / "secagg"
-        return folder_of(self.identity, self.aggregator, self.get("state", default)) / "flower"
-
     @property
     def folder(self) -> Path:
-        return self.runs / f"{self._context.run_id:d}"
+        """This run's state folder. Those of the node's other runs are beside it."""
+        state = folder_of(self.identity, self.aggregator, self.get("state"))
+        return state / "flower" / f"{self._context.run_id:d}"
 
-    def for_client(self, announcement: bytes) -> dict[str, Any]:
-        """The keywords of `Client`."""
-        committee = self.committee
-        named = committee.size or self.get("aggregator") is not None
-        own = committee.keywords | {
-            "aggregator": self.aggregator if named else None,
-            "min_clients": self.get("min-clients"),
-            "engine": self.get("engine", Settings.engine),
-            "privacy": self.privacy,
-            "ledger": self.ledger(parties_of(announcement).aggregator),
-        }
-        if (kinds := self.get("kinds")) is not None:
-            own["kinds"] = bytensor.typed_kinds("secagg-kinds", str(kinds))
-        if not committee.size:
-            return own
-        charter = read_announcement(announcement, committee, self.aggregator).charter
+    def join(self, announcement: bytes, reference: Weights) -> ClientRole:
+        """Return this node's client for a round, or raise if its configuration forbids that one."""
+        announced = Announcement.verified(announcement, self.aggregator)
+        proposal = announced.proposal
+        label = Label.parse(proposal.label)
+        if label.series is None:  # a federation's round, under the same aggregator identity
+            raise MessageError("wrong-round", "the announcement is not a Flower round's")
+        return ClientRole(
+            self.identity,
+            announced,
+            self._configuration(proposal, self._agreed_rule(proposal, label)),
+            self.committee,
+            reference=reference,
+            label=proposal.label,
+            journal=JoinedRound(self.folder, f"{label.series}.{label.number}"),
+            ledger=self._ledger(),
+        )
+
+    def _agreed_rule(self, proposal: Proposal, label: Label) -> Rule:
+        """Return the node's rule, if the round's label names it."""
         text = str(self.get("rule", "mean"))
-        is_custom = text.strip().lower() == records.CUSTOM
-        terms = charter.terms
-        settings = Settings(
-            rule=_ServersOwn(terms.all_pairs, terms.rooted) if is_custom else rulespec.parse(text),
-            degrees=self._degrees(charter.roster),
-        ).for_training(self.get("max-degree", DEFAULT_MAX_DEGREE))
-        if self.privacy:  # which refuses stated degrees, if the node asks for them
-            settings = replace(settings, max_degree=self.get("max-degree"))
-        place, rule = records.read_label(charter.label)
-        if rule != records.name_of(settings.rule):
-            cause = f"the round runs the rule {rule!r}, and this node's settings say {text!r}"
+        rule: Rule = _CustomRule(proposal.parameters.all_pairs, proposal.parameters.rooted)
+        if text.strip().lower() != records.CUSTOM:
+            rule = rulespec.parse(text)
+        if label.method != records.name_of(rule):
+            cause = f"the round runs the rule {label.method!r}, and this node expects {text!r}"
             raise MessageError("policy", cause, option="rule", remedies=["agree on {rule}"])
-        if isinstance(bound := self.get("bound"), str):
+        return rule
+
+    def _configuration(self, proposal: Proposal, rule: Rule) -> Configuration:
+        if isinstance(bound := self.get("bound", Configuration.bound), str):
             bound = bytensor.typed_bound("secagg-bound", bound)
-        return own | {
-            "rule": settings.rule,
-            "degrees": settings.degrees,
-            "max_degree": settings.max_degree,
-            "bound": bound,
-            "max_norm": self.get("max-norm"),
-            "label": charter.label,
-            "journal": JoinedRound(self.folder, place),
-        }
+        if (kinds := self.get("kinds")) is not None:
+            kinds = bytensor.typed_kinds("secagg-kinds", str(kinds))
+        return Configuration.for_committee(
+            self.committee,
+            proposal.roster,
+            rule=rule,
+            degrees=self._degrees(proposal.roster),
+            max_degree=self.get("max-degree") if self.privacy else None,  # privacy refuses any
+            bound=bound,
+            max_norm=self.get("max-norm", Configuration.max_norm),
+            min_clients=self.get("min-clients"),
+            engine=self.get("engine", Configuration.engine),
+            kinds=kinds,
+            privacy=self.privacy,
+        ).for_training(self.get("max-degree", DEFAULT_MAX_DEGREE))
 
     def _degrees(self, roster: tuple[bytes, ...]) -> tuple[int, ...] | None:
         if (text := self.get("degrees")) is None:
@@ -204,3 +190,15 @@ class NodeConfig:
         if unknown := set(roster) - degrees.keys():
             raise UsageError(f"secagg-degrees lacks the identity {min(unknown).hex()}")
         return tuple(degrees[member] for member in roster)
+
+    def _ledger(self) -> FileLedger:
+        """Return the privacy ledger, which is one for all runs.
+
+        A node without privacy reads it too, so that it sends no update without noise to an
+        aggregator that has had its private ones.
+        """
+        budgets = []
+        if privacy := self.privacy:
+            epsilon = checked_epsilon("secagg-budget", self._required("budget"))
+            budgets.append(Budget(epsilon, privacy.delta))
+        return FileLedger(self.identity, self.get("state"), self.aggregator, *budgets)

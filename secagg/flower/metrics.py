@@ -1,4 +1,4 @@
-"""The nodes' metrics, less those that are so unlike the rest that `FedAvg` would end the run."""
+"""Combines the nodes' metrics, so that one node's malformed metrics cannot end the run."""
 
 import math
 from collections import Counter
@@ -12,6 +12,7 @@ from flwr.common import log
 def combined(
     replies: list[Message], combine: Callable[[list[RecordDict], str], MetricRecord], weight: str
 ) -> MetricRecord:
+    """Combine the metrics that have the most common form, and leave out the rest."""
     shapes = [_shape(reply.content, weight) for reply in replies]
     counts = Counter(shape for shape in shapes if shape)
     usual = max(counts, key=counts.__getitem__, default=frozenset())
@@ -22,7 +23,7 @@ def combined(
 
 
 def _shape(content: RecordDict, weight: str) -> frozenset[tuple[str, int]] | None:
-    """The names and lengths of a reply's metrics, if they are one record with a positive weight."""
+    """Return the metrics' names and lengths, if they are one record with a positive weight."""
     if len(content.metric_records) != 1:
         return None
     [metrics] = content.metric_records.values()

@@ -1,4 +1,4 @@
-"""The node's side: a mod that encrypts what the train handler returns, or holds a key."""
+"""The node's side: a mod that encrypts the trained arrays, and acts as a key holder."""
 
 from collections.abc import Callable, Iterator
 from logging import ERROR, WARNING
@@ -7,13 +7,12 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, Message
 from flwr.common import log
 
 from secagg._util.checks import whole
-from secagg._util.remedies import Spelling
 from secagg._util.wording import worded
 from secagg.errors import MessageError, RangeError, SecAggError, UsageError
-from secagg.flower import keeping, records
-from secagg.flower.config import COMMITTEE_SPELLING, SPELLING, NodeConfig
+from secagg.flower import key_holder, records
+from secagg.flower.config import SPELLING, NodeConfig
 from secagg.flower.records import CONTROL, INVALID_UPDATE, MESSAGES, REFUSED
-from secagg.roles import NO_SAMPLES, Client
+from secagg.roles import NO_SAMPLES, ClientRole, limits
 from secagg.weights import Weights
 from secagg.wire.identity import sign
 
@@ -21,20 +20,15 @@ Handler = Callable[[Message, Context], Message]
 
 
 def secagg_mod(message: Message, context: Context, call_next: Handler) -> Message:
-    """Give this to the ClientApp: `ClientApp(mods=[secagg_mod])`, first among its mods.
+    """Encrypt a node's trained arrays. Put this first in `ClientApp(mods=[secagg_mod])`.
 
-    No array leaves the node in plaintext: without a valid announcement, the reply is an error.
+    No array leaves the node unencrypted. Without a valid announcement, the reply is an error.
     """
-    config = NodeConfig(context)
     try:
-        return _handle(message, context, call_next, config)
+        return _handle(message, context, call_next, NodeConfig(context))
     except SecAggError as error:
         code = INVALID_UPDATE if isinstance(error, RangeError) else REFUSED
-        return Message(Error(code, f"secagg: {worded(error, _spelling(config))}"), reply_to=message)
-
-
-def _spelling(config: NodeConfig) -> Spelling:
-    return COMMITTEE_SPELLING if config.get("key-holders") else SPELLING
+        return Message(Error(code, f"secagg: {worded(error, SPELLING)}"), reply_to=message)
 
 
 def _handle(message: Message, context: Context, call_next: Handler, config: NodeConfig) -> Message:
@@ -52,22 +46,15 @@ def _handle(message: Message, context: Context, call_next: Handler, config: Node
     if step == "hello":
         return _greet(message, context, config)
     if step == "train":
-        if config.holds_key and not config.committee.size:
-            raise MessageError("policy", "protocol 1's key holder does not train")
         return _train(message, context, call_next, config)
     if not config.holds_key:
-        raise MessageError("policy", "this is not a key holder, and no other node holds a key")
-    if step == "abort":
-        keeping.forget(config.folder / "key", config.identity)
-        answer = [b"done"]
-    else:
-        has_model = not config.committee.size and message.content.array_records.keys() != {MESSAGES}
-        reference = _reference(message) if has_model else None
-        answer = keeping.hold_key(config, step, records.carried(message.content), reference)
+        raise MessageError("policy", "this node is not among its own secagg-key-holders")
+    answer = key_holder.serve(config, step, records.carried(message.content))
     return Message(RecordDict({MESSAGES: records.carrying(answer)}), reply_to=message)
 
 
 def _greet(message: Message, context: Context, config: NodeConfig) -> Message:
+    """Prove the node's identity to the server. A key holder also sends its roster."""
     challenge = records.bytes_in(records.control(message.content), "challenge")
     signature = sign(config.identity, records.greeting(challenge, context.node_id))
     hello = ConfigRecord({"identity": config.identity.public, "signature": signature})
@@ -84,24 +71,23 @@ def _reference(message: Message) -> Weights:
 
 
 def _train(message: Message, context: Context, call_next: Handler, config: NodeConfig) -> Message:
+    """Check the round, call the train handler, and put the upload in place of its arrays."""
     control, clip = records.control(message.content), config.clip
-    announcement, reference = records.bytes_in(control, "announcement"), _reference(message)
-    own = config.for_client(announcement)
-    client = Client(config.identity, announcement, reference=reference, **own)
-    content = message.content  # which the strategy may share among its messages
+    client = config.join(records.bytes_in(control, "announcement"), _reference(message))
+    content = message.content  # other messages may share this object, so it must not change
     message.content = RecordDict({key: record for key, record in content.items() if key != CONTROL})
     if config.privacy:
-        upload = _private_upload(client, lambda: call_next(message, context), config)
+        upload = _private_upload(client, lambda: call_next(message, context))
         return Message(RecordDict({MESSAGES: records.carrying(upload)}), reply_to=message)
     if (reply := call_next(message, context)).has_error():
         return reply
     key, record = _trained(reply)
     weighted_by = str(control.get("weighted-by"))
-    degree = _sample_count(reply.content, weighted_by) if client.states_degree else None
+    degree = _sample_count(reply.content, weighted_by) if client.parameters.declared else None
     if client.is_left_out(degree):
         return Message(Error(INVALID_UPDATE, f"secagg: {NO_SAMPLES}"), reply_to=message)
-    checked, upload = client.prepare(records.weights_of(record), degree, clip)
-    for warning in client.limit_warnings(checked, clip, _spelling(config)):
+    checked, upload = client.upload(records.weights_of(record), degree, clip)
+    for warning in limits.of_upload(client, checked, clip, SPELLING):
         log(WARNING, "secagg: %s", warning)
     rest = {name: other for name, other in reply.content.items() if name != key}
     reply.content = RecordDict({**rest, MESSAGES: records.carrying(upload)})
@@ -116,16 +102,17 @@ def _trained(reply: Message) -> tuple[str, ArrayRecord]:
     return next(iter(arrays.items()))
 
 
-def _private_upload(
-    client: Client, train: Callable[[], Message], config: NodeConfig
-) -> Iterator[bytes]:
-    """The server, which can aim at a failure, must not learn of one."""
+def _private_upload(client: ClientRole, train: Callable[[], Message]) -> Iterator[bytes]:
+    """Train and encrypt. If training fails in any way, encrypt zero plus noise.
+
+    The server must not learn of a failure, since it could choose a model that fails on some data.
+    """
     try:
-        checked, upload = client.prepare(records.weights_of(_trained(train())[1]), None, False)
+        checked, upload = client.upload(records.weights_of(_trained(train())[1]))
     except Exception:
-        checked, upload = client.prepare(None, 0, False)  # a ledger's refusal comes again
+        checked, upload = client.upload(None, degree=0)  # if the ledger refused, it does so again
         log(ERROR, "secagg: there is no update, so zero plus noise is sent", exc_info=True)
-    for warning in client.limit_warnings(checked, False, _spelling(config)):
+    for warning in limits.of_upload(client, checked, False, SPELLING):
         log(WARNING, "secagg: %s", warning)
     return upload
 

@@ -1,59 +1,59 @@
-"""Which identity each of a grid's nodes has, and which of them may train."""
+"""The server's view of the grid: each node's identity, who may train, and how to ask a node."""
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from logging import WARNING
-from typing import Any, Self
+from typing import Any, cast
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
 
-from secagg.errors import MessageError, SecAggError, UsageError
+from secagg.errors import MessageError, RoundError, SecAggError, UnreachableError, UsageError
 from secagg.flower import records
-from secagg.roles import Committee
+from secagg.flower.records import CONTROL, MESSAGES
+from secagg.roles import Committee, Mode
 from secagg.wire.identity import is_signed, public_identity
 
-_BRIEF_SECONDS = 120  # for a step that takes a node no time
-_LOOKS = 2  # at the nodes, that `FedAvg` takes to sample if it need not wait
+_BRIEF_SECONDS = 120  # the longest wait for a step that costs a node no work
+_LOOKS = 2  # how often `FedAvg` lists the nodes to draw a sample, unless it has to wait for more
 
 
 class Nodes:
-    """Stands in for the grid when `FedAvg` samples, and shows it only nodes that may train."""
+    """Stands in for the grid when `FedAvg` samples, and shows it only the nodes that may train."""
 
-    def __init__(self, committee: Committee, roster: set[bytes] | None) -> None:
-        """Without a `roster`, the key holders are nodes, and it is theirs."""
+    def __init__(self, committee: Committee, mode: Mode) -> None:
         self.grid: Grid
         self.timeout: float = 3600
-        self.needed = 1  # of the key holders, for a round to open
         self.identities: dict[int, bytes] = {}
-        self._committee, self._roster = committee, roster
-        self._rosters: dict[bytes, set[bytes]] = {}
-        self._asked: set[int] = set()
+        self._committee, self._needed = committee, committee.to_open(mode)
+        self._rosters: dict[bytes, set[bytes]] = {}  # by key holder
+        self._greeted: set[int] = set()
         self._refusals: dict[int, str] = {}
         self._sent: list[Message] = []
         self._looks = 0
 
     def begin(self, grid: Grid) -> None:
-        """Those that were left out are greeted again, once a round."""
+        """Begin a round, in which each node whose identity is unknown is greeted once more."""
         self.sampling(grid)
-        self._asked = set(self.identities)
+        self._greeted = set(self.identities)
 
-    def sampling(self, grid: Grid) -> Self:
+    def sampling(self, grid: Grid) -> Grid:
+        """Return the grid for `FedAvg` to draw one sample from."""
         self.grid, self._looks = grid, 0
-        return self
+        return cast(Grid, self)
 
     @property
     def roster(self) -> set[bytes] | None:
-        """Those whom enough key holders would seat, once that is known."""
-        if self._roster is not None or len(self._rosters) < self.needed:
-            return self._roster
-        seats = Counter(identity for roster in self._rosters.values() for identity in roster)
-        return {identity for identity, count in seats.items() if count >= self.needed}
+        """The clients that enough key holders accept, or None until enough have said so."""
+        if len(self._rosters) < self._needed:
+            return None
+        counts = Counter(identity for roster in self._rosters.values() for identity in roster)
+        return {identity for identity, count in counts.items() if count >= self._needed}
 
     def require_roster(self, quorum: int) -> None:
-        """Once every key holder has named too few sites, it is no use waiting for more."""
+        """Raise if all key holders have sent their rosters, and too few sites are on them."""
         if len(self._rosters) == len(self._committee.members) and len(self.roster or ()) < quorum:
             raise UsageError(
                 f"a round needs {quorum} sites, and the key holders' secagg-roster has "
@@ -61,10 +61,10 @@ class Nodes:
             )
 
     def online(self) -> dict[bytes, int]:
-        """One node for each identity: the newest, if a site has come back under a new id."""
+        """Greet any new nodes, and return each identity's node: the newest, if it has several."""
         online = set(self.grid.get_node_ids())
-        if new := online - self._asked:
-            self._asked |= new
+        if new := online - self._greeted:
+            self._greeted |= new
             self._greet(new)
         if online and online <= self._refusals.keys():
             raise UsageError(
@@ -74,18 +74,17 @@ class Nodes:
 
     def get_node_ids(self) -> list[int]:
         self._looks += 1
-        if self._looks > _LOOKS:  # the run waits, perhaps for one that missed its hello
-            self._asked = set(self.identities)
+        if self._looks > _LOOKS:  # the run is waiting, perhaps for a node that missed its hello
+            self._greeted = set(self.identities)
         online, members = self.online(), self._committee.members
         if (roster := self.roster) is None:
             absent = ", ".join(holder.hex()[:8] for holder in members if holder not in online)
             log(WARNING, "secagg: waiting for the nodes of key holders: %s", absent)
             return []
-        allowed = online.keys() - (() if self._committee.size else members)
-        return [online[identity] for identity in sorted(allowed) if identity in roster]
+        return [online[identity] for identity in sorted(online) if identity in roster]
 
     def sending(self, messages: list[Message]) -> list[Message]:
-        """Note what the strategy sends, for `traced`."""
+        """Remember what the strategy sends, so that `traced` can match the replies to it."""
         self._sent = messages
         return messages
 
@@ -93,18 +92,43 @@ class Nodes:
         sent, self._sent = self._sent, []
         return _traced(sent, replies)
 
-    def exchange(self, messages: list[Message], *, brief: bool) -> list[Message]:
+    def ask(
+        self, step: str, holders: Iterable[bytes], request: Callable[[bytes], Iterable[bytes]]
+    ) -> tuple[dict[bytes, list[bytes]], dict[bytes, Exception]]:
+        """Send these key holders their requests at once. Return the answers, and the faults."""
+        online, asked, messages, answers = self.online(), {}, [], {}
+        faults: dict[bytes, Exception] = {}
+        for holder in holders:
+            if holder not in online:
+                faults[holder] = UnreachableError("its node is not connected")
+                continue
+            faults[holder] = UnreachableError("its node did not answer in time")
+            content = RecordDict({CONTROL: ConfigRecord({"step": step})})
+            content[MESSAGES] = records.carrying(request(holder))
+            asked[online[holder]] = holder
+            messages.append(Message(content, online[holder], MessageType.TRAIN))
+        for reply in self._exchange(messages, brief=step == "abort"):
+            if (sender := asked.get(reply.metadata.src_node_id)) is not None:
+                try:
+                    if reply.has_error():
+                        raise RoundError(f"its node says: {reply.error.reason}")
+                    answers[sender] = records.carried(reply.content)
+                    faults.pop(sender, None)
+                except SecAggError as error:
+                    faults[sender] = error
+        return answers, faults
+
+    def _exchange(self, messages: list[Message], *, brief: bool) -> list[Message]:
         timeout = min(self.timeout, _BRIEF_SECONDS) if brief else self.timeout
         replies = self.grid.send_and_receive(messages, timeout=timeout) if messages else ()
         return _traced(messages, replies)
 
     def _greet(self, nodes: set[int]) -> None:
+        """Have these nodes prove their identities, by signing a fresh challenge."""
         challenge = os.urandom(32)
-        content = RecordDict(
-            {records.CONTROL: ConfigRecord({"step": "hello", "challenge": challenge})}
-        )
+        content = RecordDict({CONTROL: ConfigRecord({"step": "hello", "challenge": challenge})})
         hellos = [Message(content, node, MessageType.TRAIN) for node in sorted(nodes)]
-        for reply in self.exchange(hellos, brief=True):
+        for reply in self._exchange(hellos, brief=True):
             node = reply.metadata.src_node_id
             if reply.has_error() and reply.error.code in records.UNDELIVERED:
                 log(WARNING, "secagg: node %d has missed its hello: %s", node, reply.error.reason)
@@ -119,17 +143,16 @@ class Nodes:
 
     def _enrol(self, node: int, reply: Message, challenge: bytes) -> None:
         if reply.has_error():
-            raise MessageError(
-                "policy", f"it needs secagg_mod and its settings ({reply.error.reason})"
-            )
+            cause = f"it needs secagg_mod and a node configuration ({reply.error.reason})"
+            raise MessageError("policy", cause)
         hello = records.control(reply.content)
         identity = public_identity("identity", records.bytes_in(hello, "identity"), "its identity")
         signature = records.bytes_in(hello, "signature")
         if not is_signed(identity, signature, records.greeting(challenge, node)):
             raise MessageError("signature", "it claims an identity that is not its own")
-        if identity in self._committee.members and self._roster is None:
+        if identity in self._committee.members:
             if not isinstance(roster := hello.get("roster"), bytes):
-                raise MessageError("policy", "by its own settings it is not a key holder")
+                raise MessageError("policy", "by its own configuration it is not a key holder")
             self._rosters[identity] = {roster[at : at + 32] for at in range(0, len(roster), 32)}
         self.identities[node] = identity
 
@@ -138,7 +161,7 @@ class Nodes:
 
 
 def _traced(sent: list[Message], replies: Iterable[Message]) -> list[Message]:
-    """The SuperLink reports a lost node or message under its own id. Put the node's there."""
+    """Attribute each error to the node that was asked. The SuperLink reports losses as itself."""
     asked = {message.metadata.message_id: message.metadata for message in sent}
     traced = []
     for reply in replies:

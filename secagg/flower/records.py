@@ -1,9 +1,9 @@
-"""How the roles' bytes ride in Flower's records.
+"""How the roles' messages travel in Flower's records.
 
-Every exchange is a `train` message, because Flower calls no mod for a type that has no handler.
+Every exchange is a `train` message, because Flower calls no mod for a type that has no handler. Its
+control record names the step: "hello" or "train", or a key holder's "announce", "answer", "abort".
 """
 
-import re
 from collections.abc import Iterable
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -12,20 +12,19 @@ from flwr.common.constant import ErrorCode
 from secagg._util.binary import pack
 from secagg.errors import MessageError
 from secagg.federation import rulespec
-from secagg.roles import Settings
 from secagg.rules import Rule
 from secagg.weights import Weights
 
-CONTROL = "secagg"  # a ConfigRecord: the step, and small values
-MESSAGES = "secagg.messages"  # an ArrayRecord
-_STYPE = "secagg.message"  # not NumPy's, so a stock strategy fails loudly
-REFUSED, INVALID_UPDATE = 1001, 1002  # error codes in replies, clear of Flower's own
+CONTROL = "secagg"  # the key of the ConfigRecord with the step and other small values
+MESSAGES = "secagg.messages"  # the key of the ArrayRecord with the roles' messages
+_STYPE = "secagg.message"  # not NumPy's type, so that a stock strategy fails loudly
+REFUSED, INVALID_UPDATE = 1001, 1002  # error codes in replies, apart from Flower's own
 UNDELIVERED = (
     ErrorCode.MESSAGE_UNAVAILABLE,
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
     ErrorCode.NODE_UNAVAILABLE,
 )
-CUSTOM = "custom"  # the name of any rule that has no text
+CUSTOM = "custom"  # the name of any rule that cannot be written as text
 
 
 def carrying(messages: Iterable[bytes]) -> ArrayRecord:
@@ -33,16 +32,11 @@ def carrying(messages: Iterable[bytes]) -> ArrayRecord:
     return ArrayRecord({f"{index:08}": array for index, array in enumerate(arrays)})
 
 
-def carried(content: RecordDict, key: str = MESSAGES) -> list[bytes]:
-    record = content.array_records.get(key)
+def carried(content: RecordDict) -> list[bytes]:
+    record = content.array_records.get(MESSAGES)
     if not record or any(array.stype != _STYPE for array in record.values()):
         raise MessageError("plaintext", "the reply is not encrypted; give the ClientApp secagg_mod")
     return [record[name].data for name in sorted(record)]
-
-
-def order(step: str, arrays_key: str) -> ConfigRecord:
-    """The control record that asks a node for a step, on the model under `arrays_key`."""
-    return ConfigRecord({"step": step, "arrays": arrays_key})
 
 
 def control(content: RecordDict) -> ConfigRecord:
@@ -61,12 +55,14 @@ def weights_of(record: ArrayRecord) -> Weights:
     try:
         arrays = {name: array.numpy() for name, array in record.items()}
     except (TypeError, ValueError, EOFError):
-        raise MessageError("malformed", "an ArrayRecord holds something else than arrays") from None
+        raise MessageError(
+            "malformed", "an ArrayRecord holds something other than arrays"
+        ) from None
     return Weights(arrays)
 
 
 def listed(text: str) -> list[str]:
-    """The entries of a setting, since Flower's settings hold no lists."""
+    """Split a value at its commas, since Flower's configuration cannot hold a list."""
     return [entry.strip() for entry in text.split(",") if entry.strip()]
 
 
@@ -77,20 +73,6 @@ def name_of(rule: Rule) -> str:
         return CUSTOM
 
 
-def label(series: int, number: int, settings: Settings) -> bytes:
-    """What the aggregator binds to a round. In protocol 2 it so signs for the rule's name."""
-    if settings.key_holders is None:
-        return b"flower round %d" % number
-    return f"flower round {series}.{number}: {name_of(settings.rule)}".encode()
-
-
-def read_label(label: bytes) -> tuple[str, str]:
-    """Protocol 2's: the round's place in its run, and the rule."""
-    if not (found := re.fullmatch(rb"flower round (\d{1,9}\.\d{1,9}): ([ -~]{1,200})", label)):
-        raise MessageError("wrong-round", "the announcement is not a Flower round's")
-    return found[1].decode(), found[2].decode()
-
-
 def greeting(challenge: bytes, node_id: int) -> bytes:
-    """What a node signs to show that an identity is its own."""
+    """Return what a node signs to show that an identity is its own."""
     return b"SAFL\1" + pack("Q", node_id) + challenge

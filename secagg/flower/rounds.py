@@ -2,30 +2,39 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from logging import WARNING
 from typing import Any
 
-from flwr.app import ArrayRecord, Message
+from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.common import log
 from flwr.serverapp import Grid
 
-from secagg._util.files import PathLike
-from secagg._util.keywrap import ENVIRONMENT, environment_passphrase
+from secagg._util.keywrap import ENVIRONMENT
 from secagg._util.remedies import keywords
 from secagg._util.wording import worded, wording
-from secagg.errors import MessageError, SecAggError, UsageError
+from secagg.errors import MessageError, RoundError, SecAggError, UsageError
+from secagg.federation.label import Label
 from secagg.flower import records, stock
-from secagg.flower.holders import Holders, public_of
+from secagg.flower.nodes import Nodes
 from secagg.flower.records import CONTROL, INVALID_UPDATE
-from secagg.roles import Aggregator, Job, Outcome, Settings, jobs, precision
+from secagg.roles import (
+    AggregatorRole,
+    Committee,
+    Configuration,
+    Outcome,
+    hand_in,
+    precision,
+    scheme_for,
+)
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
-_SPELLING = ENVIRONMENT | keywords(
+# How the server's errors and warnings spell the library's options.
+SPELLING = ENVIRONMENT | keywords(
     "bound",
     "colluding_clients",
     "degrees",
@@ -35,48 +44,40 @@ _SPELLING = ENVIRONMENT | keywords(
     "max_norm",
     "min_clients",
 )
-_SERIES = count(1)  # a run is one process, and may start strategies several times
-
-
-def identity_of(value: PathLike | Identity) -> Identity:
-    if isinstance(value, Identity):
-        return value
-    with wording(_SPELLING):
-        return Identity.load(value, environment_passphrase())
+_SERIES = count(1)  # numbers the strategies that a run starts, so that its labels never repeat
 
 
 @dataclass(frozen=True)
-class _Open:
-    job: Job
-    aggregator: Aggregator
+class _OpenRound:
+    aggregator: AggregatorRole
     nodes: list[int]  # in the roster's order
-    names: list[str]  # of the arrays, in the strategy's order
+    names: list[str]  # the arrays' names, in the strategy's order
 
 
 class Rounds:
     def __init__(
         self,
         identity: Identity,
-        holders: Holders,
-        settings: Settings,
-        degrees: Mapping[Any, int],
+        committee: Committee,
+        configuration: Configuration,
+        degrees: dict[bytes, int],
         min_clients: int | None,
     ) -> None:
-        self._identity, self._holders, self._settings = identity, holders, settings
-        self._degrees = {public_of("a key of degrees", key): n for key, n in degrees.items()}
-        self._min_clients = min_clients
+        """The sample counts and the default `min_clients` depend on a round's roster."""
+        self._identity, self._committee, self._configuration = identity, committee, configuration
+        self._degrees, self._min_clients = degrees, min_clients
         self._series = next(_SERIES)
-        self._open: _Open | None = None
+        self._open: _OpenRound | None = None
         self._announced = 0
-        self.is_private = settings.privacy is not None
-        self.nodes = holders.nodes
-        self.nodes.needed = holders.committee.to_open(settings.mode)
-        self.stated: dict[int, list[str]] = {}  # the replies' weights, as they came
+        self._holders_have_keys = False
+        self.is_private = configuration.privacy is not None
+        self.nodes = Nodes(committee, configuration.mode)
+        self.stated: dict[int, list[str]] = {}  # the replies' weights, before the strategy has them
         self.mean: Weights | None = None  # the last result, until the strategy has made its model
 
     def __str__(self) -> str:
-        holders = ", ".join(member.hex()[:8] for member in self._holders.committee.members)
-        return f"{self._settings.rule!r}, with keys at {holders}"
+        holders = ", ".join(member.hex()[:8] for member in self._committee.members)
+        return f"{self._configuration.rule!r}, with keys at {holders}"
 
     @property
     def is_open(self) -> bool:
@@ -84,73 +85,83 @@ class Rounds:
 
     @contextmanager
     def series(self, timeout: float) -> Iterator[None]:
+        """Enclose one `start` of the strategy, and have the key holders delete their keys after it.
+
+        Until then, each round's key overwrites the last one, which saves an exchange.
+        """
         self.nodes.timeout, self._series = timeout, next(_SERIES)
         try:
             yield
         except Exception:  # an interrupt does not wait for the nodes
             with suppress(Exception):  # the grid may be what has failed
-                self._holders.retire()
+                self._delete_keys()
             raise
-        self._holders.retire()
+        self._delete_keys()
 
     def begin(self, grid: Grid) -> None:
         self.nodes.begin(grid)
         self._open = None
 
     def quorum(self) -> int:
-        """The fewest nodes to sample. It depends on whether key holders train, so wait for them."""
+        """Return the fewest nodes to sample. This waits for the key holders' rosters."""
         while (roster := self.nodes.roster) is None:
             if not self.nodes.get_node_ids() and self.nodes.roster is None:
                 time.sleep(1)
-        quorum = self._with_min_clients(list(roster)).quorum
+        quorum = self._with_min_clients(roster).quorum
         self.nodes.require_roster(quorum)
         return quorum
 
-    def _with_min_clients(self, roster: list[bytes]) -> Settings:
-        least = self._holders.committee.min_clients(self._min_clients, roster, Settings.min_clients)
-        return replace(self._settings, min_clients=least)
+    def _with_min_clients(self, roster: Iterable[bytes]) -> Configuration:
+        least = self._committee.min_clients(self._min_clients, roster)
+        return replace(self._configuration, min_clients=least)
 
-    def _settings_for(self, roster: list[bytes]) -> Settings:
-        settings = self._with_min_clients(roster)
+    def _configuration_for(self, roster: list[bytes]) -> Configuration:
+        configuration = self._with_min_clients(roster)
         if not self._degrees:
-            return settings
+            return configuration
         if unknown := set(roster) - self._degrees.keys():
             cause = f"degrees= lacks the identity {min(unknown).hex()}"
             raise UsageError(cause, option="degrees", party=min(unknown), remedies=["add it"])
-        return replace(settings, degrees=tuple(self._degrees[member] for member in roster))
+        return replace(configuration, degrees=tuple(self._degrees[member] for member in roster))
 
     def announce(
         self, number: int, arrays: ArrayRecord, messages: list[Message], key: str, weighted_by: str
     ) -> bool:
-        """Open a round for the nodes that these messages go to, or say why it is skipped."""
+        """Open a round for these messages' nodes, and add its announcement to the messages.
+
+        `arrays` are the model, which the messages have under `key`. If the round cannot open, this
+        logs the reason and returns False.
+        """
         nodes = [message.metadata.dst_node_id for message in messages]
         roster = [self.nodes.identities[node] for node in nodes]
-        model, committee = records.weights_of(arrays), self._holders.committee
-        label = records.label(self._series, number, self._settings)
-        with wording(_SPELLING):
-            settings = self._settings_for(roster)
+        model, committee = records.weights_of(arrays), self._committee
+        label = Label(number, records.name_of(self._configuration.rule), series=self._series)
+        with wording(SPELLING):
+            configuration = self._configuration_for(roster)
             try:
-                job = jobs.make_job(settings, model.layout, len(roster), model)
+                scheme = scheme_for(configuration, model.layout, len(roster), model)
             except UsageError as error:
-                if error.option not in ("degrees", "min_clients"):  # another sample may do
+                if error.option not in ("degrees", "min_clients"):  # another sample may mend these
                     raise
                 return _skipped(number, error)
-            aggregator = Aggregator.for_job(
-                self._identity,
-                job,
-                key_holder=None if committee.size else committee.members[0],
-                key_holders=committee.members if committee.size else None,
-                roster=roster,
-                label=label,
+            aggregator = AggregatorRole(
+                self._identity, configuration, scheme, committee, roster, label=label.to_bytes()
             )
+
+        def take_offers(answers: Mapping[bytes, list[bytes]]) -> None:
+            if not answers:
+                raise RoundError("no key holder has made a key")
+            aggregator.open(offer for offer, *_ in answers.values())
+
+        self._holders_have_keys = True
         try:
-            self._holders.open(aggregator, roster, model, key, arrays)
+            self._poll("announce", committee.members, lambda _: [aggregator.proposal], take_offers)
         except SecAggError as error:
             return _skipped(number, error)
         self._announced += 1
-        self._open = _Open(job, aggregator, nodes, list(arrays))
-        control = records.order("train", key)
-        control["announcement"], control["weighted-by"] = aggregator.announcement, weighted_by
+        self._open = _OpenRound(aggregator, nodes, list(arrays))
+        control = ConfigRecord({"step": "train", "arrays": key, "weighted-by": weighted_by})
+        control["announcement"] = aggregator.announcement
         for message in messages:
             message.content[CONTROL] = control
         return True
@@ -158,18 +169,18 @@ class Rounds:
     def conclude(
         self, number: int, valid: list[Message], failed: list[Message]
     ) -> tuple[ArrayRecord | None, list[Message], dict[str, Any]]:
-        """The mean, the replies that are in it, and the round's own metrics."""
+        """Return the mean if there is one, the replies that are in it, and the round's metrics."""
         assert self._open is not None
         current, self._open = self._open, None
         aggregator = current.aggregator
         rejected = self._receive(aggregator, valid, failed)
         try:
-            self._holders.conclude(aggregator)
+            self._decrypt(aggregator)
         except SecAggError as error:
-            log(WARNING, "secagg: round %d released nothing: %s", number, worded(error, _SPELLING))
+            log(WARNING, "secagg: round %d released nothing: %s", number, worded(error, SPELLING))
             aggregator.abort()
             with suppress(SecAggError):
-                self._holders.abort()
+                self._delete_keys()
         rejected |= {current.nodes[index]: reason for index, reason in aggregator.rejected.items()}
         for node, reason in rejected.items():
             log(WARNING, "secagg: node %d is rejected: %s", node, reason)
@@ -183,11 +194,11 @@ class Rounds:
             "secagg-selected": by_outcome["selected"],
             "secagg-rejected": sorted(rejected),
         }
-        if privacy := self._settings.privacy:
+        if privacy := self._configuration.privacy:
             metrics["secagg-epsilon"] = privacy.epsilon(self._announced)
         if result is None:
             return None, counted, metrics
-        if warning := precision.of_result(current.job, result, _SPELLING):
+        if warning := precision.of_result(aggregator.scheme, result, SPELLING):
             log(WARNING, "secagg: in round %d, %s", number, warning)
         metrics["secagg-outvoted"] = sorted(by_outcome["outvoted"])
         metrics["secagg-coefficients"] = result.coefficients[result.selected].tolist()
@@ -196,9 +207,9 @@ class Rounds:
         return stock.as_mean(result.weights, current.names), counted, metrics
 
     def _receive(
-        self, aggregator: Aggregator, valid: list[Message], failed: list[Message]
+        self, aggregator: AggregatorRole, valid: list[Message], failed: list[Message]
     ) -> dict[int, str]:
-        """Hand over the uploads. Return the nodes whose updates never got that far, and why."""
+        """Give the uploads to the aggregator. Return the nodes that were refused, with reasons."""
         refused = {}
         for reply in failed:
             if reply.error.code == INVALID_UPDATE:
@@ -212,10 +223,35 @@ class Rounds:
                 if not any(aggregator.receive(segment, sender=sender) for segment in segments):
                     raise MessageError("missing", "the upload is incomplete")
             except SecAggError as error:
-                refused[node] = worded(error, _SPELLING)
+                refused[node] = worded(error, SPELLING)
         return refused
+
+    def _decrypt(self, aggregator: AggregatorRole) -> None:
+        aggregator.close()
+        while aggregator.result is None:
+            self._poll("answer", aggregator.panel, aggregator.request, aggregator.accept)
+
+    def _poll(
+        self,
+        step: str,
+        holders: Iterable[bytes],
+        request: Callable[[bytes], Iterable[bytes]],
+        accept: Callable[[Mapping[bytes, list[bytes]]], None],
+    ) -> None:
+        """Run one exchange with these key holders, and do without those that fail if possible."""
+        answers, faults = self.nodes.ask(step, holders, request)
+        hand_in(answers, faults, accept)
+        for holder, fault in faults.items():
+            log(
+                WARNING, "secagg: the round does without key holder %s: %s", holder[:4].hex(), fault
+            )
+
+    def _delete_keys(self) -> None:
+        if self._holders_have_keys:
+            self._holders_have_keys = False
+            self.nodes.ask("abort", self._committee.members, lambda _: [b"abort"])
 
 
 def _skipped(number: int, error: SecAggError) -> bool:
-    log(WARNING, "secagg: round %d is skipped: %s", number, worded(error, _SPELLING))
+    log(WARNING, "secagg: round %d is skipped: %s", number, worded(error, SPELLING))
     return False

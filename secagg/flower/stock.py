@@ -1,4 +1,4 @@
-"""What Flower's own strategies need of a round, and what they make of its mean."""
+"""Flower's stock strategies: which of them can be wrapped, and how they get a round's mean."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from secagg.weights import Weights
 from secagg.weights.layout import Kind
 
 _CLIPPING = "privacy=secagg.Privacy(...), or with rule=rules.NormClip() to clip and add no noise"
-# A subclass stands before its base.
+# The strategies that read single updates, each with its replacement. A subclass precedes its base.
 _NEEDS_UPDATES: dict[type, str | None] = {
     flower.Krum: "rule=rules.Krum(f)",
     flower.MultiKrum: "rule=rules.MultiKrum(f)",
@@ -43,7 +43,7 @@ def require_averaging(kind: type) -> None:
 
 
 def as_mean(mean: Weights, names: list[str]) -> ArrayRecord:
-    """A stock mean has only floats, and an optimiser's arithmetic would wrap in integers."""
+    """Return the mean in floats, as `FedAvg` does. An optimiser's integer sums could wrap."""
     return ArrayRecord(
         {
             name: Array(mean[name].astype(np.float64) if _is_whole(mean[name]) else mean[name])
@@ -57,9 +57,11 @@ def _is_whole(values: NDArray[Any]) -> bool:
 
 
 def as_model(arrays: ArrayRecord, mean: Weights) -> ArrayRecord:
-    """A server's optimiser treats every tensor as a float64 parameter. Each gets its dtype back,
-    as the nodes will reply in that. A variance or an integer beyond its range is the mean's,
-    and so is a mask's infinity, of which the optimiser makes NaN."""
+    """Repair the output of a server optimiser, which treats every tensor as a float64 parameter.
+
+    Each tensor gets its dtype back, since the nodes will reply in that. The mean's value is kept
+    for a variance or an integer that has left its range, and for a mask's infinity, now a NaN.
+    """
     variances = {tensor.name for tensor in mean.layout.stored if tensor.kind is Kind.RUNNING_VAR}
     for name, like in mean.items():
         is_infinite = np.isinf(like)
@@ -77,7 +79,7 @@ def as_model(arrays: ArrayRecord, mean: Weights) -> ArrayRecord:
 
 
 def weights_in(replies: list[Message], key: str) -> dict[int, list[str]]:
-    """What each node has stated as its weight."""
+    """Return the weight that each node's reply states."""
     return {
         reply.metadata.src_node_id: [
             repr(r.get(key)) for r in reply.content.metric_records.values()

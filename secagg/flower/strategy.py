@@ -1,10 +1,14 @@
-"""The server's side: a Flower strategy, with its arrays summed under encryption."""
+"""The server's side: a Flower strategy whose arrays are averaged under encryption.
+
+The user's strategy class lies between two of ours in the method resolution order. `_Secured`, above
+it, opens each round. `_Averaging`, below it, answers when it asks `FedAvg` for the mean.
+"""
 
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import cache
 from logging import INFO
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.common import log
@@ -13,22 +17,24 @@ from flwr.serverapp.strategy import FedAvg
 from flwr.serverapp.strategy import Result as FlowerResult
 
 from secagg._util.files import PathLike
+from secagg._util.keywrap import environment_passphrase
 from secagg._util.remedies import KEYWORDS
+from secagg._util.wording import wording
 from secagg.errors import LimitWarning, SecAggError, UsageError
-from secagg.flower import holders, stock
+from secagg.flower import records, stock
 from secagg.flower.metrics import combined
-from secagg.flower.rounds import Rounds, identity_of
-from secagg.roles import DEFAULT_MAX_DEGREE, Bound, Privacy, Settings, limits
+from secagg.flower.rounds import SPELLING, Rounds
+from secagg.roles import DEFAULT_MAX_DEGREE, Bound, Committee, Configuration, Privacy, limits
 from secagg.rules.base import RuleLike, as_rule
-from secagg.wire.identity import Identity
+from secagg.wire.identity import Identity, from_hex
 
 _Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
 
 class _Averaging(FedAvg):
-    """The layer beneath a strategy's own. Where that asks `FedAvg` for the mean, it gets ours."""
+    """Concludes the round, and returns the decrypted mean in place of `FedAvg`'s."""
 
-    __slots__ = ("_rounds",)  # as a wrapped strategy shares its other attributes
+    __slots__ = ("_rounds",)  # kept out of `__dict__`, which a wrapped strategy shares
     _rounds: Rounds
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> _Aggregate:
@@ -44,7 +50,7 @@ class _Averaging(FedAvg):
                 "encryption; have the nodes state them, or pass degrees="
             )
         arrays, counted, own = self._rounds.conclude(server_round, valid, failed)
-        counted = [] if self._rounds.is_private else counted  # such replies have no metrics
+        counted = [] if self._rounds.is_private else counted  # private replies have no metrics
         metrics = combined(counted, self.train_metrics_aggr_fn, self.weighted_by_key)
         metrics.update(own)
         return arrays, metrics
@@ -57,8 +63,7 @@ class _Averaging(FedAvg):
 
 
 class _Secured(FedAvg):
-    """The layer above a strategy's own. It shows that only the nodes that may take part, and
-    announces a round to those that it samples."""
+    """Lets the strategy sample only nodes that may take part, and announces a round to them."""
 
     _rounds: Rounds
 
@@ -66,18 +71,15 @@ class _Secured(FedAvg):
         self,
         *,
         identity: PathLike | Identity,
-        key_holder: bytes | str | None = None,
-        key_holder_service: PathLike | None = None,
-        insecure_key_holder_in_server: PathLike | Identity | None = None,
+        key_holders: Iterable[bytes | str] | str,
+        colluding: int | None = None,
         rule: RuleLike | None = None,
         degrees: Mapping[Any, int] | None = None,
         max_degree: int = DEFAULT_MAX_DEGREE,
-        bound: Bound = Settings.bound,
-        max_norm: float = Settings.max_norm,
+        bound: Bound = Configuration.bound,
+        max_norm: float = Configuration.max_norm,
         min_clients: int | None = None,
-        engine: str = Settings.engine,
-        key_holders: Iterable[bytes | str] | str | None = None,
-        colluding: int | None = None,
+        engine: str = Configuration.engine,
         kinds: Mapping[Any, str] | None = None,
         privacy: Privacy | None = None,
         **options: Any,
@@ -89,29 +91,30 @@ class _Secured(FedAvg):
                 "in no fixed order",
                 option="degrees",
             )
-        own = identity_of(identity)
-        in_server = insecure_key_holder_in_server
-        in_server = None if in_server is None else identity_of(in_server)
-        keys = holders.chosen(
-            own, key_holders, colluding, key_holder, key_holder_service, in_server
-        )
-        counts = tuple((degrees or {}).values()) if privacy else ()  # which must then be equal
-        settings = Settings(
+        if not isinstance(identity, Identity):
+            with wording(SPELLING):
+                identity = Identity.load(identity, environment_passphrase())
+        committee = _committee(key_holders, colluding)
+        committee.require_distrust(identity.public)
+        counts = {_public("a key of degrees", key): n for key, n in (degrees or {}).items()}
+        # Each round gets its own roster's counts. Privacy needs them equal, which is checked here.
+        fixed = tuple(counts.values()) if privacy else ()
+        configuration = Configuration.for_committee(
+            committee,
+            roster=(),
             rule=as_rule(rule),
-            degrees=counts if degrees else None,  # each round has those of its own roster
+            degrees=fixed if counts else None,
             max_degree=max_degree if privacy and max_degree != DEFAULT_MAX_DEGREE else None,
             privacy=privacy,
             bound=bound,
             max_norm=max_norm,
-            min_clients=Settings.min_clients if min_clients is None else min_clients,
+            min_clients=min_clients,
             engine=engine,
-            key_holders=keys.committee.size,
-            colluding=keys.committee.colluding,
             kinds=kinds,
         ).for_training(max_degree)
-        if warning := limits.unused(settings, False, KEYWORDS):
+        if warning := limits.unused(configuration, False, KEYWORDS):
             warnings.warn(warning, LimitWarning, stacklevel=2)
-        self._rounds = Rounds(own, keys, settings, degrees or {}, min_clients)
+        self._rounds = Rounds(identity, committee, configuration, counts, min_clients)
 
     def _take(self, options: dict[str, Any]) -> None:
         super().__init__(**options)
@@ -129,7 +132,7 @@ class _Secured(FedAvg):
         *args: Any,
         **options: Any,
     ) -> FlowerResult:
-        """As `FedAvg.start`. If no round releases, the result has the first model."""
+        """Run as `FedAvg.start` does. If no round releases, the result has the first model."""
         with self._rounds.series(timeout):
             result = super().start(grid, initial_arrays, num_rounds, timeout, *args, **options)
         result.arrays = result.arrays or initial_arrays
@@ -142,7 +145,7 @@ class _Secured(FedAvg):
         rounds.begin(grid)
         if self.fraction_train:
             self.min_train_nodes = max(self.min_train_nodes, rounds.quorum())
-        shown = cast(Grid, rounds.nodes.sampling(grid))
+        shown = rounds.nodes.sampling(grid)
         messages = list(super().configure_train(server_round, arrays, config, shown))
         keys = self.arrayrecord_key, self.weighted_by_key
         is_open = messages and rounds.announce(server_round, arrays, messages, *keys)
@@ -154,7 +157,7 @@ class _Secured(FedAvg):
         if self._rounds.is_private:  # the nodes would refuse
             return []
         nodes = self._rounds.nodes
-        shown = cast(Grid, nodes.sampling(grid))
+        shown = nodes.sampling(grid)
         return nodes.sending(list(super().configure_evaluate(server_round, arrays, config, shown)))
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> _Aggregate:
@@ -163,7 +166,7 @@ class _Secured(FedAvg):
         rounds.stated = stock.weights_in(replies, self.weighted_by_key)
         try:
             arrays, metrics = super().aggregate_train(server_round, replies)
-        except (LookupError, TypeError, ValueError) as error:  # as from reading a reply's arrays
+        except (LookupError, TypeError, ValueError) as error:  # it may have read a reply's arrays
             if rounds.is_open and not isinstance(error, SecAggError):
                 raise stock.needs_updates(type(self)) from error
             raise
@@ -182,16 +185,12 @@ class SecureFedAvg(_Secured, _Averaging):
     """`FedAvg` under encryption, with any of `secagg.rules`. Other keywords go to `FedAvg`.
 
     Args:
-        identity: The aggregator's identity, or its key file.
-        key_holders: The public identities of the nodes that hold the keys, for protocol 2: a list,
-            or one string with commas between. They may train too.
-        key_holder: Or that of protocol 1's one key holder, which does not train.
-        key_holder_service: Or a protocol 1 federation file, for its key holder and its sites.
-        insecure_key_holder_in_server: Or a key holder's identity, for trials: the server can then
-            read every update.
-        degrees: Sample counts by public identity. By default, a plain round takes each node's word
-            up to `max_degree`, and a robust round weighs all alike.
-        privacy: As for `aggregate`. Nodes then send no metrics, and do not evaluate.
+        identity: The aggregator's identity, or the path of its key file.
+        key_holders: The public identities of the nodes that are key holders, as a list or as one
+            string with commas between them. These nodes may train too.
+        degrees: Sample counts by public identity. By default, each node states its own in a linear
+            round, up to `max_degree`, and a robust round weighs all nodes alike.
+        privacy: As for `aggregate`. The nodes then send no metrics, and do not evaluate.
         rule, bound, max_norm, min_clients, colluding, engine, kinds: As for `Aggregator`.
     """
 
@@ -208,11 +207,11 @@ class SecureFedAvg(_Secured, _Averaging):
 
 
 class Secure(_Secured):
-    """A Flower strategy that needs only the average, under encryption.
+    """Wrap a Flower strategy that needs only the mean, so that the mean is taken under encryption.
 
-    `strategy` is a `FedAvg`, `FedProx`, `FedAvgM`, `FedAdam`, `FedYogi` or `FedAdagrad`, or of your
-    own subclass of one. The keywords are `SecureFedAvg`'s own. The result is an instance of the
-    strategy's class too, and shares its attributes.
+    `strategy` is an instance of `FedAvg`, `FedProx`, `FedAvgM`, `FedAdam`, `FedYogi`, `FedAdagrad`
+    or your own subclass of one. The keywords are those that `SecureFedAvg` adds to `FedAvg`. The
+    result is also an instance of the strategy's class, and shares the strategy's attributes.
     """
 
     def __new__(cls, strategy: FedAvg, **keywords: Any) -> Self:
@@ -238,3 +237,14 @@ class Secure(_Secured):
 @cache
 def _layered(top: type, kind: type) -> type[Any]:
     return type(kind.__name__, (top, *([] if kind is FedAvg else [kind]), _Averaging), {})
+
+
+def _committee(key_holders: Iterable[bytes | str] | str, colluding: int | None) -> Committee:
+    named = records.listed(key_holders) if isinstance(key_holders, str) else key_holders
+    if isinstance(named, bytes) or not isinstance(named, Iterable):
+        raise UsageError("key_holders must be a list of public identities", option="key_holders")
+    return Committee.of([_public("a key holder", each) for each in named], colluding)
+
+
+def _public(name: str, value: bytes | str) -> bytes:
+    return from_hex(name, value.hex() if isinstance(value, bytes) else value)

@@ -1,0 +1,62 @@
+"""A key holder on a node, where Flower runs each message in a new process.
+
+The key holder writes its state to the node's disk before an answer leaves. `context.state` would
+not do: Flower stores it only after the reply, and may fail to. The key holder could then forget a
+sum that it has served, and serve a second one.
+"""
+
+import shutil
+import time
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+from secagg.errors import MessageError, StorageError
+from secagg.flower.config import NodeConfig
+from secagg.roles import STATE, KeyHolderRole
+from secagg.storage.journals import StoredJournal
+from secagg.storage.store import Store
+from secagg.wire.identity import Identity
+
+_WEEK = 7 * 24 * 3600
+
+
+def serve(config: NodeConfig, step: object, messages: list[bytes]) -> list[bytes]:
+    """Carry out the step "announce", "answer" or "abort", and return the reply's messages."""
+    identity, folder = config.identity, config.folder / "key"
+    if step == "abort":
+        _forget(folder, identity)
+        return [b"done"]
+    accept = partial(
+        KeyHolderRole.accept,
+        identity,
+        aggregator=config.aggregator,
+        roster=config.roster,
+        committee=config.committee,
+        min_clients=config.get("min-clients"),
+    )
+    if step == "announce":
+        _forget_abandoned(config.folder.parent, identity)
+    with closing(Store(folder, identity, patience=60)) as store:
+        journal = StoredJournal(store)
+        if step == "announce":
+            return [accept(messages[0], journal=journal).offer]
+        if (holder := KeyHolderRole.resume(identity, journal)) is None:
+            raise MessageError("wrong-round", "this node holds no round's key")
+        accept(holder.proposal)  # only as a check: the node may have a stricter configuration now
+        return list(holder.answer(messages))
+
+
+def _forget_abandoned(runs: Path, identity: Identity) -> None:
+    """Delete the keys of runs that were cut off a week ago or more."""
+    for stored in runs.glob("*/key/state.sqlite"):
+        with suppress(OSError, StorageError):
+            if stored.stat().st_mtime < time.time() - _WEEK:
+                _forget(stored.parent, identity)
+
+
+def _forget(folder: Path, identity: Identity) -> None:
+    if folder.exists():
+        with closing(Store(folder, identity, patience=60)) as store:
+            store.delete(STATE)  # this overwrites the key, which removing the file would not
+        shutil.rmtree(folder, ignore_errors=True)
