@@ -1,4 +1,4 @@
-"""Models and settings as Flower's users have them."""
+"""Models and options as Flower's users have them."""
 
 import numpy as np
 import pytest
@@ -8,9 +8,9 @@ from flwr.serverapp.strategy import FedAdam, FedAvg
 from secagg.errors import LimitWarning, UsageError
 
 
-@pytest.fixture(params=[None, 3], ids=["protocol 1", "protocol 2"])
-def setting(request, tmp_path):
-    return Setting(tmp_path, holders=request.param)
+@pytest.fixture
+def setting(tmp_path):
+    return Setting(tmp_path, holders=3)
 
 
 def trained(setting, strategy, first, train, rounds=1, **options):
@@ -30,10 +30,7 @@ def test_a_node_with_no_examples_is_left_out_and_listed(setting):
 
 
 def test_a_degree_of_zero_leaves_a_node_out(setting):
-    publics = [setting.trial.identities[name].public.hex() for name in setting.trial.sites]
-    degrees = dict(zip(publics, (10, 0, 30), strict=True))
-    setting.agree(degrees=",".join(f"{public}:{degree}" for public, degree in degrees.items()))
-    result = setting.run(degrees=degrees)
+    result = setting.run(degrees=setting.agree_on_degrees(10, 0, 30))
     assert shift(result) == 0.025
     assert result.train_metrics_clientapp[1]["secagg-rejected"] == [2]
     with pytest.raises(UsageError, match="must map each node's public identity"):
@@ -61,8 +58,7 @@ def test_a_mask_outlasts_the_servers_optimiser(setting, kind):
     assert last["w"] == pytest.approx(2, abs=1e-4) if kind is FedAvg else last["w"] > 0.1
 
 
-def test_bounds_by_tensor_and_what_clip_has_cut(tmp_path, caplog):
-    setting = Setting(tmp_path, holders=3)
+def test_bounds_by_tensor_and_what_clip_has_cut(setting, caplog):
     setting.agree(bound="w=0.02", clip=True)
     first = START | {"other": np.float32([0])}
     last = trained(

@@ -1,17 +1,15 @@
-"""Nodes that are slow or lost, and rounds that cannot be."""
+"""Nodes that are slow or lost, and rounds that cannot release a result."""
 
 import logging
 import time
 
 import pytest
-from flower_grid import HOLDER, START, Setting, shift, step_of
-
-pytestmark = pytest.mark.parametrize("holders", [None, 1], ids=["protocol 1", "protocol 2"])
+from flower_grid import HOLDER, START, Setting, released, shift, step_of
 
 
 @pytest.fixture
 def told():
-    """Flower's logger passes nothing on to pytest's."""
+    """The lines of Flower's log, whose logger passes nothing on to pytest's."""
     lines, handler = [], logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
     logging.getLogger("flwr").addHandler(handler)
@@ -21,36 +19,34 @@ def told():
 
 @pytest.mark.parametrize("how", ["silent", "lost"])
 @pytest.mark.parametrize("nodes", [[2], [HOLDER], [1, 2, HOLDER]])
-def test_a_node_that_misses_its_hello_is_greeted_again(tmp_path, monkeypatch, holders, nodes, how):
+def test_a_node_that_misses_its_hello_is_greeted_again(tmp_path, monkeypatch, nodes, how):
     waits = iter(range(20))  # and no more, so that a run which would hang fails
     monkeypatch.setattr(time, "sleep", lambda _: next(waits))
     monkeypatch.setattr("flwr.serverapp.strategy.strategy_utils.sleep", time.sleep)
-    setting, misses = Setting(tmp_path, 2, holders=holders), {n: iter([True] * 2) for n in nodes}
+    setting, misses = Setting(tmp_path, 2), {n: iter([True] * 2) for n in nodes}
     setattr(setting.grid, how, lambda m: next(misses.get(m.metadata.dst_node_id, iter(())), False))
     assert shift(setting.run()) == 0.05 / 3
 
 
-def test_a_node_that_stays_silent_holds_up_a_round_once(tmp_path, holders):
-    setting = Setting(tmp_path, holders=holders)
+def test_a_node_that_stays_silent_holds_up_a_round_once(tmp_path):
+    setting = Setting(tmp_path)
     setting.grid.silent = lambda message: message.metadata.dst_node_id == 3
     setting.run(2)
     assert [step_of(m) for m in setting.grid.sent if m.metadata.dst_node_id == 3] == ["hello"] * 2
 
 
-def test_a_sample_whose_degrees_hide_nobody_is_skipped(tmp_path, monkeypatch, holders, told):
-    setting, samples = Setting(tmp_path, holders=holders), iter([[1, 2], [2, 3]])
+def test_a_sample_whose_degrees_hide_nobody_is_skipped(tmp_path, monkeypatch, told):
+    setting, samples = Setting(tmp_path), iter([[1, 2], [2, 3]])
     monkeypatch.setattr("random.sample", lambda *_: next(samples))
-    public = [setting.trial.identities[name].public.hex() for name in setting.trial.sites]
-    degrees = dict(zip(public, (1, 5000, 5000), strict=True))
-    setting.agree(degrees=",".join(f"{identity}:{n}" for identity, n in degrees.items()))
+    degrees = setting.agree_on_degrees(1, 5000, 5000)
     result = setting.run(2, degrees=degrees, fraction_train=0.5, fraction_evaluate=0)
-    assert [m["secagg-released"] for m in result.train_metrics_clientapp.values()] == [0, 1]
+    assert released(result) == [0, 1]
     assert shift(result) == 0.025
     assert any("round 1 is skipped: only 1 of the updates" in line for line in told)
 
 
-def test_without_any_release_the_result_is_the_first_model(tmp_path, holders):
-    setting = Setting(tmp_path, 2, holders=holders)
+def test_without_any_release_the_result_is_the_first_model(tmp_path):
+    setting = Setting(tmp_path, 2)
     setting.configs[1]["fault"] = "raises"
     result = setting.run(2)
     assert {name: array.numpy().tolist() for name, array in result.arrays.items()} == {
@@ -67,16 +63,16 @@ def test_without_any_release_the_result_is_the_first_model(tmp_path, holders):
         (HOLDER, "answer", "its node says: Error: Node Unavailable"),
     ],
 )
-def test_the_superlinks_errors_name_the_right_node(tmp_path, holders, told, node, step, words):
-    setting = Setting(tmp_path, holders=holders)
+def test_the_superlinks_errors_name_the_right_node(tmp_path, told, node, step, words):
+    setting = Setting(tmp_path)
     setting.grid.lost = lambda m: m.metadata.dst_node_id == node and step_of(m) == step
     setting.run()
     assert any(words in line for line in told)
     assert not any("node 1" in line for line in told)
 
 
-def test_the_log_says_when_the_error_swamps_the_changes(tmp_path, holders, told):
-    setting = Setting(tmp_path, holders=holders)
+def test_the_log_says_when_the_error_swamps_the_changes(tmp_path, told):
+    setting = Setting(tmp_path)
     setting.agree(bound=1e6)
     setting.run(bound=1e6)
     assert any("is over 1% of the most" in line and "lower bound=" in line for line in told)

@@ -1,22 +1,18 @@
 """What a node refuses, and what becomes of one that misbehaves."""
 
 import pytest
-from flower_grid import HOLDER, START, Setting, arrays
-from flwr.app import (
-    ConfigRecord,
-    Message,
-    MetricRecord,
-    RecordDict,
-)
+from flower_grid import HOLDER, START, Setting, arrays, released, step_of
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 from support import refused
 
 from secagg import Identity
+from secagg.federation.label import Label
 from secagg.flower import records, secagg_mod
 
 
 def altering(change):
-    """A mod, outside or inside ours, that changes the reply's content."""
+    """Return a mod, outside or inside ours, that changes the reply's content."""
 
     def mod(message, context, call_next):
         reply = call_next(message, context)
@@ -31,7 +27,7 @@ def test_flower_nodes_that_misbehave_are_left_out(tmp_path):
 
     def claim(content):
         if "secagg" in content:
-            content["secagg"]["identity"] = setting.trial.identities["site-1"].public
+            content["secagg"]["identity"] = setting.identities["site-1"].public
 
     def plaintext(content):
         if records.MESSAGES in content:
@@ -56,8 +52,7 @@ def test_flower_nodes_that_misbehave_are_left_out(tmp_path):
 @pytest.mark.parametrize(
     ("node", "control", "words"),
     [
-        (HOLDER, {"step": "train"}, "does not train"),
-        (1, {"step": "announce"}, "no other node holds"),
+        (1, {"step": "announce"}, "not among its own secagg-key-holders"),
         (HOLDER, {"step": "answer"}, "holds no round's key"),
         (1, {"step": "train"}, "has no announcement"),
         (1, {"step": "train", "announcement": b"x"}, "has no model"),
@@ -89,12 +84,15 @@ def test_the_mod_never_falls_back_to_plaintext(tmp_path):
 
 def test_a_quoted_false_does_not_turn_clipping_on(tmp_path):
     setting = Setting(tmp_path)
+    setting.agree(bound=1)
     setting.configs[3] |= {"secagg-clip": "false", "fault": "poisons"}
     assert sorted(setting.run(bound=1).train_metrics_clientapp[1]["secagg-selected"]) == [1, 2]
+    assert "without quotes" in setting.errors()[3]
 
 
 def test_a_nodes_remedies_name_flowers_settings(tmp_path):
     setting = Setting(tmp_path, 5)
+    setting.agree(bound=1)
     setting.configs[3]["fault"] = "poisons"
     setting.configs[4]["secagg-engine"] = "fast"
     Identity.generate().save(tmp_path / "sealed.key", "a passphrase")
@@ -102,7 +100,8 @@ def test_a_nodes_remedies_name_flowers_settings(tmp_path):
     setting.run(bound=1, fraction_evaluate=0)
     told = setting.errors()
     assert {node: reason.partition("; ")[2] for node, reason in told.items()} == {
-        3: "raise the strategy's bound=, or accept secagg-clip=true in the node's configuration",
+        3: "raise the strategy's bound= and the nodes' secagg-bound, or accept secagg-clip=true "
+        "in the node's configuration",
         4: "check secagg-engine in the node's configuration",
         5: "set SECAGG_PASSPHRASE",
     }
@@ -123,3 +122,41 @@ def test_a_node_that_sends_anothers_upload_is_rejected(tmp_path):
     owner, copier = (node for node in order if node in (1, 2))
     assert sorted(metrics["secagg-selected"]) == [owner, 3]
     assert metrics["secagg-rejected"] == [copier]
+
+
+def test_a_key_holder_that_is_not_on_the_roster_does_not_train(tmp_path):
+    setting = Setting(tmp_path)
+    setting.run()
+    order = next(message for message in setting.grid.sent if step_of(message) == "train")
+    reply = setting.grid.call(Message(order.content, HOLDER, "train"))
+    assert "is not on this round's roster" in reply.error.reason
+
+
+@pytest.mark.parametrize(
+    ("label", "words"),
+    [
+        (b"round 1: mean", "is not a Flower round's"),
+        (b"flower round 1.1: mean; adam", "runs the rule 'mean; adam'"),
+        (b"flower round 01.1: mean", "label is not"),  # it would be a second name for round 1.1
+    ],
+)
+def test_a_node_refuses_a_label_that_is_not_its_rounds(tmp_path, monkeypatch, label, words):
+    monkeypatch.setattr(Label, "to_bytes", lambda _: label)
+    setting = Setting(tmp_path)
+    assert released(setting.run()) == [0]
+    assert words in setting.errors()[1]
+
+
+@pytest.mark.parametrize(
+    ("node", "option", "words"),
+    [
+        (3, "aggregator", "announcement message comes from"),
+        (3, "key-holders", "agree on secagg-key-holders"),
+        (HOLDER, "aggregator", "proposal message comes from"),
+    ],
+)
+def test_a_node_refuses_other_parties_than_its_own(tmp_path, node, option, words):
+    setting = Setting(tmp_path)
+    setting.configs[node][f"secagg-{option}"] = Identity.generate().public.hex()
+    setting.run()
+    assert words in setting.errors()[node]

@@ -1,20 +1,16 @@
-"""Protocol 2 on Flower's nodes, and what a node keeps on its disk."""
+"""Nodes as key holders, what nodes must agree on, and what a node keeps on its disk."""
 
 import os
 from contextlib import nullcontext
 
 import pytest
-from flower_grid import HOLDER, START, Setting, arrays, shift, step_of
+from flower_grid import HOLDER, START, Setting, arrays, released, shift, step_of
 from flwr.app import ConfigRecord
 
-from secagg import Aggregator, Identity, rules
+from secagg import Identity, rules
 from secagg.errors import RoundError, UsageError
-from secagg.flower import SecureFedAvg, records
-from secagg.roles import UploadJournal
-
-
-def released(result):
-    return [metrics["secagg-released"] for metrics in result.train_metrics_clientapp.values()]
+from secagg.flower import SecureFedAvg, records, rounds
+from secagg.roles import AggregatorRole, UploadJournal
 
 
 def test_separate_key_holders_get_no_model_and_never_train(tmp_path):
@@ -26,7 +22,7 @@ def test_separate_key_holders_get_no_model_and_never_train(tmp_path):
 
 
 @pytest.mark.parametrize("last_step", range(1, 5), ids=["hello", "offer", "upload", "shares"])
-def test_a_plain_round_outlives_a_node_that_holds_a_key(tmp_path, last_step):
+def test_a_linear_round_outlives_a_node_that_holds_a_key(tmp_path, last_step):
     setting = Setting(tmp_path, 4, holders="sites")
     grid = setting.grid
 
@@ -49,13 +45,13 @@ def test_key_holders_that_train_raise_min_clients(tmp_path):
 @pytest.mark.parametrize(
     ("server", "words"),
     [
-        ({"rule": rules.GeometricMedian()}, "'geometric-median', and this node's settings say"),
+        ({"rule": rules.GeometricMedian()}, "'geometric-median', and this node expects"),
         ({"bound": 8}, "bound= and the nodes' secagg-bound"),
         ({"max_degree": 99}, "secagg-max-degree"),
         ({"colluding": 0}, "secagg-colluding"),
     ],
 )
-def test_a_node_refuses_terms_that_are_not_its_own(tmp_path, server, words):
+def test_a_node_refuses_parameters_that_are_not_its_own(tmp_path, server, words):
     setting = Setting(tmp_path, holders="sites")
     assert released(setting.run(**server)) == [0]
     assert words in setting.errors()[1]
@@ -75,7 +71,7 @@ def test_a_node_tells_rules_apart_that_measure_the_same(tmp_path):
 
 def test_nodes_check_the_servers_degrees(tmp_path):
     setting = Setting(tmp_path, holders="sites")
-    public = [setting.trial.identities[name].public.hex() for name in setting.trial.sites]
+    public = setting.roster
     degrees = dict(zip(public, (2, 1, 1), strict=True))
     for text, words in [
         (", ".join(f"{identity}: 1" for identity in public), "agree on secagg-degrees"),
@@ -90,7 +86,7 @@ def test_nodes_check_the_servers_degrees(tmp_path):
 
 
 def configured(setting):
-    strategy = SecureFedAvg(**setting.options, **setting.where)
+    strategy = SecureFedAvg(**setting.options)
     return strategy, lambda: strategy.configure_train(
         1, arrays(START), ConfigRecord(), setting.grid
     )
@@ -105,7 +101,7 @@ def test_a_node_trains_for_one_announcement_of_a_round(tmp_path):
 
 
 class Seeds(UploadJournal):
-    """Aggregators that share one propose the same round."""
+    """Aggregators that share this journal propose the same round."""
 
     def __init__(self):
         self.seeds = {}
@@ -120,26 +116,26 @@ class Seeds(UploadJournal):
         return nullcontext()
 
 
-@pytest.mark.parametrize("holders", [None, "sites"])
+@pytest.mark.parametrize("holders", [1, "sites"])
 def test_a_pin_holds_though_flower_loses_the_nodes_state(tmp_path, monkeypatch, holders):
     """The grid keeps no `context.state`. A twin of the aggregator asks for a sum of fewer sites."""
-    real, real_open, twins, seeds = Aggregator.for_job, Aggregator.open, [], Seeds()
+    twins, seeds = [], Seeds()
 
-    def for_job(*arguments, **options):
-        twins.extend(real(*arguments, **options, journal=seeds) for _ in range(2))
+    def with_a_twin(*arguments, **options):
+        twins.extend(AggregatorRole(*arguments, **options, journal=seeds) for _ in range(2))
         return twins[0]
 
-    monkeypatch.setattr(Aggregator, "for_job", for_job)
-    monkeypatch.setattr(Aggregator, "open", lambda _, offers: [real_open(t, offers) for t in twins])
+    monkeypatch.setattr(rounds, "AggregatorRole", with_a_twin)
     setting = Setting(tmp_path, 4, holders=holders)
     strategy, configure = configured(setting)
     replies = setting.grid.send_and_receive(configure())
+    twins[1].reopen(twins[0].announcement)
     assert strategy.aggregate_train(1, replies)[1]["secagg-released"] == 1
     for reply in replies[1:]:
         for segment in records.carried(reply.content):
             twins[1].receive(segment)
-    with pytest.raises(RoundError, match=r"answered another request|its key is deleted"):
-        strategy._rounds._holders.conclude(twins[1])
+    with pytest.raises(RoundError, match="answered another request"):
+        strategy._rounds._decrypt(twins[1])
     assert twins[1].result is None
 
 
@@ -162,28 +158,54 @@ def test_keys_leave_the_disk_with_their_run_and_runs_do_not_meet(tmp_path):
     assert runs() == []
 
 
-def test_protocol_1_writes_nothing_beside_a_key_and_the_state_can_be_moved(tmp_path):
-    (tmp_path / "1").mkdir(), (tmp_path / "2").mkdir()
-    assert released(Setting(tmp_path / "1").run()) == [1]
-    (setting := Setting(tmp_path / "2", holders="sites")).agree(state=str(tmp_path / "disk"))
+@pytest.mark.parametrize(
+    ("stricter", "words"),
+    [
+        (lambda setting: {"secagg-min-clients": 3}, "secagg-min-clients"),
+        (lambda setting: {"secagg-roster": ",".join(setting.roster[1:])}, "not on the roster"),
+    ],
+    ids=["min-clients", "roster"],
+)
+def test_a_key_holder_that_restarts_stricter_leaves_the_open_round(tmp_path, stricter, words):
+    setting = Setting(tmp_path)
+    strategy, configure = configured(setting)
+    replies = setting.grid.send_and_receive(configure())
+    setting.configs[HOLDER] |= stricter(setting)
+    assert strategy.aggregate_train(1, replies)[1]["secagg-released"] == 0
+    assert words in setting.errors()[HOLDER]
+
+
+def test_a_nodes_files_keep_their_names(tmp_path):
+    """A node that is upgraded must still find the rounds that it has joined."""
+    setting = Setting(tmp_path, holders="sites")
+    _, configure = configured(setting)
+    setting.grid.send_and_receive(configure())
+    own, server = (setting.identities[name].public.hex()[:8] for name in ("site-1", "aggregator"))
+    run = tmp_path / "site-1.state" / f"{own}-{server}" / "flower" / "1"
+    assert (run / "key" / "state.sqlite").exists()
+    assert len(list(run.glob("joined/[0-9]*.1"))) == 1
+
+
+def test_the_state_can_be_moved(tmp_path):
+    (setting := Setting(tmp_path, holders="sites")).agree(state=str(tmp_path / "disk"))
     assert released(setting.run()) == [1]
-    assert not list(tmp_path.glob("*/*.state"))
-    setting.agree(state=str(setting.trial.path))
+    assert not list(tmp_path.glob("*.state"))
+    setting.agree(state=str(tmp_path / "aggregator.key"))
     assert released(setting.run()) == [0]
     assert "choose another folder with secagg-state" in setting.errors()[1]
 
 
 def test_committees_that_cannot_work_are_named(tmp_path):
     setting = Setting(tmp_path, holders="sites")
-    own, other = setting.trial.identities["aggregator"].public, Identity.generate().public
+    own, other = setting.identities["aggregator"].public, Identity.generate().public
     for options, words in [
         ({"key_holders": [own]}, "could read every update"),
         ({"key_holders": other}, "a list of public identities"),
-        ({"key_holders": [other], "key_holder": other}, "or else one of"),
-        ({"key_holder": other, "colluding": 1}, "protocol 2 only"),
+        ({"key_holders": None}, "a list of public identities"),
+        ({"key_holders": [other], "colluding": 1}, "no honest one"),
         ({"key_holders": [own, other], "rule": rules.GeometricMedian()}, "needs 3 key holders"),
     ]:
         with pytest.raises(UsageError, match=words):
-            SecureFedAvg(**setting.options, **options)
+            SecureFedAvg(**setting.options | options)
     with pytest.raises(UsageError, match="needs 5 sites, and the key holders' secagg-roster has 3"):
         setting.run(rule=rules.MultiKrum(1))

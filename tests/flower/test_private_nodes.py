@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from flower_grid import START, Setting, arrays, flower_task, shift
+from flower_grid import START, Setting, arrays, shift
 from flwr.app import Message, RecordDict
 from flwr.serverapp.strategy import FedAdam
 from gaussian import analytic
@@ -11,19 +11,18 @@ import secagg
 from secagg.errors import UsageError
 
 PRIVACY = secagg.Privacy(clip_norm=1.0, noise_multiplier=2.0)
-TERMS = {"privacy": PRIVACY, "min_clients": 3}
+OPTIONS = {"privacy": PRIVACY, "min_clients": 3}
 
 
 @pytest.fixture
 def setting(tmp_path):
     setting = Setting(tmp_path, holders="sites")
     setting.agree(clip_norm=1.0, noise_multiplier=2, budget=3, min_clients=3)
-    with flower_task():
-        yield setting
+    return setting
 
 
 def test_the_noise_the_epsilon_and_no_metrics(setting):
-    result = setting.run(2, **TERMS)
+    result = setting.run(2, **OPTIONS)
     moved = result.arrays["w"].numpy() - START["w"]
     assert moved.std() == pytest.approx(2 * 1.5**0.5 / 3 * 2**0.5, rel=0.05)
     epsilons = [row["secagg-epsilon"] for row in result.train_metrics_clientapp.values()]
@@ -34,9 +33,9 @@ def test_the_noise_the_epsilon_and_no_metrics(setting):
 
 
 def test_a_nodes_budget_lasts_from_run_to_run(setting):
-    setting.run(2, **TERMS)
+    setting.run(2, **OPTIONS)
     setting.grid.run_id = 2
-    result = setting.secure(FedAdam(), **TERMS).start(setting.grid, arrays(START), 1)
+    result = setting.secure(FedAdam(), **OPTIONS).start(setting.grid, arrays(START), 1)
     assert shift(result) == 0
     assert len(errors := setting.errors()) == 3
     assert "past its budget of 3" in errors[1]
@@ -47,6 +46,21 @@ def test_a_node_refuses_a_server_that_asks_for_no_noise(setting):
     assert shift(setting.run(min_clients=3)) == 0
     reasons = [reply.error.reason for reply in setting.grid.replies if reply.has_error()]
     assert sum("the round adds no noise" in reason for reason in reasons) == 3
+
+
+def test_a_node_that_has_been_private_sends_nothing_without_noise(setting):
+    setting.run(**OPTIONS)
+    for config in setting.configs.values():
+        for option in ("clip-norm", "noise-multiplier", "budget"):
+            del config[f"secagg-{option}"]
+    assert shift(setting.run(min_clients=3)) == 0
+    assert "would void their epsilon" in setting.errors()[1]
+
+
+def test_a_private_node_refuses_a_cap_on_stated_sample_counts(setting):
+    setting.configs[1]["secagg-max-degree"] = 50
+    setting.run(**OPTIONS)
+    assert "privacy does not hold" in setting.errors()[1]
 
 
 def test_a_private_node_does_not_evaluate(setting):
@@ -62,7 +76,7 @@ def test_a_private_node_does_not_evaluate(setting):
 )
 def test_a_node_that_fails_still_sends_and_only_its_log_tells(setting, fault, caplog):
     setting.configs[1] |= fault
-    moved = setting.run(**TERMS).arrays["w"].numpy() - START["w"]
+    moved = setting.run(**OPTIONS).arrays["w"].numpy() - START["w"]
     assert moved.std() == pytest.approx(2 * 1.5**0.5 / 3, rel=0.05)
     assert not setting.errors()
     assert "zero plus noise" in caplog.text
@@ -70,7 +84,7 @@ def test_a_node_that_fails_still_sends_and_only_its_log_tells(setting, fault, ca
 
 def test_a_node_needs_a_budget(setting):
     del setting.configs[1]["secagg-budget"]
-    setting.run(**TERMS)
+    setting.run(**OPTIONS)
     assert "secagg-budget" in setting.errors()[1]
 
 
@@ -79,4 +93,4 @@ def test_a_node_needs_a_budget(setting):
 )
 def test_the_strategy_refuses_what_would_void_epsilon(setting, options):
     with pytest.raises(UsageError, match="privacy does not hold"):
-        setting.run(**TERMS, **options)
+        setting.run(**OPTIONS, **options)

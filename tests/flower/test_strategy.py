@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from flower_grid import HOLDER, START, Grid, Setting, arrays, shift
+from flower_grid import HOLDER, START, Grid, Setting, arrays, released, shift
 from flwr.app import Message, RecordDict
 from flwr.serverapp.strategy import FedAvg
 from support import ROOT
@@ -15,21 +15,10 @@ from secagg.errors import UsageError
 from secagg.flower import SecureFedAvg
 
 
-@pytest.mark.parametrize(
-    "key_holder",
-    ["sites", 3, "node", pytest.param("service", marks=pytest.mark.system), "insecure"],
-)
-def test_the_plain_result_is_stock_fedavgs_and_no_reply_is_plaintext(tmp_path, key_holder):
-    start, holders = ["key-holder"] * (key_holder == "service"), key_holder in ("sites", 3)
-    setting = Setting(tmp_path, start=start, holders=key_holder if holders else None)
-    if key_holder in ("service", "insecure"):
-        del setting.configs[HOLDER]
-        own = {"insecure_key_holder_in_server": tmp_path / "key-holder.key"}
-        setting.where = (
-            {"key_holder_service": setting.trial.path} if key_holder == "service" else own
-        )
-    with setting.trial:
-        ours = setting.run(2)
+@pytest.mark.parametrize("holders", ["sites", 3, 1])
+def test_the_linear_result_is_stock_fedavgs_and_no_reply_is_plaintext(tmp_path, holders):
+    setting = Setting(tmp_path, holders=holders)
+    ours = setting.run(2)
     stock = FedAvg().start(Grid({k: {"k": k} for k in (1, 2, 3)}, ()), arrays(START), 2)
     bound = sum(metrics["secagg-error-bound"] for metrics in ours.train_metrics_clientapp.values())
     assert bound < 5e-6
@@ -60,7 +49,7 @@ def test_the_plain_result_is_stock_fedavgs_and_no_reply_is_plaintext(tmp_path, k
             array.numpy()
 
 
-@pytest.mark.parametrize("holders", [None, "sites"])
+@pytest.mark.parametrize("holders", [1, "sites"])
 def test_a_poisoner_is_outvoted_and_a_nan_rejected(tmp_path, holders):
     setting = Setting(tmp_path, 6, holders=holders)
     setting.agree(rule="Multi Krum(f = 1)")
@@ -70,12 +59,13 @@ def test_a_poisoner_is_outvoted_and_a_nan_rejected(tmp_path, holders):
     assert sorted(metrics["secagg-selected"]) == [1, 3, 4, 6]
     assert (metrics["secagg-outvoted"], metrics["secagg-rejected"]) == ([2], [5])
     assert result.evaluate_metrics_clientapp[1]["score"] == pytest.approx(0.035, abs=2e-5)
-    assert shift(result) == 0.035  # nobody's word on sample counts is taken
+    assert shift(result) == 0.035  # a robust round ignores the stated sample counts
 
 
 def test_degrees_from_the_server_weigh_a_robust_round(tmp_path):
     setting = Setting(tmp_path, 2)
-    degrees = {setting.trial.identities[f"site-{k}"].public: n for k, n in [(1, 3), (2, 1)]}
+    setting.agree(rule="norm-bound(limit=100)")
+    degrees = setting.agree_on_degrees(3, 1)
     assert shift(setting.run(rule=rules.NormBound(100), degrees=degrees)) == 0.0125
 
 
@@ -83,14 +73,14 @@ def test_nodes_that_fail_time_out_or_do_not_belong_do_not_stop_the_round(tmp_pat
     setting = Setting(tmp_path, 7)
     setting.configs[3]["fault"] = "raises"
     setting.grid.silent = lambda m: m.metadata.dst_node_id == 4 and "arrays" in m.content
-    setting.configs[5]["secagg-key-holder"] = Identity.generate().public.hex()
+    setting.configs[5]["secagg-key-holders"] = Identity.generate().public.hex()
     del setting.configs[6]["secagg-identity"]
     Identity.generate().save(tmp_path / "stranger.key")
     setting.configs[7]["secagg-identity"] = str(tmp_path / "stranger.key")
     result = setting.run()
     assert sorted(result.train_metrics_clientapp[1]["secagg-selected"]) == [1, 2]
     assert shift(result) == (10 * 0.01 + 20 * 0.02) / 30
-    assert "announcement message comes from" in setting.errors()[5]
+    assert "agree on secagg-key-holders" in setting.errors()[5]
 
 
 def test_sampling_never_picks_the_key_holder(tmp_path):
@@ -106,24 +96,26 @@ def test_a_round_that_cannot_release_keeps_the_model_and_the_next_runs(tmp_path)
         m.content.get("secagg", {}).get("step") == "answer" and next(lost, False)
     )
     result = setting.run(2)
-    assert [m["secagg-released"] for m in result.train_metrics_clientapp.values()] == [0, 1]
+    assert released(result) == [0, 1]
     assert shift(result) == 0.14 / 6
 
 
-def test_a_server_that_makes_its_own_key_gets_nothing(tmp_path):
-    setting = Setting(tmp_path)
-    del setting.configs[HOLDER]
-    setting.where = {"insecure_key_holder_in_server": Identity.generate()}
-    assert setting.run().train_metrics_clientapp[1]["secagg-released"] == 0
+def test_a_server_that_brings_its_own_key_holder_gets_no_upload(tmp_path):
+    setting, accomplice = Setting(tmp_path), Identity.generate()
+    accomplice.save(tmp_path / "accomplice.key")
+    setting.configs[HOLDER]["secagg-identity"] = str(tmp_path / "accomplice.key")
+    setting.configs[HOLDER]["secagg-key-holders"] = accomplice.public.hex()
+    assert released(setting.run(key_holders=[accomplice.public])) == [0]
+    assert all("agree on secagg-key-holders" in setting.errors()[node] for node in (1, 2, 3))
 
 
 def test_mistakes_in_the_set_up_are_named(tmp_path):
     setting = Setting(tmp_path)
-    with pytest.raises(UsageError, match="key_holder="):
-        SecureFedAvg(**setting.options)
+    with pytest.raises(TypeError, match="key_holders"):
+        SecureFedAvg(identity=setting.options["identity"])
     for config in setting.configs.values():
-        del config["secagg-key-holder"]
-    with pytest.raises(UsageError, match="lacks secagg-key-holder"):
+        config["secagg-key-holder"] = config.pop("secagg-key-holders")
+    with pytest.raises(UsageError, match="lacks secagg-key-holders; add it"):
         setting.run()
 
 
@@ -152,18 +144,18 @@ def test_flower_options_that_cannot_work(tmp_path):
         setting.run(degrees={bytes(32): 1})
 
 
-def test_the_strategy_checks_its_settings_at_once_and_has_no_passphrase_argument(tmp_path):
+def test_the_strategy_checks_its_options_at_once_and_has_no_passphrase_argument(tmp_path):
     setting = Setting(tmp_path)
     with pytest.raises(UsageError, match="bound must be"):
-        SecureFedAvg(**setting.options, **setting.where, bound=0)
+        SecureFedAvg(**setting.options, bound=0)
     Identity.generate().save(tmp_path / "sealed.key", "a passphrase")
     with pytest.raises(UsageError, match="set SECAGG_PASSPHRASE"):
-        SecureFedAvg(identity=tmp_path / "sealed.key", **setting.where)
+        SecureFedAvg(**setting.options | {"identity": tmp_path / "sealed.key"})
 
 
 def test_the_degree_of_a_site_that_is_never_sampled_is_never_read(tmp_path):
     setting = Setting(tmp_path, 2)
-    degrees = {setting.trial.identities[name].public: 1 for name in setting.trial.sites}
+    degrees = setting.agree_on_degrees(1, 1)
     assert shift(setting.run(degrees=degrees | {bytes(32): 0})) == 0.015
 
 

@@ -37,16 +37,15 @@ def training(setting, trains=towards_own_optimum):
     return setting
 
 
-@pytest.mark.parametrize("holders", [None, "sites"])
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_a_wrapped_strategy_equals_its_stock_self(tmp_path, name, holders):
+def test_a_wrapped_strategy_equals_its_stock_self(tmp_path, name):
     (options, stretch), kind = STRATEGIES[name], getattr(stock, name)
-    options, setting = options | {"fraction_evaluate": 0}, Setting(tmp_path, holders=holders)
+    options, setting = options | {"fraction_evaluate": 0}, Setting(tmp_path, holders="sites")
     setting.agree(bound=2, max_degree=30)
     secure = training(setting).secure(kind(**options), bound=2, max_degree=30)
     ours = secure.start(setting.grid, arrays(MODEL), 3)
-    plain = Grid({k: {"k": k, "trains": towards_own_optimum} for k in (1, 2, 3)}, ())
-    theirs = kind(**options).start(plain, arrays(MODEL), 3)
+    unencrypted = Grid({k: {"k": k, "trains": towards_own_optimum} for k in (1, 2, 3)}, ())
+    theirs = kind(**options).start(unencrypted, arrays(MODEL), 3)
     bound = sum(metrics["secagg-error-bound"] for metrics in ours.train_metrics_clientapp.values())
     assert bound < 1e-6
     assert list(ours.arrays) == list(MODEL)
@@ -55,7 +54,7 @@ def test_a_wrapped_strategy_equals_its_stock_self(tmp_path, name, holders):
         assert error <= stretch * (bound + 3 * 2**-23)  # the stock mean has a rounding error too
         assert array.dtype == "float32"
     if name != "FedAvg":  # which shows that the comparison can tell them apart
-        average = stock.FedAvg(fraction_evaluate=0).start(plain, arrays(MODEL), 3)
+        average = stock.FedAvg(fraction_evaluate=0).start(unencrypted, arrays(MODEL), 3)
         assert np.abs(ours.arrays["w"].numpy() - average.arrays["w"].numpy()).max() > 0.01
 
 
@@ -110,6 +109,7 @@ def test_a_subclass_that_weighs_the_replies_anew_is_refused(tmp_path):
 
 def test_a_robust_rule_goes_with_an_optimiser(tmp_path):
     setting = Setting(tmp_path, 5)
+    setting.agree(rule="multi-krum(f=1)")
     setting.configs[2]["fault"] = "poisons"
     secure = setting.secure(stock.FedAvgM(server_learning_rate=2.0), rule=rules.MultiKrum(1))
     assert shift(secure.start(setting.grid, arrays(START), 1)) == 2 * 0.13 / 4
@@ -185,6 +185,6 @@ def test_a_mixin_is_right_or_refused(tmp_path):
     with pytest.raises(UsageError, match="CoordinateMedian"):
         type("X", (stock.FedMedian, SecureFedAvg), {})
     setting, proximal = Setting(tmp_path), type("X", (SecureFedAvg, stock.FedProx), {})
-    strategy = proximal(**setting.options, **setting.where, proximal_mu=0.25, fraction_evaluate=0)
+    strategy = proximal(**setting.options, proximal_mu=0.25, fraction_evaluate=0)
     assert shift(strategy.start(setting.grid, arrays(START), 1)) == 0.14 / 6
     assert any(m.content.get("config", {}).get("proximal-mu") == 0.25 for m in setting.grid.sent)

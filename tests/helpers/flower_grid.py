@@ -1,4 +1,4 @@
-"""A Flower grid in this process, with a node for each party of a trial federation."""
+"""A Flower grid in this process, with a node for each site and each key holder."""
 
 import copy
 import uuid
@@ -6,34 +6,24 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from flwr.app import (
-    Array,
-    ArrayRecord,
-    Context,
-    Error,
-    Message,
-    MetricRecord,
-    RecordDict,
-)
+from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common import serde
 from flwr.server.superlink.linkstate.utils import create_message_error_unavailable_res_message
 from flwr.supercore.task_identity import TaskIdentity
-from trial import Trial
 
+from secagg import Identity
 from secagg.flower import Secure, SecureFedAvg, secagg_mod
 
 START = {
     "w": np.linspace(-1, 1, 5000, dtype=np.float32),
     "bn.running_var": np.full(3, 900, np.float32),
 }
-
-
-HOLDER = 2**63 + 5  # node ids are unsigned
+HOLDER = 2**63 + 5  # the first separate key holder's node id, which needs all 64 unsigned bits
 
 
 def flower_task():
-    """A context in which messages can be made, as in a ServerApp."""
+    """Return a context in which messages can be made, as in a ServerApp."""
     return mock.patch.multiple(TaskIdentity, _task_id=1, _run_id=1, _node_id=1)
 
 
@@ -77,7 +67,7 @@ def over_the_wire(content):
 
 
 class Grid:
-    """No `context.state` lasts, as when a SuperNode fails to store it."""
+    """Calls the nodes in turn. It keeps no `context.state`, like a SuperNode that fails to."""
 
     def __init__(self, configs, mods=(secagg_mod,)):
         self.configs, self.mods = configs, dict.fromkeys(configs, mods)
@@ -112,41 +102,54 @@ class Grid:
 
 
 class Setting:
-    """Site k is node k. `holders` is as for `Trial`; separate ones are nodes from HOLDER on."""
+    """A configured grid, in which site k is node k.
 
-    def __init__(self, folder, sites=3, start=(), holders=None):
-        port = None if start else 8470  # which nothing then listens on or calls
-        self.trial = trial = Trial(folder, START, sites, start=start, port=port, holders=holders)
-        public = {name: identity.public.hex() for name, identity in trial.identities.items()}
-        names = {} if holders == "sites" else dict(enumerate(trial.holders, HOLDER))
-        names |= dict(enumerate(trial.sites, 1))
-        committee = ",".join(public[name] for name in trial.holders)
-        self.where = {"key_holders" if holders else "key_holder": committee}
-        self.configs = {}
-        for node, name in names.items():
-            config = {"identity": str(folder / f"{name}.key")}
-            config["key-holders" if holders else "key-holder"] = committee
-            if holders or name in trial.holders:
-                config["aggregator"] = public["aggregator"]
-            if name in trial.holders:
-                config["roster"] = ",".join(public[name] for name in trial.sites)
-            self.configs[node] = {"k": node} | {f"secagg-{k}": v for k, v in config.items()}
+    `holders` is "sites", or the number of separate key holders, whose nodes begin at `HOLDER`.
+    """
+
+    def __init__(self, folder, sites=3, holders=1):
+        names = {k: f"site-{k}" for k in range(1, sites + 1)}
+        holding = list(names) if holders == "sites" else range(HOLDER, HOLDER + holders)
+        names = {node: f"holder-{node - HOLDER + 1}" for node in holding} | names
+        self.identities = {name: Identity.generate() for name in ("aggregator", *names.values())}
+        for name, identity in self.identities.items():
+            identity.save(folder / f"{name}.key")
+        public = {node: self.identities[name].public.hex() for node, name in names.items()}
+        self.roster = [public[k] for k in range(1, sites + 1)]
+        committee = ",".join(public[node] for node in holding)
+        self.configs = {
+            node: {"k": node, "secagg-identity": str(folder / f"{name}.key")}
+            | ({"secagg-roster": ",".join(self.roster)} if node in holding else {})
+            for node, name in names.items()
+        }
+        self.agree(aggregator=self.identities["aggregator"].public.hex(), key_holders=committee)
         self.grid = Grid(self.configs)
-        self.options = {"identity": folder / "aggregator.key"}
+        self.options = {"identity": folder / "aggregator.key", "key_holders": committee}
 
-    def agree(self, **settings):
+    def agree(self, **options):
+        """Set these options in every node's configuration."""
         for config in self.configs.values():
-            config |= {f"secagg-{key.replace('_', '-')}": value for key, value in settings.items()}
+            config |= {f"secagg-{key.replace('_', '-')}": value for key, value in options.items()}
+
+    def agree_on_degrees(self, *counts):
+        """Give the nodes the sites' sample counts, and return those for the strategy."""
+        degrees = dict(zip(self.roster, counts, strict=True))
+        self.agree(degrees=",".join(f"{site}:{count}" for site, count in degrees.items()))
+        return degrees
 
     def errors(self):
         return {r.metadata.src_node_id: r.error.reason for r in self.grid.replies if r.has_error()}
 
     def run(self, rounds=1, **options):
-        strategy = SecureFedAvg(**self.options, **self.where, **options)
+        strategy = SecureFedAvg(**self.options | options)
         return strategy.start(self.grid, arrays(START), rounds)
 
     def secure(self, strategy, **options):
-        return Secure(strategy, **self.options, **self.where, **options)
+        return Secure(strategy, **self.options | options)
+
+
+def released(result):
+    return [metrics["secagg-released"] for metrics in result.train_metrics_clientapp.values()]
 
 
 def step_of(message):
@@ -154,4 +157,5 @@ def step_of(message):
 
 
 def shift(result):
+    """Return how far the result has moved the values from `START`, to compare with."""
     return pytest.approx(float((result.arrays["w"].numpy() - START["w"]).mean()), abs=2e-5)
