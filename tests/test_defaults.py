@@ -11,7 +11,7 @@ import secagg
 from secagg.ckks import seal
 from secagg.cli.app import app
 from secagg.federation.file import Federation
-from secagg.roles import Settings
+from secagg.roles import Configuration, KeyHolderRole, Proposal
 
 MODEL = {"w": np.zeros(3, np.float32)}
 
@@ -25,8 +25,10 @@ def as_a_client(folder, **engine):
 
 
 def as_the_aggregator(folder, **engine):
-    """It encrypts zeros, to blind a robust round's query."""
-    Parties(MODEL, 2, rule=secagg.rules.NormClip(), **engine).send([MODEL] * 2).finish()
+    parties = Parties(MODEL, 2, **engine)
+    for index in range(2):
+        parties.deliver(parties.client(index, engine="native").upload(MODEL))
+    parties.finish()
 
 
 def with_a_cipher(folder, **engine):
@@ -65,14 +67,31 @@ def at_a_site(folder, **engine):
         pytest.param(at_a_site, marks=pytest.mark.system),
     ],
 )
-def test_seal_encrypts_only_on_request(tmp_path, monkeypatch, encrypt, engine):
-    calls, real = [], seal.encrypt_zeros
-    monkeypatch.setattr(seal, "encrypt_zeros", lambda *a: calls.append(a) or real(*a))
+def test_seal_is_used_only_on_request(tmp_path, monkeypatch, encrypt, engine):
+    # A round has SEAL multiply by a key, which is its decryption. A Cipher has it encrypt zeros.
+    name = "encrypt_zeros" if encrypt is with_a_cipher else "decrypt"
+    calls, real = [], getattr(seal, name)
+    monkeypatch.setattr(seal, name, lambda *a: calls.append(a) or real(*a))
     encrypt(tmp_path, **engine)
     assert bool(calls) == bool(engine)
 
 
 def test_a_new_federation_file_states_the_defaults(tmp_path):
     assert CliRunner().invoke(app, ["init", str(tmp_path)]).exit_code == 0
-    stated = Federation.load(tmp_path / "federation.toml").settings
-    assert stated == Settings(bound=64, max_norm=256, max_degree=10**6, engine="native")
+    stated = Federation.load(tmp_path / "federation.toml").configuration
+    assert stated == Configuration(bound=64, max_norm=256, max_degree=10**6, engine="native")
+
+
+@pytest.mark.parametrize("rule", [None, secagg.rules.NormClip(9)], ids=repr)
+@pytest.mark.parametrize("options", [{}, {"key_holders": None}], ids=["default", "None"])
+def test_aggregate_takes_two_updates_and_has_three_key_holders(monkeypatch, options, rule):
+    committees, real = [], KeyHolderRole.accept
+
+    def accept(identity, proposal, **known):
+        committees.append(Proposal.verified(proposal, known["aggregator"]).committee)
+        return real(identity, proposal, **known)
+
+    monkeypatch.setattr(KeyHolderRole, "accept", accept)
+    result = secagg.aggregate([[1.0], [4.0]], rule=rule, **options)
+    assert result.weights.unboxed() == pytest.approx([2.5], abs=result.error_bound)
+    assert [(len(each.members), each.colluding) for each in committees] == [(3, 1)] * 3

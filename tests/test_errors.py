@@ -21,7 +21,7 @@ def raised(call):
 
 def repeat_a_segment():
     parties = Parties([0.0])
-    parties.deliver(parties.upload(2, [0.0]) * 2)
+    parties.deliver(parties.upload(2, [0.0])[:1] * 2)
 
 
 @pytest.mark.parametrize(

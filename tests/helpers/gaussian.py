@@ -5,7 +5,7 @@ from scipy import optimize, stats
 
 
 def analytic(multiplier, rounds=1, delta=1e-5):
-    """The least ε with Φ(μ/2 − ε/μ) − e^ε·Φ(−μ/2 − ε/μ) ≤ δ, for μ = √rounds / multiplier."""
+    """Return the least ε with Φ(μ/2 − ε/μ) − e^ε·Φ(−μ/2 − ε/μ) ≤ δ, for μ = √rounds/multiplier."""
     mu, log = rounds**0.5 / multiplier, stats.norm.logcdf
 
     def excess(e):

@@ -4,7 +4,6 @@ import warnings
 
 import numpy as np
 import pytest
-from committee import Committee
 from sklearn.datasets import load_breast_cancer
 from support import Parties, mean64, refused
 
@@ -25,30 +24,28 @@ TIGHTEST = {name: max(abs(update[name]) for update in BY_COLUMN) for name in BY_
 
 
 def test_a_bound_for_each_name_gives_every_variance():
-    total = aggregate(BY_COLUMN, rule=rules.Sum(), bound=TIGHTEST, key_holders=3).weights
+    total = aggregate(BY_COLUMN, rule=rules.Sum(), bound=TIGHTEST).weights
     n = len(TABLE)
     variances = [total[f"square {k}"] / n - (total[f"sum {k}"] / n) ** 2 for k in range(30)]
     np.testing.assert_allclose(variances, TABLE.var(axis=0), rtol=2e-5)
 
 
-@pytest.mark.parametrize("protocol", [{}, {"key_holders": 3}])
-def test_under_one_bound_a_warning_names_each_swamped_sum(protocol):
+def test_under_one_bound_a_warning_names_each_swamped_sum():
     with pytest.warns(PrecisionWarning, match="its own bound=") as caught:
-        result = aggregate(BY_COLUMN, rule=rules.Sum(), bound=max(TIGHTEST.values()), **protocol)
+        result = aggregate(BY_COLUMN, rule=rules.Sum(), bound=max(TIGHTEST.values()))
     [message] = (str(warning.message) for warning in caught)
     exact = {name: sum(update[name] for update in BY_COLUMN) for name in TIGHTEST}
     wrong = [name for name in exact if abs(result.weights[name] / exact[name] - 1) > 0.012]
     assert len(wrong) > 9
     assert [name for name in wrong if repr(name) not in message] == []
     assert "'square 23'" not in message  # the largest
-    assert ("key_holders=" in message) == (not protocol)
 
 
 def test_small_sums_beside_large_ones_in_one_tensor_are_named():
     updates = [{"sums": part.sum(0), "squares": (part**2).sum(0)} for part in PARTS]
     bound = {name: max(update[name].max() for update in updates) for name in updates[0]}
     with pytest.warns(PrecisionWarning, match="swamps 'squares'"):
-        aggregate(updates, rule=rules.Sum(), bound=bound, key_holders=1)
+        aggregate(updates, rule=rules.Sum(), bound=bound)
     parties = Parties(updates[0], rule=rules.Sum(), bound=bound["squares"]).send(updates)
     with pytest.warns(PrecisionWarning, match="swamps .*'squares'"):
         parties.finish()
@@ -60,7 +57,7 @@ def test_a_swamped_mean_is_named_and_zeros_are_not():
         aggregate(updates)
     sparse = [{"counts": np.r_[np.zeros(99), 50], "zeros": [0.0]}] * 3
     with warnings.catch_warnings(action="error"):
-        aggregate(sparse, rule=rules.Sum(), key_holders=1)
+        aggregate(sparse, rule=rules.Sum())
 
 
 @pytest.mark.parametrize("plaintext", [False, True])
@@ -70,7 +67,7 @@ def test_each_tensor_has_the_precision_of_its_own_bound(rng, plaintext):
     updates = [
         {n: reference[n] + rng.uniform(-b, b, 150_000) for n, b in bounds.items()} for _ in "123"
     ]
-    options = {"degrees": [1, 2, 3], "key_holders": 3, "plaintext": plaintext}
+    options = {"degrees": [1, 2, 3], "plaintext": plaintext}
     result = aggregate(updates, bound={"a": 1e9, "b": 1e-9}, reference=reference, **options)
     for name, bound in bounds.items():
         error = abs(result.weights[name] - mean64(updates, name, [1, 2, 3])).max()
@@ -78,7 +75,7 @@ def test_each_tensor_has_the_precision_of_its_own_bound(rng, plaintext):
 
 
 def test_each_tensor_is_held_to_its_own_bound():
-    updates, options = [{"a": [5.0], "b": [5.0]}] * 2, {"bound": {"b": 2}, "key_holders": 1}
+    updates, options = [{"a": [5.0], "b": [5.0]}] * 2, {"bound": {"b": 2}}
     with pytest.raises(RangeError, match="'b' has a value beyond ±2"):
         aggregate(updates, **options)
     with pytest.warns(LimitWarning, match="values of 'b' in"):
@@ -89,12 +86,11 @@ def test_each_tensor_is_held_to_its_own_bound():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"bound": {"a": 1}}, "only protocol 2 .* key_holders="),
-        ({"bound": {"A": 1}, "key_holders": 1}, "bound has 'A', and the model has no such tensor"),
-        ({"bound": {"a": 0}, "key_holders": 1}, "the bound of 'a' must be a positive number"),
-        ({"bound": {"a": "1"}, "key_holders": 1}, "the bound of 'a' must be a positive number"),
-        ({"bound": {"1": 1, -1: 2}, "key_holders": 1}, "two values for tensor '1'"),
-        ({"bound": {0: 2}, "key_holders": 1}, "bound has 0, and the model has no such"),
+        ({"bound": {"A": 1}}, "bound has 'A', and the model has no such tensor"),
+        ({"bound": {"a": 0}}, "the bound of 'a' must be a positive number"),
+        ({"bound": {"a": "1"}}, "the bound of 'a' must be a positive number"),
+        ({"bound": {"1": 1, -1: 2}}, "two values for tensor '1'"),
+        ({"bound": {0: 2}}, "bound has 0, and the model has no such"),
     ],
 )
 def test_a_bad_mapping_of_bounds_is_refused(options, words):
@@ -104,8 +100,8 @@ def test_a_bad_mapping_of_bounds_is_refused(options, words):
 
 
 def test_a_client_keeps_to_its_own_bounds():
-    parties = Committee({"a": [0.0], "b": [0.0]}, bound={"b": 2})
-    with refused("policy", "bounds tensor 'b' by 2, and this party's settings by 64"):
+    parties = Parties({"a": [0.0], "b": [0.0]}, bound={"b": 2})
+    with refused("policy", "bounds tensor 'b' by 2, and this party's configuration by 64"):
         parties.client(0, bound=64)
 
 
@@ -183,10 +179,7 @@ def test_only_a_parameter_of_the_reference_may_be_infinite(reference):
 def test_clients_get_the_mask_back_too():
     reference = Weights({"w": [0.0], "mask": MASKS["-inf"]})
     updates = [{"w": [k], "mask": MASKS["-inf"]} for k in (1.0, 2.0, 3.0)]
-    for parties in (
-        Parties(reference, reference=reference),
-        Committee(reference, reference=reference),
-    ):
-        parties.send(updates).finish()
-        result = parties.client(0).result(parties.aggregator.release())
-        assert result["mask"].tobytes() == MASKS["-inf"].tobytes()
+    parties = Parties(reference, reference=reference)
+    parties.send(updates).finish()
+    result = parties.client(0).result(parties.aggregator.release())
+    assert result["mask"].tobytes() == MASKS["-inf"].tobytes()

@@ -1,4 +1,4 @@
-"""Options as people pass them: degrees, flags, limits and rules of their own."""
+"""Options as people pass them: sample counts, flags, limits and rules of their own."""
 
 import warnings
 
@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from committee import Committee
 from support import Parties
 
 from secagg import Weights, aggregate, rules
@@ -27,7 +26,7 @@ UPDATES = [[1.0], [2.0], [30.0]]
     ],
     ids=lambda degrees: type(degrees).__name__,
 )
-def test_degrees_that_are_no_list_are_refused(degrees):
+def test_sample_counts_that_are_no_list_are_refused(degrees):
     for start in (
         lambda: aggregate(UPDATES, degrees=degrees),
         lambda: Parties([1.0], degrees=degrees),
@@ -49,7 +48,7 @@ def test_degrees_that_are_no_list_are_refused(degrees):
         lambda d: dict(enumerate(d)).values(),
     ],
 )
-def test_degrees_in_any_sequence_count_in_their_order(form):
+def test_sample_counts_in_any_sequence_count_in_their_order(form):
     result = aggregate(UPDATES, degrees=form([6, 3, 1]), plaintext=True)
     assert result.weights.unboxed() == pytest.approx([4.2])
 
@@ -71,7 +70,7 @@ def test_the_other_entrances_check_their_flags_too(cipher):
 
 @pytest.mark.parametrize("form", [list, iter])
 @pytest.mark.parametrize("idle", [0, 2])
-def test_a_degree_of_zero_is_left_out_and_listed(kind_of_round, form, idle):
+def test_a_sample_count_of_zero_is_left_out_and_listed(kind_of_round, form, idle):
     updates, degrees = [[1.0], [2.0]], [10, 30]
     updates.insert(idle, {"never read": None})
     degrees.insert(idle, 0)
@@ -81,7 +80,7 @@ def test_a_degree_of_zero_is_left_out_and_listed(kind_of_round, form, idle):
     assert result.coefficients.tolist() == [degree / 40 for degree in degrees]
 
 
-def test_a_degree_of_zero_has_no_part_in_a_robust_round(kind_of_round):
+def test_a_sample_count_of_zero_has_no_part_in_a_robust_round(kind_of_round):
     options = {"degrees": [1, 0, 1], "rule": rules.NormBound(50)} | kind_of_round
     result = aggregate([[1.0], [40.0], [3.0]], **options)
     assert result.weights.unboxed() == pytest.approx([2], abs=1e-4)
@@ -89,26 +88,25 @@ def test_a_degree_of_zero_has_no_part_in_a_robust_round(kind_of_round):
 
 
 @pytest.mark.parametrize("rule", [None, rules.NormBound(50)])
-def test_the_roles_leave_a_degree_of_zero_out(rule):
-    first = Parties([0.0], degrees=[10, 30, 0], rule=rule).send(
-        UPDATES
-    )  # its clients do not know the degrees
-    second = Committee([0.0], degrees=[10, 30, 0], rule=rule)
-    assert list(second.client(2).upload([np.nan])) == []
-    for result in (first.finish(), second.send(UPDATES).finish()):
-        assert result.weights.unboxed() == pytest.approx([1.75], abs=1e-4)
-        assert list(result.rejected) == [2]
+def test_the_roles_leave_a_sample_count_of_zero_out(rule):
+    parties = Parties([0.0], degrees=[10, 30, 0], rule=rule)
+    assert parties.upload(2, [np.nan]) == []
+    # On the wire that count is 1, so a client with such a configuration joins, and sends.
+    assert parties.deliver(parties.client(2, degrees=[10, 30, 1]).upload([30.0])) == [False] * 2
+    result = parties.send(UPDATES).finish()
+    assert result.weights.unboxed() == pytest.approx([1.75], abs=1e-4)
+    assert list(result.rejected) == [2]
 
 
-def test_a_degree_of_zero_does_not_count_towards_min_clients():
+def test_a_sample_count_of_zero_does_not_count_towards_min_clients():
     parties = Parties([0.0], degrees=[10, 30, 0]).send([[1.0], None, [3.0]])
     with pytest.raises(RoundError, match="needs 2 valid updates and has 1"):
         parties.finish()
 
 
-def test_a_client_that_states_a_degree_of_zero_sends_nothing():
-    for terms in ({"max_degree": 100}, {"degrees": [10, 30, 0]}):
-        assert Parties([0.0], **terms).upload(2, [1.0], degree=0) == []
+def test_a_client_that_states_a_sample_count_of_zero_sends_nothing():
+    for options in ({"max_degree": 100}, {"degrees": [10, 30, 0]}):
+        assert Parties([0.0], **options).upload(2, [1.0], degree=0) == []
 
 
 def test_one_warning_names_what_clip_has_cut(kind_of_round):
@@ -120,7 +118,7 @@ def test_one_warning_names_what_clip_has_cut(kind_of_round):
 
 
 def test_a_client_names_what_clip_has_cut():
-    client = Committee({"w": [0.0], "mask": [0.0]}).client(0)
+    client = Parties({"w": [0.0], "mask": [0.0]}).client(0)
     with pytest.warns(LimitWarning, match="'mask' in the update .* raise bound="):
         client.upload({"w": [1.0], "mask": [-1e4]}, clip=True)
 
@@ -143,7 +141,7 @@ def test_the_roles_warn_of_an_ignored_limit():
     with pytest.warns(LimitWarning, match="max_norm has no effect"):
         Parties([0.0], max_norm=1)
     with pytest.warns(LimitWarning, match="max_norm has no effect"):
-        Committee([0.0]).client(0, max_norm=1).upload([5.0], clip=True)
+        Parties([0.0]).client(0, max_norm=1).upload([5.0], clip=True)
 
 
 @pytest.mark.parametrize("options", [{"clip": True}, {"bound": 50, "max_norm": 50}])

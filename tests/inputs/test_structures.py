@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from committee import Committee
 from support import Parties, refused
 
 import secagg
@@ -57,10 +56,10 @@ def test_a_structure_outlasts_arithmetic_payloads_and_the_roles(make, cipher):
     sent = Weights(make(1.0)).encrypted(cipher).for_remote().to_bytes()
     assert_same((2 * Payload.from_bytes(sent).weights).decrypted(cipher).unboxed(), make(2.0))
     assert_same(pickle.loads(pickle.dumps(Weights(make(1.0)) + make(2.0))).unboxed(), make(3.0))
-    for parties in (Parties(make(0.0)), Committee(make(0.0))):
-        parties.deliver((client := parties.client(2)).upload(make(3.0)))
-        assert_same(parties.send([make(1.0), make(2.0)]).finish().weights.unboxed(), make(2.0))
-        assert_same(client.result(parties.aggregator.release()).unboxed(), make(2.0))
+    parties = Parties(make(0.0))
+    parties.deliver((client := parties.client(2)).upload(make(3.0)))
+    assert_same(parties.send([make(1.0), make(2.0)]).finish().weights.unboxed(), make(2.0))
+    assert_same(client.result(parties.aggregator.release()).unboxed(), make(2.0))
 
 
 def test_nested_keys_match_by_name_in_any_order():
@@ -71,7 +70,7 @@ def test_nested_keys_match_by_name_in_any_order():
 def test_options_by_tensor_may_be_nested_like_the_model():
     updates = [{"a": {"var": [900.0], "w": [100.0]}}] * 2
     options = {"kinds": {"a": {"var": "running_var"}}, "bound": {"a": {"w": 100}}}
-    result = aggregate(updates, key_holders=1, **options)
+    result = aggregate(updates, **options)
     assert_same(result.weights.unboxed(), {"a": {"var": np.r_[900.0], "w": np.r_[100.0]}})
 
 
@@ -158,7 +157,7 @@ def test_a_client_needs_labels_that_all_parties_know():
     total = Parties(classes[0], rule=rules.Sum()).send(classes).finish().weights
     assert (total + pd.Series([10, 0])).unboxed().tolist() == [13, 4]
     reference = pd.Series([0.0, 0.0], ["A", "B"])
-    parties = Committee(reference, reference=reference).send(
+    parties = Parties(reference, reference=reference).send(
         [1.0 * counts("AAAB"), 1.0 * counts("BBBBBA")]
     )
     assert parties.finish().weights.unboxed() == pytest.approx([2, 3], abs=1e-5)
@@ -191,26 +190,23 @@ def test_kinds_are_offered_and_work_in_a_robust_round():
     updates, rule = [keras_like(900)] * 3, rules.GeometricMedian()
     with pytest.raises(secagg.errors.RoundError, match="running_var with kinds="):
         aggregate(updates, rule=rule)
-    result = aggregate(updates, rule=rule, kinds={2: "running_var"}, key_holders=3)
+    result = aggregate(updates, rule=rule, kinds={2: "running_var"})
     assert result.weights[2] == pytest.approx([900, 1], rel=1e-4)
 
 
 def test_the_roles_take_kinds_and_a_client_must_agree():
     kinds, updates = {2: "running_var"}, [keras_like(900), keras_like(1000)]
-    second = Committee(keras_like(0), kinds=kinds)
+    parties = Parties(keras_like(0), kinds=kinds)
     with pytest.raises(MismatchError, match=r"has kind parameter.* the same kinds="):
-        second.client(0, kinds=None).upload(updates[0])
+        parties.client(0, kinds=None).upload(updates[0])
     with refused("policy", "takes tensor '2' for a running_var, and this party for a parameter"):
-        second.client(0, kinds={2: "parameter"})
-    for parties in (Parties(keras_like(0), kinds=kinds), second):
-        assert_same(parties.send(updates).finish().weights.unboxed(), keras_like(950))
+        parties.client(0, kinds={2: "parameter"})
+    assert_same(parties.send(updates).finish().weights.unboxed(), keras_like(950))
 
 
-def test_the_aggregators_order_does_not_decide_what_a_place_means():
+def test_the_aggregators_order_does_not_decide_what_a_position_means():
     """Else it could have a parameter measured by itself, as a statistic."""
-    parties = Committee(
-        {"1": [1.0], "0": [1.0]}, kinds={"0": "running_var"}, rule=rules.NormBound()
-    )
+    parties = Parties({"1": [1.0], "0": [1.0]}, kinds={"0": "running_var"}, rule=rules.NormBound())
     with refused("policy", "takes tensor '1' for a parameter"):
         parties.client(0, kinds={1: "running_var"})
 

@@ -1,9 +1,13 @@
+"""`aggregate` under a robust rule."""
+
 import numpy as np
 import pytest
 from support import batchnorm_like, mean64, perturbed, seeded
 
 from secagg import aggregate, rules
 from secagg.errors import LimitWarning, UsageError
+
+SIGMA = 2**10 / 2**36  # the deviation of a client's noise in each value, relative to the limit
 
 
 @seeded(25)
@@ -62,7 +66,8 @@ def test_clip_scales_an_update_to_the_limit():
 
 def test_the_report_has_every_clients_figures():
     x = np.array([[0.0], [1], [2.5], [6], [9], [np.nan]])
-    result = aggregate(list(x), rule=rules.MultiKrum(1))
+    # A score's noise is up to 4·σ·√score·max_norm, so under this limit 1e-4 is 14 deviations.
+    result = aggregate(list(x), rule=rules.MultiKrum(1), max_norm=16)
     group = result.groups["parameters"]
     np.testing.assert_allclose(group.norms, x[:, 0], atol=1e-4)
     np.testing.assert_allclose(group.scores, [7.25, 3.25, 8.5, 21.25, 51.25, np.nan], atol=1e-4)
@@ -83,11 +88,16 @@ def test_a_model_with_resnets_ranges_passes_with_the_defaults(rng, engine):
         ).max()
         <= result.error_bound
     )
-    assert result.error_bound < 4.7e-8 * 256 + 5e-7
+    # The mean of four has half of one client's noise, and the bound is 8.1 deviations and a step.
+    # To that comes the cast to float32: 2⁻²¹ for values below 16, and 2⁻²⁴ twice for a variance.
+    relative = 8.1 * SIGMA / 2 + 2**-36
+    assert result.error_bound <= relative * 256 + 2**-21
     logs = np.log([u["bn.running_var"].astype(float) + 1e-5 for u in updates])
     expected = np.exp(result.groups["statistics"].coefficients @ logs)
-    np.testing.assert_allclose(result.weights["bn.running_var"] + 1e-5, expected, rtol=1e-5)
+    rtol = relative * 16 * 128**0.5 + 2**-23  # the limit of 128 statistics is 16·√128
+    np.testing.assert_allclose(result.weights["bn.running_var"] + 1e-5, expected, rtol=rtol)
     assert result.weights["bn.num_batches_tracked"] == state["bn.num_batches_tracked"]
-    assert result.upload_bytes <= 23 * result.weights.layout.size
+    # A coefficient takes 87 bits. The rest is padding, and the third key holder's two shares.
+    assert result.upload_bytes <= 87 / 8 * (result.weights.layout.size + 6 * 4096)
     with pytest.raises(UsageError, match=r"num_batches_tracked.*reference="):
         aggregate(updates, rule=rules.MultiKrum(1))

@@ -8,8 +8,8 @@ from gaussian import analytic
 from scipy import stats
 
 import secagg
-from secagg.ring.discrete import discrete_gaussian
 from secagg.encoding import private
+from secagg.ring.discrete import discrete_gaussian
 
 PRIVACY = secagg.Privacy(clip_norm=1.0, noise_multiplier=2.0)
 DIRECTION = np.array([0.6, 0, -0.8])
@@ -19,13 +19,13 @@ pytestmark = pytest.mark.slow
 
 
 def observed(monkeypatch, rounds, shares=(0, 1, 1)):
-    """Each real round's sum along the planted update, without it and with it.
+    """Return each real round's sum along the planted update, without it and with it.
 
     `shares` scale the three sites' noise. The colluder takes its own out.
     """
     shares = cycle(shares)
     monkeypatch.setattr(
-        private, "discrete_gaussian", lambda *terms: next(shares) * discrete_gaussian(*terms)
+        private, "discrete_gaussian", lambda *given: next(shares) * discrete_gaussian(*given)
     )
     options = {"privacy": PRIVACY, "key_holders": 1, "min_clients": 3, "threads": 1}
 
@@ -42,7 +42,7 @@ def found(scores):
 
 
 def found_at(scores, threshold):
-    """A lower bound on ε, with a confidence of 1 − 2e-6.
+    """Return a lower bound on ε, with a confidence of 1 − 2e-6.
 
     Clopper and Pearson's limits on the two error rates bound the μ of any Gaussian mechanism that
     could have given them.

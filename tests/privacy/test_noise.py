@@ -4,21 +4,21 @@ from itertools import cycle
 
 import numpy as np
 import pytest
-from committee import Committee
 from scipy import stats
+from support import Parties
 
 import secagg
 from secagg import Privacy, rules
-from secagg.ring.discrete import discrete_gaussian
 from secagg.encoding import private
 from secagg.errors import LimitWarning, PrecisionWarning
+from secagg.ring.discrete import discrete_gaussian
 
 SIZE = 200_000
 FAINT = Privacy(clip_norm=2.0, noise_multiplier=0.01)
 
 
 def assert_noise(values, deviation):
-    """From both sides, to 0.8% at the usual size."""
+    """Check the deviation from both sides, to 0.8% at the usual size."""
     values = np.asarray(values, float).ravel() / deviation
     assert np.sqrt(np.mean(values**2)) == pytest.approx(1, abs=5 / np.sqrt(2 * values.size))
     assert abs(values.mean()) < 5 / np.sqrt(values.size)
@@ -30,7 +30,7 @@ def noiseless(monkeypatch):
 
 
 def alone(update, **options):
-    """What one update adds to a sum, beside one of zeros."""
+    """Return what one update adds to a sum, beside one of zeros."""
     zeros = {name: np.zeros_like(value) for name, value in update.items()}
     options = {"privacy": FAINT, "rule": rules.Sum(), "key_holders": 1} | options
     return secagg.aggregate([update, zeros], **options).weights
@@ -56,12 +56,13 @@ def test_wide_noise_is_gaussian_down_to_its_last_bits(bits):
     assert abs(np.corrcoef(drawn[1:], drawn[:-1])[0, 1]) < 0.0053
 
 
+@pytest.mark.filterwarnings("ignore:a result of 8 updates has 2.0 times the noise")
 @pytest.mark.parametrize("senders", [8, 6, 5])
 @pytest.mark.parametrize(("rule", "colluding"), [(rules.Mean(), 1), (rules.Sum(), 3)], ids=str)
 def test_the_released_noise_with_dropouts_down_to_min_clients(rng, rule, colluding, senders):
     privacy = Privacy(clip_norm=0.5, noise_multiplier=2.0, colluding_clients=colluding)
     updates = rng.normal(0, 1e-3, (senders, SIZE))
-    parties = Committee({"w": updates[0]}, 8, privacy=privacy, min_clients=5, rule=rule)
+    parties = Parties({"w": updates[0]}, 8, 4, privacy=privacy, min_clients=5, rule=rule)
     parties.send({"w": update} for update in updates)
     result = parties.finish()
     total = result.weights["w"] * (senders if colluding == 1 else 1)
@@ -72,7 +73,7 @@ def test_the_released_noise_with_dropouts_down_to_min_clients(rng, rule, colludi
 def test_what_the_colluders_cannot_take_out_is_all_the_noise(monkeypatch):
     unknown = cycle([0, 0, 1, 1, 1])
     monkeypatch.setattr(
-        private, "discrete_gaussian", lambda *terms: next(unknown) * discrete_gaussian(*terms)
+        private, "discrete_gaussian", lambda *given: next(unknown) * discrete_gaussian(*given)
     )
     privacy = Privacy(clip_norm=3.0, noise_multiplier=2.0, colluding_clients=2)
     options = {"rule": rules.Sum(), "min_clients": 5, "key_holders": 4, "threads": 1}
@@ -81,7 +82,7 @@ def test_what_the_colluders_cannot_take_out_is_all_the_noise(monkeypatch):
 
 
 def test_below_min_clients_nothing_is_released():
-    parties = Committee({"w": np.zeros(3)}, 8, privacy=FAINT, min_clients=5)
+    parties = Parties({"w": np.zeros(3)}, 8, 4, privacy=FAINT, min_clients=5)
     with pytest.raises(secagg.errors.RoundError, match="5"):
         parties.send([{"w": np.zeros(3)}] * 4).finish()
 
@@ -95,7 +96,7 @@ def test_no_two_blocks_or_uploads_share_noise():
 
 @pytest.mark.parametrize("plaintext", [False, True])
 @pytest.mark.parametrize(("norm", "z"), [(1e-20, 0.01), (1.0, 1e4), (1e20, 1.0)])
-def test_noise_at_the_ends_of_the_settings(norm, z, plaintext):
+def test_noise_at_the_ends_of_the_parameters(norm, z, plaintext):
     privacy = Privacy(clip_norm=norm, noise_multiplier=z)
     total = alone({"w": np.zeros(50_000)}, privacy=privacy, plaintext=plaintext)
     assert_noise(total["w"], norm * z * 2**0.5)
@@ -136,15 +137,15 @@ def test_a_spoiled_update_is_sent_as_zero_plus_noise(bad):
 
 
 def test_a_site_without_samples_sends_its_noise_all_the_same():
-    parties = Committee(update := {"w": np.full(50_000, 0.008)}, 2, 1, privacy=FAINT)
-    for seat in range(2):
-        parties.deliver(parties.client(seat).upload(update, degree=0))
+    parties = Parties(update := {"w": np.full(50_000, 0.008)}, 2, 1, privacy=FAINT)
+    for index in range(2):
+        parties.deliver(parties.client(index).upload(update, degree=0))
     assert_noise(parties.finish().weights["w"], 0.02 / 2**0.5)
 
 
 def test_a_write_after_the_clipping_does_not_reach_the_upload(noiseless):
-    parties = Committee(update := {"w": np.full(300_000, 1e-3)}, 2, 1, privacy=FAINT)
-    uploads = [parties.client(seat).upload(update) for seat in range(2)]
+    parties = Parties(update := {"w": np.full(300_000, 1e-3)}, 2, 1, privacy=FAINT)
+    uploads = [parties.client(index).upload(update) for index in range(2)]
     update["w"] += 1e-2
     for upload in uploads:
         parties.deliver(upload)
@@ -165,10 +166,10 @@ def test_a_tie_that_the_aggregator_declares_cannot_stop_an_upload():
     import torch
 
     tied = torch.zeros(50_000)
-    parties = Committee({"a": tied, "b": tied}, 2, 1, privacy=FAINT)
-    for seat in range(2):
+    parties = Parties({"a": tied, "b": tied}, 2, 1, privacy=FAINT)
+    for index in range(2):
         with pytest.warns(LimitWarning, match="broken tie in 'b'"):
-            parties.deliver(parties.client(seat).upload({"a": tied + 0.005, "b": tied}, degree=57))
+            parties.deliver(parties.client(index).upload({"a": tied + 0.005, "b": tied}, degree=57))
     assert_noise(parties.finish().weights["a"], 0.02 / 2**0.5)
 
 
@@ -182,7 +183,7 @@ def test_heavy_clipping_is_pointed_out():
     with pytest.warns(LimitWarning, match="over 10 times.*whole model, pass reference="):
         secagg.aggregate(models, privacy=FAINT, key_holders=1)
     with pytest.warns(LimitWarning, match="the update is over 10 times"):
-        Committee(models[0], 2, 1, privacy=FAINT).client(0).upload(models[0])
+        Parties(models[0], 2, 1, privacy=FAINT).client(0).upload(models[0])
 
 
 def test_noisy_counts_are_whole_and_unbiased():
@@ -195,8 +196,7 @@ def test_noisy_counts_are_whole_and_unbiased():
 def test_needless_noise_is_pointed_out():
     with pytest.warns(PrecisionWarning, match="3.0 times the noise.*raise min_clients="):
         secagg.aggregate([[0.0]] * 9, privacy=FAINT, key_holders=1)
-    parties = Committee([0.0], 4, 1, privacy=FAINT).send([[0.0]] * 4)
-    parties.aggregator._warns = True  # as for one that is made by hand
+    parties = Parties([0.0], 4, 1, privacy=FAINT).send([[0.0]] * 4)
     with pytest.warns(PrecisionWarning, match="2.0 times the noise"):
         parties.finish()
 

@@ -14,7 +14,7 @@ from secagg.protocol.phases import STORED_NUMBERS, Phase, Step, after, read_phas
 def test_phases_only_move_forward(phase, step):
     allowed = {
         "proposed": {Step.OPEN},
-        "open": {Step.UPLOAD, Step.CLOSE_PLAIN, Step.CLOSE_ROBUST},
+        "open": {Step.UPLOAD, Step.CLOSE_LINEAR, Step.CLOSE_ROBUST},
         "closed": {Step.SHARE, Step.MEASURE},
         "selected": {Step.SHARE, Step.RELEASE},
     }

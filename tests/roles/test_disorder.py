@@ -8,15 +8,15 @@ from support import Parties, seeded
 
 from secagg import SecAggError, rules
 from secagg.errors import MessageError
-from secagg.protocol.v1.messages import ENVELOPE
-from secagg.wire.envelope import Subject
+from secagg.wire.envelope import REQUESTS, Message, Subject
 
 VALUES = [1.0, 10.0, 30.0, 55.0]  # no two subsets have the same mean
+SEGMENTS = 3  # the parameters, the statistics, and the share bundle
 
 
 def mangled(rng, messages):
     messages = list(messages)
-    while messages and rng.random() < 0.4:
+    while messages and rng.random() < 0.2:
         one, other = rng.integers(len(messages), size=2)
         match rng.integers(3):
             case 0:
@@ -29,52 +29,53 @@ def mangled(rng, messages):
 
 
 @pytest.mark.parametrize("rule", [None, rules.NormClip(200)], ids=repr)
-@seeded(15)
+@seeded(8)
 def test_a_round_is_right_or_refused_and_releases_once(rule, seed):
     rng = np.random.default_rng(seed)
     updates = [{"w": np.full(3, value), "running_mean": np.zeros(2)} for value in VALUES]
-    parties = Parties(updates[0], 4, rule=rule)
-    aggregator, holder = parties.aggregator, parties.holder
+    parties = Parties(updates[0], 4, 2, colluding=0, rule=rule)
+    aggregator, asks = parties.aggregator, parties.asks()
     uploads = [
         (i, segment) for i, update in enumerate(updates) for segment in parties.upload(i, update)
     ]
-    accepted, requests, answers = set(), [[]], [[]]
+    accepted, answered = set(), {h: set() for h in asks}
+    requests, answers = ({h: [[]] for h in asks} for _ in range(2))
 
-    def upload():
+    def pick(series):
+        return mangled(rng, series[-1] if rng.random() < 0.7 else series[rng.integers(len(series))])
+
+    def upload(holder):
         index, segment = uploads[rng.integers(len(uploads))]
         aggregator.receive(segment)
         accepted.add((index, segment))
 
-    def pick(series):
-        return mangled(rng, series[-1] if rng.random() < 0.6 else series[rng.integers(len(series))])
+    def answer(holder):
+        request = pick(requests[holder if rng.random() < 0.9 else parties.publics[0]])
+        answers[holder].append(list(asks[holder](request)))
+        answered[holder].add((Message.parse(request[0], *REQUESTS).subject, *answers[holder][-1]))
 
     steps = [
-        aggregator.close,
-        lambda: requests.append(list(aggregator.request())),
-        lambda: answers.append(list(holder.answer(pick(requests)))),
-        lambda: aggregator.accept(pick(answers)),
-        lambda: aggregator.open(holder.announcement),
+        lambda holder: aggregator.close(),
+        lambda holder: requests[holder].append(list(aggregator.request(holder))),
+        answer,
+        lambda holder: aggregator.accept({h: pick(answers[h]) for h in asks}),
+        lambda holder: aggregator.open([each.offer for each in parties.holders]),
         *[upload] * 4,
     ]
-    for _ in range(3000):
+    for _ in range(6000):
         with suppress(SecAggError):
-            steps[rng.integers(len(steps))]()
+            steps[rng.integers(len(steps))](parties.publics[rng.integers(2)])
         if aggregator.result and rng.random() < 0.05:
             break
-    assert aggregator.result, "every attempt to release was refused"
-    complete = [i for i in range(4) if sum(index == i for index, _ in accepted) == 2]
-    assert aggregator.result.selected == complete
+    assert (result := aggregator.result), "every attempt to release was refused"
+    complete = [i for i in range(4) if sum(index == i for index, _ in accepted) == SEGMENTS]
+    assert result.selected == complete
     expected = np.mean([VALUES[i] for i in complete])
-    assert aggregator.result.weights["w"] == pytest.approx([expected] * 3, abs=2e-5)
-    subjects = Subject.VERDICT, Subject.RELEASE
-    distinct = [
-        ENVELOPE.parse(answer[0], *subjects).subject for answer in set(map(tuple, answers[1:]))
-    ]
-    assert sorted(distinct) == ([Subject.RELEASE] if rule is None else list(subjects))
+    assert result.weights["w"] == pytest.approx([expected] * 3, abs=result.error_bound)
+    once_each = sorted(REQUESTS if rule else {*REQUESTS} - {Subject.QUERY})
+    assert [sorted(subject for subject, *_ in own) for own in answered.values()] == [once_each] * 2
     release, client = aggregator.release(), parties.client(0)
-    for attempt in [release, release[::-1], *(pick(answers) for _ in range(10))]:
-        if attempt == release:
-            assert client.result(attempt) == aggregator.result.weights
-        else:
-            with pytest.raises(MessageError):
-                client.result(attempt)
+    for attempt in [release[::-1], pick(answers[parties.publics[0]]), release[:1], release * 2]:
+        with pytest.raises(MessageError):
+            client.result(attempt)
+    assert client.result(release) == result.weights

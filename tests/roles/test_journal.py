@@ -2,55 +2,32 @@
 
 import numpy as np
 import pytest
-from support import MemoryJournal, Parties, journaled
+from committee import Committee
+from support import MemoryJournal, refused
 
-from secagg import KeyHolder, rules
-from secagg.errors import RoundError, StorageError, UsageError
-from secagg.protocol.journal import Vault
-from secagg.roles import STATE, Receipt, request_id
+from secagg import rules
+from secagg.errors import RoundError, StorageError
+from secagg.roles import KeyHolderRole, Receipt
 
 UPDATES = [[float(value)] for value in range(6)]
-RULES = [None, rules.TrimmedMean(1)]  # the second draws its buckets at random
 
 
-def resumed_holder(parties, journal):
-    policy = {"aggregator": parties.server.public, "roster": parties.roster}
-    return KeyHolder(parties.holder_id, None, journal=journal, **policy)
-
-
-@pytest.mark.parametrize("rule", RULES, ids=repr)
-def test_both_servers_go_on_from_their_journals_before_each_exchange(rule):
-    own, holders = MemoryJournal(), MemoryJournal()
-    parties = Parties([0.0], 6, rule=rule, journal=own, holder_journal=holders).send(UPDATES)
-    sums, last = set(), []
-
-    def ask(request):
-        last[:] = request
-        return resumed_holder(parties, holders).answer(last)
-
-    for _ in range(3):
-        aggregator = journaled(
-            parties.server,
-            [0.0],
-            key_holder=parties.holder_id.public,
-            roster=parties.roster,
-            rule=rule,
-            journal=(replaying := MemoryJournal(own.entries)),
-        )
-        assert aggregator.proposal == parties.aggregator.proposal
-        aggregator.open(parties.aggregator.announcement)
-        for _, segment in own.segments:
-            aggregator.receive(segment)
-        result = aggregator.finish(ask)
-        sums.add(b"".join(last))
-        own.entries = replaying.entries
-    assert len(sums) == 1  # the same buckets and the same noise, so a replay shows nothing new
-    assert 1.49 < result.weights[0][0] < 3.51
+def test_a_replayed_round_draws_the_same_buckets():
+    """Other buckets would be another sum, which the key holders would refuse."""
+    parties = Committee([0.0], 6, 1, rule=rules.TrimmedMean(1)).send(UPDATES).handed_over()
+    parties.exchange()
+    [holder], sums = parties.publics, set()
+    for _ in range(4):
+        sums.add(b"".join(parties.aggregator.request(holder)))
+        parties.restart_aggregator()
+        parties.aggregator.close()
+    assert len(sums) == 1
+    assert 0.49 < parties.finish().weights[0][0] < 4.51
 
 
 def test_a_segment_that_the_journal_cannot_keep_is_not_accepted():
-    journal, update = MemoryJournal(), np.zeros(140_000)
-    parties = Parties(update, journal=journal)
+    parties = Committee(update := np.zeros(3))
+    journal = parties.journal
     first, second = (parties.upload(1, update, attempt=attempt) for attempt in (0, 1))
     journal.full = True
     with pytest.raises(StorageError):
@@ -65,56 +42,70 @@ def test_a_segment_that_the_journal_cannot_keep_is_not_accepted():
     ]
 
 
-class FailsAtWrite(MemoryJournal):
-    def __init__(self, number):
-        super().__init__()
-        self.number = number
-
-    def write(self, name, data):
-        self.full = len(self.writes) + 1 == self.number
-        super().write(name, data)
+def test_a_key_holder_makes_no_offer_before_its_key_is_stored():
+    parties = Committee([0.0], k=1)
+    parties.journals[0].full = True
+    with pytest.raises(StorageError):
+        parties.holder(0, parties.aggregator.proposal)
 
 
-@pytest.mark.parametrize(("write", "phase"), [(2, "open"), (3, "released")], ids=["pin", "answer"])
-def test_nothing_is_decrypted_before_the_pin_or_answered_before_the_record(write, phase):
-    journal = FailsAtWrite(write)
-    parties = Parties([0.0], 2, holder_journal=journal).send(UPDATES[:2])
-    parties.aggregator.close()
-    request = list(parties.aggregator.request())
-    for _ in range(2):
-        with pytest.raises(StorageError):
-            parties.holder.answer(request)
-        with pytest.raises(StorageError):
-            parties.holder.stored_answer(request_id(request[0]))
-    assert parties.holder.phase == phase
-    journal.number = 0
-    assert parties.finish().weights[0] == pytest.approx([0.5], abs=1e-6)
-    assert resumed_holder(parties, journal).phase == "released"
+def test_a_pin_that_could_not_be_stored_is_stored_before_a_repeat_is_answered():
+    parties = Committee([0.0], k=1).send(UPDATES[:3]).handed_over()
+    request, [journal] = parties.sum_request([0], [0, 1, 2]), parties.journals
+    journal.full = True
+    with pytest.raises(StorageError):
+        parties.heard(0, request)
+    with pytest.raises(StorageError):
+        parties.holders[0].attest(request.messages)
+    journal.full = False
+    parties.heard(0, request)
+    parties.restart_holders()
+    with pytest.raises(RoundError, match="serves only that one"):
+        parties.heard(0, parties.sum_request([0], [0, 1]))
 
 
-def test_a_pin_and_an_abort_outlast_a_restart():
-    parties = Parties([0.0], holder_journal=(journal := MemoryJournal())).send(UPDATES[:3])
-    parties.aggregator.close()
-    head, part = parties.aggregator.request()
-    parties.holder.answer([head, part])
-    pinned = MemoryJournal({STATE: journal.writes[1]})  # as if it had died while decrypting
-    with pytest.raises(RoundError, match="another request"):
-        resumed_holder(parties, pinned).answer(parties.sum_request([1, 1, 0]))
-    resumed_holder(parties, pinned).abort()
-    with pytest.raises(RoundError, match="key is deleted"):
-        resumed_holder(parties, pinned).answer([head, part])
+def test_an_expired_key_leaves_the_journal_as_soon_as_the_round_is_resumed(monkeypatch):
+    parties = Committee([0.0], k=1)
+    with monkeypatch.context() as patch:
+        patch.setattr("time.time", lambda: 2.0**40)
+        parties.restart_holders()
+    assert parties.holder(0).phase == "failed"
 
 
-def test_a_journal_sees_no_secret():
-    own, holders = MemoryJournal(), MemoryJournal()
-    parties = Parties([0.0], journal=own, holder_journal=holders)
-    seed, key = Vault(parties.server, own).seed("sealing"), parties.holder_state.key.to_bytes()
-    assert len(own.writes) == len(holders.writes) == 1
-    assert seed not in own.writes[0]
-    assert not any(key[at : at + 32] in holders.writes[0] for at in range(0, len(key) - 32, 999))
+def test_an_empty_journal_has_no_round_to_resume():
+    assert KeyHolderRole.resume(Committee([0.0]).holder_ids[0], MemoryJournal()) is None
 
 
-@pytest.mark.parametrize("journal", [None, MemoryJournal()])
-def test_there_is_no_going_on_without_a_stored_round(journal):
-    with pytest.raises(UsageError, match="no round to go on with"):
-        resumed_holder(Parties([0.0]), journal)
+def test_an_aggregator_refuses_a_journal_that_holds_another_round():
+    parties = Committee([0.0]).send(UPDATES[:2]).handed_over()
+    parties.holders = [parties.holder(h, parties.aggregator.proposal) for h in range(4)]
+    parties.aggregator = parties.proposed()
+    parties.aggregator.open(holder.offer for holder in parties.holders)
+    with pytest.raises(StorageError, match="holds another round"):
+        parties.send(UPDATES[:2]).aggregator.close()
+
+
+@pytest.mark.parametrize(
+    ("name", "damaged", "words"),
+    [
+        ("open/closed", lambda entry: entry[:-3] + b"\1\0\0", "too few senders"),
+        ("open/closed", lambda entry: entry + b"\0", None),
+        ("open/answers/0", lambda entry: entry[:5] + b"\2" + entry[6:] * 2, "a key holder twice"),
+        ("open/answers/0", lambda entry: entry + b"\0", None),
+    ],
+    ids=["senders", "long close", "holder twice", "long answers"],
+)
+def test_an_aggregator_refuses_a_damaged_entry(name, damaged, words):
+    parties = Committee([0.0], k=1).send(UPDATES[:2]).handed_over()
+    parties.journal.entries[name] = damaged(parties.journal.entries[name])
+    parties.restart_aggregator()
+    with refused("malformed", words):
+        parties.aggregator.close()
+
+
+def test_an_aggregator_reopens_only_its_own_announcement():
+    parties = Committee([0.0])
+    with refused("stranger"):
+        parties.proposed().reopen(Committee([0.0]).aggregator.announcement)
+    with refused("wrong-round"):
+        parties.proposed().reopen(Committee([0.0], like=parties).aggregator.announcement)

@@ -1,4 +1,4 @@
-"""A caller's mistakes with the roles."""
+"""A caller's mistakes with the public classes."""
 
 import pytest
 from support import Parties
@@ -12,7 +12,7 @@ ONES = [[1.0]] * 2
 
 def propose(model=(1.0,), identity=None, **options):
     holder, *roster = (Identity.generate().public for _ in range(3))
-    options = {"key_holder": holder, "roster": roster} | options
+    options = {"key_holders": [holder], "roster": roster} | options
     return secagg.Aggregator(identity or Identity.generate(), model, **options)
 
 
@@ -22,17 +22,18 @@ MISUSES = {
         [Weights([1.0]).encrypted(Cipher.generate())] * 2
     ),
     "a model or a reference": lambda: propose(None),
-    "has no reference": lambda: Parties([1.0]).client(0, reference=[1.0]),
     "negative variance": lambda: Parties(
         {"w": [1.0], "running_var": [1.0]}, rule=rules.NormClip()
     ).upload(0, {"w": [1.0], "running_var": [-1e-6]}),
     "label must": lambda: propose(label="text"),
     "if clients state them": lambda: propose(degrees=[1, 1], max_degree=5),
+    "only the weighted mean": lambda: propose(max_degree=5, rule=rules.NormClip()),
     "its own secagg.Identity": lambda: propose(identity=b"x"),
-    "32 bytes of Identity.public": lambda: propose(key_holder="ab" * 32),
+    "32 bytes of Identity.public": lambda: propose(key_holders=["ab" * 32]),
+    "the roster names an identity twice": lambda: propose(roster=[Identity.generate().public] * 2),
     "Plan.digest": lambda: propose(plan=b"short"),
     "fixes the client's degree": lambda: Parties([1.0]).upload(0, [1.0], degree=7),
-    "pass all of the messages": lambda: Parties([1.0]).holder.answer(b"one"),
+    "pass all of the messages": lambda: Parties([1.0]).holders[0].answer(b"one"),
 }
 
 
@@ -40,3 +41,30 @@ MISUSES = {
 def test_misuse_is_refused_with_its_cause(words):
     with pytest.raises(UsageError, match=words):
         MISUSES[words]()
+
+
+def test_misuse_of_a_committee_names_the_remedy():
+    parties = Parties([1.0], k=4).send(ONES)
+    aggregator, proposal = parties.aggregator, parties.aggregator.proposal
+    aggregator.close()
+    holders = dict(zip(parties.publics, parties.holders, strict=True))
+    for call, words in [
+        (aggregator.request, "each key holder in `panel`"),
+        (lambda: aggregator.finish(parties.holders[0].answer), "each key holder in `panel`"),
+        (lambda: aggregator.request(parties.roster[0]), "not in the `panel`"),
+        (lambda: aggregator.accept({parties.roster[0]: []}), "not in the `panel`"),
+        (lambda: aggregator.finish(holders), "`answer` method"),
+        (lambda: aggregator.finish({parties.holder_ids[0]: print}), "Identity.public"),
+        (lambda: aggregator.accept({parties.publics[0]: 5}), "as a list"),
+        (lambda: parties.client(0).result(None), "as a list"),
+        (lambda: parties.holder(0, proposal, roster=6), "roster must be a list"),
+        (lambda: parties.holder(0, proposal, lifetime=0), "lifetime must be"),
+        (lambda: parties.holder(0, proposal, aggregator=None), "aggregator must be"),
+        (lambda: parties.client(0, key_holders=4), "list of public identities"),
+        (lambda: parties.client(0, key_holders=parties.publics * 2), "an identity twice"),
+    ]:
+        with pytest.raises(UsageError, match=words):
+            call()
+    parties.holder_ids[0] = parties.publics[0]
+    with pytest.raises(UsageError, match=r"its own secagg\.Identity"):
+        parties.holder(0, proposal)

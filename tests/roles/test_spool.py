@@ -1,5 +1,6 @@
 """Uploads on disk."""
 
+import multiprocessing
 import stat
 import tracemalloc
 
@@ -39,7 +40,7 @@ def test_with_a_spool_no_party_holds_a_whole_upload(tmp_path, rule):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < parties.aggregator._intake.uploads[0].size / 3
+    assert peak < parties.aggregator._role._intake.uploads[0].size / 3
 
 
 @pytest.mark.slow
@@ -59,4 +60,38 @@ def test_an_upload_above_2_gb_travels_in_segments(tmp_path):
 def test_a_spooled_upload_that_is_cut_short_is_an_error(tmp_path):
     (tmp_path / "short").write_bytes(bytes(8))
     with pytest.raises(StorageError, match="too short"):
-        spool.load(spool.Extent(tmp_path / "short", 0, 2))
+        list(spool.loaded([spool.Extent(tmp_path / "short", 0, 2)]))
+
+
+def test_a_replaced_upload_leaves_the_spool(tmp_path):
+    parties = Parties([0.0], spool=tmp_path)
+    for attempt in (0, 1):
+        parties.deliver(parties.upload(0, [1.0], attempt=attempt)[:1])
+    [kept] = tmp_path.glob("*/*")
+    assert (kept.name, stat.S_IMODE(kept.stat().st_mode)) == ("0-1", 0o600)
+
+
+def test_a_round_waits_for_a_spool_that_cannot_be_read(tmp_path):
+    parties = Parties(model(0, 3), spool=tmp_path / "spool").send([model(1, 3), model(2, 3)])
+    parties.handed_over()
+    (tmp_path / "spool").rename(tmp_path / "away")
+    with pytest.raises(StorageError, match="cannot read the spooled upload"):
+        parties.finish()
+    (tmp_path / "away").rename(tmp_path / "spool")
+    assert mean_of(parties) == 1.5
+
+
+def test_a_spool_that_cannot_be_made_is_a_clear_error(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(StorageError, match="cannot spool in"):
+        Parties([0.0], spool=tmp_path / "file")
+
+
+@pytest.mark.system
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_leaves_its_parents_uploads_alone(tmp_path):
+    parties = Parties(model(0, 3), spool=tmp_path).send([model(1, 3), model(2, 3)])
+    child = multiprocessing.get_context("fork").Process(target=parties.aggregator.abort)
+    child.start()
+    child.join()
+    assert (child.exitcode, mean_of(parties)) == (0, 1.5)

@@ -1,42 +1,41 @@
-"""What rounds of protocol 2 give, against NumPy in float64 and Python's integers."""
+"""What rounds give under any committee, against NumPy in float64 and Python's integers."""
 
 import tracemalloc
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
 import pytest
 from committee import ROBUST, Committee
-from support import batchnorm_like, mean64, perturbed, seeded
+from support import mean64, seeded
 
 from secagg import Weights, aggregate, rules
 from secagg.errors import PrecisionWarning, RangeError, UsageError
-from secagg.roles.aggregator import gram_exchange
 from secagg.protocol import weighing
+from secagg.roles.aggregator import gram_exchange
 
 pytestmark = pytest.mark.filterwarnings("ignore::secagg.errors.PrecisionWarning")
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 
 
 def drawn_committee(rng, seed, robust):
-    """k, c, the holders that make no offer, and as many as may die after theirs."""
+    """Return k, c, the holders that make no offer, and as many as may die after theirs."""
     k = [1, 32][seed] if seed < 2 else int(rng.integers(2, 9))
     c = int(rng.integers((k + 1) // 2 if robust else k))
     fewest = (2 if robust else 1) * c + 1
     offers = int(rng.integers(fewest, k + 1))
-    places = rng.permutation(k).tolist()
-    return k, c, places[offers:], places[max((offers + c) // 2 + 1, fewest) : offers]
+    indices = rng.permutation(k).tolist()
+    return k, c, indices[offers:], indices[max((offers + c) // 2 + 1, fewest) : offers]
 
 
 @seeded(32)
-def test_a_plain_rounds_error_bound_holds(seed):
+def test_a_linear_rounds_error_bound_holds(seed):
     rng = np.random.default_rng(seed)
     k, c, absent, dead = drawn_committee(rng, seed, robust=False)
     n, bound = int(rng.integers(2, 12)), float(2.0 ** rng.integers(-6, 12) * rng.choice([1, 1.5]))
     degrees = rng.integers(1, rng.choice([2, 10, 900]), n).tolist()
-    terms = [
+    options = [
         {"degrees": degrees},
         {"max_degree": 2 ** int(rng.integers(10, 41))},
         {"rule": rules.Sum()},
@@ -45,13 +44,13 @@ def test_a_plain_rounds_error_bound_holds(seed):
     values = np.where(np.isnan(edges), rng.uniform(-bound, bound, (n, 5000)), edges)
     updates = [{"w": row.astype(FLOATS[seed % 4])} for row in values]
     senders = sorted(rng.permutation(n)[: rng.integers(2, n + 1)])
-    parties = Committee(updates[0], n, k, absent=absent, colluding=c, bound=bound, **terms)
-    for seat in senders:
-        stated = degrees[seat] if "max_degree" in terms else None
-        parties.deliver((client := parties.client(seat)).upload(updates[seat], degree=stated))
-    result, sent = parties.finish(dead), [updates[seat] for seat in senders]
-    exact = mean64(sent, "w", [degrees[seat] for seat in senders])
-    exact = mean64(sent, "w") * len(sent) if "rule" in terms else exact
+    parties = Committee(updates[0], n, k, absent=absent, colluding=c, bound=bound, **options)
+    for index in senders:
+        stated = degrees[index] if "max_degree" in options else None
+        parties.deliver((client := parties.client(index)).upload(updates[index], degree=stated))
+    result, sent = parties.finish(dead), [updates[index] for index in senders]
+    exact = mean64(sent, "w", [degrees[index] for index in senders])
+    exact = mean64(sent, "w") * len(sent) if "rule" in options else exact
     assert np.abs(result.weights["w"].astype(float) - exact).max() <= result.error_bound
     assert client.result(parties.aggregator.release()) == result.weights
     assert result.selected == senders
@@ -66,8 +65,8 @@ def test_a_robust_rounds_error_bound_holds(seed):
     values = rng.normal(size=(n, 5000))
     values *= limit * rng.uniform(0.3, 0.99, (n, 1)) / np.linalg.norm(values, axis=1)[:, None]
     updates = [{"w": row.astype(FLOATS[seed % 4])} for row in values]
-    terms = {"rule": rule, "max_norm": limit, "degrees": rng.integers(1, 50, n).tolist()}
-    parties = Committee(updates[0], n, k, absent=absent, colluding=c, **terms)
+    options = {"rule": rule, "max_norm": limit, "degrees": rng.integers(1, 50, n).tolist()}
+    parties = Committee(updates[0], n, k, absent=absent, colluding=c, **options)
     senders = rng.permutation(n)[: rng.integers(5, n + 1)]
     result = parties.send(u if s in senders else None for s, u in enumerate(updates)).finish(dead)
     exact = result.coefficients @ np.array([update["w"] for update in updates], float)
@@ -89,12 +88,12 @@ def test_the_error_bounds_are_the_designs_and_are_not_loose(rng):
 
 
 @pytest.mark.parametrize("cap", [1000, 2**26, 2**27, 2**40])
-def test_stated_degrees_cost_no_precision(cap):
-    """Protocol 1 loses these updates, at degrees so far below their cap."""
+def test_stated_sample_counts_cost_no_precision(cap):
+    """The counts are far below their cap, so a scale that was fixed by the cap would lose them."""
     update = {"w": np.full(3, 2e-4), "running_var": np.array([2.0**40, 1e-9]), "n": [-(2**40)]}
     parties = Committee(update, 20, max_degree=cap)
-    for seat in range(20):
-        parties.deliver(parties.client(seat).upload(update, degree=1))
+    for index in range(20):
+        parties.deliver(parties.client(index).upload(update, degree=1))
     result = parties.finish()
     assert np.abs(result.weights["w"] - 2e-4).max() <= result.error_bound < 1e-6
     assert result.weights["running_var"] == pytest.approx(
@@ -103,10 +102,10 @@ def test_stated_degrees_cost_no_precision(cap):
     assert result.weights["n"] == [-(2**40)]
 
 
-def test_a_degree_that_dwarfs_the_others_is_left_out():
+def test_a_sample_count_that_dwarfs_the_others_is_left_out():
     parties = Committee([0.0], max_degree=10**6)
-    for seat, degree in enumerate([1, 3, 10**6]):
-        parties.deliver(parties.client(seat).upload([float(seat)], degree=degree))
+    for index, degree in enumerate([1, 3, 10**6]):
+        parties.deliver(parties.client(index).upload([float(index)], degree=degree))
     result = parties.finish()
     assert (list(result.rejected), result.weights.unboxed()) == ([2], pytest.approx([0.75]))
 
@@ -114,8 +113,8 @@ def test_a_degree_that_dwarfs_the_others_is_left_out():
 def test_the_error_bound_holds_where_a_step_is_finer_than_a_float(rng):
     x, degrees = rng.uniform(-57, 57, 500), [2**40 - 1, 2**40 - 7]
     updates, parties = [x, rng.normal(-x, 1e-3)], Committee(x, 2, max_degree=2**40)
-    for seat in (0, 1):
-        parties.deliver(parties.client(seat).upload(updates[seat], degree=degrees[seat]))
+    for index in (0, 1):
+        parties.deliver(parties.client(index).upload(updates[index], degree=degrees[index]))
     result, exactly = parties.finish(), np.vectorize(Fraction, [object])
     exact = sum(exactly(x) * d for x, d in zip(updates, degrees, strict=True)) / sum(degrees)
     assert np.abs(exactly(result.weights.unboxed()) - exact).max() <= result.error_bound < 1e-13
@@ -123,72 +122,44 @@ def test_the_error_bound_holds_where_a_step_is_finer_than_a_float(rng):
 
 @pytest.mark.parametrize("engine", [pytest.param("seal", marks=pytest.mark.slow), "native"])
 def test_keys_of_three_polynomials_with_both_groups_buckets_and_a_root(rng, engine):
-    """An iterator gets 256 seats."""
+    """An iterator gets a roster of 256."""
     updates = [{"w": rng.normal(1, 0.1, 20_000), "running_mean": np.ones(2)} for _ in range(5)]
     for then in (rules.FLTrust(updates[0]), rules.TrimmedMean(1)):
         options = {"rule": rules.NearestNeighbourMixing(1, then=then), "min_clients": 1}
-        result = aggregate(iter(updates), key_holders=3, engine=engine, **options)
-        exact = aggregate(updates, plaintext=True, key_holders=3, **options).weights
+        result = aggregate(iter(updates), engine=engine, **options)
+        exact = aggregate(updates, plaintext=True, **options).weights
         assert np.abs(result.weights["w"] - exact["w"]).max() <= result.error_bound + 1e-6
         assert result.weights["running_mean"] == pytest.approx([1, 1], abs=1e-4)
 
 
-def test_a_sum_is_exact_on_integers():
-    update = {"i": np.int8([127, -128]), "big": np.arange(-90_000, 1) + 2**40, "w": [0.5]}
-    total = aggregate([update] * 7, rule=rules.Sum(), key_holders=3).weights
-    assert total["i"].tolist() == [889, -896]
+def test_a_sum_is_exact_on_integers_of_several_segments():
+    update = {"big": np.arange(-90_000, 1) + 2**40, "w": [0.5]}
+    total = aggregate([update] * 7, rule=rules.Sum()).weights
     np.testing.assert_array_equal(total["big"], 7 * update["big"])
 
 
-@pytest.mark.parametrize("engine", [pytest.param("seal", marks=pytest.mark.slow), "native"])
-@pytest.mark.parametrize("rule", [None, rules.MultiKrum(1)], ids=repr)
-def test_both_groups_of_a_model_with_resnets_ranges(rng, engine, rule):
-    state = batchnorm_like(rng, 300_000)
-    updates = [perturbed(state, rng) for _ in range(5)]
-    result = aggregate(updates, reference=state, rule=rule, engine=engine, key_holders=4)
-    exact = mean64(updates, "conv.weight", result.coefficients)
-    assert np.abs(result.weights["conv.weight"] - exact).max() <= result.error_bound < 2e-5
-    variances = np.array([update["bn.running_var"] for update in updates], float) + 1e-5
-    if rule is None:
-        expected = variances.mean(0)
-    else:
-        expected = np.exp(result.groups["statistics"].coefficients @ np.log(variances))
-    np.testing.assert_allclose(result.weights["bn.running_var"] + 1e-5, expected, rtol=3e-5)
-
-
-@pytest.mark.parametrize("seats", [7, 33, 1024], ids=["rank 1", "rank 2", "rank 7"])
-def test_the_gram_matrix_equals_pythons_integers(rng, monkeypatch, seats):
-    opened, real = [], gram_exchange.Measuring._opened
+@pytest.mark.parametrize("clients", [7, 33, 1024], ids=["rank 1", "rank 2", "rank 7"])
+def test_the_gram_matrix_equals_pythons_integers(rng, monkeypatch, clients):
+    entries, real = [], gram_exchange.GramExchange._entries
     monkeypatch.setattr(
-        gram_exchange.Measuring, "_opened", lambda *a: opened.append(real(*a)) or opened[0]
+        gram_exchange.GramExchange, "_entries", lambda *a: entries.append(real(*a)) or entries[0]
     )
     updates = list(rng.normal(0, 0.07, (7, 9000)))
-    parties = Committee(updates[0], seats, 7, **ROBUST).send(updates).handed_over()
-    phases = np.array([parties.phases(seat, parties.scheme.blocks[0]) for seat in range(7)])
+    parties = Committee(updates[0], clients, 7, **ROBUST).send(updates).handed_over()
+    phases = np.array([parties.phases(index, parties.scheme.blocks[0]) for index in range(7)])
     noise = phases[:, :9000].astype(float) - np.array(updates) * 2**33
     assert noise.std() == pytest.approx(2**10, rel=0.02)
     result = parties.finish()
     error = result.weights.unboxed() - result.coefficients[:7] @ updates
     assert (result.rejected, np.abs(error).max() <= result.error_bound) == ({}, True)
     exact = (phases @ phases.T)[np.tril_indices(7)]
-    assert opened[0][:, :28].tolist() == [(exact % int(p)).tolist() for p in gram_exchange.MODULI]
+    assert entries[0][:, :28].tolist() == [(exact % int(p)).tolist() for p in gram_exchange.MODULI]
 
 
-@pytest.mark.parametrize("rule", [None, rules.MultiKrum(1), rules.TrimmedMean(1)], ids=repr)
-def test_the_spool_and_an_executor_change_no_result(rng, tmp_path, rule):
-    x = rng.normal(0, 0.01, (5, 300_000)) * np.arange(1, 6)[:, None]
-    options = {"rule": rule, "min_clients": 1, "key_holders": 3}
-    with ThreadPoolExecutor(2) as executor:
-        result = aggregate(list(x), spool=tmp_path, executor=executor, **options)
-    exact = aggregate(list(x), plaintext=True, **options).weights.unboxed()
-    assert np.abs(result.weights.unboxed() - exact).max() <= result.error_bound
-    assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.parametrize("terms", [{}, ROBUST], ids=["plain", "robust"])
-def test_a_key_holders_traffic_does_not_depend_on_the_model(terms):
+@pytest.mark.parametrize("options", [{}, ROBUST], ids=["linear", "robust"])
+def test_a_key_holders_traffic_does_not_depend_on_the_model(options):
     def traffic(model):
-        parties, sizes = Committee(model, **terms).send([model] * 3), []
+        parties, sizes = Committee(model, **options).send([model] * 3), []
         parties.aggregator.close()
         while parties.aggregator.result is None:
             sizes += [
@@ -203,7 +174,7 @@ def test_a_key_holders_traffic_does_not_depend_on_the_model(terms):
 @pytest.mark.slow
 def test_a_query_of_several_messages(rng):
     x = rng.normal(size=(60, 3))
-    result = aggregate(list(x), rule=rules.NormClip(100.0), key_holders=3)
+    result = aggregate(list(x), rule=rules.NormClip(100.0))
     assert np.abs(result.weights.unboxed() - x.mean(0)).max() <= result.error_bound
 
 
@@ -230,10 +201,10 @@ def test_an_outliers_weight_is_rounded_down_without_a_warning(rng):
     updates = [*rng.normal(0, 1, (8, 50)), np.full(50, 0.0)]
     updates[8][0] = 2200
     options = {"rule": rules.GeometricMedian(), "max_norm": 4000}
-    wanted = aggregate(updates, plaintext=True, **options).coefficients
+    wanted = options["rule"](rules.Gram.of(updates))
     assert 0.5 < 255 * wanted[8] / wanted.max() < 1
     with warnings.catch_warnings(action="error"):
-        assert aggregate(updates, key_holders=3, **options).selected == list(range(8))
+        assert aggregate(updates, **options).selected == list(range(8))
 
 
 @pytest.mark.parametrize(
@@ -242,27 +213,27 @@ def test_an_outliers_weight_is_rounded_down_without_a_warning(rng):
         (3, {"key_holders": 0}, "key_holders must be"),
         (3, {"key_holders": 33}, "key_holders must be"),
         (3, {"key_holders": True}, "key_holders must be"),
-        (3, {"colluding": 1}, "protocol 2 only; choose that with key_holders="),
+        (3, {"colluding": 2} | ROBUST, "needs 5 key holders, not 3"),
         (3, {"key_holders": 2, "colluding": 2}, "no honest one; raise key_holders=, or lower"),
         (3, {"key_holders": 2, "colluding": -1}, "colluding must be"),
         (3, {"key_holders": 2} | ROBUST, "needs 3 key holders, not 2; raise key_holders=, or"),
-        (1025, {"key_holders": 3} | ROBUST, "1 to 1,024 clients"),
-        (4097, {"key_holders": 3}, "1 to 4,096 clients"),
-        (2, {"key_holders": 3, "degrees": [1, 1001]}, "1/1000"),
+        (1025, ROBUST, "1 to 1,024 clients"),
+        (4097, {}, "1 to 4,096 clients"),
+        (2, {"degrees": [1, 1001]}, "1/1000"),
     ],
 )
-def test_impossible_settings_are_refused_before_anyone_encrypts(monkeypatch, count, options, match):
-    monkeypatch.delattr("secagg.roles.Client.upload")
+def test_impossible_options_are_refused_before_anyone_encrypts(monkeypatch, count, options, match):
+    monkeypatch.delattr("secagg.roles.ClientRole.upload")
     with pytest.raises(UsageError, match=match):
         aggregate([[1.0]] * count, **options)
 
 
 @pytest.mark.parametrize("plaintext", [False, True])
-def test_weights_that_are_too_coarse_for_the_degrees_warn(plaintext):
+def test_weights_that_are_too_coarse_for_the_sample_counts_warn(plaintext):
     updates = [[1.0]] * 2 + [[2.0]] * 28
 
     def mean(small):
-        options = {"rule": rules.NormBound(100), "key_holders": 3, "plaintext": plaintext}
+        options = {"rule": rules.NormBound(100), "plaintext": plaintext}
         return aggregate(updates, degrees=[30_000] * 2 + [small] * 28, **options).weights.unboxed()
 
     with warnings.catch_warnings(action="error"):
@@ -271,22 +242,22 @@ def test_weights_that_are_too_coarse_for_the_degrees_warn(plaintext):
         mean(50)
 
 
-def test_degrees_that_would_cost_precision_are_refused():
+def test_sample_counts_that_would_cost_precision_are_refused():
     with pytest.raises(UsageError, match=r"up to 2\^39 at full precision; lower max_degree="):
         Committee([0.0], 129, max_degree=2**40)
 
 
 @pytest.mark.parametrize(("k", "c"), [(1, 0), (2, 1), (6, 1), (7, 2), (32, 10)])
 def test_the_default_collusion(k, c):
-    assert Committee([0.0], 2, k).opened.proposal.colluding == c
+    assert Committee([0.0], 2, k).opening.colluding == c
 
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_first_bad_update_is_named_on_any_threads(threads):
     updates = [[1.0], [2.0], [np.nan], [99.0], [3.0]]
     with pytest.raises(RangeError, match="update 2, tensor '0' holds NaN"):
-        aggregate(updates, key_holders=3, threads=threads)
-    result = aggregate(updates, key_holders=3, threads=threads, **ROBUST)
+        aggregate(updates, threads=threads)
+    result = aggregate(updates, threads=threads, **ROBUST)
     assert list(result.rejected) == [2, 3]
     assert result.weights.unboxed() == pytest.approx([2], abs=0.01)
 

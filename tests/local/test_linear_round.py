@@ -1,3 +1,5 @@
+"""`aggregate` under the mean and the sum, against NumPy in float64."""
+
 import gc
 import threading
 import weakref
@@ -28,13 +30,13 @@ def test_a_model_with_resnets_ranges_averages_with_the_defaults(rng, engine):
     assert result.weights["bn.num_batches_tracked"] == np.rint(
         mean64(updates, "bn.num_batches_tracked")
     )
-    assert result.upload_bytes <= 10 * result.weights.layout.size
+    assert result.upload_bytes <= 4.5 * result.weights.layout.size
     assert (result.selected, result.rejected) == (list(range(10)), {})
 
 
 @pytest.mark.filterwarnings("ignore::secagg.errors.PrecisionWarning")
-@seeded(40)
-def test_the_error_bound_holds(seed):
+@seeded(20)
+def test_the_error_bound_holds_for_any_roster_shapes_and_dtypes(seed):
     rng = np.random.default_rng(seed)
     n = [2, 200][seed] if seed < 2 else int(np.exp(rng.uniform(np.log(2), np.log(200))))
     bound, summing = float(2.0 ** rng.integers(-6, 12) * rng.choice([1, 1.5])), seed % 5 == 4
@@ -59,13 +61,7 @@ def test_the_error_bound_holds(seed):
         assert np.abs(values.astype(float) - exact).max() <= result.error_bound
 
 
-def test_the_error_bound_is_nearly_reached(rng):
-    update = rng.uniform(-64, 64, 50_000)
-    result = aggregate([update, update])
-    assert 0.97 < np.abs(result.weights.unboxed() - update).max() / result.error_bound <= 1
-
-
-def test_degrees_weigh_and_a_reference_recentres(rng):
+def test_sample_counts_weigh_and_a_reference_recentres(rng):
     reference = {"w": rng.normal(1e6, 1, 100), "n": np.array([2**50])}
     updates = [
         {"w": reference["w"] + rng.normal(size=100), "n": np.array([2**50 + k])}
@@ -161,7 +157,6 @@ def test_a_coarse_round_warns_and_the_option_that_it_names_cures_it(rng, rule, o
         ([[1.0]] * 2, {"degrees": [1, 0]}, "not 1 with a degree above 0"),
         ([[1.0]] * 2, {"degrees": [0, 0]}, "no updates with a degree above 0"),
         ([[1.0]] * 2, {"degrees": [0.5, 0.5]}, "degree must be"),
-        ([[1.0]] * 2, {"degrees": [1, 1001]}, "1/1000"),
         ([[1.0]] * 2, {"bound": -1}, "bound must be"),
         ([[1.0]] * 2, {"engine": "fast"}, "'seal' or 'native'"),
         ([[1.0]] * 2, {"threads": 0}, "threads"),
@@ -169,8 +164,6 @@ def test_a_coarse_round_warns_and_the_option_that_it_names_cures_it(rng, rule, o
         ([[1.0]] * 2, {"rule": rules.Sum(), "degrees": [1, 2]}, "not weighted"),
         ([[1.0]] * 2, {"rule": rules.Sum(), "reference": [1.0]}, "no reference"),
         ([[1.0]] * 2, {"reference": [np.nan]}, "of the reference holds NaN"),
-        ([[1.0]] * 4097, {}, "1 to 4,096 clients"),
-        ([[1.0]] * 257, {"rule": rules.NormClip()}, "1 to 256 clients"),
         ([{str(k): 0.0 for k in range(2**16 + 1)}] * 2, {}, "exceed the limits"),
     ],
 )

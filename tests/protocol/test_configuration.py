@@ -1,4 +1,4 @@
-"""A round's settings: their checks, and the policy on degrees."""
+"""A round's configuration: its checks, and who states the sample counts."""
 
 import dataclasses
 
@@ -7,15 +7,17 @@ import pytest
 
 from secagg import rules
 from secagg.errors import UsageError
-from secagg.roles import Settings, as_degrees
+from secagg.roles import Configuration, as_degrees
 
 
-def test_settings_are_frozen_and_hold_pythons_own_numbers():
-    settings = Settings(degrees=as_degrees(np.array([3.0, 4.0])), bound=np.int8(2), min_clients=1.0)
-    numbers = *settings.degrees, settings.bound, settings.min_clients
+def test_a_configuration_is_frozen_and_holds_pythons_own_numbers():
+    configuration = Configuration(
+        degrees=as_degrees(np.array([3.0, 4.0])), bound=np.int8(2), min_clients=1.0
+    )
+    numbers = *configuration.degrees, configuration.bound, configuration.min_clients
     assert list(map(repr, numbers)) == ["3", "4", "2.0", "1"]
     with pytest.raises(dataclasses.FrozenInstanceError):
-        settings.bound = 0
+        configuration.bound = 0
 
 
 @pytest.mark.parametrize(
@@ -31,7 +33,7 @@ def test_settings_are_frozen_and_hold_pythons_own_numbers():
 )
 def test_a_bad_value_is_refused_with_its_option(option, value):
     with pytest.raises(UsageError) as caught:
-        Settings(**{option: value})
+        Configuration(**{option: value})
     assert caught.value.option == option
 
 
@@ -44,6 +46,8 @@ def test_a_bad_value_is_refused_with_its_option(option, value):
         (rules.GeometricMedian(), (1, 2), None),
     ],
 )
-def test_sites_state_their_degrees_only_for_a_mean_without_fixed_ones(rule, degrees, max_degree):
-    settings = Settings(rule=rule, degrees=degrees).for_training(50)
-    assert (settings.degrees, settings.max_degree) == (degrees, max_degree)
+def test_sites_state_their_sample_counts_only_for_a_mean_without_fixed_ones(
+    rule, degrees, max_degree
+):
+    configuration = Configuration(rule=rule, degrees=degrees).for_training(50)
+    assert (configuration.degrees, configuration.max_degree) == (degrees, max_degree)

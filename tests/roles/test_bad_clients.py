@@ -1,18 +1,16 @@
-"""A robust round names a bad client and goes on. A plain round fails, and releases nothing."""
+"""A robust round names a bad client and goes on. A linear round fails, and releases nothing."""
 
 import numpy as np
 import pytest
 from committee import ROBUST, Committee
-from support import refused
+from support import Parties, refused
 
-from secagg import aggregate, rules
+from secagg import Weights, aggregate, rules
 from secagg._util.binary import raw
-from secagg.ring.params import PRIMES, N, Q
-from secagg.errors import RoundError
-from secagg.protocol.messages import answers
+from secagg.errors import RangeError, RoundError
 from secagg.protocol.messages import shares
-from secagg.protocol.messages.framing import UPLOAD_FIELDS
-from secagg.wire.sealing import SealingKey
+from secagg.ring.params import PRIMES, N, Q
+from secagg.roles import key_holder
 
 GOOD = [np.full(5, value) for value in (1.0, 1.1, 1.2)]
 WRAPPING = round(Q**0.5) + 1  # its square is small modulo Q
@@ -31,6 +29,15 @@ def wrapped_norm(parties, keys, dealt):
 
 def large_norm(parties, keys, dealt):
     return parties.encrypted(keys, [round(1.001 * 2**36)]), dealt
+
+
+def halves(parties, keys, dealt):
+    """Each is the inverse of 2, so the squared norm is 1 modulo Q."""
+    return parties.encrypted(keys, [(Q + 1) // 2] * 4), dealt
+
+
+def hidden_in_the_padding(parties, keys, dealt):
+    return parties.encrypted(keys, [0] * 100 + [2**37]), dealt
 
 
 def wrong_key(parties, keys, dealt):
@@ -54,6 +61,8 @@ def garbage(parties, keys, dealt):
     [
         (wrapped_norm, "failed a range probe"),
         (large_norm, "norm of the parameters is over its limit"),
+        (halves, "failed a range probe"),
+        (hidden_in_the_padding, "norm of the parameters is over its limit"),
         (wrong_key, "not under the key that was shared"),
         (garbage, "failed a range probe"),
         (bent_key_share, "key shares for the parameters do not belong together"),
@@ -68,6 +77,13 @@ def test_a_robust_round_rejects_by_name_and_completes(fault, reason):
     assert list(result.rejected) == [0]
     assert reason in result.rejected[0]
     assert np.abs(result.weights.unboxed() - 1.1).max() <= result.error_bound
+
+
+def test_two_forgeries_that_cancel_are_both_rejected():
+    parties = Committee(GOOD[0], 5, **ROBUST).send(GOOD)
+    result = parties.send_integers(3, [2**60, 3]).send_integers(4, [-(2**60), 3]).finish()
+    assert ["range probe" in result.rejected[client] for client in (3, 4)] == [True, True]
+    assert result.weights.unboxed() == pytest.approx([1.1] * 5, abs=0.01)
 
 
 @pytest.mark.parametrize("polynomial", range(3))
@@ -89,33 +105,39 @@ def test_a_fault_in_the_statistics_rejects_the_whole_update():
     parties.deliver(parties.forged(0, parties.encrypted(keys, [0], [WRAPPING]), dealt))
     result = parties.finish()
     assert "the statistics failed" in result.rejected[0]
+    assert [group.coefficients[0] for group in result.groups.values()] == [0, 0]
     assert result.weights["w"] == pytest.approx([1], abs=1e-5)
 
 
-@pytest.mark.parametrize("terms", [{}, {"rule": rules.NormClip(9.0)}], ids=["plain", "robust"])
-@pytest.mark.parametrize("place", [0, 3])
-def test_a_spoiled_share_costs_only_its_sender(terms, place):
-    parties = Committee(GOOD[0], 4, **terms).send([None, *GOOD])
+@pytest.mark.parametrize("options", [{}, {"rule": rules.NormClip(9.0)}], ids=["linear", "robust"])
+@pytest.mark.parametrize("holder", [0, 3])
+def test_a_spoiled_share_costs_only_its_sender(options, holder):
+    parties = Committee(GOOD[0], 4, **options).send([None, *GOOD])
     keys, dealt = parties.deal()
-    sealing, fields = SealingKey(bytes([1]) * 32), UPLOAD_FIELDS.pack(1, 0)
-    parcel = shares.boxed(parties.members[0], parties.opened, sealing, fields, dealt)
-    ticket, boxes = shares.Parcel.of(parties.opened).split(parcel)
-    boxes[place] = flipped(boxes[place], 0)
-    parcel = shares.Parcel.of(parties.opened).joined(ticket, boxes)
-    parties.deliver(parties.forged(0, parties.honest(keys, GOOD[0]), dealt, parcel=parcel))
+    bundle = parties.bundled(0, dealt)
+    commitment, encrypted = shares.ShareBundle.of(parties.opening).split(bundle)
+    encrypted[holder] = flipped(encrypted[holder], 0)
+    bundle = shares.ShareBundle.of(parties.opening).joined(commitment, encrypted)
+    parties.deliver(parties.forged(0, parties.honest(keys, GOOD[0]), dealt, bundle=bundle))
     result = parties.finish()
-    holder = parties.publics[place].hex()[:8]
-    assert result.rejected == {0: f"key holder {holder} could not open its key share"}
+    name = parties.publics[holder].hex()[:8]
+    assert result.rejected == {0: f"key holder {name} could not open its key share"}
     assert np.abs(result.weights.unboxed() - 1.1).max() <= result.error_bound
 
 
-def test_a_ticket_with_another_degree_than_the_upload_is_refused():
+@pytest.mark.parametrize("fault", ["degree", "attempt", "client", "signature"])
+def test_a_share_commitment_that_is_not_the_uploads_is_refused(fault):
     parties = Committee(GOOD[0], max_degree=100)
     keys, dealt = parties.deal()
-    sealing, fields = SealingKey(bytes([1]) * 32), UPLOAD_FIELDS.pack(100, 0)
-    parcel = shares.boxed(parties.members[0], parties.opened, sealing, fields, dealt)
-    with refused("malformed", "ticket for client 0"):
-        parties.deliver(parties.forged(0, parties.honest(keys, GOOD[0]), dealt, parcel=parcel))
+    if fault == "client":  # the same sealing key, but another client's signature
+        parties.members[0], own = parties.members[1], parties.members[0]
+        bundle, parties.members[0] = parties.bundled(0, dealt), own
+    elif fault == "signature":
+        bundle = flipped(parties.bundled(0, dealt), 150)
+    else:
+        bundle = parties.bundled(0, dealt, **{fault: 100})
+    with refused("malformed", "commitment to client 0's key shares"):
+        parties.deliver(parties.forged(0, parties.honest(keys, GOOD[0]), dealt, bundle=bundle))
 
 
 def test_a_round_with_too_few_sound_clients_says_why():
@@ -144,7 +166,7 @@ def assert_fails(parties, match):
     ],
     ids=["full", "padded", "wide"],
 )
-def test_garbage_fails_a_plain_round(rng, fault, model, match):
+def test_garbage_fails_a_linear_round(rng, fault, model, match):
     parties = Committee(model).send([None, model, model])
     keys, dealt = parties.deal()
     [segment] = parties.honest(parties.deal()[0] if fault == "key" else keys, model)
@@ -156,19 +178,19 @@ def test_garbage_fails_a_plain_round(rng, fault, model, match):
 
 
 @pytest.mark.parametrize(
-    "terms", [{}, ROBUST, {"rule": rules.NormClip()}], ids=["plain", "pairs", "norms"]
+    "options", [{}, ROBUST, {"rule": rules.NormClip()}], ids=["linear", "pairs", "norms"]
 )
-def test_a_key_holder_that_lies_about_the_sum_fails_the_round(monkeypatch, terms):
-    parties = Committee(GOOD[0], **terms).send(GOOD).handed_over()
-    if terms:
+def test_a_key_holder_that_lies_about_the_sum_fails_the_round(monkeypatch, options):
+    parties = Committee(GOOD[0], **options).send(GOOD).handed_over()
+    if options:
         parties.exchange()
-    real = answers.hidden
+    real = key_holder.masked_answer
 
     def lie(value, *others):
         value[0, 0, 0] = (value[0, 0, 0] + 1) % PRIMES[0]
         return real(value, *others)
 
-    monkeypatch.setattr(answers, "hidden", lie)
+    monkeypatch.setattr(key_holder, "masked_answer", lie)
     assert_fails(parties, "nothing is released")
 
 
@@ -191,8 +213,13 @@ def test_a_tiny_update_does_not_round_the_others_weights_to_zero(rng, name):
     honest = [(3 + k / 16) * unit(root / 2 + unit(rng.normal(size=200))) for k in range(19)]
     rule = rules.FLTrust(root) if name == "FLTrust" else rules.NormClip(0.01)
     updates = [*honest, root / 64 if name == "FLTrust" else 0 * root]
-    result = aggregate(updates, rule=rule, max_norm=8, key_holders=3)
-    wanted = aggregate(updates, rule=rule, plaintext=True).coefficients
+    result = aggregate(updates, rule=rule, max_norm=8)
+    norms = np.linalg.norm(updates, axis=1)
+    if name == "FLTrust":  # each is scaled to the root's norm of 1, and weighs its cosine
+        cosines = np.array(updates) @ root / norms
+        wanted = cosines / cosines.sum() / norms
+    else:
+        wanted = 0.01 / np.maximum(norms, 0.01) / 20
     np.testing.assert_allclose(result.coefficients[:19], wanted[:19], rtol=0.02)
     assert result.coefficients[19] <= wanted[19]
 
@@ -202,12 +229,24 @@ def test_a_client_without_noise_gains_no_trust(rng):
     root = unit(rng.normal(size=2**18)) / 50
     parties = Committee(root, rule=rules.FLTrust(root)).send([None, root, root])
     size = (parties.scheme.noise_share(0) * 1.07) ** 0.5
-    keys, dealt = parties.deal()
-    parties.deliver(
-        parties.forged(
-            0, parties.encrypted(keys, np.rint(unit(root) * size).astype(int).tolist()), dealt
-        )
-    )
+    parties.send_integers(0, np.rint(unit(root) * size).astype(int).tolist())
     result = parties.finish()
     assert result.groups["parameters"].scores == pytest.approx([1] * 3, abs=0.02)
     assert np.linalg.norm(result.weights.unboxed()) == pytest.approx(1 / 50, rel=0.03)
+
+
+def test_updates_that_their_clients_refuse_count_against_the_quorum(rng):
+    with pytest.raises(RoundError, match=r"needs 5 valid updates and has 4.*Client 4.*NaN"):
+        aggregate([*rng.normal(size=(4, 10)), np.full(10, np.nan)], rule=rules.MultiKrum(1))
+
+
+@pytest.mark.parametrize("value", [np.nan, 300])
+def test_a_root_that_is_spoiled_after_the_proposal_is_refused(value):
+    root = Weights([1.0])
+    parties = Parties([0.0], 2, rule=rules.FLTrust(root)).send([[1.0], [2.0]])
+    root[0][:] = value
+    with pytest.raises(RangeError, match=r"in the root update.*'0'"):
+        parties.finish()
+    root[0][:] = 3
+    # Both are scaled to 3. Whole weights can cost the second one step, 1.5/255, of its coefficient.
+    assert parties.finish().weights[0] == pytest.approx([3], abs=2 * 1.5 / 255)

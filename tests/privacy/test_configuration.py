@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from committee import Committee
 from gaussian import analytic
-from support import refused
+from support import Parties, refused
 
 import secagg
 from secagg import Privacy, rules
@@ -51,11 +51,11 @@ def test_a_target_that_no_multiplier_reaches_is_refused():
 
 
 def test_a_result_states_its_epsilon_and_never_rounds_it_down():
-    result = secagg.aggregate([MODEL] * 2, key_holders=1, privacy=PRIVACY)
+    result = secagg.aggregate([MODEL] * 2, privacy=PRIVACY)
     assert result.epsilon == pytest.approx(1.99309, abs=1e-5)
     assert repr(result).endswith("epsilon 2>")
     assert pickle.loads(pickle.dumps(result)).epsilon == result.epsilon
-    assert secagg.aggregate([MODEL] * 2, key_holders=1).epsilon is None
+    assert secagg.aggregate([MODEL] * 2).epsilon is None
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,6 @@ def test_an_unusable_value_is_named(name, value):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"key_holders": None}, "needs protocol 2: .*could open one update.*key_holders="),
         ({"rule": rules.MultiKrum(f=0)}, "measures single updates.*the mean or the sum"),
         ({"rule": rules.NormClip()}, "measures single updates"),
         ({"degrees": [1, 2, 1]}, "equal weights"),
@@ -83,24 +82,24 @@ def test_an_unusable_value_is_named(name, value):
         ({"privacy": {"clip_norm": 1}}, "must be a secagg.Privacy"),
     ],
 )
-def test_settings_under_which_epsilon_would_not_hold(options, reason):
+def test_options_under_which_epsilon_would_not_hold(options, reason):
     with pytest.raises(UsageError, match=reason):
-        secagg.aggregate([MODEL] * 3, **{"key_holders": 3, "privacy": PRIVACY} | options)
+        secagg.aggregate([MODEL] * 3, **{"privacy": PRIVACY} | options)
 
 
-def test_stated_degrees_are_refused():
+def test_stated_sample_counts_are_refused():
     with pytest.raises(UsageError, match="stated degrees"):
-        Committee(MODEL, privacy=PRIVACY, max_degree=100)
+        Parties(MODEL, privacy=PRIVACY, max_degree=100)
 
 
-def test_equal_degrees_and_absent_sites_are_taken():
-    result = secagg.aggregate([MODEL] * 3, degrees=[50, 0, 50], key_holders=1, privacy=PRIVACY)
+def test_equal_sample_counts_and_absent_sites_are_taken():
+    result = secagg.aggregate([MODEL] * 3, degrees=[50, 0, 50], privacy=PRIVACY)
     assert result.coefficients.tolist() == [0.5, 0, 0.5]
 
 
 def test_a_mean_with_integers_needs_the_reference():
     with pytest.raises(UsageError, match=r"private mean takes integer.*'n'.*reference="):
-        secagg.aggregate([MODEL | {"n": np.array(1)}] * 2, key_holders=1, privacy=PRIVACY)
+        secagg.aggregate([MODEL | {"n": np.array(1)}] * 2, privacy=PRIVACY)
 
 
 def test_an_aggregator_that_is_a_site_counts_as_a_colluder():
@@ -131,8 +130,8 @@ def test_key_holders_that_are_sites_count_as_colluders():
     ],
     ids=["none", "norm", "multiplier", "colluders", "min_clients"],
 )
-def test_a_client_holds_the_round_to_its_own_terms(own):
-    parties = Committee(MODEL, 4, 1, privacy=PRIVACY, min_clients=3)
+def test_a_client_holds_the_round_to_its_own_parameters(own):
+    parties = Parties(MODEL, 4, 1, privacy=PRIVACY, min_clients=3)
     parties.client(0, privacy=replace(PRIVACY, delta=1e-9))
     with refused("policy", next(iter(own))):
         parties.client(0, **own)
@@ -140,16 +139,17 @@ def test_a_client_holds_the_round_to_its_own_terms(own):
 
 def test_a_private_client_keeps_out_of_a_round_without_noise():
     with refused("policy", "the round adds no noise"):
-        Committee(MODEL, 2, 1, bound=1.0).client(0, privacy=PRIVACY)
-
-
-def test_a_path_is_no_ledger():
-    with pytest.raises(UsageError, match="ledger is for drivers"):
-        Committee(MODEL, 2, 1, privacy=PRIVACY).client(0, ledger="ledger.json")
+        Parties(MODEL, 2, 1, bound=1.0).client(0, privacy=PRIVACY)
 
 
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
     accounting.epsilon_of.cache_clear()
     monkeypatch.setitem(sys.modules, "dp_accounting", None)
     with pytest.raises(ImportError, match=r"\[privacy\]"):
-        secagg.aggregate([MODEL] * 2, key_holders=1, privacy=PRIVACY)
+        secagg.aggregate([MODEL] * 2, privacy=PRIVACY)
+
+
+def test_a_client_sends_no_metrics_in_a_private_round():
+    client = Committee(MODEL, 2, 1, privacy=PRIVACY).client_role(0)
+    with pytest.raises(UsageError, match="private"):
+        client.metrics_message({"loss": 0.5}, 1)

@@ -2,21 +2,21 @@
 
 import numpy as np
 import pytest
-from committee import ROBUST, Committee
+from committee import Committee
 from support import refused
 
 from secagg import rules
-from secagg.errors import RoundError, StorageError, UsageError
+from secagg.errors import RoundError, StorageError
 
 UPDATES = [np.full(3, value) for value in (1.0, 2.0, 6.0)]
 MEAN = pytest.approx([3] * 3, abs=1e-4)
 MODES = pytest.mark.parametrize(
-    "terms", [{}, {"rule": rules.NormClip(99.0)}], ids=["plain", "robust"]
+    "options", [{}, {"rule": rules.NormClip(99.0)}], ids=["linear", "robust"]
 )
 
 
 def dying(answer, calls, unheard):
-    """It serves so many requests. If `unheard`, it then answers one more, which is lost."""
+    """Serve so many `calls`. If `unheard`, answer one more, and lose that answer."""
     served = []
 
     def ask(request):
@@ -34,7 +34,7 @@ def dying(answer, calls, unheard):
 @pytest.mark.parametrize(
     ("calls", "unheard"), [(None, False), (0, False), (0, True), (1, False), (1, True), (2, False)]
 )
-def test_a_plain_round_survives_any_one_death_at_any_step(victim, calls, unheard):
+def test_a_linear_round_survives_any_one_death_at_any_step(victim, calls, unheard):
     parties = Committee(UPDATES[0], absent=[victim] if calls is None else []).send(UPDATES)
     asks, name = parties.asks(), parties.publics[victim]
     asks[name] = dying(asks[name], calls or 0, unheard)
@@ -70,15 +70,14 @@ def test_every_silent_key_holder_is_named():
     with pytest.raises(RoundError, match="needs 4 key holders") as caught:
         parties.finish(dead=[0, 2, 5])
     assert [h for h in range(6) if parties.publics[h].hex()[:8] in str(caught.value)] == [0, 2, 5]
-    panel = parties.aggregator.panel
     with pytest.raises(RoundError, match="needs 4 key holders"):
-        parties.aggregator.accept(dict.fromkeys(panel))
+        parties.aggregator.accept({})
 
 
 def test_a_key_holder_whose_answer_is_unsound_is_done_without():
     parties = Committee(UPDATES[0]).send(UPDATES).handed_over()
     asks, name = parties.asks(), parties.publics[0]
-    stale = list(parties.holders[0]._side._state.answers.popitem()[1][1])
+    stale = list(parties.holders[0]._state.answers.popitem()[1][1])
     with refused("wrong-round", "another request"):
         parties.aggregator.accept({name: stale})
     asks[name] = lambda request: stale
@@ -86,15 +85,15 @@ def test_a_key_holder_whose_answer_is_unsound_is_done_without():
 
 
 @MODES
-def test_every_party_can_start_again_at_each_step(terms):
-    parties = Committee(UPDATES[0], **terms)
+def test_every_party_can_start_again_at_each_step(options):
+    parties = Committee(UPDATES[0], **options)
 
     def restart():
         parties.restart_holders()
         parties.restart_aggregator()
 
-    for seat, update in enumerate(UPDATES):
-        for segment in parties.client(seat).upload(update):
+    for index, update in enumerate(UPDATES):
+        for segment in parties.client(index).upload(update):
             restart()
             parties.aggregator.receive(segment)
     parties.aggregator.close()
@@ -114,8 +113,8 @@ def test_every_party_can_start_again_at_each_step(terms):
 
 
 @MODES
-def test_a_restart_changes_neither_the_cohort_nor_the_panel(terms):
-    parties = Committee(UPDATES[0], 4, **terms).send(UPDATES)
+def test_a_restart_changes_neither_the_cohort_nor_the_panel(options):
+    parties = Committee(UPDATES[0], 4, **options).send(UPDATES)
     late = list(parties.client(3).upload(np.full(3, 50.0)))
     parties.aggregator.close()
     parties.exchange(dead=[0])
@@ -135,8 +134,8 @@ def test_a_restart_without_the_uploads_says_so():
 
 
 @MODES
-def test_no_answer_leaves_before_its_pin_is_stored(terms):
-    parties = Committee(UPDATES[0], **terms).send(UPDATES)
+def test_no_answer_leaves_before_its_pin_is_stored(options):
+    parties = Committee(UPDATES[0], **options).send(UPDATES)
     parties.aggregator.close()
     while parties.aggregator.result is None:
         request = list(parties.aggregator.request(parties.publics[0]))
@@ -160,33 +159,3 @@ def test_each_attempt_has_a_fresh_key_and_replaces_the_last():
     assert parties.deliver(second[::-1]) == [False, True]
     assert (parties.stored(0, 0) == abandoned).mean() < 0.01
     assert parties.send([None, *UPDATES[1:]]).finish().weights.unboxed() == MEAN
-
-
-def test_misuse_of_the_roles_names_the_remedy():
-    parties = Committee(UPDATES[0], **ROBUST).send(UPDATES[:2])
-    parties.aggregator.close()
-    for call, match in [
-        (parties.aggregator.request, "each key holder in `panel`"),
-        (lambda: parties.aggregator.request(parties.roster[0]), "not in the `panel`"),
-        (
-            lambda: parties.aggregator.finish(
-                dict(zip(parties.publics, parties.holders, strict=True))
-            ),
-            "`answer` method",
-        ),
-        (lambda: parties.aggregator.finish({parties.holder_ids[0]: print}), "Identity.public"),
-        (lambda: parties.aggregator.accept({parties.publics[0]: 5}), "as a list"),
-        (lambda: parties.client(0).result(None), "as a list"),
-        (lambda: parties.holder(0, roster=6), "roster must be a list"),
-        (lambda: parties.holders[0].announcement, "`offer`"),
-        (lambda: parties.holder(0, reference=UPDATES[0]), "never holds the model"),
-        (lambda: parties.client(0, key_holders=4), "list of public identities"),
-        (lambda: parties.client(0, key_holders=parties.publics * 2), "an identity twice"),
-        (lambda: parties.client(0, key_holder=parties.publics[0]), "either key_holders="),
-        (
-            lambda: parties.client(0, key_holders=None, key_holder=parties.publics[0]),
-            "rule has a meaning in protocol 2 only",
-        ),
-    ]:
-        with pytest.raises(UsageError, match=match):
-            call()

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,8 +11,8 @@ from support import Parties
 
 import secagg
 from secagg import rules
+from secagg.roles.aggregator.products import pair_products
 from secagg.roles.aggregator.spool import Extent
-from secagg.protocol.v1.robust import query
 
 
 @pytest.fixture(scope="module")
@@ -59,11 +59,25 @@ def test_a_dask_cluster_gives_the_single_process_result(cluster, tmp_path, rng, 
     alone = secagg.aggregate(updates, rule=rule, threads=1)
     assert (tmp_path / "killed").exists() == kill
     assert spread.selected == alone.selected
-    # A plain round is exact. A robust one has fresh noise each time.
-    slack = 0 if rule is None else spread.error_bound + alone.error_bound
+    slack = spread.error_bound + alone.error_bound  # each round has noise of its own
     assert np.abs(spread.weights.unboxed() - alone.weights.unboxed()).max() <= slack
     for name, group in alone.groups.items():
-        np.testing.assert_allclose(spread.groups[name].scores, group.scores, rtol=1e-6)
+        # A score S is two squared distances, each with noise of √8·σ times the distance. So two
+        # rounds' scores differ by at most √2·√8·σ·√(2S) as a deviation, and eight are allowed.
+        sigma = 2**10 * 256 / 2**36
+        difference = np.abs(spread.groups[name].scores - group.scores)
+        assert (difference <= 8 * 4 * sigma * np.sqrt(2 * group.scores)).all()
+
+
+@pytest.mark.parametrize("rule", [None, rules.MultiKrum(1), rules.TrimmedMean(1)], ids=repr)
+def test_threads_and_a_spool_give_the_plaintext_result(rng, tmp_path, rule):
+    x = rng.normal(0, 0.01, (5, 300_000)) * np.arange(1, 6)[:, None]
+    options = {"rule": rule, "min_clients": 1}
+    with ThreadPoolExecutor(2) as executor:
+        result = secagg.aggregate(list(x), spool=tmp_path, executor=executor, **options)
+    exact = secagg.aggregate(list(x), plaintext=True, **options).weights.unboxed()
+    assert np.abs(result.weights.unboxed() - exact).max() <= result.error_bound
+    assert list(tmp_path.iterdir()) == []
 
 
 class Inline(Executor):
@@ -87,8 +101,8 @@ def test_an_executor_gets_only_places_in_the_spool_and_may_fail(tmp_path):
     parties = Parties(updates[0], 2, rule=rules.NormClip(9), spool=tmp_path, executor=executor)
     with pytest.raises(OSError, match="cluster is gone"):
         parties.send(updates).finish()
-    assert parties.finish().weights.unboxed() == pytest.approx([1.5] * 5, abs=2e-5)
-    _, (products, blocks), (_, summing) = executor.tasks
-    assert products.func is query.pair_products
-    assert [argument.tolist() for argument in products.args] == [[[0, 0], [1, 1]]]
-    assert {type(item) for item in (*blocks[0], *summing.stored)} == {Extent}
+    result = parties.finish()
+    assert result.weights.unboxed() == pytest.approx([1.5] * 5, abs=result.error_bound)
+    _, (products, [(stored, _)]), (_, summing) = executor.tasks
+    assert (products.func, products.args) == (pair_products, (False,))
+    assert {type(item) for item in (*stored, *summing.stored)} == {Extent}
