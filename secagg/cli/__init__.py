@@ -15,7 +15,7 @@ def main() -> None:
         sys.exit(f"secagg: {error}")
     from secagg.cli.app import app
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a site's name may be beyond the locale
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not cover a site's name
         sys.stdout.reconfigure(errors="backslashreplace")
     signals.install()
     app(prog_name="secagg")

@@ -12,11 +12,10 @@ from secagg.cli.common import flags, reported
 from secagg.federation.keys import FILE_KEYS
 
 app = typer.Typer(
-    help="Secure and robust aggregation for federated learning. "
-    "Start with: secagg init trial --key-holders sites",
-    epilog="Exit codes: 0 done, 2 wrong usage or settings, 3 a message or file was refused, "
-    "4 the round failed or closed, 5 a file cannot be read or written, 6 a service is unreachable, "
-    "7 the privacy budget does not allow the round.",
+    help="Secure and robust aggregation for federated learning. Start with: secagg init trial",
+    epilog="Exit codes: 0 done, 2 wrong usage or configuration, 3 a message or file was refused, "
+    "4 the round failed or closed, 5 a file cannot be read or written, "
+    "6 the aggregator is unreachable, 7 the privacy budget does not allow the round.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks print local variables, such as keys

@@ -44,8 +44,7 @@ def check(
         ),
     ] = None,
     identity: Annotated[
-        Path | None,
-        typer.Option("--identity", "-i", help="A site's key, to count what its ledger has."),
+        Path | None, typer.Option("--identity", "-i", help="A site's key, to read its ledger.")
     ] = None,
     state: State = None,
 ) -> None:
@@ -53,13 +52,13 @@ def check(
     federation = Federation.load(federation_file)
     report: dict[str, Any] = trust.figures(federation)
     lines = trust.in_words(federation)
-    # Only the aggregator has the first model, and a committee's members must read the rest too.
+    # Only the aggregator has the first model, but every party should be able to check the rest.
     if reference or model or federation.model.exists():
         _try_model(federation, model, reference, degree, report, lines)
     else:
         lines.append(f"The first model, {federation.model}, is not here, so it is not checked.")
     if (certificate := federation.aggregator.certificate) and not certificate.exists():
-        lines.append(f"The certificate {certificate} is not here, and callers need it.")
+        lines.append(f"The certificate {certificate} is missing, and the sites need it.")
     site = load_identity(identity) if identity else None
     report["privacy"] = privacy = spending.figures(federation, identity=site, state=state)
     lines += spending.in_words(privacy) if privacy else ()
@@ -83,6 +82,7 @@ def _try_model(
     report: dict[str, Any],
     lines: list[str],
 ) -> None:
+    """Add a round's size and error to the report and its lines. Raise unless the model fits."""
     if reference is None and model is not None and not federation.model.exists():
         raise UsageError(
             f"{federation.model} is not here; get it with `secagg fetch`, "
@@ -90,32 +90,34 @@ def _try_model(
         )
     start = federation.start(modelfile.read(reference or federation.model))
     scheme = federation.scheme(start)
-    terms, size = scheme.parameters, sum(scheme.segment_bytes(federation.committee))
+    parameters, size = scheme.parameters, sum(scheme.segment_bytes(federation.committee))
+    layout = parameters.layout
     trained = start
     if model is not None:
-        trained = update_in(model, modelfile.read(model), terms.layout, federation.configuration)
-    update = conformed(trained, terms.layout, "the model", "dtype")
+        trained = update_in(model, modelfile.read(model), layout, federation.configuration)
+    update = conformed(trained, layout, "the model", "dtype")
     change = (checked := scheme.encoding.check(update)).largest_change
     usual, worst = (scheme.expected_error(degree or d) for d in (_USUAL_DEGREE, 1))
     bound, worst_bound = (scheme.encoding.with_casts(update, error) for error in (usual, worst))
     warning = precision.of_update(scheme, worst, change, FILE_KEYS, degree or 1)
-    warning = warning or limits.of_cut(terms, checked.cut, "the model", FILE_KEYS)
-    report |= {"fits": True, "values": terms.layout.size, "upload_bytes": size}
+    warning = warning or limits.of_cut(parameters, checked.cut, "the model", FILE_KEYS)
+    report |= {"fits": True, "values": layout.size, "upload_bytes": size}
     report |= {"error_bound": bound, "worst_error_bound": worst_bound, "largest_change": change}
     report["warning"] = warning
     expect = f"Expect an error bound of {bound:.2g}"
-    if terms.declared:
-        expect += f" if the sites state degrees of {degree or _USUAL_DEGREE:,}"
+    if parameters.declared:
+        expect += f" if the sites state sample counts of {degree or _USUAL_DEGREE:,}"
         expect += "" if degree else f", and of {worst_bound:.2g} if they state 1"
     lines[:0] = [
-        f"The model fits: {len(start):,} tensors, {terms.layout.size:,} values.",
-        f"Each upload is {size:,} bytes ({size / terms.layout.size:.1f} a value).",
+        f"The model fits: {len(start):,} tensors, {layout.size:,} values.",
+        f"Each upload is {size:,} bytes ({size / layout.size:.1f} a value).",
         expect + (f", against changes of up to {change:.2g}." if model else "."),
     ]
-    if terms.noise and model and not checked.cut:
+    if parameters.noise and model and not checked.cut:
         report["norm"] = checked.norm
-        lines.insert(3, f"Its norm is {checked.norm:.3g}, against a clip_norm of {terms.limit:g}.")
+        lines.insert(3, f"Its norm is {checked.norm:.3g}, and clip_norm is {parameters.limit:g}.")
     if warning:
         warn(warning)
     elif not model and precision.degrees_cost_precision(scheme, worst):
-        lines.insert(3, f"For more precision,{precision.remedy(scheme, worst, FILE_KEYS)[1:]}.")
+        remedies = precision.remedy(scheme, worst, FILE_KEYS)
+        lines.insert(3, f"That bound could be lower{remedies}.")

@@ -35,7 +35,7 @@ IdentityFile = Annotated[
     typer.Option(
         "--identity",
         "-i",
-        help="This party's key. Its passphrase, if any, is read from secagg_PASSPHRASE.",
+        help="This party's key. Its passphrase, if any, is read from SECAGG_PASSPHRASE.",
     ),
 ]
 Output = Annotated[
@@ -52,9 +52,9 @@ State = Annotated[
     Path | None,
     typer.Option(help="The folder for durable state.", show_default="beside the key, NAME.state"),
 ]
-Patience = Annotated[float, typer.Option(help="Seconds to keep trying a silent aggregator.")]
+Patience = Annotated[float, typer.Option(help="Seconds to keep trying to reach the aggregator.")]
 Clip = Annotated[
-    bool, typer.Option("--clip", help="Cut an update down to the limit, in place of refusing it.")
+    bool, typer.Option("--clip", help="Cut an update down to the limit instead of refusing it.")
 ]
 
 _EXIT_CODES = {
@@ -77,9 +77,8 @@ def connected(
     threads: int | None = None,
     state: Path | None = None,
 ) -> "closing[RemoteAggregator]":
-    from secagg.net.site.remote_aggregator import (
-        RemoteAggregator,  # the other commands need no HTTP
-    )
+    # Every command imports the HTTP client late, so that those which need none start faster.
+    from secagg.net.site.remote_aggregator import RemoteAggregator
 
     party, file = load_identity(identity), Watched(Federation.load(federation_file))
     return closing(RemoteAggregator(file, party, patience, threads, state))
@@ -90,7 +89,7 @@ def warn(text: object, *where: object) -> None:
 
 
 def update_in(path: Path, model: Weights, layout: Layout, configuration: Configuration) -> Any:
-    """A federation's model in a file that may have more."""
+    """Return the federation's tensors from a model file, and warn of any others in it."""
     update = parts.part_of(
         model, layout, widens=configuration.summed, spoils=bool(configuration.privacy)
     )
@@ -120,7 +119,7 @@ def reported(command: Callable[..., None], spelling: Spelling) -> Callable[..., 
 
 
 def flags(*options: str) -> dict[str, str]:
-    """The spelling of options that a command takes as flags."""
+    """Return how an error's remedy names these options: as flags."""
     return {option: f"--{option.replace('_', '-')}" for option in options}
 
 
@@ -134,7 +133,7 @@ def progress_bar() -> Progress:
 
 
 def as_text(value: object) -> str:
-    """A value for a terminal, which a peer's control characters must not reach."""
+    """Format a value for the terminal. Control characters, which a peer may send, are escaped."""
     text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 

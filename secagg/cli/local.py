@@ -49,7 +49,7 @@ def _privacy(**options: Any) -> Privacy | None:
 
 
 def _can_shape(path: Path, kind: str) -> bool:
-    """Whether an output of this format can be like this model."""
+    """Return whether this model can be the template for an output in the format `kind`."""
     own = modelfile.format_of(path)
     return own == kind or (own, kind) == ("folder", "safetensors")
 
@@ -76,7 +76,7 @@ def aggregate(
     bound: Annotated[
         str,
         typer.Option(
-            help="A plain round's limit on each value, or in protocol 2 one for each tensor, like "
+            help="A linear round's limit on each value. For one limit per tensor, write "
             "sums=1e6,squares=1e9."
         ),
     ] = str(Configuration.bound),
@@ -87,19 +87,19 @@ def aggregate(
         int, typer.Option(help="The fewest updates in a result.")
     ] = Configuration.min_clients,
     engine: Annotated[
-        str, typer.Option(help="native, or the far slower seal.")
+        str, typer.Option(help="The encryption engine: native, or the far slower seal.")
     ] = Configuration.engine,
     clip: Clip = False,
     threads: Threads = None,
     as_json: AsJson = False,
     key_holders: Annotated[
-        int | None, typer.Option(help="How many parties share each key. This chooses protocol 2.")
-    ] = None,
+        int, typer.Option(help="How many key holders share each key.")
+    ] = Configuration.key_holders,
     colluding: Annotated[
-        int | None, typer.Option(help="How many of them may collude with the aggregator.")
+        int | None, typer.Option(help="How many key holders may collude with the aggregator.")
     ] = None,
     kinds: Annotated[
-        str | None, typer.Option(help="Statistics whose names do not show it, like 3=running_var.")
+        str | None, typer.Option(help="Marks tensors as running statistics, like 3=running_var.")
     ] = None,
     clip_norm: Annotated[
         float | None, typer.Option(help="For privacy: the norm that each update is clipped to.")
@@ -117,14 +117,14 @@ def aggregate(
 ) -> None:
     """Run one encrypted round over model files, with every role in this process."""
     for path in files:
-        if path.exists() or path.suffix:  # a folder that is missing has no format to tell
+        if path.exists() or path.suffix:  # a missing folder has no format
             modelfile.format_of(path)
     if missing := [path for path in files if not path.exists()]:
         raise StorageError(f"{missing[0]} does not exist")
     sources = [*filter(None, [reference]), *files]
     kind = modelfile.format_of(output, next(filter(pretrained.holds_model, sources), None))
     sources = [path for path in sources if _can_shape(path, kind)]
-    if kind == "torch":  # a bare reference has no nesting for a .ckpt to take
+    if kind == "torch":  # a .ckpt output should take its nesting from a .ckpt input
         sources.sort(key=lambda path: path.suffix != output.suffix)
     modelfile.require_writable(output, next(iter(sources), None))
     if len(counts := _degrees(degrees) or [1] * len(files)) != len(files):
@@ -140,7 +140,7 @@ def aggregate(
         max_norm=max_norm,
         min_clients=min_clients,
         engine=engine,
-        key_holders=Configuration.key_holders if key_holders is None else key_holders,
+        key_holders=key_holders,
         colluding=colluding,
         privacy=_privacy(
             clip_norm=clip_norm,
@@ -187,17 +187,9 @@ def aggregate(
             }
         )
     if as_json:
-        figures = {"error_bound": result.error_bound, "upload_bytes": result.upload_bytes}
-        return print_json(
-            {
-                "output": str(output),
-                "selected": result.selected,
-                "rejected": result.rejected,
-                **figures,
-                "epsilon": result.epsilon,
-                "updates": rows,
-            }
-        )
+        fields = "selected", "rejected", "error_bound", "upload_bytes", "epsilon"
+        figures = {name: getattr(result, name) for name in fields}
+        return print_json({"output": str(output), **figures, "updates": rows})
     shown = [key for key in rows[0] if result.groups or key != "norm"]
     print_table(shown, ([row[key] for key in shown] for row in rows))
     print(

@@ -3,6 +3,9 @@
 import json
 import os
 import shlex
+import sys
+import textwrap
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -12,9 +15,11 @@ import typer
 from secagg._util import files, keywrap
 from secagg.cli.common import AsJson, load_identity, print_json
 from secagg.errors import StorageError, UsageError
+from secagg.federation import keys, rulespec
 from secagg.federation.file import Federation
 from secagg.modelfiles import modelfile
-from secagg.roles import MOST_HOLDERS, Committee, Configuration
+from secagg.roles import MOST_HOLDERS, Committee, Configuration, Mode
+from secagg.rules import Rule
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
 
@@ -23,30 +28,36 @@ _TEMPLATE = """\
 version = {version}
 model = {model}  # the first model, which only the aggregator reads
 rounds = {rounds}  # how many results to make; leave this out to go on without end
-{committee}
+{key_holders}
 [round]
 rule = {rule}  # or "geometric-median", "multi-krum(f=1)", ...
-min_clients = {min_clients}  # the fewest updates that a result may rest on
-{colluding}deadline = 3600  # seconds until a round closes without those who are late
+{note}min_clients = {min_clients}  # the fewest updates that a result may combine
+colluding = {colluding}  # the most key holders that may collude with the aggregator
+deadline = 3600  # seconds until a round closes without the sites that are late
 bound = {configuration.bound}  # for the mean: the most that one parameter may change in a round
 max_norm = {configuration.max_norm}  # for a robust rule: the limit on the norm of the change
 engine = "{configuration.engine}"  # or "seal": the same encryption by Microsoft SEAL, far slower
-{only_in_2}
-[aggregator]
-url = "https://127.0.0.1:{port}"
-identity = "{aggregator}"
-"""
-_MEMBER = '\n[[{}]]\nname = "{}"\nidentity = "{}"\n'
-_SITES = 'key_holders = "sites"  # every site holds a share of every key\n'
-_ONLY_IN_2 = """\
 # server_optimiser = "momentum(beta=0.5)"  # or "adam(lr=0.01)", "yogi"
 
 # [privacy]  # for differential privacy; secagg check then says what it costs
 # clip_norm = 1.0
 # noise_multiplier = 4.5
 # budget = 8  # the most epsilon that a site will spend
+
+[aggregator]
+url = "https://127.0.0.1:{port}"
+identity = "{aggregator}"
 """
-_COLLUDING = "colluding = {}  # the most key holders that may collude with the aggregator\n"
+_MEMBER = '\n[[{}]]\nname = "{}"\nidentity = "{}"\n'
+_SITES = 'key_holders = "sites"  # every site holds a share of every key\n'
+_COMMANDS = """\
+  cd {folder}
+  secagg serve aggregator federation.toml -i aggregator.key &
+  for key in {holder}-*.key; do secagg serve key-holder federation.toml -i $key & done
+  for key in site-*.key; do secagg submit federation.toml {model} -i $key --degree 100; done
+  secagg fetch federation.toml -i site-1.key --after 1 -o result.safetensors
+  secagg status federation.toml -i site-1.key
+  kill $(jobs -p)"""
 
 
 def identity(
@@ -55,7 +66,7 @@ def identity(
 ) -> None:
     """Make this party's identity, and print the public part for the federation file.
 
-    The key file is readable by its owner alone, and under SECAGG_PASSPHRASE if that is set.
+    Only its owner can read the key file. If SECAGG_PASSPHRASE is set, it encrypts the file.
     """
     if created := not path.exists():
         Identity.generate().save(path, keywrap.environment_passphrase())
@@ -65,16 +76,47 @@ def identity(
     print(public)
 
 
-def _holders(choice: str, sites: list[str]) -> list[str]:
+def _default_holders(sites: int, mode: Mode, colluding: int | None) -> tuple[str, str | None]:
+    """Return the default of --key-holders, and an explanation unless that is `sites`."""
+    tolerated = 1 if colluding is None else max(colluding, 0)
+    if sites > MOST_HOLDERS:
+        count = min(3 * tolerated + 1, MOST_HOLDERS)  # so that as many may fail as may collude
+        why = f"At most {MOST_HOLDERS} parties can hold keys"
+    elif mode is Mode.ROBUST and sites == 2 and tolerated == 1:
+        count, why = 3, "A robust rule needs 3 key holders"
+    else:
+        return "sites", None
+    return str(count), f"{why}, so the key holders are not the sites but {count} separate parties."
+
+
+def _holder_names(choice: str, sites: list[str]) -> list[str]:
     word = choice.strip().lower()
     if word == "sites" and len(sites) <= MOST_HOLDERS:
         return sites
     if word not in map(str, range(1, MOST_HOLDERS + 1)):
         raise UsageError(
-            f"--key-holders takes a number from 1 to {MOST_HOLDERS}, or `sites` if there are no "
-            f"more than that, and not {choice!r}"
+            f"--key-holders cannot be {choice!r}; give a number from 1 to {MOST_HOLDERS}, or "
+            f"`sites` if there are at most {MOST_HOLDERS} sites"
         )
     return [f"key-holder-{number}" for number in range(1, int(word) + 1)]
+
+
+def _min_clients(rule: Rule, sites: int, usual: int) -> tuple[int, str | None]:
+    """Return the largest min_clients up to `usual` that works for these sites, and any caveat."""
+    least = Configuration.min_clients
+    for candidate in range(least, usual + 1):
+        with suppress(UsageError):  # the rule cannot combine that many updates
+            if Configuration(rule=rule, min_clients=candidate).quorum <= sites:
+                least = candidate
+    if least < usual:
+        return least, (
+            f"With this rule and {sites} sites, min_clients is {least} and not the usual {usual}. "
+            f"A result may combine only {least} updates, so a site that knows all but one of them, "
+            "its own included, can work out the last."
+        )
+    if least == sites and Configuration(rule=rule).mode is Mode.ROBUST:
+        return least, "Every result needs every site, so the rule cannot drop one. Add sites."
+    return least, None
 
 
 def init(
@@ -85,46 +127,50 @@ def init(
     ] = None,
     rule: Annotated[str, typer.Option(help="As for `secagg aggregate`.")] = "mean",
     rounds: Annotated[int, typer.Option(help="How many results to make.")] = 3,
-    port: Annotated[
-        int,
-        typer.Option(min=1, max=65534, help="The aggregator's port."),
-    ] = 8470,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The aggregator's port.")] = 8470,
     as_json: AsJson = False,
     key_holders: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="sites|NUMBER",
-            help="The sites, or this many separate parties.",
+            help="Who holds the keys: the sites, or this many separate parties.",
+            show_default="sites, if they can",
         ),
-    ] = "sites",
+    ] = None,
     colluding: Annotated[
-        int | None, typer.Option(help="How many of them may collude with the aggregator.")
+        int | None, typer.Option(help="How many key holders may collude with the aggregator.")
     ] = None,
 ) -> None:
     """Make a whole trial federation on this machine: identities, a first model and the TOML file.
 
-    Each service derives its TLS certificate from its identity. In a real federation, every party
+    The aggregator derives its TLS certificate from its identity. In a real federation, every party
     makes its own identity with `secagg identity`.
     """
     if folder.exists() and (not folder.is_dir() or os.listdir(folder)):
         raise StorageError(f"{folder} is not an empty folder; choose a new one")
     members = [f"site-{number}" for number in range(1, sites + 1)]
-    holders = _holders(key_holders, members)
+    parsed, why_separate = rulespec.parse(rule), None
+    if key_holders is None:
+        mode = Configuration(rule=parsed).mode
+        key_holders, why_separate = _default_holders(sites, mode, colluding)
+    holders = _holder_names(key_holders, members)
     names = list(dict.fromkeys(["aggregator", *holders, *members]))
     parties = {name: Identity.generate() for name in names}
     publics = {name: party.public for name, party in parties.items()}
     committee = Committee.of([publics[name] for name in holders], colluding)
+    usual = committee.min_clients(None, [publics[name] for name in members])
+    min_clients, caveat = _min_clients(parsed, sites, usual)
     kind = modelfile.format_of(model) if model else "safetensors"
     first = {"torch": "model.pt", "folder": "model"}.get(kind, "model.safetensors")
     text = _TEMPLATE.format(
-        version=2,
+        version=keys.VERSION,
         model=json.dumps(first),
         rounds=rounds,
-        committee=_SITES if holders == members else "",
+        key_holders=_SITES if holders == members else "",
         rule=json.dumps(rule),
-        min_clients=committee.min_clients(None, [publics[m] for m in members]),
-        colluding=_COLLUDING.format(committee.colluding),
-        only_in_2=_ONLY_IN_2,
+        note="".join(f"# {line}\n" for line in textwrap.wrap(caveat or "", 98)),
+        min_clients=min_clients,
+        colluding=committee.colluding,
         configuration=Configuration(),
         port=port,
         aggregator=publics["aggregator"].hex(),
@@ -135,7 +181,7 @@ def init(
     random = np.random.default_rng().standard_normal((10, 784), np.float32) / 28
     weights = modelfile.read(model) if model else Weights({"weight": random})
     federation = Federation.parse(text.encode(), folder)
-    federation.scheme(federation.start(weights))  # so that nothing is made that cannot run
+    federation.scheme(federation.start(weights))  # raises before any file is written
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -144,17 +190,12 @@ def init(
         party.save(folder / f"{name}.key", keywrap.environment_passphrase())
     modelfile.write(folder / first, weights, model)
     files.create(folder / "federation.toml", text.encode(), private=False)
+    for note in filter(None, (why_separate, caveat)):
+        print(f"Note: {note}", file=sys.stderr if as_json else sys.stdout)
     if as_json:
-        keys = {name: str(folder / f"{name}.key") for name in names}
-        return print_json({"federation": str(folder / "federation.toml"), "identities": keys})
-    print(f"Made a federation of {sites} sites. To try it:\n\n  cd {shlex.quote(str(folder))}")
-    for name in holders:
-        print(f"  secagg serve key-holder federation.toml -i {name}.key &")
-    print("  secagg serve aggregator federation.toml -i aggregator.key &")
-    for name in members[:3]:
-        print(f"  secagg submit federation.toml {first} -i {name}.key --degree 100")
-    if sites > 3:
-        print("  ...")
-    print("  secagg fetch federation.toml -i site-1.key --after 1 -o result.safetensors")
-    print("  secagg status federation.toml -i site-1.key  # it warns that nobody has trained")
-    print("  kill $(jobs -p)")
+        paths = {name: str(folder / f"{name}.key") for name in names}
+        return print_json({"federation": str(folder / "federation.toml"), "identities": paths})
+    print(f"Made a federation of {sites} sites. These commands try one round. Each site sends the")
+    print("untrained first model, so expect warnings that nothing has changed.\n")
+    holder = "site" if holders == members else "key-holder"
+    print(_COMMANDS.format(folder=shlex.quote(str(folder)), holder=holder, model=first))

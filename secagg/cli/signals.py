@@ -1,11 +1,11 @@
-"""A signal that ends the command unwinds it first, so that it leaves no uploads behind."""
+"""Turn a terminating signal into an exception, so that a command cleans up its files."""
 
 import signal
 from typing import NoReturn
 
 
 class Terminated(SystemExit):
-    """Its exit code is the one that a shell reports for the signal."""
+    """A signal has ended the command. The exit code is the one that a shell would report."""
 
 
 def _unwind(number: int, frame: object) -> NoReturn:

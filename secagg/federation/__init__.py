@@ -1,1 +1,1 @@
-"""What a consortium keeps on disk: its file, rules as text, models and records. No network."""
+"""The federation's TOML file and what it means. Nothing here uses the network."""

@@ -1,4 +1,4 @@
-"""The federation file: who takes part, where the services are, and the terms of each round."""
+"""The federation file: who takes part, where the aggregator is, and how rounds are configured."""
 
 import codecs
 import tomllib
@@ -74,10 +74,10 @@ def _holders(top: dict[str, Any], sites: tuple[Member, ...]) -> tuple[Member, ..
 
 
 def _privacy(table: object, sites: tuple[Member, ...]) -> tuple[Privacy | None, float | None]:
-    """With the budget."""
+    """Return the options in the [privacy] section, and the budget."""
     if table is None:
         if any(site.budget for site in sites):
-            raise UsageError("a site has a budget, and the file no [privacy] section; add that")
+            raise UsageError("a site has a budget, but the file has no [privacy] section; add one")
         return None, None
     values = keys.section("[privacy]", table, keys.PRIVACY)
     budget = checked_epsilon("budget", values.pop("budget"))
@@ -91,8 +91,10 @@ def _require_distinct(what: str, values: Iterable[str]) -> None:
 
 @dataclass(frozen=True)
 class Federation:
-    model: Path  # the first reference, which only the aggregator reads
-    rounds: int | None  # how many must release; None for no end
+    """One version of a federation file, checked."""
+
+    model: Path  # the first model, which only the aggregator reads
+    rounds: int | None  # how many results to make, or None to go on without end
     rule: str  # as it was typed
     deadline: float
     grace: float
@@ -105,13 +107,13 @@ class Federation:
     auditors: tuple[Member, ...]
     optimiser: optimisers.Optimiser | None
     keep_models: int  # besides the current one
-    budget: float | None  # the most ε for a site, if the rounds are private
+    budget: float | None  # the most ε that a site may spend, if the rounds are private
     text: bytes = field(repr=False, compare=False)
     path: Path | None = field(default=None, compare=False)
 
     @classmethod
     def load(cls, path: PathLike, text: bytes | None = None) -> Self:
-        """`text` stands for what is in the file."""
+        """Read the file at `path`, unless the caller has read it already and passes its `text`."""
         whole_path = Path(path).absolute()
         try:
             with wording(FILE_KEYS):
@@ -124,7 +126,7 @@ class Federation:
     def parse(cls, data: bytes, folder: Path) -> Self:
         document, is_migrated = migrations.with_key_holders(_document(data))
         top = keys.section("the file", document, keys.TOP)
-        terms = keys.section("[round]", top["round"], keys.ROUND)
+        options = keys.section("[round]", top["round"], keys.ROUND)
         sites = tuple(
             Member.parse(f"site {i}", site, keys.SITE) for i, site in enumerate(top["sites"], 1)
         )
@@ -133,39 +135,40 @@ class Federation:
             raise UsageError("give every site a degree, or none of them")
         holders = _holders(top, sites)
         _require_distinct("identity", (holder.identity.hex() for holder in holders))
-        committee = Committee.of([holder.identity for holder in holders], terms["colluding"])
+        committee = Committee.of([holder.identity for holder in holders], options["colluding"])
         roster = {site.identity for site in sites}
-        least = committee.min_clients(terms["min_clients"], roster)
-        if terms["min_clients"] is None and least > max(len(sites), Configuration.min_clients):
+        least = committee.min_clients(options["min_clients"], roster)
+        if options["min_clients"] is None and least > max(len(sites), Configuration.min_clients):
             raise UsageError(
-                f"where sites hold keys, min_clients is colluding + 2, so {least}, and there are "
-                f"{len(sites)} sites; add sites, lower colluding, or set min_clients"
+                f"when sites hold keys, min_clients defaults to colluding + 2, which is {least}, "
+                f"but there are {len(sites)} sites; add sites, lower colluding, or set min_clients"
             )
         privacy, budget = _privacy(top["privacy"], sites)
-        max_degree = whole("max_degree", terms["max_degree"], 1, MAX_DEGREE)
+        max_degree = whole("max_degree", options["max_degree"], 1, MAX_DEGREE)
         configuration = Configuration(
-            rule=rulespec.parse(terms["rule"]),
+            rule=rulespec.parse(options["rule"]),
             degrees=degrees or None,
-            max_degree=max_degree if privacy and "max_degree" in top["round"] else None,  # refused
+            # This is passed here only so that a private configuration refuses it.
+            max_degree=max_degree if privacy and "max_degree" in top["round"] else None,
             privacy=privacy,
-            bound=terms["bound"],
-            kinds=terms["kinds"],
-            max_norm=terms["max_norm"],
+            bound=options["bound"],
+            kinds=options["kinds"],
+            max_norm=options["max_norm"],
             min_clients=least,
-            engine=terms["engine"],
+            engine=options["engine"],
             key_holders=len(holders),
             colluding=committee.colluding,
         )
-        optimiser, auditors = terms["server_optimiser"], enumerate(top["auditors"], 1)
+        if not configuration.summed:
+            configuration = configuration.for_training(max_degree)
+        optimiser, auditors = options["server_optimiser"], enumerate(top["auditors"], 1)
         return cls(
             model=keys.path_in(folder, top["model"]),
             rounds=top["rounds"],
-            rule=terms["rule"],
-            deadline=terms["deadline"],
-            grace=terms["grace"],
-            configuration=configuration
-            if configuration.summed
-            else configuration.for_training(max_degree),
+            rule=options["rule"],
+            deadline=options["deadline"],
+            grace=options["grace"],
+            configuration=configuration,
             aggregator=Server.parse("aggregator", top["aggregator"], folder),
             predates_attestations=is_migrated,
             holders=holders,
@@ -183,7 +186,7 @@ class Federation:
         positive("grace", self.grace, 0.01, 1e8)
         if self.rounds is not None:
             whole("rounds", self.rounds, 1)
-        # One party may be a site a key holder and the aggregator at once.
+        # One party may be a site, a key holder and the aggregator at once.
         members = {(member.name, member.identity) for member in (*self.sites, *self.holders)}
         for names in ([site.name for site in self.sites], sorted(name for name, _ in members)):
             _require_distinct("name", names)
@@ -192,7 +195,7 @@ class Federation:
         self.committee.require_distrust(self.aggregator.identity)
         if self.configuration.summed:
             sums.require_possible(self.configuration, has_optimiser=self.optimiser is not None)
-        if noise := self.any_parameters().noise:  # whatever the model, the rule needs enough sites
+        if noise := self.any_parameters().noise:  # the call raises if the rule lacks sites
             noise.require_counted(self.roster, self.aggregator.identity, self.committee)
 
     @property
@@ -207,6 +210,10 @@ class Federation:
     def parties(self) -> frozenset[bytes]:
         return frozenset({self.aggregator.identity, *self.committee.members, *self.roster})
 
+    def name_of(self, identity: bytes) -> str | None:
+        members = (*self.sites, *self.auditors, *self.holders)
+        return next((member.name for member in members if member.identity == identity), None)
+
     def is_auditor(self, identity: bytes) -> bool:
         return any(auditor.identity == identity for auditor in self.auditors)
 
@@ -217,7 +224,7 @@ class Federation:
         return self.is_server(identity) or identity in self.roster
 
     def budget_of(self, identity: bytes) -> Budget | None:
-        """For one that is no site, the least of the sites'."""
+        """Return a site's privacy budget. For any other party, return the lowest of them."""
         if not (self.configuration.privacy and self.budget):
             return None
         budgets = {site.identity: site.budget or self.budget for site in self.sites}
@@ -232,29 +239,26 @@ class Federation:
         return Label(number, rulespec.canonical(self.configuration.rule), optimiser)
 
     def start(self, first: Weights) -> Weights:
-        """Model 0, from what the file names as its `model`."""
+        """Return model 0, given the contents of the file that `model` names."""
         return sums.zeros_like(first) if self.configuration.summed else first
 
     def reference(self, model: Weights) -> Weights | None:
         return None if self.configuration.summed else model
 
     def configuration_for(self, layout: Layout) -> Configuration:
-        return (
-            sums.configuration_for(self.configuration, layout)
-            if self.configuration.summed
-            else self.configuration
-        )
+        own = self.configuration
+        return sums.configuration_for(own, layout) if own.summed else own
 
     def parameters(self, layout: Layout) -> Parameters:
         return self.configuration_for(layout).parameters(layout.unmarked(), len(self.sites))
 
     def any_parameters(self) -> Parameters:
-        """For what does not depend on the model."""
+        """Return round parameters for a one-value model, for questions that any model answers."""
         configuration = replace(self.configuration, bound=Configuration.bound, kinds=None)
         return configuration.parameters(Weights([0.0]).layout, len(self.sites))
 
     def scheme(self, model: Weights) -> Scheme:
-        """The round that starts from this model."""
+        """Return the scheme of the round that starts from this model."""
         configuration, layout = self.configuration_for(model.layout), model.layout.unmarked()
         return scheme_for(configuration, layout, len(self.sites), self.reference(model))
 

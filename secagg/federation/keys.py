@@ -11,7 +11,6 @@ from secagg.roles import DEFAULT_MAX_DEGREE, Configuration, Privacy
 VERSION = 3
 _REQUIRED: Any = object()
 _NUMBER, _BOUND, _HOLDERS = (int, float), (int, float, dict), (str, list)
-# Each key's type and default.
 TOP = {
     "version": (int, VERSION),
     "model": (str, _REQUIRED),
@@ -44,7 +43,7 @@ PRIVACY = {
     "delta": (_NUMBER, Privacy.delta),
     "colluding_clients": (int, Privacy.colluding_clients),
 }
-# The spelling of the options that the file sets, for an error's remedies.
+# How an error's remedy names each option that the file sets.
 FILE_KEYS = {
     key: f"{key} in every party's federation file"
     for key in (*ROUND, "key_holders", "colluding_clients")
@@ -70,6 +69,7 @@ _WORDS = {
 
 
 def section(where: str, table: object, keys: dict[str, Any]) -> dict[str, Any]:
+    """Check a section against its `keys`, and return its values with the defaults filled in."""
     if not isinstance(table, dict):
         raise UsageError(f"{where} must be a section")
     for key, value in table.items():

@@ -17,7 +17,7 @@ _LABEL = re.compile(rf"(?:round |flower round {_NUMBER}\.){_NUMBER}: {_TEXT}(?:;
 
 @dataclass(frozen=True)
 class Label:
-    """As in `round 3: multi-krum(f=1); adam(lr=0.01)`, or `flower round 1.3: mean`."""
+    """A label such as `round 3: multi-krum(f=1); adam(lr=0.01)` or `flower round 1.3: mean`."""
 
     number: int
     rule: str  # in its canonical spelling

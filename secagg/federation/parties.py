@@ -18,7 +18,7 @@ class Server:
     role: str
     url: str
     identity: bytes
-    certificate: Path | None  # by default, the service's identity vouches for its certificate
+    certificate: Path | None  # trusted authorities; by default the identity signs the certificate
 
     @classmethod
     def parse(cls, role: str, table: object, folder: Path) -> Self:
@@ -51,12 +51,12 @@ class Server:
 
 @dataclass(frozen=True)
 class Member:
-    """A site, or one of a committee's key holders."""
+    """A site, a key holder or an auditor."""
 
     name: str
     identity: bytes
     degree: int | None
-    budget: float | None  # in place of the federation's
+    budget: float | None  # a site's own privacy budget, which replaces the federation's
 
     @classmethod
     def parse(cls, where: str, table: object, keys: dict[str, Any]) -> Self:

@@ -48,7 +48,7 @@ def parse(text: str) -> rules.Rule:
 
 
 def canonical(rule: Any) -> str:
-    """One text for all spellings of what `parse` gave. It is on the wire, and must not change."""
+    """Return the one spelling of a parsed rule. Labels carry it, so it must never change."""
     text = calls.canonical(rule, RULES)
     then = getattr(rule, "then", None)
     return text if then in (None, rules.Mean()) else f"{text} + {canonical(then)}"

@@ -18,7 +18,7 @@ def require_possible(configuration: Configuration, *, has_optimiser: bool) -> No
 
 
 def zeros_like(template: Weights) -> Weights:
-    """In dtypes that hold any sum. The template's own values may be some site's true ones."""
+    """Return zeros in dtypes that hold any sum. The template may hold a site's true values."""
     return Weights(
         {
             name: np.zeros(tensor.shape, "f8" if dtypes.is_float(tensor.dtype) else "i8")
@@ -28,8 +28,11 @@ def zeros_like(template: Weights) -> Weights:
 
 
 def configuration_for(configuration: Configuration, layout: Layout) -> Configuration:
-    """Floats that the file gives no bound go as running statistics do: in a wide range, and so
-    finely that sums of unlike sizes need no care. In a private round, all are one vector."""
+    """Return the configuration for sums of this layout.
+
+    A float tensor without a bound of its own is encoded like a running statistic, whose range and
+    precision suit sums of any size. A private round clips all tensors as one vector instead.
+    """
     if configuration.privacy:
         return configuration
     if isinstance(configuration.bound, Mapping):

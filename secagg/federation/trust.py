@@ -1,5 +1,7 @@
 """Whom a federation trusts and whom it needs, in figures and in plain words."""
 
+from collections.abc import Iterator
+
 from secagg.federation.file import Federation
 from secagg.roles import Mode, precision
 
@@ -8,7 +10,6 @@ def figures(federation: Federation) -> dict[str, int]:
     committee, configuration = federation.committee, federation.configuration
     holders = len(committee.members)
     return {
-        "protocol": 2,
         "sites": len(federation.sites),
         "sites_needed": federation.any_parameters().quorum,
         "min_clients": configuration.min_clients,
@@ -23,13 +24,52 @@ def _count(number: int, noun: str) -> str:
     return f"{number or 'no'} {noun}{'s' * (number > 1)}"
 
 
+def _share(needed: int, total: int, noun: str) -> str:
+    """Return a phrase such as "2 of the 3 sites", "all 3 sites" or "the site"."""
+    if needed < total:
+        return f"{needed} of the {total} {noun}s"
+    return {1: f"the {noun}", 2: f"both {noun}s"}.get(total, f"all {total} {noun}s")
+
+
 def in_words(federation: Federation) -> list[str]:
-    known = figures(federation)
-    needs = (
-        f"A round of {federation.rule} needs {known['sites_needed']} of the {known['sites']} sites."
-    )
-    readers = [*_readers(federation, known), _failures(federation, known)]
-    return [needs, *readers, _noise(federation) or _cohort(federation, known)]
+    """Return the sentences that `secagg check` prints about trust and failures."""
+    sites = _share(federation.any_parameters().quorum, len(federation.sites), "site")
+    return [
+        f"A round of {federation.rule} needs updates from {sites}.",
+        *_collusion(federation),
+        _availability(federation),
+        _noise(federation) or _cohort(federation),
+    ]
+
+
+def _collusion(federation: Federation) -> Iterator[str]:
+    members, colluding = federation.committee.members, federation.committee.colluding
+    holders = _share(colluding + 1, len(members), "key holder")
+    yield f"To read an update, the aggregator and {holders} must collude."
+    if federation.aggregator.identity in members:
+        yield f"The aggregator is itself a key holder, so it needs only {colluding} more."
+    elif not colluding:
+        yield "So no key holder's organisation may run the aggregator."
+    else:
+        yield f"If a key holder also runs the aggregator, it needs only {colluding} more."
+    if federation.configuration.mode is Mode.ROBUST:
+        yield (
+            "Under this robust rule, the aggregator learns how the updates compare in size and "
+            "direction. An aggregator that breaks the protocol can also read an update alone."
+        )
+
+
+def _availability(federation: Federation) -> str:
+    committee, mode = federation.committee, federation.configuration.mode
+    total, to_open = len(committee.members), committee.to_open(mode)
+    to_finish = committee.to_finish(mode)
+    online = f"{_share(to_finish, total, 'key holder')} {'are' if to_finish > 1 else 'is'} online"
+    line = f"Rounds complete as long as {online}."
+    if to_open < to_finish:
+        line += f" A round can also open with only {to_open}, but then none of those may fail."
+    if mode is Mode.ROBUST and to_finish < total:
+        line += " A key holder that fails between its shares and the measurement must come back."
+    return line
 
 
 def _noise(federation: Federation) -> str | None:
@@ -41,56 +81,22 @@ def _noise(federation: Federation) -> str | None:
     deviation /= 1 if federation.configuration.summed else sites
     return (
         f"Epsilon holds even if the aggregator colludes with "
-        f"{_count(privacy.colluding_clients, 'site')}. If all send, each value of a result has "
-        f"noise of deviation {deviation:.3g}, which is "
-        f"{excess:.2f} times what a trusted server would add."
+        f"{_count(privacy.colluding_clients, 'site')}. If all sites send, each value of a result "
+        f"has noise of deviation {deviation:.3g}, which is {excess:.2f} times what a trusted "
+        "server would add."
     )
 
 
-def _readers(federation: Federation, known: dict[str, int]) -> list[str]:
-    holders, needed = known["key_holders"], known["colluding"] + 1
-    lines = [
-        f"To read an update, the aggregator and {needed} of the {_count(holders, 'key holder')} "
-        "must collude."
-    ]
-    if federation.aggregator.identity in federation.committee.members:
-        lines.append(f"The aggregator is one of them, so it needs only {needed - 1} more.")
-    elif needed == 1:
-        lines.append("So no key holder's organisation may run the aggregator.")
-    else:
-        lines.append(f"If one of them runs the aggregator, it needs only {needed - 1} more.")
-    if federation.configuration.mode is Mode.ROBUST:
-        lines.append(
-            "The aggregator learns how the updates compare in size and direction. Under this "
-            "robust rule, one that departs from the protocol can also read an update alone."
-        )
-    return lines
-
-
-def _failures(federation: Federation, known: dict[str, int]) -> str:
-    before, during = known["may_fail_before"], known["may_fail_during"]
-    line = (
-        f"A round opens with up to {_count(before, 'key holder')} missing."
-        if before
-        else "A round opens only with every key holder."
-    )
-    line += f" If all were there, {during or 'none'} may fail during it."
-    if federation.configuration.mode is Mode.ROBUST and during:
-        line += " One that fails between taking its shares and the measurement must come back."
-    return line
-
-
-def _cohort(federation: Federation, known: dict[str, int]) -> str:
-    least = known["min_clients"]
-    line = f"With min_clients = {least}, a result may rest on {_count(least, 'update')}, so "
+def _cohort(federation: Federation) -> str:
+    least, colluding = federation.configuration.min_clients, federation.committee.colluding
+    line = f"With min_clients = {least}, a result may combine as few as {_count(least, 'update')}, "
     if least == 1:
-        return line + "it can be one site's update in clear."
-    line += (
-        "a site can subtract its own and have the other's."
-        if least == 2
-        else f"{least - 1} sites that pool their own can work out the remaining one's."
-    )
+        return line + "so it can be one site's update in clear."
+    if least == 2:
+        line += "so a site can subtract its own update and learn the other one."
+    else:
+        line += f"so {least - 1} sites that pool their own updates can work out the remaining one."
     holders = sum(member in federation.roster for member in federation.committee.members)
-    if least - 1 <= min(holders, known["colluding"]):
-        line += f" That takes fewer than to read a key; set it to {known['colluding'] + 2} or more."
+    if least - 1 <= min(holders, colluding):
+        line += f" That is easier than reading a key; set it to {colluding + 2} or more."
     return line

@@ -10,7 +10,7 @@ from secagg.federation.file import Federation
 
 
 class Watched:
-    """`latest` is the last version that could be used, and `fault` says why a newer one cannot."""
+    """`latest` is the file's last usable version. `fault` says why a newer one is not used."""
 
     def __init__(
         self, federation: Federation, check: Callable[[Federation], None] = lambda _: None
@@ -24,10 +24,11 @@ class Watched:
         self._lock = threading.Lock()
 
     def add_check(self, check: Callable[[Federation], None]) -> None:
-        """For the versions to come."""
+        """Apply another check to every later version."""
         self._checks.append(check)
 
     def read(self) -> Federation:
+        """Read the file again, and return its last usable version."""
         with self._lock:
             if (path := self.latest.path) is None:
                 return self.latest
