@@ -1,4 +1,4 @@
-"""Commands that read the whole trail: to verify it, and to make a report of it."""
+"""Commands that read the whole audit log, to verify it or to make a report of it."""
 
 from contextlib import nullcontext
 from pathlib import Path
@@ -26,7 +26,7 @@ from secagg.federation.file import Federation
 
 Earlier = Annotated[
     list[Path] | None,
-    typer.Option(help="An earlier federation file, whose key holders and names count too."),
+    typer.Option(help="An earlier version of the federation file, for the rounds under it."),
 ]
 _FAULTY = 3  # the exit code, as for any message that is refused
 
@@ -53,17 +53,16 @@ def _print(verdict: Verdict) -> None:
         print(as_text(f"Fault in {fault}."))
     for numbers, what in (
         (verdict.confirmed, "Cohorts that the key holders confirm"),
-        (verdict.unconfirmed, "Cohorts on the aggregator's word alone, under protocol 1"),
-        (verdict.unsigned, "Unsigned records, from an earlier release"),
+        (verdict.unconfirmed, "Cohorts that only the aggregator vouches for"),
+        (verdict.unsigned, "Records that were stored without a signature"),
     ):
         if numbers:
             print(f"{what}: {ranges(numbers)}.")
     print(f"Models that match their records: {ranges(verdict.models) or 'none was checked'}.")
-    head = verdict.checkpoint
     if verdict.faults:
-        print("The trail does not verify.")
-    else:
-        print(f"The trail verifies up to round {head.ended}, whose digest is {head.digest}.")
+        return print("The audit log does not verify.")
+    last = verdict.checkpoint
+    print(f"The audit log verifies up to round {last.ended}, whose digest is {last.digest}.")
 
 
 def verify(
@@ -72,18 +71,18 @@ def verify(
         Path | None, typer.Option("--identity", "-i", help="A party's key, or an auditor's.")
     ] = None,
     export: Annotated[
-        Path | None, typer.Option(help="Also write the trail, with any models, to this zip file.")
+        Path | None, typer.Option(help="Also write the log and any models to this zip file.")
     ] = None,
     from_bundle: Annotated[
         Path | None,
-        typer.Option("--bundle", help="Check such a file, with no key and no aggregator."),
+        typer.Option("--bundle", help="Check an exported file, with no key or aggregator."),
     ] = None,
     earlier: Earlier = None,
     patience: Patience = 60,
     as_json: AsJson = False,
     state: State = None,
 ) -> None:
-    """Check the records' signatures and order, the key holders' words, and the kept models."""
+    """Check the records' signatures and order, the cohort attestations, and the kept models."""
     if federation_file.suffix.lower() == ".zip":
         raise UsageError(f"name the federation file first, and then --bundle {federation_file}")
     federations = _files(federation_file, earlier)
@@ -91,12 +90,12 @@ def verify(
         verdict = bundle.verified(from_bundle, federations)
     elif identity and not from_bundle:
         with (
-            connected(federation_file, identity, patience, state=state) as aggregator,
+            connected(federation_file, identity, patience, state) as aggregator,
             bundle.writing(export, aggregator.identity) if export else nullcontext() as writer,
         ):
-            own, trail = aggregator.own, aggregator.trail()
-            with_models = federations[0].gets_models(own)
-            verdict = trail.verdict(federations, own, with_models=with_models, export=writer)
+            own, audit_log = aggregator.identity.public, aggregator.audit_log()
+            with_models = own in (aggregator.public, *federations[0].roster)
+            verdict = audit_log.verdict(federations, own, with_models=with_models, export=writer)
     else:
         raise UsageError("give -i KEY, with or without --export; or else --bundle FILE")
     print_json(_outcome(verdict)) if as_json else _print(verdict)
@@ -119,14 +118,13 @@ def report(
     if output.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"the report is a web page; end {output} in .html")
     federations = _files(federation_file, earlier)
-    with connected(federation_file, identity, patience, state=state) as aggregator:
-        trail = aggregator.trail()
-        verdict = trail.verdict(federations, aggregator.own, with_models=False)
-    past = spending.Past(
-        [*verdict.chain.sound.values()], verdict.checkpoint.ended, verdict.checkpoint.released
-    )
+    with connected(federation_file, identity, patience, state) as aggregator:
+        own = aggregator.identity.public
+        verdict = aggregator.audit_log().verdict(federations, own, with_models=False)
+    records, checkpoint = list(verdict.chain.sound.values()), verdict.checkpoint
+    past = spending.Past(records, checkpoint.ended, checkpoint.released)
     privacy = spending.figures(federations[0], past, aggregator.identity, state)
-    text, notes = page(federations[0], aggregator.own, verdict, privacy)
+    text, notes = page(federations[0], own, verdict, privacy)
     with files.atomic(output) as file:
         file.write(text.encode())
     if as_json:
@@ -135,5 +133,5 @@ def report(
     else:
         print(*map(as_text, notes), f"Wrote the report to {output}.", sep="\n")
     if verdict.faults:
-        warn("the trail does not verify; the report says where")
+        warn("the audit log does not verify; the report says where")
         raise typer.Exit(_FAULTY)

@@ -71,17 +71,13 @@ def load_identity(path: Path) -> Identity:
 
 
 def connected(
-    federation_file: Path,
-    identity: Path,
-    patience: float,
-    threads: int | None = None,
-    state: Path | None = None,
+    federation_file: Path, identity: Path, patience: float, state: Path | None = None
 ) -> "closing[RemoteAggregator]":
-    # Every command imports the HTTP client late, so that those which need none start faster.
+    # The commands import the HTTP client late, so that those which need none start faster.
     from secagg.net.site.remote_aggregator import RemoteAggregator
 
     party, file = load_identity(identity), Watched(Federation.load(federation_file))
-    return closing(RemoteAggregator(file, party, patience, threads, state))
+    return closing(RemoteAggregator(file, party, patience, state))
 
 
 def warn(text: object, *where: object) -> None:

@@ -1,6 +1,5 @@
 """The coordinator's commands, which take the aggregator's identity."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,17 +13,15 @@ if TYPE_CHECKING:
     from secagg.net.site.remote_aggregator import RemoteAggregator
 
 
-def _order(aggregator: "RemoteAggregator", order: str) -> None:
-    if aggregator.own != aggregator.federation.aggregator.identity:
+def _require_coordinator(aggregator: "RemoteAggregator") -> None:
+    if aggregator.identity.public != aggregator.public:
         raise UsageError("only the coordinator can order that; pass the aggregator's key with -i")
-    if "paused" not in aggregator.status():
-        raise UsageError("the aggregator still runs an earlier release; start it again")
-    aggregator.link.call("POST", f"/v1/orders/{order}")
 
 
 def _pause(file: Path, identity: Path, patience: float, as_json: bool, *, is_paused: bool) -> None:
     with connected(file, identity, patience) as aggregator:
-        _order(aggregator, f"pause/{is_paused:d}")
+        _require_coordinator(aggregator)
+        aggregator.routes.order_pause(is_paused=is_paused)
         status = aggregator.wait(lambda now: now["phase"] != "waiting" or now["problem"])
     print_json(status) if as_json else print(summary(status))
 
@@ -45,7 +42,7 @@ def resume(
     patience: Patience = 60,
     as_json: AsJson = False,
 ) -> None:
-    """Go on after `secagg pause`."""
+    """Open rounds again after `secagg pause`."""
     _pause(federation_file, identity, patience, as_json, is_paused=False)
 
 
@@ -58,10 +55,11 @@ def rollback(
 ) -> None:
     """Go on from a past model. This ends the open round, and the undone rounds no longer count."""
     with connected(federation_file, identity, patience) as aggregator:
+        _require_coordinator(aggregator)
         before = aggregator.status()["ended"]
-        _order(aggregator, f"rollback/{to}/{os.urandom(16).hex()}")
+        aggregator.routes.order_rollback(to)
         status = aggregator.wait(lambda now: now["rollback"] is None)
-        records, _ = aggregator.trail().look(before + 1)
+        records, _ = aggregator.audit_log().inspect(before + 1)
     number = next((r["round"] for r in records if r.get("restored") == to), status["model"])
     if as_json:
         return print_json({"round": number, "restored": to, "released": status["released"]})

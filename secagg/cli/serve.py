@@ -18,6 +18,7 @@ from secagg.federation.file import Federation
 from secagg.federation.parties import Server
 from secagg.federation.watched import Watched
 from secagg.storage import migrations
+from secagg.storage.journals import folder_of
 from secagg.wire.identity import Identity, state_folder
 
 if TYPE_CHECKING:
@@ -129,24 +130,20 @@ def key_holder(
     monitor: Monitor = None,
     threads: Threads = None,
 ) -> None:
-    """Serve as one of the file's key holders. It calls the aggregator, and listens nowhere."""
-    with _until_stopped():
-        _call_in(Federation.load(federation_file), load_identity(identity), state, monitor)
-
-
-def _call_in(
-    federation: Federation, party: Identity, state: Path | None, monitor: str | None
-) -> None:
+    """Serve as one of the file's key holders. It calls the aggregator, and listens on no port."""
     from secagg.net.http.health import Health
-    from secagg.net.site.key_holder_worker import Duty
-    from secagg.storage.journals import folder_of
+    from secagg.net.site.key_holder_worker import KeyHolderWorker
 
-    if party.public not in federation.committee.members:
-        raise UsageError(f"{party!r} is not among the key holders that the federation file names")
-    file, folder = Watched(federation), folder_of(party, federation.aggregator.identity, state)
-    files.make_folder(folder)
-    migrations.forget_protocol_1_key(party, state_folder(party, state))
-    with closing(Duty(file, party, folder)) as duty:
-        _monitor(Health(folder, lambda: [duty.problem, file.fault]), monitor)
-        log.info("the key holder calls %s, with its state in %s", federation.aggregator.url, folder)
-        duty.run()
+    with _until_stopped():
+        federation, party = Federation.load(federation_file), load_identity(identity)
+        if party.public not in federation.committee.members:
+            raise UsageError(
+                f"{party!r} is not among the key holders that the federation file names"
+            )
+        file, at = Watched(federation), federation.aggregator
+        files.make_folder(folder := folder_of(party, at.identity, state))
+        migrations.forget_protocol_1_key(party, state_folder(party, state))
+        with closing(KeyHolderWorker(file, party, folder, thread_count(threads))) as worker:
+            _monitor(Health(folder, lambda: [worker.problem, file.fault]), monitor)
+            log.info("the key holder calls %s, with its state in %s", at.url, folder)
+            worker.run()

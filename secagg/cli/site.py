@@ -28,22 +28,23 @@ from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.modelfiles import modelfile, pretrained
 from secagg.roles import usable
+from secagg.storage.journals import JoinedRound
 from secagg.weights import Weights
 
 if TYPE_CHECKING:
-    from secagg.net.site.remote_aggregator import RemoteAggregator
+    from secagg.net.site.models import VerifiedModels
 
 Degree = Annotated[int | None, typer.Option(help="The sample count, if the round asks for it.")]
 Metrics = Annotated[
     list[str] | None,
     typer.Option(
-        "--metric", metavar="NAME=NUMBER", help="Such as loss=0.3. Give it once for each."
+        "--metric", metavar="NAME=NUMBER", help="A metric, such as loss=0.3. Repeat for more."
     ),
 ]
 
 
 def _metrics(typed: list[str]) -> dict[str, object]:
-    """What is no number stays text, and is so left out with a warning."""
+    """Parse the --metric options. A value that is no number stays text, which `usable` reports."""
     metrics: dict[str, object] = {}
     for entry in typed:
         name, _, value = entry.rpartition("=")
@@ -74,25 +75,29 @@ def submit(
     metrics: Metrics = None,
 ) -> None:
     """Encrypt a model and send it to the open round."""
-    from secagg.net.site import sending
+    from secagg.net.site import joining, sending
+    from secagg.net.site.models import VerifiedModels
 
     update = modelfile.read(model)
-    with connected(federation_file, identity, patience, threads, state) as aggregator:
-        aggregator.own_name()  # a stranger is told so first
-        status = aggregator.settled()
+    with connected(federation_file, identity, patience, state) as aggregator:
+        aggregator.own_name()  # raises unless the key is a site's
+        current = (status := aggregator.settled())["round"]
         if round_number in range(1, status["ended"] + 1):
             raise RoundError(f"round {round_number} has closed. {summary(status)}")
-        if status["phase"] != "open" or round_number not in (None, status["round"]):
+        if status["phase"] != "open" or round_number not in (None, current):
             raise RoundError(f"there is no such round to send to. {summary(status)}")
-        if round_number is None and (undone := aggregator.undone_since_joining(status)):
-            raise RoundError(
-                f"round {undone['round']} has gone back to round {undone['restored']}'s model, and "
-                f"{model} may rest on an undone one. Fetch with --next and train again; or, if "
-                f"it is trained from the current model, add --round {status['round']}"
-            )
-        seat = aggregator.join(status)
+        if round_number is None:  # a rollback may have come since this site fetched its model
+            since = JoinedRound.last(aggregator.folder()) or status["model"]
+            if rollbacks := [r for r in aggregator.records(since) if r.get("restored") is not None]:
+                last = rollbacks[-1]
+                raise RoundError(
+                    f"round {last['round']} has gone back to round {last['restored']}'s model, and "
+                    f"{model} may rest on an undone one. Fetch with --next and train again; or, if "
+                    f"it is trained from the current model, add --round {current}"
+                )
+        joined = joining.join(VerifiedModels(aggregator), status, threads)
         update = update_in(
-            model, update, seat.client.parameters.layout, seat.federation.configuration
+            model, update, joined.client.parameters.layout, joined.client.configuration
         )
         what = sending.Submission(update, degree, clip, _metrics(metrics) if metrics else None)
         with progress_bar() as bar:
@@ -101,14 +106,14 @@ def submit(
             def show(sent: int, total: int) -> None:
                 bar.update(task, completed=sent, total=total)
 
-            accepted = sending.submit(aggregator, seat, what, show, FILE_KEYS)
+            accepted = sending.submit(joined, what, show, FILE_KEYS)
     if not accepted:
-        raise RoundError(f"round {seat.number} closed first; fetch its result and train again")
+        raise RoundError(f"round {joined.number} closed first; fetch its result and train again")
     if as_json:
-        return print_json({"round": seat.number, "accepted": True})
-    if seat.sits_out(degree):
-        return print(f"This site's degree is 0, so round {seat.number} goes on without it.")
-    print(f"Round {seat.number} has this site's update.")
+        return print_json({"round": joined.number, "accepted": True})
+    if joined.sits_out(degree):
+        return print(f"This site has no samples, so round {joined.number} goes on without it.")
+    print(f"Round {joined.number} has this site's update.")
 
 
 def fetch(
@@ -147,7 +152,10 @@ def fetch(
         typer.Option("--round", min=0, help="A past model, by its round. The first model is 0."),
     ] = None,
 ) -> None:
-    """Write the latest model, once it is verified as a signed result, or else as announced."""
+    """Fetch the latest model, verify it, and write it to a file."""
+    from secagg.net.site import joining
+    from secagg.net.site.models import VerifiedModels
+
     if like is None:
         first = Federation.load(federation_file).model
         like = next(filter(pretrained.holds_model, (output, first)), None)
@@ -157,16 +165,17 @@ def fetch(
             warnings.warn(f"{output} will be a bare state; for Lightning, add --like", stacklevel=1)
     elif not like.exists():
         raise StorageError(f"{like} does not exist")
-    modelfile.require_writable(output, like)  # now, and not after the wait
+    modelfile.require_writable(output, like)  # fail before the wait, and not after it
     if bool(after) + upcoming + final + (round_number is not None) > 1:
         raise UsageError("give only one of --after, --next, --final and --round")
-    with connected(federation_file, identity, patience, state=state) as aggregator:
+    with connected(federation_file, identity, patience, state) as aggregator:
+        models = VerifiedModels(aggregator)
         if round_number is not None:
-            number, model = round_number, aggregator.past(round_number)
+            number, model = round_number, models.past(round_number)
         elif not upcoming:
-            number, model = _result(aggregator, after, final)
-        elif seat := aggregator.next_seat(0, in_steps=True):
-            number, model = seat.number, seat.model
+            number, model = _result(models, after, final)
+        elif joined := joining.join_next(models, 0, is_running=True):
+            number, model = joined.number, joined.model
         else:
             raise RoundError(summary(aggregator.status()))
         status = aggregator.status()
@@ -174,15 +183,14 @@ def fetch(
     if as_json:
         return print_json({"round": number, "output": str(output)})
     what = f"the result of round {number}" if number else "the first model"
-    more = (
-        ""
-        if status["phase"] == "finished" or round_number is not None
-        else " The federation has not finished."
-    )
+    is_interim = status["phase"] != "finished" and round_number is None
+    more = " The federation has not finished." if is_interim else ""
     print(number if upcoming else f"Wrote {what} to {output}.{more}")
 
 
-def _result(aggregator: "RemoteAggregator", after: int, final: bool) -> tuple[int, Weights]:
+def _result(models: "VerifiedModels", after: int, final: bool) -> tuple[int, Weights]:
+    """Wait as --after and --final ask, and then return the latest model with its number."""
+    aggregator = models.aggregator
     status = aggregator.wait(
         lambda now: (now["ended"] >= after and not final) or now["phase"] == "finished"
     )
@@ -194,7 +202,7 @@ def _result(aggregator: "RemoteAggregator", after: int, final: bool) -> tuple[in
             "round, use --next and --final"
         )
     is_sum = aggregator.federation.configuration.summed and not after
-    return aggregator.last_sum() if is_sum else aggregator.latest()
+    return models.latest_sum() if is_sum else models.latest()
 
 
 def evaluate(
@@ -211,16 +219,16 @@ def evaluate(
 ) -> None:
     """Send this site's metrics of the last model, wait for the others', and print the means."""
     from secagg.net.site import site_metrics
+    from secagg.net.site.models import VerifiedModels
 
     if not metrics and degree != 0:
         raise UsageError("give a metric, as in --metric loss=0.3, or sit out with --degree 0")
     values, faults = usable(_metrics(metrics or []))
-    if len(values) < len(metrics or []):  # a model is evaluated once, and no update is at stake
+    if len(values) < len(metrics or []):  # a model is evaluated only once, so mend a typo first
         raise UsageError("; ".join(["nothing is sent", *faults, "write each as --metric loss=0.3"]))
-    with connected(federation_file, identity, patience, state=state) as aggregator:
-        record = site_metrics.evaluate(aggregator, values, degree, round_number)
+    with connected(federation_file, identity, patience, state) as aggregator:
+        record = site_metrics.evaluate(VerifiedModels(aggregator), values, degree, round_number)
     if as_json:
-        return print_json(
-            {key: record[key] for key in ("round", "metrics", "metric_sites", "metrics_note")}
-        )
+        keys = "round", "metrics", "metric_sites", "metrics_note"
+        return print_json({key: record.get(key) for key in keys})
     print_metrics(record)

@@ -1,11 +1,10 @@
 """The command that shows where a federation stands."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from secagg.audit import spending
-from secagg.audit.checkpoint import Checkpoint
 from secagg.audit.records import Record
 from secagg.cli.common import (
     AsJson,
@@ -20,9 +19,12 @@ from secagg.cli.common import (
     warn,
 )
 
+if TYPE_CHECKING:
+    from secagg.net.http.status import RoundStatus, Status
 
-def summary(status: dict[str, Any]) -> str:
-    if evaluation := status.get("evaluation"):
+
+def summary(status: "Status") -> str:
+    if evaluation := status["evaluation"]:
         return f"The federation has finished, and evaluates its model. {_progress(evaluation)}"
     if status["phase"] == "finished":
         return f"The federation has finished, with {status['released']} results."
@@ -32,10 +34,10 @@ def summary(status: dict[str, Any]) -> str:
         )
     if status["round"] is None:
         return as_text(f"Round {status['ended'] + 1} has not opened yet. {status['problem'] or ''}")
-    return _progress(status) + (" The federation pauses after it." if status.get("paused") else "")
+    return _progress(status) + (" The federation pauses after it." if status["paused"] else "")
 
 
-def _progress(status: dict[str, Any]) -> str:
+def _progress(status: "Status | RoundStatus") -> str:
     left = f" for {status['seconds_left']:,} more seconds" if status["phase"] == "open" else ""
     sent = ", ".join(status["sent"]) or "nobody yet"
     return as_text(f"Round {status['round']} is {status['phase']}{left}. Sent: {sent}.")
@@ -48,7 +50,7 @@ def print_metrics(record: Record) -> None:
         )
         print_table(["metric", "mean", "sites"], rows)
     if note := record.get("metrics_note"):
-        print(as_text(f"Of the metrics: {note}."))
+        print(as_text(f"Note on the metrics: {note}."))
 
 
 def _print_record(record: Record) -> None:
@@ -58,15 +60,11 @@ def _print_record(record: Record) -> None:
     print(as_text(f"{title} {record['reason'] or warning}"))
     if sites := record["sites"]:
         keys = ["outcome", "coefficient", "reason"]
-        if "coefficient" not in sites[0]:  # only the servers are told these
+        if "coefficient" not in sites[0]:  # only the aggregator may read these
             keys.remove("coefficient")
-        print_table(["site", *keys], ([site[key] for key in ("name", *keys)] for site in sites))
+        print_table(["site", *keys], ([site.get(key) for key in ("name", *keys)] for site in sites))
     print_metrics(record)
     print()
-
-
-def _standing(head: Checkpoint) -> Record:
-    return {"ended": head.ended, "released": head.released}
 
 
 def status(
@@ -78,24 +76,28 @@ def status(
     state: State = None,
 ) -> None:
     """Show the open round, and the last ones' metrics and what became of each site's update."""
-    with connected(federation_file, identity, patience, state=state) as aggregator:
-        trail, is_party = aggregator.trail(), aggregator.own in aggregator.federation.parties
-        is_auditor = not is_party and aggregator.federation.is_auditor(aggregator.own)
-        now: Record = _standing(trail.head()) if is_auditor else aggregator.status()
-        federation, first = aggregator.federation, now["ended"] - last + 1
-        records, faults = trail.look(1 if federation.configuration.privacy else first)
-    past = spending.Past(records, now["ended"], now["released"])
+    with connected(federation_file, identity, patience, state) as aggregator:
+        audit_log, own, now = aggregator.audit_log(), aggregator.identity.public, None
+        if own not in aggregator.federation.parties and aggregator.federation.is_auditor(own):
+            checkpoint = audit_log.checkpoint()  # an auditor may not read the status
+            ended, released = checkpoint.ended, checkpoint.released
+        else:
+            now = aggregator.status()
+            ended, released = now["ended"], now["released"]
+        federation, first = aggregator.federation, ended - last + 1
+        records, faults = audit_log.inspect(1 if federation.configuration.privacy else first)
+    past = spending.Past(records, ended, released)
     privacy = spending.figures(federation, past, aggregator.identity, state)
     records = [record for record in records if record["round"] >= first]
     if faults:
-        warn(as_text(trail.told(faults[0])))
+        warn(as_text(audit_log.explained(faults[0])))
     if as_json:
         told = {"records": records, "faults": [f._asdict() for f in faults], "privacy": privacy}
-        return print_json(now | told)
+        return print_json({"ended": ended, "released": released, **(now or {}), **told})
     for record in records:
         _print_record(record)
     for line in spending.in_words(privacy) if privacy else ():
         print(line)
-    for problem in now.get("health", ()):
+    for problem in now["health"] if now else ():
         print(as_text(f"Unhealthy: {problem}"))
-    print(f"{now['ended']} rounds have ended." if is_auditor else summary(now))
+    print(summary(now) if now else f"{ended} rounds have ended.")

@@ -220,9 +220,6 @@ class Federation:
     def is_server(self, identity: bytes) -> bool:
         return identity == self.aggregator.identity
 
-    def gets_models(self, identity: bytes) -> bool:
-        return self.is_server(identity) or identity in self.roster
-
     def budget_of(self, identity: bytes) -> Budget | None:
         """Return a site's privacy budget. For any other party, return the lowest of them."""
         if not (self.configuration.privacy and self.budget):

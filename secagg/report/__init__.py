@@ -11,7 +11,8 @@ import jinja2
 
 from secagg.audit import spending
 from secagg.audit.chain import DETAILS, FIGURES, sections_for
-from secagg.audit.records import Record, ranges
+from secagg.audit.records import Record, SiteRecord, ranges
+from secagg.audit.spending import PrivacyFigures
 from secagg.audit.verdict import Verdict
 from secagg.federation.file import Federation
 from secagg.report import findings
@@ -19,14 +20,7 @@ from secagg.report.charts import Chart
 from secagg.roles import accounting
 
 _MOST_CURVES = 64
-_PLANNED = 50  # points for the rounds to come
-
-
-def _reader(federation: Federation, identity: bytes) -> str:
-    if federation.is_server(identity):
-        return "the aggregator" if identity == federation.aggregator.identity else "the key holder"
-    members = (*federation.sites, *federation.auditors, *federation.holders)
-    return next((member.name for member in members if member.identity == identity), "a party")
+_PLANNED = 50  # the most points that are drawn for the rounds to come
 
 
 def _curves(records: list[Record], last: int) -> dict[str, Any]:
@@ -40,23 +34,24 @@ def _curves(records: list[Record], last: int) -> dict[str, Any]:
 
 
 def _grid(records: list[Record]) -> dict[str, Any]:
-    cells = defaultdict[str, dict[int, Record]](dict)
-    reasons = defaultdict[tuple[str, str, str], list[int]](list)
+    """Return each site's outcome by round, and the sites grouped by why they were left out."""
+    cells = defaultdict[str, dict[int, SiteRecord]](dict)
+    reasons = defaultdict[tuple[str, str, str | None], list[int]](list)
     for record in records:
         for site in record["sites"]:
             cells[site["name"]][record["round"]] = site
             if site["outcome"] != "selected":
                 reasons[site["name"], site["outcome"], site["reason"]].append(record["round"])
-    alike = defaultdict[tuple[str, str, str], list[str]](list)
+    alike = defaultdict[tuple[str, str | None, str], list[str]](list)
     for (name, outcome, reason), numbers in reasons.items():
         alike[outcome, reason, ranges(numbers)].append(name)
     return {"cells": cells, "reasons": alike}
 
 
 def _epsilons(
-    federation: Federation, records: list[Record], last: int, known: dict[str, Any]
+    federation: Federation, records: list[Record], last: int, known: PrivacyFigures
 ) -> Chart | None:
-    """By the records, and then as planned."""
+    """Return the chart of ε: by the records so far, and then as planned."""
     if not (records and (privacy := federation.configuration.privacy)):
         return None
     costs, to_come = spending.costs_by_round(records, last, privacy), known["rounds_to_come"] or 0
@@ -68,16 +63,15 @@ def _epsilons(
 
 
 def page(
-    federation: Federation, identity: bytes, verdict: Verdict, privacy: dict[str, Any] | None = None
+    federation: Federation, identity: bytes, verdict: Verdict, privacy: PrivacyFigures | None = None
 ) -> tuple[str, list[str]]:
-    """The HTML, and what it points out. It has only what this identity's records show.
-
-    `privacy` is from `spending.figures`.
-    """
+    """Return the HTML and its notes. They show only what this identity's records contain."""
     records, last = list(verdict.chain.sound.values()), verdict.checkpoint.ended
-    changes = {r["round"]: r["change"] for r in records if r.get("change")}
-    times = {r["round"]: r["seconds"] for r in records if r.get("seconds") is not None}
-    sizes, limits = ({n: c[key] for n, c in changes.items()} for key in ("size", "limit"))
+    changes = {r["round"]: change for r in records if (change := r.get("change"))}
+    times = {r["round"]: seconds for r in records if (seconds := r.get("seconds")) is not None}
+    sizes = {number: each["size"] for number, each in changes.items()}
+    limits = {number: each["limit"] for number, each in changes.items()}
+    is_aggregator = identity == federation.aggregator.identity
     undone, jumps = findings.undone(records), findings.jumps(records)
     notes, sections = findings.notes(records, undone, jumps), sections_for(federation, identity)
     templates = jinja2.Environment(
@@ -89,7 +83,7 @@ def page(
     )
     text = templates.get_template("page.html").render(
         federation=federation,
-        reader=_reader(federation, identity),
+        reader="the aggregator" if is_aggregator else federation.name_of(identity) or "a party",
         sees_figures=FIGURES in sections,
         sees_details=DETAILS in sections,
         verdict=verdict,
@@ -98,7 +92,7 @@ def page(
         undone=undone,
         jumps=jumps,
         change=sizes and Chart(sizes, last, limits),
-        change_options={change["option"] for change in changes.values()},
+        change_options={each["option"] for each in changes.values()},
         times=times and Chart(times, last, from_zero=True),
         ranges=ranges,
         shown_epsilon=accounting.shown,

@@ -1,19 +1,19 @@
-"""Where the points and the ticks of a chart over the rounds go. The template draws them."""
+"""The coordinates of a chart's points and ticks, by round. The template draws them."""
 
 import math
 from collections.abc import Mapping
 
 
 def _step(span: float, most: int) -> float:
-    """A round number that cuts the span into at most so many parts."""
+    """Return a step of 1, 2 or 5 times a power of ten that cuts the span into `most` or fewer."""
     power = 10.0 ** math.floor(math.log10(span / most))
     return next(factor * power for factor in (1, 2, 5, 10, 20) if span / (factor * power) <= most)
 
 
 class Chart:
-    """Its scale is logarithmic under `limits`, and where one value would flatten the others.
+    """The scale is logarithmic if there are `limits`, or if one value would flatten the others.
 
-    One that is `from_zero` never is.
+    With `from_zero`, it is always linear.
     """
 
     width, height = 460, 220

@@ -1,4 +1,4 @@
-"""What a report points out."""
+"""The notes at the top of a report, about what a reader should not miss."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,12 +7,13 @@ from statistics import median
 
 from secagg.audit.records import FAILED, RELEASED, Record, ranges
 
-_JUMP = 4  # times the usual change
-_RECENT = 5  # rounds that say what is usual. Changes shrink as a model converges
+_JUMP = 4  # a change is a jump if it is this many times the usual one
+_RECENT = 5  # only this many rounds say what is usual, since changes shrink as a model converges
+_UNCHECKED = " Nothing checks a stated sample count; the federation file can fix the counts."
 
 
 def undone(records: list[Record]) -> set[int]:
-    """The results that the current model does not rest on."""
+    """Return the rounds whose results a rollback has removed from the current model's history."""
     numbers, goes_on_at = set(), None
     for record in reversed(records):
         if goes_on_at is not None and record["round"] > goes_on_at:
@@ -23,7 +24,7 @@ def undone(records: list[Record]) -> set[int]:
 
 
 def jumps(records: list[Record]) -> dict[int, float]:
-    """The rounds whose change has a far larger norm than is usual, and by what factor."""
+    """Return the rounds whose change has a far larger norm than usual, each with the factor."""
     found, usual = {}, list[float]()
     for record in records:
         if (change := record.get("change")) is None:
@@ -34,37 +35,37 @@ def jumps(records: list[Record]) -> dict[int, float]:
     return found
 
 
-def _degrees(record: Record) -> tuple[str, list[float]]:
-    """What they weigh, and each site's as far as the reader may know it, in any unit."""
-    terms, sites = record.get("terms") or {}, record["sites"]
-    if fixed := terms.get("degrees"):
+def _sample_counts(record: Record) -> tuple[str, str, list[float]]:
+    """Return a note's start and end, and each site's count in any unit, if the reader has those."""
+    terms, sites = record.get("terms"), record["sites"]
+    if terms and (fixed := terms["degrees"]):
         counted = (site["outcome"] == "selected" for site in sites)
-        return "The fixed degree of {} dominates", list(map(mul, fixed, counted))
-    is_stated = terms.get("max_degree")
-    key = "coefficient" if is_stated and record["outcome"] == RELEASED else "metric_degree"
-    claim = "The stated degree of {} dominates" + ("" if is_stated else " the metrics")
-    return claim, [site.get(key, 0) for site in sites]
+        return "The fixed sample count of {} dominates", "", list(map(mul, fixed, counted))
+    weighs_updates = terms and terms["max_degree"]
+    if weighs_updates and record["outcome"] == RELEASED:
+        counts = [site.get("coefficient", 0) for site in sites]
+    else:
+        counts = [site.get("metric_degree", 0) for site in sites]
+    what = "" if weighs_updates else " the metrics"
+    return "The stated sample count of {} dominates" + what, _UNCHECKED, counts
 
 
 def _dominance(records: list[Record]) -> Iterator[str]:
-    """A site dominates with over half of the weight, and twice that of any other."""
+    """Name each site that has over half of a round's weight, and twice that of any other site."""
     found = defaultdict[tuple[str, str], dict[int, float]](dict)
     for record in records:
-        claim, degrees = _degrees(record)
-        *_, second, first = sorted([0, 0, *degrees])
-        if second and first > max(sum(degrees) / 2, 2 * second):
-            name = record["sites"][degrees.index(first)]["name"]
-            found[claim, name][record["round"]] = first / sum(degrees)
-    for (claim, name), shares in found.items():
-        check = " Nothing checks a stated degree; the federation file can fix them."
-        yield (
-            f"{claim.format(name)}: it has up to {max(shares.values()):.0%} of the weight in "
-            f"{ranges(shares)}." + check * ("stated" in claim)
-        )
+        claim, advice, counts = _sample_counts(record)
+        *_, second, first = sorted([0, 0, *counts])
+        if second and first > max(sum(counts) / 2, 2 * second):
+            name = record["sites"][counts.index(first)]["name"]
+            found[claim.format(name), advice][record["round"]] = first / sum(counts)
+    for (claim, advice), shares in found.items():
+        most = max(shares.values())
+        yield f"{claim}: it has up to {most:.0%} of the weight in {ranges(shares)}.{advice}"
 
 
 def _outsiders(records: list[Record]) -> Iterator[str]:
-    """The sites that have no part in most results."""
+    """Name each site that is left out of most results."""
     counts = defaultdict[str, list[bool]](list)
     for site in (s for record in records if record["outcome"] == RELEASED for s in record["sites"]):
         counts[site["name"]].append(site["outcome"] != "selected")

@@ -86,7 +86,9 @@ class KeyHolderRole:
         return holder
 
     @classmethod
-    def resume(cls, identity: Identity, journal: Journal) -> Self | None:
+    def resume(
+        cls, identity: Identity, journal: Journal, threads: int | None = None
+    ) -> Self | None:
         """Go on with the round in a journal, if it has one.
 
         The round keeps the parameters that were accepted, whatever the party's configuration has
@@ -95,7 +97,7 @@ class KeyHolderRole:
         sealed = SealedJournal(identity, journal)
         if (saved := sealed.load()) is None:
             return None
-        holder = cls(identity, HolderState.read(*saved), sealed, None)
+        holder = cls(identity, HolderState.read(*saved), sealed, threads)
         holder._settle()
         return holder
 

@@ -19,7 +19,7 @@ from secagg.cli.app import app  # noqa: F401
 from secagg.storage.ledger import FileLedger
 from secagg.net import aggregator, key_holder, rounds, site  # noqa: F401
 from secagg.net.server.history import History
-from secagg.net.site.remote_aggregator import RemoteAggregator
+from secagg.net.site import joining
 from secagg.net.remote_key_holder import RemoteKeyHolder
 from secagg.protocol.v1.key_holder import Holding
 from secagg.protocol.v1.messages import Announcement
@@ -44,7 +44,7 @@ STEPS = {
     "decrypt": (decrypting, "release"),
     "answer": (KeyHolder, "answer"),
     "offer": (member.Invited, "accept"),
-    "join": (RemoteAggregator, "join"),
+    "join": (joining, "join"),
     "shares": (member.Holding, "_open"),
     "query": (member.Holding, "_measure"),
     "sum": (member.Holding, "_add"),

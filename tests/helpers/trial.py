@@ -21,7 +21,7 @@ from secagg.federation.watched import Watched
 from secagg.modelfiles import modelfile
 from secagg.net.http import serving, tls
 from secagg.net.server.routes import AggregatorService
-from secagg.net.site.key_holder_worker import Duty
+from secagg.net.site.key_holder_worker import KeyHolderWorker
 from secagg.storage.journals import folder_of
 
 
@@ -133,7 +133,7 @@ class Trial:
     def _calling(self, name):
         identity, federation = self.identities[name], self.federation
         folder = folder_of(identity, federation.aggregator.identity, None)
-        with closing(Duty(Watched(federation), identity, folder)) as duty:
+        with closing(KeyHolderWorker(Watched(federation), identity, folder)) as duty:
             threading.Thread(target=duty.run, daemon=True).start()
             yield duty
 

@@ -108,7 +108,7 @@ def test_a_site_that_has_joined_protocol_2_does_not_go_back(tmp_path):
             trial.start("aggregator")
 
         trial.start("site-2"), trial.start("site-3"), begin_anew("first")
-        assert next(site.rounds())._seat.federation.holders
+        assert next(site.rounds())._joined.federation.holders
         trial.path = tmp_path / "old.toml"
         trial.path.write_bytes(first.text)
         begin_anew("second")

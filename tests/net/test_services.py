@@ -110,7 +110,7 @@ def test_bad_callers_are_refused_and_the_round_is_unchanged(tmp_path):
     with Trial(tmp_path, model(0, 5)) as trial:
         first, second, own = (trial.identities[n] for n in ("site-1", "site-2", "aggregator"))
         with trial.connect("site-1") as site:
-            [segment] = next(site.rounds())._seat.client.upload(model(50, 5), degree=1)
+            [segment] = next(site.rounds())._joined.client.upload(model(50, 5), degree=1)
         caller, holder = Caller(trial), Caller(trial, "key-holder")
         post = "POST", UPLOADS
         claimed = caller.header(second, *post).replace(second.public.hex(), first.public.hex())
@@ -336,7 +336,7 @@ def test_a_site_takes_no_older_or_mislabelled_model(tmp_path):
         trial.record(1)
         assert site.fetch()["w"] == pytest.approx([1], abs=1e-3)
         with refused("wrong-round", "older"):
-            site._aggregator._fetch(0)
+            site._models.current(0)
         with pytest.raises(RoundError, match="has not ended"):
             site._aggregator.link.call("GET", "/v1/models/2/0")
         with refused("wrong-round", "not round 2's"):
@@ -359,7 +359,7 @@ def test_a_site_is_told_only_of_what_it_can_change(tmp_path, rule, key):
 
 def test_the_service_words_its_refusals_for_sites(trial):
     with trial.connect("site-1") as site:
-        client, link = next(site.rounds())._seat.client, site._aggregator.link
+        client, link = next(site.rounds())._joined.client, site._aggregator.link
         link.call("POST", UPLOADS, next(client.upload(model(1), degree=1)))
         with refused("attempt", "another upload; let that one finish$"):
             link.call("POST", UPLOADS, next(client.upload(model(1), degree=1)))

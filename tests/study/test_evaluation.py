@@ -106,7 +106,7 @@ def test_the_means_outlast_a_dead_key_holder_and_a_restart(tmp_path, monkeypatch
     with Study(tmp_path, holders=4, grace=1) as study:
         late, slip = (
             study.site(0)._aggregator,
-            study.opened()[0]._seat.client.slip({"loss": 9}, 1),
+            study.opened()[0]._joined.client.slip({"loss": 9}, 1),
         )
         means = study.play(1, 2, 3, metrics=LOSSES)["metrics"]
         assert means == tries[0].values == {"loss": pytest.approx(7 / 12, abs=1e-7)}

@@ -122,7 +122,7 @@ def test_a_rollback_shuts_out_late_metrics_and_a_site_that_was_away_hears_of_it(
 ):
     with Study(tmp_path, rounds=9) as study:
         study.play(1, 1, 1)
-        slip = study.opened()[0]._seat.client.slip({"loss": 1}, 1)
+        slip = study.opened()[0]._joined.client.slip({"loss": 1}, 1)
         metering = study.services["aggregator"].rounds.current.metrics
         run(f"rollback {COORDINATOR} --to 0")
         with pytest.raises(RoundError, match="no more"):

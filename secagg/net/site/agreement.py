@@ -1,4 +1,4 @@
-"""A site's own terms, which follow its federation file, and its check of a round against them."""
+"""A site's check of an announced round against its own copy of the federation file."""
 
 from collections.abc import Callable
 
@@ -6,94 +6,122 @@ from secagg.errors import MessageError
 from secagg.federation.file import Federation
 from secagg.federation.label import Label
 from secagg.federation.watched import Watched
-from secagg.roles import Announcement, agreement, model_digest
+from secagg.roles import Announcement, Proposal, agreement, model_digest
 from secagg.weights import Weights
 
-_DISAGREEMENTS = ("policy", "stranger", "version")
 _REMEDY = (
-    "; get the consortium's current file. If this is it, the round opened before the change: wait "
-    "for the next, or have the coordinator end this one with --drop-round"
+    "get the consortium's current file. If you have it, the round opened before the change: wait "
+    "for the next round, or have the coordinator end this one with --drop-round"
 )
 
 
-class OwnTerms:
-    """A version of the file that has been replaced holds for one more announcement at most."""
+class DisagreementError(MessageError):
+    """The round does not match this site's file. A later round, or a newer file, may match."""
+
+
+class FileVersions:
+    """The versions of its federation file under which a site may join a round.
+
+    A round can have opened before an edit, so a replaced version holds for one more announcement.
+    """
 
     def __init__(self, file: Watched, on_change: Callable[[], None]) -> None:
         self._file, self._on_change = file, on_change
         self.latest = file.latest
-        self._earlier: list[tuple[int | None, Federation]] = []
-        self._agreed: dict[bytes, Federation] = {}  # for the last announcement
+        self._replaced: list[tuple[int | None, Federation]] = []  # each with the round then open
+        self._matched: dict[bytes, Federation] = {}  # for the last announcement only
 
-    def notice(self, open_round: int | None) -> None:
+    def refresh(self, open_round: int | None) -> None:
         if (latest := self._file.read()) is not self.latest:
-            kept = [*self._earlier, (open_round, self.latest)]
-            self._earlier = [entry for entry in kept if entry[0] == open_round]
+            kept = [*self._replaced, (open_round, self.latest)]
+            self._replaced = [entry for entry in kept if entry[0] == open_round]
             self.latest = latest
             self._on_change()
 
-    def agreed(
-        self,
-        announcement: bytes,
-        number: int,
-        model: Weights,
-        stored: bytes | None,
-        is_evaluation: bool,
-    ) -> Federation:
-        """The version of the file that a round, which starts from this model, keeps to.
+    def matching(
+        self, signed: bytes, number: int, model: Weights, stored: bytes | None, is_evaluation: bool
+    ) -> tuple[Announcement, Federation]:
+        """Verify an announcement, and return it with the version of the file that it matches.
 
-        `stored` is the one under which an earlier process has accepted this very announcement.
+        `stored` is the version under which an earlier process accepted this same announcement.
         """
         versions = [
             self.latest,
-            self._agreed.get(announcement),
+            self._matched.get(signed),
             Federation.parse(stored, self.latest.folder) if stored else None,
-            *(federation for held, federation in self._earlier if held == number),
+            *(federation for held, federation in self._replaced if held == number),
         ]
         errors = []
         for federation in (v for v in versions if v and not is_less_private(v, self.latest)):
             try:
-                _check(federation, announcement, number, model, is_evaluation)
+                announcement = Announcement.verified(signed, federation.aggregator.identity)
+                _require_match(federation, announcement, number, model, is_evaluation)
             except MessageError as error:
-                if error.code not in _DISAGREEMENTS:
+                if error.code not in ("policy", "stranger", "version"):
                     raise
                 errors.append(error)
             else:
-                self._earlier, self._agreed = [], {announcement: federation}
-                return federation
-        raise disagreement(errors[0].code, errors[0].cause, errors[0].option)
+                self._replaced, self._matched = [], {signed: federation}
+                return announcement, federation
+        first = errors[0]
+        raise DisagreementError(first.code, first.cause, option=first.option, remedies=[_REMEDY])
 
 
 def is_less_private(earlier: Federation, latest: Federation) -> bool:
-    """Whether one more round would void the ε. A lower multiplier would only be charged more."""
+    """Return whether a round under `earlier` would void the ε that `latest` promises.
+
+    A lower noise multiplier does not, because the ledger charges more for it.
+    """
     theirs, ours = earlier.configuration.privacy, latest.configuration.privacy
     return ours is not None and (not theirs or theirs.colluding_clients < ours.colluding_clients)
 
 
-def disagreement(code: str, cause: str, option: str | None = None) -> MessageError:
-    return MessageError(code, cause + _REMEDY, option=option)
+def other_parties(proposal: Proposal, federation: Federation, file: str) -> str | None:
+    """Name a site or key holder in which a round differs from the federation, if there is one.
+
+    A proposal has no names, so a party that the `file` lacks altogether is shown by its identity.
+    """
+    for role, theirs, ours in (
+        ("site", proposal.roster, federation.roster),
+        ("key holder", proposal.committee.members, federation.committee.members),
+    ):
+        added, missing = sorted({*theirs} - {*ours}), sorted({*ours} - {*theirs})
+        if missing:
+            name = federation.name_of(missing[0])
+            if added and len(theirs) == len(ours):
+                return f"the round has another identity in place of the {role} {name!r} of {file}"
+            return f"the round lacks the {role} {name!r}, which {file} has"
+        if added:
+            name = federation.name_of(added[0]) or f"{added[0].hex()[:8]}..."
+            return f"the round has the {role} {name!r}, which {file} lacks"
+    return None
 
 
-def is_disagreement(error: MessageError) -> bool:
-    return error.cause.endswith(_REMEDY)
-
-
-def _check(
-    federation: Federation, announcement: bytes, number: int, model: Weights, is_evaluation: bool
+def _require_match(
+    federation: Federation,
+    announced: Announcement,
+    number: int,
+    model: Weights,
+    is_evaluation: bool,
 ) -> None:
-    announced = Announcement.verified(announcement, federation.aggregator.identity)
-    proposal = announced.proposal
+    proposal, theirs = announced.proposal, announced.parameters
+    file = f"your {federation.path.name if federation.path else 'federation file'}"
+    if cause := other_parties(proposal, federation, file):
+        raise MessageError("policy", cause)
     agreement.require_committee(proposal, federation.committee)
     label = Label.parse(proposal.label).require_round(number)
-    if not (announced.parameters.summed or proposal.reference == model_digest(model)):
+    if not (theirs.summed or proposal.reference == model_digest(model)):
         raise MessageError("altered", "the model is not the one that the round has announced")
     if label != (expected := federation.label(number, is_evaluation=is_evaluation)):
         own = expected.method if federation.optimiser else federation.rule
         cause = f"the round runs the rule {label.method!r}, and this federation file says {own!r}"
         raise MessageError("policy", cause, option="rule")
-    parameters = federation.parameters(model.layout)
-    agreement.require_noise(announced.parameters, parameters.noise)
-    if announced.parameters != parameters or proposal.roster != federation.roster:
-        raise MessageError(
-            "policy", "the round's sites, rule or limits differ from this federation file's"
-        )
+    if proposal.roster != federation.roster:
+        raise MessageError("policy", f"the round lists the sites in another order than {file}")
+    if theirs != (ours := federation.parameters(model.layout)):
+        # These checks name the difference, if they can.
+        agreement.require_noise(theirs, ours.noise)
+        agreement.require_min_clients(proposal, ours.min_clients)
+        if theirs.layout == ours.layout:
+            agreement.require_parameters(theirs, federation.configuration_for(model.layout))
+        raise MessageError("policy", f"the round's min_clients or kinds differ from {file}'s")

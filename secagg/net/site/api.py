@@ -1,4 +1,4 @@
-"""A site's side of a federation: fetch the verified model, train, submit."""
+"""The site API, which `secagg.connect` returns: fetch the verified model, train, and submit."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -7,32 +7,35 @@ from typing import Any, Self
 from secagg._util.checks import flag, whole
 from secagg._util.files import PathLike
 from secagg._util.logs import log
+from secagg._util.pool import thread_count
 from secagg._util.remedies import keywords
 from secagg._util.wording import wording
+from secagg.audit.records import Record
 from secagg.errors import UsageError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
+from secagg.net.http.status import Status
 from secagg.net.site import site_metrics
-from secagg.net.site.key_holder_worker import Duty
+from secagg.net.site.joining import Participation, join_next
+from secagg.net.site.key_holder_worker import KeyHolderWorker
 from secagg.net.site.loading import Loader, update_of
-from secagg.net.site.remote_aggregator import RemoteAggregator, Seat
+from secagg.net.site.models import VerifiedModels
+from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.net.site.sending import Submission, submit
-from secagg.storage.journals import folder_of
 from secagg.weights import Weights
-from secagg.wire.identity import Identity
+from secagg.wire.identity import Identity, state_folder
 
 _SPELLING = FILE_KEYS | keywords("clip", "degree", "state")
 
 
 class Round:
-    """An open round, with its `number`. `weights` is its verified model."""
+    """An open round. `number` is its number, and `weights` is its verified model."""
 
-    def __init__(self, aggregator: RemoteAggregator, seat: Seat) -> None:
-        self._aggregator = aggregator
-        self._seat = seat
-        self.number = seat.number
-        self.weights = Weights(seat.model)
+    def __init__(self, joined: Participation) -> None:
+        self._joined = joined
+        self.number = joined.number
+        self.weights = Weights(joined.model)
 
     def submit(
         self,
@@ -43,29 +46,26 @@ class Round:
         progress: Callable[[int, int], object] | None = None,
         metrics: Mapping[str, Any] | None = None,
     ) -> bool:
-        """Encrypt and send. Returns False if the round closed first; the next one will do.
+        """Encrypt the trained model and send it. Return False if the round closed first.
 
-        A module or dict may hold more than the federation's model, and floats of another width.
-        `degree` is the sample count; with 0 the site sits the round out. It is not used if the
-        federation file gives the degrees, and a robust round uses it only for the `metrics`. Those
-        are numbers by name, whose weighted means go into the round's record; one that is unusable
-        is left out, with a warning in the log. `progress` hears how many segments are acknowledged,
-        and of how many.
+        Args:
+            model: A module or dict may hold more tensors than the federation's model, and its
+                floats may have another width.
+            degree: The sample count. With 0, the site sits the round out. It is ignored if the
+                federation file fixes the counts, and a robust round uses it only for `metrics`.
+            clip: Cut an update down to the round's limit instead of refusing it.
+            progress: Called with the number of acknowledged segments, and their total.
+            metrics: Numbers by name, whose weighted means go into the round's record. One that
+                cannot be used is left out, with a warning in the log.
 
-        A private round charges the site's ledger first. It refuses `metrics`, and no `degree`
-        leaves the site: with 0, it sends zero plus noise.
+        A private round first charges the site's ledger. It refuses `metrics`, and `degree` never
+        leaves the site: with 0, the site sends zero plus noise.
         """
         with wording(_SPELLING):
-            seat = self._seat
-            configuration, layout = seat.federation.configuration, seat.client.parameters.layout
-            update = update_of(
-                model,
-                layout,
-                is_summed=configuration.summed,
-                is_private=bool(configuration.privacy),
-            )
+            own, layout = self._joined.client.configuration, self._joined.client.parameters.layout
+            update = update_of(model, layout, is_summed=own.summed, is_private=bool(own.privacy))
             what = Submission(update, degree, flag("clip", clip), metrics)
-            return submit(self._aggregator, seat, what, progress, _SPELLING)
+            return submit(self._joined, what, progress, _SPELLING)
 
 
 class Site:
@@ -79,20 +79,22 @@ class Site:
         threads: int | None,
         state: PathLike | None = None,
     ) -> None:
-        self._file, self._identity, self._state = Watched(federation), identity, state
-        self._duty: Duty | None = None
+        if identity.public in (*federation.roster, *federation.committee.members):
+            state_folder(identity, state)  # raises now, and not after the site has trained
+        self._file, self._threads = Watched(federation), thread_count(threads)
+        self._worker: KeyHolderWorker | None = None
         self._has_joined = False
-        self._aggregator = RemoteAggregator(
-            self._file, identity, patience, threads, state, self._hold_keys
-        )
+        self._aggregator = RemoteAggregator(self._file, identity, patience, state, self._hold_keys)
+        self._models = VerifiedModels(self._aggregator)
         self._hold_keys()
 
     def _hold_keys(self) -> None:
-        federation, own = self._file.latest, self._identity
-        if self._duty is None and own.public in federation.committee.members:
-            folder = folder_of(own, federation.aggregator.identity, self._state)
-            self._duty = Duty(self._file, own, folder)
-            threading.Thread(target=self._duty.run, name="secagg key holder", daemon=True).start()
+        """Start serving as a key holder, if the federation file makes this party one."""
+        own = self._aggregator.identity
+        if self._worker is None and own.public in self._file.latest.committee.members:
+            worker = KeyHolderWorker(self._file, own, self._aggregator.folder(), self._threads)
+            threading.Thread(target=worker.run, name="secagg key holder", daemon=True).start()
+            self._worker = worker
 
     def __enter__(self) -> Self:
         return self
@@ -102,21 +104,21 @@ class Site:
 
     def close(self) -> None:
         """Close the connection and stop serving as a key holder, as leaving a `with` block does."""
-        if self._duty is not None and self._duty.close() and self._has_joined:
+        if self._worker is not None and self._worker.close() and self._has_joined:
             log.warning(
                 "this site is a key holder, and the round may need it; connect again, or run "
                 "`secagg serve key-holder`"
             )
         self._aggregator.close()
 
-    def status(self) -> dict[str, Any]:
-        """The aggregator's word on the current round."""
+    def status(self) -> Status:
+        """Return what the aggregator says about the current round. It is not signed."""
         return self._aggregator.status()
 
-    def records(self, first: int = 1) -> list[dict[str, Any]]:
-        """The record of every round that has ended, from `first` on.
+    def records(self, first: int = 1) -> list[Record]:
+        """Return the record of every round that has ended, from round `first` on.
 
-        Their signatures are checked, and that they go on from those that this site has seen.
+        Raise `MessageError` unless they verify, and continue those that this site has seen before.
         """
         return self._aggregator.records(first)
 
@@ -128,34 +130,34 @@ class Site:
         Call it once the federation has finished. `metrics` and `degree` are as in `Round.submit`.
         """
         with wording(_SPELLING):
-            aggregator = self._aggregator
-            return dict(
-                site_metrics.evaluate(aggregator, metrics, degree, aggregator.fetched)["metrics"]
-            )
+            measured = self._models.newest_number
+            return dict(site_metrics.evaluate(self._models, metrics, degree, measured)["metrics"])
 
     def fetch(self, round: int | None = None) -> Weights:
-        """The latest model, which is signed as a result or, before any, announced.
+        """Return the latest model, verified.
 
-        With `round`, the model that this round left, if it is still kept. The first model is 0. For
-        that round, and for a sum, this waits if the round is open and has this site's update.
+        With `round`, return the model that this round made, if the aggregator still keeps it. The
+        first model is 0. If that round is open and has this site's update, the call waits for it
+        to end. In a federation of sums, it waits for such a round even without `round`.
         """
         if round is not None:
-            return self._aggregator.past(whole("round", round, 0))
-        is_summed, aggregator = self._file.latest.configuration.summed, self._aggregator
-        _, model = aggregator.last_sum() if is_summed else aggregator.latest()
+            return self._models.past(whole("round", round, 0))
+        is_summed = self._file.latest.configuration.summed
+        _, model = self._models.latest_sum() if is_summed else self._models.latest()
         return model
 
-    def _next_seat(self, last: int) -> Seat | None:
+    def _join_next(self, last: int) -> Participation | None:
         with wording(_SPELLING):
-            return self._aggregator.next_seat(last)
+            return join_next(self._models, last, self._threads, is_running=last > 0)
 
     def rounds(self, model: Any = None) -> Iterator[Round]:
-        """Each round as it opens, with `model` set to its weights, and finally to the last result.
+        """Yield each round as it opens, after loading that round's weights into `model`.
 
-        `model` is a torch module, `Weights`, or dicts and lists of tensors or arrays, which are
-        written in place. A module or dict may hold more than the federation's model. A site that
-        restarts skips a round to which it has sent already. A federation of sums takes no `model`.
-        A round that is beyond the site's privacy budget raises `BudgetError`.
+        `model` is a torch module, `Weights`, or dicts and lists of tensors or arrays. It is written
+        in place, may hold more than the federation's model, and has the last result when the loop
+        ends. A federation of sums takes no `model`. After a restart, the loop skips a round that
+        has this site's update already. It raises `BudgetError` at a round that the site's privacy
+        budget does not allow.
         """
         if model is not None and self._file.latest.configuration.summed:
             raise UsageError(
@@ -163,8 +165,8 @@ class Site:
                 "pass them to submit, and get the sum with fetch()"
             )
         last, loader = 0, Loader(model)
-        while seat := self._next_seat(last):
-            current, last = Round(self._aggregator, seat), seat.number
+        while joined := self._join_next(last):
+            current, last = Round(joined), joined.number
             self._has_joined = True
             loader.load(current.weights)
             yield current

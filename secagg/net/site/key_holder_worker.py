@@ -1,4 +1,4 @@
-"""A committee's key holder. It listens nowhere, and calls the aggregator to ask what is due."""
+"""A running key holder. It listens on no port, but asks the aggregator for its next request."""
 
 import random
 import threading
@@ -12,37 +12,41 @@ from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.http.link import Link
-from secagg.roles import KeyHolderRole, Phase
+from secagg.net.http.status import TaskKind
+from secagg.net.site.agreement import other_parties
+from secagg.net.site.routes import AggregatorRoutes
+from secagg.roles import KeyHolderRole, Phase, Proposal
 from secagg.storage.journals import StoredJournal
 from secagg.storage.store import InUseError, Store
 from secagg.wire.identity import Identity
 
-_PATIENCE = 0.5  # seconds; `run` tries for ever, and keeps the key's deadline between its tries
+_PATIENCE = 0.5  # seconds. It is short so that `run`, between its tries, can delete an expired key
 _WEEK = 7 * 24 * 3600
 
 
-class Duty:
-    """Of several for one folder, one serves, and the others stand by to take over."""
+class KeyHolderWorker:
+    """If several workers share a folder, one serves, and the others stand by to take over."""
 
-    def __init__(self, file: Watched, identity: Identity, folder: Path) -> None:
-        self._file = file
-        self._identity = identity
-        self._folder = folder
+    def __init__(
+        self, file: Watched, identity: Identity, folder: Path, threads: int | None = None
+    ) -> None:
+        self._file, self._identity, self._folder, self._threads = file, identity, folder, threads
         self._stop = threading.Event()
         self._aggregator = file.latest.aggregator
-        self._link = Link(self._aggregator, identity, _PATIENCE, self._stop)
-        self._lock = threading.Lock()  # around all use of the store and the key holder
+        self._routes = AggregatorRoutes(Link(self._aggregator, identity, _PATIENCE, self._stop))
+        self._lock = threading.Lock()  # guards the store and the role
         self._store: Store | None = None
         self._holder: KeyHolderRole | None = None
         self._seen = 0
-        self._refusal: str | None = None  # of the last request, which stays a problem
+        self._refusal: str | None = None  # why it refused its last request, if it did
         self.problem: str | None = None
 
     def run(self) -> None:
-        with closing(self._link):
+        """Serve until `close` is called. Errors are logged and kept in `problem`, not raised."""
+        with closing(self._routes):
             while not self._stop.is_set():
                 try:
-                    self._turn()
+                    self._poll()
                     self.problem = self._refusal
                 except Exception as error:
                     if not self._stop.is_set():
@@ -50,7 +54,7 @@ class Duty:
                     self._stop.wait(random.uniform(0.2, 0.6))
 
     def close(self) -> bool:
-        """Stop, and say whether a round may still need this key holder."""
+        """Stop, and return whether a round may still need this key holder."""
         self._stop.set()
         with self._lock:
             if (store := self._store) is None:
@@ -59,7 +63,7 @@ class Duty:
             with closing(store), suppress(SecAggError):
                 if self._holder is not None:  # the round may have ended a moment ago
                     with closing(Link(self._aggregator, self._identity, 0, timeout=2)) as link:
-                        self._retire(link.json("/v1/duty/0")["proposal"])
+                        self._retire(AggregatorRoutes(link).key_holder_status()["proposal"])
             return self._holder is not None
 
     def _report(self, error: Exception) -> None:
@@ -71,35 +75,35 @@ class Duty:
         self.problem = problem
 
     def _journal(self) -> StoredJournal:
-        """Under the lock."""
+        """Open the store and resume its round, the first time. The caller holds the lock."""
         if self._stop.is_set():
             raise RoundError("the key holder has stopped")
         if self._store is None:
             store = Store(self._folder, self._identity, patience=0.05)
             try:
-                self._holder = KeyHolderRole.resume(self._identity, StoredJournal(store))
+                journal = StoredJournal(store)
+                self._holder = KeyHolderRole.resume(self._identity, journal, self._threads)
             except BaseException:
                 store.close()
                 raise
             self._store = store
         return StoredJournal(self._store)
 
-    def _turn(self) -> None:
+    def _poll(self) -> None:
         with self._lock:
             self._journal()
             if self._holder is not None and self._holder.phase is Phase.FAILED:
-                self._holder = None  # which it is once its own deadline has passed
+                self._holder = None  # its key has expired
         try:
-            duty = self._link.json(f"/v1/duty/{self._seen}")
+            status = self._routes.key_holder_status(self._seen)
         except MessageError as error:
             if error.code == "stranger":  # so no open round has this key holder
                 self._keep_only(None)
             raise
-        self._seen = int(duty["serial"])
-        self._keep_only(duty["proposal"])
-        if task := duty["task"]:
-            path = f"/v1/tasks/{bytes.fromhex(task['id']).hex()}"
-            self._work(path, task["kind"], bool(task.get("word")))  # an earlier release takes none
+        self._seen = int(status["serial"])
+        self._keep_only(status["proposal"])
+        if task := status["task"]:
+            self._work(bytes.fromhex(task["id"]), task["kind"])
 
     def _keep_only(self, proposal: str | None) -> None:
         with self._lock:
@@ -107,59 +111,67 @@ class Duty:
             self._retire(proposal)
 
     def _retire(self, proposal: str | None) -> None:
+        """Delete the round's key, unless it is for the proposal with this digest."""
         holder = self._holder
         if holder is not None and sha256(holder.proposal).hexdigest() != proposal:
             holder.abort()
             self._holder = None
 
-    def _work(self, path: str, kind: str, gives_word: bool) -> None:
-        refusal, is_offer = None, kind == "offer"
+    def _work(self, task: bytes, kind: TaskKind) -> None:
+        """Answer one request, or tell the aggregator why not and raise."""
+        refusal = None
         with suppress(RoundError):  # the aggregator has gone on meanwhile
-            request = self._link.messages(path)
+            request = self._routes.request_of(task)
             try:
                 with self._lock:
-                    journal = self._journal()
-                    answer = (
-                        self._offer(request, journal) if is_offer else self._answer(request, kind)
-                    )
-                    word = self._held().attest(request) if gives_word and not is_offer else None
+                    answer, attestation = self._answer(request, kind)
             except SecAggError as error:
                 if self._stop.is_set():
                     return
-                # A file or a disk can be mended, and the request is then still there.
-                refusal, final = error, not (is_offer or isinstance(error, StorageError))
-                self._refusal = worded(error, FILE_KEYS)
-                reason = self._refusal[:500].encode(errors="replace")
-                self._link.call("POST", f"{path}/refusal/{final:d}", reason)
+                # Someone can mend a federation file or a disk, so those refusals are not final.
+                is_final = not (kind == "offer" or isinstance(error, StorageError))
+                refusal, self._refusal = error, worded(error, FILE_KEYS)
+                self._routes.send_refusal(task, self._refusal, is_final=is_final)
             else:
                 self._refusal = None
-                if word:  # first, because the answer may end the round
-                    self._link.call("POST", f"{path}/word", word)
-                for part, message in enumerate(answer):
-                    self._link.call("POST", f"{path}/answer/{part}/{len(answer)}", message)
+                if attestation:  # it goes first, because the answer may end the round
+                    self._routes.send_attestation(task, attestation)
+                self._routes.send_answer(task, answer)
         if refusal is not None:
             raise refusal
 
-    def _offer(self, request: list[bytes], journal: StoredJournal) -> list[bytes]:
-        proposal, federation, held = b"".join(request), self._file.read(), self._holder
-        if held is None or held.proposal != proposal or held.phase is not Phase.OPEN:
-            self._holder = held = KeyHolderRole.accept(  # this overwrites the last round's key
+    def _answer(self, request: list[bytes], kind: TaskKind) -> tuple[list[bytes], bytes | None]:
+        """Return the answer, and the cohort attestation if the request is for the sum."""
+        journal, holder = self._journal(), self._holder
+        if kind == "offer":
+            proposal = b"".join(request)
+            if holder is None or holder.proposal != proposal or holder.phase is not Phase.OPEN:
+                self._holder = holder = self._accept(proposal, journal)
+            return [holder.offer], None
+        if holder is None:
+            raise RoundError("the key holder has no key for this round")
+        if kind == "metrics":
+            return list(holder.answer_metrics(request)), None
+        return list(holder.answer(request)), holder.attest(request)
+
+    def _accept(self, proposal: bytes, journal: StoredJournal) -> KeyHolderRole:
+        """Check a proposal against the file, and draw a key that overwrites the last round's."""
+        federation = self._file.read()
+        try:
+            return KeyHolderRole.accept(
                 self._identity,
                 proposal,
                 aggregator=federation.aggregator.identity,
                 roster=federation.roster,
+                committee=federation.committee,
                 min_clients=federation.configuration.min_clients,
                 lifetime=_WEEK + 4 * federation.deadline,  # the uploads, and three exchanges
+                threads=self._threads,
                 journal=journal,
-                committee=federation.committee,
             )
-        return [held.offer]
-
-    def _held(self) -> KeyHolderRole:
-        if self._holder is None:
-            raise RoundError("the key holder has no key for this round")
-        return self._holder
-
-    def _answer(self, request: list[bytes], kind: str) -> list[bytes]:
-        holder = self._held()
-        return list(holder.answer_metrics(request) if kind == "metrics" else holder.answer(request))
+        except MessageError as error:
+            if error.option not in ("key_holders", "roster"):
+                raise
+            proposed = Proposal.verified(proposal, federation.aggregator.identity)
+            cause = other_parties(proposed, federation, "this key holder's federation file")
+            raise MessageError(error.code, f"{cause}; get the consortium's current file") from None

@@ -1,4 +1,4 @@
-"""A round's model, loaded into whatever a site trains, and taken out of it again."""
+"""Load a round's model into whatever a site trains, and take the update out of it again."""
 
 from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence
 from typing import Any
@@ -18,6 +18,7 @@ def _is_module(model: object) -> bool:
 def update_of(
     model: Any, layout: Layout, *, is_summed: bool = False, is_private: bool = False
 ) -> Any:
+    """Return the part of the site's model that the federation's layout names."""
     if _is_module(model):
         from secagg.torch.state import require_shaped, select
 
@@ -26,7 +27,7 @@ def update_of(
 
 
 def _rows(name: str, values: Any, slot: parts.Slot | None) -> Iterator[tuple[str, dtypes.Array]]:
-    """A list of arrays of one shape is one tensor of the model, but is loaded array by array."""
+    """Split a tensor into its rows, if the site keeps it as a list of arrays of one shape."""
     entries = tree.children(slot.value) if slot and isinstance(slot.value, list | tuple) else None
     if not slot or not entries or values.shape[:1] != (len(entries),):
         yield name, values
@@ -36,7 +37,7 @@ def _rows(name: str, values: Any, slot: parts.Slot | None) -> Iterator[tuple[str
 
 
 class Loader:
-    """It writes into tensors, because a module or a learner may be training those very ones."""
+    """Loads weights into a site's tensors in place, because a learner may hold on to those."""
 
     def __init__(self, model: Any) -> None:
         if not (model is None or _is_module(model) or isinstance(model, Mapping | list | tuple)):
@@ -44,7 +45,7 @@ class Loader:
                 "the model must be a torch module, Weights, or a dict or a list of arrays"
             )
         self._model = model
-        # An array that the site's loop puts there later may be one that it keeps for itself.
+        # Only these arrays are written to. One that the site adds later may have other uses.
         held = () if isinstance(model, Weights) else parts.slots(model, ()).values()
         self._arrays = {id(s.value): s.value for s in held if isinstance(s.value, np.ndarray)}
 
@@ -65,7 +66,8 @@ class Loader:
         found = parts.slots(self._model, weights)
         pairs = counterparts(weights, found)
         has_tensors = any(dtypes.is_tensor(slot.value) for slot in found.values())
-        if not isinstance(self._model, MutableMapping) or has_tensors:  # else it gains the rest
+        # A dict of arrays gains the entries that it lacks. Any other model must have them all.
+        if not isinstance(self._model, MutableMapping) or has_tensors:
             pairs = matched(weights, found, "the model", whole=False)
         slots = {name: found[own] for name, own in pairs.items()}
         tensors = {name: s.value for name, s in slots.items() if dtypes.is_tensor(s.value)}
@@ -94,7 +96,7 @@ class Loader:
     def _writable(
         self, slots: dict[str, parts.Slot], weights: Mapping[str, dtypes.Array]
     ) -> dict[str, dtypes.Array]:
-        """The site's own arrays that can hold the values, each in memory of its own."""
+        """Return the site's arrays that can hold the new values and overlap with no other."""
 
         def suits(array: dtypes.Array, new: dtypes.Array) -> bool:
             floats = array.dtype.name in dtypes.NAMES[:4] and dtypes.is_float(new.dtype)

@@ -1,4 +1,4 @@
-"""A site's metrics: beside its update, or for the last model. Bad ones are only warned of."""
+"""A site's metrics, which it sends beside an update or to evaluate the last model."""
 
 import time
 from contextlib import suppress
@@ -7,101 +7,91 @@ from secagg._util.checks import whole
 from secagg._util.logs import log
 from secagg.audit.records import Record
 from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
-from secagg.net.site.remote_aggregator import RemoteAggregator, Seat
+from secagg.net.http.status import Status
+from secagg.net.site.joining import Participation, join
+from secagg.net.site.models import VerifiedModels
+from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.roles import MAX_DEGREE, no_metrics, usable
 from secagg.weights.names import some
 
 
-def _degree(seat: Seat, own: bytes, degree: int | None) -> int:
-    """Metrics go by the sample count also where the rule weighs all updates alike."""
-    if fixed := seat.federation.configuration.degrees:
-        return fixed[seat.federation.roster.index(own)]
+def _weight(joined: Participation, degree: int | None) -> int:
+    """Return the sample count, which weighs metrics even under a rule that ignores it."""
+    if fixed := joined.federation.configuration.degrees:
+        return fixed[joined.client_index]
     return 1 if degree is None else whole("degree", degree, 0, MAX_DEGREE)
 
 
-def send(aggregator: RemoteAggregator, seat: Seat, metrics: object, degree: int | None) -> bool:
-    """Whether the round has any of them."""
+def send(joined: Participation, metrics: object, degree: int | None) -> bool:
+    """Send the usable metrics, and return whether there were any. A failure is only logged."""
     values, faults = usable(metrics)
     for fault in faults:
-        log.warning("in round %d, %s", seat.number, fault)
+        log.warning("in round %d, %s", joined.number, fault)
     try:
-        if not (values and (weight := _degree(seat, aggregator.own, degree))):
+        if not (values and (weight := _weight(joined, degree))):
             return False
-        slip = seat.client.metrics_message(values, weight)
-        aggregator.link.call("POST", f"/v1/rounds/{seat.number}/slip", slip)
+        message = joined.client.metrics_message(values, weight)
+        joined.aggregator.routes.send_metrics(joined.number, message)
     except (MessageError, RoundError, UsageError) as error:
-        is_unknown = isinstance(error, MessageError) and error.code == "http"
-        why = f"{error}. An aggregator of an earlier release takes none" if is_unknown else error
-        log.warning("round %d goes without this site's metrics: %s", seat.number, why)
-        return False
-    return True
-
-
-def sit_out(aggregator: RemoteAggregator, number: int) -> bool:
-    """False if the round closed first."""
-    try:
-        aggregator.link.call("POST", f"/v1/rounds/{number}/abstention")
-    except RoundError:
+        log.warning("round %d goes without this site's metrics: %s", joined.number, error)
         return False
     return True
 
 
 def evaluate(
-    aggregator: RemoteAggregator, metrics: object, degree: int | None, model: int | None
+    models: VerifiedModels, metrics: object, degree: int | None, measured: int | None
 ) -> Record:
-    """The record of the last model's evaluation. `model` is the round whose model was measured."""
+    """Take part in the last model's evaluation, and return its record.
+
+    `measured` is the number of the model that the metrics are about, if the caller knows it.
+    """
+    aggregator = models.aggregator
     own, configuration = aggregator.own_name(), aggregator.federation.configuration
     if configuration.privacy:
         raise no_metrics()
-    if degree is None and configuration.max_degree:  # now, and not once a round has opened for it
+    if degree is not None:
+        degree = whole("degree", degree, 0, configuration.max_degree or MAX_DEGREE)
+    elif configuration.max_degree:  # refuse before a round has opened for this call
         cause = "this federation weighs sites by their sample counts"
         raise UsageError(cause, option="degree", remedies=["pass {degree}"])
-    degree = (
-        degree
-        if degree is None
-        else whole("degree", degree, 0, configuration.max_degree or MAX_DEGREE)
-    )
-    joined, status, give_up = None, aggregator.status(), time.monotonic() + aggregator.patience
-    while not status.get("evaluated"):
-        if joined and status["ended"] >= joined:
-            [record, *_] = aggregator.records(joined)
-            raise RoundError(
-                f"the evaluation has failed: {record['metrics_note'] or record['reason']}. All "
-                "sites may evaluate again"
-            )
-        _require_last(aggregator, status, model)
+    number, status, give_up = None, aggregator.status(), time.monotonic() + aggregator.patience
+    while (evaluated := status["evaluated"]) is None:
+        if number and status["ended"] >= number:
+            [record, *_] = aggregator.records(number)
+            why = record["metrics_note"] or record["reason"]
+            raise RoundError(f"the evaluation has failed: {why}. All sites may evaluate again")
+        _require_last(aggregator, status, measured)
         if status["evaluation"] is None:
             if status["problem"] and time.monotonic() > give_up:
                 raise UnreachableError(f"the aggregator cannot evaluate: {status['problem']}")
-            aggregator.link.call("POST", "/v1/evaluation")
-        elif not joined:
-            with suppress(RoundError):  # it ended meanwhile
-                seat = aggregator.join(status | status["evaluation"], is_evaluation=True)
-                if seat.sits_out(degree) or not send(aggregator, seat, metrics, degree):
-                    sit_out(aggregator, seat.number)
-                joined = seat.number
+            aggregator.routes.request_evaluation()
+        elif not number:
+            with suppress(RoundError):  # the evaluation has ended meanwhile
+                joined = join(models, status, is_evaluation=True)
+                if joined.sits_out(degree) or not send(joined, metrics, degree):
+                    joined.abstain()
+                number = joined.number
         status = aggregator.status(status["serial"])
-    _require_last(aggregator, status, model)
-    [record, *_] = aggregator.records(status["evaluated"])
+    _require_last(aggregator, status, measured)
+    [record, *_] = aggregator.records(evaluated)
     is_among = any(site["name"] == own and site["outcome"] == "sent" for site in record["sites"])
-    if not (is_among and joined == record["round"]):
-        log.warning("round %d has evaluated the model without these numbers", record["round"])
+    if not (is_among and number == evaluated):
+        log.warning("round %d has evaluated the model without these numbers", evaluated)
     if missing := usable(metrics)[0].keys() - record["metrics"].keys():
         why = record["metrics_note"] or "a model is evaluated once"
         log.warning("there is no mean of %s: %s", some(sorted(missing)), why)
     return record
 
 
-def _require_last(aggregator: RemoteAggregator, status: Record, model: int | None) -> None:
-    if "evaluated" not in status:
-        raise RoundError(
-            "the aggregator runs an earlier release, which cannot evaluate; upgrade it"
-        )
+def _require_last(aggregator: RemoteAggregator, status: Status, measured: int | None) -> None:
+    """Raise unless the federation has finished, and the measured model is its last."""
     if not (status["phase"] == "finished" or status["evaluation"] or status["evaluated"]):
         raise RoundError(
             "the last model is evaluated once the federation has finished; until then, send "
             "metrics with an update"
         )
     last = status["model"]
-    if model not in (None, last) and model != aggregator.records(last)[0].get("restored"):
-        raise RoundError(f"the last model is round {last}'s, not {model}'s; fetch and measure it")
+    if measured not in (None, last) and measured != aggregator.records(last)[0].get("restored"):
+        raise RoundError(
+            f"the last model is round {last}'s, not {measured}'s; fetch and measure it"
+        )

@@ -1,0 +1,82 @@
+"""The federation's models, which a site fetches and verifies before it uses them."""
+
+from contextlib import suppress
+
+from secagg.audit.models import read_model
+from secagg.errors import MessageError, RoundError, UsageError
+from secagg.federation.file import Federation
+from secagg.net.site.remote_aggregator import RemoteAggregator, has_sent
+from secagg.roles import Announcement
+from secagg.storage.journals import AgreedFile
+from secagg.weights import Weights
+
+
+class VerifiedModels:
+    """A model's number is that of the round that made it. The first model is 0."""
+
+    def __init__(self, aggregator: RemoteAggregator) -> None:
+        self.aggregator = aggregator
+        self._newest: tuple[int, Weights] | None = None
+
+    @property
+    def newest_number(self) -> int | None:
+        """The number of the current model, as of the last time that this site fetched it."""
+        return self._newest[0] if self._newest else None
+
+    def _read(self, number: int) -> Weights:
+        return read_model(self.aggregator.routes.model(number), self.aggregator.public, number)
+
+    def current(self, number: int) -> Weights:
+        """Return the cached current model, which the caller must not change."""
+        if (newest := self._newest) is None or newest[0] < number:
+            self._newest = newest = number, self._read(number)
+        if newest[0] > number:
+            raise MessageError("wrong-round", "the aggregator offers an older model than it did")
+        return newest[1]
+
+    def announced(
+        self, number: int, model: Weights, *, is_evaluation: bool = False
+    ) -> tuple[Announcement, Federation]:
+        """Return an open round's announcement, and the version of the file that it matches.
+
+        Raise unless the round starts from `model`.
+        """
+        aggregator, stored = self.aggregator, None
+        signed = aggregator.routes.announcement(number)
+        with suppress(UsageError):  # the party has no folder
+            stored = AgreedFile(aggregator.folder(), signed).read()
+        return aggregator.files.matching(signed, number, model, stored, is_evaluation)
+
+    def latest(self) -> tuple[int, Weights]:
+        """Return the current model's number, and a copy of that model."""
+        while True:
+            with suppress(RoundError):  # a round has ended meanwhile
+                if number := self.aggregator.status()["model"]:
+                    return number, Weights(self.current(number))
+                # The first model is unsigned. An announcement or the checkpoint vouches for it.
+                if (status := self.aggregator.settled())["model"]:
+                    continue
+                if status["round"] is None:
+                    return 0, self.past(0)
+                self.announced(status["round"], model := self.current(0))
+                return 0, Weights(model)
+
+    def latest_sum(self) -> tuple[int, Weights]:
+        """Like `latest`, but wait for the sum that has this site's last statistics."""
+        aggregator, status = self.aggregator, self.aggregator.status()
+        sent = (has_sent(status) and status["round"]) or aggregator.last_sent
+        if aggregator.wait(lambda now: now["ended"] >= sent)["model"] >= max(sent, 1):
+            return self.latest()
+        if not sent:
+            raise RoundError("there is no sum yet; send this site's statistics first")
+        raise RoundError(f"round {sent} has no sum: {aggregator.records(sent)[0]['reason']}")
+
+    def past(self, number: int) -> Weights:
+        """Return a model that the aggregator still keeps, checked against its signed checkpoint."""
+        self.aggregator.wait(lambda now: now["round"] != number or not has_sent(now))
+        audit_log = self.aggregator.audit_log()
+        kept, model = audit_log.checkpoint().kept.get(number), self._read(number)
+        kept = kept or audit_log.checkpoint().kept.get(number)  # its round has only just ended
+        if kept is None or not kept.is_of(model):
+            raise MessageError("altered", f"round {number}'s model is not the one on record")
+        return model

@@ -1,0 +1,75 @@
+"""A typed client of the aggregator's HTTP routes. It checks nothing that they return."""
+
+import os
+from itertools import count, takewhile
+from typing import Any, cast
+
+from secagg.net.http.link import Link
+from secagg.net.http.status import KeyHolderStatus, Status
+
+
+class AggregatorRoutes:
+    """Given `seen`, the `serial` of an earlier status, a call waits a moment for a change."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+    def close(self) -> None:
+        self.link.close()
+
+    def _post(self, path: str, body: bytes | None = None) -> None:
+        self.link.call("POST", path, body)
+
+    def status(self, seen: int | None = None) -> Status:
+        return cast(Status, self.link.json("/v1/status" + ("" if seen is None else f"/{seen:d}")))
+
+    def records(self, first: int) -> list[Any]:
+        records: list[Any] = []
+        while page := self.link.json(f"/v1/records/{first + len(records)}"):
+            records += page
+        return records
+
+    def checkpoint(self) -> Any:
+        return self.link.json("/v1/head")
+
+    def model(self, number: int) -> list[bytes]:
+        parts = (self.link.call("GET", f"/v1/models/{number}/{part}") for part in count())
+        return list(takewhile(len, parts))
+
+    def announcement(self, number: int) -> bytes:
+        return self.link.call("GET", f"/v1/rounds/{number}/announcement")
+
+    def send_segment(self, number: int, segment: bytes) -> None:
+        self._post(f"/v1/rounds/{number}/uploads", segment)
+
+    def send_metrics(self, number: int, message: bytes) -> None:
+        self._post(f"/v1/rounds/{number}/slip", message)
+
+    def abstain(self, number: int) -> None:
+        self._post(f"/v1/rounds/{number}/abstention")
+
+    def request_evaluation(self) -> None:
+        self._post("/v1/evaluation")
+
+    def order_pause(self, *, is_paused: bool) -> None:
+        self._post(f"/v1/orders/pause/{is_paused:d}")
+
+    def order_rollback(self, to: int) -> None:
+        self._post(f"/v1/orders/rollback/{to}/{os.urandom(16).hex()}")  # the id makes retries safe
+
+    def key_holder_status(self, seen: int = 0) -> KeyHolderStatus:
+        return cast(KeyHolderStatus, self.link.json(f"/v1/duty/{seen:d}"))
+
+    def request_of(self, task: bytes) -> list[bytes]:
+        return self.link.messages(f"/v1/tasks/{task.hex()}")
+
+    def send_attestation(self, task: bytes, attestation: bytes) -> None:
+        self._post(f"/v1/tasks/{task.hex()}/word", attestation)
+
+    def send_answer(self, task: bytes, answer: list[bytes]) -> None:
+        for part, message in enumerate(answer):
+            self._post(f"/v1/tasks/{task.hex()}/answer/{part}/{len(answer)}", message)
+
+    def send_refusal(self, task: bytes, reason: str, *, is_final: bool) -> None:
+        body = reason[:500].encode(errors="replace")
+        self._post(f"/v1/tasks/{task.hex()}/refusal/{is_final:d}", body)
