@@ -1,49 +1,81 @@
 """What `init` makes, and what `check` says of it."""
 
+import re
+import sys
 from pathlib import Path
+from subprocess import Popen
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
+from trial import free_ports, kill
 
 from secagg.federation.file import Federation
 
-CHECK = "check trial/federation.toml"
+FILE = "trial/federation.toml"
+CHECK = f"check {FILE}"
 
 
 @pytest.mark.parametrize(
-    ("option", "version", "keys"),
+    ("options", "separate", "min_clients", "note"),
     [
-        ("", 1, ["key-holder"]),
-        ("--key-holders sites", 2, []),
-        ("--key-holders 2", 2, ["key-holder-1", "key-holder-2"]),
+        ("", 0, 3, None),
+        ("--key-holders 2", 2, 2, None),
+        ("--sites 32", 0, 12, None),
+        ("--sites 2", 0, 2, "min_clients is 2 and not the usual 3"),
+        ("--sites 2 --key-holders sites", 0, 2, "min_clients is 2 and not the usual 3"),
+        ("--sites 2 --rule norm-clip", 3, 2, "A robust rule needs 3 key holders"),
+        ("--rule geometric-median", 0, 3, "the rule cannot drop one"),
+        ("--sites 5 --rule multi-krum(f=1)", 0, 3, None),
+        ("--sites 5 --rule multi-krum(f=1,m=2)", 0, 2, "min_clients is 2"),
+        ("--sites 10 --rule trimmed-mean(f=1)", 0, 3, "min_clients is 3 and not the usual 5"),
+        ("--sites 33", 4, 2, "At most 32 parties can hold keys"),
+        ("--sites 33 --colluding 2 --rule norm-clip", 7, 2, "7 separate parties"),
     ],
 )
-def test_init_makes_the_parties_that_it_is_asked_for(run, option, version, keys):
-    printed = run(f"init trial {option}")
-    sites = ["site-1", "site-2", "site-3"]
-    assert sorted(path.stem for path in Path().glob("*/*.key")) == ["aggregator", *keys, *sites]
-    assert f"version = {version}\n" in Path("trial/federation.toml").read_text()
-    members = Federation.load("trial/federation.toml").committee.members
-    assert [member.hex() for member in members] == [
-        run(f"identity trial/{name}.key").strip() for name in keys or sites
+def test_init_makes_a_federation_that_can_run(run, options, separate, min_clients, note):
+    printed = run(f"init trial {options}")
+    federation, text = Federation.load("trial/federation.toml"), Path(FILE).read_text()
+    sites = [site.name for site in federation.sites]
+    holders = [f"key-holder-{number + 1}" for number in range(separate)]
+    assert {path.stem for path in Path().glob("*/*.key")} == {"aggregator", *holders, *sites}
+    assert [member.hex() for member in federation.committee.members] == [
+        run(f"identity trial/{name}.key").strip() for name in holders or sites
     ]
-    assert printed.count("serve key-holder") == len(members)
+    [served] = re.findall(r"for key in (\S+); do secagg serve key-holder", printed)
+    assert {path.stem for path in Path("trial").glob(served)} == set(holders or sites)
+    assert federation.configuration.min_clients == min_clients
+    assert "\nversion = 3\n" in text
+    assert note in printed if note else "Note" not in printed
+    if note and "min_clients" in note:
+        assert note in text
+
+
+@pytest.mark.system
+def test_the_commands_that_init_prints_run_a_round_when_pasted(run):
+    printed = run(f"init trial --sites 2 --port {free_ports(1)[0]}")
+    script = f'set -e; secagg() {{ command "{sys.executable}" -m secagg.cli "$@"; }}\n'
+    script += printed.partition("\n\n")[2]
+    with Path("log").open("w") as log:
+        shell = Popen(["bash", "-c", script], stdout=log, stderr=log, process_group=0)
+    try:
+        assert shell.wait(240) == 0, Path("log").read_text()
+    finally:
+        kill(shell)
+    assert "Round 1 released" in Path("log").read_text()
+    first, result = (load_file(f"trial/{name}.safetensors") for name in ("model", "result"))
+    np.testing.assert_allclose(result["weight"], first["weight"], atol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("options", "sentences"),
     [
-        ("", ["the aggregator and the key holder must collude", "subtract its own"]),
-        (
-            "--key-holders sites",
-            ["and 2 of the 3 key holders", "none may fail", "2 sites that pool their own"],
-        ),
-        (
-            "--key-holders sites --sites 7",
-            ["and 3 of the 7 key holders", "2 may fail", "With min_clients = 4"],
-        ),
-        ("--key-holders 4 --rule norm-clip", ["up to 1 key holder missing", "an update alone"]),
-        ("--key-holders 1", ["no key holder's organisation may run the aggregator"]),
+        ("", ["and 2 of the 3 key holders", "all 3 key holders are online", "2 sites that pool"]),
+        ("--sites 2", ["and both key holders must collude", "subtract its own"]),
+        ("--sites 5", ["Rounds complete as long as 4 of the 5 key holders are online."]),
+        ("--sites 7", ["and 3 of the 7 key holders", "5 of the 7", "With min_clients = 4"]),
+        ("--key-holders 4 --rule norm-clip", ["as 3 of the 4 key holders", "an update alone"]),
+        ("--key-holders 1", ["the key holder is online", "no key holder's organisation may run"]),
     ],
 )
 def test_check_says_whom_a_federation_trusts(run, options, sentences):
@@ -59,17 +91,20 @@ def test_a_site_checks_its_file_without_the_first_model(run):
     path.write_text(path.read_text().replace("min_clients = 3", "min_clients = 2"))
     assert "set it to 3 or more" in (text := run(CHECK))
     assert "is not checked" in text
-    assert run(f"{CHECK} --json")["may_fail_during"] == 1
+    report = run(f"{CHECK} --json")
+    assert (report["may_fail_before"], report["may_fail_during"]) == (3, 1)
 
 
 def test_check_gives_the_true_error_of_small_degrees(run):
     np.savez("first.npz", w=np.zeros(9, np.float32))
     np.savez("trained.npz", w=np.full(9, 2e-4, np.float32))
     run("init trial --sites 20 --model first.npz")
-    assert "state true sample counts" in run(CHECK)
+    assert "could be lower" not in run(CHECK)
+    path = Path(FILE)
+    path.write_text(path.read_text().replace("bound = 64", f"max_degree = {2**36}\nbound = 64"))
+    assert "That bound could be lower; state true sample counts" in run(CHECK)
     report = run(f"{CHECK} trained.npz --degree 1 --json")
     assert report["error_bound"] > 2e-4
     assert "lower max_degree" in report["warning"]
-    path = Path("trial/federation.toml")
-    path.write_text(path.read_text().replace("bound = 64", "max_degree = 1\nbound = 1"))
+    path.write_text(path.read_text().replace(f"max_degree = {2**36}", "max_degree = 1"))
     assert run(f"{CHECK} trained.npz --degree 1 --json")["warning"] is None

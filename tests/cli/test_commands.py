@@ -33,7 +33,7 @@ def test_aggregate_reads_and_writes_every_format(run, output):
     assert [row["coefficient"] for row in report["updates"]] == pytest.approx([0.6, 0.1, 0.3])
 
 
-def test_aggregate_runs_protocol_2_with_key_holders(run):
+def test_aggregate_takes_the_number_of_key_holders(run):
     for k, value in enumerate([1, 1.1, 1.2, 1.3, 50]):
         np.savez(f"{k}.npz", w=np.full(100_000, value / 100))
     line = "aggregate 0.npz 1.npz 2.npz 3.npz 4.npz -o out.npz --key-holders"
@@ -114,11 +114,13 @@ def test_identity_is_made_once_and_can_have_a_passphrase(run, monkeypatch):
 def test_init_refuses_to_overwrite_or_to_make_what_cannot_run(run):
     refusal = "at least 5 clients, not 3; add clients, or lower the rule's f"
     assert refusal in run("init trial --rule multi-krum(f=1)", 2)
-    assert run("init trial --rule sum", 2).endswith("--key-holders, or choose another rule\n")
     assert "sum" in run("init trial --rule norm-clip+sum", 2).lower()
     assert "1 to 32" in run("init trial --key-holders all", 2)
     assert "raise --key-holders" in run("init trial --key-holders 2 --rule norm-clip", 2)
-    assert "choose that with --key-holders" in run("init trial --colluding 1", 2)
+    assert "no honest one" in run("init trial --colluding 3", 2)
+    assert "at most 32 sites" in run("init trial --sites 33 --key-holders sites", 2)
+    two = "init trial --sites 2 --rule norm-clip --key-holders sites"
+    assert "needs 3 key holders, not 2" in run(two, 2)
     assert not os.listdir()
     run("init trial")
     assert "not an empty folder" in run("init trial", 5)
@@ -132,7 +134,7 @@ def test_init_refuses_to_overwrite_or_to_make_what_cannot_run(run):
 def test_check_foretells_a_round_and_the_site_commands_run_it(run, tmp_path, rule):
     start = {"w": np.zeros(140_000, np.float32)}
     with Trial(tmp_path, start, 2, names=["[bold]Zürich[/]", "1e3"], rule=rule) as trial:
-        for name, value in {"one": 0.1, "two": 0.3, "bad": 100}.items():
+        for name, value in {"one": 0.17, "two": 0.23, "bad": 100}.items():
             np.savez(f"{name}.npz", w=start["w"] + value)
         assert "'w'" in run("check federation.toml bad.npz", 2)
         forecast = run("check federation.toml two.npz --json")
@@ -162,7 +164,8 @@ def test_help_describes_the_command(run, command):
     text = run(f"{command} --help")
     assert "Usage:" in text
     assert "\\" not in text
-    assert ("[default: 3]" in text) == (command == "init")
+    assert ("[default: 3]" in text) == (command in ("init", "aggregate"))
+    assert "secagg_" not in text
     assert ("Exit codes" in text) == (not command)
 
 
@@ -203,9 +206,8 @@ def test_a_site_is_told_what_it_can_do_with_the_command(run, tmp_path):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("holders", [None, 1])
-def test_a_site_that_works_with_files_sends_to_its_round_after_an_edit(run, tmp_path, holders):
-    with Trial(tmp_path, {"w": [0.0]}, 2, rounds=2, holders=holders) as trial:
+def test_a_site_that_works_with_files_sends_to_its_round_after_an_edit(run, tmp_path):
+    with Trial(tmp_path, {"w": [0.0]}, 2, rounds=2) as trial:
         for name in trial.sites:
             assert run(f"fetch federation.toml -i {name}.key --next -o w.npz") == "1\n"
         trial.edit("[round]", "[round]\nbound = 3")

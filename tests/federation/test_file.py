@@ -37,8 +37,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
     federation = Federation.load(tmp_path / "federation.toml")
     assert [site.name for site in federation.sites] == ["Zürich", "東京病院", "007"]
     assert federation.model == tmp_path / "models" / "first.safetensors"
-    assert federation.settings.rule == rules.GeometricMedian()
-    assert federation.settings.degrees == (600, 100, 300)
+    assert federation.configuration.rule == rules.GeometricMedian()
+    assert federation.configuration.degrees == (600, 100, 300)
     assert (federation.deadline, federation.aggregator.address) == (900, ("127.0.0.1", 8470))
 
 
@@ -46,18 +46,17 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
     ("old", "new", "match"),
     [
         ("min_clients", "min_client", "did you mean 'min_clients'"),
-        ("[key_holder]", "[key-holder]", "did you mean 'key_holder'"),
+        ("[key_holder]", "[key-holder]", "did you mean 'key_holders'"),
         ("[[sites]]", "[[site]]", "did you mean 'sites'"),
         ("geometric-median", "geometric-medain", "did you mean 'geometric-median'"),
         ("[round]", "[round]\nrounds = 3", "belongs in the top"),
         ("geometric-median", "multi-krum(f=1)", "at least 5 clients"),
-        ("geometric-median", "sum", "choose another rule"),
         ("geometric-median", "norm-clip + sum", "(?i)sum"),
-        ("min_clients = 2", "colluding = 1", "protocol 2 only"),
+        ("min_clients = 2", "colluding = 1", "leave no honest one"),
         ('name = "007"', "name = 7", "text in quotes"),
         ('name = "007"', 'name = "Zürich"', "two parties have the name"),
         ('name = "007"', 'name = "a\\nb"', "one line"),
-        ("5" * 64, "1" * 64, "two parties have the identity"),
+        ("5" * 64, "4" * 64, "two parties have the identity"),
         ("5" * 64, "5" * 63, "64 hexadecimal"),
         ('name = "007"', "", "site 3 lacks the key 'name'"),
         ("version = 1", 'version = "1"', "a whole number"),
@@ -87,15 +86,15 @@ def test_key_holders_are_named_or_are_the_sites(text, digits):
     federation = read(text)
     assert [member.hex()[0] for member in federation.committee.members] == list(digits)
     assert (federation.grace, federation.committee.colluding) == (45, 1)
-    assert federation.settings.min_clients == 3
-    assert federation.label(7) == b"round 7: geometric-median"
+    assert federation.configuration.min_clients == 3
+    assert federation.label(7).to_bytes() == b"round 7: geometric-median"
 
 
 @pytest.mark.parametrize(
     ("text", "match"),
     [
         (SECOND.replace(HOLDERS, ""), "needs key_holders"),
-        ('key_holders = "sites"\n' + TEXT, "not both"),
+        ('key_holders = "sites"\n' + TEXT, "has both"),
         (SITES.replace('"sites"', "4"), r"\[\[key_holders\]\] sections"),
         (SITES.replace('"sites"', '"all"'), r"\[\[key_holders\]\] sections"),
         (SITES.replace('"sites"', "[]"), "1 to 32 key holders"),
@@ -156,7 +155,7 @@ SUMS = re.sub(r"degree = \d+", "", SECOND).replace("geometric-median", "sum")
 def test_a_study_names_its_optimiser_its_past_and_its_auditors():
     federation = read(THIRD.replace("adam(lr=0.01)", " Adam (tau=1e-3, lr = 1e-2)"))
     assert federation == read(THIRD)
-    assert federation.label(7) == b"round 7: geometric-median; adam(lr=0.01)"
+    assert federation.label(7).to_bytes() == b"round 7: geometric-median; adam(lr=0.01)"
     assert (federation.keep_models, federation.auditors[0].name) == (7, "Comité d’éthique")
     assert federation.auditors[0].identity not in federation.parties
 
@@ -168,7 +167,6 @@ def test_a_study_names_its_optimiser_its_past_and_its_auditors():
         (THIRD.replace("keep_models = 7", "keep_models = -1"), "keep_models must"),
         (THIRD.replace("[[auditors]]", "[auditors]"), r"a list of \[\[sections"),
         (THIRD + THIRD[THIRD.index("[[auditors]]") :], "two parties have the identity"),
-        (TEXT.replace("[round]", '[round]\nserver_optimiser = "yogi"'), "needs protocol 2"),
         (SUMS.replace("[round]", '[round]\nserver_optimiser = "yogi"'), "a sum is no model"),
         (SECOND.replace("geometric-median", "sum"), "leave out the sites' degrees"),
     ],

@@ -1,4 +1,4 @@
-"""A federation whose file, keys or protocol change while it runs."""
+"""A federation whose file or keys change while it runs."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -10,20 +10,18 @@ from trial import Trial, wait_for
 
 from secagg import Identity, connect
 from secagg.errors import RangeError
-from secagg.roles import parties_of
+from secagg.roles import Announcement
 
 pytestmark = pytest.mark.system
-both = pytest.mark.parametrize("holders", [None, "sites"], ids=["protocol 1", "protocol 2"])
 
 
-@both
 @pytest.mark.parametrize(
     "edit",
     [("[round]", "[round]\nbound = 3"), ('"mean"', '"geometric-median"'), ("[round]", "[round")],
     ids=["bound", "rule", "a typing error"],
 )
-def test_an_edit_that_is_undone_never_harms_the_open_round(tmp_path, holders, edit):
-    with Trial(tmp_path, model(0, 5), holders=holders, rule="mean") as trial:
+def test_an_edit_that_is_undone_never_harms_the_open_round(tmp_path, edit):
+    with Trial(tmp_path, model(0, 5), holders="sites", rule="mean") as trial:
         trial.send(1)
         trial.edit(*edit)
         if edit[1] == "[round":
@@ -39,9 +37,8 @@ def test_an_edit_that_is_undone_never_harms_the_open_round(tmp_path, holders, ed
         assert trial.mean() == 3
 
 
-@both
-def test_a_change_takes_effect_at_the_next_round_with_no_restart(tmp_path, holders):
-    with Trial(tmp_path, model(0, 5), holders=holders, rounds=1) as trial:
+def test_a_change_takes_effect_at_the_next_round_with_no_restart(tmp_path):
+    with Trial(tmp_path, model(0, 5), holders="sites", rounds=1) as trial:
         sites = [trial.connect(name) for name in trial.sites]
         loops = [site.rounds() for site in sites]
         assert next(loops[0]).submit(model(9, 5), degree=1)
@@ -56,50 +53,11 @@ def test_a_change_takes_effect_at_the_next_round_with_no_restart(tmp_path, holde
         assert trial.mean(2) == 11
 
 
-def test_protocol_1_takes_new_terms_at_a_restart_with_no_uploads_and_back(tmp_path):
-    """The first is how its federations have always been changed."""
-    with Trial(tmp_path, model(0, 5), 2) as trial:
-        current = next(trial.connect("site-1").rounds())
-        trial.edit("[round]", "[round]\nbound = 3")
-        trial.stop("aggregator")
-        rounds = trial.start("aggregator").rounds
-        assert wait_for(lambda: rounds.current).federation.settings.bound == 3
-        trial.edit("bound = 3", "")
-        wait_for(lambda: (now := rounds.current) and now.federation.settings.bound == 64)
-        assert current.submit(model(8, 5), degree=1)
-        trial.submit("site-2", model(10, 5))
-        assert trial.mean() == 9
-
-
-def test_protocol_1_finishes_at_a_restart_with_fewer_rounds(tmp_path):
-    with Trial(tmp_path, model(0, 5), 2, rounds=2) as trial:
-        trial.send(1, 3)
-        assert next(trial.connect("site-1").rounds()).number == 2
-        trial.stop("aggregator")
-        trial.edit("rounds = 2", "rounds = 1")
-        assert trial.start("aggregator").rounds._terms(starting=False) is None
-        assert not list(trial.connect("site-1").rounds())
-
-
-def to_protocol_2(trial):
-    [section] = re.findall(r"\[key_holder\]\n.*\n.*\n", text := trial.path.read_text())
-    trial.edit(text, 'key_holders = "sites"\n' + text.replace(section, ""))
-
-
-def test_a_restart_does_not_move_an_open_round_to_protocol_2(tmp_path):
-    with Trial(tmp_path, model(0, 5)) as trial:
-        current = next(trial.connect("site-1").rounds())
-        to_protocol_2(trial)
-        trial.stop("aggregator")
-        trial.start("aggregator")
-        assert current.submit(model(1, 5), degree=1)
-
-
-def test_a_site_that_has_joined_protocol_2_does_not_go_back(tmp_path):
+def test_a_site_that_has_joined_under_a_new_file_does_not_go_back_to_the_old(tmp_path):
     with Trial(tmp_path, model(0, 5)) as trial:
         site, first = trial.connect("site-1"), trial.federation
         site._aggregator.settled()
-        to_protocol_2(trial)
+        trial.edit("[round]", "[round]\nbound = 3")
         assert site._aggregator.settled()["round"] == 1  # so the old file holds for a round 1
 
         def begin_anew(name):
@@ -107,18 +65,18 @@ def test_a_site_that_has_joined_protocol_2_does_not_go_back(tmp_path):
             (tmp_path / "aggregator.state").rename(tmp_path / name)
             trial.start("aggregator")
 
-        trial.start("site-2"), trial.start("site-3"), begin_anew("first")
-        assert next(site.rounds())._joined.federation.holders
+        begin_anew("first")
+        assert next(site.rounds())._joined.federation.configuration.bound == 3
         trial.path = tmp_path / "old.toml"
         trial.path.write_bytes(first.text)
         begin_anew("second")
-        with refused("version", "runs protocol 1"):
+        with refused("policy", "the round has the limit 64"):
             next(site.rounds())
 
 
 def test_a_site_whose_copy_is_late_sits_out_until_it_comes(tmp_path, caplog):
     with (
-        Trial(tmp_path, model(0, 5), 2, rounds=2, holders=1) as trial,
+        Trial(tmp_path, model(0, 5), 2, rounds=2) as trial,
         ThreadPoolExecutor() as pool,
     ):
         (own := tmp_path / "own.toml").write_text(trial.path.read_text())
@@ -136,23 +94,8 @@ def test_a_site_whose_copy_is_late_sits_out_until_it_comes(tmp_path, caplog):
             assert coming.result().number == 2
 
 
-def test_a_running_site_refuses_the_result_of_a_key_holder_that_it_does_not_know(tmp_path):
-    with Trial(tmp_path, model(0, 5), rounds=2, start=()) as trial:
-        (own := tmp_path / "own.toml").write_text(trial.path.read_text())
-        trial.start("key-holder"), trial.start("aggregator")
-        with connect(own, identity=trial.identities["site-1"]) as site:
-            site.fetch()
-            trial.stop("key-holder"), trial.stop("aggregator")
-            replace_key(trial, "key-holder")
-            trial.start("key-holder"), trial.start("aggregator")
-            trial.send(1, 2, 6)
-            assert trial.mean() == 3
-            with refused("stranger", "result is signed by"):
-                site.fetch()
-
-
 def test_only_the_open_round_can_be_dropped(tmp_path, caplog):
-    with Trial(tmp_path, model(0, 5), 2, rounds=2, holders=1, start=["holder-1"]) as trial:
+    with Trial(tmp_path, model(0, 5), 2, rounds=2, start=["holder-1"]) as trial:
         trial.start("aggregator", drop=2)
         assert "nothing is dropped; round 1 is due" in caplog.text
         trial.send(1, 3), trial.send(3, 5)
@@ -160,16 +103,16 @@ def test_only_the_open_round_can_be_dropped(tmp_path, caplog):
 
 
 def test_a_key_holder_that_was_removed_while_away_deletes_its_key(tmp_path):
-    with Trial(tmp_path, model(0, 5), holders=1) as trial:
+    with Trial(tmp_path, model(0, 5)) as trial:
         trial.send(1)
         trial.stop("holder-1"), trial.stop("aggregator")
         trial.edit(trial.identities["holder-1"].public.hex(), Identity.generate().public.hex())
         trial.start("aggregator", drop=1)
         trial.record(1)
         wait_for(lambda: trial.services["aggregator"].rounds.proposed.number == 2)
-        duty = trial.start("holder-1")
-        assert "may not call" in wait_for(lambda: duty.problem)
-        assert duty._holder is None
+        worker = trial.start("holder-1")
+        assert "may not call" in wait_for(lambda: worker.problem)
+        assert worker._holder is None
 
 
 def replace_key(trial, name):
@@ -180,7 +123,7 @@ def replace_key(trial, name):
     trial.edit(old.public.hex(), new.public.hex())
 
 
-@pytest.mark.parametrize("holders", [None, 1, "sites"])
+@pytest.mark.parametrize("holders", [1, "sites"])
 def test_a_key_holder_gets_a_new_identity(tmp_path, holders):
     """Its old key is lost, and with it the open round. The state folders all stay."""
     with Trial(tmp_path, model(0, 5), holders=holders, rounds=2) as trial:
@@ -199,7 +142,7 @@ def test_a_key_holder_gets_a_new_identity(tmp_path, holders):
 
 
 def test_a_stolen_key_is_shut_out_at_once_if_its_round_is_dropped(tmp_path):
-    with Trial(tmp_path, model(0, 5), holders=1) as trial:
+    with Trial(tmp_path, model(0, 5)) as trial:
         stolen = trial.connect("site-1")
         assert next(stolen.rounds()).submit(model(50, 5), degree=1)
         replace_key(trial, "site-1")
@@ -228,9 +171,8 @@ def test_a_new_aggregator_goes_on_from_the_last_model(tmp_path):
             assert (current.number, current.weights["w"][0]) == (1, pytest.approx(3, abs=1e-3))
 
 
-@both
-def test_another_first_model_is_said_to_be_unused(tmp_path, caplog, holders):
-    with Trial(tmp_path, model(0, 5), holders=holders) as trial:
+def test_another_first_model_is_said_to_be_unused(tmp_path, caplog):
+    with Trial(tmp_path, model(0, 5)) as trial:
         trial.stop("aggregator")
         trial.start("aggregator")
         assert "not used" not in caplog.text
@@ -245,8 +187,8 @@ def test_another_first_model_is_said_to_be_unused(tmp_path, caplog, holders):
             assert not site.fetch()["w"].any()
 
 
-def test_a_running_federation_moves_from_protocol_1_to_2(tmp_path):
-    """As the manual has it: one edit in the middle of a round, and nobody restarts."""
+def test_the_sites_take_over_the_keys_from_a_separate_key_holder(tmp_path):
+    """It takes one edit in the middle of a round, and nobody restarts."""
     with Trial(tmp_path, model(0, 5), rounds=3) as trial:
         sites, states = [trial.connect(name) for name in trial.sites], [{}, {}, {}]
         loops = [site.rounds(state) for site, state in zip(sites, states, strict=True)]
@@ -254,11 +196,14 @@ def test_a_running_federation_moves_from_protocol_1_to_2(tmp_path):
             for step, (loop, state) in enumerate(zip(loops, states, strict=True)):
                 assert next(loop).submit({"w": state["w"] + step}, degree=1000)
                 if (number, step) == (2, 0):
-                    to_protocol_2(trial)
+                    text = trial.path.read_text()
+                    rest = re.sub(r"\[\[key_holders\]\]\n.*\n.*\n", "", text)
+                    trial.edit(text, f'key_holders = "sites"\n{rest}')
             assert trial.mean(number) == number
             if number == 2:
-                trial.stop("key-holder")
+                trial.stop("holder-1")
         assert [next(loop, None) for loop in loops] == [None] * 3
         assert [state["w"][0] for state in states] == pytest.approx([3] * 3, abs=1e-4)
         announcement, *_ = trial.services["aggregator"].store.get("models/3/model")
-        assert parties_of(announcement).committee.members == trial.federation.roster
+        proposal = Announcement.verified(announcement, None).proposal
+        assert proposal.committee.members == trial.federation.roster

@@ -1,4 +1,4 @@
-"""Protocol 2's key holders, which call the aggregator."""
+"""The key holders of a federation, and each party's check of a round against its own file."""
 
 import json
 import threading
@@ -10,9 +10,10 @@ from trial import Trial, wait_for
 
 import secagg
 from secagg.errors import RoundError, UsageError
+from secagg.net.site.key_holder_worker import KeyHolderWorker
+from secagg.roles import KeyHolderRole
 from secagg.storage.journals import StoredJournal
 from secagg.storage.store import Store
-from secagg.roles import resumed
 
 pytestmark = pytest.mark.system
 
@@ -34,7 +35,7 @@ def test_sites_hold_the_keys_while_their_loops_run(tmp_path):
     for name in trial.sites:  # the last round's key is gone too
         [path], own = tmp_path.glob(f"{name}.state/*/state.sqlite"), trial.identities[name]
         with closing(Store(path.parent, own)) as store:
-            assert not resumed(own, StoredJournal(store))._side._state.key
+            assert not KeyHolderRole.resume(own, StoredJournal(store))._state.key
 
 
 def own_copy(trial, name, old, new):
@@ -53,18 +54,47 @@ def test_a_site_refuses_a_round_of_another_rule_though_it_measures_the_same(tmp_
             assert next(site.rounds()).number == 1
 
 
-@pytest.mark.parametrize("change", ["bound = 9", "min_clients = 3", "colluding = 2"])
-def test_a_site_refuses_other_terms(tmp_path, change):
-    with (
-        Trial(tmp_path, model(0, 5), holders=3) as trial,
-        own_copy(trial, "site-1", "[round]", f"[round]\n{change}") as site,
-        refused("policy", "get the consortium's current file"),
-    ):
-        next(site.rounds())
+def test_a_site_refuses_a_round_that_differs_from_its_file_and_names_the_difference(tmp_path):
+    trial = Trial(tmp_path, model(0, 5), holders=3, names=["North", "East", "West Clinic"])
+    keys = {name: identity.public.hex() for name, identity in trial.identities.items()}
+    east, west = (
+        f'[[sites]]\nname = "{name}"\nidentity = "{keys[site]}"\n'
+        for name, site in (("East", "site-2"), ("West Clinic", "site-3"))
+    )
+    new = secagg.Identity.generate().public.hex()
+    south = f'[[sites]]\nname = "South"\nidentity = "{new}"\n'
+    holder = f'[[key_holders]]\nname = "holder-3"\nidentity = "{keys["holder-3"]}"\n'
+    with trial:
+        for old, edited, cause in [
+            ("[round]", "[round]\nbound = 9", "has the limit 64.0, and by this party's"),
+            ("[round]", "[round]\nmin_clients = 3", "of 2 clients, and this party asks for 3"),
+            ("[round]", "[round]\nmin_clients = 1", "min_clients or kinds differ"),
+            ("[round]", "[round]\ncolluding = 2", "tolerates 1 colluding"),
+            (west, west + south, "lacks the site 'South', which your own.toml has"),
+            (west, "", f"has the site '{keys['site-3'][:8]}...', which your own.toml lacks"),
+            (keys["site-3"], new, "another identity in place of the site 'West Clinic'"),
+            (east + west, west + east, "the sites in another order"),
+            (keys["holder-3"], new, "in place of the key holder 'holder-3'"),
+            (holder, holder.replace("key_holders", "auditors"), "has the key holder 'holder-3'"),
+        ]:
+            with (
+                own_copy(trial, "site-1", old, edited) as site,
+                refused("policy", f"{cause}.*get the consortium's current file"),
+            ):
+                next(site.rounds())
+
+
+@pytest.mark.parametrize("holders", [1, "sites"])
+def test_a_site_without_a_key_file_is_asked_for_a_folder_when_it_connects(tmp_path, holders):
+    trial, own = Trial(tmp_path, model(0, 5), holders=holders), secagg.Identity.generate()
+    trial.edit(trial.identities["site-1"].public.hex(), own.public.hex())
+    with pytest.raises(UsageError, match="name a lasting folder with state="):
+        secagg.connect(trial.path, identity=own)
+    secagg.connect(trial.path, identity=own, state=tmp_path / "kept").close()
 
 
 def test_a_site_sends_to_one_announcement_of_a_round_ever(tmp_path):
-    with Trial(tmp_path, model(0, 5), holders=1) as trial:
+    with Trial(tmp_path, model(0, 5)) as trial:
         trial.send(1)
         trial.stop("aggregator")
         (tmp_path / "aggregator.state").rename(tmp_path / "forgotten")
@@ -72,15 +102,6 @@ def test_a_site_sends_to_one_announcement_of_a_round_ever(tmp_path):
         with refused("wrong-round", "has joined another announcement of round 1"):
             trial.send(1)
         assert trial.submit("site-2", model(2, 5)) == 1
-
-
-def test_a_site_without_a_key_file_is_asked_for_a_folder(tmp_path):
-    trial = Trial(tmp_path, model(0, 5), holders="sites")
-    trial.edit(
-        trial.identities["site-1"].public.hex(), (own := secagg.Identity.generate()).public.hex()
-    )
-    with pytest.raises(UsageError, match="name a lasting folder with state="):
-        secagg.connect(trial.path, identity=own)
 
 
 def test_a_separate_key_holder_gets_neither_the_model_nor_the_norms(tmp_path):
@@ -115,9 +136,9 @@ def test_a_key_holder_that_never_returns_fails_the_round_at_the_deadline(tmp_pat
 
 
 def test_only_the_panel_can_fetch_or_answer_a_request(tmp_path):
-    with Trial(tmp_path, model(0, 5), holders=1, start=["aggregator"]) as trial:
-        board = trial.services["aggregator"].rounds.requests
-        task = "/v1/tasks/" + wait_for(lambda: board._task).id
+    with Trial(tmp_path, model(0, 5), start=["aggregator"]) as trial:
+        requests = trial.services["aggregator"].rounds.requests
+        task = "/v1/tasks/" + wait_for(lambda: requests._task).id
         with trial.connect("site-1") as site:
             link = site._aggregator.link
             assert link.json("/v1/duty/0")["task"] is None
@@ -132,7 +153,7 @@ def test_only_the_panel_can_fetch_or_answer_a_request(tmp_path):
 
 
 def test_a_key_holder_with_a_stricter_file_says_why_it_stays_out(tmp_path):
-    with Trial(tmp_path, model(0, 5), holders=1, start=["aggregator"]) as trial:
+    with Trial(tmp_path, model(0, 5), start=["aggregator"]) as trial:
         shared, trial.path = trial.path, tmp_path / "own.toml"
         trial.path.write_text(shared.read_text().replace("[round]", "[round]\nmin_clients = 3"))
         trial.start("holder-1")
@@ -147,10 +168,34 @@ def test_both_are_unhealthy_while_a_round_does_without_a_key_holder_that_refuses
     with Trial(tmp_path, model(0, 5), holders=4, grace=60, start=start) as trial:
         shared, trial.path = trial.path, tmp_path / "own.toml"
         trial.path.write_text(shared.read_text().replace("[round]", "[round]\nmin_clients = 3"))
-        duty, rounds = trial.start("holder-4"), trial.services["aggregator"].rounds
-        wait_for(lambda: duty.problem)
+        worker, rounds = trial.start("holder-4"), trial.services["aggregator"].rounds
+        wait_for(lambda: worker.problem)
         rounds.requests._grace = 0.1
         wait_for(lambda: "opened without key holder 'holder-4'" in trial.problems())
         wait_for(lambda: rounds.current)
-        wait_for(lambda: duty._seen == trial.services["aggregator"].changes.serial)
-        assert "min_clients" in duty.problem
+        wait_for(lambda: worker._seen == trial.services["aggregator"].changes.serial)
+        assert "min_clients" in worker.problem
+
+
+def test_a_key_holder_names_the_site_in_which_its_file_differs(tmp_path):
+    with Trial(tmp_path, model(0, 5), start=["aggregator"]) as trial:
+        shared, trial.path = trial.path, tmp_path / "own.toml"
+        keys = trial.identities["site-2"].public.hex(), secagg.Identity.generate().public.hex()
+        trial.path.write_text(shared.read_text().replace(*keys))
+        worker = trial.start("holder-1")
+        assert "another identity in place of the site 'site-2'" in wait_for(lambda: worker.problem)
+
+
+def test_the_commands_threads_reach_a_new_and_a_resumed_key_holder(tmp_path, run, monkeypatch):
+    def until_it_has_a_key(worker):
+        while worker._holder is None:
+            worker._poll()
+        threads.append(worker._holder._threads)
+
+    threads = []
+    monkeypatch.setattr(KeyHolderWorker, "run", until_it_has_a_key)
+    with Trial(tmp_path, model(0, 5), start=["aggregator"]) as trial:
+        for count in (5, 7):
+            run(f"serve key-holder federation.toml -i holder-1.key --threads {count}")
+            wait_for(lambda: trial.services["aggregator"].rounds.current)
+    assert threads == [5, 7]

@@ -69,7 +69,7 @@ def test_weights_with_labels_are_matched_or_refused():
 
 @system
 def test_only_a_site_can_sit_a_round_out(tmp_path):
-    with Trial(tmp_path, model(0, 5), holders=1) as trial:
+    with Trial(tmp_path, model(0, 5)) as trial:
         trial.send(1, 2)
         link = Link(trial.federation.aggregator, trial.identities["holder-1"], 5)
         with closing(link), refused("stranger", "only a site"):
@@ -117,9 +117,8 @@ def test_an_update_may_have_more_keys_but_no_fewer():
 
 
 @system
-@pytest.mark.parametrize("holders", [None, 1])
-def test_a_site_with_no_samples_is_listed_and_not_waited_for(tmp_path, holders):
-    with Trial(tmp_path, model(0, 5), holders=holders) as trial:
+def test_a_site_with_no_samples_is_listed_and_not_waited_for(tmp_path):
+    with Trial(tmp_path, model(0, 5)) as trial:
         trial.submit("site-3", model(50, 5), degree=0)
         trial.stop("aggregator")
         trial.start("aggregator")
@@ -133,9 +132,8 @@ def test_a_site_with_no_samples_is_listed_and_not_waited_for(tmp_path, holders):
 
 
 @system
-@pytest.mark.parametrize("holders", [None, 1])
-def test_a_degree_of_zero_in_the_file_leaves_a_site_out(tmp_path, holders):
-    trial = Trial(tmp_path, model(0, 5), holders=holders)
+def test_a_degree_of_zero_in_the_file_leaves_a_site_out(tmp_path):
+    trial = Trial(tmp_path, model(0, 5))
     for name, degree in zip(trial.sites, (10, 0, 30), strict=True):
         trial.edit(f'name = "{name}"', f'name = "{name}"\ndegree = {degree}')
     with trial:
@@ -150,9 +148,9 @@ def test_a_federation_takes_bounds_kinds_and_a_mask(tmp_path, caplog):
         values = {"fc.small": [small], "2": [variance], "mask": [-np.inf, 0]}
         return {name: np.float32(value) for name, value in values.items()}
 
-    trial = Trial(tmp_path, state(0, 1), 2, rounds=2, holders=1, max_norm=1)
-    terms = 'bound = {fc.small = 1e-6}\nkinds = {2 = "running_var"}'
-    trial.edit("[round]", f"[round]\n{terms}")
+    trial = Trial(tmp_path, state(0, 1), 2, rounds=2, max_norm=1)
+    options = 'bound = {fc.small = 1e-6}\nkinds = {2 = "running_var"}'
+    trial.edit("[round]", f"[round]\n{options}")
     with trial, trial.connect("site-1") as site:
         current = next(site.rounds())
         with pytest.raises(RangeError, match=r"'fc\.small' has a value beyond ±1e-06"):

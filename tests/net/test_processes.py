@@ -25,7 +25,7 @@ def test_five_sites_train_for_three_rounds_with_a_poisoner_and_a_death(tmp_path)
         tmp_path, model.state_dict(), 5, rounds=3, rule="multi-krum(f=1)", start=()
     ) as trial:
         [port] = free_ports(1)
-        services = [trial.serve("key-holder"), trial.serve("aggregator", "--monitor", port)]
+        services = [trial.serve("holder-1"), trial.serve("aggregator", "--monitor", port)]
         sites = [trial.spawn(program, number) for number in range(1, 6)]
         assert sites[4].wait(300) == -signal.SIGKILL
         with trial.connect("site-5") as site:
@@ -74,7 +74,7 @@ def test_a_site_that_dies_for_good_is_left_out_at_the_deadline(tmp_path):
 STALLING = """
 import time, secagg.cli, secagg.local.encrypted, secagg.roles
 secagg.local.encrypted._IN_MEMORY = 0
-secagg.roles.Aggregator.close = lambda self: (print(flush=True), time.sleep(60))
+secagg.roles.AggregatorRole.close = lambda self: (print(flush=True), time.sleep(60))
 secagg.cli.main()
 """
 
@@ -84,7 +84,6 @@ def test_a_signal_to_the_aggregate_command_leaves_no_upload_behind(tmp_path, how
     with Trial(tmp_path, [0.0], start=()) as trial:
         (temporary := tmp_path / "temporary").mkdir()
         command = "aggregate model.safetensors model.safetensors -o out.npz"
-        command += " --key-holders 3" * (how == signal.SIGHUP)
         own = os.environ | {"TMPDIR": str(temporary)}
         process = trial.spawn("-c", STALLING, *command.split(), env=own, stdout=PIPE)
         assert process.stdout.readline()

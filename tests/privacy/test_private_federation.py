@@ -9,9 +9,11 @@ from support import HELPERS, model, refused
 from trial import wait_for
 
 import secagg
-from secagg.errors import BudgetError, LimitWarning, UsageError
 from secagg.audit import spending
+from secagg.errors import BudgetError, LimitWarning, UsageError
 from secagg.federation.file import Federation
+from secagg.federation.label import Label
+from secagg.roles import AggregatorRole
 
 PRIVACY = {"clip_norm": 1, "noise_multiplier": 2, "budget": 10}
 SITE = "federation.toml -i site-1.key"
@@ -19,14 +21,14 @@ SITE = "federation.toml -i site-1.key"
 pytestmark = pytest.mark.system
 
 
-def private(folder, first=None, *, privacy=(), **terms):
-    terms = {"min_clients": terms.get("sites", 3)} | terms
-    return Study(folder, first, privacy=PRIVACY | dict(privacy), **terms)
+def private(folder, first=None, *, privacy=(), **options):
+    options = {"min_clients": options.get("sites", 3)} | options
+    return Study(folder, first, privacy=PRIVACY | dict(privacy), **options)
 
 
 def charged(study, name="site-1"):
     ledger = spending.ledger_of(study.identities[name], None, study.federation)
-    return [int(charge.label.split()[1].rstrip(":")) for charge in ledger.charges()]
+    return [Label.parse(charge.label.encode()).number for charge in ledger.charges()]
 
 
 def test_the_model_gets_the_clipped_mean_and_the_noise(tmp_path, run, caplog):
@@ -44,8 +46,8 @@ def test_the_model_gets_the_clipped_mean_and_the_noise(tmp_path, run, caplog):
 
 
 def test_a_sum_of_counts(tmp_path):
-    counts, terms = {"n": np.zeros(2, int)}, {"clip_norm": 5, "noise_multiplier": 0.01}
-    with private(tmp_path, counts, rule="sum", privacy=terms | {"budget": 1e4}) as study:
+    counts, options = {"n": np.zeros(2, int)}, {"clip_norm": 5, "noise_multiplier": 0.01}
+    with private(tmp_path, counts, rule="sum", privacy=options | {"budget": 1e4}) as study:
         for current, own in zip(study.opened(), ([30, 40], [1, 0], [9, 9]), strict=True):
             assert current.submit({"n": np.array(own)}, degree=0 if own == [9, 9] else None)
         assert study.site(0).fetch()["n"].tolist() == [4, 4]
@@ -182,14 +184,14 @@ MOMENTS = ["before charge", "before link", "after link", "after charge", "amid u
 
 def test_a_site_that_is_killed_around_its_upload_is_never_undercharged(tmp_path, monkeypatch):
     """The ledger is read whenever a byte of the site's reaches the aggregator."""
-    arrivals, real = [], secagg.Aggregator.receive
+    arrivals, real = [], AggregatorRole.receive
 
     def receive(self, segment, *, sender):
         if sender == study.identities["site-1"].public:
             arrivals.append((study.services["aggregator"].rounds.current.number, charged(study)))
         return real(self, segment, sender=sender)
 
-    monkeypatch.setattr(secagg.Aggregator, "receive", receive)
+    monkeypatch.setattr(AggregatorRole, "receive", receive)
     with private(tmp_path, sites=2, rounds=3, privacy={"budget": 3}) as study:
         plan = [*MOMENTS, "after upload", *MOMENTS[3:]]
         (tmp_path / "site-1.plan").write_text("\n".join(plan))
@@ -247,10 +249,8 @@ def test_a_file_under_which_epsilon_would_not_hold(tmp_path, old, new, reason):
         Federation.load(study.path)
 
 
-def test_a_sites_budget_needs_the_section_and_the_section_protocol_2(tmp_path):
-    study = private(tmp_path, holders=None)
-    with pytest.raises(UsageError, match="privacy needs protocol 2"):
-        Federation.load(study.path)
+def test_a_sites_budget_needs_the_section(tmp_path):
+    study = private(tmp_path)
     text = study.path.read_text().partition("[privacy]")[0]
     study.path.write_text(text.replace('"site-1"', '"site-1"\nbudget = 1'))
     with pytest.raises(UsageError, match=r"no \[privacy\] section"):
@@ -263,8 +263,7 @@ def test_the_local_command(run):
     line = "aggregate a.npz b.npz c.npz -o out.npz --min-clients 3 --clip-norm 3"
     assert "both --clip-norm and --noise-multiplier" in run(line, 2)
     line += " --noise-multiplier 2"
-    assert "--key-holders" in run(line, 2)
-    line += " --key-holders 1 --colluding-clients 2 --delta 1e-7"
+    line += " --colluding-clients 2 --delta 1e-7"
     assert run(f"{line} --json")["epsilon"] == pytest.approx(analytic(2, delta=1e-7))
     assert np.load("out.npz")["w"].std() == pytest.approx(6 * 3**0.5 / 3, rel=0.016)
     assert "epsilon is 2.5, at delta 1e-07" in run(line)

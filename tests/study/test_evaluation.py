@@ -13,8 +13,9 @@ from trial import wait_for
 
 from secagg.errors import RoundError, UsageError
 from secagg.net.server.request_queue import RequestQueue
+from secagg.protocol.messages.metrics import MetricsMessage
 from secagg.report import findings
-from secagg.roles import Client, KeyHolder
+from secagg.roles import ClientRole, KeyHolderRole
 
 pytestmark = pytest.mark.system
 LOSSES = [{"loss": 0.25}, {"loss": 0.5}, {"loss": 1.0}]
@@ -55,23 +56,28 @@ def test_bad_metrics_cost_nothing_else(tmp_path, monkeypatch, caplog):
         record = study.play(1, 1, 1, metrics=[{"loss": np.nan}, "0.3", {"loss": 0.5}])
         assert "only 1 of the sites sent any" in record["metrics_note"]
         assert "the metric 'loss' is left out" in caplog.text
-        real = Client.slip
-        monkeypatch.setattr(Client, "slip", lambda c, m, d: real(c, m | {"loss": 1e40}, d))
+        real = ClientRole.metrics_message
+
+        def out_of_range(client, metrics, degree):
+            opening, metrics = client.announcement.opening, metrics | {"loss": 1e40}
+            return MetricsMessage.signed_by(client._identity, opening, metrics, degree)
+
+        monkeypatch.setattr(ClientRole, "metrics_message", out_of_range)
         record = study.play(1, 1, 1, metrics=[{"fine": 1}] * 3)
         assert (record["metrics"], "garbage for 'loss'" in record["metrics_note"]) == (
             {"fine": 1},
             True,
         )
-        monkeypatch.setattr(Client, "slip", lambda *_: b"junk")
+        monkeypatch.setattr(ClientRole, "metrics_message", lambda *_: b"junk")
         assert study.play(1, 1, 1, metrics=LOSSES)["metrics"] == {}
         assert "goes without this site's metrics" in caplog.text
-        monkeypatch.setattr(Client, "slip", real)
-        monkeypatch.setattr(KeyHolder, "answer_metrics", lambda *_: [b"junk"])
+        monkeypatch.setattr(ClientRole, "metrics_message", real)
+        monkeypatch.setattr(KeyHolderRole, "answer_metrics", lambda *_: [b"junk"])
         assert "lack key holder 'holder-1'" in study.play(1, 1, 1, metrics=LOSSES)["metrics_note"]
         assert study.level() == pytest.approx(4, abs=1e-4)
 
 
-def test_under_a_robust_rule_the_selected_count_by_their_degrees(tmp_path):
+def test_under_a_robust_rule_the_selected_count_by_their_samples(tmp_path):
     with Study(tmp_path, sites=6, holders=3, rule="multi-krum(f=1)") as study:
         own = [{"loss": loss} for loss in (1, 2, 3, 1e9, 0, 0)]
         record = study.play(
@@ -92,21 +98,21 @@ def test_under_a_robust_rule_the_selected_count_by_their_degrees(tmp_path):
 def test_the_means_outlast_a_dead_key_holder_and_a_restart(tmp_path, monkeypatch):
     real, tries = RequestQueue.evaluate, []
 
-    def evaluate(board, poll_of):
+    def evaluate(queue, exchange_for):
         if not tries:  # it has had the panel's answers, and dies before the record
-            tries.append(real(board, poll_of))
-            latest = max(board._seen, key=board._seen.get)
+            tries.append(real(queue, exchange_for))
+            latest = max(queue._seen, key=queue._seen.get)
             study.stop(study.holders[study.federation.committee.members.index(latest)])
             raise OSError("a crash")
         with pytest.raises(RoundError, match="no more metrics"):
-            late.link.call("POST", "/v1/rounds/1/slip", slip)
-        return real(board, poll_of)
+            late.routes.send_metrics(1, message)
+        return real(queue, exchange_for)
 
     monkeypatch.setattr(RequestQueue, "evaluate", evaluate)
     with Study(tmp_path, holders=4, grace=1) as study:
-        late, slip = (
+        late, message = (
             study.site(0)._aggregator,
-            study.opened()[0]._joined.client.slip({"loss": 9}, 1),
+            study.opened()[0]._joined.client.metrics_message({"loss": 9}, 1),
         )
         means = study.play(1, 2, 3, metrics=LOSSES)["metrics"]
         assert means == tries[0].values == {"loss": pytest.approx(7 / 12, abs=1e-7)}
@@ -117,7 +123,7 @@ def test_the_last_model_is_evaluated_once(tmp_path, run, caplog):
         Study(tmp_path, holders="sites", start=["aggregator"], min_clients=2, deadline=40) as study,
         ThreadPoolExecutor() as pool,
     ):
-        sites = [study.site(seat) for seat in range(3)]
+        sites = [study.site(index) for index in range(3)]
         with pytest.raises(RoundError, match="once the federation has finished"):
             sites[0].evaluate(LOSSES[0], degree=1)
         study.play(1, 2, 3)
@@ -130,7 +136,7 @@ def test_the_last_model_is_evaluated_once(tmp_path, run, caplog):
         wait_for(lambda: (sites[1].status()["evaluation"] or {}).get("sent"))
         assert list(sites[1].rounds()) == []  # for a slower site, the federation has finished
         with pytest.raises(RoundError, match="takes no update"):
-            sites[1]._aggregator.link.call("POST", "/v1/rounds/2/uploads", b"")
+            sites[1]._aggregator.routes.send_segment(2, b"")
         with pytest.raises(UsageError, match="pass degree="):
             sites[1].evaluate(LOSSES[1])
         study.edit("rounds = 1", "rounds = 2")  # for which the evaluation ends
@@ -161,24 +167,4 @@ def test_the_last_model_is_evaluated_once(tmp_path, run, caplog):
         ]
         assert run("verify federation.toml -i site-1.key --json")["verified"]
         with refused("policy", "only a site"):
-            study.site("aggregator")._aggregator.link.call("POST", "/v1/evaluation")
-
-
-def test_protocol_1_says_what_needs_protocol_2(tmp_path, run):
-    with Study(tmp_path, holders=None) as study:
-        current = study.opened()[0]
-        for call in (
-            lambda: current.submit(model(1, 5), degree=100, metrics=LOSSES[0]),
-            lambda: study.site(0).evaluate(LOSSES[0]),
-        ):
-            with pytest.raises(
-                UsageError, match="needs protocol 2; choose that with key_holders in"
-            ):
-                call()
-        study.play(1, 1, 1)
-        assert "needs protocol 2" in run("rollback federation.toml -i aggregator.key --to 0", 2)
-        with refused("usage", "needs protocol 2"):
-            study.site("aggregator")._aggregator.link.call("POST", "/v1/orders/rollback/0/x")
-        assert study.level(0) == 0
-        verdict = run("verify federation.toml -i site-1.key --json")
-        assert (verdict["unconfirmed"], verdict["models"]) == ([1], [0, 1])
+            study.site("aggregator")._aggregator.routes.request_evaluation()

@@ -45,7 +45,7 @@ def reports(tmp_path_factory):
             study.play(*[step] * 5, metrics=[{"loss": loss, METRIC: 1}] * 5, degrees=degrees)
         study.opened(), study.pass_the_deadline(4), study.ended(4)
         study.opened()
-        study.site("aggregator")._aggregator.link.call("POST", "/v1/orders/rollback/2/x")
+        study.site("aggregator")._aggregator.routes.order_rollback(2)
         study.ended(5), study.play(*[0.1] * 5, metrics=[{"loss": 1}] * 5, degrees=[*degrees[:4], 0])
         for name in ("aggregator", "site-2", "auditor", "holder-1"):
             write(name, name)
@@ -104,7 +104,7 @@ def test_the_report_draws_the_study_and_names_stay_text(shown):
 
     jump, dominance, undone, failure = page.locator("#notes li").all_inner_texts()
     assert jump.startswith("Round 3 changed the model 64 times")
-    assert f"stated degree of {NAMES[0]} dominates: it has up to 75%" in dominance
+    assert f"stated sample count of {NAMES[0]} dominates: it has up to 75%" in dominance
     assert (undone, failure[:15]) == ("A rollback has undone round 3.", "Round 4 failed:")
     page.set_viewport_size({"width": 360, "height": 640})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
@@ -114,7 +114,10 @@ def test_the_report_draws_the_study_and_names_stay_text(shown):
 def test_each_identity_sees_only_what_it_may_know(shown):
     for name, charts in (("aggregator", 4), ("site-2", 4), ("auditor", 4), ("holder-1", 1)):
         page = shown(name)
-        assert (page.locator("svg").count(), "The records verify" in page.inner_text("#trail")) == (
+        assert (
+            page.locator("svg").count(),
+            "The records verify" in page.inner_text("#audit-log"),
+        ) == (
             charts,
             True,
         )
@@ -126,7 +129,7 @@ def test_each_identity_sees_only_what_it_may_know(shown):
 @pytest.mark.system
 def test_an_empty_study_and_an_edited_one(shown):
     assert "No round has ended yet" in shown("empty").inner_text("body")
-    assert "In round 2: its record is missing" in shown("edited").inner_text("#trail")
+    assert "In round 2: its record is missing" in shown("edited").inner_text("#audit-log")
 
 
 @pytest.mark.parametrize(
@@ -173,15 +176,18 @@ def test_a_rollback_of_a_rollback_brings_its_rounds_back():
 @pytest.mark.parametrize(
     ("degrees", "count"), [([7, 2, 1], 1), ([6, 4, 0], 0), ([4, 1, 1, 1, 1, 1], 0)]
 )
-def test_a_fixed_degree_dominates_for_every_reader(degrees, count):
-    sites = [{"name": str(seat), "outcome": "selected"} for seat in range(len(degrees))]
+def test_a_fixed_sample_count_dominates_for_every_reader(degrees, count):
+    sites = [{"name": str(index), "outcome": "selected"} for index in range(len(degrees))]
     record = {
         "round": 1,
         "outcome": "released",
         "terms": {"degrees": degrees, "max_degree": None},
         "sites": sites,
     }
-    assert sum("fixed degree of 0" in note for note in findings.notes([record], set(), {})) == count
+    assert (
+        sum("fixed sample count of 0" in note for note in findings.notes([record], set(), {}))
+        == count
+    )
 
 
 def test_a_site_that_is_mostly_left_out_is_pointed_out():
