@@ -42,6 +42,13 @@ def test_key_holders_that_train_raise_min_clients(tmp_path):
     assert "secagg-min-clients" in setting.errors()[1]
 
 
+def test_a_node_that_holds_no_key_keeps_to_its_own_min_clients(tmp_path):
+    setting = Setting(tmp_path)
+    setting.configs[3]["secagg-min-clients"] = 3
+    assert shift(setting.run()) == 0.05 / 3
+    assert "secagg-min-clients" in setting.errors()[3]
+
+
 @pytest.mark.parametrize(
     ("server", "words"),
     [
