@@ -10,7 +10,7 @@ from secagg.errors import SecAggError
 
 def main() -> None:
     try:
-        extras.require("cli", "rich", "typer", "httpx", "starlette", "uvicorn")
+        extras.require("cli", "rich", "typer", "httpx", "prometheus_client", "starlette", "uvicorn")
     except SecAggError as error:
         sys.exit(f"secagg: {error}")
     from secagg.cli.app import app

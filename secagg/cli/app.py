@@ -1,15 +1,13 @@
 """The list of commands."""
 
-from collections.abc import Callable
 from importlib import metadata
 from typing import Annotated
 
 import typer
+from typer import Option
 
-from secagg._util.remedies import Spelling
 from secagg.cli import audit, check, local, orders, serve, setup, site, status
-from secagg.cli.common import flags, reported
-from secagg.federation.keys import FILE_KEYS
+from secagg.cli.common import reported
 
 app = typer.Typer(
     help="Secure and robust aggregation for federated learning. Start with: secagg init trial",
@@ -34,7 +32,7 @@ def _print_version(asked: bool) -> None:
 def _options(
     version: Annotated[
         bool,
-        typer.Option(
+        Option(
             "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
         ),
     ] = False,
@@ -42,24 +40,12 @@ def _options(
     """The options that come before a command."""
 
 
-# Each command, and how its user sets the options that an error may name.
-_COMMANDS: dict[Callable[..., None], Spelling] = {
-    local.aggregate: local.AGGREGATE_FLAGS,
-    setup.init: flags("rule", "key_holders", "colluding"),
-    setup.identity: {},
-    check.check: FILE_KEYS | flags("reference", "state"),
-    site.submit: FILE_KEYS | flags("clip", "degree", "state", "threads"),
-    site.fetch: FILE_KEYS | flags("like", "state"),
-    site.evaluate: FILE_KEYS | flags("degree", "state"),
-    status.status: FILE_KEYS | flags("state"),
-    orders.pause: FILE_KEYS,
-    orders.resume: FILE_KEYS,
-    orders.rollback: FILE_KEYS,
-    audit.verify: FILE_KEYS | flags("state"),
-    audit.report: FILE_KEYS | flags("state"),
-}
-for command, spelling in _COMMANDS.items():
-    app.command()(reported(command, spelling))
+for command in (
+    *(local.aggregate, setup.init, setup.identity, check.check),
+    *(site.submit, site.fetch, site.evaluate, status.status),
+    *(orders.pause, orders.resume, orders.rollback, audit.verify, audit.report),
+):
+    app.command()(reported(command))
 for service in (serve.aggregator, serve.key_holder):
-    services.command()(reported(service, FILE_KEYS | flags("state", "threads")))
+    services.command()(reported(service))
 app.add_typer(services, name="serve")

@@ -5,28 +5,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Option
 
 from secagg._util import files
 from secagg.audit import bundle, spending
 from secagg.audit.records import ranges
 from secagg.audit.verdict import Verdict
-from secagg.cli.common import (
-    AsJson,
-    FederationFile,
-    IdentityFile,
-    Patience,
-    State,
-    as_text,
-    connected,
-    print_json,
-    warn,
-)
+from secagg.cli.common import as_text, connected, print_json, warn
+from secagg.cli.options import AsJson, FederationFile, IdentityFile, Patience, State
 from secagg.errors import UsageError
 from secagg.federation.file import Federation
 
 Earlier = Annotated[
     list[Path] | None,
-    typer.Option(help="An earlier version of the federation file, for the rounds under it."),
+    Option(help="An earlier version of the federation file, for the rounds under it."),
 ]
 _FAULTY = 3  # the exit code, as for any message that is refused
 
@@ -68,14 +60,13 @@ def _print(verdict: Verdict) -> None:
 def verify(
     federation_file: FederationFile,
     identity: Annotated[
-        Path | None, typer.Option("--identity", "-i", help="A party's key, or an auditor's.")
+        Path | None, Option("--identity", "-i", help="A party's key, or an auditor's.")
     ] = None,
     export: Annotated[
-        Path | None, typer.Option(help="Also write the log and any models to this zip file.")
+        Path | None, Option(help="Also write the log and any models to this zip file.")
     ] = None,
     from_bundle: Annotated[
-        Path | None,
-        typer.Option("--bundle", help="Check an exported file, with no key or aggregator."),
+        Path | None, Option("--bundle", help="Check an exported file, with no key or aggregator.")
     ] = None,
     earlier: Earlier = None,
     patience: Patience = 60,
@@ -106,7 +97,7 @@ def verify(
 def report(
     federation_file: FederationFile,
     identity: IdentityFile,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")],
+    output: Annotated[Path, Option("--output", "-o", help="The HTML file to write.")],
     earlier: Earlier = None,
     patience: Patience = 60,
     as_json: AsJson = False,

@@ -3,19 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from secagg.audit import spending
-from secagg.cli.common import (
-    AsJson,
-    FederationFile,
-    State,
-    as_text,
-    load_identity,
-    print_json,
-    update_in,
-    warn,
-)
+from secagg.cli.common import as_text, load_identity, print_json, update_in, warn
+from secagg.cli.options import AsJson, FederationFile, State
 from secagg.errors import UsageError
 from secagg.federation import trust
 from secagg.federation.file import Federation
@@ -30,21 +22,21 @@ _USUAL_DEGREE = 100
 def check(
     federation_file: FederationFile,
     model: Annotated[
-        Path | None, typer.Argument(help="A trained model to try.", show_default="the first model")
+        Path | None, Argument(help="A trained model to try.", show_default="the first model")
     ] = None,
     reference: Annotated[
         Path | None,
-        typer.Option(help="The model that it was trained from.", show_default="the first model"),
+        Option(help="The model that it was trained from.", show_default="the first model"),
     ] = None,
     as_json: AsJson = False,
     degree: Annotated[
         int | None,
-        typer.Option(
+        Option(
             min=1, help="A usual sample count, if sites state theirs.", show_default="100, and 1"
         ),
     ] = None,
     identity: Annotated[
-        Path | None, typer.Option("--identity", "-i", help="A site's key, to read its ledger.")
+        Path | None, Option("--identity", "-i", help="A site's key, to read its ledger.")
     ] = None,
     state: State = None,
 ) -> None:
@@ -54,7 +46,8 @@ def check(
     lines = trust.in_words(federation)
     # Only the aggregator has the first model, but every party should be able to check the rest.
     if reference or model or federation.model.exists():
-        _try_model(federation, model, reference, degree, report, lines)
+        figures, about_model = _tried(federation, model, reference, degree)
+        report, lines = report | figures, about_model + lines
     else:
         lines.append(f"The first model, {federation.model}, is not here, so it is not checked.")
     if (certificate := federation.aggregator.certificate) and not certificate.exists():
@@ -74,15 +67,10 @@ def check(
     print("\n".join(map(as_text, lines)))
 
 
-def _try_model(
-    federation: Federation,
-    model: Path | None,
-    reference: Path | None,
-    degree: int | None,
-    report: dict[str, Any],
-    lines: list[str],
-) -> None:
-    """Add a round's size and error to the report and its lines. Raise unless the model fits."""
+def _tried(
+    federation: Federation, model: Path | None, reference: Path | None, degree: int | None
+) -> tuple[dict[str, Any], list[str]]:
+    """Return a round's size and error, as figures and as sentences. Raise unless the model fits."""
     if reference is None and model is not None and not federation.model.exists():
         raise UsageError(
             f"{federation.model} is not here; get it with `secagg fetch`, "
@@ -101,23 +89,21 @@ def _try_model(
     bound, worst_bound = (scheme.encoding.with_casts(update, error) for error in (usual, worst))
     warning = precision.of_update(scheme, worst, change, FILE_KEYS, degree or 1)
     warning = warning or limits.of_cut(parameters, checked.cut, "the model", FILE_KEYS)
-    report |= {"fits": True, "values": layout.size, "upload_bytes": size}
+    report: dict[str, Any] = {"fits": True, "values": layout.size, "upload_bytes": size}
     report |= {"error_bound": bound, "worst_error_bound": worst_bound, "largest_change": change}
     report["warning"] = warning
     expect = f"Expect an error bound of {bound:.2g}"
     if parameters.declared:
         expect += f" if the sites state sample counts of {degree or _USUAL_DEGREE:,}"
         expect += "" if degree else f", and of {worst_bound:.2g} if they state 1"
-    lines[:0] = [
+    lines = [
         f"The model fits: {len(start):,} tensors, {layout.size:,} values.",
         f"Each upload is {size:,} bytes ({size / layout.size:.1f} a value).",
         expect + (f", against changes of up to {change:.2g}." if model else "."),
     ]
     if parameters.noise and model and not checked.cut:
         report["norm"] = checked.norm
-        lines.insert(3, f"Its norm is {checked.norm:.3g}, and clip_norm is {parameters.limit:g}.")
+        lines.append(f"Its norm is {checked.norm:.3g}, and clip_norm is {parameters.limit:g}.")
     if warning:
         warn(warning)
-    elif not model and precision.degrees_cost_precision(scheme, worst):
-        remedies = precision.remedy(scheme, worst, FILE_KEYS)
-        lines.insert(3, f"That bound could be lower{remedies}.")
+    return report, lines

@@ -1,13 +1,14 @@
-"""What the commands share: options, output and exit codes."""
+"""What the commands share: connecting, output and exit codes."""
 
 import functools
+import inspect
 import json
 import sys
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
 import typer
 from rich.console import Console
@@ -20,42 +21,13 @@ from secagg._util.keywrap import ENVIRONMENT, environment_passphrase
 from secagg._util.remedies import Spelling
 from secagg._util.wording import worded
 from secagg.federation.file import Federation
+from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
+from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.roles import Configuration
 from secagg.weights import Layout, Weights, parts
 from secagg.weights.names import counterparts, some
 from secagg.wire.identity import Identity
-
-if TYPE_CHECKING:
-    from secagg.net.site.remote_aggregator import RemoteAggregator
-
-FederationFile = Annotated[Path, typer.Argument(help="The federation's TOML file.")]
-IdentityFile = Annotated[
-    Path,
-    typer.Option(
-        "--identity",
-        "-i",
-        help="This party's key. Its passphrase, if any, is read from SECAGG_PASSPHRASE.",
-    ),
-]
-Output = Annotated[
-    Path,
-    typer.Option(
-        "--output", "-o", help="A .safetensors, .npz, .pt or .ckpt file, or a Hugging Face folder."
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome, or the error, as JSON.")]
-Threads = Annotated[
-    int | None, typer.Option(help="The most threads to use.", show_default="all cores")
-]
-State = Annotated[
-    Path | None,
-    typer.Option(help="The folder for durable state.", show_default="beside the key, NAME.state"),
-]
-Patience = Annotated[float, typer.Option(help="Seconds to keep trying to reach the aggregator.")]
-Clip = Annotated[
-    bool, typer.Option("--clip", help="Cut an update down to the limit instead of refusing it.")
-]
 
 _EXIT_CODES = {
     errors.MessageError: 3,
@@ -72,10 +44,7 @@ def load_identity(path: Path) -> Identity:
 
 def connected(
     federation_file: Path, identity: Path, patience: float, state: Path | None = None
-) -> "closing[RemoteAggregator]":
-    # The commands import the HTTP client late, so that those which need none start faster.
-    from secagg.net.site.remote_aggregator import RemoteAggregator
-
+) -> closing[RemoteAggregator]:
     party, file = load_identity(identity), Watched(Federation.load(federation_file))
     return closing(RemoteAggregator(file, party, patience, state))
 
@@ -94,7 +63,15 @@ def update_in(path: Path, model: Weights, layout: Layout, configuration: Configu
     return update
 
 
-def reported(command: Callable[..., None], spelling: Spelling) -> Callable[..., None]:
+def spelling_of(command: Callable[..., None]) -> Spelling:
+    """Return how a command's user sets each option that an error may name as a remedy."""
+    flags = {name: f"--{name.replace('_', '-')}" for name in inspect.signature(command).parameters}
+    # `aggregate` has no federation file, and takes its output's form from --reference.
+    others = FILE_KEYS if "federation_file" in flags else {"like": flags.get("reference")}
+    return {name: text for name, text in {**ENVIRONMENT, **others, **flags}.items() if text}
+
+
+def reported(command: Callable[..., None]) -> Callable[..., None]:
     """Turn the library's errors and warnings into one line each, and an exit code."""
 
     @functools.wraps(command)
@@ -105,18 +82,13 @@ def reported(command: Callable[..., None], spelling: Spelling) -> Callable[..., 
                 command(**options)
             except errors.SecAggError as error:
                 code = next((c for kind, c in _EXIT_CODES.items() if isinstance(error, kind)), 2)
-                message = worded(error, {**ENVIRONMENT, **spelling})
+                message = worded(error, spelling_of(command))
                 if options.get("as_json"):
                     print_json({"error": message, "exit_code": code})
                 print(f"secagg: {message}", file=sys.stderr)
                 raise typer.Exit(code) from None
 
     return run
-
-
-def flags(*options: str) -> dict[str, str]:
-    """Return how an error's remedy names these options: as flags."""
-    return {option: f"--{option.replace('_', '-')}" for option in options}
 
 
 def print_json(value: object) -> None:

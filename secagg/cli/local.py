@@ -1,36 +1,20 @@
 """The command that runs a round over files, with no service."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from secagg import local
 from secagg._util.wording import located
-from secagg.cli.common import (
-    AsJson,
-    Clip,
-    Output,
-    Threads,
-    flags,
-    print_json,
-    print_table,
-    progress_bar,
-)
+from secagg.cli.common import print_json, print_table, progress_bar, spelling_of
+from secagg.cli.options import AsJson, Clip, Output, Threads
 from secagg.errors import StorageError, UsageError
 from secagg.federation import rulespec
 from secagg.modelfiles import bytensor, modelfile, pretrained
 from secagg.roles import Configuration, Privacy, accounting, as_degrees
 from secagg.roles.result import explained_outcomes
-from secagg.weights.weights import Weights
-
-AGGREGATE_FLAGS = (
-    flags("bound", "clip", "degrees", "engine", "max_norm", "min_clients", "reference", "threads")
-    | flags("colluding", "colluding_clients", "key_holders", "kinds", "rule")
-    | {"like": "--reference"}
-)
 
 
 def _degrees(text: str | None) -> list[int] | None:
@@ -57,62 +41,60 @@ def _can_shape(path: Path, kind: str) -> bool:
 def aggregate(
     files: Annotated[
         list[Path],
-        typer.Argument(
-            help="Models: .safetensors, .npz, torch checkpoints or Hugging Face folders."
-        ),
+        Argument(help="Models: .safetensors, .npz, torch checkpoints or Hugging Face folders."),
     ],
     output: Output,
     rule: Annotated[
         str,
-        typer.Option(
+        Option(
             help=f"One of {', '.join(rulespec.RULES)}; with options like 'multi-krum(f=1)', "
             "and steps like 'mixing(f=1) + geometric-median'."
         ),
     ] = "mean",
-    degrees: Annotated[str | None, typer.Option(help="Sample counts, like 600,100,300.")] = None,
+    degrees: Annotated[str | None, Option(help="Sample counts, like 600,100,300.")] = None,
     reference: Annotated[
-        Path | None, typer.Option(help="A public model; only differences from it are encrypted.")
+        Path | None, Option(help="A public model; only differences from it are encrypted.")
     ] = None,
     bound: Annotated[
         str,
-        typer.Option(
+        Option(
             help="A linear round's limit on each value. For one limit per tensor, write "
             "sums=1e6,squares=1e9."
         ),
     ] = str(Configuration.bound),
     max_norm: Annotated[
-        float, typer.Option(help="A robust round's limit on the norm.")
+        float, Option(help="A robust round's limit on the norm.")
     ] = Configuration.max_norm,
     min_clients: Annotated[
-        int, typer.Option(help="The fewest updates in a result.")
+        int, Option(help="The fewest updates in a result.")
     ] = Configuration.min_clients,
     engine: Annotated[
-        str, typer.Option(help="The encryption engine: native, or the far slower seal.")
+        str, Option(help="The encryption engine: native, or the far slower seal.")
     ] = Configuration.engine,
     clip: Clip = False,
     threads: Threads = None,
     as_json: AsJson = False,
     key_holders: Annotated[
-        int, typer.Option(help="How many key holders share each key.")
+        int, Option(help="How many key holders share each key.")
     ] = Configuration.key_holders,
     colluding: Annotated[
-        int | None, typer.Option(help="How many key holders may collude with the aggregator.")
+        int | None, Option(help="How many key holders may collude with the aggregator.")
     ] = None,
     kinds: Annotated[
-        str | None, typer.Option(help="Marks tensors as running statistics, like 3=running_var.")
+        str | None, Option(help="Marks tensors as running statistics, like 3=running_var.")
     ] = None,
     clip_norm: Annotated[
-        float | None, typer.Option(help="For privacy: the norm that each update is clipped to.")
+        float | None, Option(help="For privacy: the norm that each update is clipped to.")
     ] = None,
     noise_multiplier: Annotated[
-        float | None, typer.Option(help="For privacy: the sum's noise, in units of that norm.")
+        float | None, Option(help="For privacy: the sum's noise, in units of that norm.")
     ] = None,
     delta: Annotated[
-        float | None, typer.Option(help="For privacy: epsilon's delta.", show_default="1e-5")
+        float | None, Option(help="For privacy: epsilon's delta.", show_default="1e-5")
     ] = None,
     colluding_clients: Annotated[
         int | None,
-        typer.Option(help="For privacy: the sites whose noise does not count.", show_default="1"),
+        Option(help="For privacy: the sites whose noise does not count.", show_default="1"),
     ] = None,
 ) -> None:
     """Run one encrypted round over model files, with every role in this process."""
@@ -121,9 +103,9 @@ def aggregate(
             modelfile.format_of(path)
     if missing := [path for path in files if not path.exists()]:
         raise StorageError(f"{missing[0]} does not exist")
-    sources = [*filter(None, [reference]), *files]
-    kind = modelfile.format_of(output, next(filter(pretrained.holds_model, sources), None))
-    sources = [path for path in sources if _can_shape(path, kind)]
+    inputs = [*filter(None, [reference]), *files]
+    kind = modelfile.format_of(output, next(filter(pretrained.holds_model, inputs), None))
+    sources = [path for path in inputs if _can_shape(path, kind)]
     if kind == "torch":  # a .ckpt output should take its nesting from a .ckpt input
         sources.sort(key=lambda path: path.suffix != output.suffix)
     modelfile.require_writable(output, next(iter(sources), None))
@@ -151,19 +133,15 @@ def aggregate(
     )
 
     with progress_bar() as bar:
-
-        def updates() -> Iterator[Weights]:
-            for path in bar.track(files, description="encrypting"):
-                yield modelfile.read(path)
-
+        updates = map(modelfile.read, bar.track(files, description="encrypting"))
         try:
             result = local.run_round(
-                updates(),
+                updates,
                 configuration,
                 start,
                 clip=clip,
                 threads=threads,
-                spelling=AGGREGATE_FLAGS,
+                spelling=spelling_of(aggregate),
             )
         except UsageError as error:
             if isinstance(error.party, int):
@@ -171,21 +149,15 @@ def aggregate(
             raise
     # The config of a model that the rule has turned down must not reach the output.
     trusted = {reference, *(files[index] for index in result.selected)}
-    pretrained.require_one_scaling(
-        path for path in (*filter(None, [reference]), *files) if path in trusted
-    )
+    pretrained.require_one_scaling(path for path in inputs if path in trusted)
     modelfile.write(output, result.weights, next((p for p in sources if p in trusted), None))
-    rows: list[dict[str, Any]] = []
-    for index, outcome in enumerate(explained_outcomes(result)):
-        norm = float(result.groups["parameters"].norms[index]) if result.groups else math.nan
-        rows.append(
-            {
-                "file": str(files[index]),
-                "norm": norm if math.isfinite(norm) else None,
-                "coefficient": float(result.coefficients[index]),
-                "outcome": outcome,
-            }
-        )
+    norms = result.groups["parameters"].norms if result.groups else [math.nan] * len(files)
+    columns = files, norms, result.coefficients, explained_outcomes(result)
+    rows = [
+        {"file": str(path), "norm": float(norm) if math.isfinite(norm) else None}
+        | {"coefficient": float(coefficient), "outcome": outcome}
+        for path, norm, coefficient, outcome in zip(*columns, strict=True)
+    ]
     if as_json:
         fields = "selected", "rejected", "error_bound", "upload_bytes", "epsilon"
         figures = {name: getattr(result, name) for name in fields}

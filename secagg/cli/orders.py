@@ -1,19 +1,18 @@
 """The coordinator's commands, which take the aggregator's identity."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
+from typer import Option
 
-from secagg.cli.common import AsJson, FederationFile, IdentityFile, Patience, connected, print_json
+from secagg.cli.common import connected, print_json
+from secagg.cli.options import AsJson, FederationFile, IdentityFile, Patience
 from secagg.cli.status import summary
 from secagg.errors import UsageError
-
-if TYPE_CHECKING:
-    from secagg.net.site.remote_aggregator import RemoteAggregator
+from secagg.net.site.remote_aggregator import RemoteAggregator
 
 
-def _require_coordinator(aggregator: "RemoteAggregator") -> None:
+def _require_coordinator(aggregator: RemoteAggregator) -> None:
     if aggregator.identity.public != aggregator.public:
         raise UsageError("only the coordinator can order that; pass the aggregator's key with -i")
 
@@ -49,7 +48,7 @@ def resume(
 def rollback(
     federation_file: FederationFile,
     identity: IdentityFile,
-    to: Annotated[int, typer.Option(min=0, help="The last good round, or 0 for the first model.")],
+    to: Annotated[int, Option(min=0, help="The last good round, or 0 for the first model.")],
     patience: Patience = 60,
     as_json: AsJson = False,
 ) -> None:

@@ -6,17 +6,19 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Option
 
 from secagg._util import files
 from secagg._util.logs import log
 from secagg._util.pool import thread_count
-from secagg.cli.common import FederationFile, IdentityFile, State, Threads, load_identity
+from secagg.cli.common import load_identity
+from secagg.cli.options import FederationFile, IdentityFile, State, Threads
 from secagg.cli.signals import Terminated
 from secagg.errors import UsageError
 from secagg.federation.file import Federation
 from secagg.federation.parties import Server
 from secagg.federation.watched import Watched
+from secagg.net.site.key_holder_worker import KeyHolderWorker
 from secagg.storage import migrations
 from secagg.storage.journals import folder_of
 from secagg.wire.identity import Identity, state_folder
@@ -26,19 +28,17 @@ if TYPE_CHECKING:
     from secagg.net.http.service import Service
 
 Listen = Annotated[
-    str | None, typer.Option(help="HOST:PORT to bind.", show_default="those of the service's url")
+    str | None, Option(help="HOST:PORT to bind.", show_default="those of the service's url")
 ]
 Monitor = Annotated[
     str | None,
-    typer.Option(help="PORT or HOST:PORT for open /health and /metrics, on 127.0.0.1 by default."),
+    Option(help="PORT or HOST:PORT for open /health and /metrics, on 127.0.0.1 by default."),
 ]
 Certificate = Annotated[
     Path | None,
-    typer.Option(
-        help="A certificate from your own authority.", show_default="one from the identity"
-    ),
+    Option(help="A certificate from your own authority.", show_default="one from the identity"),
 ]
-CertificateKey = Annotated[Path | None, typer.Option(help="That certificate's key.")]
+CertificateKey = Annotated[Path | None, Option(help="That certificate's key.")]
 
 
 def _address(option: str, text: str) -> tuple[str, int]:
@@ -108,8 +108,7 @@ def aggregator(
     tls_key: CertificateKey = None,
     threads: Threads = None,
     drop_round: Annotated[
-        int | None,
-        typer.Option(help="End the open round, which has this number, without a result."),
+        int | None, Option(help="End the open round, which has this number, without a result.")
     ] = None,
 ) -> None:
     """Open rounds, collect the sites' uploads and serve the model."""
@@ -132,7 +131,6 @@ def key_holder(
 ) -> None:
     """Serve as one of the file's key holders. It calls the aggregator, and listens on no port."""
     from secagg.net.http.health import Health
-    from secagg.net.site.key_holder_worker import KeyHolderWorker
 
     with _until_stopped():
         federation, party = Federation.load(federation_file), load_identity(identity)

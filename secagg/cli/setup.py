@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import typer
+from typer import Argument, Option
 
 from secagg._util import files, keywrap
-from secagg.cli.common import AsJson, load_identity, print_json
+from secagg.cli.common import load_identity, print_json
+from secagg.cli.options import AsJson
 from secagg.errors import StorageError, UsageError
 from secagg.federation import keys, rulespec
 from secagg.federation.file import Federation
@@ -61,7 +62,7 @@ _COMMANDS = """\
 
 
 def identity(
-    path: Annotated[Path, typer.Argument(help="The key file. An existing one is only read.")],
+    path: Annotated[Path, Argument(help="The key file. An existing one is only read.")],
     as_json: AsJson = False,
 ) -> None:
     """Make this party's identity, and print the public part for the federation file.
@@ -120,25 +121,25 @@ def _min_clients(rule: Rule, sites: int, usual: int) -> tuple[int, str | None]:
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    sites: Annotated[int, typer.Option(min=2, max=4096, help="How many sites.")] = 3,
+    folder: Annotated[Path, Argument(help="A new or empty folder.")],
+    sites: Annotated[int, Option(min=2, max=4096, help="How many sites.")] = 3,
     model: Annotated[
-        Path | None, typer.Option(help="The first model.", show_default="a small random one")
+        Path | None, Option(help="The first model.", show_default="a small random one")
     ] = None,
-    rule: Annotated[str, typer.Option(help="As for `secagg aggregate`.")] = "mean",
-    rounds: Annotated[int, typer.Option(help="How many results to make.")] = 3,
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The aggregator's port.")] = 8470,
+    rule: Annotated[str, Option(help="As for `secagg aggregate`.")] = "mean",
+    rounds: Annotated[int, Option(help="How many results to make.")] = 3,
+    port: Annotated[int, Option(min=1, max=65535, help="The aggregator's port.")] = 8470,
     as_json: AsJson = False,
     key_holders: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="sites|NUMBER",
             help="Who holds the keys: the sites, or this many separate parties.",
             show_default="sites, if they can",
         ),
     ] = None,
     colluding: Annotated[
-        int | None, typer.Option(help="How many key holders may collude with the aggregator.")
+        int | None, Option(help="How many key holders may collude with the aggregator.")
     ] = None,
 ) -> None:
     """Make a whole trial federation on this machine: identities, a first model and the TOML file.

@@ -2,11 +2,12 @@
 
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
-from secagg.cli.common import (
+from secagg.cli.common import as_text, connected, print_json, progress_bar, update_in, warn
+from secagg.cli.options import (
     AsJson,
     Clip,
     FederationFile,
@@ -15,31 +16,22 @@ from secagg.cli.common import (
     Patience,
     State,
     Threads,
-    as_text,
-    connected,
-    print_json,
-    progress_bar,
-    update_in,
-    warn,
 )
 from secagg.cli.status import print_metrics, summary
 from secagg.errors import RoundError, StorageError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.modelfiles import modelfile, pretrained
+from secagg.net.site import joining, sending, site_metrics
+from secagg.net.site.models import VerifiedModels
 from secagg.roles import usable
 from secagg.storage.journals import JoinedRound
 from secagg.weights import Weights
 
-if TYPE_CHECKING:
-    from secagg.net.site.models import VerifiedModels
-
-Degree = Annotated[int | None, typer.Option(help="The sample count, if the round asks for it.")]
+Degree = Annotated[int | None, Option(help="The sample count, if the round asks for it.")]
 Metrics = Annotated[
     list[str] | None,
-    typer.Option(
-        "--metric", metavar="NAME=NUMBER", help="A metric, such as loss=0.3. Repeat for more."
-    ),
+    Option("--metric", metavar="NAME=NUMBER", help="A metric, such as loss=0.3. Repeat for more."),
 ]
 
 
@@ -60,12 +52,11 @@ def _metrics(typed: list[str]) -> dict[str, object]:
 
 def submit(
     federation_file: FederationFile,
-    model: Annotated[Path, typer.Argument(help="This site's trained model.")],
+    model: Annotated[Path, Argument(help="This site's trained model.")],
     identity: IdentityFile,
     degree: Degree = None,
     round_number: Annotated[
-        int | None,
-        typer.Option("--round", help="Send only to this round, the one that was trained for."),
+        int | None, Option("--round", help="Send only to this round, the one that was trained for.")
     ] = None,
     clip: Clip = False,
     patience: Patience = 60,
@@ -75,9 +66,6 @@ def submit(
     metrics: Metrics = None,
 ) -> None:
     """Encrypt a model and send it to the open round."""
-    from secagg.net.site import joining, sending
-    from secagg.net.site.models import VerifiedModels
-
     update = modelfile.read(model)
     with connected(federation_file, identity, patience, state) as aggregator:
         aggregator.own_name()  # raises unless the key is a site's
@@ -121,41 +109,35 @@ def fetch(
     identity: IdentityFile,
     output: Output,
     after: Annotated[
-        int,
-        typer.Option(
-            help="First wait for the result of this round. Failed rounds have numbers too."
-        ),
+        int, Option(help="First wait for the result of this round. Failed rounds have numbers too.")
     ] = 0,
     patience: Patience = 60,
     as_json: AsJson = False,
     upcoming: Annotated[
         bool,
-        typer.Option(
+        Option(
             "--next",
             help="Wait for a round that this site has not sent to, write its model, and print only "
             "its number. The exit code is 4 once the federation has finished.",
         ),
     ] = False,
     final: Annotated[
-        bool, typer.Option("--final", help="First wait until the federation has finished.")
+        bool, Option("--final", help="First wait until the federation has finished.")
     ] = False,
     state: State = None,
     like: Annotated[
         Path | None,
-        typer.Option(
+        Option(
             help="A model whose metadata, nesting, or shards and config the output takes.",
             show_default="for a folder, its own model or the first model",
         ),
     ] = None,
     round_number: Annotated[
         int | None,
-        typer.Option("--round", min=0, help="A past model, by its round. The first model is 0."),
+        Option("--round", min=0, help="A past model, by its round. The first model is 0."),
     ] = None,
 ) -> None:
     """Fetch the latest model, verify it, and write it to a file."""
-    from secagg.net.site import joining
-    from secagg.net.site.models import VerifiedModels
-
     if like is None:
         first = Federation.load(federation_file).model
         like = next(filter(pretrained.holds_model, (output, first)), None)
@@ -188,7 +170,7 @@ def fetch(
     print(number if upcoming else f"Wrote {what} to {output}.{more}")
 
 
-def _result(models: "VerifiedModels", after: int, final: bool) -> tuple[int, Weights]:
+def _result(models: VerifiedModels, after: int, final: bool) -> tuple[int, Weights]:
     """Wait as --after and --final ask, and then return the latest model with its number."""
     aggregator = models.aggregator
     status = aggregator.wait(
@@ -211,16 +193,13 @@ def evaluate(
     metrics: Metrics = None,
     degree: Degree = None,
     round_number: Annotated[
-        int | None, typer.Option("--round", help="The round whose model was measured.")
+        int | None, Option("--round", help="The round whose model was measured.")
     ] = None,
     patience: Patience = 60,
     as_json: AsJson = False,
     state: State = None,
 ) -> None:
     """Send this site's metrics of the last model, wait for the others', and print the means."""
-    from secagg.net.site import site_metrics
-    from secagg.net.site.models import VerifiedModels
-
     if not metrics and degree != 0:
         raise UsageError("give a metric, as in --metric loss=0.3, or sit out with --degree 0")
     values, faults = usable(_metrics(metrics or []))

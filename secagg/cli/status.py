@@ -1,29 +1,17 @@
 """The command that shows where a federation stands."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
+from typer import Option
 
 from secagg.audit import spending
 from secagg.audit.records import Record
-from secagg.cli.common import (
-    AsJson,
-    FederationFile,
-    IdentityFile,
-    Patience,
-    State,
-    as_text,
-    connected,
-    print_json,
-    print_table,
-    warn,
-)
-
-if TYPE_CHECKING:
-    from secagg.net.http.status import RoundStatus, Status
+from secagg.cli.common import as_text, connected, print_json, print_table, warn
+from secagg.cli.options import AsJson, FederationFile, IdentityFile, Patience, State
+from secagg.net.http.status import RoundStatus, Status
 
 
-def summary(status: "Status") -> str:
+def summary(status: Status) -> str:
     if evaluation := status["evaluation"]:
         return f"The federation has finished, and evaluates its model. {_progress(evaluation)}"
     if status["phase"] == "finished":
@@ -37,7 +25,7 @@ def summary(status: "Status") -> str:
     return _progress(status) + (" The federation pauses after it." if status["paused"] else "")
 
 
-def _progress(status: "Status | RoundStatus") -> str:
+def _progress(status: Status | RoundStatus) -> str:
     left = f" for {status['seconds_left']:,} more seconds" if status["phase"] == "open" else ""
     sent = ", ".join(status["sent"]) or "nobody yet"
     return as_text(f"Round {status['round']} is {status['phase']}{left}. Sent: {sent}.")
@@ -70,7 +58,7 @@ def _print_record(record: Record) -> None:
 def status(
     federation_file: FederationFile,
     identity: IdentityFile,
-    last: Annotated[int, typer.Option(min=0, help="How many ended rounds to show.")] = 5,
+    last: Annotated[int, Option(min=0, help="How many ended rounds to show.")] = 5,
     patience: Patience = 5,
     as_json: AsJson = False,
     state: State = None,

@@ -95,16 +95,14 @@ def test_a_site_checks_its_file_without_the_first_model(run):
     assert (report["may_fail_before"], report["may_fail_during"]) == (3, 1)
 
 
-def test_check_gives_the_true_error_of_small_degrees(run):
+def test_check_gives_the_error_of_small_sample_counts_and_warns_if_it_matters(run):
     np.savez("first.npz", w=np.zeros(9, np.float32))
-    np.savez("trained.npz", w=np.full(9, 2e-4, np.float32))
+    np.savez("trained.npz", w=np.full(9, 2e-5, np.float32))
     run("init trial --sites 20 --model first.npz")
-    assert "could be lower" not in run(CHECK)
-    path = Path(FILE)
-    path.write_text(path.read_text().replace("bound = 64", f"max_degree = {2**36}\nbound = 64"))
-    assert "That bound could be lower; state true sample counts" in run(CHECK)
-    report = run(f"{CHECK} trained.npz --degree 1 --json")
-    assert report["error_bound"] > 2e-4
-    assert "lower max_degree" in report["warning"]
-    path.write_text(path.read_text().replace(f"max_degree = {2**36}", "max_degree = 1"))
+    usual = run(f"{CHECK} trained.npz --degree 100 --json")
+    small = run(f"{CHECK} trained.npz --degree 1 --json")
+    assert small["error_bound"] == pytest.approx(100 * usual["error_bound"], rel=0.01)
+    assert usual["warning"] is None
+    assert "lower bound" in small["warning"]
+    Path(FILE).write_text(Path(FILE).read_text().replace("bound = 64", "bound = 1"))
     assert run(f"{CHECK} trained.npz --degree 1 --json")["warning"] is None

@@ -34,7 +34,7 @@ class KeyHolderWorker:
         self._stop = threading.Event()
         self._aggregator = file.latest.aggregator
         self._routes = AggregatorRoutes(Link(self._aggregator, identity, _PATIENCE, self._stop))
-        self._lock = threading.Lock()  # guards the store and the role
+        self._lock = threading.RLock()  # guards the store and the role
         self._store: Store | None = None
         self._holder: KeyHolderRole | None = None
         self._seen = 0
@@ -43,7 +43,7 @@ class KeyHolderWorker:
 
     def run(self) -> None:
         """Serve until `close` is called. Errors are logged and kept in `problem`, not raised."""
-        with closing(self._routes):
+        with closing(self._routes.link):
             while not self._stop.is_set():
                 try:
                     self._poll()
@@ -59,11 +59,11 @@ class KeyHolderWorker:
         with self._lock:
             if (store := self._store) is None:
                 return False
-            self._store = None
             with closing(store), suppress(SecAggError):
                 if self._holder is not None:  # the round may have ended a moment ago
                     with closing(Link(self._aggregator, self._identity, 0, timeout=2)) as link:
                         self._retire(AggregatorRoutes(link).key_holder_status()["proposal"])
+            self._store = None
             return self._holder is not None
 
     def _report(self, error: Exception) -> None:
@@ -98,24 +98,20 @@ class KeyHolderWorker:
             status = self._routes.key_holder_status(self._seen)
         except MessageError as error:
             if error.code == "stranger":  # so no open round has this key holder
-                self._keep_only(None)
+                self._retire(None)
             raise
         self._seen = int(status["serial"])
-        self._keep_only(status["proposal"])
+        self._retire(status["proposal"])
         if task := status["task"]:
             self._work(bytes.fromhex(task["id"]), task["kind"])
 
-    def _keep_only(self, proposal: str | None) -> None:
-        with self._lock:
-            self._journal()
-            self._retire(proposal)
-
     def _retire(self, proposal: str | None) -> None:
         """Delete the round's key, unless it is for the proposal with this digest."""
-        holder = self._holder
-        if holder is not None and sha256(holder.proposal).hexdigest() != proposal:
-            holder.abort()
-            self._holder = None
+        with self._lock:
+            holder = self._holder if self._store else None  # `close` may have come first
+            if holder is not None and sha256(holder.proposal).hexdigest() != proposal:
+                holder.abort()
+                self._holder = None
 
     def _work(self, task: bytes, kind: TaskKind) -> None:
         """Answer one request, or tell the aggregator why not and raise."""

@@ -46,7 +46,7 @@ class RemoteAggregator:
         self.routes = AggregatorRoutes(self.link)
 
     def close(self) -> None:
-        self.routes.close()
+        self.link.close()
 
     @property
     def federation(self) -> Federation:

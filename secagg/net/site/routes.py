@@ -14,9 +14,6 @@ class AggregatorRoutes:
     def __init__(self, link: Link) -> None:
         self.link = link
 
-    def close(self) -> None:
-        self.link.close()
-
     def _post(self, path: str, body: bytes | None = None) -> None:
         self.link.call("POST", path, body)
 
