@@ -1,1 +1,1 @@
-"""The audit trail: a federation's records as a signed hash chain, and the checks of it."""
+"""The audit log: a federation's records as a signed hash chain, and how to verify it."""

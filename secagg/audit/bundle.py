@@ -1,6 +1,6 @@
-"""A trail as one zip file, which verifies with no aggregator and no key.
+"""A bundle: the audit log as one zip file, which verifies with no aggregator and no key.
 
-Its maker signs the list of its members, since a reader cannot know what that party was given.
+Its maker signs the list of its members, since a reader cannot know what the maker was given.
 """
 
 import json
@@ -25,8 +25,8 @@ from secagg.wire.identity import Identity, is_signed, sign
 VERSION = 1
 _MAGIC = b"SABU\1"
 _CONTENTS = "trail.json"
-_LARGEST = 2**26  # bytes of a member
-# The last two are for a member under a password, or in a compression that Python lacks.
+_LARGEST = 2**26  # the most bytes of a member that are read
+# The last two come from a compression that Python lacks, and from a member with a password.
 _UNREADABLE = (BadZipFile, EOFError, zlib.error, NotImplementedError, RuntimeError)
 
 
@@ -51,14 +51,14 @@ class Writer:
         for part, message in enumerate(messages):
             self._add(_part_name(number, part), message, ZIP_STORED)
 
-    def audit_log(self, head: Any, records: list[Any], sections: Sequence[str], later: Any) -> None:
-        """`later` is the head once the models were fetched, or None if there are no models."""
-        sections = [name for name in sections if name != DETAILS]  # a bundle is for handing on
+    def audit_log(self, checkpoint: Any, records: list[Any], sections: Sequence[str], later: Any) -> None:
+        """Finish the bundle. `later` is the checkpoint after any models were fetched, or None."""
+        sections = [name for name in sections if name != DETAILS]  # a bundle goes to others
         for number, record in enumerate(records, 1):
-            with suppress(*MISSHAPEN):  # it is then missing
+            with suppress(*MISSHAPEN):  # verifying then reports the record as missing
                 text = json.dumps(view(record, sections), indent=1)
                 self._add(_record_name(number), text.encode(), ZIP_DEFLATED)
-        contents = {"version": VERSION, "head": head, "later": later, "sections": sections}
+        contents = {"version": VERSION, "head": checkpoint, "later": later, "sections": sections}
         contents |= {"maker": self._maker.public.hex(), "members": self._members}
         contents["signature"] = sign(self._maker, _MAGIC + canonical(contents)).hex()
         self._archive.writestr(_CONTENTS, json.dumps(contents, indent=1), ZIP_DEFLATED)
@@ -71,7 +71,7 @@ def writing(path: Path, maker: Identity) -> Iterator[Writer]:
 
 
 def _member(archive: ZipFile, name: str) -> bytes | None:
-    """Nothing, if it is damaged."""
+    """Return a member's content, or None if it is missing, or no bytes if it is damaged."""
     try:
         with archive.open(name) as member:
             return member.read(_LARGEST)
@@ -95,13 +95,10 @@ def _contents(archive: ZipFile, federations: Sequence[Federation]) -> dict[str, 
         contents = dict(_json(archive, _CONTENTS))
         if contents["version"] > VERSION:
             raise MessageError("version", "the bundle has a newer format; upgrade secagg")
-        maker, signature = (
-            bytes.fromhex(contents["maker"]),
-            bytes.fromhex(contents.pop("signature")),
-        )
+        maker, signature = map(bytes.fromhex, (contents["maker"], contents.pop("signature")))
         is_sound = is_signed(maker, signature, _MAGIC + canonical(contents))
     except MISSHAPEN:
-        raise BadZipFile(f"it has no sound {_CONTENTS} at its top") from None
+        raise BadZipFile(f"it has no valid {_CONTENTS} at its top") from None
     if not is_sound:
         raise MessageError("signature", f"the bundle's {_CONTENTS} has been changed; get it again")
     if not any(maker in file.parties or file.is_auditor(maker) for file in federations):
@@ -114,7 +111,7 @@ def _contents(archive: ZipFile, federations: Sequence[Federation]) -> dict[str, 
 
 
 def _unlisted(archive: ZipFile, members: dict[str, str]) -> Iterator[Fault]:
-    """The members that are not as their maker wrote them, or have a twin."""
+    """Yield a fault for each member that the maker has not signed for, or that appears twice."""
     seen = set()
     for name in (each.filename for each in archive.infolist() if not each.is_dir()):
         digest = blake3(_member(archive, name) or b"").hexdigest()
@@ -127,13 +124,12 @@ def _unlisted(archive: ZipFile, members: dict[str, str]) -> Iterator[Fault]:
 
 def _verdict(archive: ZipFile, federations: Sequence[Federation]) -> Verdict:
     contents, aggregator = _contents(archive, federations), federations[0].aggregator.identity
-    head = Checkpoint.verified(contents["head"], aggregator)
-    records = [_json(archive, _record_name(number)) for number in range(1, head.ended + 1)]
-    verdict = Verdict.of(federations, head, records, contents["sections"])
+    checkpoint = Checkpoint.verified(contents["head"], aggregator)
+    records = [_json(archive, _record_name(number)) for number in range(1, checkpoint.ended + 1)]
+    verdict = Verdict.of(federations, checkpoint, records, contents["sections"])
     if contents["later"] is not None:
-        for number in sorted(
-            head.kept.keys() & Checkpoint.verified(contents["later"], aggregator).kept
-        ):
+        later = Checkpoint.verified(contents["later"], aggregator)
+        for number in sorted(checkpoint.kept.keys() & later.kept):
             messages: list[bytes] = []
             while (message := _member(archive, _part_name(number, len(messages)))) is not None:
                 messages.append(message)

@@ -1,6 +1,6 @@
-"""Records as a chain. Each has a seal, with the digest of the one before and a signature.
+"""The hash chain: each record has the digest of the one before, and the aggregator's signature.
 
-A reader who may not see a section of a record can still check the rest, since the digest covers a
+A reader who may not see a section of a record can still check the rest, because the digest covers a
 salted commitment in that section's place.
 """
 
@@ -15,12 +15,12 @@ from secagg.federation.file import Federation
 from secagg.wire.identity import Identity, is_signed, sign
 
 VERSION = 1
-START = "0" * 64  # before round 1
-FIGURES, DETAILS = "figures", "details"  # the sections
-_FIGURES = ("change", "metrics", "metric_sites", "metrics_note")  # a record's fields
-_DETAILS = ("coefficient", "groups", "metric_degree")  # a site's
+START = "0" * 64  # stands for the digest before round 1
+FIGURES, DETAILS = "figures", "details"  # the sections that not every reader may see
+_FIGURES = ("change", "metrics", "metric_sites", "metrics_note")  # keys of a record
+_DETAILS = ("coefficient", "groups", "metric_degree")  # keys of each site in a record
 _MAGIC = b"SARC\1"
-# What reading JSON of another shape than ours can raise.
+# The errors that unchecked JSON of an unexpected shape can cause.
 MISSHAPEN = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
@@ -37,8 +37,8 @@ def canonical(value: object) -> bytes:
 
 
 def sections_for(federation: Federation, reader: bytes) -> tuple[str, ...]:
-    """A key holder that is nothing else learns no more than who sent."""
-    if federation.is_server(reader):
+    """Return the sections that a party may read. A separate key holder may read neither."""
+    if reader == federation.aggregator.identity:
         return FIGURES, DETAILS
     return (FIGURES,) if reader in federation.roster or federation.is_auditor(reader) else ()
 
@@ -54,7 +54,7 @@ def _commitment(record: Draft, section: str, salt: str) -> str:
 
 
 def view(record: Any, sections: Collection[str]) -> dict[str, Any]:
-    """What a reader of these sections gets."""
+    """Return the record as a reader of these sections gets it."""
     shown = _only(record, record.keys() - (() if FIGURES in sections else _FIGURES))
     hidden = () if DETAILS in sections else _DETAILS
     shown["sites"] = [_only(site, site.keys() - hidden) for site in record["sites"]]
@@ -91,6 +91,8 @@ def signed_record(
 
 
 def _flaw(record: Any, number: int, aggregator: bytes) -> str | None:
+    if record is None:
+        return "its record is missing"
     seal = record["seal"]
     if seal["version"] > VERSION:
         return f"its record has format version {seal['version']:d}; upgrade secagg"
@@ -108,17 +110,15 @@ def _flaw(record: Any, number: int, aggregator: bytes) -> str | None:
 
 
 class Chain:
-    """Records that claim to be those of round `first` and the following, with None for a gap."""
+    """Checks JSON that claims to be the records from round `first` on, with None for a gap."""
 
     def __init__(self, records: Sequence[Any], first: int, aggregator: bytes) -> None:
         self.last = first + len(records) - 1
-        self.sound: dict[int, Record] = {}  # those that hold by themselves
+        self.sound: dict[int, Record] = {}  # those that are valid, apart from their links
         self.faults: list[Fault] = []
         for number, record in enumerate(records, first):
             try:
-                flaw = (
-                    "its record is missing" if record is None else _flaw(record, number, aggregator)
-                )
+                flaw = _flaw(record, number, aggregator)
             except MISSHAPEN:
                 flaw = "its record cannot be read"
             if flaw:

@@ -1,5 +1,8 @@
-"""Where a federation stands. Its aggregator signs that with each record, so that neither the last
-records nor a kept model can go missing unnoticed."""
+"""The checkpoint, which says where a federation stands.
+
+The aggregator signs a new one with each record, so that neither the last records nor a kept model
+can go missing unnoticed.
+"""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -28,8 +31,8 @@ def state_digest(segments: list[bytes]) -> str:
 @dataclass(frozen=True)
 class KeptModel:
     digest: str  # of its values, as in the records
-    layout: str  # a digest too, as the next is
-    state: str  # of the server optimiser. Whoever could change that could choose the next model
+    layout: str  # the digest of its layout
+    state: str  # the digest of the server optimiser's state, which determines the next model
     released: int  # how many results have led to this model
 
     @classmethod
@@ -47,14 +50,14 @@ class Checkpoint:
     model: int = 0  # the last round that released, or was rolled back
     kept: Mapping[int, KeptModel] = field(default_factory=dict)  # the current model, and past ones
     is_summed: bool = False
-    rollback: int | None = None  # to which round, while one is ordered and still to come
+    rollback: int | None = None  # the round to go back to, while that is ordered and not done
     evaluated: int | None = None  # the round that has evaluated the current model
-    failures: int = 0  # of the last rounds, in a row
+    failures: int = 0  # how many rounds in a row have just failed
     failure: str | None = None  # why the last one failed
 
     @property
     def released(self) -> int:
-        """The results that count. A rollback takes back those that it undoes."""
+        """The number of results so far, without those that a rollback has undone."""
         return self.kept[self.model].released
 
     @property
@@ -64,17 +67,19 @@ class Checkpoint:
         return f"the last {self.failures} rounds have failed; round {self.ended}: {self.failure}"
 
     def after(self, record: Record, new: KeptModel | None) -> Self:
+        """Return the checkpoint after this record. `new` is the model that its round leaves."""
         number, outcome = record["round"], record["outcome"]
-        head = replace(self, ended=number, digest=digest_of(record), failures=0, failure=None)
+        following = replace(self, ended=number, digest=digest_of(record), failures=0, failure=None)
         if outcome == FAILED:
-            return replace(head, failures=self.failures + 1, failure=record["reason"])
+            return replace(following, failures=self.failures + 1, failure=record["reason"])
         if outcome == EVALUATED:
-            return replace(head, evaluated=number)
+            return replace(following, evaluated=number)
         assert new is not None
-        head = replace(head, model=number, kept={**self.kept, number: new}, evaluated=None)
-        return replace(head, rollback=None) if outcome == ROLLED_BACK else head
+        following = replace(following, model=number, kept={**self.kept, number: new}, evaluated=None)
+        return replace(following, rollback=None) if outcome == ROLLED_BACK else following
 
     def keeping(self, past: int) -> Self:
+        """Drop all models but the current one, `past` before it, and a rollback's target."""
         numbers = {*sorted(self.kept)[-past - 1 :], self.rollback}
         return replace(self, kept={n: kept for n, kept in self.kept.items() if n in numbers})
 
@@ -89,12 +94,12 @@ class Checkpoint:
             fields = dict(signed)
             signature = bytes.fromhex(fields.pop("signature"))
             if fields["version"] > VERSION:
-                raise MessageError("version", "the trail has a newer format; upgrade secagg")
+                raise MessageError("version", "the audit log has a newer format; upgrade secagg")
             if is_signed(aggregator, signature, _MAGIC + canonical(fields)):
                 del fields["version"]
                 fields["kept"] = {int(n): KeptModel(**each) for n, each in fields["kept"].items()}
                 return cls(**fields)
         except MISSHAPEN:
             pass
-        cause = "the trail's head is missing or changed, or is another aggregator's"
+        cause = "the audit log's checkpoint is missing or changed, or is another aggregator's"
         raise MessageError("signature", cause)

@@ -17,9 +17,9 @@ def _statement(number: int, model: Weights) -> bytes:
 
 
 def signed_model(identity: Identity, number: int, model: Weights) -> list[bytes]:
-    """For a model that is no round's release: a server optimiser's, or one that is restored."""
-    head = _MAGIC + pack("B", _VERSION) + sign(identity, _statement(number, model))
-    return [head, *Payload(model).to_segments()]
+    """Return the messages of a model that is restored, or comes from a server optimiser."""
+    header = _MAGIC + pack("B", _VERSION) + sign(identity, _statement(number, model))
+    return [header, *Payload(model).to_segments()]
 
 
 def read_model(messages: list[bytes], aggregator: bytes, number: int) -> Weights:

@@ -20,7 +20,6 @@ RELEASED: Final = "released"
 FAILED: Final = "failed"
 ROLLED_BACK: Final = "rolled back"
 EVALUATED: Final = "evaluated"
-INCOMPLETE = "its upload was incomplete"
 
 
 class SiteRecord(TypedDict, total=False):
@@ -28,6 +27,7 @@ class SiteRecord(TypedDict, total=False):
     outcome: Required[Outcome]
     reason: Required[str | None]
     receipt: str | None
+    partial: bool  # only for an absent site that sent a part of its upload
     coefficient: float
     groups: dict[str, dict[str, float]]
     metric_degree: int
@@ -143,7 +143,7 @@ def sites_of(
             "selected": None,
             "outvoted": f"{federation.rule} gave it no share",
             "rejected": rejected.get(index),
-            "absent": INCOMPLETE if index in uploads else "it sent nothing",
+            "absent": "its upload was incomplete" if index in uploads else "it sent nothing",
             "sent": "the round failed" if fate == FAILED else f"the round was {fate}",
         }
         site: SiteRecord = {
@@ -153,6 +153,8 @@ def sites_of(
             "receipt": receipt_of(uploads.get(index)),
             "coefficient": float(result.coefficients[index]) if result else 0.0,
         }
+        if outcome == "absent" and index in uploads:
+            site["partial"] = True
         for name, group in result.groups.items() if result else ():
             columns = {
                 "norm": group.norms,

@@ -15,7 +15,7 @@ _ENTRY = "Q32s"  # a round's number, and its record's digest
 
 
 class SeenRecords:
-    """Without a folder, it remembers for as long as it lives."""
+    """The digests of the records that a party has seen. Without a folder, they stay in memory."""
 
     def __init__(self, folder: Path | None) -> None:
         self._path = folder and folder / "seen"
@@ -27,8 +27,10 @@ class SeenRecords:
         return f"Ask the coordinator why. To accept the history as it is now, {forget}"
 
     def recall(self) -> int:
-        """The last round that has been seen. Call this before the records are fetched: another
-        process of this party may have seen more by afterwards."""
+        """Read the stored digests, and return the last round among them.
+
+        Call this before fetching the records. Later, another process may have stored newer ones.
+        """
         if self._path is not None:
             self._digests = {}
             if os.path.exists(self._path):
@@ -40,7 +42,7 @@ class SeenRecords:
         return max(self._digests, default=0)
 
     def faults(self, chain: Chain) -> list[Fault]:
-        """The first only, since every later digest differs with it."""
+        """Return the first difference from what was seen. Every later digest differs with it."""
         for number, digest in sorted(self._digests.items()):
             if number > chain.last:
                 return [Fault(number, "this party has seen its record, which is gone now")]

@@ -1,27 +1,32 @@
-"""A private federation's ε so far and to come, in figures and in plain words."""
+"""How much ε a private federation has spent and will spend, as figures and as text."""
 
 from contextlib import suppress
 from itertools import accumulate
 from typing import Literal, NamedTuple, TypedDict
 
 from secagg._util.files import PathLike
-from secagg.audit.records import INCOMPLETE, Record, ranges
+from secagg.audit.records import Record, ranges
 from secagg.errors import UsageError
 from secagg.federation.file import Federation
 from secagg.roles import Privacy, accounting, multiplier_for
+from secagg.storage import migrations
 from secagg.storage.ledger import FileLedger
 from secagg.wire.identity import Identity
 
 
 def ledger_of(identity: Identity, state: PathLike | None, *files: Federation) -> FileLedger:
-    """`files` are versions of one federation's."""
+    """Return a site's ledger, which enforces the budget in each version of the federation file."""
     budgets = filter(None, (file.budget_of(identity.public) for file in files))
     return FileLedger(identity, state, files[0].aggregator.identity, *budgets)
 
 
 def _senders(record: Record) -> list[str]:
-    sites = record["sites"]
-    return [s["name"] for s in sites if s["outcome"] != "absent" or s["reason"] == INCOMPLETE]
+    """Return the sites that have sent anything, since a site pays before its first segment."""
+    return [
+        site["name"]
+        for site in record["sites"]
+        if site["outcome"] != "absent" or site.get("partial") or migrations.was_partial(site)
+    ]
 
 
 def _noise(record: Record) -> dict[str, float]:
@@ -29,9 +34,9 @@ def _noise(record: Record) -> dict[str, float]:
 
 
 def costs_by_round(records: list[Record], ended: int, privacy: Privacy) -> dict[int, float]:
-    """After each round, what a site has spent if it has sent whenever any did.
+    """Return the cost up to each round, for a site that has sent whenever any site did.
 
-    A failed or undone round counts, and one without a sound record as if under `privacy`.
+    A failed or undone round counts too. One without a valid record is charged by `privacy`.
     """
     sent = {r["round"]: _noise(r).get("noise_multiplier") if _senders(r) else None for r in records}
     each = (sent.get(number, privacy.noise_multiplier) for number in range(1, ended + 1))
@@ -39,7 +44,7 @@ def costs_by_round(records: list[Record], ended: int, privacy: Privacy) -> dict[
 
 
 class Past(NamedTuple):
-    records: list[Record]  # the sound ones
+    records: list[Record]  # those that have been verified
     ended: int
     released: int
 
@@ -63,7 +68,10 @@ def figures(
     identity: Identity | None = None,
     state: PathLike | None = None,
 ) -> PrivacyFigures | None:
-    """A site's are by its own ledger. Without that or the `past`, they are for a new start."""
+    """Return the figures, or None if the federation is not private.
+
+    A site's come from its ledger, and anyone else's from the `past`, or else from a new start.
+    """
     reader = identity.public if identity else b""
     if not (
         (privacy := federation.configuration.privacy) and (budget := federation.budget_of(reader))
@@ -82,9 +90,8 @@ def figures(
         forgotten = max(recorded - len(labels), 0)
         if past is None and labels:
             planned = None  # only the records tell which of those have failed
-        released += (
-            federation.label(ended + 1).to_bytes().decode() in labels
-        )  # the open round is paid for
+        if federation.label(ended + 1).to_bytes().decode() in labels:
+            released += 1  # the site has paid for the open round already
     elif past is not None:
         source, cost = "records", costs_by_round(records, ended, privacy).get(ended, 0.0)
     to_come = None if planned is None else max(planned - released, 0)
@@ -106,6 +113,7 @@ def figures(
 
 
 def of_delta(federation: Federation) -> str | None:
+    """Return a warning if δ is large for this number of sites."""
     privacy, sites = federation.configuration.privacy, len(federation.sites)
     if not privacy or privacy.delta * sites < 0.1:
         return None
@@ -134,7 +142,7 @@ def in_words(known: PrivacyFigures) -> list[str]:
     if to_come and left < to_come:
         lines.append("So the budget runs out first, and a site then refuses to send.")
         if not known["epsilon_so_far"]:
-            with suppress(UsageError):  # none would
+            with suppress(UsageError):  # no multiplier is large enough
                 least = multiplier_for(known["budget"], rounds=to_come, delta=known["delta"])
                 lines[-1] += f" A noise_multiplier of {least:g} would make it last."
         elif not left:

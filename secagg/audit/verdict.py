@@ -1,4 +1,4 @@
-"""The whole check of a trail: its chain, its key holders' words, and its models."""
+"""Verifies a whole audit log: its chain, its cohort attestations and its models."""
 
 from base64 import b64decode
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -14,6 +14,7 @@ from secagg.federation import rulespec
 from secagg.federation.file import Federation
 from secagg.federation.label import Label
 from secagg.roles import AttestedCohort, Committee, Proposal
+from secagg.rules import NearestNeighbourMixing
 from secagg.weights.names import some
 
 _EARLIER = "if the federation file has changed since, add the one of that time with --earlier"
@@ -21,17 +22,22 @@ _EARLIER = "if the federation file has changed since, add the one of that time w
 
 def _misstated(
     cohort: str, sites: list[SiteRecord], *, mixes_buckets: bool
-) -> Iterable[SiteRecord]:
+) -> Iterator[str]:
     """Yield the sites whose outcomes contradict the cohort. Mixing may outvote a whole bucket."""
     inside = ("selected", "outvoted") if mixes_buckets else ("selected",)
     for site, digit in zip(sites, cohort.ljust(len(sites), "0"), strict=True):
         if site["outcome"] not in inside if digit == "1" else site["outcome"] == "selected":
-            yield site
+            yield site["name"]
+
+
+def _mixes(rule: object) -> bool:
+    then = getattr(rule, "then", None)
+    return isinstance(rule, NearestNeighbourMixing) or (then is not None and _mixes(then))
 
 
 @dataclass
 class Verdict:
-    """`files` are the federation's, the current one first. They say whose word counts."""
+    """`files` are versions of the federation file, latest first. They name the key holders."""
 
     files: Sequence[Federation]
     checkpoint: Checkpoint
@@ -39,24 +45,25 @@ class Verdict:
     faults: list[Fault] = field(default_factory=list)
     unsigned: list[int] = field(default_factory=list)
     confirmed: list[int] = field(default_factory=list)  # by the key holders
-    unconfirmed: list[int] = field(default_factory=list)  # protocol 1's results
-    models: list[int] = field(default_factory=list)  # those that are checked
-    is_intact: bool = False  # whether the records and the head hold together, whatever they say
+    unconfirmed: list[int] = field(default_factory=list)  # results from before attestations
+    models: list[int] = field(default_factory=list)  # those that match their records
+    is_intact: bool = False  # whether the chain and the checkpoint agree, whatever they state
 
     @classmethod
     def of(
         cls,
         files: Sequence[Federation],
-        head: Checkpoint,
+        checkpoint: Checkpoint,
         records: list[Any],
         sections: Collection[str],
     ) -> "Verdict":
-        """`records` are those up to the head's, which should show these `sections`."""
+        """Verify the records up to the checkpoint, which must show these `sections`."""
         chain = Chain(records, 1, files[0].aggregator.identity)
-        verdict = cls(files, head, chain, list(chain.faults))
-        if ({0: START} | chain.digests).get(head.ended, head.digest) != head.digest:
-            text = "its record, or an earlier one, is not what the trail's head has"
-            verdict.faults.append(Fault(head.ended, text))
+        verdict = cls(files, checkpoint, chain, list(chain.faults))
+        last = ({0: START} | chain.digests).get(checkpoint.ended)
+        if last not in (None, checkpoint.digest):
+            text = "its record, or an earlier one, is not what the checkpoint has"
+            verdict.faults.append(Fault(checkpoint.ended, text))
         verdict.is_intact = not verdict.faults
         for number, record in chain.sound.items():
             try:
@@ -66,7 +73,7 @@ class Verdict:
         return verdict
 
     def _model_after(self, number: int) -> str | None:
-        """By the records. None if they do not say."""
+        """Return the digest of the model after this round, if the records state it."""
         if (record := self.chain.sound.get(number or 1)) is None:
             return None
         return record.get("model") if number else record.get("reference")
@@ -90,39 +97,34 @@ class Verdict:
                 yield "it has no result, and changes the model"
         elif record["seal"].get("proposal"):
             yield from self._against_key_holders(record)
-        elif self.confirmed:  # no site goes back to protocol 1
-            yield "no key holder confirms it, as they do earlier rounds"
+        elif self.confirmed:  # a federation cannot go back to rounds without attestations
+            yield "no key holder confirms it, although they confirm earlier rounds"
         elif not any(federation.predates_attestations for federation in self.files):
-            yield f"no key holder confirms it, as if it had run protocol 1; {_EARLIER}"
+            yield f"no key holder confirms it; {_EARLIER}"
         else:
             self.unconfirmed.append(number)
 
     def _against_key_holders(self, record: Record) -> Iterator[str]:
-        proposal, sites = b64decode(record["seal"]["proposal"]), record["sites"]
+        """Yield each way in which a record differs from what the key holders have signed."""
+        seal, sites, rule = record["seal"], record["sites"], rulespec.parse(record["rule"])
+        proposal = b64decode(seal["proposal"])
         proposed = Proposal.verified(proposal, self.files[0].aggregator.identity)
-        committee, label, seal = proposed.committee, Label.parse(proposed.label), record["seal"]
-        signatures = {bytes.fromhex(h): bytes.fromhex(word) for h, word in seal["words"].items()}
-        rule = rulespec.canonical(rulespec.parse(record["rule"]))
-        is_its_own = (label.series, label.number, label.rule) == (None, record["round"], rule)
-        if (
-            not is_its_own
-            or parameters_in(proposed.label, proposed.parameters, committee) != record["terms"]
-        ):
-            yield "its terms are not those that the key holders agreed to"
+        committee, label = proposed.committee, Label.parse(proposed.label)
+        stated = None, record["round"], rulespec.canonical(rule), record["terms"]
+        agreed = parameters_in(proposed.label, proposed.parameters, committee)
+        if (label.series, label.number, label.rule, agreed) != stated:
+            yield "its parameters are not those that the key holders agreed to"
         if not proposed.parameters.summed and proposed.reference.hex() != record["reference"]:
             yield "it names another reference than the key holders agreed to"
         if wrong := list(self._misnamed(proposed.roster, sites)):
-            yield f"it has {some(wrong)} in another site's seat; {_EARLIER}"
-        mixes_buckets = proposed.parameters.reducer.name != "single" and "mixing" in rule
-        if lack := self._lack(
-            AttestedCohort(seal["cohort"], signatures).signers(proposal), committee
-        ):
-            yield lack
-        elif wrong_sites := list(
-            _misstated(record["seal"]["cohort"], sites, mixes_buckets=mixes_buckets)
-        ):
-            names = some(site["name"] for site in wrong_sites)
-            yield f"the key holders contradict what it says of {names}"
+            yield f"it has {some(wrong)} in another site's place; {_EARLIER}"
+        signatures = {bytes.fromhex(h): bytes.fromhex(each) for h, each in seal["words"].items()}
+        signers = AttestedCohort(seal["cohort"], signatures).signers(proposal)
+        mixes_buckets = proposed.parameters.reducer.name != "single" and _mixes(rule)
+        if fault := self._too_few(signers, committee):
+            yield fault
+        elif wrong := list(_misstated(seal["cohort"], sites, mixes_buckets=mixes_buckets)):
+            yield f"the key holders contradict what it says of {some(wrong)}"
         else:
             self.confirmed.append(record["round"])
 
@@ -133,20 +135,23 @@ class Verdict:
             if identity in known and (identity, site["name"]) not in named:
                 yield site["name"]
 
-    def _lack(self, signers: set[bytes], committee: Committee) -> str | None:
-        """One honest word is enough. The aggregator could have made up the round's key holders."""
-        if len(signers.intersection(committee.members)) <= (committee.colluding):
+    def _too_few(self, signers: set[bytes], committee: Committee) -> str | None:
+        """Return a fault unless more key holders have signed than may collude.
+
+        That must hold for a federation file's committee too, since a proposal's may be made up.
+        """
+        if len(signers.intersection(committee.members)) <= committee.colluding:
             return (
-                "too few key holders confirm its cohort, so that rests on the aggregator's word; "
+                "too few key holders confirm its cohort, so only the aggregator vouches for it; "
                 "ask them why"
             )
         for own in (file.committee for file in self.files):
-            if len(signers.intersection(own.members)) > (own.colluding):
+            if len(signers.intersection(own.members)) > own.colluding:
                 return None
         return f"too few of this federation file's key holders confirm its cohort; {_EARLIER}"
 
     def check_model(self, number: int, messages: list[bytes] | None) -> None:
-        """One of those that the head keeps. None stands for one that is not there."""
+        """Check one of the checkpoint's kept models. None stands for one that is missing."""
         flaw = "its model is missing"
         if messages:
             flaw = "its model has been changed, or is another round's"

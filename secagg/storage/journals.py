@@ -1,18 +1,25 @@
-"""What a site or a committee's key holder keeps, so that `kill -9` makes it forget no promise."""
+"""What each role keeps on disk during a round, so that a crash makes it forget no promise."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
 
 from secagg._util import files
+from secagg._util.binary import Bytes
 from secagg._util.files import PathLike
-from secagg.roles import Journal
+from secagg._util.logs import log
+from secagg.errors import MessageError, StorageError
+from secagg.roles import AggregatorRole, Journal, Receipt, UploadJournal
 from secagg.storage.store import Store
 from secagg.wire.identity import Identity, state_folder
 
+UPLOADS = "uploads"
+
 
 def folder_of(identity: Identity, aggregator: bytes, chosen: PathLike | None) -> Path:
-    """One for each pair of identities: a key may serve several federations, or be replaced."""
+    """Return a party's folder for one aggregator. A key may serve several, or be replaced."""
     return state_folder(identity, chosen) / f"{identity.public.hex()[:8]}-{aggregator.hex()[:8]}"
 
 
@@ -27,7 +34,7 @@ class JoinedRound(Journal):
 
     @staticmethod
     def last(folder: Path) -> int:
-        """The highest number that has been joined, or 0."""
+        """Return the last round that the site has joined, or 0."""
         names = (path.name for path in (folder / "joined").glob("[0-9]*"))
         return max(map(int, filter(str.isdecimal, names)), default=0)
 
@@ -39,8 +46,10 @@ class JoinedRound(Journal):
 
 
 class AgreedFile:
-    """The federation file under which a site has accepted an announcement, and which so holds for
-    that one after an edit. Only the last is kept."""
+    """A copy of the federation file under which a site has accepted its last announcement.
+
+    The site keeps to that copy for the rest of the round, even if the file is edited.
+    """
 
     def __init__(self, folder: Path, announcement: bytes) -> None:
         self._path = folder / "agreed" / f"{sha256(announcement).hexdigest()}.toml"
@@ -49,7 +58,7 @@ class AgreedFile:
         return files.read(self._path) if os.path.exists(self._path) else None
 
     def write(self, text: bytes) -> None:
-        if not self._path.exists():  # as it does when `submit` follows `fetch --next`
+        if not self._path.exists():  # it exists when `submit` follows `fetch --next`
             files.write_once(self._path, text)
         for earlier in set(self._path.parent.glob("*.toml")) - {self._path}:
             earlier.unlink(missing_ok=True)
@@ -64,3 +73,45 @@ class StoredJournal(Journal):
 
     def write(self, name: str, data: bytes) -> None:
         self._store.put_bytes(name, data)
+
+
+class SegmentJournal(StoredJournal, UploadJournal):
+    """The aggregator's journal. It keeps each signed segment as it came, in a file of its own."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self.folder, self._replaying = store.folder / UPLOADS, False
+
+    @contextmanager
+    def keeping(self, receipt: Receipt, segment: Bytes) -> Iterator[None]:
+        if self._replaying:
+            yield
+            return
+        path = self.folder / f"{receipt.client:04}-{receipt.attempt:010}-{receipt.index:06}"
+        try:
+            with files.atomic(path) as file:
+                file.write(segment)
+            yield
+        except StorageError:
+            path.unlink(missing_ok=True)
+            raise
+        if receipt.replaces:
+            for replaced in self.folder.glob(f"{receipt.client:04}-*"):
+                if replaced != path:
+                    replaced.unlink()
+
+    def replay(self, aggregator: AggregatorRole) -> None:
+        """Give the aggregator what it had accepted, before any site can reach it."""
+        self._replaying = True
+        try:
+            self.folder.mkdir(0o700, exist_ok=True)
+            files.sync_folder(self.folder.parent)
+            for path in sorted(self.folder.glob("[0-9]*")):
+                try:
+                    aggregator.receive(path.read_bytes())
+                except MessageError as error:
+                    log.warning("the stored segment %s is left out: %s", path, error)
+        except OSError as error:
+            raise StorageError(f"cannot use {self.folder}: {error.strerror}") from error
+        finally:
+            self._replaying = False

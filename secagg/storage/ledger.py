@@ -1,6 +1,6 @@
 """A site's privacy ledger: a numbered file for each private round that it has sent to.
 
-A charge takes the next number, which only one process can, so no two overdraw the budget together.
+A charge creates the next file. Only one process can do that, so two cannot overdraw the budget.
 """
 
 import datetime
@@ -27,7 +27,7 @@ class Budget:
     delta: float
 
     def rounds_left(self, cost: float, multiplier: float) -> int:
-        """How many more rounds it allows, once this much is spent. Below 0 if it is overdrawn."""
+        """Return how many more rounds fit after this `cost`, or below 0 if it is overdrawn."""
         return math.floor((accounting.most_cost(self.epsilon, self.delta) - cost) * multiplier**2)
 
 
@@ -42,12 +42,12 @@ class Charge:
 
 
 class FileLedger(Ledger):
-    """One for each identity, since all federations that a site sends to tell of the same data."""
+    """A site has one ledger for all its federations, because they all learn from the same data."""
 
     def __init__(
         self, identity: Identity, state: PathLike | None, aggregator: bytes, *budgets: Budget
     ) -> None:
-        """Each of the `budgets` must hold."""
+        """A round must fit each of the `budgets`."""
         self._aggregator, self._budgets = aggregator.hex(), budgets
         self.folder: Path | None = None
         with suppress(*() if budgets else (UsageError,)):  # a Flower node may have no folder
@@ -62,7 +62,7 @@ class FileLedger(Ledger):
             return []
         except OSError as error:
             if not self._budgets and not os.path.exists(self.folder):
-                return []  # a folder that this site has never had to read
+                return []  # a site without private rounds needs no access to the folder
             raise StorageError(f"cannot read {self.folder}: {error.strerror}") from error
         return [_read(self.folder / str(n)) for n in range(1, max(numbers, default=0) + 1)]
 
@@ -89,10 +89,10 @@ class FileLedger(Ledger):
         while not self._require_room(charges := self.charges(), digest, noise):
             with files.atomic(self.folder / str(len(charges) + 1), replace=False) as file:
                 file.write(json.dumps(asdict(entry)).encode() + b"\n")
-        files.sync_folder(self.folder)  # the entry may be that of a process killed before this
+        files.sync_folder(self.folder)  # a process may have written the entry and died before this
 
     def _require_room(self, charges: list[Charge], digest: str, noise: Noise) -> bool:
-        """Returns whether this announcement is charged already."""
+        """Raise if the round does not fit the budgets. Return whether it is charged already."""
         is_charged = any(charge.announcement == digest for charge in charges)
         spent = [charge.noise_multiplier for charge in charges]
         cost = accounting.cost_of([*spent, *[noise.noise_multiplier] * (not is_charged)])

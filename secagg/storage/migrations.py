@@ -4,6 +4,8 @@ Protocol 1, which those releases ran by default, had one key holder that signed 
 docs/formats.md describes what remains of it on disk.
 """
 
+import json
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from hashlib import sha256
 from pathlib import Path
@@ -66,6 +68,30 @@ def protocol_1_model(messages: list[bytes], aggregator: bytes, number: int) -> W
     if len(buffer) != byte_size(layout):
         raise MessageError("missing", "a part of the stored result is missing")
     return weights_over(Flat(layout, buffer=np.frombuffer(buffer, np.uint8)))
+
+
+def why_open_round_is_lost(store: Store) -> str | None:
+    """Return the reason for the record if the aggregator's open round cannot be resumed."""
+    if is_protocol_1(store.get_bytes("open/announcement")):
+        return "it was open under protocol 1 when the aggregator was upgraded"
+    return None
+
+
+def take_version_1_history(store: Store) -> tuple[dict[int, Any], list[bytes]] | None:
+    """Upgrade an aggregator's store of version 1, and return its records and its one model.
+
+    The caller must store both in the present format, in the same transaction.
+    """
+    if not ((model := store.get("model")) and store.upgrade()):
+        return None
+    store.put("model", [])
+    store.put("model/round", [])
+    return {n: {"metrics": {}} | json.loads(x) for n, x in store.by_part("records").items()}, model
+
+
+def was_partial(site: Mapping[str, object]) -> bool:
+    """Return whether a site sent part of an upload, by a record that has no key `partial`."""
+    return site["reason"] == "its upload was incomplete"
 
 
 def forget_protocol_1_key(identity: Identity, folder: Path) -> None:

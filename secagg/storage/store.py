@@ -1,4 +1,4 @@
-"""A service's state folder. What a method here has written survives a crash."""
+"""A party's SQLite store. Whatever a method here has written survives a crash."""
 
 import json
 import sqlite3
@@ -12,17 +12,13 @@ from secagg._util import files
 from secagg.errors import StorageError
 from secagg.wire.identity import Identity
 
-VERSION = 2  # an aggregator's. A key holder's store stays at 1
+VERSION = 2  # of an aggregator's store. A key holder's stays at 1
 _APPLICATION = 0x53414747  # "SAGG"
 _CHUNK = 2**22
 
 
 class InUseError(StorageError):
     """Another process, or another object, holds the store."""
-
-
-class ForeignError(StorageError):
-    """The store is another identity's."""
 
 
 class Store:
@@ -74,13 +70,13 @@ class Store:
                 )
                 self.put("owner", [identity.public])
             if self.get("owner") != [identity.public]:
-                raise ForeignError(
+                raise StorageError(
                     f"the state in {self.folder} belongs to another identity",
                     remedies=["use that one's key", "begin anew in another {state}"],
                 )
 
     def upgrade(self) -> bool:
-        """Mark the store as of this release's version. False if it was so already."""
+        """Mark the store with the present version. Return False if it had that already."""
         with self.transaction():
             [(version,)] = self._db.execute("PRAGMA user_version")
             self._db.execute(f"PRAGMA user_version={VERSION}")
@@ -92,13 +88,14 @@ class Store:
             with self.lock:
                 yield
         except sqlite3.Error as error:
-            if "locked" in str(error):
+            # The low byte is the primary code. Errors of the Python module itself have none.
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
                 raise InUseError(f"another process is using the state in {self.folder}") from error
             raise StorageError(f"cannot use the state in {self.folder}: {error}") from error
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """All of the writes inside, or none."""
+        """Make all of the writes in the block, or none. Transactions may be nested."""
         with self._translated():
             if self._db.in_transaction:
                 yield
@@ -137,7 +134,7 @@ class Store:
             )
 
     def put_bytes(self, name: str, data: bytes) -> None:
-        """A byte string of any length: SQLite's own limit is a gigabyte."""
+        """Store bytes of any length, in parts, because SQLite limits a value to a gigabyte."""
         self.put(name, (memoryview(data)[at : at + _CHUNK] for at in range(0, len(data), _CHUNK)))
 
     def get_bytes(self, name: str) -> bytes:

@@ -143,7 +143,7 @@ class Trial:
         service = AggregatorService(federation := self.federation, identity, state, **options)
         at = federation.aggregator
         context = tls.server_context(identity, state, own_certificate) if at.secure else None
-        http = serving.make_server(service, context)
+        http = serving.make_server(service.app, context)
         listener = serving.listen(*address or at.address)
         thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
         with service.running():

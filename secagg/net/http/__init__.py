@@ -1,1 +1,1 @@
-"""HTTP plumbing for the aggregator and the sites: authentication, TLS, the client and serving."""
+"""The HTTP layer for the aggregator and the sites: authentication, TLS, the client and serving."""

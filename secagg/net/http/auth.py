@@ -1,7 +1,7 @@
-"""Signed requests. Each names its service and that service's epoch, and works once.
+"""Signed requests. A signature covers the service, its epoch and a nonce, so it works only once.
 
-An epoch is a random value that a service hands out with every response. It changes at a restart,
-so the list of used nonces need not be stored, and no clock is involved.
+An epoch is a random value that the service sends with every response. It changes at a restart, so
+the used nonces need not be stored, and no clock is involved.
 """
 
 import os
@@ -14,7 +14,7 @@ from secagg.wire.identity import Identity, is_signed, sign
 
 EPOCH_HEADER = "secagg-epoch"
 _HEADER = re.compile(r"SecAgg ([0-9a-f]{64})\.([0-9a-f]{32})\.([0-9a-f]{32})\.([0-9a-f]{128})")
-_NONCES = 200_000  # in an epoch
+_NONCES = 200_000  # the most in one epoch, which bounds the memory that they take
 
 
 def _statement(service: bytes, epoch: str, nonce: str, method: str, path: str) -> bytes:
@@ -33,14 +33,14 @@ class Gate:
         self.epoch, self._used = os.urandom(16).hex(), set[str]()
 
     def admit(self, header: str, method: str, path: str) -> bytes:
-        """Return the caller's identity."""
+        """Check a request's Authorization header, and return the caller's identity."""
         if not (match := _HEADER.fullmatch(header)):
             raise MessageError("unauthenticated", "the request is not signed")
         caller, epoch, nonce = bytes.fromhex(match[1]), match[2], match[3]
         if not self._may_call(caller):
             cause = (
-                f"{match[1][:8]} may not call this service, whose copy of the federation file does "
-                "not say so; check the key, or ask for that copy to be changed"
+                f"{match[1][:8]} may not call this service, whose federation file does not name "
+                "it; check the key, or ask the coordinator to add it"
             )
             raise MessageError("stranger", cause)
         statement = _statement(self._service, epoch, nonce, method, path)

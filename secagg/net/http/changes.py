@@ -5,7 +5,7 @@ import secrets
 from contextlib import suppress
 from itertools import count
 
-HOLD_SECONDS = 2.0  # far below any proxy's limit, and each new request shows its caller alive
+HOLD_SECONDS = 2.0  # far below any proxy's time limit. Each new request shows its caller is alive
 
 
 class Changes:
@@ -16,7 +16,7 @@ class Changes:
         self._closed = False
 
     def note(self) -> None:
-        """From any thread, once the change is made."""
+        """Wake the waiting requests. Call this from any thread, after making the change."""
         self.serial = next(self._serials)
         for loop, event in self._waiting.copy():
             with suppress(RuntimeError):  # the loop has closed
@@ -27,7 +27,7 @@ class Changes:
         self.note()
 
     async def after(self, seen: int | None) -> int:
-        """The serial, once it differs from `seen` or a short while has passed."""
+        """Return the serial number once it differs from `seen`, or after HOLD_SECONDS."""
         self._waiting.add(waiter := (asyncio.get_running_loop(), asyncio.Event()))
         try:
             if seen == self.serial and not self._closed:

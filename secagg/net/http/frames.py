@@ -1,10 +1,10 @@
-"""Many messages in one HTTP body, each after its length."""
+"""Puts several messages into one HTTP body, with its length in front of each."""
 
 from collections.abc import Iterable, Iterator
 
 from secagg.errors import MessageError
 
-MAX_MESSAGE = 2**24  # a proposal with the most tensors and clients fits
+MAX_MESSAGE = 2**24  # bytes; a proposal with the most tensors and clients fits
 
 
 def framed(messages: Iterable[bytes]) -> Iterator[bytes]:

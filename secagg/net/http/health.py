@@ -1,4 +1,4 @@
-"""/health and /metrics, for any party that keeps running."""
+"""The routes /health and /metrics, for an aggregator or a key holder."""
 
 import shutil
 from collections.abc import Callable, Iterable
@@ -10,17 +10,20 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-_LEAST_ROOM = 2**23  # bytes; two segments
+_LEAST_ROOM = 2**23  # bytes of free disk, which is room for two segments
 
 
 class Health:
-    def __init__(self, folder: Path, problems: Callable[[], Iterable[str | None]]) -> None:
-        self._folder, self._problems = folder, problems
+    def __init__(
+        self,
+        folder: Path,
+        problems: Callable[[], Iterable[str | None]],
+        may_see_figures: Callable[[bytes], bool] = lambda _: False,
+    ) -> None:
+        self._folder, self._problems, self._may_see_figures = folder, problems, may_see_figures
         self.storage: str | None = None  # why the last write failed, until one succeeds
         self.registry = prometheus.CollectorRegistry()
-        # The figures of a study, and whether a caller who has signed its request may see them.
-        self.figures = prometheus.CollectorRegistry()
-        self.may_see_figures: Callable[[bytes], bool] = lambda _: False
+        self.figures = prometheus.CollectorRegistry()  # the study's metrics, which not all may see
         healthy = prometheus.Gauge("secagg_healthy", "1, or 0", registry=self.registry)
         healthy.set_function(lambda: not self.problems())
         self.routes = [Route("/health", self._health), Route("/metrics", self._metrics)]
@@ -45,6 +48,6 @@ class Health:
 
     async def _metrics(self, request: Request) -> Response:
         text = prometheus.generate_latest(self.registry)
-        if "caller" not in request.scope or self.may_see_figures(request.scope["caller"]):
+        if "caller" not in request.scope or self._may_see_figures(request.scope["caller"]):
             text += prometheus.generate_latest(self.figures)
         return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)

@@ -1,4 +1,4 @@
-"""What a caller makes of a refusal: the service's own, or that of a proxy on the way."""
+"""Turns a refusal by the aggregator, or by a proxy on the way, into an exception."""
 
 import json
 
@@ -6,8 +6,8 @@ import httpx
 
 from secagg.errors import MessageError, RoundError
 
-# For each status that comes without the service's own word, what to set at a proxy.
-_SETTINGS = {
+# The remedy for each status that comes from a proxy, and so without the aggregator's explanation.
+_REMEDIES = {
     401: "a proxy must ask for no login of its own, and pass the Authorization header on",
     403: "check what a proxy or firewall allows",
     404: "check the url in the federation file, and any proxy's location for it",
@@ -26,13 +26,18 @@ class Busy(Exception):
     """The service, or a proxy, asks to be called again."""
 
 
+def is_passing(status: int) -> bool:
+    """Return whether a proxy's refusal with this status is worth another try."""
+    return status >= 500 or status in (408, 429)
+
+
 def refusal(response: httpx.Response, body: bytes, who: str) -> Exception:
     status = response.status_code
     try:
         fields = json.loads(body)
         code, message = str(fields["code"]), str(fields["message"])
     except (ValueError, KeyError, TypeError):
-        return _foreign(response, who)
+        return _from_proxy(response, who)
     if status >= 500 or code in _AGAIN:
         return Busy(message)
     if code == "unauthenticated":
@@ -40,13 +45,12 @@ def refusal(response: httpx.Response, body: bytes, who: str) -> Exception:
     return RoundError(message) if code == "round" else MessageError(code, message)
 
 
-def _foreign(response: httpx.Response, who: str) -> Exception:
+def _from_proxy(response: httpx.Response, who: str) -> Exception:
     status, remedy = response.status_code, "check the url in the federation file"
     if response.is_redirect:
         remedy = "write the url that it leads to into the federation file"
     elif response.is_success:
         remedy += ", and that a proxy passes the secagg-epoch header on"
-    told = f"status {status}; {_SETTINGS.get(status, remedy)}"
-    if status >= 500 or status in (408, 429):
-        return Busy(told)
-    return MessageError("http", f"a request to {who} got {told}")
+    told = f"status {status}; {_REMEDIES.get(status, remedy)}"
+    cause = f"a request to {who} got {told}"
+    return Busy(told) if is_passing(status) else MessageError("http", cause)

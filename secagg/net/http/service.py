@@ -1,14 +1,13 @@
-"""What both services share: authentication, limits, and errors as JSON."""
+"""The ASGI application around the aggregator's routes: authentication, limits, errors as JSON."""
 
 import asyncio
+import inspect
 import logging
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
-from pathlib import Path
+from collections.abc import Callable, Iterable
 
 import prometheus_client as prometheus
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
@@ -18,33 +17,31 @@ from secagg._util.logs import log
 from secagg._util.wording import worded
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.keys import FILE_KEYS
-from secagg.net.http import auth, frames
+from secagg.net.http import auth
 from secagg.net.http.changes import Changes
 from secagg.net.http.health import Health
 
 IDLE_SECONDS = 60.0  # for each piece of a body, in either direction
-BODY_SECONDS = 300.0  # for a body of one message
-IN_FLIGHT = 8  # requests of one caller, so that none can fill the memory or the threads
+BODY_SECONDS = 300.0  # for a whole request body
+IN_FLIGHT = 8  # requests at a time from one caller, so that none can use up the memory or threads
 _STATUS = {
     "unauthenticated": 401,
     "stale": 401,
     "replay": 401,
     "stranger": 403,
     "policy": 403,
-    "not-found": 404,
     "timeout": 408,
     "duplicate": 409,
     "attempt": 409,
     "round": 409,
-    "reference": 409,
     "too-large": 413,
     "busy": 429,
     "storage": 507,
 }
-_PIECE = 2**17  # bytes of a response
+_PIECE = 2**17  # bytes of a response that are sent at a time
 
 
-async def read_body(request: Request, limit: int = frames.MAX_MESSAGE) -> bytes:
+async def _body(request: Request, limit: int) -> bytes:
     too_large = MessageError("too-large", f"the body is over the limit of {limit:,} bytes")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -57,6 +54,37 @@ async def read_body(request: Request, limit: int = frames.MAX_MESSAGE) -> bytes:
     return b"".join(chunks)
 
 
+def get(path: str, handler: Callable[..., object]) -> Route:
+    return _route("GET", path, handler, 0)
+
+
+def post(path: str, handler: Callable[..., object], limit: int | Callable[[], int] = 0) -> Route:
+    """With a `limit` on the body's bytes, the handler gets the body as its last argument."""
+    return _route("POST", path, handler, limit)
+
+
+def _route(
+    method: str, path: str, handler: Callable[..., object], limit: int | Callable[[], int]
+) -> Route:
+    """A handler that is no coroutine runs on a thread. It returns bytes, JSON or a `Response`."""
+
+    async def endpoint(request: Request) -> Response:
+        arguments = [request.scope["caller"], *request.path_params.values()]
+        if limit:
+            arguments.append(await _body(request, limit() if callable(limit) else limit))
+        if inspect.iscoroutinefunction(handler):
+            result = await handler(*arguments)
+        else:
+            result = await run_in_threadpool(handler, *arguments)
+        if result is None and method == "POST":
+            return Response(status_code=204)
+        if isinstance(result, Response):
+            return result
+        return Response(result) if isinstance(result, bytes) else JSONResponse(result)
+
+    return Route(path, endpoint, methods=[method])
+
+
 def _code(error: Exception) -> str:
     if isinstance(error, MessageError):
         return error.code
@@ -65,7 +93,7 @@ def _code(error: Exception) -> str:
 
 
 def _pieces(message: Message) -> Iterable[Message]:
-    """Each piece waits for those before it to leave, so a slow caller is seen to make progress."""
+    """Split a long response, so that a slow caller's progress shows with each piece it takes."""
     if len(body := message.get("body", b"")) > _PIECE:
         for start in range(0, len(body), _PIECE):
             yield {**message, "body": body[start : start + _PIECE], "more_body": True}
@@ -73,36 +101,28 @@ def _pieces(message: Message) -> Iterable[Message]:
     yield message
 
 
-def _route(path: str) -> str:
-    """The path without what a proxy or the url has put in front. Callers sign this."""
+def _signed_path(path: str) -> str:
+    """Return the part of a path that callers sign, without any prefix of a proxy or the url."""
     return path[path.rfind("/v1/" if not path.endswith(("/health", "/metrics")) else "/") :]
 
 
-class Service(ABC):
-    """An ASGI application that lets only signed requests from its callers reach its routes."""
+class Service:
+    """Lets a request reach a route only if the `gate` admits it and `require_allowed` returns."""
 
-    def __init__(self, identity: bytes, folder: Path, routes: list[Route]) -> None:
-        self._gate, self._in_flight = auth.Gate(identity, self.may_call), Counter[bytes]()
-        self.changes = Changes()
-        self.health = Health(folder, self.problems)
+    def __init__(
+        self,
+        gate: auth.Gate,
+        require_allowed: Callable[[bytes, str], None],
+        routes: list[Route],
+        health: Health,
+        changes: Changes,
+    ) -> None:
+        self._gate, self._require_allowed, self._health = gate, require_allowed, health
+        self.changes, self._in_flight = changes, Counter[bytes]()
         self._refusals = prometheus.Counter(
-            "secagg_refusals", "Requests refused", ["code"], registry=self.health.registry
+            "secagg_refusals", "Requests refused", ["code"], registry=health.registry
         )
-        self._router = Router([*routes, *self.health.routes], redirect_slashes=False)
-
-    @abstractmethod
-    def may_call(self, caller: bytes) -> bool: ...
-
-    def require_allowed(self, caller: bytes, path: str) -> None:  # noqa: B027
-        """Refuse a route that is not for this caller."""
-
-    @abstractmethod
-    def problems(self) -> Iterable[str | None]:
-        """What keeps the service from its work, or soon will."""
-
-    @abstractmethod
-    def running(self) -> AbstractContextManager[None]:
-        """Whatever runs beside the HTTP server."""
+        self._router = Router([*routes, *health.routes], redirect_slashes=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
@@ -121,12 +141,12 @@ class Service(ABC):
                     await send(piece)
 
         try:
-            scope["path"] = _route(scope["path"])
+            scope["path"] = _signed_path(scope["path"])
             if scope["path"] == "/v1/epoch":
                 return await Response(status_code=204)(scope, timed_receive, timed_send)
             header = Request(scope).headers.get("authorization", "")
             scope["caller"] = caller = self._gate.admit(header, scope["method"], scope["path"])
-            self.require_allowed(caller, scope["path"])
+            self._require_allowed(caller, scope["path"])
             if self._in_flight[caller] >= IN_FLIGHT:
                 raise MessageError("busy", "this caller has too many requests in flight")
             self._in_flight[caller] += 1
@@ -144,7 +164,7 @@ class Service(ABC):
                 message = "the request took too long"
             self._refusals.labels(code).inc()
             if code == "storage":
-                self.health.storage = message
+                self._health.storage = message
             log.log(logging.ERROR if code == "storage" else logging.DEBUG, "refused: %s", message)
             if not started:  # the connection closes, so that the rest of the body is never read
                 fields, close = {"code": code, "message": message}, {"connection": "close"}

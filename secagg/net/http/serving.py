@@ -1,4 +1,4 @@
-"""Uvicorn, set up for a service."""
+"""Runs an ASGI application on Uvicorn, with limits on idle connections."""
 
 import socket
 import ssl
@@ -15,12 +15,12 @@ HEADER_SECONDS = 10.0  # for a connection to present a request
 
 
 class _Protocol(H11Protocol):
-    """Uvicorn would wait for a request's headers for ever."""
+    """Closes a connection that sends no request. Uvicorn alone would wait for ever."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        # A response counts as complete once it is buffered, and the connection as idle. So little
-        # may be buffered: a close leaves half a minute to send that.
+        # A connection counts as idle once its response is buffered, and closing it leaves only half
+        # a minute to send the buffer. So the buffer must be small, or a slow link would be cut off.
         transport.set_write_buffer_limits(1)
         self._watch()
 
@@ -29,12 +29,13 @@ class _Protocol(H11Protocol):
         return self.cycle is None or self.cycle.response_complete
 
     def shutdown(self) -> None:
-        if self._is_idle:  # a close would wait for the caller's last word of TLS
+        if self._is_idle:  # a normal close would wait for the caller to end its TLS session
             self.transport.abort()
         else:
             super().shutdown()
 
     def _watch(self, earlier: object = ()) -> None:
+        """Close the connection if it has been idle since the last look."""
         idle = self._is_idle
         if self.transport.is_closing():
             return

@@ -1,7 +1,7 @@
-"""TLS whose certificates need no distributing: a service's identity is its own authority.
+"""TLS with no certificates to distribute, because the aggregator's identity is the authority.
 
-At each start a service makes a TLS key and signs a certificate for it with its identity. A caller
-trusts only the public identity in the federation file.
+At each start the aggregator makes a TLS key, and signs a certificate for it with its identity. A
+caller trusts only the public identity in the federation file.
 """
 
 import datetime
@@ -33,7 +33,7 @@ def _certificate(
     issuer: str,
     signer: Identity,
 ) -> bytes:
-    # It is the identity that is trusted or withdrawn, so the dates are wide and no clock counts.
+    # Trust follows the identity in the file, so the dates are wide enough for any wrong clock.
     builder = x509.CertificateBuilder(
         _name(issuer),
         _name(subject),
@@ -68,7 +68,7 @@ def client_context(server: Server) -> ssl.SSLContext:
 def server_context(
     identity: Identity, folder: Path, own: tuple[Path, Path] | None
 ) -> ssl.SSLContext:
-    """`own` is a certificate and its key from another authority."""
+    """Make a certificate, unless `own` names one from another authority and its key."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     if own is not None:
         try:

@@ -1,4 +1,4 @@
-"""What the aggregator tells Prometheus, and its log, of the rounds."""
+"""Reports each ended round to Prometheus and to the log."""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
 """What the aggregator keeps of the rounds that have ended: their records, and the models.
 
-A record, its model, the server optimiser's state and the signed head change in one transaction.
+A record, its model, the server optimiser's state and the checkpoint change in one transaction.
 """
 
 import hashlib
@@ -18,13 +18,14 @@ from secagg.audit.records import RELEASED, Attestations, Draft, Record, ranges
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
 from secagg.federation.file import Federation
 from secagg.modelfiles import modelfile
+from secagg.storage import migrations
 from secagg.storage.store import Store
 from secagg.weights import Payload, Weights
 from secagg.wire.identity import Identity
 
 
 class SpoiledStateError(RoundError):
-    """No other try can help, so the round fails."""
+    """A stored model or optimiser state is not what the checkpoint says. A retry cannot help."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,12 +33,13 @@ class Successor:
     """The model that a round leaves."""
 
     model: Weights
-    messages: list[bytes]  # as it is served
+    messages: list[bytes]  # the model as it is served
     state: list[bytes]  # the server optimiser's, if there is one
     kept: KeptModel
 
 
 def _digest(path: Path) -> list[bytes]:
+    """Return the digests of a model's files, or none if they cannot be read."""
     digests = []
     try:
         for part in modelfile.files_of(path):
@@ -52,8 +54,9 @@ class History:
     def __init__(self, store: Store, identity: Identity, federation: Federation) -> None:
         self._store, self._identity = store, identity
         self._first = federation.model
-        if store.get("model", 0, 1):
-            self._migrate()
+        with store.transaction():
+            if earlier := migrations.take_version_1_history(store):
+                self._adopt(*earlier)
         self._is_stored = bool(store.get("head") or store.get("records", 0, 1))
         if not self._is_stored:
             self.model = federation.start(modelfile.read(self._first))
@@ -68,35 +71,32 @@ class History:
         self.require_suitable(federation)
         self._warn_if_unused(self._first)
 
-    def _migrate(self) -> None:
-        """Version 1 has one model, and records with no seals. They stay unsigned."""
-        store, head, released = self._store, Checkpoint(), 0
-        with store.transaction():
-            if not store.upgrade():
-                return
-            for number, data in sorted(store.by_part("records").items()):
-                record = chain.signed_record({"metrics": {}} | json.loads(data), head.digest, None)
-                store.set_part("records", number, json.dumps(record).encode())
-                head = replace(head, ended=number, digest=chain.digest_of(record))
-                if record["outcome"] == RELEASED:
-                    head, released = replace(head, model=number, failures=0), released + 1
-                else:
-                    head = replace(head, failures=head.failures + 1, failure=record["reason"])
-            model = read_model(messages := store.get("model"), self._identity.public, head.model)
-            head = replace(head, kept={head.model: KeptModel.of(model, [], released)})
-            store.put(f"models/{head.model}/model", messages)
-            for name in ("model", "model/round"):
-                store.put(name, [])
-            store.put_json("head", head.signed_by(self._identity))
+    def _adopt(self, drafts: dict[int, Draft], messages: list[bytes]) -> None:
+        """Chain the records of a store that had no audit log. They stay unsigned."""
+        latest, released = Checkpoint(), 0
+        for number, draft in sorted(drafts.items()):
+            record = chain.signed_record(draft, latest.digest, None)
+            self._store.set_part("records", number, json.dumps(record).encode())
+            latest = replace(latest, ended=number, digest=chain.digest_of(record))
+            if record["outcome"] == RELEASED:
+                latest, released = replace(latest, model=number, failures=0), released + 1
+            else:
+                latest = replace(latest, failures=latest.failures + 1, failure=record["reason"])
+        model = read_model(messages, self._identity.public, latest.model)
+        self._store.put(f"models/{latest.model}/model", messages)
+        self._save(replace(latest, kept={latest.model: KeptModel.of(model, [], released)}))
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        self._store.put_json("head", checkpoint.signed_by(self._identity))
 
     def begin(self) -> None:
-        """Make the first model final, once it is seen to suit the terms."""
+        """Store the first model. Call this once it is known to suit the configuration."""
         if not self._is_stored:
             with self._store.transaction():
                 self._store.upgrade()
                 self._store.put("models/0/model", Payload(self.model).to_segments())
                 self._store.put("model/source", _digest(self._first))
-                self._store.put_json("head", self.checkpoint.signed_by(self._identity))
+                self._save(self.checkpoint)
             self._is_stored = True
 
     def require_suitable(self, federation: Federation) -> None:
@@ -107,7 +107,7 @@ class History:
             )
 
     def notice(self, first: Path) -> None:
-        """Hear what the federation file now has as its first model."""
+        """Warn if the federation file has been edited to name another first model."""
         if first != self._first:
             self._first = first
             self._warn_if_unused(first)
@@ -122,14 +122,14 @@ class History:
             )
 
     def require_kept(self, number: int) -> None:
-        if number in (head := self.checkpoint).kept:
+        if number in (latest := self.checkpoint).kept:
             return
         why = "has left no model"
-        if number > head.ended:
+        if number > latest.ended:
             why = "has not ended"
-        elif number < min(head.kept):
+        elif number < min(latest.kept):
             why = "is no longer kept, by keep_models in the aggregator's federation file"
-        raise RoundError(f"round {number} {why}; there are models of {ranges(head.kept)}")
+        raise RoundError(f"round {number} {why}; there are models of {ranges(latest.kept)}")
 
     def _read(self, number: int) -> Weights:
         messages = self._store.get(f"models/{number}/model")
@@ -149,7 +149,7 @@ class History:
         return state
 
     def order_rollback(self, to: int, order: str) -> None:
-        """On disk when this returns. The same `order` again does nothing."""
+        """Store the order to go back to round `to`. A repeat with the same `order` does nothing."""
         with self._store.lock:
             if self._store.get_json("orders/last") == order:
                 return
@@ -159,14 +159,14 @@ class History:
             if self.checkpoint.kept[to] == self.checkpoint.kept[self.checkpoint.model]:
                 raise RoundError(f"round {to}'s model is the current one; name an earlier round")
             self._read(to), self._state(to)
-            head = replace(self.checkpoint, rollback=to)
+            latest = replace(self.checkpoint, rollback=to)
             with self._store.transaction():
                 self._store.put_json("orders/last", order)
-                self._store.put_json("head", head.signed_by(self._identity))
-            self.checkpoint = head
+                self._save(latest)
+            self.checkpoint = latest
 
     def stepped(self, federation: Federation, result: Weights, release: list[bytes]) -> Successor:
-        """What follows from a round's result, after any server optimiser."""
+        """Return the model that follows from a round's result, after any server optimiser."""
         released = self.checkpoint.released + 1
         if federation.optimiser is None:
             return Successor(result, release, [], KeptModel.of(result, [], released))
@@ -186,26 +186,29 @@ class History:
         return Successor(model, messages, state, kept)
 
     def end(
-        self, draft: Draft, evidence: Attestations, successor: Successor | None, past: int
+        self, draft: Draft, attestations: Attestations, successor: Successor | None, past: int
     ) -> Record:
-        """Seal and store a round's record, and forget all else of that round, in one step."""
+        """Sign and store a round's record, and delete all else of that round, in one step.
+
+        Besides the current model, `past` earlier ones are kept.
+        """
         store, number = self._store, draft["round"]
-        with store.lock:  # so that no request sees the store ahead of `standing`
-            head, new = self.checkpoint, successor.kept if successor else None
-            old = head.kept[head.model]
+        with store.lock:  # so that no request sees the store ahead of `checkpoint`
+            latest, new = self.checkpoint, successor.kept if successor else None
+            old = latest.kept[latest.model]
             draft = draft | {"reference": old.digest, "model": (new or old).digest}
-            record = chain.signed_record(draft, head.digest, self._identity, **evidence)
-            head = head.after(record, new).keeping(past)
+            record = chain.signed_record(draft, latest.digest, self._identity, **attestations)
+            latest = latest.after(record, new).keeping(past)
             with store.transaction():
-                for dropped in self.checkpoint.kept.keys() - head.kept.keys():
+                for dropped in self.checkpoint.kept.keys() - latest.kept.keys():
                     store.delete(f"models/{dropped}/")
                 if successor:
                     store.put(f"models/{number}/model", successor.messages)
                     store.put(f"models/{number}/state", successor.state)
                 store.set_part("records", number, json.dumps(record).encode())
-                store.put_json("head", head.signed_by(self._identity))
+                self._save(latest)
                 store.delete("open/")
-            self.model, self.checkpoint = successor.model if successor else self.model, head
+            self.model, self.checkpoint = successor.model if successor else self.model, latest
         return record
 
     def signed_checkpoint(self) -> Any:
@@ -215,13 +218,13 @@ class History:
             return None
 
     def records(self, first: int, count: int, sections: tuple[str, ...]) -> list[Any]:
-        """None stands for one that is taken out or spoiled, so that a reader can say which."""
+        """Return unchecked records. None stands for a missing one, so that a reader can name it."""
         numbers = range(max(first, 1), min(max(first, 1) + count, self.checkpoint.ended + 1))
         stored = self._store.by_part("records", numbers.start, numbers.stop) if numbers else {}
         return [_viewed(stored.get(number, b""), sections) for number in numbers]
 
     def part(self, number: int, part: int) -> bytes:
-        """One message of a model; nothing after the last."""
+        """Return one message of a kept model, or no bytes after the last."""
         with self._store.lock:
             self.require_kept(number)
             return b"".join(self._store.get(f"models/{number}/model", min(part, 2**62), 1))

@@ -1,4 +1,4 @@
-"""One round's metrics at the aggregator: the sites' slips, and then their means."""
+"""One round's metrics at the aggregator: first the sites' encrypted messages, then their means."""
 
 from collections.abc import Collection
 
@@ -9,50 +9,52 @@ from secagg.roles import Means, MetricsCollector
 from secagg.storage.store import Store
 from secagg.weights.names import some
 
-_SLIPS = "open/metrics"
+_MESSAGES = "open/metrics"  # by client index
 
 
 class RoundMetrics:
-    def __init__(self, evaluation: MetricsCollector, store: Store, *, is_open: bool) -> None:
-        self._evaluation, self._store, self._is_open = evaluation, store, is_open
-        self.degrees: dict[int, int] = {}  # by seat, of those in the means
-        self._slips = store.by_part(_SLIPS)
+    def __init__(self, store: Store) -> None:
+        self._store, self._messages, self._is_open = store, store.by_part(_MESSAGES), False
+        self.degrees: dict[int, int] = {}  # the sample counts behind the means, by client index
+        self.recorded: RecordedMetrics = {}
 
     @property
-    def seats(self) -> list[int]:
-        return sorted(self._slips.copy())
+    def senders(self) -> list[int]:
+        return sorted(self._messages.copy())
 
-    def receive(self, slip: bytes, sender: bytes) -> None:
-        """A site's later slip replaces its earlier one."""
-        seat = self._evaluation.check(slip, sender)
+    def open(self, collector: MetricsCollector) -> None:
+        self._collector, self._is_open = collector, True
+
+    def receive(self, message: bytes, sender: bytes) -> None:
+        """Check and store a site's metrics message, which replaces any earlier one of that site."""
+        index = self._collector.check(message, sender)
         with self._store.lock:
             if not self._is_open:
                 raise RoundError("the round takes no more metrics")
-            self._store.set_part(_SLIPS, seat, slip)
-            self._slips[seat] = slip
+            self._store.set_part(_MESSAGES, index, message)
+            self._messages[index] = message
 
     def close(self) -> None:
-        """Key holders serve one set of slips, so that must be the same after a restart."""
+        """Fix the set of messages. Key holders answer for only one set, also after a restart."""
         with self._store.lock:
             self._is_open = False
 
-    def fields(
-        self, board: RequestQueue, counted: Collection[int], min_clients: int
-    ) -> RecordedMetrics:
-        """For the record: the means over the sites that are `counted`, and why any is missing."""
-        slips = [slip for seat, slip in self._slips.items() if seat in counted]
+    def average(self, requests: RequestQueue, counted: Collection[int], min_clients: int) -> None:
+        """Set `recorded` to the means over the `counted` sites, and to why any mean is missing."""
+        messages = [message for index, message in self._messages.items() if index in counted]
         means, notes = Means(), []
-        if len(slips) >= min_clients:
+        if len(messages) >= min_clients:
             try:
-                means = board.evaluate(lambda holders: self._evaluation.exchange(slips, holders))
+                means = requests.evaluate(lambda panel: self._collector.exchange(messages, panel))
             except SecAggError as error:
                 notes.append(error.cause)
-        elif slips:
-            notes.append(f"only {len(slips)} of the sites sent any, and {min_clients} must")
+        elif messages:
+            notes.append(f"only {len(messages)} of the sites sent any, and {min_clients} must")
         if means.too_few:
             notes.append(f"fewer than {min_clients} sites have a say in {some(means.too_few)}")
         if means.garbled:
             notes.append(f"a site or a key holder sent garbage for {some(means.garbled)}")
-        self.degrees = means.degrees
-        note = "; ".join(notes) or None
-        return {"metrics": means.values, "metric_sites": means.clients, "metrics_note": note}
+        self.degrees, note = means.degrees, "; ".join(notes) or None
+        self.recorded = RecordedMetrics(
+            metrics=means.values, metric_sites=means.clients, metrics_note=note
+        )

@@ -1,4 +1,4 @@
-"""Where the aggregator posts its requests for a committee, whose members call for them.
+"""The aggregator's requests to the key holders, which call in to fetch and answer them.
 
 Nothing here is stored. After a restart the round asks again, and the key holders answer the same.
 """
@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -18,7 +18,7 @@ from secagg.net.http.changes import Changes
 from secagg.net.http.status import TaskKind, TaskStatus
 from secagg.roles import AggregatorRole, Means, MetricsExchange, Phase, hand_in
 
-SILENCE = 10.0  # seconds, after which the health check misses an idle key holder
+SILENCE = 10.0  # seconds of silence after which the health check names an idle key holder
 _MOST_PARTS = 256
 _TICK = 0.5
 
@@ -36,7 +36,7 @@ class _Task:
     parts: dict[bytes, dict[int, bytes]] = field(default_factory=dict)
     answers: dict[bytes, list[bytes]] = field(default_factory=dict)
     faults: dict[bytes, Exception] = field(default_factory=dict)
-    given_up: set[bytes] = field(default_factory=set)  # by those that would only say the same again
+    given_up: set[bytes] = field(default_factory=set)  # those that another try cannot help
     is_stuck: bool = False  # whether the round cannot do without those that are missing
 
     @property
@@ -49,7 +49,7 @@ class _Task:
 
 
 class RequestQueue:
-    """The rounds' thread calls `serve`, `open` and `conclude`, and requests call the rest."""
+    """The rounds' thread calls `serve`, `open`, `conclude` and `evaluate`. Routes call the rest."""
 
     def __init__(self, changes: Changes, tick: Callable[[], None]) -> None:
         """`tick` is called while the round waits, and may raise to end the wait."""
@@ -57,12 +57,12 @@ class RequestQueue:
         self._lock, self.wake = threading.Lock(), threading.Event()
         self._names: dict[bytes, str] = {}
         self._grace = 0.0
-        self.proposal: str | None = None  # a digest
+        self.proposal: str | None = None  # the digest of the round's proposal
         self._task: _Task | None = None
         self._started = time.monotonic()
         self._first_wait: float | None = None
         self._seen: dict[bytes, float] = {}
-        self._refused: dict[bytes, Exception] = {}  # to offer a key for this round
+        self._refused: dict[bytes, Exception] = {}  # why each made no offer for this round
 
     def serve(self, federation: Federation | None, proposal: bytes = b"") -> None:
         """Name the one round whose keys are needed. Key holders delete any other's."""
@@ -91,7 +91,7 @@ class RequestQueue:
                 return
 
     def conclude(self, aggregator: AggregatorRole, deadline: float) -> None:
-        """Run each exchange. One that lacks a key holder it needs waits for `deadline` seconds."""
+        """Run each exchange, waiting up to `deadline` seconds for a key holder that it needs."""
         while aggregator.result is None:
             task = _Task("answer", aggregator.panel, aggregator.request)
             tried, error = -1, None
@@ -108,20 +108,20 @@ class RequestQueue:
                 if error and (not task.pending or now > task.began + deadline):
                     raise RoundError(f"{error.cause}: {self._listed(task)}")
 
-    def evaluate(self, poll_of: Callable[[list[bytes]], MetricsExchange]) -> Means:
-        """Ask one panel after another, and wait for no key holder beyond its grace."""
+    def evaluate(self, exchange_of: Callable[[list[bytes]], MetricsExchange]) -> Means:
+        """Return the metrics' means. If a key holder misses its grace period, try another panel."""
         holders, missed = sorted(self._names, key=lambda h: -self._seen.get(h, 0)), list[str]()
         means: list[Means] = []
 
         def accept(answers: Mapping[bytes, list[bytes]]) -> None:
-            means.append(poll.means(answers))
+            means.append(exchange.means(answers))
 
         while not means:
             try:
-                poll = poll_of(holders)
+                exchange = exchange_of(holders)
             except RoundError as error:
                 raise RoundError(f"{error.cause}, and lack {', '.join(missed)}") from None
-            task = _Task("metrics", list(poll.panel), poll.request)
+            task = _Task("metrics", list(exchange.panel), exchange.request)
             with closing(self._waiting(task)) as waiting:
                 next(now for now in waiting if not self._expects(task, now))
                 if self._handed_in(task, accept):
@@ -130,6 +130,7 @@ class RequestQueue:
         return means[0]
 
     def _waiting(self, task: _Task) -> Generator[float, None, None]:
+        """Publish a task, and yield the time whenever an answer may have arrived."""
         self._task = task
         self._changes.note()
         try:
@@ -143,8 +144,10 @@ class RequestQueue:
                 self._task = None
 
     def _expects(self, task: _Task, now: float) -> bool:
-        """A key holder has the grace to fetch a request, and again to answer. One that has not
-        called for as long holds up no further step."""
+        """Return whether any key holder that has not answered is still within its grace period.
+
+        It has one to fetch a request, and another to answer, unless it has been silent that long.
+        """
         first = self._first_wait = self._first_wait or now
         return any(
             now < min(self._seen.get(h, first), task.fetched.get(h, task.began)) + self._grace
@@ -154,6 +157,7 @@ class RequestQueue:
     def _handed_in(
         self, task: _Task, accept: Callable[[Mapping[bytes, list[bytes]]], None]
     ) -> RoundError | None:
+        """Give the answers to the role. Return the error if they are not enough."""
         with self._lock:
             answered = set(task.answers)
             try:
@@ -183,6 +187,7 @@ class RequestQueue:
         )
 
     def absences(self) -> Iterator[str]:
+        """Yield a line of the health check for each key holder that has refused, or is silent."""
         now, task = time.monotonic(), self._task
         for holder, name in self._names.items():
             if fault := self._refused.get(holder):
@@ -201,20 +206,17 @@ class RequestQueue:
             return None
         return {"id": task.id, "kind": task.kind, "word": task.kind == "answer"}
 
-    def _own_task(self, caller: bytes, task_id: str) -> _Task:
-        self.saw(caller)
-        if (task := self._task) is None or task.id != task_id or caller not in task.pending:
-            raise RoundError("the aggregator no longer waits for this")
-        return task
-
-    def while_due(self, caller: bytes, task_id: str, action: Callable[[], None]) -> None:
+    @contextmanager
+    def while_due(self, caller: bytes, task_id: str) -> Iterator[_Task]:
+        """Raise unless the task awaits the caller's answer, and keep it so within the block."""
         with self._lock:
-            self._own_task(caller, task_id)
-            action()
+            self.saw(caller)
+            if (task := self._task) is None or task.id != task_id or caller not in task.pending:
+                raise RoundError("the aggregator no longer waits for this")
+            yield task
 
     def request(self, caller: bytes, task_id: str) -> list[bytes]:
-        with self._lock:
-            task = self._own_task(caller, task_id)
+        with self.while_due(caller, task_id) as task:
             messages = list(task.request(caller))
             task.fetched.setdefault(caller, time.monotonic())
             self.saw(caller)
@@ -223,8 +225,7 @@ class RequestQueue:
     def answer(self, caller: bytes, task_id: str, part: int, count: int, message: bytes) -> None:
         if not part < count <= _MOST_PARTS:
             raise MessageError("malformed", f"an answer has 1 to {_MOST_PARTS} parts")
-        with self._lock:
-            task = self._own_task(caller, task_id)
+        with self.while_due(caller, task_id) as task:
             parts = task.parts.setdefault(caller, {})
             parts[part] = message
             if all(number in parts for number in range(count)):
@@ -232,10 +233,9 @@ class RequestQueue:
                 task.faults.pop(caller, None)
                 self.wake.set()
 
-    def refuse(self, caller: bytes, task_id: str, reason: str, final: bool) -> None:
-        with self._lock:
-            task = self._own_task(caller, task_id)
-            task.faults[caller] = SecAggError(f"it says: {reason[:500]!r}")
-            if final:
+    def refuse(self, caller: bytes, task_id: str, is_final: int, reason: bytes) -> None:
+        with self.while_due(caller, task_id) as task:
+            task.faults[caller] = SecAggError(f"it says: {reason.decode(errors='replace')[:500]!r}")
+            if is_final:
                 task.given_up.add(caller)
             self.wake.set()

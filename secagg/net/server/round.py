@@ -1,94 +1,169 @@
-"""One round at the aggregator's service, and what goes on record of it."""
+"""One round at the aggregator's service: what is stored of it while it is open, and its record.
+
+The store holds the round's federation file, seeds and announcement, which sites sit it out, whether
+it has closed, and the signed messages of the sites and key holders. A restart replays those through
+a new `AggregatorRole`.
+"""
 
 import math
+import shutil
 import time
 from base64 import b64encode
-from dataclasses import dataclass
+from pathlib import Path
 
 from secagg.audit import records
-from secagg.audit.records import (
-    EVALUATED,
-    FAILED,
-    RELEASED,
-    ROLLED_BACK,
-    Attestations,
-    Draft,
-    RecordedMetrics,
-    RoundOutcome,
-)
-from secagg.errors import RangeError
+from secagg.audit.records import EVALUATED, FAILED, RELEASED, Attestations, Draft, RoundOutcome
+from secagg.errors import MessageError, RangeError, RoundError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.net.server.history import History, SpoiledStateError, Successor
 from secagg.net.server.metrics import RoundMetrics
-from secagg.roles import AggregatorRole, Scheme, limits, precision
+from secagg.roles import AggregatorRole, Phase, limits, precision
+from secagg.storage.journals import UPLOADS, SegmentJournal
 from secagg.storage.store import Store
+from secagg.wire.identity import Identity
 
-WORDS = "open/words"  # by the key holder's place in the committee
+_ATTESTATIONS = "open/words"  # by holder index
 
 
-@dataclass
+def is_announced(store: Store) -> bool:
+    return bool(store.get("open/announcement", 0, 1))
+
+
+def stored_round(store: Store, folder: Path) -> tuple[Federation, bool] | None:
+    """Return any announced round's federation file, and whether the round is an evaluation."""
+    if not is_announced(store):
+        return None
+    federation = Federation.parse(store.get_bytes("open/federation"), folder)
+    return federation, bool(store.get("open/evaluation"))
+
+
+def sweep(store: Store) -> None:
+    """Delete the unsealed uploads, and the sealed ones too unless their round is still open."""
+    for name in ("spool",) if is_announced(store) else ("spool", UPLOADS):
+        shutil.rmtree(store.folder / name, ignore_errors=True)
+
+
 class Round:
-    number: int
-    federation: Federation  # as it was when the round was announced
-    scheme: Scheme
-    aggregator: AggregatorRole
-    is_evaluation: bool  # whether it takes only metrics, of the last model
-    deadline: float = math.inf  # by time.monotonic()
-    excused: frozenset[bytes] = frozenset()  # the sites that have stated a degree of 0
-    metrics: RoundMetrics | None = None  # once it is announced
+    """The round that follows the history's last. An evaluation takes metrics, and no updates."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        federation: Federation,
+        store: Store,
+        history: History,
+        is_evaluation: bool,
+        threads: int | None,
+    ) -> None:
+        self.federation = federation  # the round keeps this version, whatever is edited later
+        self.number, self.is_evaluation = history.checkpoint.ended + 1, is_evaluation
+        self._store, self._history, self._journal = store, history, SegmentJournal(store)
+        self._label = federation.label(self.number, is_evaluation=is_evaluation).to_bytes()
+        self.aggregator = AggregatorRole(
+            identity,
+            federation.configuration_for(history.model.layout),
+            federation.scheme(history.model),
+            federation.committee,
+            federation.roster,
+            label=self._label,
+            threads=threads,
+            spool=store.folder / "spool",
+            journal=self._journal,
+        )
+        self.metrics = RoundMetrics(store)
+        self.excused = frozenset(store.get("open/excused"))  # the sites with no samples
+        self.deadline = math.inf  # by time.monotonic()
+        self.failure: str | None = None
+
+    def store_announcement(self) -> None:
+        with self._store.transaction():
+            self._store.put_bytes("open/federation", self.federation.text)
+            self._store.put("open/evaluation", [b"yes"] * self.is_evaluation)
+            self._store.put("open/announcement", [self.aggregator.announcement])
+            self._store.put_json("open/since", time.time())
+
+    def replay(self) -> bool:
+        """Open the round with the stored uploads and metrics. Return whether it has closed."""
+        if self.aggregator.phase is Phase.PROPOSED:
+            try:
+                self.aggregator.reopen(self._store.get_bytes("open/announcement"))
+            except MessageError as error:  # sites accept no second announcement of one round
+                cause = f"its stored announcement does not fit its parameters ({error.cause})"
+                raise RoundError(cause) from None
+        self._journal.replay(self.aggregator)
+        self.metrics.open(self.aggregator.metrics_collector())
+        return bool(self._store.get("open/closed"))
+
+    def close(self) -> None:
+        self.metrics.close()
+        if self.is_evaluation:
+            self._store.put("open/closed", [b"yes"])
+        else:
+            self.aggregator.close()  # the role notes the senders under the same name
+
+    def excuse(self, site: bytes) -> None:
+        """Stop waiting for this site."""
+        with self._store.transaction():
+            if self.aggregator.phase is not Phase.OPEN:
+                raise RoundError(f"round {self.number} is not open")
+            if site not in self.federation.roster:
+                raise MessageError("stranger", "only a site can sit a round out", party=site)
+            self._store.put("open/excused", sorted(excused := self.excused | {site}))
+            self.excused = excused
+
+    def store_attestation(self, holder: bytes, attestation: bytes) -> None:
+        """Keep a cohort attestation, because a replay does not ask for it again."""
+        index = self.federation.committee.members.index(holder)
+        self._store.set_part(_ATTESTATIONS, index, attestation)
 
     @property
     def senders(self) -> list[int]:
-        return (
-            self.metrics.seats if self.is_evaluation and self.metrics else self.aggregator.senders
-        )
+        return self.metrics.senders if self.is_evaluation else self.aggregator.senders
 
     def is_complete(self) -> bool:
+        """Return whether every site has sent, is rejected, or sits the round out."""
         roster = self.federation.roster
-        heard = {roster[seat] for seat in (*self.senders, *self.aggregator.rejected)}
+        heard = {roster[index] for index in (*self.senders, *self.aggregator.rejected)}
         return len(heard | self.excused) == len(roster)
 
-    def record(self, store: Store, outcome: RoundOutcome, reason: str | None) -> Draft:
-        federation, result = self.federation, self.aggregator.result
-        label = federation.label(self.number, is_evaluation=self.is_evaluation)
-        record = records.draft_of(federation, self.number, outcome, reason)
-        record["terms"] = records.parameters_in(
-            label.to_bytes(), self.scheme.parameters, federation.committee
-        )
-        if opened := store.get_json("open/since"):
-            record["seconds"] = round(max(time.time() - opened, 0), 3)
+    def draft(self, outcome: RoundOutcome, reason: str | None) -> Draft:
+        federation, role = self.federation, self.aggregator
+        draft = records.draft_of(federation, self.number, outcome, reason)
+        draft["terms"] = records.parameters_in(self._label, role.parameters, federation.committee)
+        if opened := self._store.get_json("open/since"):
+            draft["seconds"] = round(max(time.time() - opened, 0), 3)
         if self.is_evaluation:
-            record["sites"] = records.evaluators_of(federation, self.senders)
+            draft["sites"] = records.evaluators_of(federation, self.senders)
         else:
-            record["sites"] = records.sites_of(federation, self.aggregator, self.excused, outcome)
-        for seat, degree in self.metrics.degrees.items() if self.metrics else ():
-            record["sites"][seat]["metric_degree"] = degree
-        if result:
-            record["error_bound"] = result.error_bound
-            record["warning"] = precision.of_result(self.scheme, result, FILE_KEYS)
-            record["change"] = limits.change_of(self.scheme, result)
-        return record
+            draft["sites"] = records.sites_of(federation, role, self.excused, outcome)
+        for index, degree in self.metrics.degrees.items():
+            draft["sites"][index]["metric_degree"] = degree
+        if result := role.result:
+            draft["error_bound"] = result.error_bound
+            draft["warning"] = precision.of_result(role.scheme, result, FILE_KEYS)
+            draft["change"] = limits.change_of(role.scheme, result)
+        return {**draft, **self.metrics.recorded}
 
-    def evidence(self, store: Store) -> Attestations:
-        """For the record's seal: what the key holders agreed to, and say of the cohort."""
+    def attestations(self) -> Attestations:
+        """Return the proposal that the key holders accepted, and what they say of the cohort."""
         if not self.aggregator.result:
             return {}
-        proposal, holders = self.aggregator.proposal, self.federation.committee.members
-        stored = store.by_part(WORDS)
-        given = {holder: stored[place] for place, holder in enumerate(holders) if place in stored}
-        attested = self.aggregator.attested(given)
-        words = {holder.hex(): word.hex() for holder, word in attested.signatures.items()}
-        return {"proposal": b64encode(proposal).decode(), "cohort": attested.digits, "words": words}
+        holders, stored = self.federation.committee.members, self._store.by_part(_ATTESTATIONS)
+        attested = self.aggregator.attested({holders[i]: data for i, data in stored.items()})
+        return {
+            "proposal": b64encode(self.aggregator.proposal).decode(),
+            "cohort": attested.digits,
+            "words": {holder.hex(): each.hex() for holder, each in attested.signatures.items()},
+        }
 
-    def ending(
-        self, store: Store, history: History, failure: str | None, metrics: RecordedMetrics
-    ) -> tuple[Draft, Successor | None]:
-        aggregator, successor = self.aggregator, None
-        if result := aggregator.result:
-            release = [aggregator.announcement, *aggregator.release()]
+    def ending(self) -> tuple[Draft, Successor | None]:
+        """Return the round's record, and the model that it leaves if it has a usable result."""
+        failure, successor = self.failure, None
+        if result := self.aggregator.result:
+            release = [self.aggregator.announcement, *self.aggregator.release()]
             try:
-                successor = history.stepped(self.federation, result.weights, release)
+                successor = self._history.stepped(self.federation, result.weights, release)
             except RangeError as error:
                 failure = (
                     f"after the server optimiser's step, tensor {error.tensor!r} does not fit its "
@@ -96,17 +171,7 @@ class Round:
                 )
             except SpoiledStateError as error:
                 failure = error.cause
-        elif self.is_evaluation and not (failure or metrics["metrics"]):
+        elif self.is_evaluation and not (failure or self.metrics.recorded.get("metrics")):
             failure = "the evaluation has no metric with a mean"
         outcome: RoundOutcome = FAILED if failure else EVALUATED if self.is_evaluation else RELEASED
-        return {**self.record(store, outcome, failure), **metrics}, successor
-
-
-def rolled_back(
-    this: Round | None, store: Store, latest: Federation, number: int, to: int
-) -> Draft:
-    """A rollback ends the open round, or else takes the next number."""
-    reason = "the coordinator went back to " + (f"round {to}'s model" if to else "the first model")
-    if this is None:
-        return records.draft_of(latest, number, ROLLED_BACK, reason) | {"restored": to}
-    return this.record(store, ROLLED_BACK, reason) | {"restored": to}
+        return self.draft(outcome, failure), successor

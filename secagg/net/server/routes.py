@@ -1,39 +1,41 @@
-"""The aggregator as a service: the routes that sites and a committee's key holders call."""
+"""The aggregator's service: the routes that sites, key holders and auditors call.
+
+A route's handler gets the caller's identity, then the parameters in the path, then any body.
+"""
 
 import math
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-from starlette.concurrency import run_in_threadpool
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
-from starlette.routing import Route
+from starlette.responses import Response, StreamingResponse
 
 from secagg.audit.chain import sections_for
 from secagg.audit.records import Record, receipt_of
 from secagg.errors import MessageError, RoundError, StorageError
 from secagg.federation.file import Federation
 from secagg.federation.watched import Watched
-from secagg.net.http import frames
-from secagg.net.http.service import Service, read_body
-from secagg.net.http.status import KeyHolderStatus, RoundStatus, Status
+from secagg.net.http import auth, frames
+from secagg.net.http.health import Health
+from secagg.net.http.service import Service, get, post
+from secagg.net.http.status import KeyHolderStatus, RoundStatus, Status, UploadStatus
 from secagg.net.server.gauges import Gauges
-from secagg.net.server.round import Round
+from secagg.net.server.round import Round, sweep
 from secagg.net.server.rounds import Rounds
 from secagg.segments import DEFAULT_SIZE
 from secagg.storage.store import Store
 from secagg.wire.identity import Identity
 
-RECORDS_A_PAGE = 10
-_LARGEST_SLIP = 2**16  # bytes; the most metrics, for the most key holders
-_LARGEST_WORD = 2**13
+_RECORDS_A_PAGE = 10
+_METRICS_BYTES = 2**16  # enough for the most metrics and the most key holders
 
 
-class AggregatorService(Service):
+class AggregatorService:
+    """Serve `app` over HTTP while `running()` drives the rounds."""
+
     def __init__(
         self,
         federation: Federation,
@@ -43,66 +45,38 @@ class AggregatorService(Service):
         drop: int | None = None,
     ) -> None:
         self._file = Watched(federation, lambda new: new.require_role(identity, new.aggregator))
-        post, task = ["POST"], "/v1/tasks/{task}"
-        routes = [
-            Route("/v1/status", self._status),
-            Route("/v1/status/{seen:int}", self._status),
-            Route("/v1/records/{first:int}", self._records),
-            Route("/v1/head", self._head),
-            Route("/v1/orders/pause/{paused:int}", self._pause, methods=post),
-            Route("/v1/orders/rollback/{to:int}/{id}", self._rollback, methods=post),
-            Route("/v1/evaluation", self._evaluation, methods=post),
-            Route("/v1/rounds/{round:int}/slip", self._slip, methods=post),
-            Route("/v1/models/{round:int}/{part:int}", self._model),
-            Route("/v1/rounds/{round:int}/announcement", self._announcement),
-            Route("/v1/rounds/{round:int}/uploads", self._upload, methods=post),
-            Route("/v1/rounds/{round:int}/abstention", self._abstention, methods=post),
-            Route("/v1/duty/{seen:int}", self._duty),
-            Route(task, self._task),
-            Route(task + "/word", self._word, methods=post),
-            Route(task + "/answer/{part:int}/{count:int}", self._answer, methods=post),
-            Route(task + "/refusal/{final:int}", self._refusal, methods=post),
-        ]
-        super().__init__(identity.public, folder, routes)
         self.store = Store(folder, identity)
         try:
-            self.rounds = Rounds(
-                self._file, identity, self.store, self.changes, self._observe, threads, drop
-            )
+            self.rounds = Rounds(self._file, identity, self.store, self._observe, threads, drop)
         except BaseException:
             self.store.close()
             raise
-        self._gauges = Gauges(self.health, self.rounds.history)
-        self.health.may_see_figures = lambda caller: bool(self._sections(caller))
-        self._file.add_check(self.rounds.history.require_suitable)
-
-    def _files(self) -> list[Federation]:
-        """The latest version of the file, and the one that the round goes by."""
-        proposed = self.rounds.proposed
-        return [self._file.latest, *([proposed.federation] if proposed else [])]
-
-    def _is_party(self, caller: bytes) -> bool:
-        return any(caller in file.parties for file in self._files())
-
-    def may_call(self, caller: bytes) -> bool:
-        if self._is_party(caller):
-            return True
-        return caller in (latest := self._file.read()).parties or latest.is_auditor(caller)
-
-    def require_allowed(self, caller: bytes, path: str) -> None:
-        if not (self._is_party(caller) or path.startswith(("/v1/records/", "/v1/head"))):
-            raise MessageError("policy", "an auditor may read the records, and nothing else")
-        is_order = path.startswith("/v1/orders/")
-        if is_order and caller != self._file.latest.aggregator.identity:
-            raise MessageError("policy", "only the aggregator's identity may order that")
-
-    def _sections(self, caller: bytes) -> tuple[str, ...]:
-        return sections_for(self._file.latest, caller)
-
-    def problems(self) -> list[str | None]:
-        rounds = self.rounds
-        of_keys = rounds.requests.absences() if rounds.proposed else ()
-        return [rounds.problem, *of_keys, rounds.history.checkpoint.problem, self._file.fault]
+        rounds, self.changes = self.rounds, self.rounds.changes
+        self._file.add_check(rounds.history.require_suitable)
+        self.health = Health(folder, self._problems, lambda caller: bool(self._sections(caller)))
+        self._gauges = Gauges(self.health, rounds.history)
+        in_round, task = "/v1/rounds/{round:int}", "/v1/tasks/{task}"
+        routes = [
+            get("/v1/status", self._status),
+            get("/v1/status/{seen:int}", self._status),
+            get("/v1/records/{first:int}", self._records),
+            get("/v1/head", lambda _: rounds.history.signed_checkpoint()),
+            get("/v1/models/{round:int}/{part:int}", self._model),
+            post("/v1/orders/pause/{paused:int}", lambda _, on: rounds.orders.pause(bool(on))),
+            post("/v1/orders/rollback/{to:int}/{id}", self._rollback),
+            post("/v1/evaluation", self._evaluation),
+            get(in_round + "/announcement", lambda _, n: self._open(n).aggregator.announcement),
+            post(in_round + "/uploads", self._upload, self._segment_limit),
+            post(in_round + "/slip", self._metrics, _METRICS_BYTES),
+            post(in_round + "/abstention", self._abstention),
+            get("/v1/duty/{seen:int}", self._key_holder_status),
+            get(task, self._request),
+            post(task + "/word", self._attestation, 2**13),
+            post(task + "/answer/{part:int}/{count:int}", rounds.requests.answer, DEFAULT_SIZE),
+            post(task + "/refusal/{final:int}", rounds.requests.refuse, 2**12),
+        ]
+        gate = auth.Gate(identity.public, self._may_call)
+        self.app = Service(gate, self._require_allowed, routes, self.health, self.changes)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -115,155 +89,139 @@ class AggregatorService(Service):
                 self.rounds.stop()
                 thread.join(5)  # a round that is cut off here is replayed at the next start
                 with suppress(StorageError):
-                    self.rounds.sweep()
+                    sweep(self.store)
+
+    def _files(self) -> list[Federation]:
+        """Return the latest version of the federation file, and the one that the round keeps."""
+        proposed = self.rounds.proposed
+        return [self._file.latest, *([proposed.federation] if proposed else [])]
+
+    def _is_party(self, caller: bytes) -> bool:
+        return any(caller in file.parties for file in self._files())
+
+    def _may_call(self, caller: bytes) -> bool:
+        if self._is_party(caller):
+            return True
+        return caller in (latest := self._file.read()).parties or latest.is_auditor(caller)
+
+    def _require_allowed(self, caller: bytes, path: str) -> None:
+        if not (self._is_party(caller) or path.startswith(("/v1/records/", "/v1/head"))):
+            raise MessageError("policy", "an auditor may read the records, and nothing else")
+        if path.startswith("/v1/orders/") and caller != self._file.latest.aggregator.identity:
+            raise MessageError("policy", "only the aggregator's identity may order that")
+
+    def _sections(self, caller: bytes) -> tuple[str, ...]:
+        return sections_for(self._file.latest, caller)
+
+    def _problems(self) -> list[str | None]:
+        rounds = self.rounds
+        absences = rounds.requests.absences() if rounds.proposed else ()
+        return [rounds.problem, *absences, rounds.history.checkpoint.problem, self._file.fault]
 
     def _observe(self, record: Record) -> None:
         self.health.storage = None
         self._gauges.observe(record)
 
-    def _open_round(self, request: Request) -> Round:
-        number, rounds = request.path_params["round"], self.rounds
+    def _open(self, number: int) -> Round:
+        """Return the open round. If it is about to open, tell the caller to try again."""
+        rounds = self.rounds
         if (current := rounds.current) and current.number == number:
             return current
         if number == rounds.history.checkpoint.ended + 1 and (rounds.proposed or not rounds.rest):
             raise MessageError("busy", rounds.problem or f"round {number} is about to open")
         raise RoundError(f"round {number} is not open")
 
-    async def _status(self, request: Request) -> Response:
-        """This takes no lock, so it answers while a round computes."""
-        serial, rounds = await self.changes.after(request.path_params.get("seen")), self.rounds
-        rest, current, standing = rounds.rest, rounds.current, rounds.history.checkpoint
+    async def _status(self, caller: bytes, seen: int | None = None) -> Status:
+        """This takes no lock, so that it answers while a round computes."""
+        serial, rounds = await self.changes.after(seen), self.rounds
+        rest, current, checkpoint = rounds.rest, rounds.current, rounds.history.checkpoint
         status: Status = {
             "round": None,
             "phase": rest or "waiting",
-            "ended": standing.ended,
-            "released": standing.released,
-            "model": standing.model,
-            "kept": sorted(standing.kept),
+            "ended": checkpoint.ended,
+            "released": checkpoint.released,
+            "model": checkpoint.model,
+            "kept": sorted(checkpoint.kept),
             "paused": rounds.orders.is_paused,
-            "rollback": standing.rollback,
+            "rollback": checkpoint.rollback,
             "evaluation": None,
-            "evaluated": standing.evaluated,
+            "evaluated": checkpoint.evaluated,
             "problem": rounds.problem,
             "health": self.health.problems(),
             "serial": serial,
         }
-        if current and current.number > standing.ended:
-            progress = _progress(current, request.scope["caller"])
-            if not current.is_evaluation:
-                return JSONResponse({**status, **progress})
-            status["evaluation"] = progress
-        return JSONResponse(status)
+        if current is None or current.number <= checkpoint.ended:
+            return status
+        own = _round_status(current, caller)
+        return {**status, "evaluation": own} if current.is_evaluation else {**status, **own}
 
-    def _records(self, request: Request) -> Response:
-        first, sections = request.path_params["first"], self._sections(request.scope["caller"])
-        return JSONResponse(self.rounds.history.records(first, RECORDS_A_PAGE, sections))
+    def _records(self, caller: bytes, first: int) -> list[Any]:
+        return self.rounds.history.records(first, _RECORDS_A_PAGE, self._sections(caller))
 
-    def _head(self, request: Request) -> Response:
-        return JSONResponse(self.rounds.history.signed_checkpoint())
-
-    def _model(self, request: Request) -> Response:
-        caller, asked = request.scope["caller"], request.path_params
-        if not (self._file.latest.is_server(caller) or self._is_site(caller)):
+    def _model(self, caller: bytes, number: int, part: int) -> bytes:
+        if not any(file.gets_models(caller) for file in self._files()):
             raise MessageError("policy", "a key holder that is no site does not get the model")
-        return Response(self.rounds.history.part(asked["round"], asked["part"]))
+        return self.rounds.history.part(number, part)
 
-    def _is_site(self, caller: bytes) -> bool:
-        return any(caller in file.roster for file in self._files())
-
-    def _pause(self, request: Request) -> Response:
-        self.rounds.orders.pause(bool(request.path_params["paused"]))
-        return Response(status_code=204)
-
-    def _rollback(self, request: Request) -> Response:
-        self.rounds.history.order_rollback(request.path_params["to"], request.path_params["id"])
+    def _rollback(self, caller: bytes, to: int, order: str) -> None:
+        self.rounds.history.order_rollback(to, order)
         self.rounds.rouse()
-        return Response(status_code=204)
 
-    def _evaluation(self, request: Request) -> Response:
-        if not self._is_site(request.scope["caller"]):
+    def _evaluation(self, caller: bytes) -> None:
+        if not any(caller in file.roster for file in self._files()):
             raise MessageError("policy", "only a site can ask for an evaluation")
-        self.rounds.orders.wish_evaluation()
-        return Response(status_code=204)
+        self.rounds.orders.request_evaluation()
 
-    async def _slip(self, request: Request) -> Response:
-        slip, this = await read_body(request, _LARGEST_SLIP), self._open_round(request)
-        assert this.metrics is not None
-        await run_in_threadpool(this.metrics.receive, slip, request.scope["caller"])
-        self.rounds.wake.set()
-        return Response(status_code=204)
+    def _segment_limit(self) -> int:
+        return max(DEFAULT_SIZE, self.rounds.segment_limit)
 
-    def _announcement(self, request: Request) -> Response:
-        return Response(self._open_round(request).aggregator.announcement)
-
-    async def _upload(self, request: Request) -> Response:
-        segment = await read_body(request, max(DEFAULT_SIZE, self.rounds.segment_limit))
-        if (this := self._open_round(request)).is_evaluation:
-            raise RoundError(f"round {this.number} evaluates the last model, and takes no update")
-        aggregator, caller = this.aggregator, request.scope["caller"]
+    def _upload(self, caller: bytes, number: int, segment: bytes) -> dict[str, bool]:
+        if (this := self._open(number)).is_evaluation:
+            raise RoundError(f"round {number} evaluates the last model, and takes no update")
         try:
-            complete = await run_in_threadpool(aggregator.receive, segment, sender=caller)
+            complete = this.aggregator.receive(segment, sender=caller)
         except RoundError:
-            self._open_round(request)  # if the round is being replayed, the site should try again
+            self._open(number)  # if the round is being replayed, the site should try again
             raise
         self._gauges.bytes.inc(len(segment))
         self.health.storage = None
         if complete:
             self.rounds.wake.set()
-        return JSONResponse({"complete": complete})
+        return {"complete": complete}
 
-    def _abstention(self, request: Request) -> Response:
-        self._open_round(request)
-        self.rounds.excuse(request.path_params["round"], request.scope["caller"])
-        return Response(status_code=204)
+    def _metrics(self, caller: bytes, number: int, message: bytes) -> None:
+        self._open(number).metrics.receive(message, caller)
+        self.rounds.wake.set()
 
-    async def _duty(self, request: Request) -> Response:
-        caller, board = request.scope["caller"], self.rounds.requests
-        board.saw(caller)
-        serial = await self.changes.after(request.path_params["seen"])
-        return JSONResponse(
-            KeyHolderStatus(serial=serial, proposal=board.proposal, task=board.due(caller))
-        )
+    def _abstention(self, caller: bytes, number: int) -> None:
+        self._open(number).excuse(caller)
+        self.rounds.wake.set()
 
-    def _task(self, request: Request) -> Response:
-        messages = self.rounds.requests.request(
-            request.scope["caller"], request.path_params["task"]
-        )
-        return StreamingResponse(frames.framed(messages))
+    async def _key_holder_status(self, caller: bytes, seen: int) -> KeyHolderStatus:
+        (requests := self.rounds.requests).saw(caller)
+        serial = await self.changes.after(seen)
+        return {"serial": serial, "proposal": requests.proposal, "task": requests.due(caller)}
 
-    async def _word(self, request: Request) -> Response:
-        word, caller = await read_body(request, _LARGEST_WORD), request.scope["caller"]
-        keep = partial(self.rounds.keep_word, caller, word)
-        await run_in_threadpool(
-            self.rounds.requests.while_due, caller, request.path_params["task"], keep
-        )
-        return Response(status_code=204)
+    def _request(self, caller: bytes, task: str) -> Response:
+        return StreamingResponse(frames.framed(self.rounds.requests.request(caller, task)))
 
-    async def _answer(self, request: Request) -> Response:
-        message, asked = await read_body(request, DEFAULT_SIZE), request.path_params
-        place = request.scope["caller"], asked["task"], asked["part"], asked["count"]
-        await run_in_threadpool(self.rounds.requests.answer, *place, message)
-        return Response(status_code=204)
-
-    async def _refusal(self, request: Request) -> Response:
-        reason, asked = await read_body(request, 2**12), request.path_params
-        refusal = asked["task"], reason.decode(errors="replace"), bool(asked["final"])
-        await run_in_threadpool(self.rounds.requests.refuse, request.scope["caller"], *refusal)
-        return Response(status_code=204)
+    def _attestation(self, caller: bytes, task: str, attestation: bytes) -> None:
+        with self.rounds.requests.while_due(caller, task):
+            if this := self.rounds.current:
+                this.store_attestation(caller, attestation)
 
 
-def _progress(current: Round, caller: bytes) -> RoundStatus:
+def _round_status(current: Round, caller: bytes) -> RoundStatus:
     uploads, sites = current.aggregator.uploads, current.federation.sites
     own = next((u for index, u in uploads.items() if sites[index].identity == caller), None)
     sent = [index for index, upload in uploads.items() if upload.complete]
+    upload = own and UploadStatus(attempt=own.attempt, received=own.received, segments=own.segments)
     return {
         "round": current.number,
         "phase": current.aggregator.phase,
         "seconds_left": math.ceil(max(0, current.deadline - time.monotonic())),
         "sent": [sites[i].name for i in (current.senders if current.is_evaluation else sent)],
         "seated": caller in current.federation.roster and caller not in current.excused,
-        "upload": {"attempt": own.attempt, "received": own.received, "segments": own.segments}
-        if own
-        else None,
+        "upload": upload or None,
         "receipt": receipt_of(own),
     }
