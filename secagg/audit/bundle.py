@@ -51,7 +51,9 @@ class Writer:
         for part, message in enumerate(messages):
             self._add(_part_name(number, part), message, ZIP_STORED)
 
-    def audit_log(self, checkpoint: Any, records: list[Any], sections: Sequence[str], later: Any) -> None:
+    def audit_log(
+        self, checkpoint: Any, records: list[Any], sections: Sequence[str], later: Any
+    ) -> None:
         """Finish the bundle. `later` is the checkpoint after any models were fetched, or None."""
         sections = [name for name in sections if name != DETAILS]  # a bundle goes to others
         for number, record in enumerate(records, 1):

@@ -75,7 +75,9 @@ class Checkpoint:
         if outcome == EVALUATED:
             return replace(following, evaluated=number)
         assert new is not None
-        following = replace(following, model=number, kept={**self.kept, number: new}, evaluated=None)
+        following = replace(
+            following, model=number, kept={**self.kept, number: new}, evaluated=None
+        )
         return replace(following, rollback=None) if outcome == ROLLED_BACK else following
 
     def keeping(self, past: int) -> Self:

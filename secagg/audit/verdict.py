@@ -20,9 +20,7 @@ from secagg.weights.names import some
 _EARLIER = "if the federation file has changed since, add the one of that time with --earlier"
 
 
-def _misstated(
-    cohort: str, sites: list[SiteRecord], *, mixes_buckets: bool
-) -> Iterator[str]:
+def _misstated(cohort: str, sites: list[SiteRecord], *, mixes_buckets: bool) -> Iterator[str]:
     """Yield the sites whose outcomes contradict the cohort. Mixing may outvote a whole bucket."""
     inside = ("selected", "outvoted") if mixes_buckets else ("selected",)
     for site, digit in zip(sites, cohort.ljust(len(sites), "0"), strict=True):

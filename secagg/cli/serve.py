@@ -25,7 +25,7 @@ from secagg.wire.identity import Identity, state_folder
 
 if TYPE_CHECKING:
     from secagg.net.http.health import Health
-    from secagg.net.http.service import Service
+    from secagg.net.server.routes import AggregatorService
 
 Listen = Annotated[
     str | None, Option(help="HOST:PORT to bind.", show_default="those of the service's url")
@@ -80,7 +80,7 @@ def _monitor(health: "Health", monitor: str | None) -> None:
 
 
 def _listen(
-    service: "Service",
+    service: "AggregatorService",
     at: Server,
     party: Identity,
     folder: Path,
@@ -95,7 +95,7 @@ def _listen(
     _monitor(service.health, monitor)
     log.info("the %s serves %s, with its state in %s", at.role, at.url, folder)
     with service.running():
-        serving.make_server(service, context).run([listener])
+        serving.make_server(service.app, context).run([listener])
 
 
 def aggregator(

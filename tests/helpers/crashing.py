@@ -1,8 +1,8 @@
 """A party that is killed with -9 at each moment that the file `NAME.plan` lists, and starts again.
 
 A moment is "before STEP" or "after STEP", and `NAME.deaths` has those that have passed. Each life
-is a fork of a process that has only loaded the code. Every decryption of a sum, or answer towards
-one, is noted in `decryptions`.
+is a fork of a process that has only loaded the code. Each key holder's answer to a request for a
+sum is noted in `decryptions`.
 """
 
 import os
@@ -16,45 +16,36 @@ import secagg
 from secagg.audit.checkpoint import Checkpoint
 from secagg.cli import main
 from secagg.cli.app import app  # noqa: F401
-from secagg.storage.ledger import FileLedger
-from secagg.net import aggregator, key_holder, rounds, site  # noqa: F401
+from secagg.net.server import routes  # noqa: F401
 from secagg.net.server.history import History
-from secagg.net.site import joining
-from secagg.net.remote_key_holder import RemoteKeyHolder
-from secagg.protocol.v1.key_holder import Holding
-from secagg.protocol.v1.messages import Announcement
-from secagg.protocol.v1.robust import decrypting, verdict
-from secagg.protocol.v1.robust.selecting import QueryExchange
-from secagg.protocol.v2 import key_holder as member
-from secagg.roles import Aggregator, KeyHolder
+from secagg.net.server.round import Round
+from secagg.net.server.rounds import Rounds
+from secagg.net.site import api, joining  # noqa: F401
+from secagg.roles import AggregatorRole, KeyHolderRole
 from secagg.rules.optimisers import Optimiser
+from secagg.storage.ledger import FileLedger
 
 STEPS = {
-    "announce": (RemoteKeyHolder, "announce"),
-    "open": (Aggregator, "open"),
-    "receive": (Aggregator, "receive"),
-    "close": (Aggregator, "close"),
-    "accept": (Aggregator, "accept"),
-    "select": (QueryExchange, "follow"),
-    "conclude": (Aggregator, "_conclude"),
-    "end": (rounds.Rounds, "_end"),
-    "make key": (Announcement, "signed_by"),
-    "decrypt products": (verdict, "_decrypt"),
-    "measure": (Holding, "_measure"),
-    "decrypt": (decrypting, "release"),
-    "answer": (KeyHolder, "answer"),
-    "offer": (member.Invited, "accept"),
+    "open": (AggregatorRole, "open"),
+    "announce": (Round, "store_announcement"),
+    "receive": (AggregatorRole, "receive"),
+    "close": (AggregatorRole, "close"),
+    "accept": (AggregatorRole, "accept"),
+    "conclude": (AggregatorRole, "_conclude"),
+    "end": (Rounds, "_end"),
+    "answer": (KeyHolderRole, "answer"),
+    "offer": (KeyHolderRole, "accept"),
     "join": (joining, "join"),
-    "shares": (member.Holding, "_open"),
-    "query": (member.Holding, "_measure"),
-    "sum": (member.Holding, "_add"),
+    "shares": (KeyHolderRole, "_take_shares"),
+    "query": (KeyHolderRole, "_measure"),
+    "sum": (KeyHolderRole, "_add_keys"),
     "step": (Optimiser, "step"),
     "order": (History, "order_rollback"),
     "restore": (History, "restored"),
     "commit": (History, "end"),
     "charge": (FileLedger, "charge"),
     "link": (os, "link"),  # by which a whole file gets its name
-    "head": (Checkpoint, "signed_by"),  # within a round's transaction, after its model and record
+    "checkpoint": (Checkpoint, "signed_by"),  # in a round's transaction, after all else
 }
 
 
@@ -78,12 +69,9 @@ def arm(name, owner, attribute):
 
     def armed(*arguments, **options):
         check(f"before {name}")
-        if name == "decrypt":
-            head = arguments[-1]._series.head
-            note("decryptions", head.round_id.hex(), head.digest.hex())
         result = real(*arguments, **options)
         if name == "sum":
-            note("decryptions", arguments[1].round_id.hex(), arguments[0]._state.summed.hex())
+            note("decryptions", arguments[1].round_id.hex(), arguments[0]._state.sum_pin.hex())
         check(f"after {name}")
         if name in ("answer", "accept"):
             check(f"after it is {arguments[0].phase}")
@@ -106,8 +94,7 @@ def train(step):
 if __name__ == "__main__":
     is_site = sys.argv[1] == "site"
     NAME = sys.argv[2]
-    for holders in (None, 3):  # which loads the kernels
-        secagg.aggregate([[1.0]] * 2, rule=secagg.rules.NormClip(), threads=1, key_holders=holders)
+    secagg.aggregate([[1.0]] * 2, rule=secagg.rules.NormClip(), threads=1)  # loads the kernels
     for name, (owner, attribute) in STEPS.items():
         arm(name, owner, attribute)
     while child := os.fork():

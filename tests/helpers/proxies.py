@@ -21,7 +21,7 @@ from secagg.net.http import tls
 
 
 def certificate(folder, stem):
-    """One for 127.0.0.1 that is its own authority, and its key."""
+    """Write a self-signed certificate for 127.0.0.1 and its key, and return their paths."""
     key, name = ec.generate_private_key(ec.SECP256R1()), tls._name("consortium")
     dates = datetime.datetime(2020, 1, 1), datetime.datetime(2099, 1, 1)
     address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
@@ -54,7 +54,7 @@ def _pump(source, sink, rate):
 
 
 def tunnel(seen, rate=None, status=200):
-    """A proxy for HTTPS_PROXY, which passes on `rate` bytes a second from the service."""
+    """Run a proxy for HTTPS_PROXY, which passes on `rate` bytes a second from the service."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_CONNECT(self):
@@ -74,7 +74,7 @@ def tunnel(seen, rate=None, status=200):
 
 @contextmanager
 def nginx(folder, upstream, edit=lambda recipe: recipe):
-    """The manual's recipe, on a free port, which this gives."""
+    """Run nginx with the manual's configuration, and yield its port."""
     text = (ROOT / "docs" / "guides" / "deployment.md").read_text("utf-8")
     [recipe], [port] = re.findall(r"```nginx\n(.*?)```", text, re.DOTALL), free_ports(1)
     certificate(folder, "proxy")

@@ -11,10 +11,10 @@ COORDINATOR = "federation.toml -i aggregator.key"
 
 class Study(Trial):
     def __init__(
-        self, folder, first=None, sites=3, rounds=1, holders=1, top="", privacy=None, **terms
+        self, folder, first=None, sites=3, rounds=1, holders=1, top="", privacy=None, **options
     ):
         first = model(0, 5) if first is None else first
-        super().__init__(folder, first, sites, rounds, holders=holders, **terms)
+        super().__init__(folder, first, sites, rounds, holders=holders, **options)
         (auditor := secagg.Identity.generate()).save(self.folder / "auditor.key")
         self.identities["auditor"], self._connected = auditor, {}
         section = f'[[auditors]]\nname = "Board"\nidentity = "{auditor.public.hex()}"\n'
@@ -36,11 +36,11 @@ class Study(Trial):
         return [next(self.site(name).rounds()) for name in self.sites]
 
     def play(self, *steps, metrics=None, degrees=None):
-        """One round, in which each site moves "w" by its step. Returns the aggregator's record."""
+        """Run a round in which each site moves "w" by its step, and return its record."""
         rounds = self.opened()
-        for seat, (current, step) in enumerate(zip(rounds, steps, strict=True)):
+        for index, (current, step) in enumerate(zip(rounds, steps, strict=True)):
             update = dict(current.weights) | {"w": current.weights["w"] + np.float32(step)}
-            degree, own = degrees[seat] if degrees else 100, metrics and metrics[seat]
+            degree, own = degrees[index] if degrees else 100, metrics and metrics[index]
             assert current.submit(update, degree=degree, metrics=own)
         return self.ended(rounds[0].number)
 
@@ -50,5 +50,5 @@ class Study(Trial):
         return own.records(number)[0]
 
     def level(self, number=None):
-        """Of "w", in the current model or a past one."""
+        """Return the mean of "w" in the current model, or in a past one."""
         return float(self.site(0).fetch(number)["w"].mean())

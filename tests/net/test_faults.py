@@ -1,4 +1,4 @@
-"""Sites that misbehave and parties that fail, under both protocols."""
+"""Sites that misbehave and parties that fail."""
 
 import json
 import shutil
@@ -15,25 +15,23 @@ from secagg.errors import PrecisionWarning, RoundError, UnreachableError, UsageE
 from secagg.net.http.link import Link
 
 pytestmark = pytest.mark.system
-both = pytest.mark.parametrize("holders", [None, 1], ids=["protocol 1", "protocol 2"])
 
 
-@both
 @pytest.mark.parametrize("size", [5000, 2**14], ids=["padded", "no padding"])
-def test_garbage_fails_the_round_and_the_model_stays(tmp_path, monkeypatch, holders, size):
+def test_garbage_fails_the_round_and_the_model_stays(tmp_path, monkeypatch, size):
     def garbled(data):
         """The first segment's ciphertexts, before they are sealed and signed."""
         return memoryview(bytes(raw(data))[::-1]) if next(first, False) else raw(data)
 
-    first, module = iter([True]), f"secagg.protocol.v{2 if holders else 1}.client"
-    with Trial(tmp_path, model(7, size), holders=holders) as trial:
+    first = iter([True])
+    with Trial(tmp_path, model(7, size)) as trial:
         trial.send(8, 8, size=size)
         with monkeypatch.context() as patch:
-            patch.setattr(f"{module}.raw", garbled)
+            patch.setattr("secagg.roles.client.raw", garbled)
             trial.submit("site-3", model(8, size))
         record = trial.record(1)
         assert record["outcome"] == "failed"
-        assert ("not zero" if holders and size == 5000 else "range") in record["reason"]
+        assert ("not zero" if size == 5000 else "range") in record["reason"]
         with trial.connect("site-1") as site:
             assert (site.fetch()["w"] == 7).all()
         trial.send(8, 9, 10, size=size)
@@ -41,13 +39,13 @@ def test_garbage_fails_the_round_and_the_model_stays(tmp_path, monkeypatch, hold
 
 
 def test_sites_and_the_log_hear_when_the_model_cannot_move(tmp_path, caplog):
-    """`check` says it too; see the commands' tests."""
+    """The commands' tests show that `secagg check` says it too."""
     with Trial(tmp_path, model(0, 5), 20, rounds=2) as trial:
         last = next(trial.connect("site-20").rounds())
         with pytest.warns(PrecisionWarning, match="true sample counts.*max_degree") as caught:
             trial.send(*[2e-4] * 19)
         trial.edit("[round]", "[round]\nmax_degree = 1")
-        with pytest.warns(PrecisionWarning):  # the open round keeps its terms
+        with pytest.warns(PrecisionWarning):  # the open round keeps its parameters
             last.submit(model(2e-4, 5), degree=1)
         record, error = trial.record(1), np.abs(trial.result()["w"] - 2e-4).max()
         assert len(caught) == 19
@@ -61,10 +59,9 @@ def test_sites_and_the_log_hear_when_the_model_cannot_move(tmp_path, caplog):
         assert trial.result(2)["w"] == pytest.approx([2e-4] * 5, rel=0.01)
 
 
-@both
 @pytest.mark.parametrize("size", [5, 1_100_000], ids=["small", "several segments"])
 @pytest.mark.parametrize("others", [[], [3]], ids=["open", "the winner closes it"])
-def test_of_two_submits_at_once_the_loser_is_refused(tmp_path, monkeypatch, holders, size, others):
+def test_of_two_submits_at_once_the_loser_is_refused(tmp_path, monkeypatch, size, others):
     real, won = Link.call, []
 
     def overtaken(link, method, path, body=None):
@@ -73,7 +70,7 @@ def test_of_two_submits_at_once_the_loser_is_refused(tmp_path, monkeypatch, hold
         return real(link, method, path, body)
 
     with (
-        Trial(tmp_path, model(0, size), 2, holders=holders) as trial,
+        Trial(tmp_path, model(0, size), 2) as trial,
         trial.connect("site-1") as slow,
     ):
         for value in others:
@@ -86,8 +83,7 @@ def test_of_two_submits_at_once_the_loser_is_refused(tmp_path, monkeypatch, hold
         assert trial.mean() == 2
 
 
-@both
-def test_a_lost_acknowledgement_is_no_defeat(tmp_path, monkeypatch, holders):
+def test_a_lost_acknowledgement_is_no_defeat(tmp_path, monkeypatch):
     real = Link.call
 
     def twice(link, method, path, body=None):
@@ -96,13 +92,13 @@ def test_a_lost_acknowledgement_is_no_defeat(tmp_path, monkeypatch, holders):
         return real(link, method, path, body)
 
     monkeypatch.setattr(Link, "call", twice)
-    with Trial(tmp_path, model(0, 5), 2, holders=holders) as trial:
+    with Trial(tmp_path, model(0, 5), 2) as trial:
         trial.send(1, 3)
         assert trial.mean() == 2
 
 
 def health(trial):
-    """As a monitor sees it."""
+    """Return the problem that a monitor sees at /health."""
     with trial.connect("aggregator", patience=0) as own:
         try:
             return json.loads(own._aggregator.link.call("GET", "/health"))["problem"]
@@ -110,22 +106,20 @@ def health(trial):
             return str(error)
 
 
-@both
-def test_the_health_names_a_dead_key_holder(tmp_path, monkeypatch, holders):
+def test_the_health_names_a_dead_key_holder(tmp_path, monkeypatch):
     monkeypatch.setattr("secagg.net.server.request_queue.SILENCE", 0.5)
     monkeypatch.setattr("secagg.net.http.changes.HOLD_SECONDS", 0.05)
-    with Trial(tmp_path, model(0, 5), holders=holders) as trial:
+    with Trial(tmp_path, model(0, 5)) as trial:
         trial.send(1)
         wait_for(lambda: health(trial) is None)
         trial.stop(trial.holders[0])
-        assert "key holder" in wait_for(lambda: health(trial))
+        assert "key holder 'holder-1' has not called" in wait_for(lambda: health(trial))
         trial.start(trial.holders[0])
         wait_for(lambda: health(trial) is None)
 
 
-@both
-def test_the_health_names_a_full_disk_and_rounds_that_keep_failing(tmp_path, monkeypatch, holders):
-    with Trial(tmp_path, model(0, 5), 2, rounds=2, holders=holders) as trial:
+def test_the_health_names_a_full_disk_and_rounds_that_keep_failing(tmp_path, monkeypatch):
+    with Trial(tmp_path, model(0, 5), 2, rounds=2) as trial:
         with monkeypatch.context() as patch:
             usage = shutil.disk_usage(tmp_path)._replace(free=4096)
             patch.setattr(shutil, "disk_usage", lambda _: usage)
@@ -146,6 +140,6 @@ def test_connect_reads_the_passphrase_from_the_environment(tmp_path, monkeypatch
         with pytest.raises(UsageError, match="passphrase= or SECAGG_PASSPHRASE"):
             secagg.connect(trial.path, identity=sealed)
         monkeypatch.setenv("SECAGG_PASSPHRASE", "open sesame")
-        for key in (sealed, tmp_path / "site-2.key"):  # one without a passphrase opens as before
+        for key in (sealed, tmp_path / "site-2.key"):  # one without a passphrase still opens
             with secagg.connect(trial.path, identity=key) as site:
                 assert next(site.rounds()).submit(model(1, 5), degree=1)

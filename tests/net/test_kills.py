@@ -2,50 +2,44 @@
 
 import os
 import signal
-from collections import Counter
 
 import numpy as np
 import pytest
 from crashing import lines
 from support import HELPERS, model
-from trial import ROLES, Trial, kill, wait_for
+from trial import Trial, kill, wait_for
 
 pytestmark = pytest.mark.system
 CRASHING = HELPERS / "crashing.py"
 
-FIRST_PROTOCOL = {
+ONE_A_ROUND = {
     "aggregator": [
-        "before announce",
         "after announce",
-        "before receive",
         "after receive",
         "while open",
-        "before close",
         "after close",
-        "after select",
-        "after conclude",
-        "after end",
-    ],
-    "key-holder": [
-        "after make key",
-        "while open",
-        "after decrypt products",
-        "after measure",
         "after it is selected",
-        "before decrypt",
-        "after decrypt",
+        "after conclude",
+    ],
+    "holder-1": [
+        "after offer",
+        "while open",
+        "after shares",
+        "after query",
+        "after it is selected",
+        "after sum",
         "after it is released",
     ],
 }
 
 
 @pytest.mark.long
-def test_protocol_1_loses_nothing_acknowledged(tmp_path):
+def test_an_aggregator_and_its_only_key_holder_lose_nothing_acknowledged(tmp_path):
     """One round for each moment. Buckets are random, so a replay must draw the same ones again."""
-    moments = [(role, moment) for role, own in FIRST_PROTOCOL.items() for moment in own]
-    terms = {"rounds": len(moments) + 1, "rule": "trimmed-mean(f=0)"}
-    with Trial(tmp_path, model(0), 4, start=(), **terms) as trial:
-        for role in ROLES:
+    moments = [(role, moment) for role, own in ONE_A_ROUND.items() for moment in own]
+    options = {"rounds": len(moments) + 1, "rule": "trimmed-mean(f=0)"}
+    with Trial(tmp_path, model(0), 4, start=(), **options) as trial:
+        for role in ONE_A_ROUND:
             trial.serve(role, launcher=[CRASHING])
         sites = [trial.connect(name) for name in trial.sites]
         for number, (role, moment) in enumerate(moments, 1):
@@ -63,9 +57,8 @@ def test_protocol_1_loses_nothing_acknowledged(tmp_path):
         trial.record(len(moments))
         records = sites[0].records()
     assert {site["outcome"] for record in records for site in record["sites"]} == {"selected"}
-    # Only a decryption that died before it was recorded, and so told nobody, is done again.
-    decryptions = Counter(lines(tmp_path / "decryptions"))
-    assert list(decryptions.values()) == [1 + (m == "after decrypt") for _, m in moments]
+    sums = set(lines(tmp_path / "decryptions"))  # a round's id, and which sum was asked for
+    assert len(sums) == len({line.split()[0] for line in sums}) == len(moments)
 
 
 # Each list runs backwards through a round, so that a party goes on to the round's end every time.
@@ -79,6 +72,7 @@ AGGREGATOR = [
     "before close",
     "after receive",
     "before receive",
+    "after announce",
     "after open",
     "before open",
 ]
@@ -102,14 +96,14 @@ PANEL_ONLY = (*ROBUST_ONLY, *SITE[:3])  # four of five decrypt, and the last is 
 
 @pytest.mark.parametrize("rule", ["mean", "multi-krum(f=1)"])
 def test_five_sites_that_hold_the_keys_and_their_aggregator_lose_nothing(tmp_path, rule):
-    """In the robust rounds site 4 poisons. In the plain ones site 1 dies for good in the end."""
-    is_plain = rule == "mean"
-    steps = np.array([1, 2, 3, 4 if is_plain else -500, 6]) / 100
-    terms = {"rounds": 1000, "rule": rule, "grace": 3, "deadline": 3600}
-    with Trial(tmp_path, model(0, 100), 5, holders="sites", start=(), **terms) as trial:
+    """In the robust rounds site 4 poisons. In the linear ones site 1 dies for good in the end."""
+    is_linear = rule == "mean"
+    steps = np.array([1, 2, 3, 4 if is_linear else -500, 6]) / 100
+    options = {"rounds": 1000, "rule": rule, "grace": 3, "deadline": 3600}
+    with Trial(tmp_path, model(0, 100), 5, holders="sites", start=(), **options) as trial:
         plans = {"aggregator": AGGREGATOR} | dict.fromkeys(trial.sites, SITE)
         for name, plan in plans.items():
-            skipped = PANEL_ONLY if name == "site-5" else ROBUST_ONLY * is_plain
+            skipped = PANEL_ONLY if name == "site-5" else ROBUST_ONLY * is_linear
             plans[name] = [moment for moment in plan if moment not in skipped]
             (tmp_path / f"{name}.plan").write_text("\n".join(plans[name]))
         trial.serve("aggregator", launcher=[CRASHING])
@@ -117,7 +111,7 @@ def test_five_sites_that_hold_the_keys_and_their_aggregator_lose_nothing(tmp_pat
         wait_for(lambda: all(lines(tmp_path / f"{n}.deaths") == p for n, p in plans.items()), 100)
         own = trial.connect("aggregator")
         amid_kills = own.status()["ended"]
-        if is_plain:
+        if is_linear:
             trial.edit("deadline = 3600", "deadline = 2")
             trial.record(own.status()["ended"] + 2)
             kill(sites.pop(0))
@@ -129,7 +123,7 @@ def test_five_sites_that_hold_the_keys_and_their_aggregator_lose_nothing(tmp_pat
         records = own.records()
     assert [record["round"] for record in records] == list(range(1, len(records) + 1))
     outcomes = np.array([[site["outcome"] for site in record["sites"]] for record in records])
-    whole = ["selected"] * 3 + ["selected" if is_plain else "outvoted", "selected"]
+    whole = ["selected"] * 3 + ["selected" if is_linear else "outvoted", "selected"]
     assert outcomes[:amid_kills].tolist() == [whole] * max(3, amid_kills)
     for name, own_outcomes in zip(trial.sites, outcomes.T, strict=True):
         acknowledged = [int(number) for number in lines(tmp_path / f"{name}.acknowledged")]

@@ -2,8 +2,7 @@
 
 from support import refused
 
-from secagg.net.http import frames
-from secagg.net.http import link
+from secagg.net.http import frames, link
 
 
 def test_a_service_cannot_send_without_end():

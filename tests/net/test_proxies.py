@@ -39,10 +39,10 @@ def test_a_model_arrives_over_a_link_that_is_slower_than_the_idle_limit(
         (listener := listen(*address)).setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
         return listener
 
-    monkeypatch.setattr(server, "listen", with_a_small_buffer)
+    monkeypatch.setattr(serving, "listen", with_a_small_buffer)
     monkeypatch.setitem(sys.modules, "uvloop", None)  # whose limits are compiled in
-    with Trial(tmp_path, first, holders=1) as trial, proxies.tunnel(seen := [], 4e6) as address:
-        monkeypatch.setattr(server, "HEADER_SECONDS", serving.HEADER_SECONDS / 16)
+    with Trial(tmp_path, first) as trial, proxies.tunnel(seen := [], 4e6) as address:
+        monkeypatch.setattr(serving, "HEADER_SECONDS", serving.HEADER_SECONDS / 16)
         monkeypatch.setattr("asyncio.constants.SSL_SHUTDOWN_TIMEOUT", 0.25)  # and this, more so
         through(address)
         with trial.connect("site-1", patience=0) as site:
@@ -50,21 +50,29 @@ def test_a_model_arrives_over_a_link_that_is_slower_than_the_idle_limit(
     assert seen
 
 
-@pytest.mark.parametrize("holders", [None, "sites"])
-def test_a_whole_round_goes_through_https_proxy(tmp_path, through, holders):
+def test_a_whole_round_goes_through_https_proxy(tmp_path, through):
     with proxies.tunnel(seen := []) as address:
         through(f"http://me:secret@{address}")
-        with Trial(tmp_path, model(0, 5), holders=holders) as trial:
+        with Trial(tmp_path, model(0, 5), holders="sites") as trial:
             trial.send(1, 2, 6)
             assert trial.mean() == 3
-    urls = [trial.server(role).url for role in ("aggregator", "key-holder") if trial.server(role)]
     login = "Basic " + base64.b64encode(b"me:secret").decode()
-    assert set(seen) == {(url.removeprefix("https://"), login) for url in urls}
+    assert set(seen) == {(trial.federation.aggregator.url.removeprefix("https://"), login)}
+
+
+@pytest.mark.parametrize(("status", "is_retried"), [(403, False), (429, True), (502, True)])
+def test_a_proxys_refusal_is_retried_only_if_it_may_pass(tmp_path, through, status, is_retried):
+    trial = Trial(tmp_path, model(0, 5), start=())
+    with trial, proxies.tunnel(seen := [], status=status) as address:
+        through(address)
+        with pytest.raises(UnreachableError, match=str(status)):
+            trial.connect("site-1", patience=0).status()
+    assert (len(seen) > 1) == is_retried
 
 
 def test_a_proxy_that_fails_is_named_without_its_password(tmp_path, monkeypatch, through):
     with (
-        Trial(tmp_path, model(0, 5), holders=1) as trial,
+        Trial(tmp_path, model(0, 5)) as trial,
         proxies.tunnel([], status=407) as address,
     ):
         for proxy, words in [(address, "407"), (f"127.0.0.1:{free_ports(1)[0]}", "not answer")]:
@@ -78,15 +86,15 @@ def test_a_proxy_that_fails_is_named_without_its_password(tmp_path, monkeypatch,
 
 
 @contextmanager
-def behind_nginx(folder, first, setting="", swap=("", ""), trusted=True, **terms):
+def behind_nginx(folder, first, setting="", swap=("", ""), trusted=True, **options):
     """`setting` goes into the recipe's location, and `swap` replaces some of its text."""
 
     def edit(recipe):
         assert swap[0] in recipe
         return recipe.replace(*swap).replace("proxy_pass", f"{setting} proxy_pass")
 
-    trial = Trial(folder, first, start=(), **terms)
-    own = trial.server("aggregator")
+    trial = Trial(folder, first, start=(), **options)
+    own = trial.federation.aggregator
     with proxies.nginx(folder, own.address[1], edit) as port, trial:
         url = f'"https://127.0.0.1:{port}/secagg"' + '\ncertificate = "proxy.pem"' * trusted
         trial.edit(f'"{own.url}"', url)
@@ -100,13 +108,12 @@ def behind_nginx(folder, first, setting="", swap=("", ""), trusted=True, **terms
 @pytest.mark.parametrize(
     "options",
     [
-        {},
         {"holders": "sites"},
         {"holders": "sites", "rule": "norm-bound(limit=1e4)", "max_norm": 1e4},
-        {"holders": 1, "swap": (":8470/;", ":8470;")},
-        {"holders": 1, "setting": "gzip on; gzip_types *; gzip_min_length 1; gzip_proxied any;"},
+        {"swap": (":8470/;", ":8470;")},
+        {"setting": "gzip on; gzip_types *; gzip_min_length 1; gzip_proxied any;"},
     ],
-    ids=["protocol 1", "protocol 2", "robust", "the prefix is kept", "compression"],
+    ids=["linear", "robust", "the prefix is kept", "compression"],
 )
 def test_a_round_behind_the_manuals_nginx(tmp_path, monkeypatch, options):
     if "setting" in options:  # as if it compressed unasked
@@ -138,7 +145,7 @@ ONLY_UPLOADS = "if ($request_uri ~ uploads) {{ return {}; }}"
 )
 def test_a_proxys_setting_is_named(tmp_path, options, error, words):
     with (
-        behind_nginx(tmp_path, model(0, 500_000), holders=1, **options) as trial,
+        behind_nginx(tmp_path, model(0, 500_000), **options) as trial,
         trial.connect("site-1", patience=0) as site,
         pytest.raises(error, match=words),
     ):

@@ -16,12 +16,9 @@ from trial import Trial, wait_for
 
 import secagg
 from secagg import Identity, Weights
-from secagg.errors import LimitWarning, RangeError, RoundError, UnreachableError, UsageError
 from secagg.audit import models
-from secagg.net.http import auth
-from secagg.net.http import serving
-from secagg.net.http import service
-from secagg.net.http import tls
+from secagg.errors import LimitWarning, RangeError, RoundError, UnreachableError, UsageError
+from secagg.net.http import auth, service, serving, tls
 from secagg.net.http.link import Link
 
 pytestmark = pytest.mark.system
@@ -79,8 +76,8 @@ def test_the_deadline_is_the_files(tmp_path):
 class Caller:
     """Raw requests, so that each part of one can be wrong."""
 
-    def __init__(self, trial, role="aggregator"):
-        self.server = trial.server(role)
+    def __init__(self, trial):
+        self.server = trial.federation.aggregator
         self.http = httpx.Client(
             base_url=self.server.url, verify=tls.client_context(self.server), trust_env=False
         )
@@ -106,12 +103,16 @@ class Caller:
 UPLOADS = "/v1/rounds/1/uploads"
 
 
+def segments_of(current, update):
+    return current._joined.client.upload(update, degree=1)[1]
+
+
 def test_bad_callers_are_refused_and_the_round_is_unchanged(tmp_path):
     with Trial(tmp_path, model(0, 5)) as trial:
-        first, second, own = (trial.identities[n] for n in ("site-1", "site-2", "aggregator"))
+        first, second = trial.identities["site-1"], trial.identities["site-2"]
         with trial.connect("site-1") as site:
-            [segment] = next(site.rounds())._joined.client.upload(model(50, 5), degree=1)
-        caller, holder = Caller(trial), Caller(trial, "key-holder")
+            segment, *_ = segments_of(next(site.rounds()), model(50, 5))
+        caller = Caller(trial)
         post = "POST", UPLOADS
         claimed = caller.header(second, *post).replace(second.public.hex(), first.public.hex())
         assert caller.code("", *post, segment) == "unauthenticated"
@@ -124,16 +125,15 @@ def test_bad_callers_are_refused_and_the_round_is_unchanged(tmp_path):
         )
         assert caller.code("", "GET", "/metrics") == "unauthenticated"
 
-        abort = "DELETE", "/v1/round"
-        assert holder.code(holder.header(first, *abort), *abort) == "stranger"
-        assert holder.code(caller.header(own, *abort), *abort) == "unauthenticated"
+        for_another_service = auth.authorization(first, second.public, caller.epoch, *post)
+        assert caller.code(for_another_service, *post, segment) == "unauthenticated"
         once = caller.header(first, "GET", "/v1/status")
         assert [caller.code(once, "GET", "/v1/status") for _ in range(2)] == ["ok", "replay"]
         caller.epoch, current = "0" * 32, caller.epoch
         assert caller.code(caller.header(first, *post), *post, segment) == "stale"
         caller.epoch = current
 
-        with caller.stalled(first, UPLOADS, 10**12) as connection:  # refused on its word alone
+        with caller.stalled(first, UPLOADS, 10**12) as connection:  # refused by its stated length
             assert connection.recv(100).startswith(b"HTTP/1.1 413")
         with caller.stalled(
             first, UPLOADS, None, b"500000\r\n" + bytes(4 * 2**20 + 1)
@@ -147,8 +147,8 @@ def test_bad_callers_are_refused_and_the_round_is_unchanged(tmp_path):
 
 
 def test_a_wrong_certificate_is_refused_at_once(trial):
-    """The key holder's address, where the aggregator is expected. Any retry would take for ever."""
-    impostor = dataclasses.replace(trial.server("aggregator"), url=trial.server("key-holder").url)
+    """The caller expects another identity at this address. Any retry would take for ever."""
+    impostor = dataclasses.replace(trial.federation.aggregator, identity=Identity.generate().public)
     with pytest.raises(UnreachableError, match="wrong certificate"):
         Link(impostor, trial.identities["site-1"], patience=1e9).call("GET", "/v1/status")
 
@@ -171,7 +171,7 @@ def test_a_certificate_with_the_right_issuer_and_the_wrong_signer_is_refused(tmp
 def test_a_certificate_from_another_authority(tmp_path):
     own = certificate(tmp_path, "own")
     with (
-        Trial(tmp_path, model(0, 5), start=["key-holder"]) as trial,
+        Trial(tmp_path, model(0, 5), start=["holder-1"]) as trial,
         trial.running("aggregator", own_certificate=own),
     ):
         with pytest.raises(UnreachableError, match="wrong certificate"):
@@ -188,9 +188,11 @@ def test_stalled_callers_hold_up_nobody(trial):
         for _ in range(50):
             stack.enter_context(socket.create_connection(caller.server.address))
         for _ in range(service.IN_FLIGHT):
-            stack.enter_context(caller.stalled(trial.identities["key-holder"], UPLOADS, 1000))
-        status, slow = ("GET", "/v1/status"), trial.identities["key-holder"]
-        wait_for(lambda: trial.services["aggregator"]._in_flight[slow.public] == service.IN_FLIGHT)
+            stack.enter_context(caller.stalled(trial.identities["holder-1"], UPLOADS, 1000))
+        status, slow = ("GET", "/v1/status"), trial.identities["holder-1"]
+        wait_for(
+            lambda: trial.services["aggregator"].app._in_flight[slow.public] == service.IN_FLIGHT
+        )
         assert caller.code(caller.header(slow, *status), *status) == "busy"
         for number in (1, 2, 3):
             trial.submit(f"site-{number}", model(number))
@@ -202,7 +204,7 @@ def test_stalled_callers_are_cut_off(trial, monkeypatch):
     monkeypatch.setattr(service, "IDLE_SECONDS", 0.1)
     with caller.stalled(trial.identities["site-1"], UPLOADS, 1000) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
-    monkeypatch.setattr(server, "HEADER_SECONDS", 0.1)
+    monkeypatch.setattr(serving, "HEADER_SECONDS", 0.1)
     raw = socket.create_connection(caller.server.address, timeout=30)
     with tls.client_context(caller.server).wrap_socket(raw) as connection:
         connection.sendall(b"GET /v1/status HTTP/1.1\r\nhost")
@@ -210,7 +212,7 @@ def test_stalled_callers_are_cut_off(trial, monkeypatch):
 
 
 def test_an_upload_resumes_at_its_segment_after_a_restart(tmp_path):
-    with Trial(tmp_path, model(0), 2, start=["key-holder"]) as trial, ExitStack() as stack:
+    with Trial(tmp_path, model(0), 2, start=["holder-1"]) as trial, ExitStack() as stack:
         stack.enter_context(trial.running("aggregator"))
 
         def restart(sent, total):
@@ -220,7 +222,7 @@ def test_an_upload_resumes_at_its_segment_after_a_restart(tmp_path):
 
         with trial.connect("site-1") as site:
             assert next(site.rounds()).submit(model(1), degree=1, progress=restart)
-            assert site.status()["upload"] == {"attempt": 0, "received": 2, "segments": 2}
+            assert site.status()["upload"] == {"attempt": 0, "received": 3, "segments": 3}
         trial.submit("site-2", model(2))
         assert mean_of(trial) == 1.5
 
@@ -238,7 +240,7 @@ def test_a_segment_that_cannot_be_stored_is_not_acknowledged(trial):
             current.submit(model(1), degree=1)
 
 
-def test_a_site_verifies_the_terms_and_every_model(tmp_path):
+def test_a_site_verifies_the_parameters_and_every_model(tmp_path):
     with Trial(tmp_path, model(0, 5), 2) as trial:
         store, text = trial.services["aggregator"].store, trial.path.read_text()
         trial.path.write_text(text.replace("[round]", "[round]\nbound = 3"))
@@ -291,33 +293,29 @@ def test_records_and_metrics_say_who_and_why(tmp_path, monkeypatch):
 
 
 def test_a_rounds_key_is_stored_encrypted_and_is_gone_after_the_release(trial):
-    def on_disk(role):
-        return b"".join(
-            p.read_bytes() for p in (trial.folder / f"{role}.state").rglob("*") if p.is_file()
-        )
+    def on_disk():
+        paths = (trial.folder / "holder-1.state").rglob("*")
+        return b"".join(path.read_bytes() for path in paths if path.is_file())
 
     trial.submit("site-1", model(1))
-    holder = trial.services["key-holder"]
-    key, state = holder._holder._side._state.key.to_bytes(), holder.store.get_bytes("round")
-    pieces = [state[at : at + 16] for at in range(100, len(key), 1000)]  # of the encrypted key
-    assert sum(piece in on_disk("key-holder") for piece in pieces) > 50
-    assert key[:16] not in on_disk("key-holder")
-    assert key[1000:1016] not in on_disk("key-holder")
+    worker = trial.services["holder-1"]
+    key, sealed = worker._holder._state.key, worker._store.get_bytes("round")[9:69]
+    assert len(key) == 32
+    assert (key in on_disk(), sealed in on_disk()) == (False, True)
     for name in trial.sites[1:]:
         trial.submit(name, model(1))
     assert mean_of(trial) == 1
-    stored = on_disk("key-holder")
-    assert not any(piece in stored for piece in pieces)
+    wait_for(lambda: worker._holder is None)
+    assert sealed not in on_disk()
     wait_for(lambda: [p.name for p in (trial.folder / "aggregator.state").rglob("0*")] == [])
 
 
-def test_a_missing_key_holder_shows_in_the_health_and_then_heals(tmp_path, monkeypatch):
-    monkeypatch.setattr("secagg.net.holding.PATIENCE", 0)
+def test_a_missing_key_holder_shows_in_the_health_and_then_heals(tmp_path):
     with Trial(tmp_path, model(0, 5), start=["aggregator"]) as trial:
-        assert "does not answer" in wait_for(trial.problems)
+        assert "waits for key holder 'holder-1'" in wait_for(trial.problems)
         with pytest.raises(UnreachableError, match="cannot open a round"):
             trial.connect("site-1", patience=0).fetch()
-        with trial.running("key-holder"):
+        with trial.running("holder-1"):
             assert trial.submit("site-1", model(1, 5)) == 1
             assert not trial.problems()
 
@@ -359,7 +357,7 @@ def test_a_site_is_told_only_of_what_it_can_change(tmp_path, rule, key):
 
 def test_the_service_words_its_refusals_for_sites(trial):
     with trial.connect("site-1") as site:
-        client, link = next(site.rounds())._joined.client, site._aggregator.link
-        link.call("POST", UPLOADS, next(client.upload(model(1), degree=1)))
+        current, link = next(site.rounds()), site._aggregator.link
+        link.call("POST", UPLOADS, next(segments_of(current, model(1))))
         with refused("attempt", "another upload; let that one finish$"):
-            link.call("POST", UPLOADS, next(client.upload(model(1), degree=1)))
+            link.call("POST", UPLOADS, next(segments_of(current, model(1))))

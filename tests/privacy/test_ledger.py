@@ -11,14 +11,14 @@ from gaussian import analytic
 
 import secagg
 from secagg.errors import BudgetError, MismatchError, StorageError
-from secagg.storage.ledger import Budget, FileLedger
 from secagg.roles import Noise
+from secagg.storage.ledger import Budget, FileLedger
 
 NOISE, SITE, MODEL = Noise(1.0, 2.0, 1), secagg.Identity.generate(), {"w": np.zeros(3)}
 
 
 def ledger(folder, rounds=3, aggregator=b"a"):
-    """Its budget is exactly the ε of so many rounds."""
+    """Return a ledger whose budget is exactly the ε of this many rounds."""
     return FileLedger(SITE, folder, aggregator, Budget(analytic(2, rounds), 1e-5))
 
 
@@ -96,7 +96,7 @@ def test_the_remedy_for_a_lost_entry_works(tmp_path):
 
 def test_a_client_is_charged_before_its_first_segment_and_not_for_a_mistake(tmp_path):
     parties = Committee(MODEL, 2, 1, privacy=secagg.Privacy(clip_norm=1, noise_multiplier=2))
-    client = parties.client(0, ledger=(account := ledger(tmp_path, 1)))
+    client = parties.client_role(0, ledger=(account := ledger(tmp_path, 1)))
     with pytest.raises(MismatchError):
         client.upload({"w": np.zeros(4)})
     assert account.charges() == []
@@ -106,9 +106,9 @@ def test_a_client_is_charged_before_its_first_segment_and_not_for_a_mistake(tmp_
 
 def test_a_client_sends_nothing_if_its_budget_has_gone_since_it_joined(tmp_path):
     parties = Committee(MODEL, 2, 1, privacy=secagg.Privacy(clip_norm=1, noise_multiplier=2))
-    client = parties.client(0, ledger=ledger(tmp_path, 1))
+    client = parties.client_role(0, ledger=ledger(tmp_path, 1))
     spend(ledger(tmp_path, 1), "elsewhere")
     with pytest.raises(BudgetError):
         client.upload(MODEL)
     with pytest.raises(BudgetError):
-        parties.client(0, ledger=ledger(tmp_path, 1))
+        parties.client_role(0, ledger=ledger(tmp_path, 1))

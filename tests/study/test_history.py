@@ -8,8 +8,8 @@ from support import HELPERS, model, refused
 from trial import wait_for
 
 from secagg.errors import RoundError
-from secagg.net.server.request_queue import RequestQueue
 from secagg.net.server.history import History
+from secagg.net.server.request_queue import RequestQueue
 from secagg.weights import Payload, Weights
 
 pytestmark = pytest.mark.system
@@ -46,7 +46,7 @@ def test_connected_sites_follow_a_rollback_and_the_numbers_go_on(tmp_path, run, 
     with Study(tmp_path, rounds=3) as study:
         study.play(1, 1, 1), study.play(30, 30, 30)
         states = [{}, {}, {}]
-        loops = [study.site(seat).rounds(state) for seat, state in enumerate(states)]
+        loops = [study.site(index).rounds(state) for index, state in enumerate(states)]
         early, late, _ = map(next, loops)
         assert early.submit(states[0], degree=100)
         assert "pass the aggregator's key" in run(
@@ -122,25 +122,21 @@ def test_a_rollback_shuts_out_late_metrics_and_a_site_that_was_away_hears_of_it(
 ):
     with Study(tmp_path, rounds=9) as study:
         study.play(1, 1, 1)
-        slip = study.opened()[0]._joined.client.slip({"loss": 1}, 1)
-        metering = study.services["aggregator"].rounds.current.metrics
+        message = study.opened()[0]._joined.client.metrics_message({"loss": 1}, 1)
+        metrics = study.services["aggregator"].rounds.current.metrics
         run(f"rollback {COORDINATOR} --to 0")
         with pytest.raises(RoundError, match="no more"):
-            metering.receive(slip, study.identities["site-1"].public)
+            metrics.receive(message, study.identities["site-1"].public)
         study.pass_the_deadline(3), study.ended(3)
         assert next(study.site(0).rounds()).number == 4
         assert "round 2 has gone back to round 0's model" in caplog.text
 
 
-@pytest.mark.parametrize("holders", [None, 1], ids=["protocol 1", "protocol 2"])
-def test_a_pause_lets_the_open_round_end_and_outlasts_a_restart(tmp_path, run, holders):
-    with Study(
-        tmp_path, rounds=2, holders=holders, start=["aggregator"] if holders else None
-    ) as study:
-        if holders:  # no round has opened, and so none vouches for the first model
-            assert "`secagg resume`. Results so far: 0" in run(f"pause {COORDINATOR}")
-            assert study.level() == 0
-            study.start("holder-1"), run(f"resume {COORDINATOR}")
+def test_a_pause_lets_the_open_round_end_and_outlasts_a_restart(tmp_path, run):
+    with Study(tmp_path, rounds=2, start=["aggregator"]) as study:
+        assert "`secagg resume`. Results so far: 0" in run(f"pause {COORDINATOR}")
+        assert study.level() == 0  # no round has opened, so the checkpoint vouches for this model
+        study.start("holder-1"), run(f"resume {COORDINATOR}")
         study.opened()
         assert "pauses after it" in run(f"pause {COORDINATOR}")
         study.play(1, 1, 1)
@@ -151,21 +147,21 @@ def test_a_pause_lets_the_open_round_end_and_outlasts_a_restart(tmp_path, run, h
         assert "Round 2 is open" in run(f"resume {COORDINATOR}")
 
 
-MOMENTS = ["before step", "after step", "before head", "after commit"]
+MOMENTS = ["before step", "after step", "before checkpoint", "after commit"]
 ROLLBACK = [
     "before order",
-    "before head",
+    "before checkpoint",
     "after order",
     "after restore",
-    "before head",
+    "before checkpoint",
     "after commit",
 ]
 
 
 def test_kill_9_in_an_optimisers_step_or_a_rollback_loses_nothing(tmp_path, run):
     """Every round moves the model by 1, so with a momentum of a half, its state shows."""
-    terms = {"rounds": 9, "server_optimiser": "momentum(beta=0.5)", "start": ["holder-1"]}
-    with Study(tmp_path, **terms) as study:
+    options = {"rounds": 9, "server_optimiser": "momentum(beta=0.5)", "start": ["holder-1"]}
+    with Study(tmp_path, **options) as study:
         study.serve("aggregator", launcher=[HELPERS / "crashing.py"])
         plan, deaths = tmp_path / "aggregator.plan", tmp_path / "aggregator.deaths"
         study.play(1, 1, 1)

@@ -109,7 +109,9 @@ class Link:
                 raise refusal(response, rest, self._who)
             self._epoch = epoch
         header = auth.authorization(self._identity, self._server.identity, epoch, method, path)
-        with self._response(method, path, content=body, headers={"authorization": header}) as response:
+        with self._response(
+            method, path, content=body, headers={"authorization": header}
+        ) as response:
             if not response.is_success:
                 raise refusal(response, _limited(response.iter_bytes()), self._who)
             return read(response.iter_bytes())

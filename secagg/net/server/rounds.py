@@ -8,12 +8,11 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from secagg._util.logs import log
 from secagg._util.wording import worded
 from secagg.audit.records import FAILED, ROLLED_BACK, Attestations, Draft, Record, draft_of
-from secagg.errors import MessageError, RoundError, SecAggError, StorageError
+from secagg.errors import MessageError, RoundError, SecAggError
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.http.changes import Changes
@@ -112,17 +111,29 @@ class Rounds:
             if self.state in (State.PLANNING, State.RECOVERING, State.STOPPED):
                 self.current = None
                 if self.proposed:  # the store keeps what a replay needs
-                    with suppress(StorageError):  # `sweep` deletes whatever this cannot
-                        self.proposed.aggregator.abort()
+                    self.proposed.aggregator.abort()
 
     def _work(self) -> Event:
         """Do the current state's work, and return the event that has ended it."""
+        between_rounds = {
+            State.PLANNING: self._plan,
+            State.IDLE: self._idle,
+            State.ROLLING_BACK: self._roll_back,
+            State.RECOVERING: self._recover,
+        }
+        in_round = {
+            State.ANNOUNCING: self._announce,
+            State.OPENING: self._open,
+            State.COLLECTING: self._collect,
+            State.DECRYPTING: self._decrypt,
+            State.AVERAGING: self._average,
+            State.RECORDING: self._record,
+        }
         this = self.proposed
         try:
-            if self.state in _ROUND_WORK:
-                assert this is not None
-                return _ROUND_WORK[self.state](self, this)
-            return _OTHER_WORK[self.state](self)
+            if this and self.state in in_round:
+                return in_round[self.state](this)
+            return between_rounds[self.state]()
         except _Interruption as interruption:
             return interruption.event
         except Exception as error:
@@ -253,19 +264,3 @@ class Rounds:
     def _recover(self) -> Event:
         self._stop.wait(2)
         return Event.DONE
-
-
-_ROUND_WORK = {
-    State.ANNOUNCING: Rounds._announce,
-    State.OPENING: Rounds._open,
-    State.COLLECTING: Rounds._collect,
-    State.DECRYPTING: Rounds._decrypt,
-    State.AVERAGING: Rounds._average,
-    State.RECORDING: Rounds._record,
-}
-_OTHER_WORK = {
-    State.PLANNING: Rounds._plan,
-    State.IDLE: Rounds._idle,
-    State.ROLLING_BACK: Rounds._roll_back,
-    State.RECOVERING: Rounds._recover,
-}

@@ -1,4 +1,4 @@
-"""The trail, against edits of a bundle or of the aggregator's state, also by the aggregator."""
+"""The audit log, against edits of a bundle or of the aggregator's state, also by the aggregator."""
 
 import copy
 import json
@@ -14,13 +14,11 @@ from studying import COORDINATOR, Study
 from support import model, refused
 
 from secagg import Identity, Payload, Weights
-from secagg.audit import bundle
-from secagg.audit import chain
-from secagg.protocol.messages import attestation
-from secagg.errors import StorageError
+from secagg.audit import bundle, chain
 from secagg.audit.models import signed_model
-from secagg.protocol.messages.framing import ENVELOPE
-from secagg.wire.envelope import Subject
+from secagg.errors import StorageError
+from secagg.protocol.messages.attestation import AttestedCohort, attestation_of
+from secagg.wire.envelope import Message, Subject, signed
 
 pytestmark = pytest.mark.system
 EVIDENCE = ("proposal", "cohort", "words")
@@ -30,7 +28,7 @@ EVIDENCE = ("proposal", "cohort", "words")
 def finished(tmp_path_factory):
     """Rounds 1, 2, 4 and 6 release, 3 fails, and 5 goes back to 2. Site 3 sits round 2 out."""
     with Study(
-        tmp_path_factory.mktemp("trail"), rounds=3, holders=3, top="keep_models = 9"
+        tmp_path_factory.mktemp("audit"), rounds=3, holders=3, top="keep_models = 9"
     ) as study:
         study.play(1, 1, 1, metrics=[{"loss": 1}] * 3)
         study.play(1, 1, 1, metrics=[{"loss": 2}] * 3, degrees=[100, 100, 0])
@@ -48,17 +46,17 @@ def study(finished, tmp_path):
         shutil.copy(path, tmp_path)
     store, history = finished.store, finished.services["aggregator"].rounds.history
     with store.lock:
-        rows, standing = store._db.execute("SELECT * FROM items").fetchall(), history.checkpoint
+        rows, checkpoint = store._db.execute("SELECT * FROM items").fetchall(), history.checkpoint
     yield finished
     with store.transaction():
         store._db.execute("DELETE FROM items")
         store._db.executemany("INSERT INTO items VALUES (?, ?, ?)", rows)
-        history.checkpoint = standing
+        history.checkpoint = checkpoint
 
 
 @contextmanager
 def editing(study, *, resigned=False):
-    """The stored records by number. `resigned` is the aggregator itself, rewriting history."""
+    """Yield the stored records by number. With `resigned`, the aggregator signs the edits."""
     store, own = study.store, study.identities["aggregator"]
     records = {number: json.loads(data) for number, data in store.by_part("records").items()}
     before = copy.deepcopy(records)
@@ -153,7 +151,7 @@ def test_an_edited_record_fails_by_its_number(study, run, name):
 
 def test_a_record_from_another_history_fails_by_its_link(study, run):
     own = study.identities["aggregator"]
-    for number in (3, 6):  # by the next record, and by the head
+    for number in (3, 6):  # by the next record, and by the checkpoint
         with editing(study) as records:
             record, seal = records[number], records[number]["seal"]
             evidence = {key: seal[key] for key in EVIDENCE if key in seal}
@@ -178,8 +176,8 @@ def test_an_edited_model_fails_by_its_number(study, run):
 
 
 def test_an_edited_bundle_fails_by_round_number(study, run):
-    run("verify federation.toml -i site-1.key --export trail.zip")
-    with ZipFile("trail.zip") as archive:
+    run("verify federation.toml -i site-1.key --export audit.zip")
+    with ZipFile("audit.zip") as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
 
     def rewritten(changes):
@@ -215,21 +213,23 @@ def test_an_edited_bundle_fails_by_round_number(study, run):
     assert "does not name" in run("verify federation.toml --bundle forged.zip", 3)
     with bundle.writing(Path("cut.zip"), study.identities["site-1"]) as writer:
         writer.audit_log(contents["head"] | {"ended": 0}, [], [], None)
-    assert "head is missing or changed" in run("verify federation.toml --bundle cut.zip", 3)
+    assert "checkpoint is missing or changed" in run("verify federation.toml --bundle cut.zip", 3)
 
 
 def puppets(study, record):
     """The same round, as if other key holders had agreed to it and left site 1 out."""
     holders, own = [Identity.generate() for _ in range(3)], study.identities["aggregator"]
-    message = ENVELOPE.parse(b64decode(record["seal"]["proposal"]), Subject.PROPOSAL)
+    message = Message.parse(b64decode(record["seal"]["proposal"]), Subject.PROPOSAL)
     body = bytes(message.body)
     for true, made_up in zip(study.federation.committee.members, holders, strict=True):
         body = body.replace(true, made_up.public)
-    proposal = ENVELOPE.signed(own, message.subject, message.round_id, body)
-    said = {holder.public: attestation.word_of(holder, proposal, [1]) for holder in holders}
+    proposal = signed(own, message.subject, message.round_id, body)
+    said = {holder.public: attestation_of(holder, proposal, [1]) for holder in holders}
+    attested = AttestedCohort.gathered(proposal, said)
     record["seal"] |= {
         "proposal": b64encode(proposal).decode(),
-        **attestation.evidence_of(proposal, said),
+        "cohort": attested.digits,
+        "words": {holder.hex(): each.hex() for holder, each in attested.signatures.items()},
     }
     record["terms"]["key_holders"] = [holder.public.hex() for holder in holders]
 
@@ -243,7 +243,7 @@ def rename(study, records):
     records[2]["sites"][0]["name"], records[2]["sites"][2]["name"] = "site-3", "site-1"
 
 
-def keep_one_word(study, records):
+def keep_one_attestation(study, records):
     records[2]["seal"]["words"] = dict([records[2]["seal"]["words"].popitem()])
 
 
@@ -260,19 +260,19 @@ LIES = {
         2,
         "too few",
     ),
-    "one word": (keep_one_word, 2, "too few key holders"),
+    "one attestation": (keep_one_attestation, 2, "too few key holders"),
     "made-up key holders": (
         lambda s, r: (make_absent(r), puppets(s, r[2])),
         2,
         "this federation file's",
     ),
-    "another round's words": (borrow_evidence, 2, "terms"),
-    "no evidence": (lambda _, r: r[1]["seal"].pop("proposal"), 1, "protocol 1"),
-    "none any more": (lambda _, r: r[2]["seal"].pop("proposal"), 2, "as they do earlier"),
-    "another rule": (lambda _, r: r[2].update(rule="geometric-median"), 2, "terms"),
+    "another round's attestations": (borrow_evidence, 2, "parameters"),
+    "no evidence": (lambda _, r: r[1]["seal"].pop("proposal"), 1, "confirms it; if the"),
+    "none any more": (lambda _, r: r[2]["seal"].pop("proposal"), 2, "confirm earlier"),
+    "another rule": (lambda _, r: r[2].update(rule="geometric-median"), 2, "parameters"),
     "spoiled evidence": (lambda _, r: r[2]["seal"].update(proposal="AAAA"), 2, "cannot be read"),
-    "names are swapped": (rename, 2, "another site's seat"),
-    "other terms": (lambda _, r: r[2]["terms"].update(min_clients=3), 2, "terms"),
+    "names are swapped": (rename, 2, "another site's place"),
+    "other parameters": (lambda _, r: r[2]["terms"].update(min_clients=3), 2, "parameters"),
     "a model is slipped in": (lambda _, r: r[3].update(model=r[1]["model"]), 3, "no result"),
     "and is trained on": (
         lambda _, r: r[3].update(reference=r[1]["model"], model=r[1]["model"]),
@@ -284,6 +284,7 @@ LIES = {
         1,
         "another reference",
     ),
+    "none is restored": (lambda _, r: r[5].update(restored=None), 5, "which model"),
     "another is restored": (lambda _, r: r[5].update(restored=1), 5, "restores another"),
 }
 
@@ -320,7 +321,7 @@ def test_a_party_notices_a_history_that_is_rewritten_or_cut_short(study, run, tm
 
 def test_a_fault_in_the_evidence_does_not_stop_a_party_from_remembering(study, run):
     with editing(study, resigned=True) as records:
-        keep_one_word(study, records)
+        keep_one_attestation(study, records)
     assert faults(run, "federation.toml -i auditor.key").keys() == {2}
     with editing(study, resigned=True) as records:
         records[3]["reason"] = "a power cut"
@@ -368,7 +369,8 @@ def test_a_site_joins_no_round_of_a_rewritten_history(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "match"), [("head", "head is missing"), ("models/1/model", "round 1's stored model")]
+    ("name", "match"),
+    [("head", "checkpoint is missing"), ("models/1/model", "round 1's stored model")],
 )
 def test_the_aggregator_signs_nothing_over_a_state_that_it_cannot_vouch_for(tmp_path, name, match):
     with Study(tmp_path) as study:
@@ -387,13 +389,9 @@ def test_the_key_holders_confirm_a_robust_rounds_cohort(tmp_path, run, rule):
         assert run(f"verify {COORDINATOR} --json")["confirmed"] == [1]
 
 
-def test_a_lying_key_holders_word_is_left_out():
-    holders = [Identity.generate() for _ in range(4)]
-    said = [
-        attestation.word_of(holder, b"p", seats)
-        for holder, seats in zip(holders, ([1], [0, 2], [0, 2]), strict=False)
-    ]
-    evidence = attestation.evidence_of(
-        b"p", dict(zip((h.public for h in holders), [*said, said[1]], strict=True))
-    )
-    assert (evidence["cohort"], len(evidence["words"])) == ("101", 2)
+def test_a_lying_key_holders_attestation_is_left_out():
+    holders, cohorts = [Identity.generate() for _ in range(4)], ([1], [0, 2], [0, 2])
+    said = {h.public: attestation_of(h, b"p", c) for h, c in zip(holders, cohorts, strict=False)}
+    said[holders[3].public] = said[holders[1].public]
+    attested = AttestedCohort.gathered(b"p", said)
+    assert (attested.digits, len(attested.signatures)) == ("101", 2)
