@@ -171,7 +171,7 @@ def test_a_certificate_with_the_right_issuer_and_the_wrong_signer_is_refused(tmp
 def test_a_certificate_from_another_authority(tmp_path):
     own = certificate(tmp_path, "own")
     with (
-        Trial(tmp_path, model(0, 5), start=["holder-1"]) as trial,
+        Trial(tmp_path, model(0, 5), start=()) as trial,
         trial.running("aggregator", own_certificate=own),
     ):
         with pytest.raises(UnreachableError, match="wrong certificate"):
@@ -179,6 +179,7 @@ def test_a_certificate_from_another_authority(tmp_path):
         trial.path.write_text(
             trial.path.read_text().replace("[aggregator]", '[aggregator]\ncertificate = "own.pem"')
         )
+        trial.start("holder-1")
         assert trial.submit("site-1", model(1, 5)) == 1
 
 
