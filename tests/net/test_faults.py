@@ -64,7 +64,7 @@ def test_sites_and_the_log_hear_when_the_model_cannot_move(tmp_path, caplog):
 def test_of_two_submits_at_once_the_loser_is_refused(tmp_path, monkeypatch, size, others):
     real, won = Link.call, []
 
-    def overtaken(link, method, path, body=None):
+    def overtaken(link, method, path, body=b""):
         if link is slow._aggregator.link and method == "POST" and not won:
             won.append(trial.submit("site-1", model(1, size)))
         return real(link, method, path, body)
@@ -86,7 +86,7 @@ def test_of_two_submits_at_once_the_loser_is_refused(tmp_path, monkeypatch, size
 def test_a_lost_acknowledgement_is_no_defeat(tmp_path, monkeypatch):
     real = Link.call
 
-    def twice(link, method, path, body=None):
+    def twice(link, method, path, body=b""):
         if path.endswith("uploads"):
             real(link, method, path, body)
         return real(link, method, path, body)

@@ -99,6 +99,9 @@ class AggregatorService:
     def _is_party(self, caller: bytes) -> bool:
         return any(caller in file.parties for file in self._files())
 
+    def _is_site(self, caller: bytes) -> bool:
+        return any(caller in file.roster for file in self._files())
+
     def _may_call(self, caller: bytes) -> bool:
         if self._is_party(caller):
             return True
@@ -159,7 +162,7 @@ class AggregatorService:
         return self.rounds.history.records(first, _RECORDS_A_PAGE, self._sections(caller))
 
     def _model(self, caller: bytes, number: int, part: int) -> bytes:
-        if not any(file.gets_models(caller) for file in self._files()):
+        if not (caller == self._file.latest.aggregator.identity or self._is_site(caller)):
             raise MessageError("policy", "a key holder that is no site does not get the model")
         return self.rounds.history.part(number, part)
 
@@ -168,7 +171,7 @@ class AggregatorService:
         self.rounds.rouse()
 
     def _evaluation(self, caller: bytes) -> None:
-        if not any(caller in file.roster for file in self._files()):
+        if not self._is_site(caller):
             raise MessageError("policy", "only a site can ask for an evaluation")
         self.rounds.orders.request_evaluation()
 

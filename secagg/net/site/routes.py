@@ -14,7 +14,7 @@ class AggregatorRoutes:
     def __init__(self, link: Link) -> None:
         self.link = link
 
-    def _post(self, path: str, body: bytes | None = None) -> None:
+    def _post(self, path: str, body: bytes = b"") -> None:
         self.link.call("POST", path, body)
 
     def status(self, seen: int | None = None) -> Status:
