@@ -10,7 +10,7 @@ PAGE = Path(__file__).with_name("api.md")
 MODULES = ["", ".rules", ".errors", ".segments", ".describe", ".torch", ".flower"]
 # Classes that users are handed, and never make.
 RETURNED = {
-    "secagg": ["net.site:Site", "net.site:Round"],
+    "secagg": ["net.site.api:Site", "net.site.api:Round"],
     "secagg.torch": ["torch.model:History", "torch.plan.run:Run"],
 }
 OPAQUE = ("Dimension", "Layout")  # their own methods are internal
@@ -18,7 +18,8 @@ UNMADE = ("Cipher", "Identity", "Layout", "Result")  # their constructors are in
 HEAD = """\
 # API reference
 
-`make api` writes this page from the docstrings. The other pages have the examples.
+This page lists every public name. `make api` writes it from the docstrings. For examples, start
+with [the tutorial](tutorial.md). The [glossary](how-a-round-works.md#glossary) defines the terms.
 """
 
 
@@ -33,7 +34,7 @@ def is_class_of(thing, module):
 
 
 def signature(thing):
-    """Without annotations, which an editor shows, and whose text varies with Python's version."""
+    """Return the signature without annotations, whose text varies with Python's version."""
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(thing).parameters.values()
@@ -43,7 +44,7 @@ def signature(thing):
 
 
 def prose(name, docstring):
-    """A docstring as Markdown, with its "Args:" and "Attributes:" as lists."""
+    """Return a docstring as Markdown, with its "Args:" and "Attributes:" as lists."""
     if not docstring:
         raise ValueError(f"{name} is public, so give it a docstring")
     text = re.sub(r"^(Args|Attributes):\n", "", inspect.cleandoc(docstring), flags=re.MULTILINE)
@@ -52,7 +53,7 @@ def prose(name, docstring):
 
 
 def members(cls):
-    """A table of the class's own methods and properties, less those for drivers."""
+    """Return a table of the class's own public methods and properties, if it has any."""
     rows = []
     for name, member in vars(cls).items():
         is_property = isinstance(member, property | cached_property)
@@ -61,10 +62,9 @@ def members(cls):
         if name.startswith("_") or overrides or not (is_property or is_method):
             continue
         text = " ".join(prose(f"{cls.__name__}.{name}", member.__doc__).split())
-        if not text.startswith("For drivers"):
-            call = name if is_property else name + signature(getattr(cls, name))
-            rows.append(f"| `{call}` | {text} |")
-    return ["\n".join(["| Member | |", "|---|---|", *rows])] if rows else []
+        call = name if is_property else name + signature(getattr(cls, name))
+        rows.append(f"| `{call}` | {text} |")
+    return ["\n".join(["| Member | Description |", "|---|---|", *rows])] if rows else []
 
 
 def entry(name, thing, *, made_by_users=True):

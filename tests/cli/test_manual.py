@@ -16,17 +16,16 @@ from trial import Trial, free_ports, wait_for
 pytestmark = pytest.mark.system
 PAGE = (ROOT / "docs" / "guides" / "deployment.md").read_text("utf-8")
 SCRIPTS = sysconfig.get_path("scripts")
-# The first time, it is late: it waits for the test's word.
+# The first time, it is late: it waits until the test lets it go on.
 TRAINING = "[ -e begun ] || { touch begun; until [ -e late ]; do sleep 0.05; done; }; python -c"
 
 
-@pytest.mark.parametrize("holders", [None, 1], ids=["protocol 1", "protocol 2"])
-def test_the_file_loop_survives_a_missed_deadline(run, tmp_path, holders):
+def test_the_file_loop_survives_a_missed_deadline(run, tmp_path):
     [script] = re.findall(r"<<'END'\n(.*?)^END", PAGE, re.DOTALL | re.MULTILINE)
     script = script.replace("south.key", "site-2.key").replace("python -c", TRAINING)
     own = os.environ | {"PATH": SCRIPTS + os.pathsep + os.environ["PATH"]}
     with (
-        Trial(tmp_path, model(0, 5), 2, holders=holders) as trial,
+        Trial(tmp_path, model(0, 5), 2) as trial,
         subprocess.Popen(["sh", "-c", script], env=own) as loop,
     ):
         try:
@@ -66,7 +65,7 @@ def test_the_units_commands_serve_stop_on_sigterm_and_lose_nothing(tmp_path):
         with suppress(httpx.TransportError):
             return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
 
-    with Trial(tmp_path, model(0, 5), 2, holders=1, start=()) as trial:
+    with Trial(tmp_path, model(0, 5), 2, start=()) as trial:
         services, ports = [], free_ports(2)
         for unit, port in zip(units().values(), ports, strict=True):
             [command] = re.findall(r"ExecStart=(.*--monitor) \d+", unit)
