@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tarfile
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -144,6 +145,25 @@ def refused(code, match=None):
     with pytest.raises(MessageError, match=match) as caught:
         yield
     assert caught.value.code == code, caught.value
+
+
+@contextmanager
+def overtaking(owner, name, rival):
+    """At the first call of `owner.name`, let `rival` run in a thread, and give it time to end.
+
+    This yields a list, which gets the rival's future. A lock should hold the rival up.
+    """
+    real, futures = getattr(owner, name), []
+
+    def overtaken(*arguments):
+        setattr(owner, name, real)
+        futures.append(pool.submit(rival))
+        wait(futures, timeout=0.2)
+        return real(*arguments)
+
+    with ThreadPoolExecutor(1) as pool, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, overtaken)
+        yield futures
 
 
 def run_python(*arguments, cwd=None, env=None, timeout=300, python=sys.executable):

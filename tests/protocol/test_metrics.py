@@ -6,10 +6,10 @@ from itertools import combinations
 import numpy as np
 import pytest
 from committee import Committee
-from support import refused
+from support import overtaking, refused
 
 from secagg import Identity
-from secagg.errors import RoundError
+from secagg.errors import MessageError, RoundError
 from secagg.protocol.messages import metrics
 from secagg.protocol.messages.framing import SignedBody, VerifiedBody
 from secagg.protocol.messages.metrics import PRIME, SCALE, MetricsMessage, MetricsRequest
@@ -95,6 +95,15 @@ def test_a_key_holder_serves_one_set_of_messages_also_after_a_restart():
                 heard(parties, 1, request(parties, [1, 2, 3], other))
         parties.restart_holders()
     assert means(parties, sent, parties.publics[1:]).values == {"loss": MEAN}
+
+
+def test_of_two_sets_that_arrive_at_once_one_is_answered():
+    parties = Committee([0.0], 3, 1)
+    sent = sent_for(parties, LOSSES)
+    with overtaking(parties.journals[0], "write", lambda: means(parties, sent[:2])) as rivals:
+        assert means(parties, sent).values == {"loss": MEAN}
+    with pytest.raises(RoundError, match="only that one"):
+        rivals[0].result()
 
 
 def test_the_pin_holds_without_a_journal_and_ends_with_its_round():
@@ -205,8 +214,9 @@ def test_the_aggregator_refuses_a_bad_message_and_a_stale_answer():
     with refused("wrong-round"):  # nor is it taken for an upload
         parties.aggregator.receive(sent[0])
     exchange, stale = collector.exchange(sent, parties.publics), request(parties, [0, 1, 3], sent)
-    with refused("wrong-round", "another request"):
+    with pytest.raises(MessageError, match="another request") as caught:
         exchange.means({parties.publics[0]: list(parties.holders[0].answer_metrics(stale))})
+    assert (caught.value.code, caught.value.party) == ("wrong-round", parties.publics[0])
 
 
 @pytest.mark.parametrize("options", [{"max_degree": 100}, {"degrees": [100, 5, 5]}])
@@ -233,3 +243,10 @@ def test_the_metrics_need_a_whole_panel():
     exchange, first = collector.exchange(sent, parties.publics), parties.publics[0]
     with pytest.raises(RoundError, match="whole panel"):
         exchange.means({first: list(parties.holders[0].answer_metrics(exchange.request(first)))})
+
+
+def test_only_an_open_round_gives_a_collector():
+    parties = Committee([0.0], 3).send([[1.0]] * 3).handed_over()
+    for aggregator in (parties.proposed(), parties.aggregator):
+        with pytest.raises(RoundError, match="phase"):
+            aggregator.metrics_collector()

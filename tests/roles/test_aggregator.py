@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from committee import Committee
-from support import Parties, mean_of, model, refused
+from support import Parties, mean_of, model, overtaking, refused
 
 from secagg import Identity, Weights, rules
 from secagg.errors import MessageError, RoundError, UsageError
@@ -183,6 +183,24 @@ def test_a_segment_that_is_overtaken_by_the_close_is_refused(parties, monkeypatc
     with pytest.raises(RoundError, match="cannot take an upload"):
         parties.deliver([last])
     assert parties.aggregator.senders == [0, 1]
+
+
+def test_a_segment_that_is_overtaken_by_an_abort_is_refused(monkeypatch):
+    parties = Committee(model(0, 3))
+    aggregator, intake = parties.aggregator, parties.aggregator._intake
+    monkeypatch.setattr(aggregator, "_open_intake", lambda: aggregator.abort() or intake)
+    with refused("wrong-round", "the round is over"):
+        parties.send([model(1, 3)])
+
+
+def test_a_segment_that_arrives_twice_at_once_is_kept_once():
+    parties = Committee(model(0, 3))
+    segment, _ = parties.upload(0, model(1, 3))
+    with overtaking(parties.journal, "keeping", lambda: parties.deliver([segment])) as rivals:
+        parties.deliver([segment])
+    with refused("duplicate"):
+        rivals[0].result()
+    assert len(parties.journal.segments) == 1
 
 
 def test_an_answer_of_the_wrong_size_is_refused_by_name():

@@ -140,6 +140,15 @@ def test_a_share_commitment_that_is_not_the_uploads_is_refused(fault):
         parties.deliver(parties.forged(0, parties.honest(keys, GOOD[0]), dealt, bundle=bundle))
 
 
+@pytest.mark.parametrize("options", [{}, ROBUST], ids=["linear", "robust"])
+def test_spoiled_shares_that_leave_too_few_clients_fail_the_round(options):
+    parties = Committee(GOOD[0], **options).send([None, GOOD[0]])
+    keys, dealt = parties.deal()
+    bundle = flipped(parties.bundled(0, dealt), -20)
+    parties.deliver(parties.forged(0, parties.honest(keys, GOOD[0]), dealt, bundle=bundle))
+    assert_fails(parties, "needs 2 valid updates and has 1.*Client 0: .* could not open")
+
+
 def test_a_round_with_too_few_sound_clients_says_why():
     parties = Committee(GOOD[0], 2, **ROBUST).send([None, GOOD[0]])
     parties.deliver(parties.forged(0, *wrong_key(parties, *parties.deal())))
@@ -192,6 +201,20 @@ def test_a_key_holder_that_lies_about_the_sum_fails_the_round(monkeypatch, optio
 
     monkeypatch.setattr(key_holder, "masked_answer", lie)
     assert_fails(parties, "nothing is released")
+
+
+def test_a_squared_norm_below_zero_never_reaches_the_rule(monkeypatch):
+    """Only a key holder's lie can give one. The query's first entry is client 0's square."""
+    real = key_holder.query_value
+
+    def lie(*arguments):
+        value = real(*arguments).copy()
+        value[0, :, 0] = [(int(x) - 2**72) % p for x, p in zip(value[0, :, 0], PRIMES, strict=True)]
+        return value
+
+    monkeypatch.setattr(key_holder, "query_value", lie)
+    result = Committee(GOOD[0], k=1, **ROBUST).send(GOOD).finish()
+    assert result.rejected == {0: "the norm of the parameters is over its limit"}
 
 
 def test_a_sum_that_is_short_of_the_prediction_fails_the_round():

@@ -1,11 +1,13 @@
 """The roles with a journal: they go on from it, and let nothing out that it has not kept."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from committee import Committee
 from support import MemoryJournal, refused
 
-from secagg import rules
+from secagg import Identity, rules
 from secagg.errors import RoundError, StorageError
 from secagg.roles import KeyHolderRole, Receipt
 
@@ -105,7 +107,8 @@ def test_an_aggregator_refuses_a_damaged_entry(name, damaged, words):
 
 def test_an_aggregator_reopens_only_its_own_announcement():
     parties = Committee([0.0])
+    others = SimpleNamespace(ids=[Identity.generate(), *parties.ids[1:]])
     with refused("stranger"):
-        parties.proposed().reopen(Committee([0.0]).aggregator.announcement)
+        parties.proposed().reopen(Committee([0.0], like=others).aggregator.announcement)
     with refused("wrong-round"):
         parties.proposed().reopen(Committee([0.0], like=parties).aggregator.announcement)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 import pytest
 from committee import ROBUST, Committee
-from support import refused
+from support import overtaking, refused
 
 from secagg.errors import RoundError
 from secagg.protocol.messages.framing import SignedBody, VerifiedBody, flags
@@ -84,18 +84,19 @@ def test_a_request_that_has_not_shown_its_head_holds_up_nothing():
         holder.answer(stalling())
 
 
-def test_of_two_sums_that_arrive_at_once_one_is_answered(monkeypatch):
-    parties, real, rivals = closed(), key_holder.masked_answer, []
-
-    def overtaken(*arguments):
-        """Ask for the second sum after the first has passed the checks, but before its pin."""
-        monkeypatch.undo()
-        rivals.append(pool.submit(parties.heard, 0, parties.sum_request([0, 1, 2], [0, 1])))
-        wait(rivals, timeout=0.3)
-        return real(*arguments)
-
-    monkeypatch.setattr(key_holder, "masked_answer", overtaken)
-    with ThreadPoolExecutor(1) as pool:
-        parties.heard(0, parties.sum_request([0, 1, 2], [0, 1, 2]))
+def test_of_two_sums_that_arrive_at_once_one_is_answered():
+    """The second arrives after the first has passed the checks, but before it is pinned."""
+    parties = closed()
+    first, second = (parties.sum_request([0, 1, 2], range(count)) for count in (3, 2))
+    with overtaking(key_holder, "masked_answer", lambda: parties.heard(0, second)) as rivals:
+        parties.heard(0, first)
     with pytest.raises(RoundError, match="serves only that one"):
         rivals[0].result()
+
+
+def test_an_abort_during_an_answer_leaves_nothing_behind():
+    parties = closed()
+    with overtaking(key_holder, "masked_answer", parties.holders[0].abort):
+        parties.heard(0, parties.sum_request([0, 1, 2], range(3)))
+    state = parties.holder(0)._state
+    assert (state.key, state.shares, state.answers) == (b"", {}, {})

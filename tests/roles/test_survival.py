@@ -65,6 +65,21 @@ def test_a_round_without_a_panel_releases_nothing_until_one_is_back(exchanges):
     assert parties.finish().weights.unboxed() == MEAN
 
 
+def test_a_robust_round_hands_over_its_shares_to_2c_plus_1_key_holders():
+    """Four of these five would do for a sum."""
+    parties = Committee(UPDATES[0], k=5, colluding=2, rule=rules.NormClip(99.0)).send(UPDATES)
+    with pytest.raises(RoundError, match="the round needs 5 key holders"):
+        parties.finish(dead=[4])
+    assert parties.finish().weights.unboxed() == MEAN
+
+
+def test_a_key_holder_that_the_sum_needs_is_asked_twice():
+    parties = Committee(UPDATES[0], k=3).send(UPDATES).handed_over()
+    parties.exchange(dead=[0])
+    with pytest.raises(RoundError, match="the sum needs 3 key holders"):
+        parties.exchange(dead=[0])
+
+
 def test_every_silent_key_holder_is_named():
     parties = Committee(UPDATES[0], k=6).send(UPDATES).handed_over()
     with pytest.raises(RoundError, match="needs 4 key holders") as caught:
