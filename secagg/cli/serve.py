@@ -16,23 +16,19 @@ from secagg.cli.options import FederationFile, IdentityFile, State, Threads
 from secagg.cli.signals import Terminated
 from secagg.errors import UsageError
 from secagg.federation.file import Federation
-from secagg.federation.parties import Server
 from secagg.federation.watched import Watched
 from secagg.net.site.key_holder_worker import KeyHolderWorker
 from secagg.storage import migrations
 from secagg.storage.journals import folder_of
-from secagg.wire.identity import Identity, state_folder
+from secagg.wire.identity import state_folder
 
 if TYPE_CHECKING:
     from secagg.net.http.health import Health
-    from secagg.net.server.routes import AggregatorService
 
-Listen = Annotated[
-    str | None, Option(help="HOST:PORT to bind.", show_default="those of the service's url")
-]
+Listen = Annotated[str | None, Option(help="HOST:PORT to bind.", show_default="those of its url")]
 Monitor = Annotated[
     str | None,
-    Option(help="PORT or HOST:PORT for open /health and /metrics, on 127.0.0.1 by default."),
+    Option(help="Serve /health and /metrics to anyone at HOST:PORT, or at 127.0.0.1's PORT."),
 ]
 Certificate = Annotated[
     Path | None,
@@ -52,50 +48,16 @@ def _address(option: str, text: str) -> tuple[str, int]:
 def _until_stopped() -> Iterator[None]:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
-    with suppress(Terminated):  # which is how a service is meant to end
+    with suppress(Terminated):  # a signal is the normal way to stop a service
         yield
-
-
-def _own_certificate(
-    server: Server, certificate: Path | None, key: Path | None, listen: str | None
-) -> tuple[Path, Path] | None:
-    if certificate and key and server.certificate:
-        return certificate, key
-    if certificate or key or (server.certificate and not listen):
-        raise UsageError(
-            f"--tls-certificate, --tls-key and `certificate` in [{server.role.replace(' ', '_')}] "
-            "go together; give all three or none. Behind a proxy that ends TLS, give `certificate` "
-            "and --listen"
-        )
-    return None
 
 
 def _monitor(health: "Health", monitor: str | None) -> None:
     from secagg.net.http import serving
 
     if monitor:
-        serving.in_background(
-            health.app, serving.listen(*_address("--monitor", monitor), "--monitor")
-        )
-
-
-def _listen(
-    service: "AggregatorService",
-    at: Server,
-    party: Identity,
-    folder: Path,
-    own: tuple[Path, Path] | None,
-    listen: str | None,
-    monitor: str | None,
-) -> None:
-    from secagg.net.http import serving, tls
-
-    context = tls.server_context(party, folder, own) if at.secure else None
-    listener = serving.listen(*(_address("--listen", listen) if listen else at.address))
-    _monitor(service.health, monitor)
-    log.info("the %s serves %s, with its state in %s", at.role, at.url, folder)
-    with service.running():
-        serving.make_server(service.app, context).run([listener])
+        listener = serving.listen(*_address("--monitor", monitor), "--monitor")
+        serving.in_background(health.app, listener)
 
 
 def aggregator(
@@ -112,14 +74,25 @@ def aggregator(
     ] = None,
 ) -> None:
     """Open rounds, collect the sites' uploads and serve the model."""
+    from secagg.net.http import serving, tls  # the other commands need no HTTP server
     from secagg.net.server.routes import AggregatorService
 
     with _until_stopped():
         federation, party = Federation.load(federation_file), load_identity(identity)
         at, folder = federation.aggregator, state_folder(party, state)
-        own = _own_certificate(at, tls_certificate, tls_key, listen)
+        own = (tls_certificate, tls_key) if tls_certificate and tls_key and at.certificate else None
+        if not own and (tls_certificate or tls_key or (at.certificate and not listen)):
+            raise UsageError(
+                "--tls-certificate, --tls-key and `certificate` in [aggregator] go together; give "
+                "all three or none. Behind a proxy that ends TLS, give `certificate` and --listen"
+            )
         service = AggregatorService(federation, party, folder, thread_count(threads), drop_round)
-        _listen(service, at, party, folder, own, listen, monitor)
+        context = tls.server_context(party, folder, own) if at.secure else None
+        listener = serving.listen(*(_address("--listen", listen) if listen else at.address))
+        _monitor(service.health, monitor)
+        log.info("the aggregator serves %s, with its state in %s", at.url, folder)
+        with service.running():
+            serving.make_server(service.app, context).run([listener])
 
 
 def key_holder(

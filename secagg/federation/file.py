@@ -169,7 +169,7 @@ class Federation:
             deadline=options["deadline"],
             grace=options["grace"],
             configuration=configuration,
-            aggregator=Server.parse("aggregator", top["aggregator"], folder),
+            aggregator=Server.parse(top["aggregator"], folder),
             predates_attestations=is_migrated,
             holders=holders,
             committee=committee,
@@ -217,9 +217,6 @@ class Federation:
     def is_auditor(self, identity: bytes) -> bool:
         return any(auditor.identity == identity for auditor in self.auditors)
 
-    def is_server(self, identity: bytes) -> bool:
-        return identity == self.aggregator.identity
-
     def budget_of(self, identity: bytes) -> Budget | None:
         """Return a site's privacy budget. For any other party, return the lowest of them."""
         if not (self.configuration.privacy and self.budget):
@@ -259,8 +256,6 @@ class Federation:
         configuration, layout = self.configuration_for(model.layout), model.layout.unmarked()
         return scheme_for(configuration, layout, len(self.sites), self.reference(model))
 
-    def require_role(self, identity: Identity, server: Server) -> None:
-        if identity.public != server.identity:
-            raise UsageError(
-                f"{identity!r} is not the {server.role} that the federation file names"
-            )
+    def require_aggregator(self, identity: Identity) -> None:
+        if identity.public != self.aggregator.identity:
+            raise UsageError(f"{identity!r} is not the aggregator that the federation file names")

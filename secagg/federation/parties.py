@@ -15,14 +15,15 @@ from secagg.wire.identity import from_hex
 
 @dataclass(frozen=True)
 class Server:
-    role: str
+    """The aggregator, which is the only party that listens."""
+
     url: str
     identity: bytes
     certificate: Path | None  # trusted authorities; by default the identity signs the certificate
 
     @classmethod
-    def parse(cls, role: str, table: object, folder: Path) -> Self:
-        where = f"[{role.replace(' ', '_')}]"
+    def parse(cls, table: object, folder: Path) -> Self:
+        where = "[aggregator]"
         values = section(where, table, SERVER)
         url = values["url"].strip().rstrip("/")
         try:
@@ -36,8 +37,9 @@ class Server:
         if parts.scheme == "http" and not values["insecure"]:
             raise UsageError(f"url in {where} has no TLS; write https, or set insecure = true")
         certificate = path_in(folder, values["certificate"]) if values["certificate"] else None
-        url = parts.geturl()
-        return cls(role, url, from_hex(f"identity in {where}", values["identity"]), certificate)
+        return cls(
+            parts.geturl(), from_hex(f"identity in {where}", values["identity"]), certificate
+        )
 
     @property
     def secure(self) -> bool:

@@ -44,7 +44,7 @@ class AggregatorService:
         threads: int | None = None,
         drop: int | None = None,
     ) -> None:
-        self._file = Watched(federation, lambda new: new.require_role(identity, new.aggregator))
+        self._file = Watched(federation, lambda new: new.require_aggregator(identity))
         self.store = Store(folder, identity)
         try:
             self.rounds = Rounds(self._file, identity, self.store, self._observe, threads, drop)
