@@ -37,9 +37,8 @@ class Server:
         if parts.scheme == "http" and not values["insecure"]:
             raise UsageError(f"url in {where} has no TLS; write https, or set insecure = true")
         certificate = path_in(folder, values["certificate"]) if values["certificate"] else None
-        return cls(
-            parts.geturl(), from_hex(f"identity in {where}", values["identity"]), certificate
-        )
+        identity = from_hex(f"identity in {where}", values["identity"])
+        return cls(parts.geturl(), identity, certificate)
 
     @property
     def secure(self) -> bool:

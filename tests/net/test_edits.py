@@ -109,7 +109,8 @@ def test_a_key_holder_that_was_removed_while_away_deletes_its_key(tmp_path):
         trial.edit(trial.identities["holder-1"].public.hex(), Identity.generate().public.hex())
         trial.start("aggregator", drop=1)
         trial.record(1)
-        wait_for(lambda: trial.services["aggregator"].rounds.proposed.number == 2)
+        rounds = trial.services["aggregator"].rounds
+        wait_for(lambda: (proposed := rounds.proposed) and proposed.number == 2)
         worker = trial.start("holder-1")
         assert "may not call" in wait_for(lambda: worker.problem)
         assert worker._holder is None
