@@ -40,23 +40,23 @@ def test_garbage_fails_the_round_and_the_model_stays(tmp_path, monkeypatch, size
 
 def test_sites_and_the_log_hear_when_the_model_cannot_move(tmp_path, caplog):
     """The commands' tests show that `secagg check` says it too."""
-    with Trial(tmp_path, model(0, 5), 20, rounds=2) as trial:
-        last = next(trial.connect("site-20").rounds())
-        with pytest.warns(PrecisionWarning, match="true sample counts.*max_degree") as caught:
-            trial.send(*[2e-4] * 19)
-        trial.edit("[round]", "[round]\nmax_degree = 1")
+    with Trial(tmp_path, model(0, 5), rounds=2) as trial:
+        last = next(trial.connect("site-3").rounds())
+        with pytest.warns(PrecisionWarning, match="lower bound .*from 64") as caught:
+            trial.send(1e-7, 1e-7)
+        trial.edit("[round]", "[round]\nbound = 0.001")
         with pytest.warns(PrecisionWarning):  # the open round keeps its parameters
-            last.submit(model(2e-4, 5), degree=1)
-        record, error = trial.record(1), np.abs(trial.result()["w"] - 2e-4).max()
-        assert len(caught) == 19
+            last.submit(model(1e-7, 5), degree=1)
+        record, error = trial.record(1), np.abs(trial.result()["w"] - 1e-7).max()
+        assert len(caught) == 2
         assert f"the error bound, {record['error_bound']:.1e}" in str(caught[0].message)
-        assert 1e-4 < error <= record["error_bound"]
+        assert 1e-9 < error <= record["error_bound"]
         wait_for(lambda: record["warning"] in caplog.text)
-        assert "max_degree" in record["warning"]
+        assert "lower bound" in record["warning"]
         with warnings.catch_warnings():
             warnings.simplefilter("error", PrecisionWarning)
-            trial.send(*[2e-4] * 20)
-        assert trial.result(2)["w"] == pytest.approx([2e-4] * 5, rel=0.01)
+            trial.send(1e-6, 1e-6, 1e-6)
+        assert trial.result(2)["w"] == pytest.approx([1e-6] * 5, rel=0.01)
 
 
 @pytest.mark.parametrize("size", [5, 1_100_000], ids=["small", "several segments"])

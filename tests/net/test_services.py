@@ -223,7 +223,7 @@ def test_an_upload_resumes_at_its_segment_after_a_restart(tmp_path):
 
         with trial.connect("site-1") as site:
             assert next(site.rounds()).submit(model(1), degree=1, progress=restart)
-            assert site.status()["upload"] == {"attempt": 0, "received": 3, "segments": 3}
+            assert site.status()["upload"] == {"attempt": 0, "received": 2, "segments": 2}
         trial.submit("site-2", model(2))
         assert mean_of(trial) == 1.5
 
@@ -243,9 +243,10 @@ def test_a_segment_that_cannot_be_stored_is_not_acknowledged(trial):
 
 def test_a_site_verifies_the_parameters_and_every_model(tmp_path):
     with Trial(tmp_path, model(0, 5), 2) as trial:
+        wait_for(lambda: trial.services["aggregator"].rounds.current)
         store, text = trial.services["aggregator"].store, trial.path.read_text()
         trial.path.write_text(text.replace("[round]", "[round]\nbound = 3"))
-        with refused("policy", "differ"):
+        with refused("policy", "the limit 64.0.*the limit 3.0"):
             next(trial.connect("site-1").rounds())
         trial.path.write_text(text)
         real = store.get("models/0/model")
@@ -362,3 +363,15 @@ def test_the_service_words_its_refusals_for_sites(trial):
         link.call("POST", UPLOADS, next(segments_of(current, model(1))))
         with refused("attempt", "another upload; let that one finish$"):
             link.call("POST", UPLOADS, next(segments_of(current, model(1))))
+
+
+def test_a_record_marks_a_site_that_sent_only_a_part(trial):
+    with trial.connect("site-1") as site:
+        first = next(segments_of(next(site.rounds()), model(1)))
+        site._aggregator.link.call("POST", UPLOADS, first)
+    trial.pass_the_deadline()
+    sites = trial.record(1, "site-2")["sites"]
+    assert [(s["outcome"], s.get("partial")) for s in sites[:2]] == [
+        ("absent", True),
+        ("absent", None),
+    ]

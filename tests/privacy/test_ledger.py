@@ -10,8 +10,9 @@ from committee import Committee
 from gaussian import analytic
 
 import secagg
+from secagg.audit.spending import costs_by_round
 from secagg.errors import BudgetError, MismatchError, StorageError
-from secagg.roles import Noise
+from secagg.roles import Noise, accounting
 from secagg.storage.ledger import Budget, FileLedger
 
 NOISE, SITE, MODEL = Noise(1.0, 2.0, 1), secagg.Identity.generate(), {"w": np.zeros(3)}
@@ -112,3 +113,18 @@ def test_a_client_sends_nothing_if_its_budget_has_gone_since_it_joined(tmp_path)
         client.upload(MODEL)
     with pytest.raises(BudgetError):
         parties.client_role(0, ledger=ledger(tmp_path, 1))
+
+
+@pytest.mark.parametrize(
+    ("site", "rounds"),
+    [
+        ({"reason": "it sent nothing"}, 0),
+        ({"reason": "in any words", "partial": True}, 1),
+        ({"reason": "its upload was incomplete"}, 1),  # as stored before the key `partial`
+    ],
+)
+def test_the_records_charge_a_round_to_which_a_site_sent_only_a_part(site, rounds):
+    record = {"round": 1, "terms": {"privacy": {"noise_multiplier": 2}}}
+    record["sites"] = [{"name": "North", "outcome": "absent", **site}]
+    [cost] = costs_by_round([record], 1, secagg.Privacy(clip_norm=1, noise_multiplier=2)).values()
+    assert cost == accounting.cost_of([2] * rounds)

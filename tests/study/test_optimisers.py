@@ -67,7 +67,9 @@ def test_only_parameters_that_have_trained_move():
         "n": np.array(0),
     }
     update = first | {"w": first["w"] + 1, "bn.running_var": np.full(1, 3.0), "n": np.array(9)}
-    result = secagg.aggregate([update] * 2, reference=first, key_holders=1).weights
+    # `aggregate` would take the noise out of a tensor that nobody changes. A federation cannot.
+    nudged = update | {"frozen": np.nextafter(first["frozen"], np.float32(1))}
+    result = secagg.aggregate([update, nudged], reference=first, key_holders=1).weights
     assert (result["frozen"] != first["frozen"]).any()
     model, state = optimisers.parse("yogi(lr=0.5)").step(secagg.Weights(first), result, None)
     assert model == secagg.Weights(update | {"w": np.full(3, 0.5 / 1.01, ml_dtypes.bfloat16)})
