@@ -93,7 +93,7 @@ def train(step):
 
 if __name__ == "__main__":
     is_site = sys.argv[1] == "site"
-    NAME = sys.argv[2]
+    NAME = sys.argv[2] if is_site else Path(sys.argv[sys.argv.index("-i") + 1]).stem
     secagg.aggregate([[1.0]] * 2, rule=secagg.rules.NormClip(), threads=1)  # loads the kernels
     for name, (owner, attribute) in STEPS.items():
         arm(name, owner, attribute)
