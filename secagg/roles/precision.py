@@ -18,7 +18,6 @@ from secagg.weights.names import some
 from secagg.weights.weights import flat_of
 
 _COARSE = 0.01  # an error above this share of the largest change gets a warning
-_FULL = 2.0**-25  # twice a mean's error relative to the limit, if stated counts cost no precision
 _SAMPLE = 2**14  # the most values of a tensor that `small_size` looks at
 _WASTEFUL = 2  # times the noise that an ε needs
 
@@ -89,20 +88,9 @@ def of_tensors(scheme: Scheme, names: list[str], spelling: Spelling) -> str | No
     return cause + advice(remedies, spelling)
 
 
-def degrees_cost_precision(scheme: Scheme, error: float) -> bool:
-    return scheme.parameters.declared and error > _FULL * scheme.parameters.limit
-
-
-def remedy(scheme: Scheme, error: float, spelling: Spelling) -> str:
-    """Return the end of a warning about this error: the options that would lower it."""
-    parameters = scheme.parameters
-    remedies = [
-        f"lower {{{parameters.mode.limit_option}}} from {parameters.limit:g} towards the changes"
-    ]
-    if degrees_cost_precision(scheme, error):
-        cap = f"lower {{max_degree}} from {max(parameters.degrees):,} towards the stated ones"
-        remedies = ["state true sample counts", cap, *remedies]
-    return advice(remedies, spelling)
+def _remedy(parameters: Parameters, spelling: Spelling) -> str:
+    option = parameters.mode.limit_option
+    return advice([f"lower {{{option}}} from {parameters.limit:g} towards the changes"], spelling)
 
 
 def of_update(
@@ -116,7 +104,7 @@ def of_update(
         return None
     alike = f" if all state a degree of {degree:,}" if scheme.parameters.declared else ""
     cause = f"the error bound, {error:.1e}{alike}, is over 1% of this update's largest change"
-    return cause + remedy(scheme, error, spelling)
+    return cause + _remedy(scheme.parameters, spelling)
 
 
 def of_aggregator(scheme: Scheme, result: Result) -> str | None:
@@ -144,4 +132,4 @@ def of_result(scheme: Scheme, result: Result, spelling: Spelling) -> str | None:
             scheme, [n for n in names if finite_peak(flat[n]) > 2 * flat.noise[n]], spelling
         )
     cause = f"the error bound, {error:.1e}, is over 1% of the most that any parameter moved"
-    return cause + remedy(scheme, error, spelling)
+    return cause + _remedy(scheme.parameters, spelling)
