@@ -10,8 +10,9 @@ import numpy as np
 from secagg._util.binary import Reader, raw
 from secagg.ckks import seal
 from secagg.errors import StorageError, UsageError
-from secagg.ring import arithmetic, ntt, packing, randomness
+from secagg.ring import arithmetic, ntt, packing, samplers
 from secagg.ring.params import NOISE, PRIMES, SPECIAL_PRIME, Floats, N, Residues
+from secagg.ring.randomness import Stream
 
 _KEY_MODULI = np.array([*PRIMES, SPECIAL_PRIME], np.uint32)
 # `blur` adds fresh noise of four times a decryption's own, and rounds to a still coarser grid.
@@ -43,7 +44,7 @@ class SecretKey:
         return PublicKey(seal.public_residues(self._key))
 
     def residues(self) -> Residues:
-        return seal.secret_residues(self._key)
+        return seal.read(self._key.data(), 4, N).astype(np.uint32)
 
     def decrypt(self, ciphertexts: Residues) -> Residues:
         """Return raw coefficients [row, prime, N], which must not leave secagg without `blur`."""
@@ -89,7 +90,7 @@ def _grid(unit: float) -> float:
 def blur(values: Floats, unit: float) -> Floats:
     """Hide raw decryptions' noise, of deviation 240·`unit` at most, which would reveal the key."""
     grid = _grid(unit)
-    noise = randomness.gaussian(values.size, _RELEASE_NOISE).reshape(values.shape)
+    noise = samplers.normal(Stream(), values.size, _RELEASE_NOISE).reshape(values.shape)
     blurred: Floats = np.rint((values + noise * unit) / grid) * grid + 0.0  # -0.0 would leak a bit
     return blurred
 

@@ -133,10 +133,6 @@ def secret_from_residues(residues: Residues) -> Any:
     return _load(api.SecretKey(), _serialised(fields, residues))
 
 
-def secret_residues(secret: Any) -> Residues:
-    return read(secret.data(), 4, N).astype(np.uint32)
-
-
 def public_residues(secret: Any) -> Residues:
     """Return the residues of a fresh public key for this secret key."""
     public = api.PublicKey()

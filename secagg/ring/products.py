@@ -64,9 +64,7 @@ class Sums:
         self._spans = spans_of(clients, above=False, below=all_pairs)
         rows = rounded_up(clients, DOWN)
         self._pairs = np.zeros((3, rows, rounded_up(clients, ACROSS)), np.uint64)
-        self._directions = np.zeros(
-            (3, rows, PROBES + ACROSS), np.uint64
-        )  # the root's follows them
+        self._directions = np.zeros((3, rows, PROBES + ACROSS), np.uint64)  # probes, then the root
         self._polynomials = np.zeros((3, rank, 0, N), np.uint32)  # `_make_room` allocates it
 
     def add_pairs(self, stripe: Stripe) -> None:

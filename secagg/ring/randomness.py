@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 from secagg.ring.compiler import inline, kernel
-from secagg.ring.params import Floats, N, Words
+from secagg.ring.params import N, Words
 from secagg.ring.simd import LANES, Vector, load, narrow, popcount, splat, store
 from secagg.ring.simd import total as lane_sum
 
@@ -35,15 +35,6 @@ class Stream:
 
 def words(count: int) -> Words:
     return Stream().words(count)
-
-
-def gaussian(count: int, deviation: float) -> Floats:
-    """Return rounded normal samples, by the Box-Muller method on 53-bit uniforms."""
-    half = -(-count // 2)
-    uniform = ((words(2 * half) >> np.uint64(11)).view(np.int64) + 1) * 2.0**-53
-    radius, angle = deviation * np.sqrt(-2 * np.log(uniform[:half])), 2 * np.pi * uniform[half:]
-    normal: Floats = np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])
-    return np.rint(normal[:count])
 
 
 @inline

@@ -25,9 +25,7 @@ MOST_BITS = 74  # the largest width for three primes: it keeps e below 21/2¹³ 
 _TWO_PRIMES = 45  # the largest width for two primes, by the same bound
 _FINER = 8  # bits by which the message's grid is finer than a step
 _PLANE = 56  # a coefficient's top 56 bits are packed first, and any others after them
-_COIN_WORDS = (
-    3 * N // 4
-)  # random words for one ciphertext: 48 bits a coefficient, of which e uses 42
+_COIN_WORDS = 3 * N // 4  # random words a ciphertext: 48 bits a coefficient, of which e uses 42
 
 # Indexed by the number of primes and then by the prime: (Q/p)⁻¹ mod p, and its Shoup quotient.
 _COFACTORS = tuple(
@@ -84,10 +82,8 @@ class Rounded:
 
     def decrypt(self, key: Key, public: Uniform, totals: Words) -> Floats:
         """Return Σb - a·Σs in steps, nearest zero, as [count, N] (spec §7)."""
-        out = np.empty((len(totals), N))
-        _decrypt(
-            key.operands(public, len(totals)), key.factors, tables()[1], totals, self.width, out
-        )
+        a, out = key.operands(public, len(totals)), np.empty((len(totals), N))
+        _decrypt(a, key.factors, tables()[1], totals, self.width, out)
         return out
 
 

@@ -223,9 +223,7 @@ class Layout(Mapping[str, Tensor]):
         new = counterparts(self, other)
         if not new or len({new.get(name, name) for name in self}) < len(self):
             return self
-        owners: dict[
-            str, str
-        ] = {}  # among tied tensors, the first name in sorted order is the owner
+        owners: dict[str, str] = {}  # among tied tensors, the first in sorted order is the owner
         for name, old in sorted((new.get(name, name), name) for name in self):
             owners.setdefault(self[old].owner, name)
         return self.with_tensors(

@@ -64,6 +64,6 @@ def test_sampler_redraws_the_one_value_that_would_bias_it(monkeypatch):
 
 
 def test_gaussian_is_normal_down_to_its_last_bit():
-    noise = randomness.gaussian(200_001, 2.0**42)
+    noise = samplers.normal(Stream(), 200_001, 2.0**42)
     assert stats.kstest(noise / 2**42, "norm").pvalue > 1e-7
     assert stats.chisquare(np.bincount(noise.astype(np.int64) % 64)).pvalue > 1e-7
