@@ -61,21 +61,12 @@ class Encoding(ABC):
     step = 0.0  # in a private round, the spacing of the grid that each value is truncated to
 
     def __init__(
-        self,
-        layout: Layout,
-        reference: Flat | None,
-        buffers: Span,
-        parameters: Span | None = None,
+        self, layout: Layout, reference: Flat | None, parameters: Span, buffers: Span
     ) -> None:
         self.layout = layout
         self.reference = reference
-        self.spans = parameters or layout.parameters, buffers
-        self.blocks: list[Block] = []
-        for group, span in enumerate(self.spans):
-            for start in range(0, span.size, BATCH * N):
-                stop = min(start + BATCH * N, span.size)
-                count = ciphertexts_for(stop - start)
-                self.blocks.append(Block(len(self.blocks), group, start, stop, 0, count))
+        self.spans = parameters, buffers
+        self.blocks = self.cut(BATCH)
         self.groups = sorted({block.group for block in self.blocks})  # those that have values
         self.fineness: Mapping[str, float] = {}  # each tensor's error, relative to the largest
         self._moves = WeakKeyDictionary[Flat, list[tuple[str, float]]]()  # how far masks moved
@@ -87,6 +78,17 @@ class Encoding(ABC):
             return {}
         names = (tensor.name for tensor in self.layout.parameters.tensors)
         return {name: reference[name] for name in names if masks.is_mask(reference[name])}
+
+    def cut(self, ciphertexts: int, spread: int = 1) -> list[Block]:
+        """Cut both groups into blocks. A value of the buffers takes `spread` coefficients."""
+        blocks: list[Block] = []
+        for group, each in ((PARAMETERS, 1), (BUFFERS, spread)):
+            size, step = self.spans[group].size, ciphertexts * N // each
+            for start in range(0, size, step):
+                stop = min(start + step, size)
+                count = ciphertexts_for(each * (stop - start))
+                blocks.append(Block(len(blocks), group, start, stop, 0, count))
+        return blocks
 
     def blocks_of(self, group: int) -> list[Block]:
         return [block for block in self.blocks if block.group == group]

@@ -30,15 +30,11 @@ BUFFER_BOUND = 2.0**40
 
 class LinearEncoding(Encoding):
     def __init__(
-        self,
-        layout: Layout,
-        reference: Flat | None,
-        bound: float,
-        bounds: Mapping[str, float] | None = None,
+        self, layout: Layout, reference: Flat | None, bound: float, bounds: Mapping[str, float]
     ) -> None:
-        super().__init__(layout, reference, layout.buffers)
+        super().__init__(layout, reference, layout.parameters, layout.buffers)
         self.limits = bound, BUFFER_BOUND
-        self.fineness = {name: own / bound for name, own in (bounds or {}).items() if own < bound}
+        self.fineness = {name: own / bound for name, own in bounds.items() if own < bound}
         recentre = NEARER
         if reference is None:
             recentre = "pass {reference} so that only differences count"

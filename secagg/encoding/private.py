@@ -28,19 +28,13 @@ def travelling(layout: Layout, is_summed: bool) -> Span:
 
 class PrivateEncoding(Encoding):
     def __init__(
-        self,
-        layout: Layout,
-        reference: Flat | None,
-        *,
-        is_summed: bool,
-        clip_norm: float,
-        deviations: float,
+        self, layout: Layout, reference: Flat | None, summed: bool, clip_norm: float, kappa: float
     ) -> None:
-        """`deviations` is κ: `clip_norm` in units of the deviation of one client's noise."""
-        super().__init__(layout, reference, Span(()), travelling(layout, is_summed))
-        room = _DEVIATIONS + math.ceil(deviations)
+        """`kappa` is κ: `clip_norm` in units of the deviation of one client's noise."""
+        super().__init__(layout, reference, travelling(layout, summed), Span(()))
+        room = _DEVIATIONS + math.ceil(kappa)
         self._clip_norm, self._bits = clip_norm, _RANGE_BITS - (room - 1).bit_length()
-        deviation = _MARGIN * clip_norm / deviations
+        deviation = _MARGIN * clip_norm / kappa
         self.step = deviation / 2**self._bits
         self.limits = room * deviation, 1.0
 

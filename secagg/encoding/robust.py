@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -34,12 +35,10 @@ class RobustEncoding(Encoding):
 
     def __init__(self, layout: Layout, reference: Flat | None, max_norm: float) -> None:
         statistics = layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
-        super().__init__(layout, reference, statistics)
+        super().__init__(layout, reference, layout.parameters, statistics)
         self.limits = max_norm, _STATISTIC_RMS * math.sqrt(statistics.size)
-        self._ranges = [
-            Range(layout, _SQUARABLE, None, ["check the training"], takes_masks=group == PARAMETERS)
-            for group in (PARAMETERS, BUFFERS)
-        ]
+        squarable = Range(layout, _SQUARABLE, None, ["check the training"])
+        self._ranges = {PARAMETERS: replace(squarable, takes_masks=True), BUFFERS: squarable}
 
     def _baseline(self, tensor: Tensor, inside: slice) -> tuple[Floats | float, Floats | float]:
         """Return a running statistic's value in the reference, and the variance there plus ε."""

@@ -161,9 +161,8 @@ def run_round(
         notes.restore_unchanged(result)
     if warning := notes.of_cut(spelling):
         warnings.warn(warning, LimitWarning, stacklevel=3)
-    if (configuration.privacy or not plaintext) and (
-        warning := notes.of_precision(result, spelling)
-    ):
+    has_noise = configuration.privacy or not plaintext
+    if has_noise and (warning := notes.of_precision(result, spelling)):
         warnings.warn(warning, PrecisionWarning, stacklevel=3)
     if reference is not None:
         return result

@@ -35,11 +35,8 @@ class EncryptedRound:
         executor: Executor | None,
     ) -> None:
         """`abreast` clients will encrypt at once, and share the `threads`."""
-        self._configuration, self._layout, self._clip = (
-            configuration,
-            scheme.parameters.layout,
-            clip,
-        )
+        self._configuration, self._clip = configuration, clip
+        self._layout = scheme.parameters.layout
         self._client_threads = -(-threads // abreast)
         reference = scheme.encoding.reference
         self._reference = None if reference is None else weights_over(reference)

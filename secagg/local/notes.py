@@ -18,9 +18,7 @@ class Notes:
     changes: list[float] = field(default_factory=list)  # each update's largest change
     norms: list[float] = field(default_factory=list)  # in a private round
     changed: set[str] = field(default_factory=set)
-    small: list[dict[str, float]] = field(
-        default_factory=list
-    )  # in a sum, each update's small sizes
+    small: list[dict[str, float]] = field(default_factory=list)  # in a sum, each one's small sizes
     cut: dict[int, list[str]] = field(default_factory=dict)
 
     def add(self, index: int, own: Layout, update: Flat, checked: Checked) -> None:
@@ -53,12 +51,9 @@ class Notes:
         scheme, flat = self.scheme, flat_of(result.weights, "the result")
         if scheme.parameters.noise:
             return precision.of_result(scheme, result, spelling)
-        names = [name for name in flat.noise if name in self.changed]
-        names = (
-            list(self._swamped_sums(flat, names))
-            if scheme.parameters.summed
-            else precision.swamped(scheme, flat, names)
-        )
+        is_sum = scheme.parameters.summed
+        swamped = self._swamped_sums(flat) if is_sum else precision.swamped(scheme, flat)
+        names = [name for name in swamped if name in self.changed]
         change = statistics.median(self.changes) * result.coefficients.sum()
         tensors = precision.of_tensors(scheme, names, spelling)
         if not precision.is_coarse(min(flat.noise.values(), default=0), change):
@@ -70,9 +65,9 @@ class Notes:
             "towards their size"
         ) + (f". Also, {tensors}" if tensors else "")
 
-    def _swamped_sums(self, flat: Flat, names: list[str]) -> Iterator[str]:
+    def _swamped_sums(self, flat: Flat) -> Iterator[str]:
         """Judge a sum by its updates, since the noisy result cannot tell a small value from 0."""
-        for name in names:
+        for name, error in flat.noise.items():
             sizes = [small[name] for small in self.small if small.get(name)]
-            if precision.is_coarse(flat.noise[name], len(sizes) * statistics.median(sizes or [0])):
+            if precision.is_coarse(error, len(sizes) * statistics.median(sizes or [0])):
                 yield name

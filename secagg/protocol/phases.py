@@ -16,15 +16,8 @@ class Phase(enum.StrEnum):
     FAILED = "failed"
 
 
-# These numbers are stored, so a new phase takes a new one wherever it comes in a round.
-STORED_NUMBERS = {
-    Phase.PROPOSED: 0,
-    Phase.OPEN: 1,
-    Phase.CLOSED: 2,
-    Phase.SELECTED: 3,
-    Phase.RELEASED: 4,
-    Phase.FAILED: 5,
-}
+# A phase is stored as its index here, so append a new one wherever it comes in a round.
+STORED = (Phase.PROPOSED, Phase.OPEN, Phase.CLOSED, Phase.SELECTED, Phase.RELEASED, Phase.FAILED)
 
 
 class Step(enum.StrEnum):
@@ -74,8 +67,7 @@ def after(phase: Phase, step: Step) -> Phase:
 
 
 def read_phase(reader: Reader) -> Phase:
-    number = reader.one("B")
-    for phase, stored in STORED_NUMBERS.items():
-        if stored == number:
-            return phase
-    raise reader.malformed(f"{number} is not a known phase")
+    number: int = reader.one("B")
+    if number >= len(STORED):
+        raise reader.malformed(f"{number} is not a known phase")
+    return STORED[number]

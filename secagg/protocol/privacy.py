@@ -62,10 +62,8 @@ class Privacy:
 
     def epsilon(self, rounds: int = 1) -> float:
         """Return the ε that a site spends by sending to this many rounds, failed ones included."""
-        cost = whole("rounds", rounds, 0, _MOST_ROUNDS) * accounting.cost_of(
-            [self.noise_multiplier]
-        )
-        return accounting.epsilon_of(cost, self.delta)
+        each = accounting.cost_of([self.noise_multiplier])
+        return accounting.epsilon_of(whole("rounds", rounds, 0, _MOST_ROUNDS) * each, self.delta)
 
 
 def multiplier_for(epsilon: float, *, rounds: int, delta: float = 1e-5) -> float:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Self
 
-from secagg._util.binary import Bytes, Reader, blob, pack
+from secagg._util.binary import Reader, blob, pack
 from secagg.protocol.messages.announcement import Opening
 from secagg.protocol.messages.proposal import Proposal
-from secagg.protocol.phases import STORED_NUMBERS, Phase, read_phase
+from secagg.protocol.phases import STORED, Phase, read_phase
 from secagg.wire.envelope import NOTHING, REQUESTS, Subject
 
 
@@ -38,10 +38,10 @@ class HolderState:
     def forget(self) -> None:
         self.key, self.shares, self.answers = b"", {}, {}
 
-    def parts(self) -> tuple[list[Bytes], bytes]:
-        """Return the public parts of the stored form, and the secret one."""
-        public: list[Bytes] = [blob(self.signed_proposal), blob(self.offer)]
-        public += [pack("dB", self.deadline, STORED_NUMBERS[self.phase])]
+    def parts(self) -> tuple[bytes, bytes]:
+        """Return the public part of the stored form, and the secret one."""
+        public = [blob(self.signed_proposal), blob(self.offer)]
+        public += [pack("dB", self.deadline, STORED.index(self.phase))]
         public += [blob(self.query_pin), blob(self.sum_pin), pack("?", self.opening is not None)]
         if self.opening is not None:
             public.append(self.opening.to_bytes())
@@ -51,7 +51,7 @@ class HolderState:
         secret = [blob(self.key), pack("I", len(self.shares))]
         for client, held in self.shares.items():
             secret += [pack("I32sQ", client, held.commitment, held.degree), blob(held.share)]
-        return public, b"".join(secret)
+        return b"".join(public), b"".join(secret)
 
     @classmethod
     def read(cls, public: Reader, secret: Reader) -> Self:

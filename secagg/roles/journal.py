@@ -6,7 +6,6 @@ give it to two live roles at once, because either would allow a second release.
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from hashlib import sha256
@@ -100,18 +99,15 @@ class SealedJournal:
         reader.preamble(_NOTE, _VERSION)
         return reader
 
-    def save(self, public: Sequence[Bytes], secret: bytes) -> None:
-        """Keep a key holder's state. The secret's encryption authenticates the public parts."""
+    def save(self, public: bytes, secret: bytes) -> None:
+        """Keep a key holder's state. The secret's encryption authenticates the public part."""
         if self._journal is None:
             return
-        digest = sha256()
-        for part in public:
-            digest.update(part)
-        sealed = encrypt_stored(self._identity, secret, digest.digest())
-        self._journal.write(STATE, b"".join([_MAGIC, pack("B", _VERSION), blob(sealed), *public]))
+        sealed = encrypt_stored(self._identity, secret, sha256(public).digest())
+        self._journal.write(STATE, b"".join([_MAGIC, pack("B", _VERSION), blob(sealed), public]))
 
     def load(self) -> tuple[Reader, Reader] | None:
-        """Return readers of the public parts and of the secret that `save` has kept."""
+        """Return readers of the public part and of the secret that `save` has kept."""
         if self._journal is None or not (data := self._journal.read(STATE)):
             return None
         reader = Reader(data, "the key holder's state")

@@ -201,9 +201,8 @@ class KeyHolderRole:
 
         value = query_value(query, shares_of, opening, panel, own)
         body = masked_answer(value, SealingKey(state.key), opening, panel, own, head.digest)
-        state.query_pin = flags(panel, len(opening.offers)) + query.listing.to_bytes(
-            self._parameters
-        )
+        listing = query.listing.to_bytes(self._parameters)
+        state.query_pin = flags(panel, len(opening.offers)) + listing
         state.phase = Phase.SELECTED
         return body
 

@@ -1,7 +1,5 @@
 """Warnings that a round's error swamps the changes that it carries, with what would cure that."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from secagg._util.remedies import KEYWORDS, Spelling, advice
@@ -36,24 +34,21 @@ def small_size(values: Array, floor: float = 0) -> float:
     return float(np.quantile(sizes, 0.25, method="lower")) if len(sizes) else 0.0
 
 
-def swamped(scheme: Scheme, result: Flat, names: Iterable[str]) -> list[str]:
-    """Return those of these tensors whose error is over 1% of their size in the result."""
+def swamped(scheme: Scheme, result: Flat) -> list[str]:
+    """Return the tensors whose error is over 1% of their size in the result."""
 
     def is_swamped(values: Array, error: float) -> bool:
         if scheme.parameters.summed:
             return error > _COARSE * small_size(values, error)
         return all(error > _COARSE * finite_peak(part) for part in (values[:64], values))
 
-    return [name for name in names if is_swamped(result[name], result.noise[name])]
+    return [name for name, error in result.noise.items() if is_swamped(result[name], error)]
 
 
 def excess_noise(parameters: Parameters, senders: int) -> float:
     """Return a private result's noise, divided by what a trusted server would add for that ε."""
-    return (
-        float((senders / parameters.noise.honest(parameters.min_clients)) ** 0.5)
-        if parameters.noise
-        else 1.0
-    )
+    noise = parameters.noise
+    return float((senders / noise.honest(parameters.min_clients)) ** 0.5) if noise else 1.0
 
 
 def of_noise(parameters: Parameters, senders: int, spelling: Spelling) -> str | None:
@@ -78,10 +73,8 @@ def of_tensors(scheme: Scheme, names: list[str], spelling: Spelling) -> str | No
         return None
     remedies = [f"lower {{{scheme.parameters.mode.limit_option}}}"]
     if scheme.parameters.mode is Mode.LINEAR:
-        remedies = [
-            "keep values of unlike sizes in separate tensors and map each name to its own {bound}",
-            *remedies,
-        ]
+        own = "keep values of unlike sizes in separate tensors and map each name to its own {bound}"
+        remedies.insert(0, own)
     cause = (
         f"noise swamps {some(names, MOST_NAMES)}: the error is over 1% of the values' size there"
     )
@@ -114,7 +107,7 @@ def of_aggregator(scheme: Scheme, result: Result) -> str | None:
     if not (scheme.parameters.summed or scheme.parameters.bounds):
         return None
     flat = flat_of(result.weights, "the result")
-    return of_tensors(scheme, swamped(scheme, flat, flat.noise), KEYWORDS)
+    return of_tensors(scheme, swamped(scheme, flat), KEYWORDS)
 
 
 def of_result(scheme: Scheme, result: Result, spelling: Spelling) -> str | None:
@@ -127,9 +120,7 @@ def of_result(scheme: Scheme, result: Result, spelling: Spelling) -> str | None:
     changes = (np.abs(encoding.difference(flat, b)).max() for b in encoding.blocks_of(PARAMETERS))
     if error <= 0 or any(_COARSE * change >= error for change in changes):
         # A tensor that is no larger than its noise may well be zeros that nobody trains.
-        names = swamped(scheme, flat, flat.noise)
-        return of_tensors(
-            scheme, [n for n in names if finite_peak(flat[n]) > 2 * flat.noise[n]], spelling
-        )
+        trained = (n for n in swamped(scheme, flat) if finite_peak(flat[n]) > 2 * flat.noise[n])
+        return of_tensors(scheme, list(trained), spelling)
     cause = f"the error bound, {error:.1e}, is over 1% of the most that any parameter moved"
     return cause + _remedy(scheme.parameters, spelling)

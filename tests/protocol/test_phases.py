@@ -7,7 +7,7 @@ from support import refused
 
 from secagg._util.binary import Reader
 from secagg.errors import RoundError
-from secagg.protocol.phases import STORED_NUMBERS, Phase, Step, after, read_phase
+from secagg.protocol.phases import STORED, Phase, Step, after, read_phase
 
 
 @pytest.mark.parametrize(("phase", "step"), list(itertools.product(Phase, Step)))
@@ -31,6 +31,6 @@ def test_phases_only_move_forward(phase, step):
 def test_a_stored_number_keeps_its_phase():
     read = [read_phase(Reader(bytes([number]), "it")) for number in range(6)]
     assert read == ["proposed", "open", "closed", "selected", "released", "failed"]
-    assert sorted(STORED_NUMBERS) == sorted(Phase)
+    assert sorted(STORED) == sorted(Phase)
     with refused("malformed", "not a known phase"):
         read_phase(Reader(b"\xff", "it"))

@@ -41,9 +41,8 @@ class AttestedCohort:
             if is_signed(holder, data[:_SIGNATURE], _statement(proposal, data[_SIGNATURE:]))
         }
         [(digits, _)] = Counter(said for said, _ in valid.values()).most_common(1) or [("", 0)]
-        return cls(
-            digits, {h: signature for h, (said, signature) in valid.items() if said == digits}
-        )
+        signatures = {h: signature for h, (said, signature) in valid.items() if said == digits}
+        return cls(digits, signatures)
 
     def signers(self, proposal: bytes) -> set[bytes]:
         """Return the identities whose signatures hold for the round with this proposal."""

@@ -9,8 +9,11 @@ import os
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
+from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -148,28 +151,6 @@ class MetricsMessage:
         return dict(zip(self.names, numbers, strict=True))
 
 
-def cohorts_of(
-    messages: Iterable[MetricsMessage], min_clients: int
-) -> dict[str, list[MetricsMessage]]:
-    """Return the messages in each name's sum, by name in ascending order.
-
-    A name is left out if too few clients have it for the sum to hide them.
-    """
-    having, cohorts = defaultdict[str, list[MetricsMessage]](list), {}
-    for message in messages:
-        for name in message.names:
-            having[name].append(message)
-    for name, cohort in sorted(having.items()):
-        degrees = np.array([message.degree for message in cohort], float)
-        degrees[towering(degrees, min_clients, min_clients)] = 0
-        try:
-            require_cohort(degrees, min_clients)
-        except RoundError:
-            continue
-        cohorts[name] = [message for message, kept in zip(cohort, degrees, strict=True) if kept]
-    return cohorts
-
-
 def mean_of(total: int, degree: int) -> float | None:
     """Decode a sum to the seven digits that the blur leaves. Return None if it is out of range."""
     mean = ((total + PRIME // 2) % PRIME - PRIME // 2) / (degree * SCALE)
@@ -207,12 +188,30 @@ class MetricsRequest:
         digests = (each.message.digest for each in self.messages)
         return digest_of("evaluation", self.opening.round_id, *digests)
 
+    @cached_property
+    def cohorts(self) -> dict[str, list[MetricsMessage]]:
+        """The messages in each name's sum, by name in ascending order.
+
+        A name is left out if too few clients have it for the sum to hide them.
+        """
+        min_clients, cohorts = self.opening.proposal.parameters.min_clients, {}
+        having = defaultdict[str, list[MetricsMessage]](list)
+        for message in self.messages:
+            for name in message.names:
+                having[name].append(message)
+        for name, cohort in sorted(having.items()):
+            degrees = np.array([message.degree for message in cohort], float)
+            degrees[towering(degrees, min_clients, min_clients)] = 0
+            with suppress(RoundError):
+                require_cohort(degrees, min_clients)
+                cohorts[name] = list(compress(cohort, degrees))
+        return cohorts
+
     def answer(self, holder: bytes, key: SealingKey, digest: bytes) -> bytes:
         """Return λ times each sum, under masks that cancel only if the whole panel answers."""
         opening, own = self.opening, self.opening.holders.index(holder)
-        cohorts = cohorts_of(self.messages, opening.proposal.parameters.min_clients)
         shares = {each.client: each.shares(opening, own, key) for each in self.messages}
-        factor = _lagrange(self.panel, own)
+        factor, cohorts = _lagrange(self.panel, own), self.cohorts
         sums = [factor * sum(shares[m.client][name] for m in ms) for name, ms in cohorts.items()]
         for other in set(self.panel) - {own}:
             context = b"".join([*opening.identities(sorted((own, other))), digest])

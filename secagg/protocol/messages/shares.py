@@ -50,9 +50,8 @@ def deal(secrets: SecretShape, holders: int, colluding: int) -> tuple[Residues, 
 def _deal_noise(secrets: SecretShape, holders: int, colluding: int) -> list[Residues]:
     """Share the probes' noise. The client draws it, since the aggregator knows the directions."""
     noise = samplers.normal(Stream(), secrets.keys * secrets.scalars, PROBE_NOISE).astype(np.int64)
-    known = {
-        shamir.SECRET: (noise.reshape(secrets.keys, 1, -1) % MODULI[:, None]).astype(np.uint32)
-    }
+    residues = noise.reshape(secrets.keys, 1, -1) % MODULI[:, None]
+    known = {shamir.SECRET: residues.astype(np.uint32)}
     for h in range(colluding):
         known[h] = samplers.uniform(os.urandom(SEED), secrets.keys, 3)[..., : secrets.scalars]
     return [shamir.interpolated(known, h) for h in range(holders)]

@@ -32,9 +32,7 @@ def scheme_of(parameters: Parameters, reference: Flat | None) -> Scheme:
     if noise is None:
         return LinearScheme(parameters, LinearEncoding(layout, reference, limit, parameters.bounds))
     kappa = math.sqrt(noise.honest(parameters.min_clients)) / noise.noise_multiplier  # spec §4
-    encoding = PrivateEncoding(
-        layout, reference, is_summed=parameters.summed, clip_norm=limit, deviations=kappa
-    )
+    encoding = PrivateEncoding(layout, reference, parameters.summed, limit, kappa)
     return LinearScheme(parameters, encoding)
 
 

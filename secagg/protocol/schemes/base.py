@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from secagg._util.binary import pack
-from secagg.encoding.base import BUFFERS, PARAMETERS, Block, Checked, Encoding
+from secagg.encoding.base import Block, Checked, Encoding
 from secagg.protocol.committee import Committee
 from secagg.protocol.messages.framing import UPLOAD_FIELDS, digest_of
 from secagg.protocol.messages.shares import ShareBundle
 from secagg.protocol.parameters import Parameters
 from secagg.protocol.sizes import SecretShape, key_count
-from secagg.ring.params import N, Residues, Words, ciphertexts_for
+from secagg.ring.params import N, Residues, Words
 from secagg.ring.samplers import Uniform
 from secagg.ring.symmetric import Key
 from secagg.wire.envelope import OVERHEAD
@@ -40,13 +40,7 @@ class Scheme(ABC):
         self.parameters = parameters
         self.encoding = encoding
         self.secrets = SecretShape.of(parameters, key_count(parameters))
-        self.blocks: list[Block] = []
-        for group, each in ((PARAMETERS, 1), (BUFFERS, spread)):
-            size, step = encoding.spans[group].size, SEGMENT * N // each
-            for start in range(0, size, step):
-                stop = min(start + step, size)
-                count = ciphertexts_for(each * (stop - start))
-                self.blocks.append(Block(len(self.blocks), group, start, stop, 0, count))
+        self.blocks = encoding.cut(SEGMENT, spread)
         fewest = self.secrets.rank + SPARE_CIPHERTEXTS
         for key in range(self.secrets.keys):
             own = [block for block in self.blocks if self.key_of(block) == key]

@@ -1,13 +1,18 @@
-"""Adds the cohort's ciphertexts, and decrypts them with the sum of their keys (spec §7)."""
+"""Adds the cohort's ciphertexts, and decrypts them with the sum of their keys (spec §7).
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+A decryption's `request` names the sums of keys that it needs. Given those, `decrypt` returns the
+result, and its error bound before the casts.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import islice
 
 import numpy as np
 
-from secagg._util.pool import each, mapped
+from secagg._util.pool import each, mapped, submitted
 from secagg.encoding.base import PARAMETERS, Block
 from secagg.errors import RoundError
 from secagg.protocol import weighing
@@ -17,22 +22,35 @@ from secagg.protocol.schemes.linear import LinearScheme
 from secagg.protocol.schemes.robust import RobustScheme
 from secagg.ring import unrounded
 from secagg.ring.params import Floats, Residues, Words
-from secagg.roles.aggregator.adding import SumTask, deferred
+from secagg.roles.aggregator import spool
 from secagg.roles.aggregator.exchange import ClosedRound
+from secagg.roles.aggregator.spool import Stored
 from secagg.weights.flat import Flat
 
 _MOST_TOTALS = 256  # ciphertexts of all buckets together that one thread decrypts at once
 
 
-class Decryption(ABC):
-    request: SumRequest  # the sums of keys that it needs
+@dataclass(frozen=True)
+class SumTask:
+    """An executor's task: arithmetic on ciphertexts, with no key and no randomness."""
 
-    @abstractmethod
-    def decrypt(self, keys: Residues) -> tuple[Flat, float]:
-        """Return the result and its error bound before the casts, given those sums of keys."""
+    stored: list[Stored]
+    count: int
+    add: Callable[[Iterable[Words], int], Words]
+
+    def run(self) -> Words:
+        return self.add(spool.loaded(self.stored), self.count)
 
 
-class LinearDecryption(Decryption):
+def _deferred(tasks: Iterable[SumTask], executor: Executor | None) -> Iterator[Callable[[], Words]]:
+    """Return a call for each task's total. Without an executor, that call does the work."""
+    if executor is None:
+        return (task.run for task in tasks)
+    totals = submitted(executor, SumTask.run, tasks, 32)
+    return (partial(np.array, total) for total in totals)  # a worker's result may be read-only
+
+
+class LinearDecryption:
     def __init__(self, closed: ClosedRound, scheme: LinearScheme, degrees: Floats) -> None:
         self._closed = closed
         self._scheme = scheme
@@ -46,23 +64,22 @@ class LinearDecryption(Decryption):
         result = scheme.encoding.new_result(closed.parameters.result_layout)
         everything = [piece for block in scheme.blocks for piece in scheme.pieces(block)]
 
-        def task(piece: Block) -> SumTask[Words]:
+        def task(piece: Block) -> SumTask:
             stored = closed.stored(self.request.listing.clients, piece, scheme.words)
             return SumTask(stored, piece.count, scheme.format.add)
 
         def work(item: tuple[Block, Callable[[], Words]]) -> None:
             piece, total = item
-            steps = scheme.format.decrypt(
-                key, scheme.public(closed.opening.round_id, piece), total()
-            )
+            public = scheme.public(closed.opening.round_id, piece)
+            steps = scheme.format.decrypt(key, public, total())
             scheme.encoding.store(result, piece, scheme.decode(piece, steps, self._degrees))
 
-        totals = deferred(map(task, everything), closed.executor)
+        totals = _deferred(map(task, everything), closed.executor)
         each(work, zip(everything, totals, strict=True), min(closed.threads, len(everything)))
         return result, scheme.error(self._degrees)
 
 
-class RobustDecryption(Decryption):
+class RobustDecryption:
     def __init__(
         self, closed: ClosedRound, scheme: RobustScheme, listing: Listing, matrices: list[Floats]
     ) -> None:
@@ -101,7 +118,7 @@ class RobustDecryption(Decryption):
         mix, count = self._selections[group].mix, max(1, min(PIECE, _MOST_TOTALS // len(rows)))
         everything = [piece for block in scheme.blocks_of(group) for piece in pieces(block, count)]
 
-        def task(piece: Block, row: dict[int, int]) -> SumTask[Words]:
+        def task(piece: Block, row: dict[int, int]) -> SumTask:
             add = partial(unrounded.add, weights=list(row.values()))
             return SumTask(closed.stored(list(row), piece, scheme.words), piece.count, add)
 
@@ -120,7 +137,7 @@ class RobustDecryption(Decryption):
             return squares
 
         tasks = (task(piece, row) for piece in everything for row in rows)
-        totals = deferred(tasks, closed.executor)
+        totals = _deferred(tasks, closed.executor)
         items = ((piece, list(islice(totals, len(rows)))) for piece in everything)
         return reduce(np.add, mapped(work, items, min(closed.threads, len(everything))))
 
@@ -133,13 +150,13 @@ class RobustDecryption(Decryption):
         indices = np.searchsorted(self.request.listing.clients, list(row))
         weights, products = np.array(list(row.values()), float), matrix[np.ix_(indices, indices)]
         most = (weights @ np.sqrt(np.diag(products))) ** 2
-        miss = (
-            square - most
-            if np.isnan(products).any()
-            else abs(square - weights @ products @ weights)
-        )
+        predicted = weights @ products @ weights
+        miss = square - most if np.isnan(products).any() else abs(square - predicted)
         if not miss <= 1e-9 * most:
             raise RoundError(
                 "the sum's norm is not what the Gram matrix predicts, so nothing is released",
                 remedies=["check the key holders and the spool, and start a new round"],
             )
+
+
+Decryption = LinearDecryption | RobustDecryption

@@ -59,12 +59,10 @@ class Intake:
         if (client := proposal.indices.get(message.sender)) is None:  # [E4]
             cause = f"{message.sender.hex()[:8]} is not on the roster"
             raise MessageError("stranger", cause, party=message.sender)
-        reader, index = (
-            message.verify(message.sender, self.opening.round_id).reader(),
-            message.index,
-        )
+        reader = message.verify(message.sender, self.opening.round_id).reader()
         sealed = reader.take(max(len(message.body) - UPLOAD_FIELDS.size, 0))
         degree, attempt = UPLOAD_FIELDS.unpack(reader.take(UPLOAD_FIELDS.size))
+        index = message.index
         if index >= self.segments or len(sealed) != 8 * self._sizes[index]:  # [U2]
             cause = f"client {client}'s segment {index} does not fit the layout"
             raise MessageError("wrong-layout", cause, party=client)
@@ -79,10 +77,8 @@ class Intake:
 
     def _seal(self, message: Message, client: int, key: SealingKey) -> bytes:
         series, seal = self._seals.get(client, (b"", b""))
-        if series != message.series:
-            seal = key.agree(
-                message.series, message.round_id, message.sender, UPLOAD_PURPOSE
-            )  # [U4]
+        if series != message.series:  # [U4]
+            seal = key.agree(message.series, message.round_id, message.sender, UPLOAD_PURPOSE)
             self._seals[client] = message.series, seal
         return seal
 

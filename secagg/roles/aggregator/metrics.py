@@ -51,9 +51,6 @@ class MetricsExchange:
         self._request, self._key, opening = request, key, request.opening
         self._round_id = metrics.metrics_id(opening)
         self._signed = SignedBody.of(identity, Subject.SUM, self._round_id, *request.chunks())
-        self._cohorts = metrics.cohorts_of(
-            request.messages, opening.proposal.parameters.min_clients
-        )
         self.panel = opening.identities(request.panel)
 
     def request(self, holder: bytes) -> Iterator[bytes]:
@@ -66,8 +63,10 @@ class MetricsExchange:
         if len(parts) < len(self.panel):
             raise RoundError("the metrics need the whole panel")
         pads = {message.client: self._pads(message) for message in self._request.messages}
-        means = Means(too_few=sorted({n for own in pads.values() for n in own} - {*self._cohorts}))
-        for (name, cohort), *terms in zip(self._cohorts.items(), *parts, strict=True):
+        means = Means(
+            too_few=sorted({n for own in pads.values() for n in own} - {*self._request.cohorts})
+        )
+        for (name, cohort), *terms in zip(self._request.cohorts.items(), *parts, strict=True):
             total = sum(terms) - sum(pads[message.client][name] for message in cohort)
             if (mean := metrics.mean_of(total, sum(message.degree for message in cohort))) is None:
                 means.garbled.append(name)
@@ -84,7 +83,7 @@ class MetricsExchange:
     def _read(self, holder: bytes, messages: Sequence[Bytes]) -> list[int]:
         try:
             answer = VerifiedBody.of_answer(messages, holder, self._round_id, self._signed.digest)
-            return metrics.read_numbers(answer.reader(), len(self._cohorts))
+            return metrics.read_numbers(answer.reader(), len(self._request.cohorts))
         except MessageError as error:
             error.party = holder
             raise

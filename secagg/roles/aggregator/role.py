@@ -10,7 +10,7 @@ import numpy as np
 from secagg._util.binary import Bytes
 from secagg._util.files import PathLike
 from secagg._util.pool import thread_count
-from secagg.errors import MessageError, RoundError, StorageError, UsageError
+from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
 from secagg.protocol.choice import Findings, drop_towering
 from secagg.protocol.committee import Committee
 from secagg.protocol.configuration import Configuration
@@ -25,7 +25,7 @@ from secagg.protocol.schemes import Scheme
 from secagg.roles.aggregator.exchange import ClosedRound, Exchange
 from secagg.roles.aggregator.intake import Intake
 from secagg.roles.aggregator.metrics import MetricsCollector
-from secagg.roles.aggregator.polling import Ask, poll
+from secagg.roles.aggregator.polling import Ask, hand_in
 from secagg.roles.aggregator.share_exchange import ShareExchange
 from secagg.roles.aggregator.spool import DiskSpool, MemorySpool
 from secagg.roles.journal import SealedJournal, UploadJournal
@@ -213,8 +213,20 @@ class AggregatorRole:
         if self.phase is Phase.OPEN:
             self.close()
         while self.result is None:
-            poll(self.panel, self.request, asks, self.accept)
+            self._poll(asks)
         return self.result
+
+    def _poll(self, asks: Mapping[bytes, Ask]) -> None:
+        """Run one exchange. If the round cannot go on, the error has each key holder's reason."""
+        answers: dict[bytes, list[Bytes]] = {}
+        faults: dict[bytes, Exception] = {}
+        for holder in filter(asks.__contains__, self.panel):
+            messages = self.request(holder)  # a fault in this call is the aggregator's own
+            try:
+                answers[holder] = list(asks[holder](messages))
+            except (SecAggError, OSError, EOFError) as error:
+                faults[holder] = error
+        hand_in(answers, faults, self.accept)
 
     def _conclude(self, release: Release) -> None:
         assert self._intake is not None

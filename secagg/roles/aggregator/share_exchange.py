@@ -38,9 +38,8 @@ class ShareExchange(Exchange[list[int]]):
             shares.append((bytes(commitment), bytes(encrypted[holder])))
             if client not in closed.commitments:
                 closed.commitments[client] = Message.parse(commitment, Subject.COMMITMENT).digest
-        request = closed.signed(
-            Subject.SHARES, *ShareRequest.chunks(closed.opening, holder, shares)
-        )
+        chunks = ShareRequest.chunks(closed.opening, holder, shares)
+        request = closed.signed(Subject.SHARES, *chunks)
         self._digests[holder] = request.digest
         return request
 
