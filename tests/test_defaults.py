@@ -79,7 +79,10 @@ def test_seal_is_used_only_on_request(tmp_path, monkeypatch, encrypt, engine):
 def test_a_new_federation_file_states_the_defaults(tmp_path):
     assert CliRunner().invoke(app, ["init", str(tmp_path)]).exit_code == 0
     stated = Federation.load(tmp_path / "federation.toml").configuration
-    assert stated == Configuration(bound=64, max_norm=256, max_degree=10**6, engine="native")
+    # The three sites are also the key holders, so a cohort is two more than the one that colludes.
+    committee = {"key_holders": 3, "colluding": 1, "min_clients": 3}
+    limits = {"bound": 64, "max_norm": 256, "max_degree": 10**6}
+    assert stated == Configuration(engine="native", **committee, **limits)
 
 
 @pytest.mark.parametrize("rule", [None, secagg.rules.NormClip(9)], ids=repr)

@@ -208,6 +208,8 @@ class Aggregator:
             raise UsageError(
                 "pass each key holder's `answer` method, in a dict by its Identity.public"
             )
+        if self.result is not None:
+            return self.result
         if self.phase is Phase.OPEN:
             self.close()
         while self.result is None and not isinstance(ask, Mapping):  # its errors are the round's

@@ -47,8 +47,9 @@ def test_small_sums_beside_large_ones_in_one_tensor_are_named():
     with pytest.warns(PrecisionWarning, match="swamps 'squares'"):
         aggregate(updates, rule=rules.Sum(), bound=bound)
     parties = Parties(updates[0], rule=rules.Sum(), bound=bound["squares"]).send(updates)
-    with pytest.warns(PrecisionWarning, match="swamps .*'squares'"):
-        parties.finish()
+    with pytest.warns(PrecisionWarning, match="swamps .*'squares'") as caught:
+        assert parties.finish() is parties.finish()
+    assert len(caught) == 1
 
 
 def test_a_swamped_mean_is_named_and_zeros_are_not():
