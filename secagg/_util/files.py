@@ -1,7 +1,7 @@
 """Files that are written whole or not at all, with errors that name the path."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -9,6 +9,16 @@ from typing import BinaryIO
 from secagg.errors import StorageError
 
 PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def trying_to(action: str, ending: str = "", remedies: Iterable[str] = ()) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `StorageError`: "cannot {action}: {why}{ending}"."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot {action}: {error.strerror}{ending}"
+        raise StorageError(cause, remedies=remedies) from error
 
 
 def create(path: PathLike, data: bytes, *, private: bool) -> None:
@@ -31,10 +41,8 @@ def create(path: PathLike, data: bytes, *, private: bool) -> None:
 
 
 def read(path: PathLike) -> bytes:
-    try:
+    with trying_to(f"read {path}"):
         return Path(path).read_bytes()
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from error
 
 
 def require_private(path: PathLike) -> None:
@@ -81,14 +89,9 @@ def make_folder(folder: Path) -> None:
     """Create a folder that only its owner can use, and sync it so that it survives a power cut."""
     if not folder.is_dir():
         make_folder(folder.parent)
-        try:
+        with trying_to(f"keep state in {folder}", remedies=["choose another folder with {state}"]):
             folder.mkdir(0o700, exist_ok=True)
             sync_folder(folder.parent)
-        except OSError as error:
-            raise StorageError(
-                f"cannot keep state in {folder}: {error.strerror}",
-                remedies=["choose another folder with {state}"],
-            ) from error
 
 
 def sync_folder(folder: Path) -> None:

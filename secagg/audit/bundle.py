@@ -18,7 +18,7 @@ from secagg._util import files
 from secagg.audit.chain import DETAILS, MISSHAPEN, Fault, canonical, view
 from secagg.audit.checkpoint import Checkpoint
 from secagg.audit.verdict import Verdict
-from secagg.errors import MessageError, StorageError
+from secagg.errors import MessageError
 from secagg.federation.file import Federation
 from secagg.wire.identity import Identity, is_signed, sign
 
@@ -128,7 +128,7 @@ def _verdict(archive: ZipFile, federations: Sequence[Federation]) -> Verdict:
     contents, aggregator = _contents(archive, federations), federations[0].aggregator.identity
     checkpoint = Checkpoint.verified(contents["head"], aggregator)
     records = [_json(archive, _record_name(number)) for number in range(1, checkpoint.ended + 1)]
-    verdict = Verdict.of(federations, checkpoint, records, contents["sections"])
+    verdict = Verdict(federations, checkpoint, records, contents["sections"])
     if contents["later"] is not None:
         later = Checkpoint.verified(contents["later"], aggregator)
         for number in sorted(checkpoint.kept.keys() & later.kept):
@@ -143,10 +143,8 @@ def _verdict(archive: ZipFile, federations: Sequence[Federation]) -> Verdict:
 
 def verified(path: Path, federations: Sequence[Federation]) -> Verdict:
     try:
-        with ZipFile(path) as archive:
+        with files.trying_to(f"read {path}"), ZipFile(path) as archive:
             return _verdict(archive, federations)
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from error
     except (*_UNREADABLE, *MISSHAPEN) as error:
         cause = f"{path} is no bundle ({error}); pass what `secagg verify --export` wrote"
         raise MessageError("malformed", cause) from None

@@ -73,9 +73,8 @@ def figures(
     A site's come from its ledger, and anyone else's from the `past`, or else from a new start.
     """
     reader = identity.public if identity else b""
-    if not (
-        (privacy := federation.configuration.privacy) and (budget := federation.budget_of(reader))
-    ):
+    privacy, budget = federation.configuration.privacy, federation.budget_of(reader)
+    if not (privacy and budget):
         return None
     records, ended, released = past or Past([], 0, 0)
     source: Literal["ledger", "records"] | None = None

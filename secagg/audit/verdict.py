@@ -2,7 +2,6 @@
 
 from base64 import b64decode
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from secagg.audit.chain import MISSHAPEN, START, Chain, Fault
@@ -33,42 +32,34 @@ def _mixes(rule: object) -> bool:
     return isinstance(rule, NearestNeighbourMixing) or (then is not None and _mixes(then))
 
 
-@dataclass
 class Verdict:
     """`files` are versions of the federation file, latest first. They name the key holders."""
 
-    files: Sequence[Federation]
-    checkpoint: Checkpoint
-    chain: Chain
-    faults: list[Fault] = field(default_factory=list)
-    unsigned: list[int] = field(default_factory=list)
-    confirmed: list[int] = field(default_factory=list)  # by the key holders
-    unconfirmed: list[int] = field(default_factory=list)  # results from before attestations
-    models: list[int] = field(default_factory=list)  # those that match their records
-    is_intact: bool = False  # whether the chain and the checkpoint agree, whatever they state
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         files: Sequence[Federation],
         checkpoint: Checkpoint,
         records: list[Any],
         sections: Collection[str],
-    ) -> "Verdict":
+    ) -> None:
         """Verify the records up to the checkpoint, which must show these `sections`."""
-        chain = Chain(records, 1, files[0].aggregator.identity)
-        verdict = cls(files, checkpoint, chain, list(chain.faults))
+        self.files, self.checkpoint = files, checkpoint
+        self.chain = chain = Chain(records, 1, files[0].aggregator.identity)
+        self.faults = list(chain.faults)
+        self.unsigned: list[int] = []
+        self.confirmed: list[int] = []  # by the key holders
+        self.unconfirmed: list[int] = []  # results from before attestations
+        self.models: list[int] = []  # those that match their records
         last = ({0: START} | chain.digests).get(checkpoint.ended)
         if last not in (None, checkpoint.digest):
             text = "its record, or an earlier one, is not what the checkpoint has"
-            verdict.faults.append(Fault(checkpoint.ended, text))
-        verdict.is_intact = not verdict.faults
+            self.faults.append(Fault(checkpoint.ended, text))
+        self.is_intact = not self.faults  # the chain and the checkpoint agree, whatever they state
         for number, record in chain.sound.items():
             try:
-                verdict.faults += (Fault(number, x) for x in verdict._flaws(record, sections))
+                self.faults += (Fault(number, flaw) for flaw in self._flaws(record, sections))
             except (SecAggError, *MISSHAPEN):
-                verdict.faults.append(Fault(number, "its record's evidence cannot be read"))
-        return verdict
+                self.faults.append(Fault(number, "its record's evidence cannot be read"))
 
     def _model_after(self, number: int) -> str | None:
         """Return the digest of the model after this round, if the records state it."""

@@ -82,7 +82,7 @@ def _tried(
     layout = parameters.layout
     trained = start
     if model is not None:
-        trained = update_in(model, modelfile.read(model), layout, federation.configuration)
+        trained = update_in(model, modelfile.read(model), parameters)
     update = conformed(trained, layout, "the model", "dtype")
     change = (checked := scheme.encoding.check(update)).largest_change
     usual, worst = (scheme.expected_error(degree or d) for d in (_USUAL_DEGREE, 1))

@@ -23,9 +23,10 @@ from secagg._util.wording import worded
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
+from secagg.net.site.agreement import FileVersions
 from secagg.net.site.remote_aggregator import RemoteAggregator
-from secagg.roles import Configuration
-from secagg.weights import Layout, Weights, parts
+from secagg.roles import Parameters
+from secagg.weights import Weights, parts
 from secagg.weights.names import counterparts, some
 from secagg.wire.identity import Identity
 
@@ -46,18 +47,17 @@ def connected(
     federation_file: Path, identity: Path, patience: float, state: Path | None = None
 ) -> closing[RemoteAggregator]:
     party, file = load_identity(identity), Watched(Federation.load(federation_file))
-    return closing(RemoteAggregator(file, party, patience, state))
+    return closing(RemoteAggregator(FileVersions(file), party, patience, state))
 
 
 def warn(text: object, *where: object) -> None:
     print(f"secagg: warning: {text}", file=sys.stderr)
 
 
-def update_in(path: Path, model: Weights, layout: Layout, configuration: Configuration) -> Any:
+def update_in(path: Path, model: Weights, parameters: Parameters) -> Any:
     """Return the federation's tensors from a model file, and warn of any others in it."""
-    update = parts.part_of(
-        model, layout, widens=configuration.summed, spoils=bool(configuration.privacy)
-    )
+    layout = parameters.layout
+    update = parts.part_of(model, layout, widens=parameters.summed, spoils=bool(parameters.noise))
     if rest := sorted(model.keys() - counterparts(layout, model).values()):
         warn(as_text(f"the federation's model lacks {some(rest)} of {path}"))
     return update

@@ -183,10 +183,8 @@ def init(
     weights = modelfile.read(model) if model else Weights({"weight": random})
     federation = Federation.parse(text.encode(), folder)
     federation.scheme(federation.start(weights))  # raises before any file is written
-    try:
+    with files.trying_to(f"create {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise StorageError(f"cannot create {folder}: {error.strerror}") from error
     for name, party in parties.items():
         party.save(folder / f"{name}.key", keywrap.environment_passphrase())
     modelfile.write(folder / first, weights, model)

@@ -84,9 +84,7 @@ def submit(
                     f"it is trained from the current model, add --round {current}"
                 )
         joined = joining.join(VerifiedModels(aggregator), status, threads)
-        update = update_in(
-            model, update, joined.client.parameters.layout, joined.client.configuration
-        )
+        update = update_in(model, update, joined.client.parameters)
         what = sending.Submission(update, degree, clip, _metrics(metrics) if metrics else None)
         with progress_bar() as bar:
             task = bar.add_task("uploading")

@@ -3,18 +3,20 @@
 import codecs
 import tomllib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from secagg._util import files
 from secagg._util.checks import positive, whole
 from secagg._util.files import PathLike
 from secagg._util.wording import located, wording
 from secagg.errors import UsageError
-from secagg.federation import keys, rulespec, sums
+from secagg.federation import keys, rulespec
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.label import EVALUATION, Label
 from secagg.federation.parties import Member, Server
@@ -32,7 +34,8 @@ from secagg.roles import (
 from secagg.rules import optimisers
 from secagg.storage import migrations
 from secagg.storage.ledger import Budget
-from secagg.weights import Layout, Weights
+from secagg.weights import Kind, Layout, Weights
+from secagg.weights.dtypes import is_float
 from secagg.wire.identity import Identity
 
 
@@ -194,7 +197,10 @@ class Federation:
         _require_distinct("identity", (auditor.identity.hex() for auditor in self.auditors))
         self.committee.require_distrust(self.aggregator.identity)
         if self.configuration.summed:
-            sums.require_possible(self.configuration, has_optimiser=self.optimiser is not None)
+            if self.optimiser is not None:
+                raise UsageError("a sum is no model; leave out server_optimiser")
+            if max(self.configuration.degrees or [1]) > 1:
+                raise UsageError("a sum is not weighted; leave out the sites' degrees")
         if noise := self.any_parameters().noise:  # the call raises if the rule lacks sites
             noise.require_counted(self.roster, self.aggregator.identity, self.committee)
 
@@ -222,9 +228,8 @@ class Federation:
         if not (self.configuration.privacy and self.budget):
             return None
         budgets = {site.identity: site.budget or self.budget for site in self.sites}
-        return Budget(
-            budgets.get(identity) or min(budgets.values()), self.configuration.privacy.delta
-        )
+        epsilon = budgets.get(identity) or min(budgets.values())
+        return Budget(epsilon, self.configuration.privacy.delta)
 
     def label(self, number: int, *, is_evaluation: bool = False) -> Label:
         if is_evaluation:
@@ -233,15 +238,36 @@ class Federation:
         return Label(number, rulespec.canonical(self.configuration.rule), optimiser)
 
     def start(self, first: Weights) -> Weights:
-        """Return model 0, given the contents of the file that `model` names."""
-        return sums.zeros_like(first) if self.configuration.summed else first
+        """Return model 0, given the contents of the file that `model` names.
+
+        For sums, that file gives only the layout, and may hold a site's true values. So model 0 is
+        then zeros, in dtypes that hold any sum.
+        """
+        if not self.configuration.summed:
+            return first
+        wide = {name: "f8" if is_float(t.dtype) else "i8" for name, t in first.layout.items()}
+        return Weights({name: np.zeros(t.shape, wide[name]) for name, t in first.layout.items()})
 
     def reference(self, model: Weights) -> Weights | None:
         return None if self.configuration.summed else model
 
     def configuration_for(self, layout: Layout) -> Configuration:
+        """Return the configuration for a model of this layout.
+
+        In a sum, a float tensor without a bound of its own is encoded like a running statistic,
+        whose range and precision suit sums of any size. A private round clips all tensors as one
+        vector instead.
+        """
         own = self.configuration
-        return sums.configuration_for(own, layout) if own.summed else own
+        if not own.summed or own.privacy:
+            return own
+        if isinstance(own.bound, Mapping):
+            bounded = set(layout.owners(own.bound, "bound"))
+        else:
+            bounded = set() if own.bound == Configuration.bound else set(layout)
+        floats = {tensor.name for tensor in layout.stored if is_float(tensor.dtype)}
+        marked = layout.owners(own.kinds or {}, "kinds")
+        return replace(own, kinds=dict.fromkeys(floats - bounded, Kind.RUNNING_MEAN) | marked)
 
     def parameters(self, layout: Layout) -> Parameters:
         return self.configuration_for(layout).parameters(layout.unmarked(), len(self.sites))

@@ -12,20 +12,12 @@ from secagg.federation.file import Federation
 class Watched:
     """`latest` is the file's last usable version. `fault` says why a newer one is not used."""
 
-    def __init__(
-        self, federation: Federation, check: Callable[[Federation], None] = lambda _: None
-    ) -> None:
-        """`check` raises for a version that this party cannot use."""
-        check(federation)
+    def __init__(self, federation: Federation) -> None:
         self.latest = federation
         self.fault: str | None = None
-        self._checks = [check]
+        self.checks: list[Callable[[Federation], None]] = []  # each may refuse a later version
         self._seen: bytes | None = federation.text
         self._lock = threading.Lock()
-
-    def add_check(self, check: Callable[[Federation], None]) -> None:
-        """Apply another check to every later version."""
-        self._checks.append(check)
 
     def read(self) -> Federation:
         """Read the file again, and return its last usable version."""
@@ -45,7 +37,7 @@ class Watched:
             return self.latest
 
     def _take(self, federation: Federation) -> None:
-        for check in self._checks:
+        for check in self.checks:
             check(federation)
         if federation.aggregator != self.latest.aggregator:
             log.warning("the federation file's [aggregator] has changed, which takes a restart")

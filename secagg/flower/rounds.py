@@ -175,7 +175,9 @@ class Rounds:
         aggregator = current.aggregator
         rejected = self._receive(aggregator, valid, failed)
         try:
-            self._decrypt(aggregator)
+            aggregator.close()
+            while aggregator.result is None:
+                self._poll("answer", aggregator.panel, aggregator.request, aggregator.accept)
         except SecAggError as error:
             log(WARNING, "secagg: round %d released nothing: %s", number, worded(error, SPELLING))
             aggregator.abort()
@@ -226,11 +228,6 @@ class Rounds:
                 refused[node] = worded(error, SPELLING)
         return refused
 
-    def _decrypt(self, aggregator: AggregatorRole) -> None:
-        aggregator.close()
-        while aggregator.result is None:
-            self._poll("answer", aggregator.panel, aggregator.request, aggregator.accept)
-
     def _poll(
         self,
         step: str,
@@ -242,9 +239,8 @@ class Rounds:
         answers, faults = self.nodes.ask(step, holders, request)
         hand_in(answers, faults, accept)
         for holder, fault in faults.items():
-            log(
-                WARNING, "secagg: the round does without key holder %s: %s", holder[:4].hex(), fault
-            )
+            name = holder.hex()[:8]
+            log(WARNING, "secagg: the round does without key holder %s: %s", name, fault)
 
     def _delete_keys(self) -> None:
         if self._holders_have_keys:

@@ -1,14 +1,12 @@
 """Flower's stock strategies: which of them can be wrapped, and how they get a round's mean."""
 
-from typing import Any
-
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message
 from flwr.serverapp import strategy as flower
-from numpy.typing import NDArray
 
 from secagg.errors import UsageError
 from secagg.weights import Weights
+from secagg.weights.dtypes import is_float
 from secagg.weights.layout import Kind
 
 _CLIPPING = "privacy=secagg.Privacy(...), or with rule=rules.NormClip() to clip and add no noise"
@@ -44,16 +42,8 @@ def require_averaging(kind: type) -> None:
 
 def as_mean(mean: Weights, names: list[str]) -> ArrayRecord:
     """Return the mean in floats, as `FedAvg` does. An optimiser's integer sums could wrap."""
-    return ArrayRecord(
-        {
-            name: Array(mean[name].astype(np.float64) if _is_whole(mean[name]) else mean[name])
-            for name in names
-        }
-    )
-
-
-def _is_whole(values: NDArray[Any]) -> bool:
-    return values.dtype.kind in "biu"
+    floats = {name: x if is_float(x.dtype) else x.astype(np.float64) for name, x in mean.items()}
+    return ArrayRecord({name: Array(floats[name]) for name in names})
 
 
 def as_model(arrays: ArrayRecord, mean: Weights) -> ArrayRecord:
@@ -70,7 +60,7 @@ def as_model(arrays: ArrayRecord, mean: Weights) -> ArrayRecord:
             values = np.where(is_infinite, like, arrays[name].numpy())
             if name in variances:
                 values = np.where(values < 0, like, values)
-            elif _is_whole(like):
+            elif not is_float(like.dtype):
                 with np.errstate(invalid="ignore"):
                     whole = np.rint(values).astype(like.dtype)
                 values = np.where(whole == np.rint(values), whole, like)

@@ -41,10 +41,8 @@ class _Averaging(FedAvg):
         if not self._rounds.is_open:
             return None, MetricRecord({"secagg-released": 0}) if self.fraction_train else None
         valid, failed = self._check_and_log_replies(replies, is_train=True, validate=False)
-        stated = self._rounds.stated
-        if any(
-            stated.get(n) != w for n, w in stock.weights_in(valid, self.weighted_by_key).items()
-        ):
+        weights = stock.weights_in(valid, self.weighted_by_key)
+        if any(self._rounds.stated.get(node) != weight for node, weight in weights.items()):
             raise UsageError(
                 f"{type(self).__name__} changes the replies' weights, which are inside the "
                 "encryption; have the nodes state them, or pass degrees="

@@ -56,11 +56,8 @@ def files_of(path: Path) -> list[Path]:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    try:
-        with path.open("rb"):
-            pass
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from error
+    with files.trying_to(f"read {path}"):
+        path.open("rb").close()
     try:
         yield
     except StorageError:

@@ -70,7 +70,7 @@ class ClientRole:
         if identity.public not in proposal.indices:  # [A6]
             cause = f"{identity!r} is not on this round's roster"
             raise MessageError("stranger", cause, party=identity.public)
-        self._index = proposal.indices[identity.public]
+        self.index = proposal.indices[identity.public]
         agreement.require_min_clients(proposal, configuration.min_clients)
         agreement.require_plan(proposal, plan)
         agreement.require_label(proposal, label)
@@ -84,7 +84,7 @@ class ClientRole:
         self._labelled = layout if reference is None else layout.like(reference.layout)
         self._result_like = self._labelled
         self._record_joining(SealedJournal(identity, journal))
-        self._ledger, self._has_samples = ledger, self._index not in configuration.left_out
+        self._ledger, self._has_samples = ledger, self.index not in configuration.left_out
         if ledger is not None and self._has_samples:
             ledger.admit(announcement.message, parameters.noise)
 
@@ -184,7 +184,7 @@ class ClientRole:
 
     def _degree(self, degree: int | None) -> int:
         """Return the sample count that the upload carries, given the caller's `degree=`."""
-        allowed = self.parameters.degrees[self._index] if self._has_samples else 0
+        allowed = self.parameters.degrees[self.index] if self._has_samples else 0
         if isinstance(degree, Integral) and degree == 0:
             return 0
         if self.parameters.noise and degree is not None:  # the true count stays at the client

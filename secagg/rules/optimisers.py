@@ -67,9 +67,8 @@ class Optimiser(ABC):
             if np.abs(change).max() <= 2 * model.noise.get(name, 0):
                 change[:] = 0
             moments = [np.array(earlier.get(n, np.zeros(tensor.size)), np.float64) for n in names]
-            model[name][:] = dtypes.cast(
-                name, old + self._move(change, moments, count), tensor.dtype
-            )
+            new = old + self._move(change, moments, count)
+            model[name][:] = dtypes.cast(name, new, tensor.dtype)
             for key, moment in zip(names, moments, strict=True):
                 following[key] = dtypes.cast(name, moment, dtypes.working(tensor.dtype))
         return weights_over(model), Weights(following)

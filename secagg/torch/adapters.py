@@ -81,15 +81,12 @@ def set_weights(module: nn.Module, weights: Any, *, trainable_only: bool | None 
         if part := next((part for part in parts if _has_names(named, part)), None):
             entries = state = part
     require_unpacked(entries)
-    _copy_in(state, _renamed(named, state, "the weights"))
+    pairs = matched(state, named, "the weights")
+    _copy_in(state, {name: named[theirs] for name, theirs in pairs.items()})
 
 
 def _has_names(named: Mapping[str, Any], state: State) -> bool:
     return len(named) == len(state) == len(counterparts(state, dict.fromkeys(map(str, named))))
-
-
-def _renamed(named: Mapping[str, Any], state: State, what: str) -> dict[str, Any]:
-    return {name: named[theirs] for name, theirs in matched(state, named, what).items()}
 
 
 def _copy_in(state: Mapping[str, Tensor], named: Mapping[str, Any]) -> None:

@@ -108,10 +108,9 @@ class Link:
             if not re.fullmatch("[0-9a-f]{32}", epoch):
                 raise refusal(response, rest, self._who)
             self._epoch = epoch
-        header = auth.authorization(self._identity, self._server.identity, epoch, method, path)
-        with self._response(
-            method, path, content=body, headers={"authorization": header}
-        ) as response:
+        signed = auth.authorization(self._identity, self._server.identity, epoch, method, path)
+        headers = {"authorization": signed}
+        with self._response(method, path, content=body, headers=headers) as response:
             if not response.is_success:
                 raise refusal(response, _limited(response.iter_bytes()), self._who)
             return read(response.iter_bytes())
@@ -145,9 +144,8 @@ class Link:
                 "proxy ends TLS, `certificate` in [aggregator] must name that proxy's authority"
                 + (self._bypass and f", or {self._bypass}")
             )
-        return f"{who} does not answer ({reason}); check that it runs" + (
-            self._bypass and f", {self._bypass}"
-        )
+        bypass = self._bypass and f", {self._bypass}"
+        return f"{who} does not answer ({reason}); check that it runs{bypass}"
 
     def call(self, method: str, path: str, body: bytes = b"") -> bytes:
         return self._call(method, path, body, _limited)

@@ -177,9 +177,8 @@ class History:
         return self._successor(model, state, KeptModel.of(model, state, released))
 
     def restored(self, number: int) -> Successor:
-        return self._successor(
-            self._read(number), self._state(number), self.checkpoint.kept[number]
-        )
+        model, state = self._read(number), self._state(number)
+        return self._successor(model, state, self.checkpoint.kept[number])
 
     def _successor(self, model: Weights, state: list[bytes], kept: KeptModel) -> Successor:
         messages = signed_model(self._identity, self.checkpoint.ended + 1, model)

@@ -21,6 +21,7 @@ from secagg.net.server.orders import Orders
 from secagg.net.server.request_queue import RequestQueue
 from secagg.net.server.round import Round, is_announced, stored_round, sweep
 from secagg.net.server.states import TRANSITIONS, Event, State
+from secagg.segments import DEFAULT_SIZE
 from secagg.storage import migrations
 from secagg.storage.store import Store
 from secagg.wire.identity import Identity
@@ -55,7 +56,7 @@ class Rounds:
         self.requests = RequestQueue(self.changes, self._tick)
         self.proposed: Round | None = None
         self.current: Round | None = None  # the same round, once it is announced and replayed
-        self.segment_limit = 0  # the most bytes that a segment has had in any round
+        self.segment_limit = DEFAULT_SIZE  # it grows to the largest segment of any round
         if reason := migrations.why_open_round_is_lost(store):
             draft = draft_of(file.latest, self._number, FAILED, reason)
             self.history.end(draft, {}, None, file.latest.keep_models)

@@ -44,7 +44,9 @@ class AggregatorService:
         threads: int | None = None,
         drop: int | None = None,
     ) -> None:
-        self._file = Watched(federation, lambda new: new.require_aggregator(identity))
+        federation.require_aggregator(identity)
+        self._file = Watched(federation)
+        self._file.checks.append(lambda new: new.require_aggregator(identity))
         self.store = Store(folder, identity)
         try:
             self.rounds = Rounds(self._file, identity, self.store, self._observe, threads, drop)
@@ -52,7 +54,7 @@ class AggregatorService:
             self.store.close()
             raise
         rounds, self.changes = self.rounds, self.rounds.changes
-        self._file.add_check(rounds.history.require_suitable)
+        self._file.checks.append(rounds.history.require_suitable)
         self.health = Health(folder, self._problems, lambda caller: bool(self._sections(caller)))
         self._gauges = Gauges(self.health, rounds.history)
         in_round, task = "/v1/rounds/{round:int}", "/v1/tasks/{task}"
@@ -66,7 +68,7 @@ class AggregatorService:
             post("/v1/orders/rollback/{to:int}/{id}", self._rollback),
             post("/v1/evaluation", self._evaluation),
             get(in_round + "/announcement", lambda _, n: self._open(n).aggregator.announcement),
-            post(in_round + "/uploads", self._upload, self._segment_limit),
+            post(in_round + "/uploads", self._upload, lambda: rounds.segment_limit),
             post(in_round + "/slip", self._metrics, _METRICS_BYTES),
             post(in_round + "/abstention", self._abstention),
             get("/v1/duty/{seen:int}", self._key_holder_status),
@@ -174,9 +176,6 @@ class AggregatorService:
         if not self._is_site(caller):
             raise MessageError("policy", "only a site can ask for an evaluation")
         self.rounds.orders.request_evaluation()
-
-    def _segment_limit(self) -> int:
-        return max(DEFAULT_SIZE, self.rounds.segment_limit)
 
     def _upload(self, caller: bytes, number: int, segment: bytes) -> dict[str, bool]:
         if (this := self._open(number)).is_evaluation:

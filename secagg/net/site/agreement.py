@@ -25,7 +25,8 @@ class FileVersions:
     A round can have opened before an edit, so a replaced version holds for one more announcement.
     """
 
-    def __init__(self, file: Watched, on_change: Callable[[], None]) -> None:
+    def __init__(self, file: Watched, on_change: Callable[[], None] = lambda: None) -> None:
+        """`on_change` is called whenever the federation file turns out to have changed."""
         self._file, self._on_change = file, on_change
         self.latest = file.latest
         self._replaced: list[tuple[int | None, Federation]] = []  # each with the round then open

@@ -17,6 +17,7 @@ from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.http.status import Status
 from secagg.net.site import site_metrics
+from secagg.net.site.agreement import FileVersions
 from secagg.net.site.joining import Participation, join_next
 from secagg.net.site.key_holder_worker import KeyHolderWorker
 from secagg.net.site.loading import Loader, update_of
@@ -84,7 +85,8 @@ class Site:
         self._file, self._threads = Watched(federation), thread_count(threads)
         self._worker: KeyHolderWorker | None = None
         self._has_joined = False
-        self._aggregator = RemoteAggregator(self._file, identity, patience, state, self._hold_keys)
+        files = FileVersions(self._file, self._hold_keys)
+        self._aggregator = RemoteAggregator(files, identity, patience, state)
         self._models = VerifiedModels(self._aggregator)
         self._hold_keys()
 

@@ -58,7 +58,7 @@ class AuditLog:
         checkpoint = Checkpoint.verified(signed := self._routes.checkpoint(), self._aggregator)
         records = self._routes.records(1)[: checkpoint.ended]
         records += [None] * (checkpoint.ended - len(records))
-        verdict, later, gone = Verdict.of(files, checkpoint, records, sections), None, []
+        verdict, later, gone = Verdict(files, checkpoint, records, sections), None, []
         if with_models:
             for number in sorted(checkpoint.kept):
                 try:

@@ -27,10 +27,6 @@ class Participation:
     model: Weights
     client: ClientRole
 
-    @property
-    def client_index(self) -> int:
-        return self.federation.roster.index(self.aggregator.identity.public)
-
     def stated(self, degree: int | None) -> int | None:
         """Return what the upload states as its sample count, given the caller's `degree`."""
         if self.federation.configuration.privacy:  # only 0 has an effect: it sends zero plus noise

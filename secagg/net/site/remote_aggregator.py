@@ -11,7 +11,6 @@ from secagg.audit.records import Record
 from secagg.audit.seen import SeenRecords
 from secagg.errors import UnreachableError, UsageError
 from secagg.federation.file import Federation
-from secagg.federation.watched import Watched
 from secagg.net.http.link import Link
 from secagg.net.http.status import Status
 from secagg.net.site.agreement import FileVersions
@@ -29,20 +28,14 @@ def has_sent(status: Status) -> bool:
 
 class RemoteAggregator:
     def __init__(
-        self,
-        file: Watched,
-        identity: Identity,
-        patience: float,
-        state: PathLike | None = None,
-        on_change: Callable[[], None] = lambda: None,
+        self, files: FileVersions, identity: Identity, patience: float, state: PathLike | None
     ) -> None:
-        """`on_change` is called whenever the federation file turns out to have changed."""
         self.identity, self.patience, self.state = identity, patience, state
-        self.public = file.latest.aggregator.identity  # the aggregator's; a change takes a restart
-        self.files = FileVersions(file, on_change)
+        self.public = files.latest.aggregator.identity  # the aggregator's; a change takes a restart
+        self.files = files
         self.last_sent = 0  # the last round that got an update through this connection
         self._seen_in_memory = SeenRecords(None)
-        self.link = Link(file.latest.aggregator, identity, patience)
+        self.link = Link(files.latest.aggregator, identity, patience)
         self.routes = AggregatorRoutes(self.link)
 
     def close(self) -> None:

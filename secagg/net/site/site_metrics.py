@@ -18,7 +18,7 @@ from secagg.weights.names import some
 def _weight(joined: Participation, degree: int | None) -> int:
     """Return the sample count, which weighs metrics even under a rule that ignores it."""
     if fixed := joined.federation.configuration.degrees:
-        return fixed[joined.client_index]
+        return fixed[joined.client.index]
     return 1 if degree is None else whole("degree", degree, 0, MAX_DEGREE)
 
 

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from secagg._util.binary import raw
-from secagg._util.files import PathLike
-from secagg.errors import StorageError
+from secagg._util.files import PathLike, trying_to
 from secagg.ring.params import Words
 
 Key = tuple[int, int]  # a client's index and its attempt
@@ -43,16 +42,11 @@ def loaded(items: list[Stored]) -> Iterator[Words]:
 
 
 def _read(stored: Extent, out: Words) -> Words:
-    try:
-        with stored.path.open("rb") as file:
-            file.seek(8 * stored.offset)
-            if file.readinto(raw(out)) != out.nbytes:
-                raise OSError(0, "it is too short")
-    except OSError as error:
-        raise StorageError(
-            f"cannot read the spooled upload {stored.path}: {error.strerror}; every worker must "
-            "see the spool folder under the same path"
-        ) from error
+    path, ending = stored.path, "; every worker must see the spool folder under the same path"
+    with trying_to(f"read the spooled upload {path}", ending), path.open("rb") as file:
+        file.seek(8 * stored.offset)
+        if file.readinto(raw(out)) != out.nbytes:
+            raise OSError(0, "it is too short")
     return out
 
 
@@ -82,27 +76,21 @@ class DiskSpool:
     """One file for each upload, in a new folder that its owner alone can enter."""
 
     def __init__(self, parent: PathLike) -> None:
-        try:
+        with trying_to(f"spool in {parent}"):
             Path(parent).mkdir(parents=True, exist_ok=True)
             self._folder = Path(tempfile.mkdtemp(prefix="secagg-", dir=parent)).absolute()
-        except OSError as error:
-            raise StorageError(f"cannot spool in {parent}: {error.strerror}") from error
         self.clear = weakref.finalize(self, _remove, self._folder, os.getpid())
 
     def _path(self, key: Key) -> Path:
         return self._folder / "{}-{}".format(*key)
 
     def put(self, key: Key, offset: int, words: Words) -> None:
-        try:
+        ending = ". Accepted segments are safe; make room, then send this one again"
+        with trying_to(f"spool to {self._folder}", ending):
             self._path(key).touch(0o600)
             with self._path(key).open("r+b") as file:
                 file.seek(8 * offset)
                 file.write(raw(words))
-        except OSError as error:
-            raise StorageError(
-                f"cannot spool to {self._folder}: {error.strerror}. Accepted segments are safe; "
-                "make room, then send this one again"
-            ) from error
 
     def get(self, key: Key, offset: int, size: int) -> Stored:
         return Extent(self._path(key), offset, size)
