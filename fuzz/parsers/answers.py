@@ -10,7 +10,7 @@ from secagg.protocol.messages.framing import SignedBody
 from secagg.ring import packing
 from secagg.ring.params import MODULI, N
 from secagg.wire.envelope import Message, Subject
-from secagg.wire.sealing import masked
+from secagg.wire.sealing import apply_seal
 
 
 def request_of(step):
@@ -56,7 +56,7 @@ def measurement_target(name, played):
             entry, mantissa, exponent = reader.unpack("HbB")
             value[0, :, entry % N] += [(mantissa << exponent % 88) % int(p) for p in MODULI]
         packed = packing.pack((value % MODULI.astype(np.int64)[:, None]).astype(np.uint32))
-        accept(played, step, raw(masked(seal, 0, raw(packed)))).request(PUBLICS[0])
+        accept(played, step, raw(apply_seal(seal, 0, raw(packed)))).request(PUBLICS[0])
 
 
 measurement_target("measurement", ROBUST)

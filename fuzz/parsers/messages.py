@@ -10,7 +10,7 @@ from secagg.protocol.messages.attestation import AttestedCohort
 from secagg.protocol.messages.framing import UPLOAD_FIELDS, SignedBody, VerifiedBody, digest_of
 from secagg.protocol.messages.release import Release
 from secagg.wire.envelope import NOTHING, Message, Subject, _header, digest, signed, signed_series
-from secagg.wire.sealing import masked
+from secagg.wire.sealing import apply_seal
 
 
 @target(signed(SERVER, Subject.ANSWER, NOTHING, b"body"))
@@ -94,7 +94,7 @@ def announced_parameters(data):
 SEGMENT, BUNDLE = (Message.parse(LINEAR.upload[at], Subject.UPLOAD) for at in (0, -1))
 SEAL = LINEAR.sealing.agree(BUNDLE.series, LINEAR.round_id, SITES[0].public, b"secagg upload 2")
 SEALED, FIELDS = SEGMENT.body[: -UPLOAD_FIELDS.size], bytes(SEGMENT.body[-UPLOAD_FIELDS.size :])
-CLEAR = bytes(raw(masked(SEAL, BUNDLE.index, BUNDLE.body[: -UPLOAD_FIELDS.size])))
+CLEAR = bytes(raw(apply_seal(SEAL, BUNDLE.index, BUNDLE.body[: -UPLOAD_FIELDS.size])))
 
 
 def receive(*body, series, index):
@@ -113,7 +113,10 @@ def upload(data):
 def receive_bundle(bundle):
     padded = bundle.ljust(len(CLEAR), b"\0")[: len(CLEAR)]  # or its length alone would refuse it
     receive(
-        raw(masked(SEAL, BUNDLE.index, padded)), FIELDS, series=BUNDLE.series, index=BUNDLE.index
+        raw(apply_seal(SEAL, BUNDLE.index, padded)),
+        FIELDS,
+        series=BUNDLE.series,
+        index=BUNDLE.index,
     )
 
 

@@ -77,8 +77,8 @@ class Verdict:
         if self._model_after(number - 1) not in (None, record["reference"]):
             yield f"it starts from another model than round {number - 1} left"
         if outcome == ROLLED_BACK:
-            if (restored := record["restored"]) is None:
-                yield "it does not say which model it restores"
+            if (restored := record["restored"]) is None or not 0 <= restored < number:
+                yield "it does not name an earlier round whose model it restores"
             elif self._model_after(restored) not in (None, record["model"]):
                 yield f"it restores another model than round {restored:d}'s"
         elif outcome != RELEASED:
@@ -134,7 +134,11 @@ class Verdict:
                 "too few key holders confirm its cohort, so only the aggregator vouches for it; "
                 "ask them why"
             )
-        for own in (file.committee for file in self.files):
+        # An earlier file from before attestations is passed for its own rounds. Its one key holder
+        # has retired, and must not be able to vouch for later ones.
+        latest, *earlier = self.files
+        files = [latest, *(file for file in earlier if not file.predates_attestations)]
+        for own in (file.committee for file in files):
             if len(signers.intersection(own.members)) > own.colluding:
                 return None
         return f"too few of this federation file's key holders confirm its cohort; {_EARLIER}"

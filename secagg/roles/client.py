@@ -34,7 +34,7 @@ from secagg.weights.layout import unlike
 from secagg.weights.weights import Weights, as_weights, flat_of, weights_over
 from secagg.wire.envelope import Message, Subject, signed
 from secagg.wire.identity import Identity, own_identity
-from secagg.wire.sealing import SealingKey, masked
+from secagg.wire.sealing import SealingKey, apply_seal
 
 
 class ClientRole:
@@ -145,7 +145,7 @@ class ClientRole:
                 block = scheme.blocks[index]
                 key, a = keys[scheme.key_of(block)], scheme.public(round_id, block)
                 content = raw(scheme.encrypt(key, a, update, block, degree))
-            body = raw(masked(seal, index, content)), fields
+            body = raw(apply_seal(seal, index, content)), fields
             frame = identity, Subject.UPLOAD, round_id
             return signed(*frame, *body, series=sealing.public, index=index)
 

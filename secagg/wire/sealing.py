@@ -40,7 +40,7 @@ class SealingKey:
         return HKDF(SHA256(), 32, None, info).derive(self._secret(peer))
 
 
-def masked(key: bytes, index: int, data: Bytes) -> Words:
+def apply_seal(key: bytes, index: int, data: Bytes) -> Words:
     """Seal or unseal segment `index`. The counter's upper half keeps the segments apart."""
     stream = Cipher(algorithms.AES(key), modes.CTR(index.to_bytes(8, "big") + bytes(8))).encryptor()
     out = np.empty(len(data) // 8 + 2, np.uint64)  # update_into asks for a block to spare

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tenseal.sealapi as api
 from scipy import stats
-from support import coefficients
+from support import coefficients, quotient, residues
 
 import secagg
 from secagg.ckks import seal
@@ -15,7 +15,7 @@ from secagg.ckks.engines import encryptor_of
 from secagg.ckks.keys import PublicKey, SecretKey, blur
 from secagg.errors import UsageError
 from secagg.ring import arithmetic, ntt, randomness
-from secagg.ring.params import SPECIAL_PRIME, N
+from secagg.ring.params import PRIMES, SPECIAL_PRIME, N
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +81,19 @@ def test_blur_adds_noise_and_then_rounds():
     out = blur(np.full(100_000, 3072.0), 1)  # one deviation short of the next grid point's half
     assert set(out) <= {-8192, 0, 8192}
     assert (out == 8192).mean() == pytest.approx(stats.norm.sf(1), abs=0.01)
+
+
+@pytest.mark.parametrize("blurred", [True, False])
+def test_a_decryption_gives_away_the_key_only_unblurred(cipher, rng, monkeypatch, blurred):
+    """c0 + c1·s is the raw decryption, so s = (decryption - c0) / c1."""
+    if not blurred:
+        monkeypatch.setattr("secagg.ckks.cipher.blur", lambda values, unit: values)
+    encrypted, p = secagg.Weights(rng.normal(size=N)).encrypted(cipher), PRIMES[0]
+    phase = encrypted.decrypted(cipher).unboxed() / encrypted._store.unit
+    transformed = ntt.forward(residues([int(x) for x in phase]))[0, 0].astype(np.int64)
+    c0, c1 = encrypted._store.ciphertexts[0, :, 0]
+    guess = quotient((transformed - c0) % p, c1, p)
+    assert ((guess == cipher._secret.residues()[0]).mean() > 0.99) != blurred
 
 
 def test_secret_key_is_ternary_and_fresh(keys):

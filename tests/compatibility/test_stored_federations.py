@@ -3,9 +3,13 @@
 Each fixture is a whole folder of a federation of two sites. Never edit one: add another beside it.
 """
 
+import json
 import re
 import shutil
+from base64 import b64decode, b64encode
 from contextlib import closing
+from dataclasses import replace
+from hashlib import sha256
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,12 +18,15 @@ from support import model, refused, unpacked
 from trial import Trial, free_ports, wait_for
 
 from secagg import Identity, connect
+from secagg.audit import chain
 from secagg.audit.models import read_model
 from secagg.errors import BudgetError, MessageError, UsageError
 from secagg.federation.file import Federation
-from secagg.roles import STATE
+from secagg.protocol.messages.attestation import attestation_of
+from secagg.roles import STATE, Committee, Proposal
 from secagg.storage import migrations
 from secagg.storage.store import Store
+from secagg.wire.identity import sign
 
 pytestmark = pytest.mark.system
 PROTOCOL_1 = "protocol-1-study-04e4e68"
@@ -68,8 +75,8 @@ def test_protocol_1_in_a_store_of_version_1(stored, run):
         assert verdict(run, "unsigned", "confirmed", "models") == ([1], [3], [1, 3])
         store = trial.services["aggregator"].store
         store.set_part("records", 1, store.get("records")[0].replace(b"selected", b"absent"))
-        [faults] = verdict(run, "faults", code=3)
-        assert {fault["round"] for fault in faults} == {1}
+        [found] = verdict(run, "faults", code=3)
+        assert {fault["round"] for fault in found} == {1}
 
 
 def test_protocol_1_in_a_store_of_version_2(stored, run, tmp_path):
@@ -93,19 +100,84 @@ def test_protocol_1_in_a_store_of_version_2(stored, run, tmp_path):
         assert outcomes == ["released", "released", "failed", "released", "rolled back"]
 
 
-def test_a_federation_of_protocol_1_moves_its_keys_to_the_sites(stored, run, tmp_path):
+@pytest.fixture
+def moved(stored, tmp_path):
+    """The study of protocol 1, whose file has been edited so that the sites hold the keys."""
     trial = stored(PROTOCOL_1, holders="sites")
     shutil.copy(trial.path, tmp_path / "earlier.toml")
     text = re.sub(r"\[key_holder\]\n.*\n.*\n", "min_clients = 2\n", trial.path.read_text())
     trial.path.write_text('key_holders = "sites"\n' + text)
-    with trial:
+    return trial
+
+
+def test_a_federation_of_protocol_1_moves_its_keys_to_the_sites(moved, run):
+    with moved as trial:
         trial.send(6, 8)
         assert level(trial.result(4)) == 7
         options = "-i site-1.key --earlier earlier.toml"
         assert verdict(run, "unconfirmed", "confirmed", options=options) == ([1, 2], [4])
         # Without the earlier file, nothing shows that rounds without attestations were agreed.
-        [faults] = verdict(run, "faults", code=3)
-        assert [fault["round"] for fault in faults] == [1, 2]
+        [found] = verdict(run, "faults", code=3)
+        assert [fault["round"] for fault in found] == [1, 2]
+
+
+def rewrite_last_record(trial, **evidence):
+    """Have the aggregator sign its last record again, with site 1 absent and this evidence."""
+    service, own = trial.services["aggregator"], trial.identities["aggregator"]
+    history = service.rounds.history
+    record = json.loads(service.store.get("records")[-1]) | evidence.pop("fields", {})
+    record["sites"][0] |= {"outcome": "absent", "reason": "it sent nothing"}
+    record = chain.signed_record(record, record["seal"]["previous"], own, **evidence)
+    service.store.set_part("records", record["round"], json.dumps(record).encode())
+    history.checkpoint = replace(history.checkpoint, digest=chain.digest_of(record))
+    service.store.put_json("head", history.checkpoint.signed_by(own))
+
+
+def faults(run, options):
+    [found] = verdict(run, "faults", options=options, code=3)
+    return " ".join(f"{fault['round']}: {fault['text']}" for fault in found)
+
+
+def test_a_retired_key_holder_cannot_confirm_a_later_round(moved, run, tmp_path):
+    retired, own = Identity.load(tmp_path / "key-holder.key"), moved.identities["aggregator"]
+    with moved as trial:
+        trial.send(6, 8)
+        record = trial.record(4)
+        proposal = Proposal.verified(b64decode(record["seal"]["proposal"]), own.public)
+        forged = replace(proposal, committee=Committee((retired.public,), 0)).signed_by(own)
+        terms = record["terms"] | {"key_holders": [retired.public.hex()], "colluding": 0}
+        words = {retired.public.hex(): attestation_of(retired, forged, [1])[:64].hex()}
+        evidence = {"proposal": b64encode(forged).decode(), "cohort": "01", "words": words}
+        rewrite_last_record(trial, fields={"terms": terms}, **evidence)
+        assert faults(run, "-i auditor.key --earlier earlier.toml").startswith("4: too few of this")
+
+
+def test_a_site_notices_a_new_round_that_is_passed_off_as_protocol_1s(stored, run):
+    with stored(PROTOCOL_1) as trial:
+        trial.send(6, 8)
+        trial.record(4)
+        rewrite_last_record(trial)
+        assert "4: this site joined it" in faults(run, "-i site-1.key")
+
+
+def test_a_result_cannot_be_passed_off_as_a_rollback_to_itself(stored, run):
+    with stored(PROTOCOL_1) as trial:
+        trial.send(6, 8)
+        trial.record(4)
+        rewrite_last_record(trial, fields={"outcome": "rolled back", "restored": 4})
+        assert "4: it does not name an earlier round" in faults(run, "-i auditor.key")
+
+
+def test_a_retired_key_holder_cannot_replace_its_last_result(moved, tmp_path):
+    retired = Identity.load(tmp_path / "key-holder.key")
+    with moved as trial:
+        store = trial.services["aggregator"].store
+        *others, part = store.get("models/2/model")
+        header, body = part[:114], bytes(len(part) - 114 - 64)
+        forged = header + body + sign(retired, header + sha256(body).digest())
+        store.put("models/2/model", [*others, forged])
+        with refused("altered", "not the one on record"):
+            trial.connect("site-1").fetch()
 
 
 def test_a_bundle_of_protocol_1_rounds(stored, run):

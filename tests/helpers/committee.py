@@ -15,7 +15,7 @@ from secagg.ring import ntt, packing, shamir
 from secagg.ring.params import N
 from secagg.rules.base import as_rule
 from secagg.wire.envelope import Message, Subject, signed
-from secagg.wire.sealing import SealingKey, masked
+from secagg.wire.sealing import SealingKey, apply_seal
 
 ROBUST = {"rule": secagg.rules.GeometricMedian(), "max_norm": 8.0}
 NOT_CONFIGURATION = "colluding", "reference", "label", "plan", "threads", *AGGREGATORS_ONLY
@@ -146,7 +146,7 @@ class Committee(Parties):
         seal = sealing.agree(self.sealing.public, round_id, member.public, b"secagg upload 2")
         sign = partial(signed, member, Subject.UPLOAD, round_id, series=sealing.public)
         return [
-            sign(raw(masked(seal, index, content)), fields, index=index)
+            sign(raw(apply_seal(seal, index, content)), fields, index=index)
             for index, content in enumerate([*contents, bundle])
         ]
 

@@ -1,6 +1,7 @@
 """The aggregator's audit log, as another party fetches and verifies it."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from secagg.audit import bundle
 from secagg.audit.chain import Chain, Fault, sections_for
@@ -11,11 +12,14 @@ from secagg.audit.verdict import Verdict
 from secagg.errors import MessageError, RoundError
 from secagg.federation.file import Federation
 from secagg.net.site.routes import AggregatorRoutes
+from secagg.storage.journals import JoinedRound
 
 
 class AuditLog:
-    def __init__(self, routes: AggregatorRoutes, aggregator: bytes, seen: SeenRecords) -> None:
-        self._routes, self._aggregator, self.seen = routes, aggregator, seen
+    def __init__(
+        self, routes: AggregatorRoutes, aggregator: bytes, seen: SeenRecords, folder: Path | None
+    ) -> None:
+        self._routes, self._aggregator, self.seen, self._folder = routes, aggregator, seen, folder
 
     def inspect(self, first: int) -> tuple[list[Record], list[Fault]]:
         """Return the sound records from `first` on, and any faults since this party last looked."""
@@ -72,6 +76,10 @@ class AuditLog:
             kept = Checkpoint.verified(later := self._routes.checkpoint(), self._aggregator).kept
             for number in filter(kept.__contains__, gone):
                 verdict.check_model(number, None)
+        for number in verdict.unconfirmed:  # sites note only the rounds that key holders attest
+            if self._folder and JoinedRound(self._folder, number).path.exists():
+                text = "this site joined it, so its key holders' attestations have been left out"
+                verdict.faults.append(Fault(number, text))
         verdict.faults += (differences := self.seen.faults(verdict.chain))
         if verdict.is_intact and not differences:
             self.seen.keep(verdict.chain)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from secagg.audit.checkpoint import KeptModel
 from secagg.audit.models import read_model
 from secagg.errors import MessageError, RoundError, UsageError
 from secagg.federation.file import Federation
@@ -52,7 +53,12 @@ class VerifiedModels:
         while True:
             with suppress(RoundError):  # a round has ended meanwhile
                 if number := self.aggregator.status()["model"]:
-                    return number, Weights(self.current(number))
+                    model = self.current(number)
+                    checkpoint = self.aggregator.audit_log().checkpoint()
+                    if checkpoint.model <= number or number in checkpoint.kept:
+                        _require_on_record(number, model, checkpoint.kept.get(number))
+                        return number, Weights(model)
+                    continue
                 # The first model is unsigned. An announcement or the checkpoint vouches for it.
                 if (status := self.aggregator.settled())["model"]:
                     continue
@@ -77,6 +83,10 @@ class VerifiedModels:
         audit_log = self.aggregator.audit_log()
         kept, model = audit_log.checkpoint().kept.get(number), self._read(number)
         kept = kept or audit_log.checkpoint().kept.get(number)  # its round has only just ended
-        if kept is None or not kept.is_of(model):
-            raise MessageError("altered", f"round {number}'s model is not the one on record")
+        _require_on_record(number, model, kept)
         return model
+
+
+def _require_on_record(number: int, model: Weights, kept: KeptModel | None) -> None:
+    if kept is None or not kept.is_of(model):
+        raise MessageError("altered", f"round {number}'s model is not the one on record")

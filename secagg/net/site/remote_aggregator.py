@@ -58,10 +58,9 @@ class RemoteAggregator:
         raise UsageError(cause, option="identity")
 
     def audit_log(self) -> AuditLog:
-        seen = self._seen_in_memory
         with suppress(UsageError):  # the party has no folder
-            seen = SeenRecords(self.folder())
-        return AuditLog(self.routes, self.public, seen)
+            return AuditLog(self.routes, self.public, SeenRecords(self.folder()), self.folder())
+        return AuditLog(self.routes, self.public, self._seen_in_memory, None)
 
     def records(self, first: int) -> list[Record]:
         return self.audit_log().records(first)

@@ -12,7 +12,7 @@ from secagg.protocol.messages.shares import Share
 from secagg.ring import packing, products, samplers, shamir
 from secagg.ring.params import MODULI, N, Residues, Words
 from secagg.ring.products import PROBES
-from secagg.wire.sealing import SealingKey, masked
+from secagg.wire.sealing import SealingKey, apply_seal
 
 _P = MODULI.astype(np.uint64)[:, None, None]
 
@@ -98,7 +98,7 @@ def masked_answer(
     signs = [1 if own < other else -1 for other in others]
     answer = shamir.combined(terms(), [shamir.lagrange(panel)[panel.index(own)], *signs])
     seal = _seal(key, opening.proposal.sealing_key, opening, own, request)
-    return raw(masked(seal, 0, raw(packing.pack(answer))))
+    return raw(apply_seal(seal, 0, raw(packing.pack(answer))))
 
 
 def unsealed_answer(
@@ -109,5 +109,5 @@ def unsealed_answer(
     sealed = reader.take(rows * primes * 8 * packing.RESIDUE_WORDS)
     reader.end()
     seal = _seal(key, opening.offers[holder].key, opening, holder, request)
-    packing.unpack_into(masked(seal, 0, sealed), out := np.empty((rows, primes, N), np.uint32))
+    packing.unpack_into(apply_seal(seal, 0, sealed), out := np.empty((rows, primes, N), np.uint32))
     return out

@@ -15,7 +15,7 @@ from secagg.roles.aggregator.spool import Spool, Stored
 from secagg.roles.journal import Receipt, UploadJournal
 from secagg.wire.envelope import Message, Subject
 from secagg.wire.identity import public_identity
-from secagg.wire.sealing import SealingKey, masked
+from secagg.wire.sealing import SealingKey, apply_seal
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Intake:
         if not proposal.parameters.allows(client, degree):  # [U3]
             cause = f"client {client} states a degree that it may not have"
             raise MessageError("degree", cause, party=client)
-        words = masked(self._seal(message, client, key), index, sealed)
+        words = apply_seal(self._seal(message, client, key), index, sealed)
         upload = Upload(client, attempt, degree, message.series)
         if index == self.segments - 1:
             self._require_commitment(raw(words), message.sender, upload)
