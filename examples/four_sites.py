@@ -76,7 +76,8 @@ def main(arguments=None):
     torch.set_num_threads(1)
     arrays = datasets.digits()
     server, *sites = (secagg.Identity.generate() for _ in range(1 + len(SAMPLES)))
-    print("Four sites hold shares of each other's keys, so the aggregator cannot read an update")
+    print("Four sites hold shares of each other's keys, so the aggregator decrypts only the mean.")
+    print("In the second round one site goes down, and the other three finish without it.")
     for encrypted in train(arrays, rounds, lambda *given: encrypted_mean(server, sites, *given)):
         print(f"accuracy {encrypted:.1f}%")
     *_, plaintext = train(arrays, rounds, plaintext_mean)

@@ -29,9 +29,9 @@ _MODES = ((Mode.LINEAR, False), (Mode.LINEAR, True), (Mode.ROBUST, False))  # wi
 
 def ways_to_lower(quorum: int, min_clients: int) -> list[str]:
     """Return the remedies for a quorum that is too high. A rule can put it above `min_clients`."""
-    if quorum > min_clients:
-        return ["lower the rule's f", "lower {min_clients}"]
-    return ["lower {min_clients}"]
+    if quorum == min_clients:
+        return ["lower {min_clients}"]
+    return ["lower the rule's f", *["lower {min_clients}"] * (min_clients > 2)]
 
 
 @dataclass(frozen=True, kw_only=True)

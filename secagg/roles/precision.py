@@ -75,9 +75,8 @@ def of_tensors(scheme: Scheme, names: list[str], spelling: Spelling) -> str | No
     if scheme.parameters.mode is Mode.LINEAR:
         own = "keep values of unlike sizes in separate tensors and map each name to its own {bound}"
         remedies.insert(0, own)
-    cause = (
-        f"noise swamps {some(names, MOST_NAMES)}: the error is over 1% of the values' size there"
-    )
+    which = f"tensor{'s' * (len(names) > 1)} {some(names, MOST_NAMES)}"
+    cause = f"noise swamps {which}: the error is over 1% of the values' size there"
     return cause + advice(remedies, spelling)
 
 

@@ -171,3 +171,16 @@ def test_a_federation_takes_bounds_kinds_and_a_mask(tmp_path, caplog):
     assert "'fc.small' in the update" in cut
     assert "the update equals round 1's model" in caplog.text
     assert [*result["fc.small"], *result["2"]] == pytest.approx([5e-7, 450.5], rel=1e-6)
+
+
+@system
+def test_a_loop_that_submits_nothing_is_warned(tmp_path, caplog):
+    with Trial(tmp_path, model(0, 5), 3, rounds=3) as trial:
+        rounds = trial.connect("site-1").rounds()
+        assert next(rounds).submit(model(1, 5), degree=1)
+        trial.submit("site-2", model(1, 5)), trial.submit("site-3", model(1, 5))
+        assert next(rounds).number == 2
+        assert "submitted nothing" not in caplog.text
+        trial.pass_the_deadline(2)
+        assert next(rounds).number == 3
+        assert "submitted nothing to round 2" in caplog.text

@@ -62,6 +62,7 @@ class Round:
         A private round first charges the site's ledger. It refuses `metrics`, and `degree` never
         leaves the site: with 0, the site sends zero plus noise.
         """
+        self._joined.aggregator.attempted.add(self.number)
         with wording(_SPELLING):
             own, layout = self._joined.client.configuration, self._joined.client.parameters.layout
             update = update_of(model, layout, is_summed=own.summed, is_private=bool(own.privacy))
@@ -172,4 +173,10 @@ class Site:
             self._has_joined = True
             loader.load(current.weights)
             yield current
+            if joined.number not in self._aggregator.attempted:
+                log.warning(
+                    "this site has submitted nothing to round %d, which waits for it until the "
+                    "deadline; call submit(model) in the loop, or pass degree=0 to sit it out",
+                    joined.number,
+                )
         loader.load(self.fetch())

@@ -33,6 +33,7 @@ class RemoteAggregator:
         self.identity, self.patience, self.state = identity, patience, state
         self.public = files.latest.aggregator.identity  # the aggregator's; a change takes a restart
         self.files = files
+        self.attempted: set[int] = set()  # the rounds for which the site API's `submit` was called
         self.last_sent = 0  # the last round that got an update through this connection
         self._seen_in_memory = SeenRecords(None)
         self.link = Link(files.latest.aggregator, identity, patience)
