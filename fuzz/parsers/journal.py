@@ -25,9 +25,8 @@ def state_fields(data):
     """The input is the secret part as a blob, and then the public one. They are sealed afresh."""
     reader, sealed = Reader(data, "it"), SealedJournal(HOLDERS[0], journal := Notes())
     secret, public = bytes(reader.blob()), bytes(reader.rest())
-    sealed.save([public], secret)
-    parts, again = HolderState.read(*sealed.load()).parts()
-    assert (b"".join(parts), again) == (public, secret)
+    sealed.save(public, secret)
+    assert HolderState.read(*sealed.load()).parts() == (public, secret)
     assert KeyHolderRole.resume(HOLDERS[0], journal).phase
 
 

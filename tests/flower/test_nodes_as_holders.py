@@ -141,8 +141,9 @@ def test_a_pin_holds_though_flower_loses_the_nodes_state(tmp_path, monkeypatch, 
     for reply in replies[1:]:
         for segment in records.carried(reply.content):
             twins[1].receive(segment)
+    (twin := twins[1]).close()
     with pytest.raises(RoundError, match="answered another request"):
-        strategy._rounds._decrypt(twins[1])
+        strategy._rounds._poll("answer", twin.panel, twin.request, twin.accept)
     assert twins[1].result is None
 
 

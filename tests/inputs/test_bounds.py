@@ -44,7 +44,7 @@ def test_under_one_bound_a_warning_names_each_swamped_sum():
 def test_small_sums_beside_large_ones_in_one_tensor_are_named():
     updates = [{"sums": part.sum(0), "squares": (part**2).sum(0)} for part in PARTS]
     bound = {name: max(update[name].max() for update in updates) for name in updates[0]}
-    with pytest.warns(PrecisionWarning, match="swamps 'squares'"):
+    with pytest.warns(PrecisionWarning, match="swamps tensor 'squares'"):
         aggregate(updates, rule=rules.Sum(), bound=bound)
     parties = Parties(updates[0], rule=rules.Sum(), bound=bound["squares"]).send(updates)
     with pytest.warns(PrecisionWarning, match="swamps .*'squares'") as caught:
@@ -54,7 +54,7 @@ def test_small_sums_beside_large_ones_in_one_tensor_are_named():
 
 def test_a_swamped_mean_is_named_and_zeros_are_not():
     updates = [{"large": [50.0], "small": [1e-7], "zeros": [0.0]}] * 3
-    with pytest.warns(PrecisionWarning, match="swamps 'small':"):
+    with pytest.warns(PrecisionWarning, match="swamps tensor 'small':"):
         aggregate(updates)
     sparse = [{"counts": np.r_[np.zeros(99), 50], "zeros": [0.0]}] * 3
     with warnings.catch_warnings(action="error"):

@@ -284,7 +284,7 @@ LIES = {
         1,
         "another reference",
     ),
-    "none is restored": (lambda _, r: r[5].update(restored=None), 5, "which model"),
+    "none is restored": (lambda _, r: r[5].update(restored=None), 5, "an earlier round"),
     "another is restored": (lambda _, r: r[5].update(restored=1), 5, "restores another"),
 }
 
