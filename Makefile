@@ -28,7 +28,7 @@ quick: .venv/.dev
 versions:
 	set -e; for python in $(PYTHONS); do \
 		$$python -m venv --clear out/venv; \
-		out/venv/bin/python $(PIP) --editable ".[net]" psutil pytest pytest-xdist scipy; \
+		out/venv/bin/python $(PIP) --editable ".[net,privacy]" psutil pytest pytest-xdist scipy; \
 		out/venv/bin/python $(PYTEST) -m "not long" $(CORE); \
 	done
 
