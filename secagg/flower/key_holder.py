@@ -13,12 +13,10 @@ from pathlib import Path
 
 from secagg.errors import MessageError, StorageError
 from secagg.flower.config import NodeConfig
-from secagg.roles import STATE, KeyHolderRole
+from secagg.roles import LIFETIME, STATE, KeyHolderRole
 from secagg.storage.journals import StoredJournal
 from secagg.storage.store import Store
 from secagg.wire.identity import Identity
-
-_WEEK = 7 * 24 * 3600
 
 
 def serve(config: NodeConfig, step: object, messages: list[bytes]) -> list[bytes]:
@@ -48,10 +46,10 @@ def serve(config: NodeConfig, step: object, messages: list[bytes]) -> list[bytes
 
 
 def _forget_abandoned(runs: Path, identity: Identity) -> None:
-    """Delete the keys of runs that were cut off a week ago or more."""
+    """Delete the keys of runs that were cut off, once those keys have expired."""
     for stored in runs.glob("*/key/state.sqlite"):
         with suppress(OSError, StorageError):
-            if stored.stat().st_mtime < time.time() - _WEEK:
+            if stored.stat().st_mtime < time.time() - LIFETIME:
                 _forget(stored.parent, identity)
 
 

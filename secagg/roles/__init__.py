@@ -30,5 +30,5 @@ from secagg.roles.aggregator.polling import hand_in
 from secagg.roles.aggregator.role import AggregatorRole
 from secagg.roles.client import ClientRole, model_digest, upload_id
 from secagg.roles.journal import STATE, Journal, Ledger, Receipt, UploadJournal
-from secagg.roles.key_holder import KeyHolderRole
+from secagg.roles.key_holder import LIFETIME, KeyHolderRole
 from secagg.roles.result import Outcome, Progress, Result

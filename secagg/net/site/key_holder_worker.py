@@ -15,13 +15,12 @@ from secagg.net.http.link import Link
 from secagg.net.http.status import TaskKind
 from secagg.net.site.agreement import other_parties
 from secagg.net.site.routes import AggregatorRoutes
-from secagg.roles import KeyHolderRole, Phase, Proposal
+from secagg.roles import LIFETIME, KeyHolderRole, Phase, Proposal
 from secagg.storage.journals import StoredJournal
 from secagg.storage.store import InUseError, Store
 from secagg.wire.identity import Identity
 
 _PATIENCE = 0.5  # seconds. It is short so that `run`, between its tries, can delete an expired key
-_WEEK = 7 * 24 * 3600
 
 
 class KeyHolderWorker:
@@ -161,7 +160,7 @@ class KeyHolderWorker:
                 roster=federation.roster,
                 committee=federation.committee,
                 min_clients=federation.configuration.min_clients,
-                lifetime=_WEEK + 4 * federation.deadline,  # the uploads, and three exchanges
+                lifetime=LIFETIME + 4 * federation.deadline,  # the uploads, and three exchanges
                 threads=self._threads,
                 journal=journal,
             )
