@@ -31,7 +31,7 @@ def audit_record(data):
     assert found.digests == {1: chain.digest_of(RECORD)}
 
 
-HEAD = Checkpoint(kept={0: KeptModel.of(secagg.Weights(MODEL), [], 0)})
+HEAD = Checkpoint(kept={0: KeptModel.of(secagg.Weights(MODEL), [], [], 0)})
 
 
 @target(chain.canonical(HEAD.signed_by(SERVER)))

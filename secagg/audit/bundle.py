@@ -22,7 +22,7 @@ from secagg.errors import MessageError
 from secagg.federation.file import Federation
 from secagg.wire.identity import Identity, is_signed, sign
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"SABU\1"
 _CONTENTS = "trail.json"
 _LARGEST = 2**26  # the most bytes of a member that are read
@@ -52,16 +52,19 @@ class Writer:
             self._add(_part_name(number, part), message, ZIP_STORED)
 
     def audit_log(
-        self, checkpoint: Any, records: list[Any], sections: Sequence[str], later: Any
+        self, checkpoint: Any, records: list[Any], sections: Sequence[str], later: Any, since: int
     ) -> None:
-        """Finish the bundle. `later` is the checkpoint after any models were fetched, or None."""
+        """Finish the bundle. `later` is the checkpoint after any models were fetched, or None.
+
+        `since` is the earliest model that the maker may fetch.
+        """
         sections = [name for name in sections if name != DETAILS]  # a bundle goes to others
         for number, record in enumerate(records, 1):
             with suppress(*MISSHAPEN):  # verifying then reports the record as missing
                 text = json.dumps(view(record, sections), indent=1)
                 self._add(_record_name(number), text.encode(), ZIP_DEFLATED)
         contents = {"version": VERSION, "head": checkpoint, "later": later, "sections": sections}
-        contents |= {"maker": self._maker.public.hex(), "members": self._members}
+        contents |= {"maker": self._maker.public.hex(), "members": self._members, "since": since}
         contents["signature"] = sign(self._maker, _MAGIC + canonical(contents)).hex()
         self._archive.writestr(_CONTENTS, json.dumps(contents, indent=1), ZIP_DEFLATED)
 
@@ -131,7 +134,8 @@ def _verdict(archive: ZipFile, federations: Sequence[Federation]) -> Verdict:
     verdict = Verdict(federations, checkpoint, records, contents["sections"])
     if contents["later"] is not None:
         later = Checkpoint.verified(contents["later"], aggregator)
-        for number in sorted(checkpoint.kept.keys() & later.kept):
+        since = contents.get("since", 0)
+        for number in sorted(n for n in checkpoint.kept.keys() & later.kept if n >= since):
             messages: list[bytes] = []
             while (message := _member(archive, _part_name(number, len(messages)))) is not None:
                 messages.append(message)

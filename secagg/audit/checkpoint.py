@@ -11,9 +11,9 @@ from typing import Any, Self
 from blake3 import blake3
 
 from secagg.audit.chain import MISSHAPEN, START, VERSION, canonical, digest_of
+from secagg.audit.models import recorded_digest
 from secagg.audit.records import EVALUATED, FAILED, ROLLED_BACK, Record
 from secagg.errors import MessageError
-from secagg.roles import model_digest
 from secagg.weights import Weights
 from secagg.wire.identity import Identity, is_signed, sign
 
@@ -36,11 +36,11 @@ class KeptModel:
     released: int  # how many results have led to this model
 
     @classmethod
-    def of(cls, model: Weights, state: list[bytes], released: int) -> Self:
-        return cls(model_digest(model).hex(), _layout(model), state_digest(state), released)
+    def of(cls, model: Weights, messages: list[bytes], state: list[bytes], released: int) -> Self:
+        return cls(recorded_digest(model, messages), _layout(model), state_digest(state), released)
 
-    def is_of(self, model: Weights) -> bool:
-        return (self.digest, self.layout) == (model_digest(model).hex(), _layout(model))
+    def is_of(self, model: Weights, messages: list[bytes]) -> bool:
+        return (self.digest, self.layout) == (recorded_digest(model, messages), _layout(model))
 
 
 @dataclass(frozen=True)

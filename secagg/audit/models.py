@@ -1,5 +1,9 @@
 """The federation's models, as the aggregator stores and serves them."""
 
+import os
+
+from blake3 import blake3
+
 from secagg._util.binary import Reader, pack
 from secagg.errors import MessageError
 from secagg.federation.label import Label
@@ -10,6 +14,28 @@ from secagg.weights.weights import weights_over
 from secagg.wire.identity import Identity, is_signed, sign
 
 _MAGIC, _VERSION = b"SAMD", 1
+_SALTED = b"SASL\1"
+
+
+def new_salt() -> bytes:
+    """Return a message that goes before a sum's others, so only those who get the sum have it.
+
+    Without it, a reader of the records could find a few whole numbers by guessing at their digest.
+    """
+    return _SALTED + os.urandom(32)
+
+
+def salt_in(messages: list[bytes]) -> list[bytes]:
+    """Return a model's salt message in a list, which is empty if the model has none."""
+    return [first for first in messages[:1] if first[:-32] == _SALTED]
+
+
+def recorded_digest(model: Weights, messages: list[bytes]) -> str:
+    """Return the digest by which the records name a model. Only the first message matters."""
+    digest = model_digest(model)
+    for salt in salt_in(messages):
+        digest = blake3(digest, key=salt[-32:]).digest()
+    return digest.hex()
 
 
 def _statement(number: int, model: Weights) -> bytes:
@@ -29,6 +55,7 @@ def read_model(messages: list[bytes], aggregator: bytes, number: int) -> Weights
     """
     if number == 0:
         return Payload.from_segments(messages).weights
+    messages = messages[len(salt_in(messages)) :]
     first, *rest = messages or [b""]
     if first.startswith(_MAGIC):
         (reader := Reader(first, "the model")).preamble(_MAGIC, _VERSION)

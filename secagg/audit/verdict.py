@@ -154,6 +154,6 @@ class Verdict:
                 flaw += f" ({error.cause})"
             else:
                 kept = self.checkpoint.kept[number]
-                if kept.is_of(model) and self._model_after(number) in (None, kept.digest):
+                if kept.is_of(model, messages) and self._model_after(number) in (None, kept.digest):
                     return self.models.append(number)
         self.faults.append(Fault(number, flaw))

@@ -220,6 +220,9 @@ class Federation:
         members = (*self.sites, *self.auditors, *self.holders)
         return next((member.name for member in members if member.identity == identity), None)
 
+    def site_of(self, identity: bytes) -> Member | None:
+        return next((site for site in self.sites if site.identity == identity), None)
+
     def is_auditor(self, identity: bytes) -> bool:
         return any(auditor.identity == identity for auditor in self.auditors)
 

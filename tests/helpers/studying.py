@@ -28,6 +28,15 @@ class Study(Trial):
             self._connected[name] = self.connect(name)
         return self._connected[name]
 
+    def add_site(self):
+        """Add a site at the end of the file, and return its name."""
+        name, identity = f"site-{len(self.sites) + 1}", secagg.Identity.generate()
+        identity.save(self.folder / f"{name}.key")
+        self.sites, self.identities[name] = [*self.sites, name], identity
+        section = f'[[sites]]\nname = "{name}"\nidentity = "{identity.public.hex()}"\n'
+        self.edit("[[auditors]]", section + "[[auditors]]")
+        return name
+
     @property
     def store(self):
         return self.services["aggregator"].store

@@ -134,7 +134,7 @@ EDITS = {
     "reordered": (swap, {2: "record of round 4", 4: "record of round 2"}),
     "passed off as old": (unsign, {2: "unsigned"}),
     "spoiled": (lambda r: r[1].update(sites=7), {1: "missing"}),
-    "a newer format": (lambda r: r[1]["seal"].update(version=2), {1: "upgrade"}),
+    "a newer format": (lambda r: r[1]["seal"].update(version=3), {1: "upgrade"}),
 }
 
 
@@ -204,15 +204,15 @@ def test_an_edited_bundle_fails_by_round_number(study, run):
     for change, match in [
         ({"head": contents["head"] | {"ended": 5}}, "has been changed"),
         ({"later": None}, "has been changed"),
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
     ]:
         assert match in run(f"verify {rewritten({'trail.json': json.dumps(contents | change)})}", 3)
     assert "has been added" in run(f"verify {rewritten({'summary.txt': b'All is well.'})}", 3)
     with bundle.writing(Path("forged.zip"), Identity.generate()) as writer:
-        writer.audit_log(contents["head"], [], [], None)
+        writer.audit_log(contents["head"], [], [], None, 0)
     assert "does not name" in run("verify federation.toml --bundle forged.zip", 3)
     with bundle.writing(Path("cut.zip"), study.identities["site-1"]) as writer:
-        writer.audit_log(contents["head"] | {"ended": 0}, [], [], None)
+        writer.audit_log(contents["head"] | {"ended": 0}, [], [], None, 0)
     assert "checkpoint is missing or changed" in run("verify federation.toml --bundle cut.zip", 3)
 
 

@@ -7,6 +7,7 @@ from studying import COORDINATOR, Study
 from support import HELPERS, model, refused
 from trial import wait_for
 
+from secagg import Identity
 from secagg.errors import RoundError
 from secagg.net.server.history import History
 from secagg.net.server.request_queue import RequestQueue
@@ -40,6 +41,44 @@ def test_past_models_are_kept_up_to_the_stated_number(tmp_path, run):
             assert "models of rounds 1, 3, 4" in told
             assert why in run(f"rollback {COORDINATOR} --to {number}", 4)
         assert "the current one" in run(f"rollback {COORDINATOR} --to 4", 4)
+
+
+def test_a_site_is_served_only_the_models_since_it_joined(tmp_path, run):
+    with Study(tmp_path, rounds=9, top="keep_models = 9") as study:
+        study.play(1, 1, 1), study.opened()
+        late = study.site(study.add_site())  # round 2 has opened without it
+        assert (late.status()["kept"], late.fetch()["w"][0]) == ([1], pytest.approx(1, abs=1e-4))
+        assert run("verify federation.toml -i site-4.key --json")["models"] == [1]
+        study.send(2, 2, 2), study.ended(2), study.play(1, 1, 1, 1)
+        study.stop("aggregator"), study.start("aggregator")
+        assert (late.status()["kept"], study.site(0).status()["kept"]) == ([2, 3], [0, 1, 2, 3])
+        assert late.fetch(2)["w"][0] == pytest.approx(2, abs=1e-4)
+        for number in (0, 1):
+            with pytest.raises(RoundError, match=r"before this site joined.*round 2's on"):
+                late.fetch(number)
+        live = "verify federation.toml -i site-4.key --export late.zip --json"
+        bundled = "verify federation.toml --bundle late.zip --json"
+        assert run(live)["models"] == run(bundled)["models"] == [2, 3]
+        study.store.put("models/2/model", [])
+        withheld = [{"round": 2, "text": "its model is missing"}]
+        assert run(live, 3)["faults"] == run(bundled, 3)["faults"] == withheld
+
+        study.edit('"site-1"', '"North"')
+        study.edit(
+            study.identities["site-2"].public.hex(), (new := Identity.generate()).public.hex()
+        )
+        new.save(tmp_path / "new.key")
+        study.identities["new"] = new
+        study.pass_the_deadline(4), study.ended(4), study.pass_the_deadline(5), study.ended(5)
+        assert study.site(0).status()["kept"] == study.site("new").status()["kept"] == [0, 1, 2, 3]
+
+
+def test_a_site_that_joins_after_a_rollback_gets_no_undone_model(tmp_path, run):
+    with Study(tmp_path) as study:
+        study.play(1, 1, 1), run(f"pause {COORDINATOR}"), run(f"rollback {COORDINATOR} --to 0")
+        late = study.site(study.add_site())
+        run(f"resume {COORDINATOR}"), study.play(1, 1, 1, 1)
+        assert late.status()["kept"] == [2, 3]
 
 
 def test_connected_sites_follow_a_rollback_and_the_numbers_go_on(tmp_path, run, caplog):

@@ -1,14 +1,18 @@
 """A federation of sums."""
 
 from concurrent.futures import ThreadPoolExecutor
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
 from sklearn.datasets import load_breast_cancer
-from studying import Study
+from studying import COORDINATOR, Study
+from support import refused
 from trial import wait_for
 
+from secagg.audit.models import new_salt
 from secagg.errors import RangeError, RoundError, UsageError
+from secagg.roles import model_digest
 
 pytestmark = pytest.mark.system
 TEMPLATE = {"counts": np.int8([7, 7, 7]), "seen": np.array([True]), "moments": np.float32([7, 7])}
@@ -70,6 +74,33 @@ def test_a_bound_gives_a_tensor_of_floats_another_range(tmp_path):
         assert study.ended(1)["warning"] is None
         total = study.site(0).fetch()
         assert [*total["large"], *total["small"]] == pytest.approx([27e14, 3e-3], rel=1e-7)
+
+
+def test_a_reader_of_the_records_cannot_confirm_a_guess_of_a_sum(tmp_path, run):
+    template = {"cases": np.int64([0]), "dose": np.zeros(1)}
+    with Study(tmp_path, template, rounds=3, rule="sum", start=()) as study:
+        study.edit("[round]", "[round]\nbound = { dose = 100 }")
+        study.start("holder-1"), study.start("aggregator")
+        for number, dose in ((1, 1.0), (2, 30.0)):
+            assert all(each.submit({"cases": [2], "dose": [dose]}) for each in study.opened())
+            study.ended(number)
+        run(f"rollback {COORDINATOR} --to 1")
+        first, second, third = study.site("auditor").records()
+        assert first["error_bound"] == second["error_bound"]  # so it does not tell the dose
+        assert first["model"] == third["model"]
+        assert study.opened()[0].weights["cases"] == [6]
+        run("verify federation.toml -i auditor.key --export audit.zip")
+        with ZipFile("audit.zip") as archive:
+            told = b"".join(map(archive.read, archive.namelist())).decode()
+        salt, *release = study.store.get("models/1/model")
+        for secret in (salt[-32:], *(model_digest(study.site(0).fetch(n)) for n in (1, 2))):
+            assert secret.hex() not in told
+        run("verify federation.toml -i site-1.key --export audit.zip")
+        assert run("verify federation.toml --bundle audit.zip --json")["models"] == [0, 1, 2, 3]
+        for other in ([], [new_salt()]):
+            study.store.put("models/1/model", [*other, *release])
+            with refused("altered", "not the one on record"):
+                study.site(0).fetch(1)
 
 
 def test_the_example_equals_numpy_on_a_real_table_and_then_trains():

@@ -34,7 +34,7 @@ class Status(TypedDict):
     ended: int  # as in the `Checkpoint`, like the next five
     released: int
     model: int
-    kept: list[int]
+    kept: list[int]  # only those that the caller may fetch
     rollback: int | None
     evaluated: int | None
     paused: bool

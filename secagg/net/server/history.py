@@ -13,7 +13,8 @@ from typing import Any
 from secagg._util.logs import log
 from secagg.audit import chain
 from secagg.audit.checkpoint import Checkpoint, KeptModel, state_digest
-from secagg.audit.models import read_model, signed_model
+from secagg.audit.membership import Membership
+from secagg.audit.models import new_salt, read_model, salt_in, signed_model
 from secagg.audit.records import RELEASED, Attestations, Draft, Record, ranges
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
 from secagg.federation.file import Federation
@@ -58,9 +59,11 @@ class History:
             if earlier := migrations.take_version_1_history(store):
                 self._adopt(*earlier)
         self._is_stored = bool(store.get("head") or store.get("records", 0, 1))
+        stored = (_viewed(data, ()) for _, data in sorted(store.by_part("records").items()))
+        self.membership = Membership(filter(None, stored))
         if not self._is_stored:
             self.model = federation.start(modelfile.read(self._first))
-            first = KeptModel.of(self.model, [], 0)
+            first = KeptModel.of(self.model, [], [], 0)
             self.checkpoint = Checkpoint(kept={0: first}, is_summed=federation.configuration.summed)
             return
         try:
@@ -84,7 +87,7 @@ class History:
                 latest = replace(latest, failures=latest.failures + 1, failure=record["reason"])
         model = read_model(messages, self._identity.public, latest.model)
         self._store.put(f"models/{latest.model}/model", messages)
-        self._save(replace(latest, kept={latest.model: KeptModel.of(model, [], released)}))
+        self._save(replace(latest, kept={latest.model: KeptModel.of(model, [], [], released)}))
 
     def _save(self, checkpoint: Checkpoint) -> None:
         self._store.put_json("head", checkpoint.signed_by(self._identity))
@@ -135,7 +138,7 @@ class History:
         messages = self._store.get(f"models/{number}/model")
         with suppress(MessageError):
             model = read_model(messages, self._identity.public, number)
-            if self.checkpoint.kept[number].is_of(model):
+            if self.checkpoint.kept[number].is_of(model, messages):
                 return model
         raise SpoiledStateError(f"round {number}'s stored model is changed or missing")
 
@@ -169,19 +172,23 @@ class History:
         """Return the model that follows from a round's result, after any server optimiser."""
         released = self.checkpoint.released + 1
         if federation.optimiser is None:
-            return Successor(result, release, [], KeptModel.of(result, [], released))
+            messages = [new_salt(), *release] if self.checkpoint.is_summed else release
+            return Successor(result, messages, [], KeptModel.of(result, messages, [], released))
         stored = self._state(self.checkpoint.model)
         earlier = Payload.from_segments(stored).weights if stored else None
         model, following = federation.optimiser.step(self.model, result, earlier)
         state = Payload(following).to_segments()
-        return self._successor(model, state, KeptModel.of(model, state, released))
+        return self._successor(model, [], state, KeptModel.of(model, [], state, released))
 
     def restored(self, number: int) -> Successor:
         model, state = self._read(number), self._state(number)
-        return self._successor(model, state, self.checkpoint.kept[number])
+        salt = salt_in(self._store.get(f"models/{number}/model", 0, 1))
+        return self._successor(model, salt, state, self.checkpoint.kept[number])
 
-    def _successor(self, model: Weights, state: list[bytes], kept: KeptModel) -> Successor:
-        messages = signed_model(self._identity, self.checkpoint.ended + 1, model)
+    def _successor(
+        self, model: Weights, salt: list[bytes], state: list[bytes], kept: KeptModel
+    ) -> Successor:
+        messages = salt + signed_model(self._identity, self.checkpoint.ended + 1, model)
         return Successor(model, messages, state, kept)
 
     def end(
@@ -207,6 +214,7 @@ class History:
                 store.set_part("records", number, json.dumps(record).encode())
                 self._save(latest)
                 store.delete("open/")
+            self.membership.add(record)
             self.model, self.checkpoint = successor.model if successor else self.model, latest
         return record
 
@@ -229,7 +237,7 @@ class History:
             return b"".join(self._store.get(f"models/{number}/model", min(part, 2**62), 1))
 
 
-def _viewed(data: bytes, sections: tuple[str, ...]) -> dict[str, Any] | None:
+def _viewed(data: bytes, sections: tuple[str, ...]) -> Any:
     try:
         chain.canonical(record := chain.view(json.loads(data), sections))  # NaN is not JSON
     except chain.MISSHAPEN:

@@ -9,6 +9,7 @@ import math
 import shutil
 import time
 from base64 import b64encode
+from decimal import ROUND_CEILING, Context
 from pathlib import Path
 
 from secagg.audit import records
@@ -140,7 +141,9 @@ class Round:
         for index, degree in self.metrics.degrees.items():
             draft["sites"][index]["metric_degree"] = degree
         if result := role.result:
-            draft["error_bound"] = result.error_bound
+            # The bound's last digits would tell a reader of the records the largest value.
+            rounded_up = Context(3, ROUND_CEILING).create_decimal(result.error_bound)
+            draft["error_bound"] = float(rounded_up)
             draft["warning"] = precision.of_result(role.scheme, result, FILE_KEYS)
             draft["change"] = limits.change_of(role.scheme, result)
         return {**draft, **self.metrics.recorded}

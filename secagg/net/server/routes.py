@@ -104,6 +104,15 @@ class AggregatorService:
     def _is_site(self, caller: bytes) -> bool:
         return any(caller in file.roster for file in self._files())
 
+    def _first_model(self, caller: bytes, current: int) -> int | None:
+        """Return the earliest model that the caller gets, or None if it gets none."""
+        if caller == self._file.latest.aggregator.identity:
+            return 0
+        for file in self._files():
+            if site := file.site_of(caller):
+                return self.rounds.history.membership.first_model(site, current)
+        return None
+
     def _may_call(self, caller: bytes) -> bool:
         if self._is_party(caller):
             return True
@@ -140,13 +149,14 @@ class AggregatorService:
         """This takes no lock, so that it answers while a round computes."""
         serial, rounds = await self.changes.after(seen), self.rounds
         rest, current, checkpoint = rounds.rest, rounds.current, rounds.history.checkpoint
+        first = self._first_model(caller, checkpoint.model)
         status: Status = {
             "round": None,
             "phase": rest or "waiting",
             "ended": checkpoint.ended,
             "released": checkpoint.released,
             "model": checkpoint.model,
-            "kept": sorted(checkpoint.kept),
+            "kept": [] if first is None else sorted(n for n in checkpoint.kept if n >= first),
             "paused": rounds.orders.is_paused,
             "rollback": checkpoint.rollback,
             "evaluation": None,
@@ -164,9 +174,15 @@ class AggregatorService:
         return self.rounds.history.records(first, _RECORDS_A_PAGE, self._sections(caller))
 
     def _model(self, caller: bytes, number: int, part: int) -> bytes:
-        if not (caller == self._file.latest.aggregator.identity or self._is_site(caller)):
+        history = self.rounds.history
+        if (first := self._first_model(caller, history.checkpoint.model)) is None:
             raise MessageError("policy", "a key holder that is no site does not get the model")
-        return self.rounds.history.part(number, part)
+        if number < first and number in history.checkpoint.kept:
+            raise RoundError(
+                f"round {number}'s model is from before this site joined; it gets the models "
+                f"from round {first}'s on"
+            )
+        return history.part(number, part)
 
     def _rollback(self, caller: bytes, to: int, order: str) -> None:
         self.rounds.history.order_rollback(to, order)

@@ -34,7 +34,7 @@ class Round:
     """An open round. `number` is its number, and `weights` is its verified model."""
 
     def __init__(self, joined: Participation) -> None:
-        self._joined = joined
+        self._joined, self._is_attempted = joined, False
         self.number = joined.number
         self.weights = Weights(joined.model)
 
@@ -62,7 +62,7 @@ class Round:
         A private round first charges the site's ledger. It refuses `metrics`, and `degree` never
         leaves the site: with 0, the site sends zero plus noise.
         """
-        self._joined.aggregator.attempted.add(self.number)
+        self._is_attempted = True
         with wording(_SPELLING):
             own, layout = self._joined.client.configuration, self._joined.client.parameters.layout
             update = update_of(model, layout, is_summed=own.summed, is_private=bool(own.privacy))
@@ -173,7 +173,7 @@ class Site:
             self._has_joined = True
             loader.load(current.weights)
             yield current
-            if joined.number not in self._aggregator.attempted:
+            if not current._is_attempted:  # noqa: SLF001
                 log.warning(
                     "this site has submitted nothing to round %d, which waits for it until the "
                     "deadline; call submit(model) in the loop, or pass degree=0 to sit it out",

@@ -6,6 +6,7 @@ from pathlib import Path
 from secagg.audit import bundle
 from secagg.audit.chain import Chain, Fault, sections_for
 from secagg.audit.checkpoint import Checkpoint
+from secagg.audit.membership import Membership
 from secagg.audit.records import Record
 from secagg.audit.seen import SeenRecords
 from secagg.audit.verdict import Verdict
@@ -63,8 +64,11 @@ class AuditLog:
         records = self._routes.records(1)[: checkpoint.ended]
         records += [None] * (checkpoint.ended - len(records))
         verdict, later, gone = Verdict(files, checkpoint, records, sections), None, []
+        site = None if reader == self._aggregator else files[0].site_of(reader)
+        membership, since = Membership(verdict.chain.sound.values()), 0
         if with_models:
-            for number in sorted(checkpoint.kept):
+            since = membership.first_model(site, checkpoint.model) if site else 0
+            for number in sorted(n for n in checkpoint.kept if n >= since):
                 try:
                     messages = self._routes.model(number)
                 except RoundError:
@@ -73,8 +77,10 @@ class AuditLog:
                 verdict.check_model(number, messages)
                 if export:
                     export.model(number, messages)
-            kept = Checkpoint.verified(later := self._routes.checkpoint(), self._aggregator).kept
-            for number in filter(kept.__contains__, gone):
+            now = Checkpoint.verified(later := self._routes.checkpoint(), self._aggregator)
+            if site:  # a round that opened before the site joined may have ended meanwhile
+                since = membership.first_model(site, now.model)
+            for number in (n for n in gone if n in now.kept and n >= since):
                 verdict.check_model(number, None)
         for number in verdict.unconfirmed:  # sites note only the rounds that key holders attest
             if self._folder and JoinedRound(self._folder, number).path.exists():
@@ -84,5 +90,5 @@ class AuditLog:
         if verdict.is_intact and not differences:
             self.seen.keep(verdict.chain)
         if export:
-            export.audit_log(signed, records, sections, later)
+            export.audit_log(signed, records, sections, later, since)
         return verdict

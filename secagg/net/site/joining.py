@@ -6,13 +6,14 @@ from numbers import Integral
 from secagg._util.logs import log
 from secagg.audit import spending
 from secagg.audit.chain import Fault
+from secagg.audit.models import recorded_digest
 from secagg.errors import MessageError, RoundError
 from secagg.federation.file import Federation
 from secagg.net.http.status import Status
 from secagg.net.site.agreement import DisagreementError
 from secagg.net.site.models import VerifiedModels
 from secagg.net.site.remote_aggregator import RemoteAggregator, has_sent
-from secagg.roles import ClientRole, model_digest
+from secagg.roles import ClientRole
 from secagg.storage.journals import AgreedFile, JoinedRound
 from secagg.weights import Weights
 
@@ -64,9 +65,9 @@ def join(
     aggregator, progress = models.aggregator, status["evaluation"] if is_evaluation else status
     if progress is None or (number := progress["round"]) is None:
         raise RoundError("no round is open")
-    model, folder = models.current(status["model"]), aggregator.folder()
+    (_, model, salt), folder = models.current(status["model"]), aggregator.folder()
     announcement, federation = models.announced(number, model, is_evaluation=is_evaluation)
-    _require_history(aggregator, number, model)
+    _require_history(aggregator, number, recorded_digest(model, salt))
     journal, files = JoinedRound(folder, number), (federation, aggregator.federation)
     try:
         client = ClientRole(
@@ -127,8 +128,8 @@ def join_next(
     return None
 
 
-def _require_history(aggregator: RemoteAggregator, number: int, model: Weights) -> None:
-    """Raise unless round `number` continues the history that this site has seen."""
+def _require_history(aggregator: RemoteAggregator, number: int, digest: str) -> None:
+    """Raise unless round `number`, from the model with this digest, continues what the site saw."""
     audit_log, joined = aggregator.audit_log(), JoinedRound.last(aggregator.folder())
     known = audit_log.seen.recall()  # a site accepts a rewritten history by deleting this
     first = min(joined, number - 1) if joined and known else number - 1
@@ -137,7 +138,7 @@ def _require_history(aggregator: RemoteAggregator, number: int, model: Weights) 
     if last is None and number > 1 and (joined or known):
         withheld = Fault(number - 1, "its record is withheld")
         raise MessageError("rewritten", audit_log.explained(withheld))
-    if last and last["signed"] and last["model"] != model_digest(model).hex():
+    if last and last["signed"] and last["model"] != digest:
         cause = f"round {number} starts from another model than the records say"
         raise MessageError("altered", f"{cause}; ask the coordinator why")
     for earlier, record in records.items():

@@ -1,9 +1,10 @@
 """The federation's models, which a site fetches and verifies before it uses them."""
 
 from contextlib import suppress
+from typing import NamedTuple
 
 from secagg.audit.checkpoint import KeptModel
-from secagg.audit.models import read_model
+from secagg.audit.models import read_model, salt_in
 from secagg.errors import MessageError, RoundError, UsageError
 from secagg.federation.file import Federation
 from secagg.net.site.remote_aggregator import RemoteAggregator, has_sent
@@ -12,28 +13,40 @@ from secagg.storage.journals import AgreedFile
 from secagg.weights import Weights
 
 
+class Fetched(NamedTuple):
+    number: int
+    model: Weights
+    salt: list[bytes]  # the message that salts its digest in the records, if it has one
+
+    def require_on_record(self, kept: KeptModel | None) -> None:
+        if kept is None or not kept.is_of(self.model, self.salt):
+            raise MessageError("altered", f"round {self.number}'s model is not the one on record")
+
+
 class VerifiedModels:
     """A model's number is that of the round that made it. The first model is 0."""
 
     def __init__(self, aggregator: RemoteAggregator) -> None:
         self.aggregator = aggregator
-        self._newest: tuple[int, Weights] | None = None
+        self._newest: Fetched | None = None
 
     @property
     def newest_number(self) -> int | None:
         """The number of the current model, as of the last time that this site fetched it."""
-        return self._newest[0] if self._newest else None
+        return self._newest.number if self._newest else None
 
-    def _read(self, number: int) -> Weights:
-        return read_model(self.aggregator.routes.model(number), self.aggregator.public, number)
+    def _read(self, number: int) -> Fetched:
+        messages = self.aggregator.routes.model(number)
+        model = read_model(messages, self.aggregator.public, number)
+        return Fetched(number, model, salt_in(messages))
 
-    def current(self, number: int) -> Weights:
+    def current(self, number: int) -> Fetched:
         """Return the cached current model, which the caller must not change."""
-        if (newest := self._newest) is None or newest[0] < number:
-            self._newest = newest = number, self._read(number)
-        if newest[0] > number:
+        if (newest := self._newest) is None or newest.number < number:
+            self._newest = newest = self._read(number)
+        if newest.number > number:
             raise MessageError("wrong-round", "the aggregator offers an older model than it did")
-        return newest[1]
+        return newest
 
     def announced(
         self, number: int, model: Weights, *, is_evaluation: bool = False
@@ -53,18 +66,18 @@ class VerifiedModels:
         while True:
             with suppress(RoundError):  # a round has ended meanwhile
                 if number := self.aggregator.status()["model"]:
-                    model = self.current(number)
+                    fetched = self.current(number)
                     checkpoint = self.aggregator.audit_log().checkpoint()
                     if checkpoint.model <= number or number in checkpoint.kept:
-                        _require_on_record(number, model, checkpoint.kept.get(number))
-                        return number, Weights(model)
+                        fetched.require_on_record(checkpoint.kept.get(number))
+                        return number, Weights(fetched.model)
                     continue
                 # The first model is unsigned. An announcement or the checkpoint vouches for it.
                 if (status := self.aggregator.settled())["model"]:
                     continue
                 if status["round"] is None:
                     return 0, self.past(0)
-                self.announced(status["round"], model := self.current(0))
+                self.announced(status["round"], model := self.current(0).model)
                 return 0, Weights(model)
 
     def latest_sum(self) -> tuple[int, Weights]:
@@ -81,12 +94,7 @@ class VerifiedModels:
         """Return a model that the aggregator still keeps, checked against its signed checkpoint."""
         self.aggregator.wait(lambda now: now["round"] != number or not has_sent(now))
         audit_log = self.aggregator.audit_log()
-        kept, model = audit_log.checkpoint().kept.get(number), self._read(number)
+        kept, fetched = audit_log.checkpoint().kept.get(number), self._read(number)
         kept = kept or audit_log.checkpoint().kept.get(number)  # its round has only just ended
-        _require_on_record(number, model, kept)
-        return model
-
-
-def _require_on_record(number: int, model: Weights, kept: KeptModel | None) -> None:
-    if kept is None or not kept.is_of(model):
-        raise MessageError("altered", f"round {number}'s model is not the one on record")
+        fetched.require_on_record(kept)
+        return fetched.model

@@ -33,7 +33,6 @@ class RemoteAggregator:
         self.identity, self.patience, self.state = identity, patience, state
         self.public = files.latest.aggregator.identity  # the aggregator's; a change takes a restart
         self.files = files
-        self.attempted: set[int] = set()  # the rounds for which the site API's `submit` was called
         self.last_sent = 0  # the last round that got an update through this connection
         self._seen_in_memory = SeenRecords(None)
         self.link = Link(files.latest.aggregator, identity, patience)
@@ -52,9 +51,8 @@ class RemoteAggregator:
 
     def own_name(self, federation: Federation | None = None) -> str:
         """Return this site's name, or raise if this party is no site."""
-        for site in (federation or self.federation).sites:
-            if site.identity == self.identity.public:
-                return site.name
+        if site := (federation or self.federation).site_of(self.identity.public):
+            return site.name
         cause = f"{self.identity!r} is not among the federation's sites"
         raise UsageError(cause, option="identity")
 
