@@ -5,12 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Context
+from flwr.app import Context, MessageType
 
+from secagg._util.checks import shown
 from secagg._util.keywrap import ENVIRONMENT, environment_passphrase
 from secagg.errors import MessageError, UsageError
 from secagg.federation import rulespec
-from secagg.federation.label import Label
+from secagg.federation.label import EVALUATION, Label
 from secagg.flower import records
 from secagg.modelfiles import bytensor
 from secagg.roles import (
@@ -107,11 +108,33 @@ class NodeConfig:
     def roster(self) -> list[bytes]:
         return self._identities("roster")
 
+    def _flag(self, name: str) -> bool:
+        if not isinstance(value := self.get(name, False), bool):
+            raise UsageError(f"secagg-{name} must be true or false, without quotes")
+        return value
+
     @property
     def clip(self) -> bool:
-        if not isinstance(clip := self.get("clip", False), bool):
-            raise UsageError("secagg-clip must be true or false, without quotes")
-        return clip
+        return self._flag("clip")
+
+    @property
+    def has_even_state(self) -> bool:
+        """Whether the same rounds must have written to the `context.state` of all nodes in a sum.
+
+        A private node's noise hides its update whatever the others send, and it must not show
+        whether its handler got as far as writing.
+        """
+        return not (self._flag("uneven-state") or self.privacy)
+
+    def agreed_weight(self, theirs: object) -> str:
+        """Return the metric that is the sample count. The server sees it, so it cannot choose."""
+        if theirs != (own := str(self.get("weighted-by", "num-examples"))):
+            raise MessageError(
+                "policy",
+                f"the round weighs nodes by {shown(theirs)}, and this node by {own!r}; agree on "
+                "the strategy's weighted_by_key= and the nodes' secagg-weighted-by",
+            )
+        return own
 
     @cached_property
     def privacy(self) -> Privacy | None:
@@ -130,21 +153,29 @@ class NodeConfig:
         state = folder_of(self.identity, self.aggregator, self.get("state"))
         return state / "flower" / f"{self._context.run_id:d}"
 
-    def join(self, announcement: bytes, reference: Weights) -> ClientRole:
+    def join(self, announcement: bytes, reference: Weights, plan: bytes, step: str) -> ClientRole:
         """Return this node's client for a round, or raise if its configuration forbids that one."""
         announced = Announcement.verified(announcement, self.aggregator)
         proposal = announced.proposal
         label = Label.parse(proposal.label)
         if label.series is None:  # a federation's round, under the same aggregator identity
             raise MessageError("wrong-round", "the announcement is not a Flower round's")
+        name = f"{label.series}.{label.number}"
+        if step == MessageType.TRAIN:
+            configuration = self._configuration(proposal, self._agreed_rule(proposal, label))
+        elif label.method == EVALUATION:
+            configuration, name = self._for_roster(proposal.roster), f"{name}.{EVALUATION}"
+        else:
+            raise MessageError("wrong-round", "the announcement is not an evaluation's")
         return ClientRole(
             self.identity,
             announced,
-            self._configuration(proposal, self._agreed_rule(proposal, label)),
+            configuration,
             self.committee,
             reference=reference,
+            plan=plan,
             label=proposal.label,
-            journal=JoinedRound(self.folder, f"{label.series}.{label.number}"),
+            journal=JoinedRound(self.folder, name),
             ledger=self._ledger(),
         )
 
@@ -159,20 +190,24 @@ class NodeConfig:
             raise MessageError("policy", cause, option="rule", remedies=["agree on {rule}"])
         return rule
 
+    def _for_roster(self, roster: tuple[bytes, ...], **options: Any) -> Configuration:
+        """An evaluation has no further options, since it takes no arrays."""
+        return Configuration.for_committee(
+            self.committee, roster, min_clients=self.get("min-clients"), **options
+        )
+
     def _configuration(self, proposal: Proposal, rule: Rule) -> Configuration:
         if isinstance(bound := self.get("bound", Configuration.bound), str):
             bound = bytensor.typed_bound("secagg-bound", bound)
         if (kinds := self.get("kinds")) is not None:
             kinds = bytensor.typed_kinds("secagg-kinds", str(kinds))
-        return Configuration.for_committee(
-            self.committee,
+        return self._for_roster(
             proposal.roster,
             rule=rule,
             degrees=self._degrees(proposal.roster),
             max_degree=self.get("max-degree") if self.privacy else None,  # privacy refuses any
             bound=bound,
             max_norm=self.get("max-norm", Configuration.max_norm),
-            min_clients=self.get("min-clients"),
             engine=self.get("engine", Configuration.engine),
             kinds=kinds,
             privacy=self.privacy,

@@ -20,7 +20,7 @@ from secagg.wire.identity import Identity
 
 
 def serve(config: NodeConfig, step: object, messages: list[bytes]) -> list[bytes]:
-    """Carry out the step "announce", "answer" or "abort", and return the reply's messages."""
+    """Carry out a key holder's step, and return the reply's messages."""
     identity, folder = config.identity, config.folder / "key"
     if step == "abort":
         _forget(folder, identity)
@@ -42,7 +42,7 @@ def serve(config: NodeConfig, step: object, messages: list[bytes]) -> list[bytes
         if (holder := KeyHolderRole.resume(identity, journal)) is None:
             raise MessageError("wrong-round", "this node holds no round's key")
         accept(holder.proposal)  # only as a check: the node may have a stricter configuration now
-        return list(holder.answer(messages))
+        return list((holder.answer_metrics if step == "metrics" else holder.answer)(messages))
 
 
 def _forget_abandoned(runs: Path, identity: Identity) -> None:

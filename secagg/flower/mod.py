@@ -1,52 +1,73 @@
-"""The node's side: a mod that encrypts the trained arrays, and acts as a key holder."""
+"""The node's side: a mod that encrypts what the handlers return, and acts as a key holder.
+
+The mod builds each reply itself, so nothing of a handler's reply leaves the node as it is.
+"""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from logging import ERROR, WARNING
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, MessageType, MetricRecord, RecordDict
 from flwr.common import log
 
 from secagg._util.checks import whole
 from secagg._util.wording import worded
 from secagg.errors import MessageError, RangeError, SecAggError, UsageError
-from secagg.flower import key_holder, records
+from secagg.flower import key_holder, lifespan, metrics, plan, records
 from secagg.flower.config import SPELLING, NodeConfig
-from secagg.flower.records import CONTROL, INVALID_UPDATE, MESSAGES, REFUSED
-from secagg.roles import NO_SAMPLES, ClientRole, limits
+from secagg.flower.lifespan import Handler
+from secagg.flower.records import CONTROL, INVALID_UPDATE, MESSAGES, OTHER_PLAN, REFUSED
+from secagg.roles import MAX_DEGREE, NO_SAMPLES, ClientRole, limits
 from secagg.weights import Weights
 from secagg.wire.identity import sign
 
-Handler = Callable[[Message, Context], Message]
+_OTHER_PLAN = (
+    "this node has another message or run configuration than the round's other nodes, or other "
+    "rounds have written to its context.state; if the app keeps state and nodes miss rounds, set "
+    "secagg-uneven-state=true on every node"
+)
 
 
 def secagg_mod(message: Message, context: Context, call_next: Handler) -> Message:
-    """Encrypt a node's trained arrays. Put this first in `ClientApp(mods=[secagg_mod])`.
+    """Encrypt a node's arrays and metrics. Put this first in `ClientApp(mods=[secagg_mod])`.
 
-    No array leaves the node unencrypted. Without a valid announcement, the reply is an error.
+    Without a valid announcement, no handler is called, and the reply is an error.
     """
     try:
-        return _handle(message, context, call_next, NodeConfig(context))
+        reply = _handle(message, context, call_next, NodeConfig(context))
     except SecAggError as error:
-        code = INVALID_UPDATE if isinstance(error, RangeError) else REFUSED
-        return Message(Error(code, f"secagg: {worded(error, SPELLING)}"), reply_to=message)
+        if error.option == "plan":
+            reply = _error(message, OTHER_PLAN, _OTHER_PLAN)
+        else:
+            reply = _error(message, REFUSED, worded(error, SPELLING))
+    return lifespan.kept(reply)
+
+
+lifespan.guard(secagg_mod)
+
+
+def _error(message: Message, code: int, reason: str) -> Message:
+    return Message(Error(code, f"secagg: {reason}"), reply_to=message)
 
 
 def _handle(message: Message, context: Context, call_next: Handler, config: NodeConfig) -> Message:
-    if not message.metadata.message_type.startswith(MessageType.TRAIN):
-        if config.privacy:
-            raise MessageError("policy", "a private node only trains: other replies have no noise")
-        reply = call_next(message, context)
-        if reply.has_content() and reply.content.array_records:
-            raise UsageError("only a train handler may return arrays, as only those are encrypted")
-        return reply
+    category = message.metadata.message_type.partition(".")[0]
+    if category != MessageType.TRAIN and config.privacy:
+        raise MessageError("policy", "a private node only trains: other replies have no noise")
+    if category not in (MessageType.TRAIN, MessageType.EVALUATE):
+        raise MessageError(
+            "policy",
+            "this node answers only train and evaluate messages, since any other reply would "
+            "travel unencrypted; return the numbers as an evaluate handler's metrics",
+        )
     if (step := records.control(message.content).get("step")) is None:
         raise MessageError(
             "policy", "there is no announcement; the ServerApp must use SecureFedAvg or Secure"
         )
     if step == "hello":
         return _greet(message, context, config)
-    if step == "train":
-        return _train(message, context, call_next, config)
+    if step == category:
+        return _take_part(message, context, call_next, config, category)
     if not config.holds_key:
         raise MessageError("policy", "this node is not among its own secagg-key-holders")
     answer = key_holder.serve(config, step, records.carried(message.content))
@@ -58,57 +79,112 @@ def _greet(message: Message, context: Context, config: NodeConfig) -> Message:
     challenge = records.bytes_in(records.control(message.content), "challenge")
     signature = sign(config.identity, records.greeting(challenge, context.node_id))
     hello = ConfigRecord({"identity": config.identity.public, "signature": signature})
+    hello["context"] = plan.context_digest(context, config)
     if config.holds_key:
         hello["roster"] = b"".join(config.roster)
     return Message(RecordDict({CONTROL: hello}), reply_to=message)
 
 
-def _reference(message: Message) -> Weights:
-    key = records.control(message.content).get("arrays")
-    if not isinstance(key, str) or key not in message.content.array_records:
+def _reference(message: Message, config: NodeConfig) -> Weights:
+    """Return the model that the handler starts from.
+
+    The server has no say in which record that is. By naming a decoy that changes in each round, it
+    could have the key holders take a repeat for a round on a new model.
+    """
+    arrays = message.content.array_records
+    if (key := config.get("arrays")) is None and len(arrays) > 1:
+        raise UsageError(
+            "the message has several ArrayRecords; set secagg-arrays in the node's configuration "
+            "to the key of the one that is the model"
+        )
+    if (record := arrays.get(next(iter(arrays), "") if key is None else key)) is None:
         raise MessageError("malformed", "the message has no model")
-    return records.weights_of(message.content.array_records[key])
+    return records.weights_of(record)
 
 
-def _train(message: Message, context: Context, call_next: Handler, config: NodeConfig) -> Message:
-    """Check the round, call the train handler, and put the upload in place of its arrays."""
+def _take_part(
+    message: Message, context: Context, call_next: Handler, config: NodeConfig, step: str
+) -> Message:
+    """Check the round, call the train or evaluate handler, and encrypt what it returns."""
     control, clip = records.control(message.content), config.clip
-    client = config.join(records.bytes_in(control, "announcement"), _reference(message))
-    content = message.content  # other messages may share this object, so it must not change
-    message.content = RecordDict({key: record for key, record in content.items() if key != CONTROL})
+    announcement, reference = records.bytes_in(control, "announcement"), _reference(message, config)
+    own_plan = plan.plan_of([message], plan.context_digest(context, config))
+    weighted_by = config.agreed_weight(control.get("weighted-by"))
+    client = config.join(announcement, reference, own_plan, step)
+
+    def call() -> RecordDict:
+        with plan.noting_changes(context, own_plan) if config.has_even_state else nullcontext():
+            reply = call_next(plan.for_handler(message, context), context)
+        if reply.has_error():
+            raise UsageError(f"the {step} handler has failed: {reply.error.reason}")
+        return reply.content
+
     if config.privacy:
-        upload = _private_upload(client, lambda: call_next(message, context))
+        upload = _private_upload(client, call)
         return Message(RecordDict({MESSAGES: records.carrying(upload)}), reply_to=message)
-    if (reply := call_next(message, context)).has_error():
-        return reply
-    key, record = _trained(reply)
-    weighted_by = str(control.get("weighted-by"))
-    degree = _sample_count(reply.content, weighted_by) if client.parameters.declared else None
-    if client.is_left_out(degree):
-        return Message(Error(INVALID_UPDATE, f"secagg: {NO_SAMPLES}"), reply_to=message)
-    checked, upload = client.upload(records.weights_of(record), degree, clip)
-    for warning in limits.of_upload(client, checked, clip, SPELLING):
-        log(WARNING, "secagg: %s", warning)
-    rest = {name: other for name, other in reply.content.items() if name != key}
-    reply.content = RecordDict({**rest, MESSAGES: records.carrying(upload)})
+    code, reason = REFUSED, f"the {step} handler has failed"
+    try:
+        content = call()
+        code, reason = INVALID_UPDATE, f"the {step} handler's reply does not fit the round"
+        reply = _encrypted(client, content, step, weighted_by, clip)
+    except Exception as error:  # its text may quote the node's data, so it stays in the node's log
+        told = worded(error, SPELLING) if isinstance(error, SecAggError) else repr(error)
+        log(ERROR, "secagg: %s: %s", reason, told, exc_info=code == REFUSED)
+        if code == INVALID_UPDATE and isinstance(error, RangeError):
+            reason = "the update is not finite, or beyond the round's bound or max_norm"
+        return _error(message, code, f"{reason}; the node's log says more")
+    if reply is None:
+        return _error(message, INVALID_UPDATE, NO_SAMPLES)
+    reply.config_records[CONTROL]["context"] = plan.context_digest(context, config)
+    return Message(reply, reply_to=message)
+
+
+def _encrypted(
+    client: ClientRole, content: RecordDict, step: str, weighted_by: str, clip: bool
+) -> RecordDict | None:
+    """Return the reply that stands for a handler's, or None if the node has no samples."""
+    parameters, control = client.parameters, ConfigRecord()
+    reply, count = RecordDict({CONTROL: control}), None
+    if step == MessageType.TRAIN:
+        count = _sample_count(content, weighted_by) if parameters.declared else None
+        if client.is_left_out(count):
+            return None
+        checked, upload = client.upload(_trained(content), count, clip)
+        for warning in limits.of_upload(client, checked, clip, SPELLING):
+            log(WARNING, "secagg: %s", warning)
+        reply[MESSAGES] = records.carrying(upload)
+    elif content.array_records:
+        raise UsageError("only a train handler may return arrays")
+    values, faults = metrics.flattened(content, step, weighted_by)
+    if values and count is None:
+        try:
+            fixed = client.configuration.degrees
+            count = fixed[client.index] if fixed else _sample_count(content, weighted_by)
+        except UsageError as error:  # the update needs no count, so it goes without the metrics
+            faults.append(f"the metrics are left out: {error}")
+    if count:  # the upload or the metrics message shows it anyway
+        reply["metrics"] = MetricRecord({weighted_by: count})
+        if values:
+            control["metrics"] = client.metrics_message(values, count)
+    for fault in faults:
+        log(WARNING, "secagg: %s", fault)
+        control["omits"] = True
     return reply
 
 
-def _trained(reply: Message) -> tuple[str, ArrayRecord]:
-    if reply.has_error():
-        raise UsageError(f"the train handler has failed: {reply.error.reason}")
-    if len(arrays := reply.content.array_records) != 1:
+def _trained(content: RecordDict) -> Weights:
+    if len(arrays := content.array_records) != 1:
         raise UsageError("the train handler must return exactly one ArrayRecord")
-    return next(iter(arrays.items()))
+    return records.weights_of(*arrays.values())
 
 
-def _private_upload(client: ClientRole, train: Callable[[], Message]) -> Iterator[bytes]:
+def _private_upload(client: ClientRole, train: Callable[[], RecordDict]) -> Iterator[bytes]:
     """Train and encrypt. If training fails in any way, encrypt zero plus noise.
 
     The server must not learn of a failure, since it could choose a model that fails on some data.
     """
     try:
-        checked, upload = client.upload(records.weights_of(_trained(train())[1]))
+        checked, upload = client.upload(_trained(train()))
     except Exception:
         checked, upload = client.upload(None, degree=0)  # if the ledger refused, it does so again
         log(ERROR, "secagg: there is no update, so zero plus noise is sent", exc_info=True)
@@ -120,5 +196,5 @@ def _private_upload(client: ClientRole, train: Callable[[], Message]) -> Iterato
 def _sample_count(content: RecordDict, metric: str) -> int:
     counts = [record[metric] for record in content.metric_records.values() if metric in record]
     if len(counts) != 1:
-        raise UsageError(f"the train handler must return the metric {metric!r}, once")
-    return whole(f"the metric {metric!r}", counts[0], 0)
+        raise UsageError(f"the handler must return the metric {metric!r}, once")
+    return whole(f"the metric {metric!r}", counts[0], 0, MAX_DEGREE)

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 
 from secagg.errors import MessageError, RoundError, SecAggError, UnreachableError, UsageError
 from secagg.flower import records
-from secagg.flower.records import CONTROL, MESSAGES
+from secagg.flower.records import CONTROL, MESSAGES, OTHER_PLAN
 from secagg.roles import Committee, Mode
 from secagg.wire.identity import is_signed, public_identity
 
@@ -29,15 +29,16 @@ class Nodes:
         self.identities: dict[int, bytes] = {}
         self._committee, self._needed = committee, committee.to_open(mode)
         self._rosters: dict[bytes, set[bytes]] = {}  # by key holder
+        self._contexts: dict[int, bytes] = {}  # by node, the last `plan.context_digest` it has sent
         self._greeted: set[int] = set()
         self._refusals: dict[int, str] = {}
         self._sent: list[Message] = []
         self._looks = 0
 
     def begin(self, grid: Grid) -> None:
-        """Begin a round, in which each node whose identity is unknown is greeted once more."""
+        """Begin a round, in which each node that is not fully known is greeted once more."""
         self.sampling(grid)
-        self._greeted = set(self.identities)
+        self._greeted = set(self._contexts)
 
     def sampling(self, grid: Grid) -> Grid:
         """Return the grid for `FedAvg` to draw one sample from."""
@@ -90,7 +91,21 @@ class Nodes:
 
     def traced(self, replies: Iterable[Message]) -> list[Message]:
         sent, self._sent = self._sent, []
-        return _traced(sent, replies)
+        for reply in (traced := _traced(sent, replies)):
+            node = reply.metadata.src_node_id
+            if reply.has_error():
+                if reply.error.code == OTHER_PLAN:  # the reply with its last change may be lost
+                    self._contexts.pop(node, None)
+            elif node in self.identities:
+                context = records.control(reply.content).get("context")
+                if isinstance(context, bytes):
+                    self._contexts[node] = context
+        return traced
+
+    def usual_context(self, nodes: list[int]) -> bytes:
+        """Return the context that most of these nodes have. The others will refuse the round."""
+        counts = Counter(self._contexts[node] for node in nodes if node in self._contexts)
+        return max(counts, key=counts.__getitem__, default=b"")
 
     def ask(
         self, step: str, holders: Iterable[bytes], request: Callable[[bytes], Iterable[bytes]]
@@ -150,11 +165,13 @@ class Nodes:
         signature = records.bytes_in(hello, "signature")
         if not is_signed(identity, signature, records.greeting(challenge, node)):
             raise MessageError("signature", "it claims an identity that is not its own")
+        if not isinstance(context := hello.get("context"), bytes):
+            raise MessageError("version", "it runs an earlier release", remedies=["upgrade secagg"])
         if identity in self._committee.members:
             if not isinstance(roster := hello.get("roster"), bytes):
                 raise MessageError("policy", "by its own configuration it is not a key holder")
             self._rosters[identity] = {roster[at : at + 32] for at in range(0, len(roster), 32)}
-        self.identities[node] = identity
+        self.identities[node], self._contexts[node] = identity, context
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("grid"), name)

@@ -1,7 +1,8 @@
 """How the roles' messages travel in Flower's records.
 
-Every exchange is a `train` message, because Flower calls no mod for a type that has no handler. Its
-control record names the step: "hello" or "train", or a key holder's "announce", "answer", "abort".
+A message's control record names the step: "hello", "train" or "evaluate", or a key holder's
+"announce", "answer", "metrics" or "abort". All but "evaluate" are `train` messages, because Flower
+calls no mod for a type that has no handler.
 """
 
 from collections.abc import Iterable
@@ -18,7 +19,7 @@ from secagg.weights import Weights
 CONTROL = "secagg"  # the key of the ConfigRecord with the step and other small values
 MESSAGES = "secagg.messages"  # the key of the ArrayRecord with the roles' messages
 _STYPE = "secagg.message"  # not NumPy's type, so that a stock strategy fails loudly
-REFUSED, INVALID_UPDATE = 1001, 1002  # error codes in replies, apart from Flower's own
+REFUSED, INVALID_UPDATE, OTHER_PLAN = 1001, 1002, 1003  # error codes, apart from Flower's own
 UNDELIVERED = (
     ErrorCode.MESSAGE_UNAVAILABLE,
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE,

@@ -7,9 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from logging import WARNING
-from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.common import log
 from flwr.serverapp import Grid
 
@@ -17,14 +16,16 @@ from secagg._util.keywrap import ENVIRONMENT
 from secagg._util.remedies import keywords
 from secagg._util.wording import worded, wording
 from secagg.errors import MessageError, RoundError, SecAggError, UsageError
-from secagg.federation.label import Label
-from secagg.flower import records, stock
+from secagg.federation.label import EVALUATION, Label
+from secagg.flower import plan, records, stock
+from secagg.flower.metrics import averaged
 from secagg.flower.nodes import Nodes
 from secagg.flower.records import CONTROL, INVALID_UPDATE
 from secagg.roles import (
     AggregatorRole,
     Committee,
     Configuration,
+    MetricsCollector,
     Outcome,
     hand_in,
     precision,
@@ -50,6 +51,7 @@ _SERIES = count(1)  # numbers the strategies that a run starts, so that its labe
 @dataclass(frozen=True)
 class _OpenRound:
     aggregator: AggregatorRole
+    collector: MetricsCollector
     nodes: list[int]  # in the roster's order
     names: list[str]  # the arrays' names, in the strategy's order
 
@@ -102,22 +104,24 @@ class Rounds:
         self.nodes.begin(grid)
         self._open = None
 
-    def quorum(self) -> int:
+    def quorum(self, step: str) -> int:
         """Return the fewest nodes to sample. This waits for the key holders' rosters."""
         while (roster := self.nodes.roster) is None:
             if not self.nodes.get_node_ids() and self.nodes.roster is None:
                 time.sleep(1)
-        quorum = self._with_min_clients(roster).quorum
+        quorum = self._with_min_clients(roster, step).quorum
         self.nodes.require_roster(quorum)
         return quorum
 
-    def _with_min_clients(self, roster: Iterable[bytes]) -> Configuration:
+    def _with_min_clients(self, roster: Iterable[bytes], step: str) -> Configuration:
         least = self._committee.min_clients(self._min_clients, roster)
+        if step == MessageType.EVALUATE:
+            return Configuration.for_committee(self._committee, roster, min_clients=least)
         return replace(self._configuration, min_clients=least)
 
-    def _configuration_for(self, roster: list[bytes]) -> Configuration:
-        configuration = self._with_min_clients(roster)
-        if not self._degrees:
+    def _configuration_for(self, roster: list[bytes], step: str) -> Configuration:
+        configuration = self._with_min_clients(roster, step)
+        if not self._degrees or step == MessageType.EVALUATE:
             return configuration
         if unknown := set(roster) - self._degrees.keys():
             cause = f"degrees= lacks the identity {min(unknown).hex()}"
@@ -125,27 +129,31 @@ class Rounds:
         return replace(configuration, degrees=tuple(self._degrees[member] for member in roster))
 
     def announce(
-        self, number: int, arrays: ArrayRecord, messages: list[Message], key: str, weighted_by: str
+        self, number: int, step: str, arrays: ArrayRecord, messages: list[Message], weighted_by: str
     ) -> bool:
         """Open a round for these messages' nodes, and add its announcement to the messages.
 
-        `arrays` are the model, which the messages have under `key`. If the round cannot open, this
-        logs the reason and returns False.
+        `step` is "train" or "evaluate", and `arrays` are the model that the messages have. If the
+        round cannot open, this logs the reason and returns False.
         """
         nodes = [message.metadata.dst_node_id for message in messages]
         roster = [self.nodes.identities[node] for node in nodes]
         model, committee = records.weights_of(arrays), self._committee
-        label = Label(number, records.name_of(self._configuration.rule), series=self._series)
+        rule, name = records.name_of(self._configuration.rule), f"round {number}"
+        if step == MessageType.EVALUATE:
+            rule, name = EVALUATION, f"the evaluation of {name}"
+        label = Label(number, rule, series=self._series).to_bytes()
+        pinned = plan.plan_of(messages, self.nodes.usual_context(nodes))
         with wording(SPELLING):
-            configuration = self._configuration_for(roster)
+            configuration = self._configuration_for(roster, step)
             try:
                 scheme = scheme_for(configuration, model.layout, len(roster), model)
             except UsageError as error:
                 if error.option not in ("degrees", "min_clients"):  # another sample may mend these
                     raise
-                return _skipped(number, error)
+                return _skipped(name, error)
             aggregator = AggregatorRole(
-                self._identity, configuration, scheme, committee, roster, label=label.to_bytes()
+                self._identity, configuration, scheme, committee, roster, plan=pinned, label=label
             )
 
         def take_offers(answers: Mapping[bytes, list[bytes]]) -> None:
@@ -157,10 +165,10 @@ class Rounds:
         try:
             self._poll("announce", committee.members, lambda _: [aggregator.proposal], take_offers)
         except SecAggError as error:
-            return _skipped(number, error)
+            return _skipped(name, error)
         self._announced += 1
-        self._open = _OpenRound(aggregator, nodes, list(arrays))
-        control = ConfigRecord({"step": "train", "arrays": key, "weighted-by": weighted_by})
+        self._open = _OpenRound(aggregator, aggregator.metrics_collector(), nodes, list(arrays))
+        control = ConfigRecord({"step": step, "weighted-by": weighted_by})
         control["announcement"] = aggregator.announcement
         for message in messages:
             message.content[CONTROL] = control
@@ -168,8 +176,8 @@ class Rounds:
 
     def conclude(
         self, number: int, valid: list[Message], failed: list[Message]
-    ) -> tuple[ArrayRecord | None, list[Message], dict[str, Any]]:
-        """Return the mean if there is one, the replies that are in it, and the round's metrics."""
+    ) -> tuple[ArrayRecord | None, MetricRecord]:
+        """Return the mean if there is one, and the round's metrics."""
         assert self._open is not None
         current, self._open = self._open, None
         aggregator = current.aggregator
@@ -190,23 +198,30 @@ class Rounds:
         for node, outcome in zip(current.nodes, aggregator.outcomes, strict=True):
             by_outcome[outcome].append(node)
         counted = [r for r in valid if r.metadata.src_node_id in by_outcome["selected"]]
-        result = aggregator.result
-        metrics: dict[str, Any] = {
-            "secagg-released": int(result is not None),
-            "secagg-selected": by_outcome["selected"],
-            "secagg-rejected": sorted(rejected),
-        }
+        result, metrics = aggregator.result, self._means(current, counted, MessageType.TRAIN)
+        metrics["secagg-released"] = int(result is not None)
+        metrics["secagg-selected"] = by_outcome["selected"]
+        metrics["secagg-rejected"] = sorted(rejected)
         if privacy := self._configuration.privacy:
             metrics["secagg-epsilon"] = privacy.epsilon(self._announced)
         if result is None:
-            return None, counted, metrics
+            return None, metrics
         if warning := precision.of_result(aggregator.scheme, result, SPELLING):
             log(WARNING, "secagg: in round %d, %s", number, warning)
         metrics["secagg-outvoted"] = sorted(by_outcome["outvoted"])
         metrics["secagg-coefficients"] = result.coefficients[result.selected].tolist()
         metrics["secagg-error-bound"] = result.error_bound
         self.mean = result.weights
-        return stock.as_mean(result.weights, current.names), counted, metrics
+        return stock.as_mean(result.weights, current.names), metrics
+
+    def conclude_evaluation(self, valid: list[Message]) -> MetricRecord:
+        assert self._open is not None
+        current, self._open = self._open, None
+        return self._means(current, valid, MessageType.EVALUATE)
+
+    def _means(self, current: _OpenRound, replies: list[Message], step: str) -> MetricRecord:
+        holders = self._committee.members
+        return averaged(current.collector, self.nodes, holders, replies, step, SPELLING)
 
     def _receive(
         self, aggregator: AggregatorRole, valid: list[Message], failed: list[Message]
@@ -248,6 +263,6 @@ class Rounds:
             self.nodes.ask("abort", self._committee.members, lambda _: [b"abort"])
 
 
-def _skipped(number: int, error: SecAggError) -> bool:
-    log(WARNING, "secagg: round %d is skipped: %s", number, worded(error, SPELLING))
+def _skipped(name: str, error: SecAggError) -> bool:
+    log(WARNING, "secagg: %s is skipped: %s", name, worded(error, SPELLING))
     return False

@@ -3,6 +3,7 @@
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message
 from flwr.serverapp import strategy as flower
+from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from secagg.errors import UsageError
 from secagg.weights import Weights
@@ -25,17 +26,35 @@ _NEEDS_UPDATES: dict[type, str | None] = {
 }
 
 
-def needs_updates(kind: type, rule: str | None = None) -> UsageError:
+def _needs_updates(kind: type, rule: str | None) -> UsageError:
     instead = f"use FedAvg with {rule}" if rule else "choose by a rule= of your own, or use FedAvg"
     return UsageError(
         f"{kind.__name__} needs single updates, which the server never sees; {instead}"
     )
 
 
+def needs_replies(kind: type) -> UsageError:
+    return UsageError(
+        f"{kind.__name__} needs single updates or metrics, which the server never sees; work from "
+        "what super().aggregate_train and super().aggregate_evaluate return, or choose updates by "
+        "a rule= of your own"
+    )
+
+
+def require_means(strategy: flower.FedAvg) -> None:
+    """Refuse a function of single nodes' metrics. Given only the means, it would be wrong."""
+    for option in ("train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"):
+        if getattr(strategy, option) is not aggregate_metricrecords:
+            raise UsageError(
+                f"{option}= needs single nodes' metrics, which the server never sees; leave it "
+                "out, and work from the weighted means in the result"
+            )
+
+
 def require_averaging(kind: type) -> None:
     for stock, rule in _NEEDS_UPDATES.items():
         if issubclass(kind, stock):
-            raise needs_updates(kind, rule)
+            raise _needs_updates(kind, rule)
     if not issubclass(kind, flower.FedAvg):
         raise UsageError(f"{kind.__name__} is not a FedAvg, nor derived from it; wrap one that is")
 

@@ -5,12 +5,13 @@ it, opens each round. `_Averaging`, below it, answers when it asks `FedAvg` for 
 """
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from logging import INFO
 from typing import Any, Self
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
@@ -22,7 +23,6 @@ from secagg._util.remedies import KEYWORDS
 from secagg._util.wording import wording
 from secagg.errors import LimitWarning, SecAggError, UsageError
 from secagg.flower import records, stock
-from secagg.flower.metrics import combined
 from secagg.flower.rounds import SPELLING, Rounds
 from secagg.roles import DEFAULT_MAX_DEGREE, Bound, Committee, Configuration, Privacy, limits
 from secagg.rules.base import RuleLike, as_rule
@@ -40,24 +40,28 @@ class _Averaging(FedAvg):
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> _Aggregate:
         if not self._rounds.is_open:
             return None, MetricRecord({"secagg-released": 0}) if self.fraction_train else None
-        valid, failed = self._check_and_log_replies(replies, is_train=True, validate=False)
+        return self._rounds.conclude(server_round, *self._unchanged(replies, is_train=True))
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        if not self._rounds.is_open:
+            return None
+        valid, _ = self._unchanged(replies, is_train=False)
+        return self._rounds.conclude_evaluation(valid) or None
+
+    def _unchanged(
+        self, replies: Iterable[Message], *, is_train: bool
+    ) -> tuple[list[Message], list[Message]]:
+        """Return the valid replies and the failures. Raise if the strategy has reweighed them."""
+        valid, failed = self._check_and_log_replies(replies, is_train=is_train, validate=False)
         weights = stock.weights_in(valid, self.weighted_by_key)
         if any(self._rounds.stated.get(node) != weight for node, weight in weights.items()):
             raise UsageError(
                 f"{type(self).__name__} changes the replies' weights, which are inside the "
                 "encryption; have the nodes state them, or pass degrees="
             )
-        arrays, counted, own = self._rounds.conclude(server_round, valid, failed)
-        counted = [] if self._rounds.is_private else counted  # private replies have no metrics
-        metrics = combined(counted, self.train_metrics_aggr_fn, self.weighted_by_key)
-        metrics.update(own)
-        return arrays, metrics
-
-    def aggregate_evaluate(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> MetricRecord | None:
-        valid, _ = self._check_and_log_replies(replies, is_train=False, validate=False)
-        return combined(valid, self.evaluate_metrics_aggr_fn, self.weighted_by_key) or None
+        return valid, failed
 
 
 class _Secured(FedAvg):
@@ -140,43 +144,62 @@ class _Secured(FedAvg):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         rounds = self._rounds
+        if not rounds.is_private:
+            stock.require_means(self)
         rounds.begin(grid)
         if self.fraction_train:
-            self.min_train_nodes = max(self.min_train_nodes, rounds.quorum())
+            self.min_train_nodes = max(self.min_train_nodes, rounds.quorum(MessageType.TRAIN))
         shown = rounds.nodes.sampling(grid)
         messages = list(super().configure_train(server_round, arrays, config, shown))
-        keys = self.arrayrecord_key, self.weighted_by_key
-        is_open = messages and rounds.announce(server_round, arrays, messages, *keys)
-        return rounds.nodes.sending(messages if is_open else [])
+        return self._announced(server_round, MessageType.TRAIN, arrays, messages)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if self._rounds.is_private:  # the nodes would refuse
+        rounds, step = self._rounds, MessageType.EVALUATE
+        if rounds.is_private:  # the nodes would refuse
             return []
-        nodes = self._rounds.nodes
-        shown = nodes.sampling(grid)
-        return nodes.sending(list(super().configure_evaluate(server_round, arrays, config, shown)))
+        rounds.nodes.grid = grid
+        if self.fraction_evaluate:
+            self.min_evaluate_nodes = max(self.min_evaluate_nodes, rounds.quorum(step))
+        shown = rounds.nodes.sampling(grid)
+        messages = list(super().configure_evaluate(server_round, arrays, config, shown))
+        return self._announced(server_round, step, arrays, messages)
+
+    def _announced(
+        self, number: int, step: str, arrays: ArrayRecord, messages: list[Message]
+    ) -> list[Message]:
+        rounds = self._rounds
+        is_open = messages and rounds.announce(number, step, arrays, messages, self.weighted_by_key)
+        return rounds.nodes.sending(messages if is_open else [])
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> _Aggregate:
         rounds = self._rounds
-        replies = rounds.nodes.traced(replies)
-        rounds.stated = stock.weights_in(replies, self.weighted_by_key)
-        try:
-            arrays, metrics = super().aggregate_train(server_round, replies)
-        except (LookupError, TypeError, ValueError) as error:  # it may have read a reply's arrays
-            if rounds.is_open and not isinstance(error, SecAggError):
-                raise stock.needs_updates(type(self)) from error
-            raise
-        if rounds.is_open:
-            raise stock.needs_updates(type(self))
+        with self._concluding(replies) as traced:
+            arrays, metrics = super().aggregate_train(server_round, traced)
         mean, rounds.mean = rounds.mean, None
         return arrays if arrays is None or mean is None else stock.as_model(arrays, mean), metrics
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        return super().aggregate_evaluate(server_round, self._rounds.nodes.traced(replies))
+        with self._concluding(replies) as traced:
+            return super().aggregate_evaluate(server_round, traced)
+
+    @contextmanager
+    def _concluding(self, replies: Iterable[Message]) -> Iterator[list[Message]]:
+        """Enclose the strategy's aggregation, and raise unless it asks `FedAvg` for the means."""
+        rounds = self._rounds
+        replies = rounds.nodes.traced(replies)
+        rounds.stated = stock.weights_in(replies, self.weighted_by_key)
+        try:
+            yield replies
+        except (LookupError, TypeError, ValueError) as error:  # it may have read a reply's values
+            if rounds.is_open and not isinstance(error, SecAggError):
+                raise stock.needs_replies(type(self)) from error
+            raise
+        if rounds.is_open:
+            raise stock.needs_replies(type(self))
 
 
 class SecureFedAvg(_Secured, _Averaging):

@@ -37,13 +37,13 @@ def test_a_degree_of_zero_leaves_a_node_out(setting):
         setting.run(degrees=[10, 0, 30])
 
 
-def test_wrapped_names_and_kinds(setting):
+def test_wrapped_names_and_kinds(setting, caplog):
     def train(model, k):
         return {f"{'_orig_mod.' * (k == 2)}{name}": values + 900 for name, values in model.items()}
 
     first, strategy = {"0": np.float32([1])}, FedAvg(fraction_evaluate=0)
     assert trained(setting, strategy, first, train)["0"] == 1
-    assert "the strategy's kinds= and the nodes' secagg-kinds" in setting.errors()[1]
+    assert "the strategy's kinds= and the nodes' secagg-kinds" in caplog.text
     setting.agree(kinds="0=running_var")
     setting.grid.run_id += 1
     assert trained(setting, strategy, first, train, kinds={0: "running_var"})["0"] == 901

@@ -59,7 +59,7 @@ def test_without_any_release_the_result_is_the_first_model(tmp_path):
     [
         (3, "hello", "node 3 has missed its hello"),
         (3, "train", "from node 3"),
-        (3, None, "from node 3"),
+        (3, "evaluate", "from node 3"),
         (HOLDER, "answer", "its node says: Error: Node Unavailable"),
     ],
 )

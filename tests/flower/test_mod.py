@@ -22,11 +22,11 @@ def altering(change):
     return mod
 
 
-def test_flower_nodes_that_misbehave_are_left_out(tmp_path):
+def test_flower_nodes_that_misbehave_are_left_out(tmp_path, caplog):
     setting = Setting(tmp_path, 7)
 
     def claim(content):
-        if "secagg" in content:
+        if "identity" in content.get("secagg", ()):
             content["secagg"]["identity"] = setting.identities["site-1"].public
 
     def plaintext(content):
@@ -41,10 +41,9 @@ def test_flower_nodes_that_misbehave_are_left_out(tmp_path):
     }
     result = setting.run(fraction_evaluate=0)
     assert sorted(result.train_metrics_clientapp[1]["secagg-selected"]) == [1, 2, 7]
-    assert result.train_metrics_clientapp[1]["secagg-rejected"] == [4]
-    reasons = setting.errors()
-    assert "exactly one ArrayRecord" in reasons[5]
-    assert "num-examples" in reasons[6]
+    assert result.train_metrics_clientapp[1]["secagg-rejected"] == [4, 5, 6]
+    assert "exactly one ArrayRecord" in caplog.text
+    assert "must return the metric 'num-examples'" in caplog.text
     with refused("plaintext"):
         records.carried(RecordDict({records.MESSAGES: arrays(START)}))
 
@@ -59,27 +58,23 @@ def test_flower_nodes_that_misbehave_are_left_out(tmp_path):
     ],
 )
 def test_a_flower_node_keeps_to_its_role(tmp_path, node, control, words):
-    content = RecordDict(
-        {"secagg": ConfigRecord(control), records.MESSAGES: records.carrying([b"x"])}
-    )
+    content = RecordDict({"secagg": ConfigRecord(control)})
+    if control["step"] != "train":
+        content[records.MESSAGES] = records.carrying([b"x"])
     assert words in Setting(tmp_path).grid.call(Message(content, node, "train")).error.reason
 
 
 def test_the_mod_never_falls_back_to_plaintext(tmp_path):
     setting = Setting(tmp_path)
     del setting.configs[HOLDER]
-    setting.configs[1]["fault"] = "leaks"
     assert not FedAvg().start(setting.grid, arrays(START), 1).arrays
-    forged = ConfigRecord({"step": "train", "arrays": "arrays", "announcement": b"SAMG"})
+    forged = ConfigRecord({"step": "train", "weighted-by": "num-examples", "announcement": b"SAMG"})
     setting.grid.send_and_receive(
         [Message(RecordDict({"arrays": arrays(START), "secagg": forged}), 2, "train")]
     )
     errors = [reply.error.reason for reply in setting.grid.replies if reply.has_error()]
-    assert len(errors) == 5
-    assert sum("must use SecureFedAvg" in reason for reason in errors) == 3
-    assert not any(
-        reply.content.array_records for reply in setting.grid.replies if reply.has_content()
-    )
+    assert len(errors) == len(setting.grid.replies) == 7
+    assert sum("must use SecureFedAvg" in reason for reason in errors) == 6
 
 
 def test_a_quoted_false_does_not_turn_clipping_on(tmp_path):
@@ -90,7 +85,7 @@ def test_a_quoted_false_does_not_turn_clipping_on(tmp_path):
     assert "without quotes" in setting.errors()[3]
 
 
-def test_a_nodes_remedies_name_flowers_settings(tmp_path):
+def test_a_nodes_remedies_name_flowers_settings(tmp_path, caplog):
     setting = Setting(tmp_path, 5)
     setting.agree(bound=1)
     setting.configs[3]["fault"] = "poisons"
@@ -100,11 +95,11 @@ def test_a_nodes_remedies_name_flowers_settings(tmp_path):
     setting.run(bound=1, fraction_evaluate=0)
     told = setting.errors()
     assert {node: reason.partition("; ")[2] for node, reason in told.items()} == {
-        3: "raise the strategy's bound= and the nodes' secagg-bound, or accept secagg-clip=true "
-        "in the node's configuration",
+        3: "the node's log says more",
         4: "check secagg-engine in the node's configuration",
         5: "set SECAGG_PASSPHRASE",
     }
+    assert "bound= and the nodes' secagg-bound, or accept secagg-clip=true in" in caplog.text
 
 
 def test_a_node_that_sends_anothers_upload_is_rejected(tmp_path):
@@ -143,7 +138,7 @@ def test_a_key_holder_that_is_not_on_the_roster_does_not_train(tmp_path):
 def test_a_node_refuses_a_label_that_is_not_its_rounds(tmp_path, monkeypatch, label, words):
     monkeypatch.setattr(Label, "to_bytes", lambda _: label)
     setting = Setting(tmp_path)
-    assert released(setting.run()) == [0]
+    assert released(setting.run(fraction_evaluate=0)) == [0]
     assert words in setting.errors()[1]
 
 

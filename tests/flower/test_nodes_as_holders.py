@@ -17,7 +17,7 @@ def test_separate_key_holders_get_no_model_and_never_train(tmp_path):
     setting = Setting(tmp_path, 2, holders=3)
     assert shift(setting.run()) == 0.05 / 3
     to_holders = [m for m in setting.grid.sent if m.metadata.dst_node_id >= HOLDER]
-    assert {step_of(m) for m in to_holders} == {"hello", "announce", "answer", "abort"}
+    assert {step_of(m) for m in to_holders} == {"hello", "announce", "answer", "metrics", "abort"}
     assert not any("arrays" in m.content for m in to_holders)
 
 

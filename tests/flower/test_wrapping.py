@@ -122,14 +122,14 @@ def test_a_subclass_keeps_its_methods_and_its_attributes(tmp_path):
             return super().start(*arguments)
 
         def aggregate_train(self, server_round, replies):
-            self.seen += [reply.content["metrics"]["loss"] for reply in replies]
+            self.seen += [reply.content["metrics"]["num-examples"] for reply in replies]
             return super().aggregate_train(server_round, replies)
 
     setting, own = Setting(tmp_path), Counting()
     secure = setting.secure(own)
     assert isinstance(secure, Secure)
     assert shift(secure.start(setting.grid, arrays(START), 1)) == 0.14 / 6
-    assert sorted(own.seen) == [1, 2, 3]
+    assert sorted(own.seen) == [10, 20, 30]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A Flower grid in this process, with a node for each site and each key holder."""
 
-import copy
 import uuid
 from unittest import mock
 
@@ -67,13 +66,16 @@ def over_the_wire(content):
 
 
 class Grid:
-    """Calls the nodes in turn. It keeps no `context.state`, like a SuperNode that fails to."""
+    """Calls the nodes in turn. Like a SuperNode that fails to, it keeps no `context.state`, unless
+    `states` has one for the node."""
 
     def __init__(self, configs, mods=(secagg_mod,)):
         self.configs, self.mods = configs, dict.fromkeys(configs, mods)
         self.run_id, self.sent, self.lost = 1, [], lambda message: False
         self.replies, self.silent = [], lambda message: False
         self.arriving = iter  # the order in which the server gets the replies
+        self.app, self.states, self.run_configs = client_app, {}, {}
+        self.tamper = lambda message: None  # it may change a node's own copy of a message
 
     def get_node_ids(self):
         return list(self.configs)
@@ -89,11 +91,13 @@ class Grid:
     def call(self, message):
         if self.lost(message):
             return create_message_error_unavailable_res_message(message.metadata, "node_unavail")
-        node, message = message.metadata.dst_node_id, copy.copy(message)
-        message.content = over_the_wire(message.content)
-        context = Context(self.run_id, node, self.configs[node], RecordDict(), {})
+        node = message.metadata.dst_node_id
+        message = serde.message_from_proto(serde.message_to_proto(message))
+        self.tamper(message)
+        state, run_config = self.states.get(node, RecordDict()), self.run_configs.get(node, {})
+        context = Context(self.run_id, node, self.configs[node], state, run_config)
         try:
-            reply = client_app(list(self.mods[node]))(message, context)
+            reply = self.app(list(self.mods[node]))(message, context)
         except RuntimeError as error:
             return Message(Error(2, str(error)), reply_to=message)
         if reply.has_content():
