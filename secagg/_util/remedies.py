@@ -17,7 +17,8 @@ class _Keywords(dict[str, str]):
         return f"{option}="
 
 
-KEYWORDS: Spelling = _Keywords(clip="clip=True")  # the spelling for a caller of the library
+# The spelling for a caller of the library.
+KEYWORDS: Spelling = _Keywords(clip="clip=True", allow_dominance="allow_dominance=True")
 
 
 def keywords(*options: str) -> dict[str, str]:

@@ -19,8 +19,7 @@ from secagg.federation.file import Federation
 from secagg.federation.watched import Watched
 from secagg.net.site.key_holder_worker import KeyHolderWorker
 from secagg.storage import migrations
-from secagg.storage.journals import folder_of
-from secagg.wire.identity import state_folder
+from secagg.wire.identity import folder_of, state_folder
 
 if TYPE_CHECKING:
     from secagg.net.http.health import Health

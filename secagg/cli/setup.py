@@ -159,7 +159,7 @@ def init(
     parties = {name: Identity.generate() for name in names}
     publics = {name: party.public for name, party in parties.items()}
     committee = Committee.of([publics[name] for name in holders], colluding)
-    usual = committee.min_clients(None, [publics[name] for name in members])
+    usual = Configuration.for_committee(committee, [publics[name] for name in members]).min_clients
     min_clients, caveat = _min_clients(parsed, sites, usual)
     kind = modelfile.format_of(model) if model else "safetensors"
     first = {"torch": "model.pt", "folder": "model"}.get(kind, "model.safetensors")

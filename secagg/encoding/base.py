@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from secagg.encoding.blur import Blur, is_coarse
 from secagg.ring.params import BATCH, Floats, N, ciphertexts_for
 from secagg.weights import dtypes, masks
 from secagg.weights.flat import Flat
@@ -59,6 +60,7 @@ class Encoding(ABC):
 
     limits: tuple[float, float]  # the limit on each group
     step = 0.0  # in a private round, the spacing of the grid that each value is truncated to
+    blurs = False  # whether clients add a `Blur` to their updates
 
     def __init__(
         self, layout: Layout, reference: Flat | None, parameters: Span, buffers: Span
@@ -94,7 +96,9 @@ class Encoding(ABC):
         return [block for block in self.blocks if block.group == group]
 
     @abstractmethod
-    def check(self, update: Flat, clip: bool = False, threads: int = 1) -> Checked:
+    def check(
+        self, update: Flat, clip: bool = False, threads: int = 1, blur: Blur | None = None
+    ) -> Checked:
         """Check a whole update. A value that is out of range raises, or is cut if `clip`."""
 
     def new_result(self, layout: Layout) -> Flat:
@@ -140,13 +144,17 @@ class Encoding(ABC):
         return self.with_casts(result, error, moved)
 
     def with_casts(self, result: Flat, error: float, moved: Container[str] = ()) -> float:
-        """Add to an error bound what the casts to float64 and to the model's dtypes lose."""
+        """Add to an error bound what the casts to float64 and to the model's dtypes lose.
+
+        Any blur is counted as that of values up to twice the largest in the result's tensor.
+        """
         worst = 0.0
         for tensor in self.spans[PARAMETERS].tensors:
             values, mask = result[tensor.name], self.masks.get(tensor.name)
             if mask is None or tensor.name in moved or not np.array_equal(values, mask):
                 peak = masks.finite_peak(values)
-                worst = max(worst, dtypes.rounding_error(values.dtype, peak) + 2.0**-50 * peak)
+                lost = dtypes.rounding_error(values.dtype, peak) + 2.0**-50 * peak
+                worst = max(worst, lost * (3 if self.blurs and is_coarse(values.dtype) else 1))
         return float(np.nextafter(error + worst, np.inf))
 
     def note_noise(self, result: Flat, error_bound: float) -> None:

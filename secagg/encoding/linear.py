@@ -20,6 +20,7 @@ from secagg.encoding.base import (
     Encoding,
     largest,
 )
+from secagg.encoding.blur import Blur
 from secagg.ring.params import Floats
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
@@ -30,10 +31,15 @@ BUFFER_BOUND = 2.0**40
 
 class LinearEncoding(Encoding):
     def __init__(
-        self, layout: Layout, reference: Flat | None, bound: float, bounds: Mapping[str, float]
+        self,
+        layout: Layout,
+        reference: Flat | None,
+        bound: float,
+        bounds: Mapping[str, float],
+        blurs: bool,
     ) -> None:
         super().__init__(layout, reference, layout.parameters, layout.buffers)
-        self.limits = bound, BUFFER_BOUND
+        self.limits, self.blurs = (bound, BUFFER_BOUND), blurs
         self.fineness = {name: own / bound for name, own in bounds.items() if own < bound}
         recentre = NEARER
         if reference is None:
@@ -65,13 +71,20 @@ class LinearEncoding(Encoding):
                 piece /= self.fineness[tensor.name]
         return values, peaks
 
-    def check(self, update: Flat, clip: bool = False, threads: int = 1) -> Checked:
+    def check(
+        self, update: Flat, clip: bool = False, threads: int = 1, blur: Blur | None = None
+    ) -> Checked:
         def measure(block: Block) -> list[tuple[str, float]]:
             _, peaks = self._values(update, block, clip)
             return list(peaks.items())
 
         def values(block: Block) -> Floats:
             checked, _ = self._values(update, block, clip)  # the caller may have changed it
+            span, limit = self.spans[block.group], self.limits[block.group]
+            if blur and (noise := blur.of(span, block.group, block.start, block.stop)) is not None:
+                for tensor, _, place in span.pieces(block.start, block.stop):
+                    checked[place] += noise[place] / self.fineness.get(tensor.name, 1)
+                np.clip(checked, -limit, limit, out=checked)
             return checked
 
         peaks = largest(chain.from_iterable(mapped(measure, self.blocks, threads)))

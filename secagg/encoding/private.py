@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from secagg.encoding.base import PARAMETERS, Block, Checked, Encoding, largest
+from secagg.encoding.blur import Blur
 from secagg.errors import RangeError
 from secagg.ring.discrete import discrete_gaussian
 from secagg.ring.params import Floats
@@ -38,7 +39,9 @@ class PrivateEncoding(Encoding):
         self.step = deviation / 2**self._bits
         self.limits = room * deviation, 1.0
 
-    def check(self, update: Flat, clip: bool = False, threads: int = 1) -> Checked:
+    def check(
+        self, update: Flat, clip: bool = False, threads: int = 1, blur: Blur | None = None
+    ) -> Checked:
         """Clip the update. Nothing is refused, since to abstain would tell of the client's data.
 
         An update that has no finite norm is replaced by zero, and `cut` names the tensors at fault.

@@ -17,6 +17,7 @@ from secagg.encoding.base import (
     Encoding,
     largest,
 )
+from secagg.encoding.blur import Blur
 from secagg.errors import RangeError
 from secagg.ring.params import Floats
 from secagg.weights.flat import Flat
@@ -33,10 +34,13 @@ _SQUARABLE = 1e100
 class RobustEncoding(Encoding):
     """Each group is measured by itself. Integers do not travel: the result has the reference's."""
 
-    def __init__(self, layout: Layout, reference: Flat | None, max_norm: float) -> None:
+    def __init__(
+        self, layout: Layout, reference: Flat | None, max_norm: float, blurs: bool
+    ) -> None:
         statistics = layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
         super().__init__(layout, reference, layout.parameters, statistics)
         self.limits = max_norm, _STATISTIC_RMS * math.sqrt(statistics.size)
+        self.blurs = blurs
         squarable = Range(layout, _SQUARABLE, None, ["check the training"])
         self._ranges = {PARAMETERS: replace(squarable, takes_masks=True), BUFFERS: squarable}
 
@@ -53,12 +57,16 @@ class RobustEncoding(Encoding):
             return own, self.reference[partner.name][inside].astype(float) + _EPSILON
         return own, 1 + _EPSILON
 
-    def _values(self, update: Flat, block: Block) -> Floats:
+    def _values(self, update: Flat, blur: Blur | None, block: Block) -> Floats:
         """Return z of spec §4: differences, or for statistics, changes relative to the variance."""
-        if block.group == PARAMETERS:
-            return self.difference(update, block)
-        values = update.gather(self.spans[BUFFERS], block.start, block.stop)
-        for tensor, inside, place in self.spans[BUFFERS].pieces(block.start, block.stop):
+        span, start, stop = self.spans[block.group], block.start, block.stop
+        is_raw = block.group == BUFFERS
+        values = update.gather(span, start, stop) if is_raw else self.difference(update, block)
+        if blur and (noise := blur.of(span, block.group, start, stop)) is not None:
+            values += noise
+        if not is_raw:
+            return values
+        for tensor, inside, place in span.pieces(start, stop):
             centre, variance = self._baseline(tensor, inside)
             if tensor.kind is Kind.RUNNING_MEAN:
                 values[place] = np.arcsinh((values[place] - centre) / np.sqrt(variance))
@@ -81,12 +89,14 @@ class RobustEncoding(Encoding):
                 values[place] = centre + np.expm1(values[place]) * variance
         result.scatter(self.spans[BUFFERS], block.start, values)
 
-    def check(self, update: Flat, clip: bool = False, threads: int = 1) -> Checked:
+    def check(
+        self, update: Flat, clip: bool = False, threads: int = 1, blur: Blur | None = None
+    ) -> Checked:
         factors, peaks, cut = [1.0, 1.0], list[tuple[str, float]](), list[str]()
         for group in self.groups:
             squares, limit = defaultdict[str, float](float), self.limits[group]
             for block in self.blocks_of(group):
-                values = self._values(update, block)
+                values = self._values(update, blur, block)
                 for tensor, _, place in self.spans[group].pieces(block.start, block.stop):
                     if not (peak := peak_of(piece := values[place])) <= _SQUARABLE:
                         self._ranges[group].require_piece(tensor, piece)
@@ -99,7 +109,7 @@ class RobustEncoding(Encoding):
                     raise self._too_large(group, cut[-1])
                 factors[group] = limit / math.sqrt(square)
         changes = {name: peak * factors[PARAMETERS] for name, peak in largest(peaks).items()}
-        return Checked(partial(self._values, update), factors, changes, cut)
+        return Checked(partial(self._values, update, blur), factors, changes, cut)
 
     def _too_large(self, group: int, worst: str) -> RangeError:
         option, remedies = None, ["pass {reference}" if self.reference is None else NEARER]

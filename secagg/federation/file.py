@@ -140,7 +140,9 @@ class Federation:
         _require_distinct("identity", (holder.identity.hex() for holder in holders))
         committee = Committee.of([holder.identity for holder in holders], options["colluding"])
         roster = {site.identity for site in sites}
-        least = committee.min_clients(options["min_clients"], roster)
+        least = Configuration.for_committee(
+            committee, roster, min_clients=options["min_clients"]
+        ).min_clients
         if options["min_clients"] is None and least > max(len(sites), Configuration.min_clients):
             raise UsageError(
                 f"when sites hold keys, min_clients defaults to colluding + 2, which is {least}, "

@@ -15,8 +15,8 @@ def figures(federation: Federation) -> dict[str, int]:
         "min_clients": configuration.min_clients,
         "key_holders": holders,
         "colluding": committee.colluding,
-        "may_fail_before": holders - committee.to_open(configuration.mode),
-        "may_fail_during": holders - committee.to_finish(configuration.mode),
+        "may_fail_before": holders - committee.needed(configuration.mode),
+        "may_fail_during": holders - committee.needed(configuration.mode),
     }
 
 
@@ -61,8 +61,8 @@ def _collusion(federation: Federation) -> Iterator[str]:
 
 def _availability(federation: Federation) -> str:
     committee, mode = federation.committee, federation.configuration.mode
-    total, to_open = len(committee.members), committee.to_open(mode)
-    to_finish = committee.to_finish(mode)
+    total, to_open = len(committee.members), committee.needed(mode)
+    to_finish = committee.needed(mode)
     online = f"{_share(to_finish, total, 'key holder')} {'are' if to_finish > 1 else 'is'} online"
     line = f"Rounds complete as long as {online}."
     if to_open < to_finish:

@@ -25,10 +25,10 @@ from secagg.roles import (
     checked_epsilon,
 )
 from secagg.rules import Rule
-from secagg.storage.journals import JoinedRound, folder_of
+from secagg.storage.journals import JoinedRound
 from secagg.storage.ledger import Budget, FileLedger
 from secagg.weights import Weights
-from secagg.wire.identity import Identity, from_hex
+from secagg.wire.identity import Identity, folder_of, from_hex
 
 # How a node's errors and warnings spell the library's options.
 SPELLING = {

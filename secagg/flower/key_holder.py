@@ -8,12 +8,11 @@ sum that it has served, and serve a second one.
 import shutil
 import time
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 
 from secagg.errors import MessageError, StorageError
 from secagg.flower.config import NodeConfig
-from secagg.roles import LIFETIME, STATE, KeyHolderRole
+from secagg.roles import LIFETIME, STATE, HolderConfiguration, KeyHolderRole, SumMemory
 from secagg.storage.journals import StoredJournal
 from secagg.storage.store import Store
 from secagg.wire.identity import Identity
@@ -25,9 +24,8 @@ def serve(config: NodeConfig, step: object, messages: list[bytes]) -> list[bytes
     if step == "abort":
         _forget(folder, identity)
         return [b"done"]
-    accept = partial(
-        KeyHolderRole.accept,
-        identity,
+    memory = SumMemory(config.folder.parents[1] / "sums")
+    own = HolderConfiguration(
         aggregator=config.aggregator,
         roster=config.roster,
         committee=config.committee,
@@ -38,10 +36,10 @@ def serve(config: NodeConfig, step: object, messages: list[bytes]) -> list[bytes
     with closing(Store(folder, identity, patience=60)) as store:
         journal = StoredJournal(store)
         if step == "announce":
-            return [accept(messages[0], journal=journal).offer]
-        if (holder := KeyHolderRole.resume(identity, journal)) is None:
+            return [KeyHolderRole.accept(identity, messages[0], own, memory, journal=journal).offer]
+        if (holder := KeyHolderRole.resume(identity, journal, memory)) is None:
             raise MessageError("wrong-round", "this node holds no round's key")
-        accept(holder.proposal)  # only as a check: the node may have a stricter configuration now
+        own.check(identity.public, holder.proposal)  # the node may have become stricter since
         return list((holder.answer_metrics if step == "metrics" else holder.answer)(messages))
 
 

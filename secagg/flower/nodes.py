@@ -27,7 +27,7 @@ class Nodes:
         self.grid: Grid
         self.timeout: float = 3600
         self.identities: dict[int, bytes] = {}
-        self._committee, self._needed = committee, committee.to_open(mode)
+        self._committee, self._needed = committee, committee.needed(mode)
         self._rosters: dict[bytes, set[bytes]] = {}  # by key holder
         self._contexts: dict[int, bytes] = {}  # by node, the last `plan.context_digest` it has sent
         self._greeted: set[int] = set()

@@ -114,9 +114,11 @@ class Rounds:
         return quorum
 
     def _with_min_clients(self, roster: Iterable[bytes], step: str) -> Configuration:
-        least = self._committee.min_clients(self._min_clients, roster)
+        least = Configuration.for_committee(
+            self._committee, list(roster), min_clients=self._min_clients
+        ).min_clients
         if step == MessageType.EVALUATE:
-            return Configuration.for_committee(self._committee, roster, min_clients=least)
+            return Configuration.for_committee(self._committee, (), min_clients=least)
         return replace(self._configuration, min_clients=least)
 
     def _configuration_for(self, roster: list[bytes], step: str) -> Configuration:

@@ -117,7 +117,7 @@ def run_round(
     spelling: Spelling = KEYWORDS,
 ) -> Result:
     """Run `aggregate` for any front end, whose `spelling` names the options in messages."""
-    threads = thread_count(threads)
+    threads, configuration = thread_count(threads), configuration.in_one_process()
     if isinstance(updates, Mapping | str | bytes) or not isinstance(updates, Iterable):
         raise UsageError("pass a list or an iterator of updates, one for each client")
     known = len(updates) if isinstance(updates, Sized) else len(configuration.degrees or ())

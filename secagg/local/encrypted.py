@@ -12,9 +12,11 @@ from secagg.roles import (
     ClientRole,
     Committee,
     Configuration,
+    HolderConfiguration,
     KeyHolderRole,
     Result,
     Scheme,
+    SumMemory,
 )
 from secagg.weights.flat import Flat
 from secagg.weights.weights import weights_over
@@ -56,15 +58,16 @@ class EncryptedRound:
             spool=spool,
             executor=executor,
         )
+        agreed = HolderConfiguration(
+            aggregator=server.public,
+            roster=roster,
+            committee=self._committee,
+            min_clients=configuration.min_clients,
+            allow_dominance=configuration.allow_dominance,
+        )
         self._holders = {
             holder.public: KeyHolderRole.accept(
-                holder,
-                self._aggregator.proposal,
-                aggregator=server.public,
-                roster=roster,
-                committee=self._committee,
-                min_clients=configuration.min_clients,
-                threads=threads,
+                holder, self._aggregator.proposal, agreed, SumMemory(None), threads=threads
             )
             for holder in holders
         }

@@ -66,6 +66,23 @@ def require_min_clients(proposal: Proposal, min_clients: int) -> None:
         )
 
 
+def require_safeguards(proposal: Proposal, allow_dominance: bool) -> None:
+    """Check [P17] or [A13]."""
+    if proposal.require_safeguards().allow_dominance and not allow_dominance:
+        cause = "the round lets one client's samples dominate the mean, and this party does not"
+        raise _disagreement("allow_dominance", cause)
+
+
+def require_may_reveal(proposal: Proposal, may_reveal: Iterable[bytes]) -> None:
+    if others := proposal.require_safeguards().may_reveal.difference(may_reveal):  # [P17]
+        raise _disagreement(
+            "may_reveal",
+            f"the round may reveal the update of {min(others).hex()[:8]}, and this key holder has "
+            "not agreed to that",
+            min(others),
+        )
+
+
 def require_plan(proposal: Proposal, plan: bytes | None) -> None:
     if proposal.plan != plan_digest(plan):  # [A8]
         raise MismatchError(

@@ -1,6 +1,7 @@
-"""Which updates count, and for how much: by their sample counts, or by a robust rule."""
+"""Which updates a robust rule counts, and for how much."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from secagg.errors import PrecisionWarning
 from secagg.protocol import weighing
 from secagg.protocol.parameters import Parameters
 from secagg.ring.params import Floats
-from secagg.rules.base import SIGNIFICANT, Rule, Selection, hidden, require_cohort, require_safe
+from secagg.rules.base import Rule, Selection, require_safe, too_few_chosen
 from secagg.rules.gram import Gram
 
 COEFFICIENT_SCALE = 2.0**40  # a rule's coefficients are rounded to multiples of its inverse
@@ -33,40 +34,17 @@ class Findings:
     coefficients: Floats
     rejected: dict[int, str] = field(default_factory=dict)
     choices: list[Choice] = field(default_factory=list)  # for each group that was measured
+    excluded: dict[bytes, str] = field(default_factory=dict)  # the key holders left out, and why
 
     def warn_if_coarse(self) -> None:
         if any(choice.is_coarse for choice in self.choices):
             warnings.warn(
-                "the rule's coefficients are too uneven for whole weights up to 255, so the result "
-                f"may be over {weighing.FAR:.0%} from the rule's own; see Result.coefficients, and "
-                "if the degrees differ a hundredfold, cap the largest",
+                "the rule's coefficients are too uneven for the key holders' weights, so the "
+                f"result may be over {weighing.FAR:.0%} from the rule's own; see "
+                "Result.coefficients",
                 PrecisionWarning,
                 stacklevel=3,
             )
-
-
-def towering(degrees: Floats, min_clients: int, quorum: int) -> list[int]:
-    """Return the clients whose sample counts dwarf the others', as far as the quorum allows."""
-    left, dropped = degrees.copy(), []
-    while np.count_nonzero(left) > quorum:
-        if np.sort(left)[-min_clients] >= SIGNIFICANT * left.max():
-            break
-        dropped.append(client := int(left.argmax()))
-        left[client] = 0
-    return dropped
-
-
-def drop_towering(parameters: Parameters, degrees: Floats) -> dict[int, str]:
-    """Raise unless a linear round's sample counts make a cohort (spec §5, "The close").
-
-    One client's claim must not fail the round. So if clients state their own counts, those that
-    dwarf all others are first set to zero in `degrees`, and are returned with the reason.
-    """
-    min_clients, quorum = parameters.min_clients, parameters.quorum
-    dropped = towering(degrees, min_clients, quorum) if parameters.declared else []
-    degrees[dropped] = 0
-    require_cohort(degrees, min_clients)
-    return dict.fromkeys(dropped, "its degree is over 1,000 times the others'")
 
 
 def gram_of(
@@ -81,23 +59,46 @@ def gram_of(
     """Wrap inner products for a rule. `matrix` covers the valid clients, then any root update."""
     n, degrees = len(valid), np.array(parameters.degrees, float)[valid]
     root = matrix[n] if parameters.rooted else None
-    shares = degrees / degrees.sum()
+    shares = weighing.evened(degrees / degrees.sum(), parameters.min_clients)
     return Gram(matrix[:n, :n], shares, not parameters.all_pairs, root, floor, blur, seed)
 
 
-def choose(rule: Rule, group: int, parameters: Parameters, valid: list[int], gram: Gram) -> Choice:
-    """Run the rule, and turn its coefficients into sums that the key holders will serve."""
+def is_near(gram: Gram, coefficients: Floats, wanted: Floats) -> bool:
+    """Return whether other coefficients give a result as near the `wanted` one as usual updates."""
+    change = coefficients - wanted
+    if gram.norms_only:
+        return bool(np.abs(change) @ gram.norms <= weighing.usual_norm(gram.norms))
+    return bool(
+        change @ gram.matrix @ change <= weighing.usual_norm(gram.distances_to(wanted)) ** 2
+    )
+
+
+def choose(
+    rule: Rule,
+    group: int,
+    parameters: Parameters,
+    valid: list[int],
+    gram: Gram,
+    amend: Callable[[Selection], Selection] = lambda selection: selection,
+) -> Choice:
+    """Run the rule, and turn its coefficients into sums that the key holders will serve.
+
+    `amend` may put other sums in their place, in a round that repeats an earlier one.
+    """
     min_clients, norms = parameters.min_clients, gram.norms
     selection = (rule if group == PARAMETERS else rule.for_statistics())._decide(gram, min_clients)
-    wanted = selection.sums
-    if rule._built_in and parameters.reducer.name == "single":
-        wanted = hidden(wanted[0], min_clients)[None]
-    wanted = np.rint(wanted * COEFFICIENT_SCALE) / COEFFICIENT_SCALE
-    require_safe(replace(selection, sums=wanted), min_clients)
+    own = np.rint(selection.sums * COEFFICIENT_SCALE) / COEFFICIENT_SCALE
+    require_safe(replace(selection, sums=own), min_clients)
+    wanted = np.array([weighing.evened(row, min_clients) for row in own])
+    is_single = parameters.reducer.name == "single"
+    if is_single and not is_near(gram, wanted[0], own[0]):  # the cap would let an outlier back in
+        raise too_few_chosen(int(np.count_nonzero(wanted > wanted.max() / 1.001)), min_clients)
     applied = np.array([weighing.applied(row, norms, min_clients) for row in wanted])
-    selection = replace(selection, sums=applied)
     # Outliers count at the usual norm: rounding away what the rule has all but dropped is no loss.
-    is_coarse = weighing.is_far(applied, wanted, np.minimum(norms, weighing.usual_norm(norms)))
+    sizes = np.minimum(norms, weighing.usual_norm(norms))
+    is_shrunk = is_single and 2 * wanted.sum() < own.sum()
+    is_coarse = weighing.is_far(applied, wanted, sizes) or is_shrunk
+    selection = amend(replace(selection, sums=applied))
     if selection.scores is not None:
         scores = selection.scores
     elif parameters.all_pairs and len(selection.inputs) == 1:
@@ -110,5 +111,5 @@ def choose(rule: Rule, group: int, parameters: Parameters, valid: list[int], gra
         out[..., valid] = values
         return out
 
-    for_roster = Selection(spread(applied, 0.0), mix=selection.mix)
+    for_roster = Selection(spread(selection.sums, 0.0), mix=selection.mix)
     return Choice(for_roster, spread(norms, np.nan), spread(scores, np.nan), is_coarse)

@@ -27,16 +27,11 @@ def tolerated(holders: int, colluding: int | None) -> int:
 
 
 def fewest_holders(mode: Mode, colluding: int) -> int:
-    """Return how many key holders a round needs to open.
+    """Return how many key holders it takes to compute on shares.
 
     Shares lie on a polynomial of degree c. A robust round multiplies two, which doubles the degree.
     """
     return (2 if mode is Mode.ROBUST else 1) * colluding + 1
-
-
-def smallest_panel(holders: int, colluding: int) -> int:
-    """Return the size at which any two panels share c + 1 holders, and so an honest one."""
-    return (holders + colluding) // 2 + 1
 
 
 def require_size(mode: Mode, holders: int, colluding: int) -> None:
@@ -72,13 +67,18 @@ class Committee:
         members = cls(tuple(named), 0).members
         return cls(members, tolerated(len(members), colluding))
 
-    def to_open(self, mode: Mode) -> int:
-        """Return how many members must be online when a round opens."""
-        return fewest_holders(mode, self.colluding)
+    @property
+    def smallest_panel(self) -> int:
+        """The size at which any two panels share c + 1 members, and so an honest one.
 
-    def to_finish(self, mode: Mode) -> int:
-        """Return how many must stay online, if all were there when the round opened."""
-        return max(smallest_panel(len(self.members), self.colluding), self.to_open(mode))
+        It counts the whole committee, and not those that made offers, so that this holds for the
+        panels of two different rounds too.
+        """
+        return (len(self.members) + self.colluding) // 2 + 1
+
+    def needed(self, mode: Mode) -> int:
+        """Return how many members must be online during a round."""
+        return max(self.smallest_panel, fewest_holders(mode, self.colluding))
 
     def require_distrust(self, aggregator: bytes) -> None:
         """Raise if the aggregator's own share would be a whole key."""
@@ -88,13 +88,3 @@ class Committee:
                 option="colluding",
                 remedies=["choose other key holders", "count it in {colluding}"],
             )
-
-    def min_clients(self, asked: int | None, roster: Iterable[bytes]) -> int:
-        """Return the user's `min_clients`, or its default for this roster.
-
-        Colluding key holders that are also clients know their own updates, so a sum then needs two
-        more clients to hide each other.
-        """
-        if asked is not None:
-            return asked
-        return 2 if set(self.members).isdisjoint(roster) else self.colluding + 2

@@ -1,24 +1,26 @@
 """`Configuration`: what a user asks of a round. Every front end takes its defaults from here."""
 
 import math
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from secagg._util.checks import positive, shown, whole
+from secagg._util.checks import flag, positive, shown, whole
 from secagg.ckks.engines import DEFAULT_ENGINE, multiplier_of
 from secagg.errors import RoundError, UsageError
+from secagg.protocol.cohort import default_min_clients, require_cohort
 from secagg.protocol.committee import MOST_HOLDERS, Committee, require_size, tolerated
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import MAX_DEGREE, Parameters, ways_to_lower
 from secagg.protocol.privacy import Noise, Privacy, as_privacy
 from secagg.protocol.sizes import linear_format
 from secagg.ring.params import Floats
-from secagg.rules.base import Mean, Rule, Sum, require_cohort
+from secagg.rules.base import Mean, Rule, Sum
 from secagg.weights.layout import Layout, as_kinds
 from secagg.weights.tree import by_name
+from secagg.wire.identity import public_identities
 
 DEFAULT_MAX_DEGREE = 1_000_000  # the cap on stated sample counts in a federation, or under Flower
 DEFAULT_BOUND = 64.0
@@ -41,6 +43,9 @@ class Configuration:
     colluding: int | None = None
     kinds: Mapping[Any, str] | None = None
     privacy: Privacy | None = None
+    allow_dominance: bool = False
+    may_reveal: Iterable[bytes] = ()
+    blurs: bool = True  # whether clients blur coarse values; see `secagg.encoding.blur`
 
     def __post_init__(self) -> None:
         def keep(name: str, value: object) -> None:
@@ -48,6 +53,8 @@ class Configuration:
 
         multiplier_of(self.engine)  # refuses an engine that cannot run here
         keep("min_clients", whole("min_clients", self.min_clients, 1))
+        keep("allow_dominance", flag("allow_dominance", self.allow_dominance))
+        keep("may_reveal", frozenset(public_identities(self.may_reveal, "may_reveal")))
         keep("bound", self._checked_bound())
         keep("kinds", as_kinds(self.kinds))
         keep("max_norm", positive("max_norm", self.max_norm))
@@ -72,18 +79,30 @@ class Configuration:
     def for_committee(
         cls,
         committee: Committee,
-        roster: Iterable[bytes],
+        roster: Collection[bytes],
         *,
         min_clients: int | None = None,
         **options: Any,
     ) -> Self:
         """Make the configuration of a round among known parties, who decide some defaults."""
+        if min_clients is None:
+            rule = options.get("rule", Mean())
+            min_clients = default_min_clients(
+                committee,
+                roster,
+                needs_all=type(rule) is Sum and not options.get("privacy"),
+                has_buckets=rule._reducer.name != "single",
+            )
         return cls(
             key_holders=len(committee.members),
             colluding=committee.colluding,
-            min_clients=committee.min_clients(min_clients, roster),
+            min_clients=min_clients,
             **options,
         )
+
+    def in_one_process(self) -> Self:
+        """Return this configuration without what only hides updates from another party."""
+        return replace(self, allow_dominance=True, blurs=False)
 
     def for_training(self, max_degree: int) -> Self:
         """Return this configuration for a series of rounds in which each result is the next model.
@@ -212,9 +231,11 @@ class Configuration:
             )
         if type(self.rule) is Mean:  # its coefficients are known already
             try:
-                require_cohort(degrees, self.min_clients)
+                require_cohort(degrees, self.min_clients, self.allow_dominance)
             except RoundError as error:
-                raise UsageError(error.cause, option="degrees", remedies=error.remedies) from None
+                raise UsageError(
+                    error.cause, option="degrees", party=error.party, remedies=error.remedies
+                ) from None
 
 
 def as_degrees(degrees: Iterable[Any] | None) -> tuple[Any, ...] | None:

@@ -52,5 +52,5 @@ class Means:
     values: dict[str, float] = field(default_factory=dict)
     clients: dict[str, int] = field(default_factory=dict)  # how many clients are in each mean
     degrees: dict[int, int] = field(default_factory=dict)  # by index, of the clients in any mean
-    too_few: list[str] = field(default_factory=list)  # the names that too few clients have sent
+    too_few: list[str] = field(default_factory=list)  # of too few clients, or one dominant one
     garbled: list[str] = field(default_factory=list)  # the names whose sum is out of range

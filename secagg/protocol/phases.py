@@ -2,7 +2,6 @@
 
 import enum
 
-from secagg._util.binary import Reader
 from secagg.errors import RoundError
 from secagg.protocol.modes import Mode
 
@@ -64,10 +63,3 @@ def after(phase: Phase, step: Step) -> Phase:
     if (phase, step) not in TRANSITIONS:  # [T1]
         raise out_of_phase(step, phase)
     return TRANSITIONS[phase, step]
-
-
-def read_phase(reader: Reader) -> Phase:
-    number: int = reader.one("B")
-    if number >= len(STORED):
-        raise reader.malformed(f"{number} is not a known phase")
-    return STORED[number]

@@ -7,12 +7,15 @@ from secagg.errors import UsageError
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import Parameters
 from secagg.ring.packing import RESIDUE_WORDS
-from secagg.ring.params import Residues
+from secagg.ring.params import Residues, ciphertexts_for
 from secagg.ring.products import PROBES
 from secagg.ring.rounded import MOST_BITS, Rounded
 from secagg.weights.layout import Kind
 
 SEED = 32  # bytes
+# A key encrypts more ciphertexts than it has polynomials. Otherwise a holder of the key could read
+# a robust update from the query, and a lying holder could shift a linear result unseen.
+SPARE_CIPHERTEXTS = 1
 _BITS = 27  # for one client: 25 from zero to the bound, a sign, and half of the range to spare
 
 
@@ -54,6 +57,15 @@ def rank(parameters: Parameters) -> int:
     return 1 + -(-(parameters.clients - 32) // 166) if parameters.all_pairs else 1
 
 
+def ciphertext_counts(parameters: Parameters) -> tuple[int, ...]:
+    """Return how many ciphertexts each key of a robust round encrypts. A linear round has ()."""
+    if parameters.mode is Mode.LINEAR:
+        return ()
+    layout, fewest = parameters.layout, rank(parameters) + SPARE_CIPHERTEXTS
+    spans = layout.parameters, layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
+    return tuple(max(ciphertexts_for(span.size), fewest) for span in spans if span.size)
+
+
 @dataclass(frozen=True)
 class SecretShape:
     """The shape of what one client shares among the key holders (spec §5)."""
@@ -72,6 +84,11 @@ class SecretShape:
     @property
     def polynomials(self) -> int:
         return self.keys * self.rank
+
+    @property
+    def projection_bytes(self) -> int:
+        """The size of the digest of u in a share commitment. Only a robust round has one."""
+        return 32 if self.scalars else 0
 
     def split(self, polynomials: Residues) -> Residues:
         """Reshape keys that lie end to end as [key, rank, prime, N]."""

@@ -3,9 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from secagg.protocol.cohort import UNEVENNESS
 from secagg.ring.params import Floats
 
 MOST_WEIGHT = 255  # a quarter of the deviation of e, so that e hides one weight from another
+_TOP = (
+    254  # the largest weight of a rounded sum. It is even, so that half of it is not rounded down
+)
 FAR = 0.02  # of a sum's terms. A round warns if whole weights move the sum by more
 _NEAR = 1e-6  # a ratio that is this close to a whole number is that number
 Flags = NDArray[np.bool_] | bool
@@ -26,9 +30,15 @@ def _rounded(ratios: Floats, largest: int, nearest: Flags) -> NDArray[np.int64]:
 
 
 def _capped(coefficients: Floats, min_clients: int) -> Floats:
-    """Cap the largest coefficients, so that `min_clients` of them keep a positive weight."""
-    capped: Floats = np.minimum(coefficients, MOST_WEIGHT * np.sort(coefficients)[-min_clients])
+    capped: Floats = np.minimum(coefficients, UNEVENNESS * np.sort(coefficients)[-min_clients])
     return capped
+
+
+def evened(coefficients: Floats, min_clients: int) -> Floats:
+    """Cap the largest coefficients as [S5] asks. Those that added up to 1 still do."""
+    capped = _capped(coefficients, min_clients)
+    is_cut = capped.max() < coefficients.max()
+    return capped / capped.sum() if is_cut and _is_mean(coefficients) else capped
 
 
 def _is_mean(coefficients: Floats) -> bool:
@@ -47,7 +57,7 @@ def whole(
     ratios = capped / capped.max()
     tries = np.arange(1, MOST_WEIGHT + 1)[:, None] * np.unique(ratios)
     exact = np.flatnonzero((np.abs(tries - np.rint(tries)) <= _NEAR * tries).all(axis=1))
-    largest = exact[0] + 1 if len(exact) else MOST_WEIGHT
+    largest = exact[0] + 1 if len(exact) else _TOP
     weights = _rounded(ratios, int(largest), nearest)
     if _is_mean(coefficients):  # a mean stays a mean
         return weights, 1 / int(weights.sum())
@@ -67,8 +77,8 @@ def applied(coefficients: Floats, norms: Floats, min_clients: int) -> Floats:
     weights, scale = whole(wanted, min_clients, nearest)
     if is_far(weights.astype(np.float64) * scale, wanted, sizes):
         caps = np.unique(_capped(wanted, min_clients))[::-1, None]
-        tries = _rounded(np.minimum(wanted, caps) / caps, MOST_WEIGHT, nearest)
-        scales = 1 / tries.sum(axis=1, keepdims=True) if is_mean else caps / MOST_WEIGHT
+        tries = _rounded(np.minimum(wanted, caps) / caps, _TOP, nearest)
+        scales = 1 / tries.sum(axis=1, keepdims=True) if is_mean else caps / _TOP
         best = np.argmin(np.abs(tries * scales - wanted) @ sizes)
         weights, scale = tries[best], scales[best, 0]
     out = np.zeros(len(coefficients))

@@ -11,7 +11,18 @@ from secagg.ring.compiler import inline, kernel
 from secagg.ring.modular import LOW, product
 from secagg.ring.params import N, Residues, Words
 from secagg.ring.samplers import STRIDE
-from secagg.ring.simd import LANES, WIDE, Vector, evens, load, load_wide, reverse, store, total
+from secagg.ring.simd import (
+    LANES,
+    WIDE,
+    Vector,
+    evens,
+    load,
+    load_wide,
+    reverse,
+    store,
+    total,
+    widen,
+)
 
 DOWN, ACROSS = 2, 5  # how many left rows and right rows are multiplied at a time
 _RUN = 32 * WIDE  # values between two folds
@@ -28,6 +39,14 @@ def rounded_up(count: int, multiple: int) -> int:
 def conjugate(row: Residues, out: Residues) -> None:
     for i in range(0, N, LANES):
         store(out, i, reverse(load(row, N - LANES - i)))
+
+
+@inline
+def add_projection(a: Residues, row: Residues, totals: Words) -> None:
+    """Add conj(a)·row to `totals`, without reducing. There is room for 64 such products."""
+    for i in range(0, N, LANES):
+        term = product(widen(reverse(load(a, N - LANES - i))), widen(load(row, i)))
+        store(totals, i, load(totals, i) + term)
 
 
 @inline

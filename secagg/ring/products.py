@@ -7,9 +7,9 @@ coefficient of Σ x·conj(y): N⁻¹ times the dot product of x's transformed va
     ⟨x_i, x_j⟩ = ⟨b_i, b_j⟩ - ⟨u_i, s_j⟩ - ⟨u_j, s_i⟩ + ⟨A·s_i, s_j⟩
     ⟨x_i, ρ⟩   = ⟨b_i, ρ⟩ - ⟨w, s_i⟩
 
-The aggregator computes each first term, and u, A and w. Key holders evaluate the other terms on
-their shares. Results are residues [prime, ...]. A key's *rank* is its number of polynomials. Each
-of a, u and w has that many too, and A is a square matrix of that size.
+The aggregator computes each first term, and u and w. Key holders compute A, and evaluate the other
+terms on their shares. Results are residues [prime, ...]. A key's *rank* is its number of
+polynomials. Each of a, u and w has that many too, and A is a square matrix of that size.
 """
 
 from collections.abc import Iterable
@@ -19,8 +19,18 @@ import numpy as np
 
 from secagg.ring import ntt, packing
 from secagg.ring.compiler import inline, kernel
-from secagg.ring.dots import ACROSS, DOWN, Spans, add_all, add_five, conjugate, rounded_up, spans_of
-from secagg.ring.modular import below, quotient_of, times
+from secagg.ring.dots import (
+    ACROSS,
+    DOWN,
+    Spans,
+    add_all,
+    add_five,
+    add_projection,
+    conjugate,
+    rounded_up,
+    spans_of,
+)
+from secagg.ring.modular import below, quotient_of, reduced, times
 from secagg.ring.ntt import forward_lazy
 from secagg.ring.packing import ROWS
 from secagg.ring.params import MODULI, PRIMES, N, Residues, Words
@@ -30,6 +40,7 @@ from secagg.ring.simd import LANES, WIDE, load, load_wide, narrow, splat, store
 
 PROBES = 40  # an update that wraps the modulus passes each probe with probability ½ at most
 COIN_WORDS = PROBES * N // 32  # the random words that the directions use for each ciphertext
+MIX_BITS = 25  # of each factor in a mix of the directions, so that the mix is within ±3p
 MOST_CIPHERTEXTS = 64  # in one stripe; each adds up to 2⁵⁸ to a 64-bit sum before it is reduced
 _P = MODULI.astype(np.uint64)[:, None, None]
 _INVERSES_OF_N = np.array([pow(N, -1, p) for p in PRIMES], np.uint64)[:, None, None]
@@ -73,7 +84,7 @@ class Sums:
         self._pairs %= _P
 
     def add_directions(self, stripe: Stripe, a: Residues, coins: Stream, root: Residues) -> None:
-        """Add the stripe's part of ⟨b_i, ρ⟩, A, u and w. `a` is [ciphertext, rank, prime, STRIDE].
+        """Add the stripe's part of ⟨b_i, ρ⟩, u and w. `a` is [ciphertext, rank, prime, STRIDE].
         `root` is a transformed public update [ciphertext, prime, N], or is empty."""
         if a.shape[:2] != (stripe.count, self._rank) or len(root) not in (0, len(a)):
             raise ValueError("the stripe has the wrong shape")
@@ -85,7 +96,7 @@ class Sums:
 
     def _make_room(self) -> None:
         if not self._polynomials.size:
-            count = self._rank + self._clients + PROBES + 1
+            count = self._clients + PROBES + 1
             self._polynomials = np.zeros((3, self._rank, count, N), np.uint32)
 
     def merged(self, other: Self) -> Self:
@@ -107,9 +118,8 @@ class Sums:
         return _constants(self._directions[:, : self._clients, : PROBES + rooted])
 
     def polynomials(self, rooted: bool) -> Residues:
-        """Return a row of A, each u and each w, as [rank, polynomial, prime, N]."""
-        count = self._rank + self._clients + PROBES + rooted
-        return self._polynomials[:, :, :count].transpose(1, 2, 0, 3)
+        """Return each u and each w, as [rank, polynomial, prime, N]."""
+        return self._polynomials[:, :, : self._clients + PROBES + rooted].transpose(1, 2, 0, 3)
 
 
 @kernel
@@ -171,20 +181,58 @@ def _add_directions(
                 conjugate(a[c, r, k], own[0])
                 for i in range(0, N, LANES):
                     store(own, STRIDE + i, quotient_of(load(own, i), p))
-            for r in range(rank):
-                _project(a[c, r, k], factors, totals, r, p)
             for i in range(clients):
                 conjugate(rows[i, c, k], left[i])
-                _project(rows[i, c, k], factors, totals, rank + i, p)
+                _project(rows[i, c, k], factors, totals, i, p)
             for first in range(0, PROBES, ACROSS):
                 for j in range(ACROSS):
                     _draw(coins[c, first + j], table[k], p, five[j])
-                    _project(five[j], factors, totals, rank + clients + first + j, p)
+                    _project(five[j], factors, totals, clients + first + j, p)
                 add_five(left, 0, clients, five, p, out[k], first)
             if len(root):
                 five[0, :N] = root[c, k]
-                _project(five[0], factors, totals, rank + clients + PROBES, p)
+                _project(five[0], factors, totals, clients + PROBES, p)
                 add_five(left, 0, clients, five, p, out[k], PROBES)
+
+
+@kernel
+def _add_public_terms(
+    a: Residues, coins: Residues, factors: Residues, table: Residues, totals: Words
+) -> None:
+    rank, mix, row = a.shape[1], np.empty(N, np.uint32), np.empty(N, np.uint32)
+    for c in range(len(a)):
+        own = coins[c]
+        for n in range(ROWS):
+            total = load(own, 0) & 0
+            for j in range(PROBES):  # the coins are in the order of `_draw`
+                bits = load(own, j * N // 16 + n // 16 * LANES) >> (2 * (n % 16))
+                total = total + ((bits & 1) - (bits >> 1 & 1)) * factors[j]
+            store(mix, n * LANES, total)
+        for k in range(3):
+            p = PRIMES[k]
+            for i in range(0, N, LANES):
+                store(row, i, below(load(mix, i) + 3 * p, 4 * p))
+            forward_lazy(row, table[k], p)
+            for i in range(0, N, LANES):
+                store(row, i, reduced(load(row, i), p))
+            for x in range(rank):
+                for y in range(rank):
+                    add_projection(a[c, x, k], a[c, y, k], totals[x, y, k])
+                add_projection(a[c, x, k], row, totals[x, rank, k])
+
+
+def public_terms(runs: Iterable[Residues], coins: Stream, factors: Residues) -> Words:
+    """Return one segment's part of A, and then of Σ conj(a)·(Σ factor·ρ) as a last column.
+
+    The `runs` are the segment's a, as [ciphertext, rank, prime, STRIDE]. The result is
+    [rank, rank + 1, prime, N].
+    """
+    totals = np.zeros(0, np.uint64)
+    for a in runs:
+        totals = totals if totals.size else np.zeros((a.shape[1], a.shape[1] + 1, 3, N), np.uint64)
+        drawn = coins.words(len(a) * COIN_WORDS).view(np.uint32).reshape(len(a), -1)
+        _add_public_terms(a, drawn, factors, ntt.tables()[0], totals)
+    return totals % _P[:, 0]
 
 
 @kernel
@@ -208,9 +256,9 @@ def on_shares(
 ) -> tuple[Words, Words]:
     """Evaluate a key holder's terms on its shares [client, rank, prime, N].
 
-    `polynomials`, from the query, and `others` are [rank, polynomial, prime, N]. Return each pair's
-    last three terms as [prime, i, j], and each share's inner products with every w and then with
-    `others`, as [prime, i, polynomial].
+    `polynomials` (A, each u and each w) and `others` are [rank, polynomial, prime, N]. Return each
+    pair's last three terms as [prime, i, j], and each share's inner products with every w and then
+    with `others`, as [prime, i, polynomial].
     """
     n, rank = shares.shape[:2]
     public = np.concatenate([polynomials[:, rank + n :], others], axis=1)

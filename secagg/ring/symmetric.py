@@ -41,24 +41,28 @@ class Key:
     ) -> None:
         self.primes = residues.shape[-2]
         residues, moduli = residues.reshape(-1, self.primes, N), MODULI[: self.primes, None]
-        self._rank, self._products, self._terms = len(residues), [], None
+        self.rank, self._products, self._terms = len(residues), [], None
         if multiplier is not None:
             self._products = list(map(multiplier, residues))
             residues = np.ones_like(residues)
-        if self._rank > 1:
+        if self.rank > 1:
             self._terms, residues = with_quotients(residues, moduli), np.ones_like(residues)
         scaled = residues[0] * np.array(scales[: self.primes], np.uint64)[:, None] % moduli
         self.factors = with_quotients(scaled.astype(np.uint32), moduli)
 
     def operands(self, public: Uniform, count: int) -> Residues:
         """Return the operands [count, prime, STRIDE] for the next `count` ciphertexts."""
-        a = public.take(count * self._rank)
+        return self.operands_of(public.take(count * self.rank))
+
+    def operands_of(self, a: Residues) -> Residues:
+        """Return the operands for these public polynomials, which stay as they are."""
         if a.shape[1] != self.primes:
             raise ValueError("the key and the public polynomials have different primes")
+        a = a.copy() if self._products else a
         for index, multiply in enumerate(self._products):
-            own = a[index :: self._rank, :, :N]
+            own = a[index :: self.rank, :, :N]
             own[:] = multiply(own)
         if self._terms is None:
             return a
-        _add_products(a, self._terms, out := np.zeros_like(a[:count]))
+        _add_products(a, self._terms, out := np.zeros_like(a[: len(a) // self.rank]))
         return out

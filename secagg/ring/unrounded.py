@@ -6,6 +6,7 @@ import numpy as np
 
 from secagg.ring import arithmetic, ntt
 from secagg.ring.compiler import kernel
+from secagg.ring.dots import add_projection
 from secagg.ring.modular import below, fold, product, reduced, times, whole
 from secagg.ring.ntt import forward_lazy
 from secagg.ring.packing import RESIDUE_WORDS, ROWS, append_row, row_of
@@ -19,11 +20,19 @@ SUM_PRIMES = 2  # a weighted sum of valid updates is below 2⁵⁵, so two prime
 
 
 @kernel
-def _encrypt(a: Residues, factors: Residues, table: Residues, phases: Floats, out: Words) -> None:
+def _encrypt(
+    a: Residues,
+    operands: Residues,
+    factors: Residues,
+    table: Residues,
+    phases: Floats,
+    out: Words,
+    u: Words,
+) -> None:
     b = np.empty(N, np.uint32)
-    for n in range(len(a)):
+    for n in range(len(operands)):
         for k in range(3):
-            p, s, operand = PRIMES[k], factors[k], a[n, k]
+            p, s, operand = PRIMES[k], factors[k], operands[n, k]
             for i in range(0, N, LANES):
                 x = load(phases, n * N + i)
                 store(b, i, narrow(whole(x - rint(x * (1 / p)) * float(p))) + p)
@@ -33,13 +42,21 @@ def _encrypt(a: Residues, factors: Residues, table: Residues, phases: Floats, ou
                 i = row * LANES
                 x = reduced(load(b, i) + times(load(operand, i), load(s, i), load(s, N + i), p), p)
                 held = append_row(out, (3 * n + k) * RESIDUE_WORDS, row, PRIME_BITS, held, widen(x))
+                store(b, i, x)
+            for r in range(len(u)):
+                add_projection(a[n * len(u) + r, k], b, u[r, k])
 
 
-def encrypt(key: Key, public: Uniform, phases: Floats, out: Words) -> None:
-    """Encrypt rows of N `phases` into `out`. A phase is e + m, an integer within ±2⁵⁰."""
-    if phases.shape[1] != N or out.size != len(phases) * WORDS or key.primes != 3:
+def encrypt(key: Key, public: Uniform, phases: Floats, out: Words, u: Words) -> None:
+    """Encrypt rows of N `phases` into `out`. A phase is e + m, an integer within ±2⁵⁰.
+
+    This also adds Σ conj(a)·b to u [rank, prime, N], which has room for 64 ciphertexts.
+    """
+    fits = out.size == len(phases) * WORDS and u.shape == (key.rank, 3, N)
+    if phases.shape[1] != N or not fits or key.primes != 3:
         raise ValueError("the ciphertexts have the wrong shape")
-    _encrypt(key.operands(public, len(phases)), key.factors, ntt.tables()[0], phases, out)
+    a = public.take(len(phases) * key.rank)
+    _encrypt(a, key.operands_of(a), key.factors, ntt.tables()[0], phases, out, u)
 
 
 @kernel

@@ -29,6 +29,8 @@ from secagg.roles.aggregator.metrics import MetricsCollector, MetricsExchange
 from secagg.roles.aggregator.polling import hand_in
 from secagg.roles.aggregator.role import AggregatorRole
 from secagg.roles.client import ClientRole, model_digest, upload_id
+from secagg.roles.holder_configuration import HolderConfiguration
 from secagg.roles.journal import STATE, Journal, Ledger, Receipt, UploadJournal
 from secagg.roles.key_holder import LIFETIME, KeyHolderRole
+from secagg.roles.memory import SumMemory
 from secagg.roles.result import Outcome, Progress, Result

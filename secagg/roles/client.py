@@ -9,10 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from secagg._util.binary import Bytes, raw
 from secagg._util.checks import whole
 from secagg._util.pool import mapped, thread_count
-from secagg.encoding.base import Checked
+from secagg.encoding.base import Block, Checked
+from secagg.encoding.blur import Blur
 from secagg.encoding.private import PrivateEncoding
 from secagg.errors import MessageError, UsageError
 from secagg.protocol import agreement
@@ -27,8 +30,11 @@ from secagg.protocol.messages.release import Release
 from secagg.protocol.metrics import usable
 from secagg.protocol.parameters import MAX_DEGREE
 from secagg.protocol.privacy import no_metrics
+from secagg.protocol.projections import projection_digest
 from secagg.protocol.schemes import scheme_of
+from secagg.ring.params import MODULI, Words
 from secagg.roles.journal import Journal, Ledger, SealedJournal
+from secagg.weights.dtypes import DType
 from secagg.weights.flat import Flat
 from secagg.weights.layout import unlike
 from secagg.weights.weights import Weights, as_weights, flat_of, weights_over
@@ -66,12 +72,14 @@ class ClientRole:
                 option="label",
                 remedies=["number the rounds with {label}, here and at the aggregator"],
             )
+        proposal.require_safeguards()
         agreement.require_committee(proposal, committee)
         if identity.public not in proposal.indices:  # [A6]
             cause = f"{identity!r} is not on this round's roster"
             raise MessageError("stranger", cause, party=identity.public)
         self.index = proposal.indices[identity.public]
         agreement.require_min_clients(proposal, configuration.min_clients)
+        agreement.require_safeguards(proposal, configuration.allow_dominance)
         agreement.require_plan(proposal, plan)
         agreement.require_label(proposal, label)
         self._kinds = layout.owners(configuration.kinds or {}, "kinds")
@@ -79,7 +87,7 @@ class ClientRole:
         reference = None if reference is None else as_weights(reference)
         agreed = agreement.agreed_reference(proposal, layout, reference)
         agreement.require_parameters(parameters, configuration)
-        self.scheme = scheme_of(parameters, agreed)
+        self.scheme = scheme_of(parameters, agreed, configuration.blurs)
         # Every party has the reference's values in one order, so its row labels hold for all.
         self._labelled = layout if reference is None else layout.like(reference.layout)
         self._result_like = self._labelled
@@ -112,11 +120,17 @@ class ClientRole:
         return not self._degree(degree)
 
     def upload(
-        self, update: Any, degree: int | None = None, clip: bool = False, attempt: int = 0
+        self,
+        update: Any,
+        degree: int | None = None,
+        clip: bool = False,
+        attempt: int = 0,
+        trained_as: Mapping[str, DType] | None = None,
     ) -> tuple[Checked, Iterator[bytes]]:
         """Check a whole update now. Return what was found, and the lazily encrypted segments.
 
-        Call this unless `is_left_out`.
+        Call this unless `is_left_out`. `trained_as` has the dtype of any tensor that the driver has
+        cast to the round's.
         """
         degree, attempt = self._degree(degree), whole("attempt", attempt, 0, 2**32 - 1)
         encoding, noise = self.scheme.encoding, self.parameters.noise
@@ -124,7 +138,9 @@ class ClientRole:
             degree, checked = 1, encoding.blank([])
         else:
             whole("degree", degree, 1)
-            checked = encoding.check(self._conformed(as_weights(update)), clip, self._threads)
+            flat = self._conformed(as_weights(update))
+            blur = Blur(flat, encoding.reference, trained_as or {}) if encoding.blurs else None
+            checked = encoding.check(flat, clip, self._threads, blur)
         if noise and self._ledger is not None:
             self._ledger.charge(self.announcement.message, noise, self.announcement.proposal.label)
         return checked, self._segments(checked, degree, attempt)
@@ -136,20 +152,31 @@ class ClientRole:
         sealing, aggregator_key = SealingKey(os.urandom(32)), opening.proposal.sealing_key
         seal = sealing.agree(aggregator_key, round_id, identity.public, UPLOAD_PURPOSE)
         residues, dealt = shares.deal(scheme.secrets, len(opening.offers), opening.colluding)
-        bundle = shares.bundled(identity, opening, sealing, fields, dealt)
         keys = [scheme.key(s, self.configuration.engine) for s in scheme.secrets.split(residues)]
 
-        def segment(index: int) -> bytes:
-            content: Bytes = bundle
-            if index < len(scheme.blocks):
-                block = scheme.blocks[index]
-                key, a = keys[scheme.key_of(block)], scheme.public(round_id, block)
-                content = raw(scheme.encrypt(key, a, update, block, degree))
+        def message(index: int, content: Bytes) -> bytes:
             body = raw(apply_seal(seal, index, content)), fields
             frame = identity, Subject.UPLOAD, round_id
             return signed(*frame, *body, series=sealing.public, index=index)
 
-        return mapped(segment, range(self.segment_count), min(self._threads, len(scheme.blocks)))
+        def segment(block: Block) -> tuple[bytes, int, Words | None]:
+            key, a = scheme.key_of(block), scheme.public(round_id, block)
+            words, u = scheme.encrypt(keys[key], a, update, block, degree)
+            return message(block.index, raw(words)), key, u
+
+        def messages() -> Iterator[bytes]:
+            totals: dict[int, Words] = {}  # in a robust round, each key's u
+            threads = min(self._threads, len(scheme.blocks))
+            for data, key, u in mapped(segment, scheme.blocks, threads):
+                if u is not None:
+                    totals[key] = totals.get(key, 0) + u
+                yield data
+            each = [(u % MODULI[:, None]).astype(np.uint32) for u in totals.values()]
+            projection = projection_digest(each) if each else b""
+            bundle = shares.bundled(identity, opening, sealing, fields, dealt, projection)
+            yield message(len(scheme.blocks), bundle)
+
+        return messages()
 
     def metrics_message(self, metrics: Mapping[str, Any], degree: int) -> bytes:
         """Encrypt metrics, to be weighted by this sample count (spec §10)."""

@@ -6,7 +6,7 @@ from typing import Self
 from secagg._util.binary import Reader, blob, pack
 from secagg.protocol.messages.announcement import Opening
 from secagg.protocol.messages.proposal import Proposal
-from secagg.protocol.phases import STORED, Phase, read_phase
+from secagg.protocol.phases import STORED, Phase
 from secagg.wire.envelope import NOTHING, REQUESTS, Subject
 
 
@@ -17,6 +17,7 @@ class HeldShare:
     commitment: bytes  # the digest of the client's share commitment
     degree: int
     share: bytes
+    projection: bytes  # the digest of the client's u, in a robust round
 
 
 @dataclass(repr=False)
@@ -51,6 +52,7 @@ class HolderState:
         secret = [blob(self.key), pack("I", len(self.shares))]
         for client, held in self.shares.items():
             secret += [pack("I32sQ", client, held.commitment, held.degree), blob(held.share)]
+            secret.append(held.projection)
         return b"".join(public), b"".join(secret)
 
     @classmethod
@@ -58,7 +60,7 @@ class HolderState:
         # The key holder checked the proposal's sender when it accepted it, and has sealed it since.
         proposal = Proposal.verified(signed := bytes(public.blob()), None)
         offer, deadline, key = bytes(public.blob()), public.one("d"), bytes(secret.blob())
-        state = cls(signed, proposal, offer, deadline, key, read_phase(public))
+        state = cls(signed, proposal, offer, deadline, key, public.choice(STORED))
         state.query_pin, state.sum_pin = bytes(public.blob()), bytes(public.blob())
         if public.flag():
             state.opening = Opening.read(public, proposal)
@@ -72,7 +74,9 @@ class HolderState:
             client, commitment, degree = secret.unpack("I32sQ")
             if client in state.shares:
                 raise secret.malformed("a client is repeated")
-            state.shares[client] = HeldShare(commitment, degree, bytes(secret.blob()))
+            share, size = bytes(secret.blob()), proposal.secrets.projection_bytes
+            projection = bytes(secret.take(size if proposal.safeguards else 0))
+            state.shares[client] = HeldShare(commitment, degree, share, projection)
         public.end()
         secret.end()
         return state

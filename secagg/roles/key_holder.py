@@ -1,13 +1,15 @@
 """The key holder's role: it holds a share of each client's key, and serves one sum (spec §6).
 
 Privacy rests on the checks in this file. A key holder answers one query and one sum in a round,
-and only for a cohort that hides its members. It records each answer before that answer leaves.
+and only for a cohort that hides its members, also from whoever has the sums of earlier rounds. It
+records each answer before that answer leaves.
 """
 
 import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -15,25 +17,28 @@ import numpy as np
 from secagg._util.binary import Bytes, Reader
 from secagg._util.checks import positive
 from secagg._util.pool import mapped, thread_count
+from secagg.encoding.robust import GROUP_NAMES
 from secagg.errors import MessageError, RoundError
-from secagg.protocol import agreement
-from secagg.protocol.committee import Committee
+from secagg.protocol.cohort import is_even, require_cohort
 from secagg.protocol.messages.announcement import Offer, Opening
 from secagg.protocol.messages.answers import masked_answer, query_value
 from secagg.protocol.messages.attestation import attestation_of
 from secagg.protocol.messages.framing import SignedBody, VerifiedBody, digest_of, flags, read_flags
 from secagg.protocol.messages.metrics import MetricsRequest, metrics_id
-from secagg.protocol.messages.proposal import Proposal
 from secagg.protocol.messages.requests import Listing, Query, ShareRequest, SumRequest, read_panel
 from secagg.protocol.messages.shares import Share, ShareCommitment, expanded
 from secagg.protocol.modes import Mode
 from secagg.protocol.phases import Phase, Step, after, closing_step
+from secagg.protocol.projections import checked_squares, projection_digest
+from secagg.protocol.repeats import LINEAR, ServedSum, sums_to_bytes
 from secagg.ring import shamir
+from secagg.ring.params import Residues
+from secagg.roles.holder_configuration import HolderConfiguration
 from secagg.roles.holder_state import HeldShare, HolderState
 from secagg.roles.journal import Journal, SealedJournal
-from secagg.rules.base import require_cohort
+from secagg.roles.memory import SumMemory
 from secagg.wire.envelope import REQUESTS, Message, Subject, digest
-from secagg.wire.identity import Identity, own_identity, public_identities, public_identity
+from secagg.wire.identity import Identity, own_identity
 from secagg.wire.sealing import SealingKey
 
 LIFETIME = 7 * 24 * 3600.0  # seconds for which a key holder keeps its key by default
@@ -45,11 +50,16 @@ class KeyHolderRole:
     """One key holder in one round. Make it with `accept` or `resume`."""
 
     def __init__(
-        self, identity: Identity, state: HolderState, journal: SealedJournal, threads: int | None
+        self,
+        identity: Identity,
+        state: HolderState,
+        journal: SealedJournal,
+        memory: SumMemory,
+        threads: int | None,
     ) -> None:
         self._identity, self._state, self._journal = identity, state, journal
         self._proposal, self._parameters = state.proposal, state.proposal.parameters
-        self._threads = thread_count(threads)
+        self._memory, self._threads = memory, thread_count(threads)
         self._lock = threading.RLock()
         self._is_saved = True
         self._metrics_pin = b""  # it is kept here if there is no journal
@@ -60,11 +70,9 @@ class KeyHolderRole:
         cls,
         identity: Identity,
         proposal: Bytes,
+        configuration: HolderConfiguration,
+        memory: SumMemory,
         *,
-        aggregator: bytes,
-        roster: Iterable[bytes],
-        committee: Committee,
-        min_clients: int | None = None,
         lifetime: float | None = None,
         threads: int | None = None,
         journal: Journal | None = None,
@@ -72,22 +80,17 @@ class KeyHolderRole:
         """Check a proposal, and draw a round key for it. This replaces the journal's round."""
         sealed = SealedJournal(own_identity(identity), journal)
         deadline = time.time() + positive("lifetime", LIFETIME if lifetime is None else lifetime)
-        proposed = Proposal.verified(proposal, public_identity("aggregator", aggregator))
-        if identity.public not in proposed.committee.members:  # [P10]
-            raise MessageError("stranger", "the proposal is for other key holders")
-        agreement.require_committee(proposed, committee)
-        agreement.require_known(proposed, public_identities(roster))
-        agreement.require_min_clients(proposed, committee.min_clients(min_clients, proposed.roster))
+        proposed = configuration.check(identity.public, proposal)
         key = os.urandom(32)
         offer = Offer.signed_by(identity, proposed, SealingKey(key).public)
         state = HolderState(bytes(proposal), proposed, offer, deadline, key)
-        holder = cls(identity, state, sealed, threads)
+        holder = cls(identity, state, sealed, memory, threads)
         sealed.save(*state.parts())
         return holder
 
     @classmethod
     def resume(
-        cls, identity: Identity, journal: Journal, threads: int | None = None
+        cls, identity: Identity, journal: Journal, memory: SumMemory, threads: int | None = None
     ) -> Self | None:
         """Go on with the round in a journal, if it has one.
 
@@ -97,7 +100,9 @@ class KeyHolderRole:
         sealed = SealedJournal(identity, journal)
         if (saved := sealed.load()) is None:
             return None
-        holder = cls(identity, HolderState.read(*saved), sealed, threads)
+        holder = cls(identity, HolderState.read(*saved), sealed, memory, threads)
+        if holder._proposal.safeguards is None:  # [P16]
+            holder.abort()
         holder._settle()
         return holder
 
@@ -149,6 +154,9 @@ class KeyHolderRole:
                 raise MessageError("wrong-round", "the request is not for this round's metrics")
             body = asked.answer(self._identity.public, SealingKey(state.key), head.digest)
             self._pin_metrics(asked.content)
+            if (topic := self._proposal.topic) is not None:
+                same = partial(asked.opening.repeat_rule.require_same_cohorts, new=asked.sums)
+                self._memory.add(digest_of("measured", topic), asked.sums, same)
             return iter(self._signed(head, body))
 
     def abort(self) -> None:
@@ -161,7 +169,7 @@ class KeyHolderRole:
             self._save()
 
     def _take_shares(self, head: Message, reader: Reader) -> bytes:
-        """Decrypt this holder's shares, and answer with the clients whose shares are valid.
+        """Decrypt this holder's shares, and answer with the valid ones and with any earlier sums.
 
         The aggregator may send the shares again, so that one bad share cannot stall the round.
         """
@@ -180,10 +188,14 @@ class KeyHolderRole:
             except MessageError:
                 continue
             if self._parameters.allows(client, commitment.degree):
-                shares[client] = HeldShare(message.digest, commitment.degree, share)
+                shares[client] = HeldShare(
+                    message.digest, commitment.degree, share, commitment.projection
+                )
+        topic = self._proposal.topic
+        earlier = sums_to_bytes(() if topic is None else self._memory.recall(topic))
         state.opening, state.shares = opening, shares
         state.phase = after(Phase.OPEN, closing_step(self._parameters.mode))
-        return flags(shares, self._parameters.clients)
+        return flags(shares, self._parameters.clients) + earlier
 
     def _measure(self, head: Message, reader: Reader) -> Bytes:
         """Answer a robust round's one query. Each further one would reveal more of the keys."""
@@ -192,14 +204,16 @@ class KeyHolderRole:
             raise RoundError("a linear round measures nothing")
         if state.query_pin:  # [Q1]
             raise RoundError(_PINNED)
-        panel = read_panel(reader, opening, own, opening.smallest_query_panel)
+        panel = read_panel(reader, opening, own, self._proposal.committee.needed(Mode.ROBUST))
         query = Query.read(reader, self._proposal)
         self._require_held(query.listing)
+        self._require_signed(query)
+        squares = [self._squares(query, key, opening) for key in range(self._proposal.keys)]
 
         def shares_of(clients: list[int]) -> Iterator[Share]:
             return mapped(lambda client: self._share(client, own), clients, self._threads)
 
-        value = query_value(query, shares_of, opening, panel, own)
+        value = query_value(query, squares, shares_of, opening, panel, own)
         body = masked_answer(value, SealingKey(state.key), opening, panel, own, head.digest)
         listing = query.listing.to_bytes(self._parameters)
         state.query_pin = flags(panel, len(opening.offers)) + listing
@@ -222,9 +236,12 @@ class KeyHolderRole:
         if self._parameters.mode is Mode.ROBUST:
             self._require_measured(opening, panel, request.listing)
             self._require_hiding(keys)
+            named = [(GROUP_NAMES[key], row) for key, rows in enumerate(keys) for row in rows]
         else:
-            degrees = [state.shares[client].degree for client in request.listing.clients]
-            require_cohort(np.array(degrees, float), self._parameters.min_clients)  # [S2]
+            degrees = {client: state.shares[client].degree for client in request.listing.clients}
+            self._require_cohort(degrees)
+            named = [(LINEAR, degrees)]
+        self._remember(opening, named, request.earlier)
         split = self._proposal.secrets.split
         totals = [
             shamir.combined((split(self._share(c, own)[0])[key] for c in row), row.values())
@@ -251,6 +268,50 @@ class KeyHolderRole:
             )
         self._parameters.require_quorum(len(listing.clients))
 
+    def _require_signed(self, query: Query) -> None:
+        for row, client in enumerate(query.listing.clients):
+            stated = projection_digest(each[:, row] for each in query.polynomials)
+            if stated != self._state.shares[client].projection:  # [Q7]
+                raise RoundError(f"the query does not have the u that client {client} has signed")
+
+    def _squares(self, query: Query, key: int, opening: Opening) -> Residues:
+        """Check [Q8]. A false query ends the round, so that the check cannot be tried again."""
+        if (squares := checked_squares(query, key, opening, self._threads)) is None:
+            self.abort()
+            raise RoundError("the query's probes are not those of its seed, so the round is over")
+        return squares
+
+    def _require_cohort(self, degrees: dict[int, int]) -> None:
+        counts = np.array([degrees.get(client, 0) for client in range(self._parameters.clients)])
+        allow_dominance = self._proposal.require_safeguards().allow_dominance
+        require_cohort(counts, self._parameters.min_clients, allow_dominance)  # [S2]
+
+    def _remember(
+        self,
+        opening: Opening,
+        named: list[tuple[str, dict[int, int]]],
+        stated: frozenset[ServedSum],
+    ) -> None:
+        """Check new sums, each with its name, against the topic's earlier ones, and record them.
+
+        This key holder may have missed some of those. But each member of the panel makes sure that
+        the request states all that it knows of, and one honest member was in each earlier panel.
+        """
+        if (topic := self._proposal.topic) is None:
+            return
+        roster = self._proposal.roster
+        new = {ServedSum.of(name, {roster[c]: w for c, w in row.items()}) for name, row in named}
+
+        def check(served: frozenset[ServedSum]) -> None:
+            if not served <= stated | new:  # [S7]
+                raise RoundError(
+                    "the request leaves out a sum of this model that the key holder has served",
+                    remedies=["start a new round"],
+                )
+            opening.repeat_rule.require_hiding(stated, new)
+
+        self._memory.add(topic, new, check)
+
     def _require_measured(self, opening: Opening, panel: list[int], listing: Listing) -> None:
         """Check [S3]: a robust sum follows the query, with its uploads and within its panel."""
         if not self._state.query_pin:
@@ -265,9 +326,10 @@ class KeyHolderRole:
         for rows in keys:
             if len(rows) > 1 and self._parameters.reducer.name == "single":  # [S4]
                 raise RoundError("the round's rule has one sum, and no buckets")
-            if (fewest := min(map(len, rows))) < min_clients:  # [S5]
+            if not all(is_even(row.values(), min_clients) for row in rows):  # [S5]
                 raise RoundError(
-                    f"a sum has {fewest} of the updates, and min_clients is {min_clients}"
+                    f"in a sum, fewer than min_clients={min_clients} of the updates have at least "
+                    "half of the largest weight"
                 )
 
     def _pin_metrics(self, content: bytes) -> None:

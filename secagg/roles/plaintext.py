@@ -11,7 +11,6 @@ from secagg.protocol.modes import Mode
 from secagg.protocol.schemes import Scheme, checked_root
 from secagg.ring.params import Floats
 from secagg.roles.result import Result, result_of
-from secagg.rules.base import require_cohort
 from secagg.weights.flat import Flat
 
 _ROUNDING = 1e-13  # a generous bound on what sums in float64 lose, relative to their terms
@@ -47,7 +46,6 @@ class PlaintextRound:
         parameters, encoding = self._scheme.parameters, self._scheme.encoding
         valid, degrees = list(self._updates), np.zeros(parameters.clients)
         degrees[valid] = np.array(parameters.degrees)[valid]
-        require_cohort(degrees, parameters.min_clients)
         for block, *rows in zip(encoding.blocks, *self._updates.values(), strict=True):
             encoding.store(result, block, degrees[valid] @ rows / parameters.divisor(degrees))
         coefficients = degrees / parameters.divisor(degrees)

@@ -24,12 +24,14 @@ from secagg.roles import limits, precision
 from secagg.roles.aggregator.polling import Ask
 from secagg.roles.aggregator.role import AggregatorRole
 from secagg.roles.client import ClientRole
+from secagg.roles.holder_configuration import HolderConfiguration
 from secagg.roles.key_holder import KeyHolderRole
+from secagg.roles.memory import SumMemory
 from secagg.roles.result import Outcome, Progress, Result
 from secagg.rules.base import RuleLike, as_rule
 from secagg.weights.layout import Layout
 from secagg.weights.weights import Weights, as_weights
-from secagg.wire.identity import Identity, public_identities, public_identity
+from secagg.wire.identity import Identity, own_identity, public_identities, public_identity
 
 
 class Aggregator:
@@ -41,8 +43,13 @@ class Aggregator:
         key_holders: The key holders' public identities.
         degrees: The clients' sample counts, if the aggregator knows them.
         max_degree: In place of `degrees`, the largest sample count that a client may state.
-        min_clients: The fewest updates that a result may rest on. By default 2, or `colluding` + 2
-            if a key holder is also on the roster.
+        min_clients: The fewest updates that a result may rest on. By default it is the largest of
+            3, a majority of the roster, and `colluding` + 2 if a key holder is on the roster. A
+            coordinate-wise rule needs no majority, and a sum without privacy needs every client.
+        allow_dominance: Release a mean even if one client has nearly all of its samples, so that
+            it is nearly that client's update. Every party must set this.
+        may_reveal: The clients whose updates may be revealed when a round is repeated from the
+            same reference without them. Every key holder must name them too.
         plan: The digest of a training plan, which every client must then have.
         label: Any bytes to bind to the round, such as its number.
 
@@ -64,6 +71,8 @@ class Aggregator:
         bound: Bound = Configuration.bound,
         max_norm: float = Configuration.max_norm,
         min_clients: int | None = None,
+        allow_dominance: bool = False,
+        may_reveal: Iterable[bytes] = (),
         kinds: Mapping[Any, str] | None = None,
         privacy: Privacy | None = None,
         plan: bytes | None = None,
@@ -87,6 +96,8 @@ class Aggregator:
             engine=engine,
             kinds=kinds,
             privacy=privacy,
+            allow_dominance=allow_dominance,
+            may_reveal=may_reveal,
         )
         if model is None and reference is None:
             raise UsageError("pass a model or a reference, so that the round has a layout")
@@ -142,6 +153,11 @@ class Aggregator:
     def rejected(self) -> dict[int, str]:
         """The invalid updates found so far, with the reasons. A round that fails keeps these."""
         return self._role.rejected
+
+    @property
+    def excluded(self) -> dict[bytes, str]:
+        """The key holders that the round did not believe, and went on without, with the reasons."""
+        return self._role.excluded
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -245,10 +261,11 @@ class Client:
     """Check a round's announcement, encrypt an update for it, and verify its result.
 
     The client joins only a round that agrees with its own options, which have the meanings and
-    defaults of `Aggregator`'s. The round must have these `key_holders` and `colluding`, this
-    `reference`, `plan` and `privacy`, these sample counts and limits, and at least this
-    `min_clients`. It must also have the `aggregator`, `label` and `kinds` that are given. Of the
-    `rule`, a client can check what it measures and decrypts, but not the weights that it chooses.
+    defaults of `Aggregator`'s. The round must come from this `aggregator`, and have these
+    `key_holders` and `colluding`, this `reference`, `plan` and `privacy`, these sample counts and
+    limits, and at least this `min_clients`. It must also have any `label` and `kinds` that are
+    given, and may allow dominance only if the client does. Of the `rule`, a client can check what
+    it measures and decrypts, but not the weights that it chooses.
     """
 
     def __init__(
@@ -256,9 +273,9 @@ class Client:
         identity: Identity,
         announcement: Bytes,
         *,
+        aggregator: bytes,
         key_holders: Iterable[bytes],
         colluding: int | None = None,
-        aggregator: bytes | None = None,
         degrees: Iterable[int] | None = None,
         max_degree: int | None = None,
         reference: Any = None,
@@ -266,6 +283,7 @@ class Client:
         bound: Bound | None = None,
         max_norm: float | None = None,
         min_clients: int | None = None,
+        allow_dominance: bool = False,
         kinds: Mapping[Any, str] | None = None,
         privacy: Privacy | None = None,
         plan: bytes | None = None,
@@ -287,6 +305,7 @@ class Client:
             engine=engine,
             kinds=kinds,
             privacy=privacy,
+            allow_dominance=allow_dominance,
         )
         self._role = ClientRole(
             identity,
@@ -346,8 +365,13 @@ class KeyHolder:
     """Accept a proposal, hold a share of each client's key, and help to decrypt one aggregate.
 
     The proposal must come from `aggregator`, name these `key_holders` and `colluding`, have no
-    client outside `roster`, and promise at least this `min_clients`. The key holder deletes its key
-    at the first call after `lifetime` seconds, which by default is a week.
+    client outside `roster`, promise at least this `min_clients`, and waive no more than this
+    `allow_dominance` and `may_reveal`. The key holder deletes its key at the first call after
+    `lifetime` seconds, which by default is a week.
+
+    It remembers who was in each sum, and refuses a later one on the same reference if their
+    difference could reveal an update. It keeps that in the folder `state`, by default beside the
+    identity's key file. An identity that has no file remembers for as long as it exists.
     """
 
     def __init__(
@@ -360,18 +384,23 @@ class KeyHolder:
         key_holders: Iterable[bytes],
         colluding: int | None = None,
         min_clients: int | None = None,
+        allow_dominance: bool = False,
+        may_reveal: Iterable[bytes] = (),
+        state: PathLike | None = None,
         lifetime: float | None = None,
         threads: int | None = None,
     ) -> None:
-        self._role = KeyHolderRole.accept(
-            identity,
-            proposal,
+        agreed = HolderConfiguration(
             aggregator=aggregator,
             roster=roster,
             committee=Committee.of(key_holders, colluding),
             min_clients=min_clients,
-            lifetime=lifetime,
-            threads=threads,
+            allow_dominance=allow_dominance,
+            may_reveal=may_reveal,
+        )
+        memory = SumMemory.of(own_identity(identity), aggregator, state)
+        self._role = KeyHolderRole.accept(
+            identity, proposal, agreed, memory, lifetime=lifetime, threads=threads
         )
 
     @property

@@ -64,7 +64,8 @@ class Result:
             update that a robust rule has outvoted is not among them.
         error_bound: No parameter is further than this from the exact result of the rule's choices.
             Noise may decide a near-tie, which Bulyan can meet in each coordinate. A mask that has
-            moved by less than this is put back, and so may be twice as far.
+            moved by less than this is put back, and so may be twice as far. Where clients blur
+            16-bit values, this holds if none is over twice the largest in the result's tensor.
         upload_bytes: The size of one client's upload.
         groups: In a robust round, "parameters" and any "statistics", each with every update's
             `norms`, `coefficients` and `scores`.

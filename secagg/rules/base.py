@@ -14,7 +14,6 @@ from secagg.rules.gram import Floats, Gram
 from secagg.rules.reducers import Reducer
 
 MAX_TOTAL = 64  # the most that coefficients may add up to, so that the sum cannot overflow
-SIGNIFICANT = 1e-3  # an update helps hide the largest only with at least this part of its weight
 R = TypeVar("R", bound="Rule")
 _IS_ASKING = ContextVar("is_asking", default=False)  # true while a round calls a user's rule
 
@@ -37,26 +36,12 @@ class Selection:
         return coefficients
 
 
-def require_cohort(coefficients: Floats, min_clients: int) -> None:
-    """Raise unless at least `min_clients` updates carry enough weight to hide one another."""
-    significant = (coefficients > 0) & (coefficients >= SIGNIFICANT * coefficients.max())
-    if (count := int(significant.sum())) < min_clients:
-        raise RoundError(
-            f"only {count} of the updates would have 1/1000 of the largest share or more, and "
-            f"min_clients is {min_clients}",
-            option="min_clients",
-            remedies=["add clients", "even out their weights", "lower {min_clients}"],
-        )
-
-
-def hidden(coefficients: Floats, min_clients: int) -> Floats:
-    """Cap any coefficient that dwarfs the rest, so that one update cannot fail the round by making
-    the others insignificant. Coefficients that added up to 1 still do."""
-    cap = 0.99 / SIGNIFICANT * np.sort(coefficients)[-min_clients]
-    if not 0 < cap < coefficients.max():
-        return coefficients
-    capped: Floats = np.minimum(coefficients, cap)
-    return capped / capped.sum() if abs(coefficients.sum() - 1) < 1e-9 else capped
+def too_few_chosen(count: int, min_clients: int) -> RoundError:
+    return RoundError(
+        f"the rule relies on only {count} of the updates, and min_clients is {min_clients}",
+        option="min_clients",
+        remedies=["add clients", "lower {min_clients}"],
+    )
 
 
 def require_safe(selection: Selection, min_clients: int) -> None:
@@ -68,8 +53,8 @@ def require_safe(selection: Selection, min_clients: int) -> None:
             )
     if ((selection.sums > 0).sum(axis=0) > 1).any():
         raise RoundError("buckets must not overlap")
-    for row in (*selection.sums, *selection.inputs):
-        require_cohort(row, min_clients)
+    if (count := int((selection.sums > 0).sum(axis=1).min())) < min_clients:
+        raise too_few_chosen(count, min_clients)
 
 
 class Rule:

@@ -7,7 +7,7 @@ import numpy as np
 
 from secagg._util.checks import positive, whole
 from secagg.errors import UsageError
-from secagg.rules.base import SIGNIFICANT, Rule, RuleLike, Selection, as_rule, relative, weighted
+from secagg.rules.base import Rule, RuleLike, Selection, as_rule, relative, weighted
 from secagg.rules.coordinate import buckets
 from secagg.rules.gram import Floats, Gram, lowest
 from secagg.rules.reducers import Reducer
@@ -110,8 +110,8 @@ class NormClip(_Step):
             radius = np.sort(gram.norms)[n - 1 - 2 * self.f * (n - self.f) // n]
         factors = shrink(gram, gram.norms, radius)
         if self._in_buckets(min_clients):
-            # An update that is clipped to almost nothing would not hide the rest of its bucket.
-            factors = np.maximum(factors, 2 * SIGNIFICANT)
+            # An update that was clipped to nothing would leave its bucket with too few.
+            factors = np.maximum(factors, 1e-6)
         inner = self._next._decide(gram._scaled(factors), min_clients)
         return replace(inner, sums=inner.sums * factors)
 

@@ -8,19 +8,12 @@ from pathlib import Path
 
 from secagg._util import files
 from secagg._util.binary import Bytes
-from secagg._util.files import PathLike
 from secagg._util.logs import log
 from secagg.errors import MessageError, StorageError
 from secagg.roles import AggregatorRole, Journal, Receipt, UploadJournal
 from secagg.storage.store import Store
-from secagg.wire.identity import Identity, state_folder
 
 UPLOADS = "uploads"
-
-
-def folder_of(identity: Identity, aggregator: bytes, chosen: PathLike | None) -> Path:
-    """Return a party's folder for one aggregator. A key may serve several, or be replaced."""
-    return state_folder(identity, chosen) / f"{identity.public.hex()[:8]}-{aggregator.hex()[:8]}"
 
 
 class JoinedRound(Journal):

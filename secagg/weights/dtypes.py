@@ -31,7 +31,7 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind not in "biu"
 
 
-def _float_info(dtype: DType) -> Any:
+def float_info(dtype: DType) -> Any:
     return (np if dtype.kind == "f" else sys.modules["ml_dtypes"]).finfo(dtype)
 
 
@@ -78,7 +78,7 @@ def working(dtype: DType) -> DType:
 
 def limits(dtype: DType) -> tuple[float, float]:
     if is_float(dtype):
-        largest = float(_float_info(dtype).max)
+        largest = float(float_info(dtype).max)
         return -largest, largest
     if dtype.kind == "b":
         return 0, 1
@@ -89,7 +89,7 @@ def rounding_error(dtype: DType, magnitude: float) -> float:
     """Return the most that a cast to `dtype` moves a number of at most this magnitude."""
     if not is_float(dtype):
         return 0.5 + 2.0**-17
-    info = _float_info(dtype)
+    info = float_info(dtype)
     _, exponent = np.frexp(max(magnitude, float(info.smallest_normal)))
     return 1.001 * float(info.eps) * 2.0 ** (int(exponent) - 2)  # some casts round twice
 

@@ -75,6 +75,10 @@ def load_identity(path: PathLike, passphrase: Passphrase = None) -> Identity:
         return Identity.load(path, keywrap.environment_passphrase())
 
 
+def has_file(identity: Identity) -> bool:
+    return identity._file is not None
+
+
 def state_folder(identity: Identity, chosen: PathLike | None) -> Path:
     """Return a party's state folder. The default is beside its key, where all processes see it."""
     if chosen is not None:
@@ -86,6 +90,11 @@ def state_folder(identity: Identity, chosen: PathLike | None) -> Path:
             remedies=["name a lasting folder with {state}"],
         )
     return identity._file.with_suffix(".state")
+
+
+def folder_of(identity: Identity, aggregator: bytes, chosen: PathLike | None) -> Path:
+    """Return a party's folder for one aggregator. A key may serve several, or be replaced."""
+    return state_folder(identity, chosen) / f"{identity.public.hex()[:8]}-{aggregator.hex()[:8]}"
 
 
 def sign(identity: Identity, data: bytes) -> bytes:
@@ -144,7 +153,8 @@ def public_identity(option: str, value: object, name: str = "") -> bytes:
     return value
 
 
-def public_identities(roster: Iterable[object]) -> tuple[bytes, ...]:
-    if not isinstance(roster, Iterable):
-        raise UsageError("roster must be a list of public identities", option="roster")
-    return tuple(public_identity("roster", member, "a roster member") for member in roster)
+def public_identities(members: Iterable[object], option: str = "roster") -> tuple[bytes, ...]:
+    if not isinstance(members, Iterable) or isinstance(members, bytes | str):
+        raise UsageError(f"{option} must be a list of public identities", option=option)
+    name = "a roster member" if option == "roster" else f"each of {option}"
+    return tuple(public_identity(option, member, name) for member in members)

@@ -11,6 +11,7 @@ from secagg._util.binary import raw
 from secagg.protocol.messages import answers, shares
 from secagg.protocol.messages.framing import UPLOAD_FIELDS, SignedBody, VerifiedBody, flags
 from secagg.protocol.messages.requests import ENTRY, Listing, ShareRequest, SumRequest
+from secagg.protocol.projections import projection_digest
 from secagg.ring import ntt, packing, shamir
 from secagg.ring.params import N
 from secagg.rules.base import as_rule
@@ -31,7 +32,9 @@ class Committee(Parties):
     def __init__(self, model, n=3, k=4, **options):
         self.journal, self.journals = MemoryJournal(), [MemoryJournal() for _ in range(k)]
         super().__init__(model, n, k, **options)
-        self.opening = roles.Announcement.verified(self.aggregator.announcement, None).opening
+        self.opening = roles.Announcement.verified(
+            self.aggregator.announcement, self.server.public
+        ).opening
         self.scheme, self.sealing = self.aggregator.scheme, self.aggregator._sealing
 
     @property
@@ -60,11 +63,15 @@ class Committee(Parties):
 
     def holder(self, h, proposal=None, **options):
         """Return key holder `h`. Without a proposal, it resumes from its journal."""
+        identity = self.holder_ids[h]
+        memory = roles.SumMemory.of(identity, self.server.public, None)
         if proposal is None:
-            return roles.KeyHolderRole.resume(self.holder_ids[h], self.journals[h])
+            return roles.KeyHolderRole.resume(identity, self.journals[h], memory)
         own = self._holders_options() | {"journal": self.journals[h]} | options
-        committee = roles.Committee.of(own.pop("key_holders"), own.pop("colluding"))
-        return roles.KeyHolderRole.accept(self.holder_ids[h], proposal, committee=committee, **own)
+        committee = roles.Committee.of(own.pop("key_holders"), own.pop("colluding", None))
+        rest = {key: own.pop(key) for key in ("journal", "lifetime", "threads") if key in own}
+        agreed = roles.HolderConfiguration(committee=committee, **own)
+        return roles.KeyHolderRole.accept(identity, proposal, agreed, memory, **rest)
 
     def client_role(self, index, **options):
         announcement = roles.Announcement.verified(self.aggregator.announcement, self.server.public)
@@ -131,18 +138,32 @@ class Committee(Parties):
         for block in scheme.blocks:
             key = scheme.key(scheme.secrets.split(keys)[scheme.key_of(block)], "native")
             a = scheme.public(self.opening.round_id, block)
-            yield raw(scheme.encrypt(key, a, checked, block, degree))
+            yield raw(scheme.encrypt(key, a, checked, block, degree)[0])
 
-    def bundled(self, client, dealt, degree=1, attempt=0):
+    def projection(self, contents):
+        """Return the digest of u for a robust upload's segments, without the package's kernels."""
+        if not self.scheme.secrets.projection_bytes:
+            return b""
+        u = np.zeros((self.scheme.secrets.keys, self.scheme.secrets.rank, 3, N), np.int64)
+        for block, content in zip(self.scheme.blocks, contents, strict=False):
+            b = np.empty((block.count, 3, N), np.uint32)
+            packing.unpack_into(np.frombuffer(content, np.uint64), b)
+            terms = self.public(block)[..., ::-1] * b[:, None].astype(np.int64) % P
+            u[block.group] += terms.sum(axis=0)
+        return projection_digest((u % P).astype(np.uint32))
+
+    def bundled(self, client, dealt, degree=1, attempt=0, contents=()):
         """Return the share bundle that `forged` would send with these shares."""
         sealing, fields = SealingKey(bytes([client + 1]) * 32), UPLOAD_FIELDS.pack(degree, attempt)
-        return shares.bundled(self.members[client], self.opening, sealing, fields, dealt)
+        signed_u = self.projection(contents)
+        return shares.bundled(self.members[client], self.opening, sealing, fields, dealt, signed_u)
 
     def forged(self, client, contents, dealt, degree=1, attempt=0, bundle=None):
         """Return an upload of any segments and shares, correctly encrypted, sealed and signed."""
         member, round_id = self.members[client], self.opening.round_id
         sealing, fields = SealingKey(bytes([client + 1]) * 32), UPLOAD_FIELDS.pack(degree, attempt)
-        bundle = bundle or self.bundled(client, dealt, degree, attempt)
+        contents = list(contents)
+        bundle = bundle or self.bundled(client, dealt, degree, attempt, contents)
         seal = sealing.agree(self.sealing.public, round_id, member.public, b"secagg upload 2")
         sign = partial(signed, member, Subject.UPLOAD, round_id, series=sealing.public)
         return [
@@ -165,15 +186,15 @@ class Committee(Parties):
         request = self.request(Subject.SHARES, *ShareRequest.chunks(self.opening, h, items))
         answer = self.holders[h].answer(request.messages)
         body = VerifiedBody.of(answer, self.publics[h], None, Subject.ANSWER).body
-        return [client for client, flag in enumerate(bytes(body)) if flag]
+        return [client for client, flag in enumerate(bytes(body[: len(self.roster)])) if flag]
 
     def listing(self, clients):
         digests = {c: Message.parse(self.bundle(c)[0], Subject.COMMITMENT).digest for c in clients}
         return Listing.of(digests, clients)
 
-    def sum_request(self, panel, clients, entries=()):
+    def sum_request(self, panel, clients, entries=(), earlier=()):
         """`entries` are a robust round's (row, weight) for each client."""
-        sums = SumRequest(self.listing(clients), np.array(list(entries), ENTRY))
+        sums = SumRequest(self.listing(clients), np.array(list(entries), ENTRY), frozenset(earlier))
         body = sums.to_bytes(self.opening.proposal.parameters)
         return self.request(Subject.SUM, flags(panel, len(self.publics)), body)
 

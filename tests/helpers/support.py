@@ -51,11 +51,13 @@ class Parties:
 
     def _holders_options(self):
         own = {"aggregator": self.server.public, "key_holders": self.publics, "roster": self.roster}
-        return own | {key: self.options.get(key) for key in ("colluding", "min_clients")}
+        shared = "colluding", "min_clients", "allow_dominance", "may_reveal"
+        return own | {key: self.options[key] for key in shared if key in self.options}
 
     def client(self, index, **options):
         shared = {key: value for key, value in self.options.items() if key not in AGGREGATORS_ONLY}
-        options = {"key_holders": self.publics} | shared | options
+        shared.pop("may_reveal", None)
+        options = {"aggregator": self.server.public, "key_holders": self.publics} | shared | options
         return secagg.Client(self.members[index], self.aggregator.announcement, **options)
 
     def upload(self, index, update, **options):

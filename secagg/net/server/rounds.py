@@ -193,7 +193,7 @@ class Rounds:
         return Event.DONE
 
     def _announce(self, this: Round) -> Event:
-        needed = this.federation.committee.to_open(this.aggregator.parameters.mode)
+        needed = this.federation.committee.needed(this.aggregator.parameters.mode)
         self.requests.open(this.aggregator, needed)
         this.store_announcement()
         return Event.DONE

@@ -15,7 +15,7 @@ from secagg.net.http.link import Link
 from secagg.net.http.status import TaskKind
 from secagg.net.site.agreement import other_parties
 from secagg.net.site.routes import AggregatorRoutes
-from secagg.roles import LIFETIME, KeyHolderRole, Phase, Proposal
+from secagg.roles import LIFETIME, HolderConfiguration, KeyHolderRole, Phase, Proposal, SumMemory
 from secagg.storage.journals import StoredJournal
 from secagg.storage.store import InUseError, Store
 from secagg.wire.identity import Identity
@@ -30,7 +30,7 @@ class KeyHolderWorker:
         self, file: Watched, identity: Identity, folder: Path, threads: int | None = None
     ) -> None:
         self._file, self._identity, self._folder, self._threads = file, identity, folder, threads
-        self._stop = threading.Event()
+        self._stop, self._memory = threading.Event(), SumMemory(folder / "sums")
         self._aggregator = file.latest.aggregator
         self._routes = AggregatorRoutes(Link(self._aggregator, identity, _PATIENCE, self._stop))
         self._lock = threading.RLock()  # guards the store and the role
@@ -81,7 +81,9 @@ class KeyHolderWorker:
             store = Store(self._folder, self._identity, patience=0.05)
             try:
                 journal = StoredJournal(store)
-                self._holder = KeyHolderRole.resume(self._identity, journal, self._threads)
+                self._holder = KeyHolderRole.resume(
+                    self._identity, journal, self._memory, self._threads
+                )
             except BaseException:
                 store.close()
                 raise
@@ -156,10 +158,13 @@ class KeyHolderWorker:
             return KeyHolderRole.accept(
                 self._identity,
                 proposal,
-                aggregator=federation.aggregator.identity,
-                roster=federation.roster,
-                committee=federation.committee,
-                min_clients=federation.configuration.min_clients,
+                HolderConfiguration(
+                    aggregator=federation.aggregator.identity,
+                    roster=federation.roster,
+                    committee=federation.committee,
+                    min_clients=federation.configuration.min_clients,
+                ),
+                self._memory,
                 lifetime=LIFETIME + 4 * federation.deadline,  # the uploads, and three exchanges
                 threads=self._threads,
                 journal=journal,

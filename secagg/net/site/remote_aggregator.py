@@ -16,8 +16,7 @@ from secagg.net.http.status import Status
 from secagg.net.site.agreement import FileVersions
 from secagg.net.site.audit_log import AuditLog
 from secagg.net.site.routes import AggregatorRoutes
-from secagg.storage.journals import folder_of
-from secagg.wire.identity import Identity
+from secagg.wire.identity import Identity, folder_of
 
 
 def has_sent(status: Status) -> bool:

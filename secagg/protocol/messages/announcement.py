@@ -7,12 +7,11 @@ from typing import Self
 
 from secagg._util.binary import Bytes, Reader, blob, pack
 from secagg.errors import MessageError, UsageError
-from secagg.protocol.committee import smallest_panel
 from secagg.protocol.messages.framing import digest_of
 from secagg.protocol.messages.proposal import Proposal, extensions, read_extensions
-from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import Parameters
-from secagg.protocol.sizes import key_count
+from secagg.protocol.repeats import RepeatRule
+from secagg.protocol.sizes import ciphertext_counts, key_count
 from secagg.weights.layout import Layout
 from secagg.wire.envelope import NOTHING, Message, Subject, signed
 from secagg.wire.identity import Identity, public_identity
@@ -56,7 +55,8 @@ class Opening:
         committee = self.proposal.committee
         if list(self.holders) != [h for h in committee.members if h in self.holders]:
             raise UsageError("a key holder's offer is repeated, or out of order")
-        if len(self.offers) < (needed := committee.to_open(self.proposal.parameters.mode)):
+        needed = committee.needed(self.proposal.parameters.mode)
+        if self.proposal.safeguards and len(self.offers) < needed:
             raise UsageError(
                 f"the round needs offers from {needed} key holders and has {len(self.offers)}",
                 remedies=["wait for the others"],
@@ -77,11 +77,14 @@ class Opening:
 
     @property
     def smallest_panel(self) -> int:
-        return smallest_panel(len(self.offers), self.colluding)
+        return self.proposal.committee.smallest_panel
 
     @property
-    def smallest_query_panel(self) -> int:
-        return max(self.smallest_panel, self.proposal.committee.to_open(Mode.ROBUST))
+    def repeat_rule(self) -> RepeatRule:
+        """A client may be revealed only if every key holder has agreed to that by its offer."""
+        proposal, stated = self.proposal, self.proposal.require_safeguards()
+        named = stated.may_reveal if self.holders == proposal.committee.members else frozenset()
+        return RepeatRule(proposal.parameters.min_clients, stated.allow_dominance, named)
 
     def identities(self, holders: Iterable[int]) -> tuple[bytes, ...]:
         return tuple(self.holders[holder] for holder in holders)
@@ -101,7 +104,7 @@ def description_of(parameters: Parameters) -> bytes:
     """Encode the parameters that grow with the model. Only clients get these."""
     layout, bounds = parameters.layout, parameters.bounds
     listed = [bounds[tensor.name] for tensor in layout.parameters.tensors] if bounds else []
-    return layout.to_bytes() + extensions(_BOUNDS, pack(f"{len(listed)}d", *listed))
+    return layout.to_bytes() + extensions({_BOUNDS: pack(f"{len(listed)}d", *listed)})
 
 
 def _with_description(parameters: Parameters, reader: Reader) -> Parameters:
@@ -133,18 +136,17 @@ class Announcement:
         return signed(identity, Subject.ANNOUNCEMENT, NOTHING, *body)
 
     @classmethod
-    def verified(cls, data: Bytes, aggregator: bytes | None) -> Self:
-        """Read an announcement that `aggregator` has signed. With None, any signer will do.
+    def verified(cls, data: Bytes, aggregator: bytes) -> Self:
+        """Read an announcement that `aggregator` has signed.
 
         This shows only that it is well formed. `secagg.protocol.agreement` has the checks of
         whether a party should join.
         """
-        if aggregator is not None:
-            public_identity("aggregator", aggregator)
+        public_identity("aggregator", aggregator)
         if isinstance(data, bytes) and not data:
             raise MessageError("truncated", "the announcement is empty until the aggregator opens")
         message = Message.parse(data, Subject.ANNOUNCEMENT)
-        reader = message.verify(aggregator or message.sender, NOTHING).alone()
+        reader = message.verify(aggregator, NOTHING).alone()
         proposal = Proposal.read(reader, message.sender)
         opening, description = Opening.read(reader, proposal), reader.blob()
         reader.end()
@@ -157,4 +159,7 @@ class Announcement:
                 parameters.require_no_need_of_reference()
         if proposal.keys != key_count(parameters):  # [A4]
             raise reader.malformed("its number of keys does not suit its layout")
+        stated = proposal.safeguards
+        if stated and stated.ciphertexts != ciphertext_counts(parameters):  # [A4]
+            raise reader.malformed("its numbers of ciphertexts do not suit its layout")
         return cls(bytes(data), opening, parameters)

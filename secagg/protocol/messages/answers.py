@@ -19,6 +19,7 @@ _P = MODULI.astype(np.uint64)[:, None, None]
 
 def query_value(
     query: Query,
+    squares: list[Residues],
     shares_of: Callable[[list[int]], Iterable[Share]],
     opening: Opening,
     panel: list[int],
@@ -26,8 +27,8 @@ def query_value(
 ) -> Residues:
     """Return this holder's entries for a query, N to a row, before they are masked.
 
-    With s_i and g_i its shares of client i's key and probe noise, the entries under each key are
-    (spec §6, "Query"):
+    `squares` has each key's A. With s_i and g_i its shares of client i's key and probe noise, the
+    entries under each key are (spec §6, "Query"):
 
         for each pair (i, j)            ⟨A·s_i, s_j⟩ − ⟨u_i, s_j⟩ − ⟨u_j, s_i⟩
         for each client and direction   g_i[ρ] − ⟨w_ρ, s_i⟩
@@ -48,7 +49,7 @@ def query_value(
     for key, polynomials in enumerate(query.polynomials):
         for row, (share, scalars) in enumerate(shares_of(clients)):
             keys[row], noise[:, row] = secrets.split(share)[key], scalars[key]
-        rows = polynomials.reshape(secrets.rank, -1, 3, N)
+        rows = np.concatenate([squares[key], polynomials], axis=1)
         pairs, linear = products.on_shares(keys, rows, gammas, shape.parameters.all_pairs)
         directions = _P - linear[..., : shape.directions]
         directions[..., :PROBES] += noise

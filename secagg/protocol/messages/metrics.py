@@ -9,36 +9,33 @@ import os
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from itertools import compress
 from typing import Self
 
-import numpy as np
 from blake3 import blake3
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from secagg._util.binary import Bytes, Reader, blob, pack, text
-from secagg.errors import MessageError, RoundError
-from secagg.protocol.choice import towering
+from secagg.errors import MessageError
+from secagg.protocol.cohort import is_dominated
 from secagg.protocol.messages.announcement import Opening
 from secagg.protocol.messages.framing import digest_of, flags
 from secagg.protocol.messages.proposal import Proposal
 from secagg.protocol.messages.requests import read_panel
 from secagg.protocol.metrics import LARGEST, MOST_METRICS, is_name
 from secagg.protocol.parameters import MAX_DEGREE
-from secagg.rules.base import require_cohort
+from secagg.protocol.repeats import ServedSum
 from secagg.wire.envelope import Message, Subject, signed
 from secagg.wire.identity import Identity
 from secagg.wire.sealing import SealingKey
 
 PRIME = 2**255 - 19
 SCALE = 2**100  # with the limits on a value, a sample count and the roster, a sum is below 2^212
-# An exact sum of float32 numbers could be split into its terms, so each is blurred by half a step.
-_BLUR = 24  # bits below the value
+# A precise mean of a few short numbers, such as accuracies, could be split into its terms.
+_BLUR = 11  # bits below the value
 _SIZE, _TAG = 32, 16  # bytes of a number, and of AES-GCM's tag
 _NONCE = bytes(12)  # each holder's shares are encrypted under a key of their own
 
@@ -152,9 +149,9 @@ class MetricsMessage:
 
 
 def mean_of(total: int, degree: int) -> float | None:
-    """Decode a sum to the seven digits that the blur leaves. Return None if it is out of range."""
+    """Decode a sum to the three digits that the blur leaves. Return None if it is out of range."""
     mean = ((total + PRIME // 2) % PRIME - PRIME // 2) / (degree * SCALE)
-    return float(f"{mean:.7g}") if abs(mean) <= 1.001 * LARGEST else None
+    return float(f"{mean:.3g}") if abs(mean) <= 1.001 * LARGEST else None
 
 
 @dataclass(frozen=True, repr=False)
@@ -192,20 +189,27 @@ class MetricsRequest:
     def cohorts(self) -> dict[str, list[MetricsMessage]]:
         """The messages in each name's sum, by name in ascending order.
 
-        A name is left out if too few clients have it for the sum to hide them.
+        A name is left out if too few clients have it, or if one client would dominate its mean.
         """
-        min_clients, cohorts = self.opening.proposal.parameters.min_clients, {}
+        rule, cohorts = self.opening.repeat_rule, {}
         having = defaultdict[str, list[MetricsMessage]](list)
         for message in self.messages:
             for name in message.names:
                 having[name].append(message)
         for name, cohort in sorted(having.items()):
-            degrees = np.array([message.degree for message in cohort], float)
-            degrees[towering(degrees, min_clients, min_clients)] = 0
-            with suppress(RoundError):
-                require_cohort(degrees, min_clients)
-                cohorts[name] = list(compress(cohort, degrees))
+            degrees, fewest = [message.degree for message in cohort], rule.min_clients
+            if len(cohort) >= fewest and (
+                rule.allow_dominance or not is_dominated(degrees, fewest)
+            ):
+                cohorts[name] = cohort
         return cohorts
+
+    @property
+    def sums(self) -> set[ServedSum]:
+        return {
+            ServedSum.of(name, {each.message.sender: each.degree for each in cohort})
+            for name, cohort in self.cohorts.items()
+        }
 
     def answer(self, holder: bytes, key: SealingKey, digest: bytes) -> bytes:
         """Return λ times each sum, under masks that cancel only if the whole panel answers."""

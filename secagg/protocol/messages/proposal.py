@@ -1,5 +1,6 @@
 """The proposal, with which the aggregator asks the key holders to serve a round (spec §3)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -20,7 +21,8 @@ from secagg.weights.layout import Layout
 from secagg.wire.envelope import NOTHING, Message, Subject, signed
 from secagg.wire.identity import Identity
 
-_NOISE = 2  # the tag of the proposal's one extension
+_NOISE, _SAFEGUARDS = 2, 3  # the tags of the proposal's extensions
+_MOST_CIPHERTEXTS = 2**22  # of one key, for the largest model
 
 
 def plan_digest(plan: object) -> bytes:
@@ -40,25 +42,50 @@ def reference_digest(reference: Flat | None, layout: Layout) -> bytes:
     return digest.digest()
 
 
-def extensions(tag: int, content: bytes) -> bytes:
-    """Encode a list of extensions that has this one, or none if `content` is empty."""
-    return pack("BH", 1, tag) + blob(content) if content else pack("B", 0)
+def extensions(contents: Mapping[int, bytes]) -> bytes:
+    """Encode a list of extensions, by tag, without those that are empty."""
+    entries = [pack("H", tag) + blob(content) for tag, content in contents.items() if content]
+    return b"".join([pack("B", len(entries)), *entries])
 
 
 def read_extensions(reader: Reader, *known: int) -> dict[int, Reader]:
     """Read a list of extensions. A party never joins a round with one that it does not know."""
-    entries = {}
+    entries: dict[int, Reader] = {}
     for _ in range(reader.one("B")):
-        if (tag := reader.one("H")) not in known or tag in entries:  # [P2]
+        if (tag := reader.one("H")) not in known or tag <= max(entries, default=0):  # [P2]
             cause = f"{reader.what} has an extension, number {tag}, that this release does not know"
             raise MessageError("version", cause, remedies=["upgrade secagg"])
         entries[tag] = Reader(reader.blob(), reader.what)
     return entries
 
 
+@dataclass(frozen=True)
+class Safeguards:
+    """What key holders need in order to protect single updates, and what the users have waived."""
+
+    allow_dominance: bool
+    may_reveal: frozenset[bytes]
+    ciphertexts: tuple[int, ...]  # in a robust round, how many each key encrypts
+
+    def to_bytes(self) -> bytes:
+        head = pack("?I", self.allow_dominance, len(self.may_reveal))
+        counts = pack(f"B{len(self.ciphertexts)}I", len(self.ciphertexts), *self.ciphertexts)
+        return b"".join([head, *sorted(self.may_reveal), counts])
+
+    @classmethod
+    def read(cls, reader: Reader) -> Self:
+        allow_dominance = reader.flag()
+        named = [reader.one("32s") for _ in range(reader.one("I"))]
+        ciphertexts = reader.unpack(f"{reader.one('B')}I")
+        reader.end()
+        if named != sorted(set(named)):  # [P15]
+            raise reader.malformed("may_reveal has a repeat, or is out of order")
+        return cls(allow_dominance, frozenset(named), ciphertexts)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Proposal:
-    """A proposed round. It holds only digests of the model, so its size is the same for any."""
+    """A proposed round. It has only the model's digests and length, so it does not grow with it."""
 
     aggregator: bytes
     sealing_key: bytes  # the aggregator's X25519 key for this round
@@ -71,6 +98,7 @@ class Proposal:
     reference: bytes
     plan: bytes
     description: bytes
+    safeguards: Safeguards | None  # only a stored proposal of a past round may lack them
 
     def __post_init__(self) -> None:
         parameters, holders = self.parameters, len(self.committee.members)
@@ -88,6 +116,31 @@ class Proposal:
             raise UsageError(f"a {parameters.mode} round cannot have {self.keys} keys")
         if parameters.noise:
             parameters.noise.require_counted(self.indices, self.aggregator, self.committee)
+        if self.safeguards:  # [P15]
+            counts, keys = self.safeguards.ciphertexts, self.keys * (parameters.mode is Mode.ROBUST)
+            is_in_range = all(self.secrets.rank < count <= _MOST_CIPHERTEXTS for count in counts)
+            if len(counts) != keys or not is_in_range:
+                raise UsageError("its numbers of ciphertexts do not suit its keys")
+
+    def require_safeguards(self) -> Safeguards:
+        """Return the safeguards, without which no party takes part in a round ([P16])."""
+        if self.safeguards is None:
+            raise MessageError(
+                "version",
+                "the round is from an earlier release of secagg, which protects updates less",
+                remedies=["upgrade secagg to the same release at every party"],
+            )
+        return self.safeguards
+
+    @cached_property
+    def topic(self) -> bytes | None:
+        """What rounds have in common if their clients may send the same updates (spec §6).
+
+        It is None if nothing shows that, or if the noise of a private round makes it harmless.
+        """
+        if self.parameters.noise or (self.reference == NOTHING and not self.parameters.summed):
+            return None
+        return self.description if self.parameters.summed else self.reference
 
     @cached_property
     def indices(self) -> dict[bytes, int]:
@@ -100,7 +153,8 @@ class Proposal:
 
     @cached_property
     def body(self) -> bytes:
-        committee, noise = self.committee, self.parameters.noise
+        committee = self.committee
+        optional = {_NOISE: self.parameters.noise, _SAFEGUARDS: self.safeguards}
         return b"".join(
             [
                 self.sealing_key + self.reference + self.plan + self.description,
@@ -109,7 +163,7 @@ class Proposal:
                 blob(self.label),
                 self.parameters.to_bytes(),
                 *self.roster,
-                extensions(_NOISE, noise.to_bytes() if noise else b""),
+                extensions({tag: each.to_bytes() for tag, each in optional.items() if each}),
             ]
         )
 
@@ -139,8 +193,10 @@ class Proposal:
         if (clients := len(fields["degrees"])) > (most := fields["mode"].most_clients):  # [P1]
             raise reader.malformed(f"such a round takes at most {most:,} clients")
         roster = reader.unpack("32s" * clients)
-        if entry := read_extensions(reader, _NOISE).get(_NOISE):
-            fields["noise"] = Noise.read(entry, fields["limit"])
+        entries = read_extensions(reader, _NOISE, _SAFEGUARDS)
+        if _NOISE in entries:
+            fields["noise"] = Noise.read(entries[_NOISE], fields["limit"])
+        safeguards = Safeguards.read(entries[_SAFEGUARDS]) if _SAFEGUARDS in entries else None
         with reader.checking():
             return cls(
                 aggregator=aggregator,
@@ -153,4 +209,5 @@ class Proposal:
                 reference=reference,
                 plan=plan,
                 description=description,
+                safeguards=safeguards,
             )

@@ -14,9 +14,10 @@ from secagg.protocol.messages.framing import digest_of, flags, read_flags
 from secagg.protocol.messages.proposal import Proposal
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import Parameters
+from secagg.protocol.repeats import ServedSum, read_sums, sums_to_bytes
 from secagg.protocol.sizes import rank
 from secagg.ring import packing
-from secagg.ring.params import Residues, Words
+from secagg.ring.params import N, Residues, Words
 from secagg.ring.products import PROBES
 from secagg.wire.envelope import Message, Subject
 
@@ -102,8 +103,8 @@ class QueryShape:
 
     @property
     def polynomials(self) -> int:
-        """The query's size: for each polynomial of a key, a row of A, each u and each w."""
-        return rank(self.parameters) * (rank(self.parameters) + self.clients + self.directions)
+        """The query's size: for each polynomial of a key, each u and each w."""
+        return rank(self.parameters) * (self.clients + self.directions)
 
     @property
     def pairs(self) -> tuple[NDArray[np.intp], ...]:
@@ -129,19 +130,21 @@ class Query:
 
     listing: Listing
     nonce: bytes  # the seed of the parity checks
-    polynomials: list[Residues]  # for each key, as `QueryShape.polynomials` counts them
+    seeds: list[bytes]  # for each key, of its probe directions
+    polynomials: list[Residues]  # for each key, each u and then each w, as [rank, index, prime, N]
 
     def chunks(self, parameters: Parameters) -> list[Bytes]:
         packed = (raw(packing.pack(group)) for group in self.polynomials)
-        return [self.listing.to_bytes(parameters), self.nonce, *packed]
+        return [self.listing.to_bytes(parameters), self.nonce, *self.seeds, *packed]
 
     @classmethod
     def read(cls, reader: Reader, proposal: Proposal) -> Self:
         listing, nonce = Listing.read(reader, proposal.parameters), reader.one("32s")
         count = QueryShape(proposal.parameters, len(listing.clients)).polynomials
-        polynomials = [packing.read_any(reader, count, 3) for _ in range(proposal.keys)]
+        seeds, shape = list(reader.unpack("32s" * proposal.keys)), (proposal.secrets.rank, -1, 3, N)
+        polynomials = [packing.read_any(reader, count, 3).reshape(shape) for _ in seeds]
         reader.end()
-        return cls(listing, nonce, polynomials)
+        return cls(listing, nonce, seeds, polynomials)
 
 
 @dataclass(frozen=True, repr=False)
@@ -150,17 +153,20 @@ class SumRequest:
 
     listing: Listing
     entries: NDArray[np.void]  # [key, client] of ENTRY. A linear round has none: all weigh 1
+    earlier: frozenset[ServedSum]  # what the panel has served on this topic before
 
     def to_bytes(self, parameters: Parameters) -> bytes:
-        return self.listing.to_bytes(parameters) + self.entries.tobytes()
+        listing = self.listing.to_bytes(parameters)
+        return listing + self.entries.tobytes() + sums_to_bytes(self.earlier)
 
     @classmethod
     def read(cls, reader: Reader, proposal: Proposal) -> Self:
         listing = Listing.read(reader, proposal.parameters)
         keys = proposal.keys if proposal.parameters.mode is Mode.ROBUST else 0
         entries = reader.array(ENTRY, keys * len(listing.clients))
+        earlier = read_sums(reader)
         reader.end()
-        return cls(listing, entries.reshape(keys, len(listing.clients)))
+        return cls(listing, entries.reshape(keys, len(listing.clients)), earlier)
 
     def rows(self) -> list[list[dict[int, int]]]:
         """Return, for each key and each of its sums, the positive weights by client index."""

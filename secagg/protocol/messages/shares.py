@@ -76,19 +76,21 @@ def _cipher(own: SealingKey, peer: bytes, round_id: bytes, context: bytes) -> AE
 
 @dataclass(frozen=True, repr=False)
 class ShareCommitment:
-    """A client's signature on its sample count, its attempt and its encrypted shares."""
+    """A client's signature on its sample count, its attempt, its encrypted shares and its u."""
 
     message: Message
     degree: int
     attempt: int
     digests: tuple[bytes, ...]  # of the encrypted shares, by holder index
+    projection: bytes  # the digest of u, or no bytes in a linear round
 
     @classmethod
     def verified(cls, message: Message, opening: Opening) -> Self:
         reader = message.verify(message.sender, opening.round_id).reader()
         degree, attempt, *digests = reader.unpack("QI" + "32s" * len(opening.offers))
+        projection = bytes(reader.take(opening.proposal.secrets.projection_bytes))
         reader.end()
-        return cls(message, degree, attempt, tuple(digests))
+        return cls(message, degree, attempt, tuple(digests), projection)
 
     def open(self, opening: Opening, holder: int, key: SealingKey, encrypted: Bytes) -> bytes:
         """Decrypt this holder's share, if it is the one that the client committed to ([H5])."""
@@ -119,7 +121,8 @@ class ShareBundle:
     @property
     def _sizes(self) -> list[int]:
         shares = (self.secrets.share_bytes(h, self.colluding) + _TAG for h in range(self.holders))
-        return [OVERHEAD + UPLOAD_FIELDS.size + 32 * self.holders, *shares]
+        signed_digests = 32 * self.holders + self.secrets.projection_bytes
+        return [OVERHEAD + UPLOAD_FIELDS.size + signed_digests, *shares]
 
     @property
     def words(self) -> int:
@@ -135,13 +138,18 @@ class ShareBundle:
 
 
 def bundled(
-    identity: Identity, opening: Opening, sealing: SealingKey, fields: bytes, shares: list[bytes]
+    identity: Identity,
+    opening: Opening,
+    sealing: SealingKey,
+    fields: bytes,
+    shares: list[bytes],
+    projection: bytes,
 ) -> bytes:
     """Return the share bundle of an upload. `fields` are its packed sample count and attempt."""
     round_id, encrypted = opening.round_id, []
     for offer, share in zip(opening.offers, shares, strict=True):
         cipher = _cipher(sealing, offer.key, round_id, identity.public + fields + offer.holder)
         encrypted.append(cipher.encrypt(_NONCE, share, None))
-    body = fields, *map(digest, encrypted)
+    body = fields, *map(digest, encrypted), projection
     commitment = signed(identity, Subject.COMMITMENT, round_id, *body, series=sealing.public)
     return ShareBundle.of(opening).joined(commitment, encrypted)

@@ -24,13 +24,18 @@ from secagg.weights.weights import conformed
 __all__ = ["Scheme", "checked_root", "scheme_for", "scheme_of"]
 
 
-def scheme_of(parameters: Parameters, reference: Flat | None) -> Scheme:
-    """Return the scheme that every party derives from a round's parameters and its reference."""
+def scheme_of(parameters: Parameters, reference: Flat | None, blurs: bool = True) -> Scheme:
+    """Return the scheme that every party derives from a round's parameters and its reference.
+
+    With `blurs`, clients blur their coarse values if the updates' weights can differ.
+    """
     layout, limit, noise = parameters.layout, parameters.limit, parameters.noise
     if parameters.mode is Mode.ROBUST:
-        return RobustScheme(parameters, RobustEncoding(layout, reference, limit))
+        return RobustScheme(parameters, RobustEncoding(layout, reference, limit, blurs))
     if noise is None:
-        return LinearScheme(parameters, LinearEncoding(layout, reference, limit, parameters.bounds))
+        blurs &= parameters.declared or len(set(parameters.degrees)) > 1
+        linear = LinearEncoding(layout, reference, limit, parameters.bounds, blurs)
+        return LinearScheme(parameters, linear)
     kappa = math.sqrt(noise.honest(parameters.min_clients)) / noise.noise_multiplier  # spec §4
     encoding = PrivateEncoding(layout, reference, parameters.summed, limit, kappa)
     return LinearScheme(parameters, encoding)
@@ -44,7 +49,7 @@ def scheme_for(
     Whatever cannot work is refused here, before any client encrypts.
     """
     parameters = configuration.parameters(layout, clients)
-    scheme = scheme_of(parameters, _checked_reference(reference, parameters))
+    scheme = scheme_of(parameters, _checked_reference(reference, parameters), configuration.blurs)
     checked_root(configuration, scheme)
     if configuration.privacy:
         configuration.privacy.epsilon()  # raises if the privacy extra is not installed

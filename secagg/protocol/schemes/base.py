@@ -10,7 +10,7 @@ from secagg.protocol.committee import Committee
 from secagg.protocol.messages.framing import UPLOAD_FIELDS, digest_of
 from secagg.protocol.messages.shares import ShareBundle
 from secagg.protocol.parameters import Parameters
-from secagg.protocol.sizes import SecretShape, key_count
+from secagg.protocol.sizes import SPARE_CIPHERTEXTS, SecretShape, key_count
 from secagg.ring.params import N, Residues, Words
 from secagg.ring.samplers import Uniform
 from secagg.ring.symmetric import Key
@@ -18,9 +18,6 @@ from secagg.wire.envelope import OVERHEAD
 
 SEGMENT = 64  # ciphertexts: enough that a signature costs little, and within 4 MiB
 PIECE = 32  # ciphertexts at once: more leave the cache, and with fewer, threads wait for the GIL
-# A key encrypts more ciphertexts than it has polynomials. Otherwise a holder of the key could read
-# a robust update from the query, and a lying holder could shift a linear result unseen.
-SPARE_CIPHERTEXTS = 1
 
 
 def pieces(block: Block, count: int = PIECE) -> Iterator[Block]:
@@ -28,6 +25,12 @@ def pieces(block: Block, count: int = PIECE) -> Iterator[Block]:
     for first in range(0, block.count, count):
         start, stop = (min(block.start + at * N, block.stop) for at in (first, first + count))
         yield Block(block.index, block.group, start, stop, first, min(count, block.count - first))
+
+
+def public_of(round_id: bytes, block: Block, secrets: SecretShape) -> Uniform:
+    """Return the public polynomials a of a block or a piece: `rank` for each ciphertext."""
+    seed = digest_of("a", round_id, pack("BI", block.group, block.index))
+    return Uniform(seed, secrets.primes, block.first * secrets.rank)
 
 
 class Scheme(ABC):
@@ -61,9 +64,7 @@ class Scheme(ABC):
         return [8 * size + OVERHEAD + UPLOAD_FIELDS.size for size in sizes]
 
     def public(self, round_id: bytes, block: Block) -> Uniform:
-        """Return the public polynomials a of a block or a piece: `rank` for each ciphertext."""
-        seed = digest_of("a", round_id, pack("BI", block.group, block.index))
-        return Uniform(seed, self.secrets.primes, block.first * self.secrets.rank)
+        return public_of(round_id, block, self.secrets)
 
     @abstractmethod
     def key(self, residues: Residues, engine: str) -> Key:
@@ -77,5 +78,7 @@ class Scheme(ABC):
         """
 
     @abstractmethod
-    def encrypt(self, key: Key, a: Uniform, update: Checked, block: Block, degree: int) -> Words:
-        """Encrypt one block of a client's update."""
+    def encrypt(
+        self, key: Key, a: Uniform, update: Checked, block: Block, degree: int
+    ) -> tuple[Words, Words | None]:
+        """Encrypt one block of an update. A robust scheme also returns the block's part of u."""

@@ -70,7 +70,9 @@ class LinearScheme(Scheme):
     def pieces(self, block: Block) -> Iterator[Block]:
         return pieces(block) if block.group == PARAMETERS else iter([block])
 
-    def encrypt(self, key: Key, a: Uniform, update: Checked, block: Block, degree: int) -> Words:
+    def encrypt(
+        self, key: Key, a: Uniform, update: Checked, block: Block, degree: int
+    ) -> tuple[Words, None]:
         out, coins = np.empty((block.count, self.words), np.uint64), Stream()
         for piece in self.pieces(block):
             values = update.values(piece)
@@ -79,7 +81,7 @@ class LinearScheme(Scheme):
                 values, scale = self._remainders(np.rint(values * scale)), self._range
             target = out[piece.first : piece.first + piece.count].reshape(-1)
             self.format.encrypt(key, a, coins, padded(values, piece.count), scale, target)
-        return out.reshape(-1)
+        return out.reshape(-1), None
 
     def _remainders(self, numbers: Floats) -> Floats:
         """Return each remainder, nearest zero, as a fraction of its modulus."""

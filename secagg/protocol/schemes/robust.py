@@ -13,7 +13,7 @@ from secagg.encoding.base import PARAMETERS, Block, Checked, Encoding
 from secagg.protocol.parameters import Parameters
 from secagg.protocol.schemes.base import Scheme, pieces
 from secagg.ring import arithmetic, ntt, samplers, unrounded
-from secagg.ring.params import Floats, N, Residues, Words, padded
+from secagg.ring.params import MODULI, Floats, N, Residues, Words, padded
 from secagg.ring.randomness import Stream
 from secagg.ring.samplers import Uniform
 from secagg.ring.symmetric import Key
@@ -47,14 +47,17 @@ class RobustScheme(Scheme):
     def transformed(self, root: Checked, piece: Block) -> Residues:
         return ntt.forward(arithmetic.residues(self.steps(root, piece)))
 
-    def encrypt(self, key: Key, a: Uniform, update: Checked, block: Block, degree: int) -> Words:
+    def encrypt(
+        self, key: Key, a: Uniform, update: Checked, block: Block, degree: int
+    ) -> tuple[Words, Words]:
         out, coins = np.empty((block.count, self.words), np.uint64), Stream()
+        u = np.zeros((self.secrets.rank, 3, N), np.uint64)  # a block's 64 products fit 64 bits
         for piece in pieces(block):
             phases = self.steps(update, piece)
             phases += samplers.normal(coins, phases.size, NOISE).reshape(phases.shape)
             target = out[piece.first : piece.first + piece.count].reshape(-1)
-            unrounded.encrypt(key, a, phases, target)
-        return out.reshape(-1)
+            unrounded.encrypt(key, a, phases, target, u)
+        return out.reshape(-1), u % MODULI[:, None]
 
     def noise_share(self, group: int) -> float:
         """Return what e adds to a squared norm, on average."""

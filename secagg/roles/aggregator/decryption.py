@@ -17,6 +17,7 @@ from secagg.encoding.base import PARAMETERS, Block
 from secagg.errors import RoundError
 from secagg.protocol import weighing
 from secagg.protocol.messages.requests import ENTRY, Listing, SumRequest
+from secagg.protocol.repeats import ServedSum
 from secagg.protocol.schemes.base import PIECE, pieces
 from secagg.protocol.schemes.linear import LinearScheme
 from secagg.protocol.schemes.robust import RobustScheme
@@ -51,12 +52,18 @@ def _deferred(tasks: Iterable[SumTask], executor: Executor | None) -> Iterator[C
 
 
 class LinearDecryption:
-    def __init__(self, closed: ClosedRound, scheme: LinearScheme, degrees: Floats) -> None:
+    def __init__(
+        self,
+        closed: ClosedRound,
+        scheme: LinearScheme,
+        degrees: Floats,
+        earlier: frozenset[ServedSum],
+    ) -> None:
         self._closed = closed
         self._scheme = scheme
         self._degrees = degrees
         listing = Listing.of(closed.commitments, np.flatnonzero(degrees).tolist())
-        self.request = SumRequest(listing, np.zeros(0, ENTRY))
+        self.request = SumRequest(listing, np.zeros(0, ENTRY), earlier)
 
     def decrypt(self, keys: Residues) -> tuple[Flat, float]:
         closed, scheme = self._closed, self._scheme
@@ -81,7 +88,12 @@ class LinearDecryption:
 
 class RobustDecryption:
     def __init__(
-        self, closed: ClosedRound, scheme: RobustScheme, listing: Listing, matrices: list[Floats]
+        self,
+        closed: ClosedRound,
+        scheme: RobustScheme,
+        listing: Listing,
+        matrices: list[Floats],
+        earlier: frozenset[ServedSum],
     ) -> None:
         """`matrices` has each group's Gram matrix over the listing, with NaN where unmeasured."""
         self._closed = closed
@@ -96,7 +108,7 @@ class RobustDecryption:
                 entries["row"][group, weights > 0] = row
                 entries["weight"][group, weights > 0] = weights[weights > 0]
                 self._scales[group].append(scale)
-        self.request = SumRequest(listing, entries)
+        self.request = SumRequest(listing, entries, earlier)
 
     def decrypt(self, keys: Residues) -> tuple[Flat, float]:
         result = self._scheme.encoding.new_result(self._closed.parameters.result_layout)

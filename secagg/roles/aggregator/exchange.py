@@ -12,6 +12,7 @@ from secagg._util.binary import Bytes, Reader, blob, pack
 from secagg.encoding.base import Block
 from secagg.errors import MessageError, RoundError
 from secagg.protocol.choice import Findings
+from secagg.protocol.cohort import require_cohort
 from secagg.protocol.configuration import Configuration
 from secagg.protocol.messages.announcement import Opening
 from secagg.protocol.messages.answers import unsealed_answer
@@ -47,7 +48,9 @@ class ClosedRound:
     journal: SealedJournal
     threads: int
     executor: Executor | None
-    commitments: dict[int, bytes] = field(default_factory=dict)  # their digests, by client index
+    # By client index, the digest of its share commitment, and the digest of u in that.
+    commitments: dict[int, bytes] = field(default_factory=dict)
+    projections: dict[int, bytes] = field(default_factory=dict)
 
     @property
     def parameters(self) -> Parameters:
@@ -65,6 +68,10 @@ class ClosedRound:
         degrees = np.zeros(self.parameters.clients)
         degrees[clients] = [self.intake.uploads[client].degree for client in clients]
         return degrees
+
+    def require_cohort(self, clients: list[int]) -> None:
+        least, allow_dominance = self.parameters.min_clients, self.configuration.allow_dominance
+        require_cohort(self.degrees(clients), least, allow_dominance)
 
     def stored(self, clients: list[int], piece: Block, words: int) -> list[Stored]:
         """Return a piece of each client's upload, whose ciphertexts have this many `words`."""

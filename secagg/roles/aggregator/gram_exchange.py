@@ -5,7 +5,7 @@ involve no key. The key holders' total gives it the rest, and nothing else.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from secagg.protocol.choice import Choice, choose, gram_of
 from secagg.protocol.messages.framing import SignedBody
 from secagg.protocol.messages.requests import Listing, Query, QueryShape
 from secagg.protocol.phases import Step
+from secagg.protocol.projections import projection_digest
 from secagg.protocol.schemes import checked_root
 from secagg.protocol.schemes.robust import MOST_SQUARE, PROBE_LIMIT, RobustScheme
 from secagg.ring import arithmetic
@@ -23,6 +24,7 @@ from secagg.ring.products import PROBES
 from secagg.roles.aggregator.decryption import RobustDecryption
 from secagg.roles.aggregator.exchange import ClosedRound, MaskedExchange
 from secagg.roles.aggregator.products import products_of
+from secagg.roles.aggregator.repeating import Repeat
 from secagg.roles.aggregator.sum_exchange import SumExchange
 from secagg.wire.envelope import Subject
 
@@ -53,31 +55,53 @@ class GramExchange(MaskedExchange):
     step = Step.MEASURE
 
     def __init__(
-        self, closed: ClosedRound, scheme: RobustScheme, clients: list[int], holders: list[int]
+        self,
+        closed: ClosedRound,
+        scheme: RobustScheme,
+        clients: list[int],
+        holders: list[int],
+        repeat: Repeat,
     ) -> None:
+        """Compute the aggregator's terms, which takes most of a robust round's time."""
         super().__init__(closed, holders, 1)
-        self._scheme = scheme
+        self._scheme, self._repeat, self._groups = scheme, repeat, scheme.encoding.groups
+        root, rooted = checked_root(closed.configuration, scheme), closed.parameters.rooted
+        seeds = [closed.journal.seed(f"directions {group}") for group in self._groups]
+        while True:
+            sums = [products_of(closed, scheme, g, seeds[g], clients, root) for g in self._groups]
+            polynomials = [each.polynomials(rooted) for each in sums]
+            if (truthful := self._truthful(clients, polynomials)) == clients:
+                break
+            clients = truthful
         self._listing = Listing.of(closed.commitments, clients)
-        self._shape = QueryShape(closed.parameters, len(clients))
-        self._groups = scheme.encoding.groups
-        self._rows = ciphertexts_for(len(self._groups) * sum(self._shape.sizes))
+        self._shape = shape = QueryShape(closed.parameters, len(clients))
+        self._rows = ciphertexts_for(len(self._groups) * sum(shape.sizes))
         self._own_terms: list[Words] = []  # what the aggregator adds to each entry of the total
-        self._root_squares: list[float] = []
+        for each in sums:
+            self._own_terms += [
+                shape.measured(each.pairs()),
+                each.directions(rooted).reshape(3, -1),
+            ]
+            self._own_terms.append(np.zeros((3, shape.sizes[-1]), np.uint64))  # for the parities
+        self._root_squares = [self._square(root, group) for group in self._groups] if root else []
+        query = Query(self._listing, closed.journal.seed("parity"), seeds, polynomials)
+        self._query = self._signed(Subject.QUERY, *query.chunks(closed.parameters))
 
-    @cached_property
+    @property
     def _request(self) -> SignedBody:
-        closed, shape, rooted = self._closed, self._shape, self._closed.parameters.rooted
-        root, own_terms, polynomials = checked_root(closed.configuration, self._scheme), [], []
-        for group in self._groups:
-            sums = products_of(closed, self._scheme, group, self._listing.clients, root)
-            own_terms += [shape.measured(sums.pairs()), sums.directions(rooted).reshape(3, -1)]
-            own_terms.append(np.zeros((3, shape.sizes[-1]), np.uint64))  # none for the parities
-            polynomials.append(sums.polynomials(rooted))
-        self._own_terms = own_terms
-        if root is not None:
-            self._root_squares = [self._square(root, group) for group in self._groups]
-        query = Query(self._listing, closed.journal.seed("parity"), polynomials)
-        return self._signed(Subject.QUERY, *query.chunks(closed.parameters))
+        return self._query
+
+    def _truthful(self, clients: list[int], polynomials: list[Residues]) -> list[int]:
+        """Reject each client that has signed another u than its upload's, and return the rest."""
+        closed, rejected = self._closed, self._closed.findings.rejected
+        for row, client in enumerate(clients):  # [H9]
+            if projection_digest(u[:, row] for u in polynomials) != closed.projections[client]:
+                rejected[client] = (
+                    "its ciphertexts are not those that it has signed for key holders"
+                )
+        truthful = [client for client in clients if client not in rejected]
+        closed.parameters.require_quorum(len(truthful), rejected)
+        return truthful
 
     def _square(self, root: Checked, group: int) -> float:
         blocks = self._scheme.blocks_of(group)
@@ -101,7 +125,9 @@ class GramExchange(MaskedExchange):
         findings.choices = [self._choose(group, groups[group], valid) for group in self._groups]
         findings.coefficients = findings.choices[PARAMETERS].selection.coefficients
         matrices = [measurement.matrix for measurement in groups]
-        decryption = RobustDecryption(closed, self._scheme, self._listing, matrices)
+        decryption = RobustDecryption(
+            closed, self._scheme, self._listing, matrices, self._repeat.earlier
+        )
         return SumExchange(closed, decryption, dict.fromkeys(self._holders, 0), self._number + 1)
 
     def _entries(self, parts: dict[int, Residues]) -> Residues:
@@ -129,4 +155,5 @@ class GramExchange(MaskedExchange):
         (floor, blur), seed = scheme.uncertainty(group), closed.journal.seed(f"buckets {group}")
         gram = gram_of(parameters, clients, matrix * unit**2, floor=floor, blur=blur, seed=seed)
         gram = replace(gram, _unseen=noise**0.5 * unit)
-        return choose(closed.configuration.rule, group, parameters, clients, gram)
+        amend = partial(self._repeat.selection, group, clients, gram)
+        return choose(closed.configuration.rule, group, parameters, clients, gram, amend)

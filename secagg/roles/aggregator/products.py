@@ -1,4 +1,4 @@
-"""The aggregator's part of a measurement: ⟨b_i, b_j⟩, ⟨b_i, ρ⟩, and A, u and w (spec §6)."""
+"""The aggregator's part of a measurement: ⟨b_i, b_j⟩, ⟨b_i, ρ⟩, and u and w (spec §6)."""
 
 import threading
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ import numpy as np
 
 from secagg._util.pool import mapped, submitted
 from secagg.encoding.base import Block, Checked
+from secagg.protocol.projections import coins_of
 from secagg.protocol.schemes.base import SEGMENT, pieces
 from secagg.protocol.schemes.robust import RobustScheme
 from secagg.ring.params import N
-from secagg.ring.products import COIN_WORDS, Stripe, Sums
-from secagg.ring.randomness import Stream
+from secagg.ring.products import Stripe, Sums
 from secagg.roles.aggregator import spool
 from secagg.roles.aggregator.exchange import ClosedRound
 from secagg.roles.aggregator.spool import Stored
@@ -37,17 +37,21 @@ def pair_products(all_pairs: bool, stripes: list[tuple[list[Stored], int]]) -> S
 
 
 def products_of(
-    closed: ClosedRound, scheme: RobustScheme, group: int, clients: list[int], root: Checked | None
+    closed: ClosedRound,
+    scheme: RobustScheme,
+    group: int,
+    seed: bytes,
+    clients: list[int],
+    root: Checked | None,
 ) -> Sums:
     """Compute the products over one group's ciphertexts.
 
-    The probe directions ρ are drawn here, after the close, and never leave this process. A client
-    that knew them could hide an overflow from them.
+    The `seed` of the probe directions ρ must be drawn after the close. A client that knew them
+    could hide an overflow from them.
     """
     executor, all_pairs = closed.executor, closed.parameters.all_pairs
     blocks = scheme.blocks_of(group)
-    seed, length = closed.journal.seed(f"directions {group}"), _stripe_length(len(clients))
-    rank = scheme.secrets.rank
+    rank, length = scheme.secrets.rank, _stripe_length(len(clients))
     everything = [piece for block in blocks for piece in pieces(block, length)]
     waiting, lock = iter(everything), threading.Lock()
 
@@ -62,7 +66,7 @@ def products_of(
             if executor is None:
                 sums.add_pairs(stripe)
             a = scheme.public(closed.opening.round_id, piece).take(piece.count * rank)
-            coins = Stream(seed, (piece.index * SEGMENT + piece.first) * COIN_WORDS)
+            coins = coins_of(seed, piece)
             own = _NO_ROOT if root is None else scheme.transformed(root, piece)
             sums.add_directions(stripe, scheme.secrets.split(a), coins, own)
         return sums

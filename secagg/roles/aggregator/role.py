@@ -11,17 +11,18 @@ from secagg._util.binary import Bytes
 from secagg._util.files import PathLike
 from secagg._util.pool import thread_count
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
-from secagg.protocol.choice import Findings, drop_towering
+from secagg.protocol.choice import Findings
 from secagg.protocol.committee import Committee
 from secagg.protocol.configuration import Configuration
 from secagg.protocol.messages.announcement import Announcement, Offer, Opening, description_of
 from secagg.protocol.messages.attestation import AttestedCohort
 from secagg.protocol.messages.framing import digest_of, flags, read_flags
-from secagg.protocol.messages.proposal import Proposal, plan_digest, reference_digest
+from secagg.protocol.messages.proposal import Proposal, Safeguards, plan_digest, reference_digest
 from secagg.protocol.messages.release import Release
 from secagg.protocol.modes import Mode
 from secagg.protocol.phases import Phase, Step, after, closing_step, out_of_phase
 from secagg.protocol.schemes import Scheme
+from secagg.protocol.sizes import ciphertext_counts
 from secagg.roles.aggregator.exchange import ClosedRound, Exchange
 from secagg.roles.aggregator.intake import Intake
 from secagg.roles.aggregator.metrics import MetricsCollector
@@ -77,6 +78,11 @@ class AggregatorRole:
             reference=reference_digest(scheme.encoding.reference, self.parameters.layout),
             plan=plan_digest(plan),
             description=digest_of("model", description_of(self.parameters)),
+            safeguards=Safeguards(
+                configuration.allow_dominance,
+                frozenset(configuration.may_reveal),
+                ciphertext_counts(self.parameters),
+            ),
         )
         self._spool = MemorySpool() if spool is None else DiskSpool(spool)
         self._left_out = configuration.left_out
@@ -107,6 +113,7 @@ class AggregatorRole:
     def reopen(self, announcement: Bytes) -> None:
         """Open the round with the offers in the announcement that an earlier process made."""
         earlier = Announcement.verified(announcement, self._identity.public)
+        earlier.proposal.require_safeguards()
         self.open(offer.message for offer in earlier.opening.offers)
 
     def _offer(self, data: Bytes) -> Offer:
@@ -155,7 +162,7 @@ class AggregatorRole:
         complete, round_id, clients = self.senders, closed.opening.round_id, self.parameters.clients
         if (reader := self._journal.recall(_CLOSED)) is None:
             if self.parameters.mode is Mode.LINEAR:  # [U8]: without a cohort, the round stays open
-                drop_towering(self.parameters, closed.degrees(complete))
+                closed.require_cohort(complete)
             self._journal.note(_CLOSED, round_id + flags(complete, clients))
             return complete
         if reader.take(32) != round_id:
@@ -280,6 +287,11 @@ class AggregatorRole:
     @property
     def rejected(self) -> dict[int, str]:
         return dict(self._findings.rejected)
+
+    @property
+    def excluded(self) -> dict[bytes, str]:
+        """The key holders that the round has done without although they answered, and why."""
+        return dict(self._findings.excluded)
 
     @property
     def outcomes(self) -> list[Outcome]:

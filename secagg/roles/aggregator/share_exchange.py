@@ -1,26 +1,34 @@
 """The first exchange: each key holder gets its shares, and says which are valid (spec §6)."""
 
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from secagg._util.binary import Bytes, Reader, raw
-from secagg.protocol.choice import drop_towering
 from secagg.protocol.messages.framing import SignedBody, read_flags
 from secagg.protocol.messages.requests import ShareRequest
 from secagg.protocol.messages.shares import ShareBundle
-from secagg.protocol.modes import Mode
 from secagg.protocol.phases import Step
+from secagg.protocol.repeats import ServedSum, read_sums
 from secagg.protocol.schemes.linear import LinearScheme
 from secagg.protocol.schemes.robust import RobustScheme
 from secagg.roles.aggregator import spool
 from secagg.roles.aggregator.decryption import LinearDecryption
 from secagg.roles.aggregator.exchange import ClosedRound, Exchange
 from secagg.roles.aggregator.gram_exchange import GramExchange
+from secagg.roles.aggregator.repeating import LEFT_OUT, Repeat
 from secagg.roles.aggregator.sum_exchange import SumExchange
 from secagg.wire.envelope import Message, Subject
 
 
-class ShareExchange(Exchange[list[int]]):
+class Report(NamedTuple):
+    """One key holder's answer."""
+
+    unopened: set[int]  # the clients whose shares it could not open
+    served: frozenset[ServedSum]  # its earlier sums on the round's topic
+
+
+class ShareExchange(Exchange[Report]):
     step = Step.SHARE
 
     def __init__(self, closed: ClosedRound, senders: list[int]) -> None:
@@ -33,11 +41,14 @@ class ShareExchange(Exchange[list[int]]):
         closed, bundle = self._closed, ShareBundle.of(self._closed.opening)
         stored = closed.intake.stored(self._senders, len(closed.scheme.blocks))
         shares: list[tuple[Bytes, Bytes]] = []
+        tail = closed.scheme.secrets.projection_bytes  # the intake has checked the commitments
         for client, words in zip(self._senders, spool.loaded(stored), strict=True):
             commitment, encrypted = bundle.split(raw(words))
             shares.append((bytes(commitment), bytes(encrypted[holder])))
             if client not in closed.commitments:
-                closed.commitments[client] = Message.parse(commitment, Subject.COMMITMENT).digest
+                message = Message.parse(commitment, Subject.COMMITMENT)
+                closed.commitments[client] = message.digest
+                closed.projections[client] = bytes(message.body[len(message.body) - tail :])
         chunks = ShareRequest.chunks(closed.opening, holder, shares)
         request = closed.signed(Subject.SHARES, *chunks)
         self._digests[holder] = request.digest
@@ -49,31 +60,61 @@ class ShareExchange(Exchange[list[int]]):
     def _request_digest(self, holder: int) -> bytes:
         return self._digests.get(holder) or self._request(holder).digest
 
-    def _part(self, holder: int, reader: Reader) -> list[int]:
-        opened = read_flags(reader, self._closed.parameters.clients)
+    def _part(self, holder: int, reader: Reader) -> Report:
+        opened, served = read_flags(reader, self._closed.parameters.clients), read_sums(reader)
         reader.end()
-        return opened
+        return Report(set(self._senders) - set(opened), served)
+
+    @property
+    def _needed(self) -> int:
+        return self._closed.opening.proposal.committee.needed(self._closed.parameters.mode)
 
     def _require_enough(self, answered: list[int]) -> None:
-        opening, is_robust = self._closed.opening, self._closed.parameters.mode is Mode.ROBUST
-        needed = opening.smallest_query_panel if is_robust else opening.smallest_panel
-        if len(answered) < needed:  # [H6]
-            raise self._too_few(f"the round needs {needed} key holders", answered)
+        if len(answered) < self._needed:  # [H6]
+            raise self._too_few(f"the round needs {self._needed} key holders", answered)
 
-    def follow(self, parts: dict[int, list[int]]) -> Exchange[Any]:
+    def _credible(self, reports: dict[int, Report]) -> list[int]:
+        """Return the key holders to go on with ([H7]), and note the others in the findings.
+
+        What no more than c of them claim may be a lie, told in order to shape the cohort. So the
+        round does without those that claim it, as long as the rest make a panel.
+        """
+        opening = self._closed.opening
+        claims = Counter(c for each in reports.values() for c in (*each.unopened, *each.served))
+        doubts = {
+            holder: [sum(claims[c] <= opening.colluding for c in part) for part in report]
+            for holder, report in reports.items()
+        }
+        ranked = sorted(reports, key=lambda holder: (doubts[holder], holder))
+        kept = [h for rank, h in enumerate(ranked) if rank < self._needed or not any(doubts[h])]
+        for holder in sorted(set(reports) - set(kept)):
+            reason = "it reports an earlier sum that the other key holders do not"
+            if doubts[holder][0]:
+                clients = ", ".join(f"client {c}" for c in sorted(reports[holder].unopened)[:10])
+                reason = (
+                    f"unlike the other key holders, it could not open the key share of {clients}"
+                )
+            self._closed.findings.excluded[opening.holders[holder]] = reason
+        return sorted(kept)
+
+    def follow(self, parts: dict[int, Report]) -> Exchange[Any]:
         closed, scheme, findings = self._closed, self._closed.scheme, self._closed.findings
-        for holder, opened in parts.items():  # [H7]
+        holders = self._credible(parts)
+        for holder in holders:  # [H7]
             name = closed.opening.holders[holder].hex()[:8]
-            for client in set(self._senders) - set(opened):
+            for client in parts[holder].unopened:
                 reason = f"key holder {name} could not open its key share"
                 findings.rejected.setdefault(client, reason)
         clients = [client for client in self._senders if client not in findings.rejected]
         closed.parameters.require_quorum(len(clients), findings.rejected)  # [H8]
+        repeat = Repeat(closed.opening, frozenset().union(*(parts[h].served for h in holders)))
         if isinstance(scheme, RobustScheme):
-            return GramExchange(closed, scheme, clients, list(parts))
+            return GramExchange(closed, scheme, clients, holders, repeat)
         assert isinstance(scheme, LinearScheme)
+        closed.require_cohort(clients)  # [H8]
         degrees = closed.degrees(clients)
-        findings.rejected |= drop_towering(closed.parameters, degrees)  # [H8]
+        degrees[left_out := repeat.cohort(degrees)] = 0
+        findings.rejected |= dict.fromkeys(left_out, LEFT_OUT)
         findings.coefficients = degrees / closed.parameters.divisor(degrees)
-        decryption = LinearDecryption(closed, scheme, degrees)
-        return SumExchange(closed, decryption, dict.fromkeys(parts, 0), self._number + 1)
+        decryption = LinearDecryption(closed, scheme, degrees, repeat.earlier)
+        return SumExchange(closed, decryption, dict.fromkeys(holders, 0), self._number + 1)

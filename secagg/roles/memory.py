@@ -1,0 +1,77 @@
+"""A key holder's memory of the sums that it has served, which outlasts rounds and processes.
+
+On disk, each topic has a folder of numbered files. Only one process can create the next file, so no
+two can each serve a sum without having seen the other's.
+"""
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Set
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from secagg._util import files
+from secagg._util.binary import Reader, pack
+from secagg._util.files import PathLike
+from secagg.errors import MessageError, StorageError
+from secagg.protocol.repeats import ServedSum, read_sums, sums_to_bytes
+from secagg.wire.identity import Identity, folder_of, has_file
+
+_MAGIC, _VERSION = b"SASM", 1
+_UNSAVED = WeakKeyDictionary[Identity, dict[bytes, "SumMemory"]]()  # by the aggregator's identity
+
+
+class SumMemory:
+    def __init__(self, folder: Path | None) -> None:
+        """Without a folder, the memory lasts as long as this object."""
+        self._folder, self._lock = folder, threading.Lock()
+        self._entries = defaultdict[bytes, list[bytes]](list)
+
+    @staticmethod
+    def of(identity: Identity, aggregator: bytes, state: PathLike | None) -> "SumMemory":
+        """Return a key holder's memory. An identity with no key file ends with this process."""
+        if state is None and not has_file(identity):
+            return _UNSAVED.setdefault(identity, {}).setdefault(aggregator, SumMemory(None))
+        folder = folder_of(identity, aggregator, state) / "sums"
+        files.make_folder(folder)  # this raises now, and not after the clients have sent
+        return SumMemory(folder)
+
+    def recall(self, topic: bytes) -> frozenset[ServedSum]:
+        return self._read(topic)[1]
+
+    def add(
+        self, topic: bytes, new: Set[ServedSum], check: Callable[[frozenset[ServedSum]], None]
+    ) -> None:
+        """Record sums durably, unless `check` raises when it is given all the earlier ones."""
+        entry = _MAGIC + pack("B", _VERSION) + sums_to_bytes(new)
+        with self._lock:
+            while True:
+                count, served = self._read(topic)
+                check(served)
+                if new <= served:
+                    return
+                if self._folder is None:
+                    self._entries[topic].append(entry)
+                    continue
+                files.make_folder(folder := self._folder / topic.hex())
+                with files.atomic(folder / str(count + 1), replace=False) as file:
+                    file.write(entry)
+
+    def _read(self, topic: bytes) -> tuple[int, frozenset[ServedSum]]:
+        """Return the number of the topic's entries, and all of their sums."""
+        entries, where = self._entries.get(topic, []), "memory"
+        if self._folder is not None and (folder := self._folder / topic.hex()).exists():
+            with files.trying_to(f"read {folder}"):
+                last = max(map(int, filter(str.isdecimal, os.listdir(folder))), default=0)
+            entries, where = [files.read(folder / str(n)) for n in range(1, last + 1)], str(folder)
+        served = set[ServedSum]()
+        for entry in entries:
+            reader = Reader(entry, f"the key holder's record of a sum in {where}")
+            try:
+                reader.preamble(_MAGIC, _VERSION)
+                served |= read_sums(reader)
+                reader.end()
+            except MessageError as error:
+                raise StorageError(error.cause, remedies=["restore that file"]) from None
+        return len(entries), frozenset(served)
