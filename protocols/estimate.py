@@ -53,7 +53,5 @@ if __name__ == "__main__":
         "Pairs of 32 clients; any weights": after_leak(1, 32 + 1, UNEQUAL),
         "Pairs of 198, at rank 2; any weights": after_leak(2, 198 + 1, UNEQUAL),
         "Pairs of 1,024, at rank 7; any weights": after_leak(7, 1024 + 1, UNEQUAL),
-        "A crafted query about 32; equal weights": after_leak(1, 32 + 41, EQUAL),
-        "A crafted query about 32; crafted weights": after_leak(1, 32 + 41, UNEQUAL),
     }.items():
         print(f"| {name} | {case[0]:,} | {case[1]} | {case[2]:.3g} | {block_size(*case)} |")

@@ -108,12 +108,12 @@ class RepeatRule:
         if exposed := self.all_exposed(earlier, new):  # [S8]
             raise exposure(exposed, "updates")
 
-    def require_same_cohorts(self, earlier: Set[ServedSum], new: Set[ServedSum]) -> None:
+    def require_same_cohorts(self, earlier: Iterable[Set[ServedSum]], new: Set[ServedSum]) -> None:
         """Raise unless each metric has the cohort that it had before (spec §10)."""
-        for now in new:
-            for before in (each for each in earlier if each.name == now.name):
-                if exposed := (before.weights.keys() ^ now.weights.keys()) - self.may_reveal:
-                    raise exposure(exposed, "metrics")
+        cohorts = {each.name: each.weights.keys() for each in new}
+        for before in (each for sums in earlier for each in sums if each.name in cohorts):
+            if exposed := (before.weights.keys() ^ cohorts[before.name]) - self.may_reveal:
+                raise exposure(exposed, "metrics")
 
 
 def exposure(clients: Collection[bytes], what: str) -> RoundError:

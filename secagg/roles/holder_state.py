@@ -30,6 +30,7 @@ class HolderState:
     phase: Phase = Phase.OPEN
     opening: Opening | None = None  # it arrives with the shares
     shares: dict[int, HeldShare] = field(default_factory=dict)  # by client index
+    remembered: int = 0  # how many entries the memory had on the round's topic, at the offer
     # A pin records the one query, or the one sum, that the key holder serves in this round.
     query_pin: bytes = b""  # the query's panel and listing
     sum_pin: bytes = b""  # the digest of the sum's content
@@ -49,6 +50,8 @@ class HolderState:
         for subject in REQUESTS:
             digest, messages = self.answers.get(subject, (NOTHING, []))
             public += [digest, pack("B", len(messages)), *map(blob, messages)]
+        if self.proposal.safeguards:
+            public.append(pack("I", self.remembered))
         secret = [blob(self.key), pack("I", len(self.shares))]
         for client, held in self.shares.items():
             secret += [pack("I32sQ", client, held.commitment, held.degree), blob(held.share)]
@@ -70,6 +73,7 @@ class HolderState:
                 state.answers[subject] = digest, [bytes(public.blob()) for _ in range(count)]
             elif digest != NOTHING:
                 raise public.malformed("a request has no answer")
+        state.remembered = public.one("I") if proposal.safeguards else 0
         for _ in range(secret.one("I")):
             client, commitment, degree = secret.unpack("I32sQ")
             if client in state.shares:

@@ -84,6 +84,7 @@ class KeyHolderRole:
         key = os.urandom(32)
         offer = Offer.signed_by(identity, proposed, SealingKey(key).public)
         state = HolderState(bytes(proposal), proposed, offer, deadline, key)
+        state.remembered = len(memory.recall(proposed.topic)) if proposed.topic else 0
         holder = cls(identity, state, sealed, memory, threads)
         sealed.save(*state.parts())
         return holder
@@ -192,7 +193,7 @@ class KeyHolderRole:
                     message.digest, commitment.degree, share, commitment.projection
                 )
         topic = self._proposal.topic
-        earlier = sums_to_bytes(() if topic is None else self._memory.recall(topic))
+        earlier = sums_to_bytes(frozenset().union(*(self._memory.recall(topic) if topic else ())))
         state.opening, state.shares = opening, shares
         state.phase = after(Phase.OPEN, closing_step(self._parameters.mode))
         return flags(shares, self._parameters.clients) + earlier
@@ -302,8 +303,13 @@ class KeyHolderRole:
         roster = self._proposal.roster
         new = {ServedSum.of(name, {roster[c]: w for c, w in row.items()}) for name, row in named}
 
-        def check(served: frozenset[ServedSum]) -> None:
-            if not served <= stated | new:  # [S7]
+        def check(served: list[frozenset[ServedSum]]) -> None:
+            if not all(sums <= new for sums in served[self._state.remembered :]):  # [S7]
+                raise RoundError(
+                    "another round of this model has been summed while this one was open",
+                    remedies=["start a new round"],
+                )
+            if not all(sums <= stated | new for sums in served):  # [S7]
                 raise RoundError(
                     "the request leaves out a sum of this model that the key holder has served",
                     remedies=["start a new round"],

@@ -37,41 +37,40 @@ class SumMemory:
         files.make_folder(folder)  # this raises now, and not after the clients have sent
         return SumMemory(folder)
 
-    def recall(self, topic: bytes) -> frozenset[ServedSum]:
-        return self._read(topic)[1]
-
-    def add(
-        self, topic: bytes, new: Set[ServedSum], check: Callable[[frozenset[ServedSum]], None]
-    ) -> None:
-        """Record sums durably, unless `check` raises when it is given all the earlier ones."""
-        entry = _MAGIC + pack("B", _VERSION) + sums_to_bytes(new)
-        with self._lock:
-            while True:
-                count, served = self._read(topic)
-                check(served)
-                if new <= served:
-                    return
-                if self._folder is None:
-                    self._entries[topic].append(entry)
-                    continue
-                files.make_folder(folder := self._folder / topic.hex())
-                with files.atomic(folder / str(count + 1), replace=False) as file:
-                    file.write(entry)
-
-    def _read(self, topic: bytes) -> tuple[int, frozenset[ServedSum]]:
-        """Return the number of the topic's entries, and all of their sums."""
+    def recall(self, topic: bytes) -> list[frozenset[ServedSum]]:
+        """Return the sums of each request that has added any to this topic, in order."""
         entries, where = self._entries.get(topic, []), "memory"
         if self._folder is not None and (folder := self._folder / topic.hex()).exists():
             with files.trying_to(f"read {folder}"):
                 last = max(map(int, filter(str.isdecimal, os.listdir(folder))), default=0)
             entries, where = [files.read(folder / str(n)) for n in range(1, last + 1)], str(folder)
-        served = set[ServedSum]()
-        for entry in entries:
-            reader = Reader(entry, f"the key holder's record of a sum in {where}")
-            try:
-                reader.preamble(_MAGIC, _VERSION)
-                served |= read_sums(reader)
-                reader.end()
-            except MessageError as error:
-                raise StorageError(error.cause, remedies=["restore that file"]) from None
-        return len(entries), frozenset(served)
+        return [_read(Reader(entry, f"the record of a sum in {where}")) for entry in entries]
+
+    def add(
+        self, topic: bytes, new: Set[ServedSum], check: Callable[[list[frozenset[ServedSum]]], None]
+    ) -> None:
+        """Record sums durably, unless `check` raises when it is given what `recall` returns."""
+        entry = _MAGIC + pack("B", _VERSION) + sums_to_bytes(new)
+        with self._lock:
+            while True:
+                check(served := self.recall(topic))
+                if new <= frozenset().union(*served):
+                    return
+                if self._folder is None:
+                    self._entries[topic].append(entry)
+                    continue
+                files.make_folder(folder := self._folder / topic.hex())
+                with files.atomic(folder / str(len(served) + 1), replace=False) as file:
+                    file.write(entry)
+
+
+def _read(reader: Reader) -> frozenset[ServedSum]:
+    try:
+        reader.preamble(_MAGIC, _VERSION)
+        sums = read_sums(reader)
+        reader.end()
+    except MessageError as error:
+        raise StorageError(
+            error.cause, remedies=["copy that folder from another key holder"]
+        ) from None
+    return sums
