@@ -97,8 +97,8 @@ def choose(
     # Outliers count at the usual norm: rounding away what the rule has all but dropped is no loss.
     sizes = np.minimum(norms, weighing.usual_norm(norms))
     is_shrunk = is_single and 2 * wanted.sum() < own.sum()
-    is_coarse = weighing.is_far(applied, wanted, sizes) or is_shrunk
     selection = amend(replace(selection, sums=applied))
+    is_coarse = selection.sums is applied and (weighing.is_far(applied, wanted, sizes) or is_shrunk)
     if selection.scores is not None:
         scores = selection.scores
     elif parameters.all_pairs and len(selection.inputs) == 1:

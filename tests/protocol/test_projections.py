@@ -1,0 +1,82 @@
+"""The key holders' check of a robust query. test_leaks.py has the queries that it refuses."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from committee import ROBUST, Committee
+from support import P, refused
+
+from secagg import roles
+from secagg.protocol.messages.announcement import Announcement, Opening
+from secagg.protocol.messages.framing import VerifiedBody, read_flags
+from secagg.protocol.messages.requests import Query
+from secagg.protocol.projections import checked_squares
+from secagg.wire.envelope import Subject
+
+
+def states(n, size):
+    rng = np.random.default_rng(0)
+    return [
+        {"w": rng.normal(0, 1e-3, size), "bn.running_mean": rng.normal(0, 0.1, 9)} for _ in range(n)
+    ]
+
+
+@pytest.mark.parametrize(("clients", "size"), [(3, 65 * 4096 + 1), (33, 100)])
+def test_a_key_holder_finds_the_true_squares_and_any_one_false_value(clients, size):
+    sent = states(clients, size)
+    parties = Committee(sent[0], clients, 3, **ROBUST).send(sent).handed_over()
+    request = parties.aggregator.request(parties.publics[0])
+    reader = VerifiedBody.of(request, parties.server.public, None, Subject.QUERY).reader()
+    read_flags(reader, 3)
+    query, rng = Query.read(reader, parties.opening.proposal), np.random.default_rng(1)
+    for key in range(2):
+        a = np.concatenate([parties.public(b) for b in parties.scheme.blocks_of(key)])
+        expected = (a[:, :, None, :, ::-1].astype(np.int64) * a[:, None] % P).sum(axis=0) % P
+        assert np.array_equal(checked_squares(query, key, parties.opening, 2), expected)
+        for probe in (0, 39):
+            w = [each.copy() for each in query.polynomials]
+            w[key][-1, clients + probe, rng.integers(3), rng.integers(4096)] ^= 1
+            assert checked_squares(replace(query, polynomials=w), key, parties.opening, 1) is None
+
+
+def test_a_client_that_signs_another_u_is_rejected_and_the_round_goes_on():
+    sent = states(4, 100)
+    parties = Committee(sent[0], 4, 3, **ROBUST).send([None, *sent[1:]])
+    keys, dealt = parties.deal()
+    bundle = parties.bundled(0, dealt, contents=list(parties.honest(keys, sent[1])))
+    parties.deliver(parties.forged(0, parties.honest(keys, sent[0]), dealt, bundle=bundle))
+    result = parties.finish()
+    assert list(result.rejected) == [0]
+    assert "not those that it has signed" in result.rejected[0]
+    expected = result.coefficients @ [update["w"] for update in sent]
+    assert np.abs(result.weights["w"] - expected).max() <= result.error_bound
+
+
+def reannounced(parties, **changes):
+    """Return the round's announcement with another proposal, which all key holders have taken."""
+    proposal = replace(parties.opening.proposal, **changes)
+    offers = (
+        replace(offer, message=offer.signed_by(identity, proposal, offer.key))
+        for offer, identity in zip(parties.opening.offers, parties.holder_ids, strict=True)
+    )
+    opening = Opening(proposal, tuple(offers))
+    return Announcement.signed_by(parties.server, opening, parties.scheme.parameters)
+
+
+def test_a_client_checks_the_number_of_ciphertexts_that_key_holders_are_told():
+    parties = Committee(states(1, 9000)[0], 3, 3, **ROBUST)
+    stated = parties.opening.proposal.safeguards
+    assert stated.ciphertexts == (3, 2)
+    false = reannounced(parties, safeguards=replace(stated, ciphertexts=(2, 2)))
+    with refused("malformed", "numbers of ciphertexts"):
+        Announcement.verified(false, parties.server.public)
+
+
+def test_no_party_joins_a_round_of_an_earlier_release():
+    parties = Committee(states(1, 10)[0], 3, 3)
+    earlier = Announcement.verified(reannounced(parties, safeguards=None), parties.server.public)
+    with refused("version", "earlier release.*upgrade secagg"):
+        roles.ClientRole(parties.members[0], earlier, parties.configuration, parties.committee)
+    with refused("version", "earlier release.*upgrade secagg"):
+        parties.holder(0, earlier.proposal.signed_by(parties.server))
