@@ -5,7 +5,17 @@ A target signs a changed body afresh, so that the change reaches the fields behi
 Where an input ends in a long run of residues, the target supplies those itself.
 """
 
-from parsers import answers, audit, formats, journal, messages, metrics, migrations, requests  # noqa: F401
+from parsers import (  # noqa: F401
+    answers,
+    audit,
+    formats,
+    journal,
+    messages,
+    metrics,
+    migrations,
+    repeats,
+    requests,
+)
 from parsers.common import TARGETS
 
 __all__ = ["TARGETS"]

@@ -4,14 +4,16 @@ from parsers.common import HEAD, SITES, named, target
 from parsers.rounds import HOLDERS, LINEAR, PUBLICS, SINGLE, Notes
 from secagg._util.binary import Reader, blob
 from secagg.protocol.messages.framing import flags
-from secagg.roles import STATE, KeyHolderRole
+from secagg.roles import STATE, KeyHolderRole, SumMemory
 from secagg.roles.holder_state import HolderState
 from secagg.roles.journal import SealedJournal
 
 
 @target(LINEAR.states[-1][:HEAD])
 def key_holder_state(data):
-    KeyHolderRole.resume(HOLDERS[0], Notes({STATE: data + LINEAR.states[-1][HEAD:]}))
+    KeyHolderRole.resume(
+        HOLDERS[0], Notes({STATE: data + LINEAR.states[-1][HEAD:]}), SumMemory(None)
+    )
     assert data == LINEAR.states[-1][:HEAD]
 
 
@@ -20,14 +22,14 @@ def unsealed(state):
     return blob(secret.rest()) + public.rest()
 
 
-@target(*map(unsealed, LINEAR.states[:2]))
+@target(*map(unsealed, [*LINEAR.states[:2], SINGLE.states[1]]))
 def state_fields(data):
     """The input is the secret part as a blob, and then the public one. They are sealed afresh."""
     reader, sealed = Reader(data, "it"), SealedJournal(HOLDERS[0], journal := Notes())
     secret, public = bytes(reader.blob()), bytes(reader.rest())
     sealed.save(public, secret)
     assert HolderState.read(*sealed.load()).parts() == (public, secret)
-    assert KeyHolderRole.resume(HOLDERS[0], journal).phase
+    assert KeyHolderRole.resume(HOLDERS[0], journal, SumMemory(None)).phase
 
 
 CLOSED = "open/closed"

@@ -8,6 +8,7 @@ from secagg.errors import MessageError
 from secagg.protocol.messages.announcement import Announcement, Offer, description_of
 from secagg.protocol.messages.attestation import AttestedCohort
 from secagg.protocol.messages.framing import UPLOAD_FIELDS, SignedBody, VerifiedBody, digest_of
+from secagg.protocol.messages.proposal import Safeguards
 from secagg.protocol.messages.release import Release
 from secagg.wire.envelope import NOTHING, Message, Subject, _header, digest, signed, signed_series
 from secagg.wire.sealing import apply_seal
@@ -44,6 +45,11 @@ def proposal(data):
     assert key_holder(0, message)._proposal.signed_by(SERVER) == message
 
 
+@target(*(played.opening.proposal.safeguards.to_bytes() for played in (LINEAR, ROBUST)))
+def safeguards(data):
+    assert Safeguards.read(Reader(data, "it")).to_bytes() == data
+
+
 @target(LINEAR.opening.proposal.digest + NOTHING + pack("I", 0) + body_of(LINEAR.offers[0]))
 def offer(data):
     """The input is the round, the series and the index, then the body."""
@@ -51,7 +57,7 @@ def offer(data):
     round_id, series, index = reader.unpack("32s32sI")
     frame = HOLDERS[0], Subject.OFFER, round_id
     message = signed(*frame, reader.rest(), series=series, index=index)
-    (aggregator := LINEAR.proposed()).open([LINEAR.offers[1], message])
+    (aggregator := LINEAR.proposed()).open([*LINEAR.offers[1:3], message])
     opening = Announcement.verified(aggregator.announcement, SERVER.public).opening
     assert Offer.signed_by(HOLDERS[0], opening.proposal, opening.offers[0].key) == message
 
@@ -91,15 +97,21 @@ def announced_parameters(data):
     join(played, b"".join([proposal, pack("B", len(offers)), *offers, blob(description)]))
 
 
-SEGMENT, BUNDLE = (Message.parse(LINEAR.upload[at], Subject.UPLOAD) for at in (0, -1))
-SEAL = LINEAR.sealing.agree(BUNDLE.series, LINEAR.round_id, SITES[0].public, b"secagg upload 2")
+def bundle_of(played):
+    """Return the first client's last upload message, its key for sealing, and its clear segment."""
+    message, sender = Message.parse(played.upload[-1], Subject.UPLOAD), SITES[0].public
+    seal = played.sealing.agree(message.series, played.round_id, sender, b"secagg upload 2")
+    clear = apply_seal(seal, message.index, message.body[: -UPLOAD_FIELDS.size])
+    return message, seal, bytes(raw(clear))
+
+
+SEGMENT, CLEAR = Message.parse(LINEAR.upload[0], Subject.UPLOAD), bundle_of(LINEAR)[2]
 SEALED, FIELDS = SEGMENT.body[: -UPLOAD_FIELDS.size], bytes(SEGMENT.body[-UPLOAD_FIELDS.size :])
-CLEAR = bytes(raw(apply_seal(SEAL, BUNDLE.index, BUNDLE.body[: -UPLOAD_FIELDS.size])))
 
 
-def receive(*body, series, index):
-    frame = SITES[0], Subject.UPLOAD, LINEAR.round_id
-    LINEAR.open().receive(signed(*frame, *body, series=series, index=index))
+def receive(played, *body, series, index):
+    frame = SITES[0], Subject.UPLOAD, played.round_id
+    played.open().receive(signed(*frame, *body, series=series, index=index))
 
 
 @target(SEGMENT.series + pack("I", 0) + b"\1" + SEALED[:16] + FIELDS)
@@ -107,23 +119,20 @@ def upload(data):
     """The input is the series, the index, whether to supply the body's start, and its end."""
     reader = Reader(data, "it")
     series, index, supplied = reader.unpack("32sI?")
-    receive(SEALED[16:] if supplied else b"", reader.rest(), series=series, index=index)
+    receive(LINEAR, SEALED[16:] if supplied else b"", reader.rest(), series=series, index=index)
 
 
-def receive_bundle(bundle):
-    padded = bundle.ljust(len(CLEAR), b"\0")[: len(CLEAR)]  # or its length alone would refuse it
-    receive(
-        raw(apply_seal(SEAL, BUNDLE.index, padded)),
-        FIELDS,
-        series=BUNDLE.series,
-        index=BUNDLE.index,
-    )
+def receive_bundle(played, bundle):
+    message, seal, clear = bundle_of(played)
+    padded = bundle.ljust(len(clear), b"\0")[: len(clear)]  # or its length alone would refuse it
+    body = raw(apply_seal(seal, message.index, padded)), message.body[-UPLOAD_FIELDS.size :]
+    receive(played, *body, series=message.series, index=message.index)
 
 
 @target(CLEAR[:HEAD])
 def bundle(data):
     """The input is the start of an upload's last segment, before it is sealed."""
-    receive_bundle(data + CLEAR[HEAD:])
+    receive_bundle(LINEAR, data + CLEAR[HEAD:])
 
 
 @target(b"".join(map(body_of, LINEAR.release)))

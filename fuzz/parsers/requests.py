@@ -1,13 +1,16 @@
 """What a key holder reads: the three requests, and a client's share commitment and share."""
 
+import copy
+
 from parsers.common import SITES, named, target
-from parsers.messages import CLEAR, receive_bundle
+from parsers.messages import bundle_of, receive_bundle
 from parsers.rounds import HOLDERS, LINEAR, PUBLICS, ROBUST, SINGLE, fresh, long_body_of
 from secagg._util.binary import Reader, blob, pack
 from secagg.errors import MessageError
 from secagg.protocol.messages import shares
 from secagg.protocol.messages.framing import UPLOAD_FIELDS, flags, read_flags
-from secagg.protocol.messages.requests import Listing, Query, QueryShape, ShareRequest, SumRequest
+from secagg.protocol.messages.requests import Listing, Query, ShareRequest, SumRequest
+from secagg.protocol.repeats import sums_to_bytes
 from secagg.ring.packing import RESIDUE_WORDS
 from secagg.wire.envelope import NOTHING, REQUESTS, Message, Subject, digest, signed
 from secagg.wire.sealing import SealingKey
@@ -20,12 +23,16 @@ def asked(played, number):
 
 
 def answer(holder, played, subject, *chunks):
-    """Return a holder's answer. A request that is refused must leave the holder as it was."""
-    before = holder._state.parts()
+    """Return a holder's answer. A request that is refused must leave the holder as it was.
+
+    The one exception is a query with false probes, which ends the round.
+    """
+    before = holder._state.parts(), copy.deepcopy(holder._memory._entries)
     try:
         return list(holder.answer(played.request(subject, *chunks)))
     except BaseException:
-        assert holder._state.parts() == before
+        is_over = subject is Subject.QUERY and not holder._state.key
+        assert is_over or (holder._state.parts(), holder._memory._entries) == before
         raise
 
 
@@ -76,7 +83,8 @@ def sum_target(name, played):
 sum_target("linear_sum", LINEAR)
 sum_target("robust_sum", ROBUST)
 sum_target("weighted_sum", SINGLE)
-QUERY, FIELDS = memoryview(asked(SINGLE, 1)), LISTED + 64
+QUERY, FIELDS = memoryview(asked(SINGLE, 1)), LISTED + 96
+SIZE = 3 * 8 * RESIDUE_WORDS  # of a polynomial
 
 
 @target(seed_of(SINGLE, 1, Subject.QUERY, FIELDS + 16))
@@ -84,13 +92,12 @@ def query(data):
     """The listed clients' polynomials are supplied. They have several encodings by design."""
     holder, proposal = fresh(SINGLE.steps[1].holders[0]), SINGLE.opening.proposal
     subject, clients, body = completed(data, holder)
-    size = QueryShape(proposal.parameters, len(clients)).polynomials * 3 * 8 * RESIDUE_WORDS
-    answer(holder, SINGLE, subject, body, QUERY[FIELDS + 16 : FIELDS + size])
-    panel = read_flags(reader := Reader(body, "it"), len(HOLDERS))
-    parsed = Query(Listing.read(reader, proposal.parameters), reader.one("32s"), [])
-    assert (
-        b"".join([flags(panel, len(HOLDERS)), *parsed.chunks(proposal.parameters)]) == body[:FIELDS]
-    )
+    u = [QUERY[FIELDS + client * SIZE :][:SIZE] for client in clients]
+    polynomials = b"".join([*u, QUERY[FIELDS + len(SITES) * SIZE :]])
+    answer(holder, SINGLE, subject, body, polynomials[16:])
+    panel = read_flags(reader := Reader(body + polynomials[16:], "it"), len(HOLDERS))
+    chunks = Query.read(reader, proposal).chunks(proposal.parameters)
+    assert b"".join([flags(panel, len(HOLDERS)), *chunks])[:FIELDS] == body[:FIELDS]
 
 
 def hand(played, holder_index, commitment, encrypted):
@@ -98,14 +105,10 @@ def hand(played, holder_index, commitment, encrypted):
     holder = fresh(played.steps[0].holders[holder_index])
     chunks = ShareRequest.chunks(played.opening, holder_index, [(commitment, encrypted)])
     opened = long_body_of(answer(holder, played, Subject.SHARES, *chunks))
-    assert opened == flags(holder._state.shares, len(SITES))
+    assert opened == flags(holder._state.shares, len(SITES)) + sums_to_bytes([])
     if not any(opened):
         raise MessageError("malformed", "the share did not open")
     return holder
-
-
-SIGNED, ENCRYPTED = shares.ShareBundle.of(LINEAR.opening).split(CLEAR)
-COMMITMENT = Message.parse(SIGNED, Subject.COMMITMENT)
 
 
 def commitment_of(data):
@@ -116,23 +119,27 @@ def commitment_of(data):
     return signed(*frame, reader.rest(), series=series, index=index)
 
 
-UNSIGNED = COMMITMENT.round_id + COMMITMENT.series + pack("I", 0) + COMMITMENT.body
+def commitment_targets(name, played):
+    clear = bundle_of(played)[2]
+    whole, encrypted = shares.ShareBundle.of(played.opening).split(clear)
+    honest = Message.parse(whole, Subject.COMMITMENT)
+    seed = honest.round_id + honest.series + pack("I", 0) + honest.body
+
+    @named(f"{name}_at_aggregator", seed)
+    def at_aggregator(data):
+        receive_bundle(played, commitment_of(data) + clear[len(whole) :])
+
+    @named(f"{name}_at_holder", seed)
+    def at_holder(data):
+        hand(played, 0, message := commitment_of(data), encrypted[0])
+        message = Message.parse(message, Subject.COMMITMENT)
+        parsed = shares.ShareCommitment.verified(message, played.opening)
+        fields = UPLOAD_FIELDS.pack(parsed.degree, parsed.attempt)
+        assert b"".join([fields, *parsed.digests, parsed.projection]) == data[68:]
 
 
-@target(UNSIGNED)
-def commitment_at_aggregator(data):
-    receive_bundle(commitment_of(data) + CLEAR[len(SIGNED) :])
-
-
-@target(UNSIGNED)
-def commitment_at_holder(data):
-    hand(LINEAR, 0, message := commitment_of(data), ENCRYPTED[0])
-    parsed = shares.ShareCommitment.verified(
-        Message.parse(message, Subject.COMMITMENT), LINEAR.opening
-    )
-    assert UPLOAD_FIELDS.pack(parsed.degree, parsed.attempt) + b"".join(parsed.digests) == data[68:]
-
-
+commitment_targets("commitment", LINEAR)
+commitment_targets("robust_commitment", SINGLE)
 _, DEALT = shares.deal(SINGLE.opening.proposal.secrets, len(HOLDERS), 1)
 SEALING = SealingKey(bytes(range(32)))
 
@@ -147,7 +154,7 @@ def key_share(data):
     context = SITES[0].public + fields + PUBLICS[holder_index]
     cipher = shares._cipher(SEALING, opening.offers[holder_index].key, opening.round_id, context)
     encrypted = cipher.encrypt(shares._NONCE, share, None)
-    body = fields + digest(encrypted) * len(HOLDERS)
+    body = fields + digest(encrypted) * len(HOLDERS) + NOTHING  # the last is the projection digest
     commitment = commitment_of(opening.round_id + SEALING.public + pack("I", 0) + body)
     holder = hand(SINGLE, holder_index, commitment, encrypted)
     assert holder._state.shares[0].share == share

@@ -15,7 +15,9 @@ from secagg.roles import (
     ClientRole,
     Committee,
     Configuration,
+    HolderConfiguration,
     KeyHolderRole,
+    SumMemory,
     UploadJournal,
     scheme_for,
 )
@@ -54,24 +56,27 @@ def long_body_of(messages):
 
 def key_holder(index, proposal, journal=None):
     own = {"aggregator": SERVER.public, "roster": ROSTER, "committee": COMMITTEE, "min_clients": 1}
-    return KeyHolderRole.accept(HOLDERS[index], proposal, threads=1, journal=journal, **own)
+    own = HolderConfiguration(allow_dominance=True, may_reveal=ROSTER, **own)
+    memory = SumMemory(None)
+    return KeyHolderRole.accept(HOLDERS[index], proposal, own, memory, threads=1, journal=journal)
 
 
 def fresh(holder):
     """Return a copy of a key holder, which stores nothing."""
-    holder = copy.copy(holder)
+    holder, entries = copy.copy(holder), copy.deepcopy(holder._memory._entries)
     holder._state = replace(holder._state, answers=dict(holder._state.answers))
-    holder._journal = SealedJournal(holder._identity, None)
+    holder._journal, holder._memory = SealedJournal(holder._identity, None), SumMemory(None)
+    holder._memory._entries = entries
     return holder
 
 
 class Played:
     """One round. Each of its `steps` has an exchange's messages, and the state before them."""
 
-    def __init__(self, model, reference=None, **options):
+    def __init__(self, model, reference=None, min_clients=1, **options):
         self._reference, self._journal, kept = reference, Notes(), Notes()
         self._configuration = Configuration.for_committee(
-            COMMITTEE, ROSTER, min_clients=1, **options
+            COMMITTEE, ROSTER, min_clients=min_clients, **options
         )
         layout = secagg.Weights(model).layout
         self._scheme = scheme_for(self._configuration, layout, len(SITES), reference)
@@ -146,7 +151,7 @@ class Played:
 
 
 FLOATS = {name: values for name, values in MODEL.items() if name != "n"}
-LINEAR = Played(FLOATS, max_degree=5)
+LINEAR = Played(FLOATS, max_degree=5, allow_dominance=True, may_reveal=ROSTER[:2])
 # Two keys, with a sum for each bucket.
 ROBUST = Played(
     MODEL,

@@ -7,6 +7,7 @@ It imports nothing from `secagg`. The modules follow the specification, and read
     layout, parameters          section 3
     encoding, private           section 4, and the linear results of section 7
     shares, client, intake      section 5
+    query, repeats              section 6
     holder, aggregator          sections 6 to 8, and 11
     metrics                     section 10
     models, site                section 9

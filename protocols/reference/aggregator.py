@@ -1,20 +1,22 @@
 """Sections 3 and 6 to 8, for the aggregator.
 
 This is a checker, not a server. Its only rule weighs the clients that pass alike, its public
-update is zero, and it ends with each group's values, from which it makes no release.
+update is zero, and it ends with each group's values, from which it makes no release. Where a
+repeat would expose a client, it fails the round, and looks for no other request.
 """
 
 import os
 import struct
+from collections import Counter
 
 import numpy as np
 
-from . import encoding, ring
+from . import encoding, query, repeats, ring
 from .fields import Reader, Refusal, blob, flags, need, read_flags
 from .intake import Intake
 from .messages import ANNOUNCEMENT, ANSWER, QUERY, SHARES, SUM, digest, read_long, sign, write_long
 from .parameters import announced, offers_field, proposed
-from .primitives import ROW, K, conj, dot, inner, pack, seal, secret, unpack
+from .primitives import ROW, K, dot, inner, pack, seal, secret, unpack
 from .ring import N, P
 from .shares import by_key, uploads_digest
 
@@ -41,7 +43,7 @@ class Aggregator:
             holder, round_key = p.offer(offer)
             need(secret(self.sealing, round_key), "malformed", "O1")
             by_holder[holder] = offer
-        need(len(offers) == len(by_holder) >= p.fewest, "round", "O2")
+        need(len(offers) == len(by_holder) >= p.smallest_panel(p.robust), "round", "O2")
         field = offers_field([by_holder[holder] for holder in p.committee if holder in by_holder])
         announcement = sign(self.key, ANNOUNCEMENT, p.body + field + blob(self.description))
         self.params, self.state = announced(announcement), "open"
@@ -55,7 +57,7 @@ class Aggregator:
     def close(self):
         need(self.state == "open", "round", "T1")
         params, clients = self.params, self.intake.complete()
-        need(self.intake.counted(clients), "round", "U8")
+        need(self.intake.are_enough(clients), "round", "U8")
         self.clients, self.state = clients, "closed" if params.robust else "selected"
         bundles, bodies = [self.intake.bundle(client) for client in clients], {}
         for index in range(params.k):
@@ -106,7 +108,7 @@ class Aggregator:
     def read(self, r, holder, index, request):
         params = self.params
         if self.subject == SHARES:
-            return read_flags(r, params.n)
+            return set(self.clients) - set(read_flags(r, params.n)), repeats.read_sums(r)
         listed = len(self.clients)
         entries = params.keys * (len(params.pairs(listed)) + (42 + params.rooted) * listed)
         count = -(-entries // N) if self.subject == QUERY else params.keys * params.R
@@ -115,40 +117,64 @@ class Aggregator:
         )
         return unpack(seal(key, 0, r.take(count * params.r * ROW)), params.r)
 
-    def take_opened(self, answered):
-        params = self.params
-        need(len(answered) >= params.smallest_panel(params.robust), "round", "H6")
-        clients = self.intake.counted(set(self.clients).intersection(*answered.values()))  # H7
-        self.fail_unless(clients, "H8")
-        self.clients, self.rejected = clients, set(self.clients) - set(clients)
-        self.silences = dict.fromkeys(sorted(answered), 0)
-        if params.robust:
-            self.ask(QUERY, answered, self.query())
-        else:
-            self.ask_sum(b"")
+    def remaining(self, answered):
+        """Return the holders that remain after [H7]. Each has claimed some shares and some sums."""
+        params, fewest = self.params, self.params.smallest_panel(self.params.robust)
+        need(len(answered) >= fewest, "round", "H6")
+        makers = Counter(claim for both in answered.values() for kind in both for claim in kind)
+        doubts = {
+            j: [sum(makers[claim] <= params.c for claim in kind) for kind in both]
+            for j, both in answered.items()
+        }
+        trusted = sum(doubt == [0, 0] for doubt in doubts.values())
+        return sorted(sorted(doubts, key=lambda j: (doubts[j], j))[: max(trusted, fewest)])
 
-    def ask_sum(self, weights):
+    def take_opened(self, answered):
+        params, holders = self.params, self.remaining(answered)
+        self.rejected = set().union(*(answered[j][0] for j in holders))
+        self.earlier = set().union(*(answered[j][1] for j in holders))
+        self.clients = [client for client in self.clients if client not in self.rejected]
+        self.fail_unless(self.intake.are_enough(self.clients), "H8")
+        self.silences = dict.fromkeys(holders, 0)
+        if params.robust:
+            self.ask(QUERY, holders, self.query())
+        else:
+            self.choose(self.intake.degrees(self.clients), b"")
+
+    def choose(self, weights, stated):
+        """Ask for the sum with these weights of the listed clients, which `stated` encodes."""
+        params, positive = (
+            self.params,
+            {i: W for i, W in zip(self.clients, weights, strict=True) if W},
+        )
+        own = {repeats.served(params, key, positive) for key in range(params.keys)}
+        self.fail_unless(not (params.topic() and repeats.exposed(params, self.earlier, own)), "S8")
+        self.ask_sum(stated + repeats.sums_field(sorted(self.earlier)))
+
+    def ask_sum(self, rest):
         panel = sorted(self.silences, key=self.silences.get)[: self.params.smallest_panel(False)]
-        self.asked = weights
-        self.ask(SUM, sorted(panel), weights)
+        self.asked = rest
+        self.ask(SUM, sorted(panel), rest)
 
     def query(self):
-        """Return the part of a query that follows its listing."""
-        params, body, self.a, self.b, self.directions = self.params, os.urandom(32), [], [], []
-        for key in range(params.keys):
-            segments = [segment for segment in params.segments if segment.key == key]
-            a = np.concatenate([encoding.public(params, segment) for segment in segments])
-            b = [
-                np.concatenate([self.intake.ciphertexts(client, segment) for segment in segments])
-                for client in self.clients
-            ]
-            coins = np.frombuffer(os.urandom(40 * len(a) * N), "u1").reshape(40, -1, N).astype(int)
-            rho = [np.array([ring.transform(x % 2 - x // 2 % 2, 3) for x in row]) for row in coins]
+        """Make the check [H9], and return the part of a query that follows its listing."""
+        params, keys = self.params, range(self.params.keys)
+        self.a, b, u = [query.public(params, key) for key in keys], {}, {}
+        for client in self.clients:
+            b[client] = [self.intake.under_key(client, key) for key in keys]
+            u[client] = list(map(query.project, self.a, b[client]))
+            if query.projection_digest(u[client]) != self.intake.bundle(client)[0][-96:-64]:
+                self.rejected.add(client)
+        self.clients = [client for client in self.clients if client not in self.rejected]
+        self.fail_unless(len(self.clients) >= params.quorum, "H9")
+        self.b = [[b[client][key] for client in self.clients] for key in keys]
+        seeds, self.directions = [os.urandom(32) for _ in keys], []
+        body = os.urandom(32) + b"".join(seeds)
+        for key, seed in enumerate(seeds):
+            rho = list(map(query.transformed, query.directions(params, key, seed)))
             rho += [np.zeros_like(rho[0])] * params.rooted
-            columns = a.swapaxes(0, 1)  # a[x], over the key's ciphertexts
-            body += pack([dot(conj(x), y) for x in columns for y in [*columns, *b, *rho]])
-            self.a.append(a)
-            self.b.append(b)
+            rows = [u[i][key] for i in self.clients] + [query.project(self.a[key], y) for y in rho]
+            body += pack(np.swapaxes(rows, 0, 1))
             self.directions.append(rho)
         return body
 
@@ -171,7 +197,8 @@ class Aggregator:
         self.rejected |= {client for client, ok in zip(self.clients, passed, strict=True) if not ok}
         self.fail_unless(passed.sum() >= params.quorum, "Q6")
         self.state, self.weights = "selected", passed.astype(int)
-        self.ask_sum(b"".join(struct.pack("<HB", 0, W) for W in self.weights) * params.keys)
+        stated = b"".join(struct.pack("<HB", 0, W) for W in self.weights) * params.keys
+        self.choose(self.weights.tolist(), stated)
 
     def take_sum(self, answered):
         params = self.params

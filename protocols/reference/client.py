@@ -3,9 +3,10 @@
 import math
 import os
 
+import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from . import encoding, private, shares
+from . import encoding, private, query, shares
 from .fields import ZERO, Reader, identity, need
 from .layout import DTYPES, read_values, reference_digest
 from .messages import RELEASE, UPLOAD, Series, sign
@@ -30,11 +31,11 @@ class Client:
     """`key` is the client's Ed25519 private key.
 
     `own` has its configuration: `committee`, `c`, `min_clients`, `quorum`, each of `CONFIGURED`,
-    and any `bounds` by name or `noise`, as [z, t].
+    and any `allow_dominance`, `bounds` by name or `noise`, as [z, t].
     With a `label`, which its user sets anew for each round, it keeps state.
     """
 
-    def __init__(self, key, own, aggregator=None, plan=ZERO, label=None):
+    def __init__(self, key, own, aggregator, plan=ZERO, label=None):
         self.key, self.own, self.aggregator, self.plan = key, own, aggregator, plan
         self.label = label
         self.rounds = {}  # by label. A deployment would keep these on disk
@@ -44,9 +45,11 @@ class Client:
         if self.label == b"":
             raise ValueError("a client that keeps state needs a label that is not empty")
         params, own = announced(announcement, self.aggregator), self.own
+        need(params.safeguarded, "version", "P16")
         need(params.has_committee(own["committee"], own["c"]), "policy", "A5")
         need(identity(self.key) in params.roster, "stranger", "A6")
-        need(params.min_clients >= own["min_clients"], "policy", "A7")
+        need(params.meets_minimum(own["min_clients"]), "policy", "A7")
+        need(own.get("allow_dominance") or not params.allow_dominance, "policy", "A13")
         need(params.plan == self.plan, "mismatch", "A8")
         need(self.label in (None, params.label), "wrong-round", "A10")
         need(params.reference == reference_digest(params.stored, reference), "mismatch", "A8")
@@ -67,7 +70,9 @@ class Client:
         if params.noise:
             groups = [private.encode(params, model, reference, random)]
         else:
-            groups = [encoding.encode(params, group, model, reference, degree) for group in (0, 1)]
+            groups = [
+                encoding.encode(params, group, model, reference, degree, random) for group in (0, 1)
+            ]
         return upload(params, self.key, groups, shares.FIELDS.pack(degree, attempt), random)
 
     def result(self, announcement, release):
@@ -99,6 +104,12 @@ def upload(params, key, groups, fields, random):
         g = params.g[segment.group]
         coefficients = groups[segment.group][g * segment.first : g * segment.end]
         segments.append(encoding.encrypt(params, segment, keys[segment.key], coefficients, random))
-    return sealed(
-        params, key, fresh, fields, [*segments, shares.bundle(params, key, fresh, fields, dealt)]
-    )
+    projection = b""
+    if params.robust:
+        b, u = [encoding.ciphertexts(params, data) for data in segments], []
+        for i in range(params.keys):
+            mine = np.concatenate([b[x.number] for x in params.segments if x.key == i])
+            u.append(query.project(query.public(params, i), mine))
+        projection = query.projection_digest(u)
+    segments.append(shares.bundle(params, key, fresh, fields, dealt, projection))
+    return sealed(params, key, fresh, fields, segments)

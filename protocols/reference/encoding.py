@@ -8,7 +8,7 @@ import numpy as np
 
 from . import ring
 from .fields import need
-from .layout import RUNNING_MEAN, RUNNING_VARIANCE, numbers
+from .layout import INTEGER, RUNNING_MEAN, RUNNING_VARIANCE, numbers, rounded
 from .parameters import TOTAL
 from .primitives import ROW, D, U, dot, gaussians, log, pack, unpack
 from .ring import N, P
@@ -42,12 +42,33 @@ def differences(tensor, model, reference):
     return [0 if a == b else Fraction(a) - Fraction(b) for a, b in zip(x, x0, strict=True)]
 
 
-def encode_robust(params, group, model, reference):
+def blur(params, tensor, model, reference, random):
+    """Return the noise that a client adds to each value of a tensor."""
+    unequal = params.robust or params.declared or len(set(params.degrees)) > 1
+    if not unequal or tensor.dtype in (2, 3):
+        return np.zeros(tensor.size)
+    x, place = numbers(model, tensor.name), 1
+    x0 = rounded(numbers(reference, tensor.name), tensor.dtype) if reference else 0
+    if tensor.kind != INTEGER:
+        # The neighbour toward zero has the next lower bits. A mask is its own, as 0 is.
+        bits = np.frombuffer(model[tensor.name][1], "<u2") & 0x7FFF
+        bits = np.where(np.isfinite(x), bits, 0)
+        size, below = (
+            numbers({"": (tensor.dtype, y.tobytes())}, "").astype(float)
+            for y in (bits, bits - (bits > 0))
+        )
+        place = size - below
+    uniform = np.frombuffer(random(4 * tensor.size), "<u4") / 2**32 - 0.5
+    return uniform * place * (x != x0)
+
+
+def encode_robust(params, group, model, reference, random):
     variances = {v.name: v.shape for v in params.stored if v.kind == RUNNING_VARIANCE}
     z = []
     for tensor in params.groups[group]:
         x, variance = numbers(model, tensor.name).astype(float), tensor.name in variances
         x0 = numbers(reference, tensor.name).astype(float) if reference else float(variance)
+        x += blur(params, tensor, model, reference, random)
         if variance:
             if (x < 0).any():
                 raise ValueError("a running variance is negative")
@@ -65,14 +86,19 @@ def encode_robust(params, group, model, reference):
     return [round(v * 2**36 / limit) for v in z]
 
 
-def encode(params, group, model, reference, degree):
+def encode(params, group, model, reference, degree, random):
     """Return a group's coefficients: m in a robust round, and round(256·y) in a linear one."""
     if params.robust:
-        return encode_robust(params, group, model, reference)
+        return encode_robust(params, group, model, reference, random)
     z = [v for tensor in params.groups[group] for v in differences(tensor, model, reference)]
     limits = [2**40] * len(z) if group else bounds(params).tolist()
     if any(abs(v) > limit for v, limit in zip(z, limits, strict=True)):
         raise ValueError("a value is outside the round's range")
+    noise = [e for x in params.groups[group] for e in blur(params, x, model, reference, random)]
+    z = [
+        max(-limit, min(v + Fraction(e), limit)) if e else v
+        for v, e, limit in zip(z, noise, limits, strict=True)
+    ]
     if group == 0:
         scale = {b: 256 * degree * 2**params.w / (4 * Fraction(b) * params.S) for b in set(limits)}
         return [round(v * scale[b]) for v, b in zip(z, limits, strict=True)]

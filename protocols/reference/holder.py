@@ -3,18 +3,19 @@
 It keeps in memory what a deployment keeps on disk.
 """
 
-from collections import namedtuple
+import os
 from hashlib import sha256
 
 import numpy as np
 
-from . import metrics, shares
-from .fields import Reader, flags, identity, need, read_flags
+from . import metrics, query, repeats, shares
+from .fields import Reader, Refusal, flags, identity, need, read_flags
 from .messages import (
     ANSWER,
     COMMITMENT,
     OFFER,
     QUERY,
+    REQUESTS,
     SHARES,
     SUM,
     parse,
@@ -22,26 +23,32 @@ from .messages import (
     sign,
     write_long,
 )
-from .parameters import Round, proposed
-from .primitives import ROW, D, K, U, conj, dot, inner, lagrange, pack, seal, unpack
+from .parameters import Round, cut_by_counts, proposed
+from .primitives import ROW, D, K, U, dot, inner, lagrange, pack, seal, unpack
 from .ring import PRIMES, N, P
-
-Share = namedtuple("Share", "degree s g")
 
 
 class KeyHolder:
     """`key` is its Ed25519 private key, and `round_key` a fresh X25519 one.
 
-    `own` has its configuration: `aggregator`, `committee`, `c`, `known` and `min_clients`.
+    `own` has its configuration: `aggregator`, `committee`, `c`, `known`, `min_clients`, and any
+    `allow_dominance` and `may_reveal`. `memory` is a dict that outlives the round. It maps a topic
+    to a list, with the own sums of each request that has added any. It maps a topic and a metric's
+    name to a list of that name's cohorts.
     """
 
-    def __init__(self, key, round_key, proposal, own):
+    def __init__(self, key, round_key, proposal, own, memory):
         p = self.proposal = proposed(proposal, [own["aggregator"]])
+        need(p.safeguarded, "version", "P16")
         need(identity(key) in p.committee, "stranger", "P10")
         need(p.has_committee(own["committee"], own["c"]), "policy", "P11")
         known = set(p.roster) <= set(own["known"])
-        need(known and p.min_clients >= own["min_clients"], "policy", "P12")
-        self.key, self.round_key = key, round_key
+        need(known and p.meets_minimum(own["min_clients"]), "policy", "P12")
+        need(own.get("allow_dominance") or not p.allow_dominance, "policy", "P17")
+        need(set(p.may_reveal) <= set(own.get("may_reveal", ())), "policy", "P17")
+        self.key, self.round_key, self.memory = key, round_key, memory
+        self.served = memory.setdefault(p.topic(), []) if p.topic() else []
+        self.served_before = len(self.served)
         self.offer = sign(key, OFFER, identity(round_key), p.id)
         self.params = self.measured = self.content = self.cohort = self.evaluated = None
         self.proposal_digest = sha256(proposal).digest()
@@ -75,12 +82,13 @@ class KeyHolder:
         need(head.round == params.id and mine, "wrong-round", "H3")
         need(not self.measured and not self.content, "round", "H4")
         opened = {i: shares.open_share(params, index, self.round_key, *x) for i, x in items.items()}
+        params.segments = cut_by_counts(params.counts)
         self.params, self.index = params, index
-        self.shares = {client: Share(*share) for client, share in opened.items() if share}
+        self.shares = {client: share for client, share in opened.items() if share}
         self.commitments = {
             client: parse(items[client][0], [COMMITMENT]).digest for client in self.shares
         }
-        return flags(self.shares, params.n)
+        return flags(self.shares, params.n) + repeats.sums_field(sorted(set().union(*self.served)))
 
     def panel(self, head, r):
         params = self.params
@@ -117,26 +125,36 @@ class KeyHolder:
         params, panel = self.params, self.panel(head, r)
         with r:
             clients, digest, nonce = read_flags(r, params.n), r.take(32), r.take(32)
-            size = params.R * (params.R + len(clients) + 40 + params.rooted) * 3 * ROW
-            data = [r.take(size) for _ in range(params.keys)]
+            seeds = [r.take(32) for _ in range(params.keys)]
+            data = r.take(params.keys * params.R * (len(clients) + 40 + params.rooted) * 3 * ROW)
         self.check_listing(clients, digest)
+        # Both are by key, then by client or by direction, and then by x.
+        polynomials = unpack(data, 3).reshape(params.keys, params.R, -1, 3, N).swapaxes(1, 2)
+        u, w = np.split(polynomials, [len(clients)], axis=1)
+        for i, client in enumerate(clients):
+            need(query.projection_digest(u[:, i]) == self.shares[client].projection, "round", "Q7")
         entries = []
-        for key in range(params.keys):
+        for key, seed in enumerate(seeds):
+            a = query.public(params, key)
+            self.check_directions(a, query.directions(params, key, seed), w[key, :40])
+            A = np.stack([query.project(a, a[:, y]) for y in range(params.R)], axis=1)
             held = [(self.shares[client].s[key], self.shares[client].g[key]) for client in clients]
-            entries.extend(self.entries(held, unpack(data[key], 3), nonce, len(panel)))
+            entries.extend(self.entries(held, A, u[key], w[key], nonce, len(panel)))
         entries += [[0, 0, 0]] * (-len(entries) % N)
         value = np.reshape(entries, (-1, N, 3)).transpose(0, 2, 1) % P[:3]
         self.measured = panel, (clients, digest)
         return self.masked(head, panel, value)
 
-    def entries(self, held, polynomials, nonce, members):
+    def check_directions(self, a, directions, w):
+        kappa = np.frombuffer(os.urandom(4 * 40), "<u4").astype(int) % 2**25
+        expected = query.project(a, query.transformed(np.tensordot(kappa, directions, 1)))
+        if (np.tensordot(kappa, w, 1) % P[:3] != expected).any():
+            self.abort()
+            raise Refusal("round", "Q8")
+
+    def entries(self, held, A, u, w, nonce, members):
         """Yield one key's entries, as residues. `held` has each client's key and noise shares."""
         params, primes = self.params, PRIMES[:3]
-        A, u, w = np.split(
-            polynomials.reshape(params.R, -1, 3, N), [params.R, params.R + len(held)], axis=1
-        )
-        u, w = u.swapaxes(0, 1), w.swapaxes(0, 1)  # each is then a row over x
-        A = (A + conj(A.swapaxes(0, 1))) * ((P[:3] + 1) // 2) % P[:3]
         for i, j in params.pairs(len(held)):
             s_i, s_j = held[i][0], held[j][0]
             yield inner(dot(A, s_i), s_j) - inner(u[i], s_j) - inner(u[j], s_i)
@@ -160,6 +178,7 @@ class KeyHolder:
                 [(r.uint(2), r.uint(1)) if params.robust else (0, 1) for _ in clients]
                 for _ in range(params.keys)
             ]
+            earlier = repeats.read_sums(r)
         need(self.content in (None, content), "round", "S1")
         self.check_listing(clients, digest)
         need(
@@ -172,16 +191,25 @@ class KeyHolder:
             need(listing == (clients, digest) and set(panel) <= set(asked), "round", "S3")
         counts = [1 + max(row for row, _ in entries) for entries in chosen]
         need(params.reducer or max(counts) == 1, "round", "S4")
-        value = []
+        value, own = [], set()
         for key, entries in enumerate(chosen):
             for row in range(counts[key]):
                 weights = {
                     i: W for i, (x, W) in zip(clients, entries, strict=True) if x == row and W
                 }
-                need(len(weights) >= params.min_clients, "round", "S5")
+                need(repeats.is_even(weights.values(), params.min_clients), "round", "S5")
+                degrees = {i: self.shares[i].degree for i in weights}
+                own.add(repeats.served(params, key, weights if params.robust else degrees))
                 value.extend(
                     sum(W * self.shares[i].s[key] for i, W in weights.items()) % P[: params.r]
                 )
+        if params.topic():
+            remembered = set().union(*self.served)
+            need(remembered <= earlier | own, "round", "S7")
+            need(all(sums <= own for sums in self.served[self.served_before :]), "round", "S7")
+            need(not repeats.exposed(params, earlier, own), "round", "S8")
+            if not own <= remembered:
+                self.served.append(own)
         self.content = content
         self.cohort = [i for i, (_, W) in zip(clients, chosen[0], strict=True) if W]
         return self.masked(head, panel, np.array(value))
@@ -192,19 +220,30 @@ class KeyHolder:
         return self.key.sign(b"SACW\1" + self.proposal_digest + digits) + digits
 
     def answer_metrics(self, messages):
-        head, body = read_long(messages, [SUM], self.proposal.aggregator, None)
-        need(self.round_key, "round", "§10")
+        head, body = read_long(messages, REQUESTS, self.proposal.aggregator, None)
+        need(self.round_key, "round", "R2")
         with Reader(body) as r:
             params = Round(self.proposal, r)
-            need(self.offer in params.offers, "wrong-round", "§10")
+            need(self.offer in params.offers, "wrong-round", "N3")
             index, panel = params.offers.index(self.offer), read_flags(r, params.k)
-            need(index in panel and len(panel) >= params.smallest_panel(False), "round", "§10")
-            blobs = [r.take(r.uint(4)) for _ in range(r.uint(4))]
-        sent = [metrics.read(params, index, self.round_key, data) for data in blobs]
-        need((clients := [x.client for x in sent]) == sorted(set(clients)), "duplicate", "§10")
-        need(head.round == D("metrics", params.id), "wrong-round", "§10")
-        pin = D("evaluation", params.id + b"".join(x.digest for x in sent))
-        need(self.evaluated in (None, pin), "round", "§10")
-        self.evaluated = pin
+            need(index in panel and len(panel) >= params.smallest_panel(False), "round", "M2")
+            sent = [metrics.read(params, r.take(r.uint(4))) for _ in range(r.uint(4))]
+        need((clients := [x.client for x in sent]) == sorted(set(clients)), "duplicate", "N4")
+        need((head.subject, head.round) == (SUM, D("metrics", params.id)), "wrong-round", "N5")
         body = metrics.answer(params, index, self.round_key, panel, sent, head.digest)
+        pin = D("evaluation", params.id + b"".join(x.envelope.digest for x in sent))
+        need(self.evaluated in (None, pin), "round", "N7")
+        self.evaluated = pin
+        if params.topic():
+            self.remember_cohorts(params, metrics.cohorts(params, sent))
         return write_long(self.key, ANSWER, body, head.round, head.digest)
+
+    def remember_cohorts(self, params, cohorts):
+        now = {
+            (params.topic(), name): {x.envelope.sender for x in c} for name, c in cohorts.items()
+        }
+        for subject, cohort in now.items():
+            for before in self.memory.get(subject, []):
+                need(before ^ cohort <= params.waived(), "round", "N8")
+        for subject, cohort in now.items():
+            self.memory.setdefault(subject, []).append(cohort)

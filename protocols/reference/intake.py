@@ -1,5 +1,7 @@
 """Section 5, for the aggregator: the segments that it holds, and the close."""
 
+import numpy as np
+
 from . import encoding, shares
 from .fields import Reader, Refusal, need
 from .messages import COMMITMENT, UPLOAD, envelope
@@ -53,19 +55,11 @@ class Intake:
     def degrees(self, clients):
         return [self.uploads[client][0] for client in clients]
 
-    def counted(self, clients):
-        """Return the clients that are left after trimming, or None if they do not meet [U8]."""
-        params, clients = self.params, sorted(clients)
-        while (
-            params.declared
-            and len(clients) > params.quorum
-            and not params.is_cohort(self.degrees(clients))
-        ):
-            clients.remove(max(clients, key=lambda client: self.uploads[client][0]))
-        enough = len(clients) >= params.quorum and (
-            params.robust or params.is_cohort(self.degrees(clients))
-        )
-        return clients if enough else None
+    def are_enough(self, clients):
+        """Return whether these clients meet [U8]."""
+        params = self.params
+        hidden = params.robust or params.is_cohort(self.degrees(clients))
+        return len(clients) >= params.quorum and hidden
 
     def bundle(self, client):
         """Return the share commitment, and the encrypted shares by holder index."""
@@ -75,3 +69,8 @@ class Intake:
 
     def ciphertexts(self, client, segment):
         return encoding.ciphertexts(self.params, self.segments[client][segment.number])
+
+    def under_key(self, client, key):
+        """Return all the ciphertexts of one of a client's keys."""
+        segments = [segment for segment in self.params.segments if segment.key == key]
+        return np.concatenate([self.ciphertexts(client, segment) for segment in segments])

@@ -11,6 +11,8 @@ from .parameters import announced
 
 def read_model(client, number, messages):
     """Return model `number`. Only the next announcement vouches for model 0."""
+    if len(messages[0]) == 37 and messages[0].startswith(b"SASL\1"):
+        messages = messages[1:]  # the salt, which only a reader of the audit log needs
     if number == 0:
         return read_payload(messages)[0]
     head, *rest = messages

@@ -17,13 +17,13 @@ Segment = namedtuple("Segment", "number group key first end ciphertexts")
 def extensions(r, known=()):
     found = {}
     for _ in range(r.uint(1)):
-        need((tag := r.uint(2)) in known and tag not in found, "version", "P2")
+        need((tag := r.uint(2)) in known and tag > max(found, default=0), "version", "P2")
         found[tag] = r.take(r.uint(4))
     return found
 
 
 class Proposal:
-    """Reads a proposal's body, and checks it up to [P14]."""
+    """Reads a proposal's body, and checks it up to [P15]."""
 
     def __init__(self, r, aggregator):
         self.sealing, self.reference, self.plan, self.model = (r.take(32) for _ in range(4))
@@ -36,15 +36,21 @@ class Proposal:
         self.degrees = r.array("<u8", self.n).tolist()
         need(self.n <= (1024 if self.robust else 4096), "malformed", "P1")
         self.roster = [r.take(32) for _ in range(self.n)]
-        self.noise = None
-        if (entry := extensions(r, [2]).get(2)) is not None:
-            with Reader(entry) as e:
+        self.noise, found = None, extensions(r, [2, 3])
+        if 2 in found:
+            with Reader(found[2]) as e:
                 self.noise = [e.array("<f8", 1).item(), e.uint(4)]
+        self.safeguarded = 3 in found
+        with Reader(found.get(3, bytes(6))) as e:
+            self.allow_dominance = e.choice()
+            self.may_reveal = [e.take(32) for _ in range(e.uint(4))]
+            self.counts = [e.uint(4) for _ in range(e.uint(1))]
+        need(self.may_reveal == sorted(set(self.may_reveal)), "malformed", "P15")
+        self.R = (self.n + 299) // 166 if self.all_pairs else 1
         self.aggregator, self.body = aggregator, r.data[: r.at]
         self.id = D("proposal", aggregator + self.body)
         self.check()
         self.r = 2 if not self.robust and self.w <= 45 else 3
-        self.R = (self.n + 299) // 166 if self.all_pairs else 1
         self.Q = math.prod(PRIMES[: self.r])
 
     def check(self):
@@ -60,12 +66,14 @@ class Proposal:
         self.w, self.S = 27 + log(self.n) + self.h, sum(self.degrees)
         need(self.robust or self.w <= 74, "malformed", "P5")
         need(1 <= len(set(self.committee)) == len(self.committee) <= 32, "malformed", "P6")
-        self.fewest = (1 + self.robust) * self.c + 1
-        need(len(self.committee) >= self.fewest, "malformed", "P7")
+        need(len(self.committee) > (1 + self.robust) * self.c, "malformed", "P7")
         need(self.c or self.aggregator not in self.committee, "malformed", "P8")
         need(1 <= self.keys <= 1 + self.robust, "malformed", "P9")
         if self.noise:
             self.make_private(*self.noise)
+        if self.safeguarded:
+            in_range = all(self.R < count <= 2**22 for count in self.counts)
+            need(len(self.counts) == self.robust * self.keys and in_range, "malformed", "P15")
 
     def make_private(self, z, t):
         equal = not (self.robust or self.declared) and max(self.degrees) == 1
@@ -81,6 +89,25 @@ class Proposal:
     def has_committee(self, committee, c):
         return (sorted(committee), c) == (sorted(self.committee), self.c)
 
+    def meets_minimum(self, own):
+        """Return whether min_clients is at least a party's own, which is None if it is not set."""
+        holds_keys = not set(self.roster).isdisjoint(self.committee)
+        default = max(
+            3,
+            self.c + 2 if holds_keys else 0,
+            self.n if self.mode == TOTAL and not self.noise else 0,
+            self.n // 2 + 1 if self.reducer == 0 else 0,
+        )
+        return self.min_clients >= (own or default)
+
+    def smallest_panel(self, query):
+        return max((len(self.committee) + self.c) // 2 + 1, 2 * self.c + 1 if query else 0)
+
+    def topic(self):
+        if self.noise or (self.mode != TOTAL and self.reference == ZERO):
+            return None
+        return self.model if self.mode == TOTAL else self.reference
+
     def allows(self, client, degree):
         """Return whether [U3] allows this sample count."""
         return (1 if self.declared else self.degrees[client]) <= degree <= self.degrees[client]
@@ -91,9 +118,10 @@ class Proposal:
         with Reader(m.body) as r:
             return m.sender, r.take(32)
 
-    def is_cohort(self, degrees):
-        most = max(degrees, default=0)
-        return sum(1000 * degree >= most for degree in degrees) >= self.min_clients
+    def is_cohort(self, degrees, least=None):
+        least, ordered = least or self.min_clients, sorted(degrees, reverse=True)
+        rest = ordered[min(least - 1, 2) :]
+        return len(ordered) >= least and (self.allow_dominance or 20 * sum(rest) >= ordered[0])
 
     def pairs(self, rows):
         return [(i, j) for i in range(rows) for j in range(i + 1) if i == j or self.all_pairs]
@@ -122,17 +150,19 @@ class Round:
             offers.append(proposal.offer(self.offers[-1]))
         self.holders, self.round_keys = [o[0] for o in offers], [o[1] for o in offers]
         self.k, in_order = len(offers), [h for h in self.committee if h in self.holders]
-        need(self.holders == in_order and self.k >= self.fewest, "malformed", "A1")
+        enough = self.k >= self.smallest_panel(self.robust) or not self.safeguarded
+        need(self.holders == in_order and enough, "malformed", "A1")
         self.id = D("round", proposal.id + b"".join(map(b"".join, offers)))
 
     def __getattr__(self, name):
         return getattr(self.proposal, name)
 
-    def smallest_panel(self, query):
-        return max((self.k + self.c) // 2 + 1, 2 * self.c + 1 if query else 0)
+    def waived(self):
+        """Return the clients that a repeat may expose."""
+        return set(self.may_reveal if self.k == len(self.committee) else ())
 
     def describe(self, description):
-        """Read the description, check it from [A2] to [A4], and form the groups."""
+        """Read the description, check it from [A2] to [A4], and form the groups and segments."""
         need(D("model", description) == self.model, "malformed", "A2")
         with Reader(description) as r:
             self.stored = read_layout(r)
@@ -157,6 +187,13 @@ class Round:
             whole = self.sizes[0] == sum(x.size for x in self.stored)
             need(self.sizes[0] and (whole or self.reference != ZERO), "malformed", "A12")
         need(self.keys == 1 + (self.robust and self.sizes[1] > 0), "malformed", "A4")
+        self.cut()
+        for key, count in enumerate(self.counts):
+            need(
+                count == sum(x.ciphertexts for x in self.segments if x.key == key),
+                "malformed",
+                "A4",
+            )
 
     def cut(self):
         """Cut the groups into segments, as section 4 describes."""
@@ -171,6 +208,12 @@ class Round:
                 self.segments.append(Segment(len(self.segments), group, key, first, end, count))
 
 
+def cut_by_counts(counts):
+    """Return a robust round's segments as a key holder knows them, which is without the values."""
+    sizes = [(key, min(n - at, 64)) for key, n in enumerate(counts) for at in range(0, n, 64)]
+    return [Segment(i, key, key, None, None, size) for i, (key, size) in enumerate(sizes)]
+
+
 def announced(data, aggregator=None):
     """Return the round that an announcement states, checked up to [A4]."""
     m = envelope(data, [ANNOUNCEMENT], aggregator and [aggregator])
@@ -178,5 +221,4 @@ def announced(data, aggregator=None):
         params = Round(Proposal(r, m.sender), r)
         description = r.take(r.uint(4))
     params.describe(description)
-    params.cut()
     return params

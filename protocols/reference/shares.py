@@ -1,8 +1,8 @@
 """Section 5: keys and their shares, and the share bundle."""
 
 import struct
+from collections import namedtuple
 
-import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -12,6 +12,8 @@ from .primitives import ROW, D, H, K, U, gaussians, lagrange, pack, unpack
 from .ring import N, P
 
 FIELDS = struct.Struct("<QI")  # the sample count and the attempt
+
+Share = namedtuple("Share", "degree projection s g")  # s is of the keys, and g of the probe noise
 
 
 def interpolate(known, at, r):
@@ -57,7 +59,7 @@ def encrypted_length(params, index):
 def bundle_lengths(params):
     """Return the lengths of the share commitment, each encrypted share and the zeros."""
     lengths = [
-        114 + FIELDS.size + 32 * params.k + 64,
+        114 + FIELDS.size + 32 * (params.k + params.robust) + 64,
         *(encrypted_length(params, j) for j in range(params.k)),
     ]
     return [*lengths, -sum(lengths) % 8]
@@ -72,27 +74,28 @@ def encrypt_share(params, client, fresh, fields, index, share):
     return AESGCM(key).encrypt(bytes(12), share, None)
 
 
-def commit(params, key, fresh, fields, encrypted_shares):
-    return sign(
-        key, COMMITMENT, fields + b"".join(map(H, encrypted_shares)), params.id, identity(fresh)
-    )
+def commit(params, key, fresh, fields, encrypted_shares, projection):
+    """`projection` is the projection digest, which is empty in a linear round."""
+    body = fields + b"".join(map(H, encrypted_shares)) + projection
+    return sign(key, COMMITMENT, body, params.id, identity(fresh))
 
 
-def bundle(params, key, fresh, fields, shares):
+def bundle(params, key, fresh, fields, shares, projection):
     encrypted = [
         encrypt_share(params, identity(key), fresh, fields, j, share)
         for j, share in enumerate(shares)
     ]
     zeros = bytes(bundle_lengths(params)[-1])
-    return commit(params, key, fresh, fields, encrypted) + b"".join(encrypted) + zeros
+    return commit(params, key, fresh, fields, encrypted, projection) + b"".join(encrypted) + zeros
 
 
 def open_share(params, index, round_key, commitment, encrypted):
-    """Return the sample count and the shares of the keys and the noise, or None if [H5] fails."""
+    """Return a `Share`, or None if [H5] fails."""
     try:
         m = envelope(commitment, [COMMITMENT], params.roster, params.id)
         with Reader(m.body) as r:
             fields, digests = r.take(FIELDS.size), [r.take(32) for _ in range(params.k)]
+            projection = r.take(32 * params.robust)
         degree, _ = FIELDS.unpack(fields)
         key = share_key(params, m.sender, fields, index, round_key, m.series)
         sound = len(encrypted) == encrypted_length(params, index) and H(encrypted) == digests[index]
@@ -105,7 +108,8 @@ def open_share(params, index, round_key, commitment, encrypted):
         s = expand(params, r.take(32))
     else:
         s = by_key(params, unpack(r.take(packed_length(params)), params.r))
-    return degree, s, r.array("<u4", params.keys, 3, 40) % P[:3] if params.robust else np.empty(0)
+    g = r.array("<u4", params.keys, 3, 40) % P[:3] if params.robust else None
+    return Share(degree, projection, s, g)
 
 
 def uploads_digest(commitments, clients):

@@ -98,6 +98,7 @@ class KeyHolderWorker(Connection):
     def __init__(self, key, address, own):
         super().__init__(key, address, own["aggregator"])
         self.own, self.serial, self.proposal, self.holder = own, 0, b"", None
+        self.memory = {}
 
     def serve_once(self):
         """Wait up to two seconds for a task, and do it."""
@@ -130,7 +131,7 @@ class KeyHolderWorker(Connection):
         if kind == "offer":
             if request[0] != self.proposal or not self.holder.round_key:
                 round_key = X25519PrivateKey.generate()
-                self.holder = KeyHolder(self.key, round_key, request[0], self.own)
+                self.holder = KeyHolder(self.key, round_key, request[0], self.own, self.memory)
                 self.proposal = request[0]
             return [self.holder.offer]
         if not self.holder:

@@ -1,8 +1,9 @@
 """The cases from which `generate_vectors.py` writes the vectors, by section of spec.md."""
 
-from . import asking, holding, opening, private, rounds, uploading
+from . import asking, holding, metrics, opening, private, repeats, rounds, safeguards, uploading
 
-SECTIONS = [x for part in (opening, uploading, holding, asking, private) for x in part.SECTIONS]
+PARTS = opening, safeguards, uploading, holding, asking, repeats, private, metrics
+SECTIONS = [x for part in PARTS for x in part.SECTIONS]
 
 
 def generate(sections=SECTIONS):

@@ -8,12 +8,12 @@ import random
 import struct
 
 import numpy as np
-from reference import encoding, ring
+from reference import encoding, query, ring
 from reference.client import upload
 from reference.fields import flags
-from reference.holder import KeyHolder
 from reference.messages import ANSWER, QUERY, SHARES, SUM, digest, write_long
-from reference.primitives import pack
+from reference.primitives import ROW, pack, unpack
+from reference.repeats import sums_field
 from reference.ring import PRIMES, N
 from reference.shares import FIELDS
 
@@ -25,7 +25,6 @@ from .rounds import (
     HOLDERS,
     ROBUST,
     ROSTER,
-    ROUND_KEYS,
     STATED,
     SUITE,
     Round,
@@ -67,28 +66,28 @@ class Closed:
     def case(self, label, name, *steps):
         self.r.add(label, name, ROLE, *self.steps, *steps)
 
-    def opened(self, holder, clients):
+    def opened(self, holder, clients, served=()):
         request = digest(self.share_requests[holder][0])
-        return write_long(
-            HOLDERS[holder], ANSWER, flags(clients, self.params.n), self.params.id, request
-        )
+        body = flags(clients, self.params.n) + sums_field(served)
+        return write_long(HOLDERS[holder], ANSWER, body, self.params.id, request)
 
-    def handed(self, holders=None, spoiled=(), **expect):
-        """The last of the holders could not open the `spoiled` shares."""
-        *first, last = holders or range(self.params.k)
-        by_holder = {holder: self.opened(holder, self.commitments) for holder in first}
-        return answers(
-            by_holder | {last: self.opened(last, self.commitments.keys() - spoiled)}, **expect
-        )
+    def handed(self, holders=None, spoiled=(), served=(), **expect):
+        """`spoiled` has the shares that a holder could not open, and `served` its earlier sums."""
+        by_holder = {
+            j: self.opened(
+                j, self.commitments.keys() - dict(spoiled).get(j, ()), dict(served).get(j, ())
+            )
+            for j in holders or range(self.params.k)
+        }
+        return answers(by_holder, **expect)
 
-    def sum(self, panel, clients=None, weights=()):
+    def sum(self, panel, clients=None, weights=(), earlier=()):
         listing = self.r.listing(
             {client: self.commitments[client] for client in clients or self.commitments}
         )
         entries = b"".join(struct.pack("<HB", 0, weight) for weight in weights)
-        return dict.fromkeys(
-            panel, self.r.request(SUM, flags(panel, self.params.k) + listing + entries)
-        )
+        body = flags(panel, self.params.k) + listing + entries + sums_field(earlier)
+        return dict.fromkeys(panel, self.r.request(SUM, body))
 
     def stating(self, holders, entries=(), **expect):
         """Answers whose total has these entries, and then zeros."""
@@ -104,7 +103,7 @@ def shares():
     (head,), good = x.opened(0, x.commitments), x.handed(**pending(SUM, x.sum([0]), rejected=[]))
     faults = [
         *SUITE.series_faults(head),
-        ("F3", "flag of 2", [edit(head, body=b"\0\1\1\2\1")], "malformed"),
+        ("F3", "flag of 2", [edit(head, body=b"\0\1\1\2\1" + sums_field([]))], "malformed"),
         ("R3", "to another request", [edit(head, series=OTHER)], "wrong-round"),
     ]
     r.refuse_each(ROLE, x.steps, good, [(*y, [COMMITTEE[0], *bad], c) for *y, bad, c in faults])
@@ -116,16 +115,21 @@ def shares():
     x = Closed(r, r.uploads(3, 1, 0))
     good = x.handed([0, 2, 3], **pending(SUM, x.sum([0, 2, 3]), rejected=[]))
     x.case("H6", "too few for a panel", x.handed([0, 1], **REFUSED), good)
-    without = pending(SUM, x.sum([0, 1, 2], [0, 3]), rejected=[1])
-    x.case("H7", "one holder could not open it", x.handed(spoiled=[1], **without))
-    x.case("H8", "below the quorum", x.handed(spoiled=[0, 1], **REFUSED), x.handed(**REFUSED))
+    for name, holders, spoiled, panel, rejected in [
+        ("c holders could not open it", None, {0: [1]}, [1, 2, 3], []),
+        ("c + 1 could not open it", None, {0: [1], 3: [1]}, [0, 1, 2], [1]),
+        ("no panel without that holder", [0, 1, 3], {0: [1]}, [0, 1, 3], [1]),
+        ("the fewest doubtful shares", None, {0: [1, 3], 1: [0]}, [1, 2, 3], [0]),
+        ("the lowest index among equals", None, {1: [3], 2: [0]}, [0, 1, 3], [3]),
+    ]:
+        asked = pending(SUM, x.sum(panel, x.commitments.keys() - rejected), rejected=rejected)
+        x.case("H7", name, x.handed(holders, spoiled, **asked))
+    spoiled = dict.fromkeys([2, 3], (0, 1))
+    x.case("H8", "below the quorum", x.handed(spoiled=spoiled, **REFUSED), x.handed(**REFUSED))
 
     r = Round(**ALONE | STATED)
-    x = Closed(r, [*r.uploads(0, 1), *r.uploads(2, degree=5000)])
-    x.case(
-        "U8", "the largest is left out", x.handed(**pending(SUM, x.sum([0], [0, 1]), rejected=[2]))
-    )
-    x.case("H8", "no cohort is left", x.handed(spoiled=[0], **REFUSED), x.handed(**REFUSED))
+    x = Closed(r, [*r.uploads(0, 1), *r.uploads(2, degree=40)])
+    x.case("H8", "no cohort is left", x.handed(spoiled={0: [0]}, **REFUSED), x.handed(**REFUSED))
 
 
 def linear(r, *steps):
@@ -185,13 +189,18 @@ def panels():
     x.case("S6", "no other panel", x.handed([0, 1, 2]), *silent, good)
 
 
+def unblurred(size):
+    """Return the random bytes from which the reference makes a blur of 0."""
+    return struct.pack("<I", 2**31) * (size // 4)
+
+
 def real():
     """Real keys and masks, with the answers as they were sent."""
     r, uploads = Round(degrees=[1, 3, 1, 1]), []
     for client, (w, count) in enumerate([((2, -8), 10), ((0, 0.5), -30)]):
         model = {"w": (2, struct.pack("<2f", *w)), "x": (8, struct.pack("<q", count))}
         groups = [
-            encoding.encode(r.params, g, model, None, degree := r.params.degrees[client])
+            encoding.encode(r.params, g, model, None, degree := r.params.degrees[client], unblurred)
             for g in (0, 1)
         ]
         sent = upload(
@@ -202,15 +211,7 @@ def real():
             random.Random(client).randbytes,
         )
         uploads += [step("upload", message, complete=message == sent[-1]) for message in sent]
-    own = {
-        "aggregator": r.params.aggregator,
-        "committee": r.params.committee,
-        "c": 1,
-        "known": ROSTER,
-    }
-    holders = [
-        KeyHolder(HOLDERS[j], ROUND_KEYS[j], r.proposal, own | {"min_clients": 2}) for j in range(3)
-    ]
+    holders = list(map(r.key_holder, range(3)))
     x = Closed(r, uploads)
     handed, summed = (
         {j: holders[j].answer(request) for j, request in requests.items()}
@@ -220,12 +221,30 @@ def real():
     x.case("M4", "a real round", answers(handed), answers(summed, values=values))
 
 
+def signed(r, client, b):
+    """Return a share commitment with the projection digest of these ciphertexts."""
+    u = query.project(query.public(r.params, 0), b)
+    return r.commitment(client, projection=query.projection_digest([u]))
+
+
 def robust(changes, count):
     """Client 0 has sent (3, −4), in steps of 256 / 2^36, and the others zeros."""
     r, m = Round(**ROBUST | changes), np.zeros((2, N), int)
     zeros, m[0, :2] = pack([m[0]] * 6), (3 << 28, -4 << 28)
-    uploads = r.uploads(0, contents=[pack([ring.transform(row, 3) for row in m])])
+    uploads = r.uploads(0, contents=[pack(b := query.transformed(m)), signed(r, 0, b)])
     return Closed(r, [*uploads, *r.uploads(*range(1, count), contents=[zeros])])
+
+
+def projections():
+    """The ciphertexts are what zeros unseal to. Client 0 has signed the digest of others."""
+    r, truthful = Round(**ROBUST | ALONE), []
+    for client in (1, 2):
+        b = unpack(r.unsealed(r.upload(client))[: 6 * ROW], 3)
+        truthful.append(r.uploads(client, contents=[None, signed(r, client, b)]))
+    x = Closed(r, [*r.uploads(0), *truthful[0], *truthful[1]])
+    x.case("H9", "another digest", x.handed(subject=QUERY, rejected=[0]))
+    x = Closed(r, [*r.uploads(0), *truthful[0]])
+    x.case("H9", "below the quorum", x.handed(**REFUSED), x.handed(**REFUSED))
 
 
 def queries():
@@ -280,4 +299,4 @@ def queries():
         x.case("D4", name, x.handed(), x.stating([0], entries), x.stating([0], **expect))
 
 
-SECTIONS = shares, decoding, panels, real, queries
+SECTIONS = shares, decoding, panels, real, projections, queries

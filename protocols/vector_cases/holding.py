@@ -3,18 +3,20 @@
 import random
 import struct
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 from reference import shares
 from reference.fields import ZERO, flags, identity
-from reference.holder import KeyHolder
 from reference.messages import QUERY, SHARES, SUM, UPLOAD, digest, sign
-from reference.primitives import ROW, H, pack
+from reference.primitives import ROW, D, H, pack, unpack
+from reference.repeats import sums_field
 from reference.ring import N
 
 from .rounds import (
     ALONE,
+    DOMINANCE,
+    FIVE,
     FOUR,
     FRESH,
     FRESH2,
@@ -23,7 +25,6 @@ from .rounds import (
     MEAN,
     ROBUST,
     ROSTER,
-    ROUND_KEYS,
     SERVER,
     STATED,
     STRANGER,
@@ -43,10 +44,7 @@ def refused(messages, code="round"):
 
 @cache
 def sparse(number):
-    """A packed polynomial with a few values, so that it compresses.
-
-    One is above its prime, and the polynomial is not its own conjugate, as an honest A is.
-    """
+    """A packed polynomial with a few values, so that it compresses. One is above its prime."""
     values, draw = np.zeros((3, N), int), random.Random(number)
     values[:, [number, N - 1, 7]] = [[draw.getrandbits(28), number, 2**29 - 1] for _ in range(3)]
     return pack(values)
@@ -60,20 +58,16 @@ class Held(Round):
         params, self.setup = self.params, self.setup | ({"holder": holder} if holder else {})
         self.index = params.holders.index(identity(HOLDERS[holder]))
         self.items = [self.item(client, degree) for client, degree in enumerate(stated)]
-        own = {
-            "aggregator": params.aggregator,
-            "committee": params.committee,
-            "c": params.c,
-            "known": params.roster,
-        }
         if params.roster != ROSTER:
             self.setup["known"] = [member.hex() for member in params.roster]
-        self.twin = KeyHolder(
-            HOLDERS[holder], ROUND_KEYS[holder], self.proposal, own | {"min_clients": 2}
-        )
-        self.handed = self.answered(self.shares(self.items), opened=[0, 1, 2, 3])
+        self.twin = self.key_holder(holder)
+        self.handed = self.answered(self.shares(self.items), opened=[*range(len(stated))])
 
-    def item(self, client, degree=1, attempt=0, extra=b"", encrypted_share=None):
+    def u(self, client):
+        """Return a client's packed u, by key and then by x. To a key holder, any u will do."""
+        return [sparse(8 + client + 4 * i) for i in range(self.params.keys * self.params.R)]
+
+    def item(self, client, degree=1, attempt=0, extra=b"", encrypted_share=None, projection=None):
         """Return a commitment and an encrypted share. Only its first 32 bytes vary by client."""
         params, size = self.params, shares.encrypted_length(self.params, self.index) - 16
         share = H(bytes([client, attempt])) + random.Random(0).randbytes(size - 32) + extra
@@ -82,9 +76,10 @@ class Held(Round):
             params, ROSTER[client], FRESH, stated, self.index, share
         )
         encrypted_shares = [encrypted_share * (index == self.index) for index in range(params.k)]
-        return self.commitment(
-            client, degree, attempt, encrypted_shares=encrypted_shares
-        ), encrypted_share
+        if params.robust and projection is None:
+            projection = D("projection", pack(unpack(b"".join(self.u(client)), 3)))
+        options = {"encrypted_shares": encrypted_shares, "projection": projection}
+        return self.commitment(client, degree, attempt, **options), encrypted_share
 
     def shares(self, items, **options):
         return self.request(SHARES, self.shares_body(self.index, items, **options))
@@ -93,14 +88,21 @@ class Held(Round):
         listing = self.listing({client: self.items[client][0] for client in clients})
         return flags(range(self.params.k) if panel is None else panel, self.params.k) + listing
 
-    def query(self, clients=(0, 1, 2), panel=None, nonce=OTHER):
-        count = self.params.R * (self.params.R + len(clients) + 40 + self.params.rooted)
-        polynomials = b"".join(map(sparse, range(self.params.keys * count)))
-        return self.request(QUERY, self.start(clients, panel) + nonce + polynomials)
+    def query(self, clients=(0, 1, 2), panel=None, nonce=OTHER, changed=()):
+        """`changed` has other polynomials, by their positions among all of the query's."""
+        params, polynomials = self.params, []
+        seeds = [H(b"seed %d" % key) for key in range(params.keys)]
+        for key, x in product(range(params.keys * params.robust), range(params.R)):
+            polynomials += [self.u(client)[key * params.R + x] for client in clients]
+            polynomials += [SUITE.w(params, key, seeds[key], rho, x) for rho in range(40)]
+            polynomials += [sparse(key + 2 * x)] * params.rooted
+        polynomials = (dict(changed).get(i, each) for i, each in enumerate(polynomials))
+        body = b"".join([self.start(clients, panel), nonce, *seeds, *polynomials])
+        return self.request(QUERY, body)
 
-    def sum(self, clients=(0, 1, 2), panel=None, entries=()):
+    def sum(self, clients=(0, 1, 2), panel=None, entries=(), earlier=()):
         chosen = b"".join(struct.pack("<HB", *entry) for entry in entries)
-        return self.request(SUM, self.start(clients, panel) + chosen)
+        return self.request(SUM, self.start(clients, panel) + chosen + sums_field(earlier))
 
     def answered(self, messages, **expect):
         """A step with the answer of a holder that has had the requests so far."""
@@ -108,8 +110,9 @@ class Held(Round):
         return step("request", *messages, answer=answer, **expect)
 
     def summed(self, messages):
-        """The same for a sum, whose pin the twin then forgets."""
+        """The same for a sum, which the twin then forgets."""
         answered, self.twin.content = self.answered(messages), None
+        self.twin.served.clear()
         return answered
 
     def case(self, label, name, *steps):
@@ -126,14 +129,14 @@ def cut(head, *ends):
 
 def long_bodies():
     r = Held()
-    head, part = good = cut(*r.sum(), 20)
+    head, part = good = cut(*r.sum(), 41)
     changed = ("part, body cut in a field", "part, byte after the body")
     faults = [
         ("E10", name, messages, "order") if name in changed else (label, name, messages, code)
         for label, name, messages, code in SUITE.series_faults(head, part)
     ]
     faults += [
-        ("E10", "another piece", [head, edit(part, body=bytes(len(part) - 178))], "order"),
+        ("E10", "another piece", [head, edit(part, body=b"\1" * (len(part) - 178))], "order"),
         (
             "F3",
             "flag of 2",
@@ -185,7 +188,12 @@ def share_requests():
             "duplicate",
         ),
         ("H3", "other round", [edit(*r.shares(r.items), round=OTHER)], "wrong-round"),
-        ("H3", "other offers", r.shares(r.items, offers=r.offers[:2]), "wrong-round"),
+        (
+            "H3",
+            "other offers",
+            r.shares(r.items, offers=[*r.offers[:2], r.offer(2, identity(FRESH2))]),
+            "wrong-round",
+        ),
         (
             "H3",
             "another holder's index",
@@ -233,7 +241,10 @@ def linear_sums():
     r.add("M1", "sum before the shares", ROLE, refused(r.sum()), r.handed, good)
     four.case("M2", "panel without it", refused(four.sum(panel=[1, 2, 3])))
     four.case("M2", "panel too small", refused(four.sum(panel=[0, 1])))
-    other = r.request(SUM, r.start([0, 1, 2], None)[:-32] + OTHER)
+    five = Held(**FIVE)
+    refusal = refused(five.sum(panel=[0, 1, 2]))
+    five.case("M2", "three of five, with four offers", refusal, five.summed(five.sum()))
+    other = r.request(SUM, r.start([0, 1, 2], None)[:-32] + OTHER + sums_field([]))
     r.case("M3", "other digest", refused(other), good)
     r.case("M3", "below the quorum", refused(r.sum([0])), good)
     r.case("Q1", "linear query", refused(r.query()), good)
@@ -251,10 +262,10 @@ def linear_sums():
     r.case("S1", "other cohort", good, refused(r.sum([0, 1])), good)
     panels = [four.summed(four.sum(panel=panel)) for panel in ([0, 1, 2], [0, 1, 3])]
     four.case("S1", "other panel", *panels, refused(four.sum([0, 1], [0, 2, 3])))
-    stated = Held(stated=(1, 1000, 1001, 1), **STATED)
-    stated.case(
-        "S2", "a share below 1/1000", refused(stated.sum([0, 2])), stated.summed(stated.sum([0, 1]))
-    )
+    for name, changes, degrees, is_cohort in DOMINANCE:
+        x = Held(stated=degrees, **ALONE | STATED | changes)
+        total = x.sum(range(len(degrees)))
+        x.case("S2", name, x.summed(total) if is_cohort else refused(total))
     for name, x in {
         "round key": Held(offers=lambda d: [*d.offers[:2], d.offer(2, ZERO)]),
         "sealing key": Held(sealing=ZERO),
@@ -270,14 +281,45 @@ def linear_sums():
         x.case("M4", f"linear sum, {name}", x.summed(x.sum()))
 
 
+def false_queries(r, panel, measured):
+    """The query has the u of three clients, and then 40 w."""
+    swapped = {0: r.u(1)[0], 1: r.u(0)[0]}
+    for name, changed in ("another u", {2: sparse(0)}), ("two u swapped", swapped):
+        r.case("Q7", name, refused(r.query(panel=panel, changed=changed)), measured)
+    first, last = (SUITE.w(r.params, 0, H(b"seed 0"), rho, 0) for rho in (0, 39))
+    (head,) = r.query(panel=panel)
+    reseeded = edit(head, body=head[114:-64].replace(H(b"seed 0"), ZERO))
+    for name, bad in {
+        "another seed": [reseeded],
+        "another last w": r.query(panel=panel, changed={42: sparse(0)}),
+        "two w swapped": r.query(panel=panel, changed={3: last, 42: first}),
+    }.items():
+        r.case("Q8", name, refused(bad), refused([head]), refused(r.shares(r.items)))
+
+    x = Held(**ROBUST | FOUR)
+    for name, projection in ("no", b""), ("a longer", OTHER + b"\0"):
+        spoiled = x.shares([x.item(0, projection=projection), *x.items[1:]])
+        x.add(
+            "H5",
+            f"commitment with {name} projection digest",
+            ROLE,
+            x.answered(spoiled, opened=[1, 2, 3]),
+        )
+    x.items[0] = x.item(0, projection=D("projection", x.u(0)[0]))
+    handed = x.answered(x.shares(x.items))
+    x.add("Q7", "a digest of values that are not reduced", ROLE, handed, refused(x.query()))
+
+
 def robust_sums():
     r = Held(**ROBUST | FOUR)
-    clients, panel, weights = [0, 1, 2], [0, 1, 2], [(0, 255), (0, 0), (0, 3)]
+    clients, panel, weights = [0, 1, 2], [0, 1, 2], [(0, 254), (0, 0), (0, 127)]
     query, total = r.query(panel=panel), r.sum(clients, panel, weights)
     measured, good = r.answered(query), r.summed(total)
     r.add("M1", "query before the shares", ROLE, refused(query))
     r.case("E6", "query of another round", refused([edit(*query, round=OTHER)], "wrong-round"))
-    r.case("F1", "query cut", refused([edit(*query, body=query[0][114 : -64 - ROW])], "truncated"))
+    r.case(
+        "F1", "query cut", refused([edit(*query, body=query[0][114 : -64 - 3 * ROW])], "truncated")
+    )
     r.case("M3", "query below the quorum", refused(r.query([0])))
     r.case("S3", "sum before the query", refused(total), measured, good)
     r.case("H4", "shares after a query", measured, refused(r.shares(r.items[:3])))
@@ -289,18 +331,24 @@ def robust_sums():
         ("S3", "a member that did not measure", r.sum(clients, [0, 1, 3], weights)),
         ("S4", "single with two rows", r.sum(clients, panel, [(0, 1), (0, 1), (1, 0)])),
         ("S5", "one positive weight", r.sum(clients, panel, [(0, 1), (0, 0), (0, 0)])),
+        ("S5", "a weight under half", r.sum(clients, panel, [(0, 255), (0, 0), (0, 127)])),
     ]:
         r.case(label, name, measured, refused(bad), good)
+    light = r.summed(r.sum(clients, panel, [(0, 254), (0, 1), (0, 127)]))
+    r.case("S5", "a light weight beside min_clients", measured, light)
+    false_queries(r, panel, measured)
 
-    five = {"committee": [*FOUR["committee"], identity(STRANGER)], "c": 2}
+    five = FIVE | {"c": 2}
     wide = Held(offers=lambda d: [*d.offers, edit(d.offers[0], key=STRANGER)], **ROBUST | five)
     wide.case("M2", "query to 2c members", refused(wide.query(panel=[0, 1, 2, 3])))
 
     everything = {"keys": 2, "tensors": [W, MEAN], "rooted": 1, "all_pairs": 0, "reducer": 1}
     r, clients = Held(3, **ROBUST | FOUR | everything), [0, 1, 2, 3]
     measured, whole = r.answered(r.query(clients)), [(0, 1)] * 4
-    good = r.summed(r.sum(clients, [0, 1, 3], [(1, 1), (0, 2), (0, 3), (1, 4), *whole]))
+    good = r.summed(r.sum(clients, [0, 1, 3], [(1, 2), (0, 2), (0, 3), (1, 4), *whole]))
     r.case("M4", "two keys, a root, buckets, and no seed", measured, good)
+    r.case("Q7", "another u of the second key", refused(r.query(clients, changed={45: sparse(0)})))
+    r.case("Q8", "another w of the second key", refused(r.query(clients, changed={49: sparse(0)})))
     bad = [
         refused(r.sum(clients, None, whole + x)) for x in ([(1, 1)] * 4, [*whole[:3], (65535, 1)])
     ]
@@ -308,11 +356,12 @@ def robust_sums():
 
 
 def ranks():
-    """A differs from its conjugate transpose, which no real round shows."""
     r, clients = Held(**ROBUST | {"roster": MANY[:33], "rooted": 1, "reducer": 1}), [0, 1, 2, 3]
     measured = r.answered(r.query(clients))
-    summed = r.summed(r.sum(clients, None, [(1, 1), (0, 2), (0, 3), (1, 4)]))
+    summed = r.summed(r.sum(clients, None, [(1, 2), (0, 2), (0, 3), (1, 4)]))
     r.case("M4", "rank 2, a root and buckets", measured, summed)
+    r.case("Q7", "rank 2, another u[1]", refused(r.query(clients, changed={45: sparse(0)})))
+    r.case("Q8", "rank 2, another w[1]", refused(r.query(clients, changed={49: sparse(0)})))
 
 
 SECTIONS = long_bodies, share_requests, linear_sums, robust_sums, ranks

@@ -11,8 +11,10 @@ from reference.primitives import H
 from .rounds import (
     ALONE,
     COMMITTEE,
+    FIVE,
     FOUR,
     FRESH,
+    FURTHER,
     MANY,
     MEAN,
     ROBUST,
@@ -35,10 +37,19 @@ def widest(n):
     return {"roster": MANY[:n], "declared": 1, "degrees": [2**40] * n}
 
 
+def offered(labels, name, changes, code=None, **setup):
+    """Add a vector for the key holder and one for the client, unless that one's label is a dash."""
+    d, expect = Draft(**changes), {"code": code} if code else {}
+    steps = step("proposal", d.proposal, **expect), step("announcement", d.announcement, **expect)
+    for label, role, one in zip(labels.split(), ("key-holder", "client"), steps, strict=True):
+        if label != "-":
+            add(label, name, role, one, **setup)
+
+
 def envelopes():
     r = Round()
-    offered = step("proposal", r.proposal, offer=r.offers[0].hex())
-    SUITE.refuse_each("key-holder", [], offered, SUITE.envelope_faults(r.proposal))
+    accepted = step("proposal", r.proposal, offer=r.offers[0].hex())
+    SUITE.refuse_each("key-holder", [], accepted, SUITE.envelope_faults(r.proposal))
     SUITE.refuse_each("client", [], *r.openings["client"], SUITE.envelope_faults(r.announcement))
     faults = [(*x, [bad, *r.offers[1:]], c) for *x, bad, c in SUITE.envelope_faults(r.offers[0])]
     SUITE.refuse_each("aggregator", [r.proposed], r.opened, faults)
@@ -85,7 +96,7 @@ def proposals():
         ("P1", "1,024 robust clients", ROBUST | {"roster": MANY[:1024]}),
         ("P4", "aggregator and key holder on the roster", {"roster": ROSTER + with_server[:2]}),
         ("P5", "a width of 74", widest(128)),
-        ("P6", "32 key holders", {"committee": COMMITTEE + MANY[4:32]}),
+        ("P6", "32 key holders", {"committee": [*COMMITTEE, *map(identity, FURTHER), *MANY[4:19]]}),
         ("P7", "c + 1 members", {"c": 2}),
         ("P8", "aggregator in the committee, c of 1", {"committee": with_server}),
         ("P9", "robust with two keys", ROBUST | {"keys": 2, "tensors": [W, MEAN]}),
@@ -132,37 +143,29 @@ def policies():
         ("- A9", "lower quorum", ROBUST, robust | {"quorum": 3}, "policy"),
         ("- A9", "higher quorum", ROBUST | {"quorum": 3}, robust, None),
     ]:
-        d, expect = Draft(**changes), {"code": code} if code else {}
-        steps = (
-            step("proposal", d.proposal, **expect),
-            step("announcement", d.announcement, **expect),
-        )
-        for label, role, one in zip(labels.split(), ("key-holder", "client"), steps, strict=True):
-            if label != "-":
-                add(label, name, role, one, **setup)
+        offered(labels, name, changes, code, **setup)
 
 
 def offers():
-    r, robust, role = Round(), Round(**ROBUST), "aggregator"
-    first, second, third = r.offers
+    r, robust, role = Round(**FOUR), Draft(**ROBUST | FIVE | {"c": 2}), "aggregator"
+    first, second, third, fourth = r.offers
+    stranger = SUITE.edit(fourth, key=SERVER)
     faults = [
-        ("E4", "from outside the committee", [first, second, r.offer(3)], "stranger"),
+        ("E4", "from outside the committee", [first, second, third, stranger], "stranger"),
         ("O1", "zero secret", [first, second, r.offer(2, ZERO)], "malformed"),
         ("O2", "none", [], "round"),
-        ("O2", "c of them", [first], "round"),
-        ("O2", "one twice", [first, second, first], "round"),
+        ("O2", "two of four", [first, second], "round"),
+        ("O2", "one twice", [first, second, third, first], "round"),
     ]
-    SUITE.refuse_each(role, [r.proposed], r.opened, faults)
-    add(
-        "O2",
-        "robust with 2c",
-        role,
-        robust.proposed,
-        step("offers", *robust.offers[:2], code="round"),
-        **robust.setup,
+    SUITE.refuse_each(role, [r.proposed], r.opened, faults, **r.setup)
+    taken = step(
+        "offers", fourth, first, third, announcement=H(r.announce([first, third, fourth])).hex()
     )
-    taken = step("offers", third, first, announcement=H(r.announce([first, third])).hex())
-    add("O2", "c + 1, in any order", role, r.proposed, taken)
+    add("O2", "three of four, in any order", role, r.proposed, taken, **r.setup)
+    proposed = step("propose", robust.proposal, robust.description)
+    refused = step("offers", *robust.offers, code="round")
+    add("O2", "robust with 2c", role, proposed, refused, **agreeing(robust.changes))
+    Round(**FIVE | {"c": 2}).add("O2", "linear with 2c", role)
     r.add("T1", "offers twice", role, step("offers", *r.offers, code="round"))
 
 
@@ -178,14 +181,14 @@ def labels():
     back = step("label", b"round 1"), refused(again), joined
     r.add("A10", "other offers, same label", role, refused(again), *onward, *back)
     r.add("A10", "a label that it has left", role, *onward, refused(r.announcement))
-    early = refused(later.announce(later.offers[1:]))
+    early = refused(later.announce([*later.offers[:2], later.offer(2, identity(FRESH))]))
     add("A10", "other label, which records nothing", role, early, joined, *onward)
     limited = refused(Draft(limit=32.0).announcement, "policy")
     add("A9", "other limit, before the record", role, limited, joined, limited)
 
 
 def announcements():
-    r, robust = Round(), Draft(**ROBUST)
+    r, four, robust = Round(), Draft(**FOUR), Draft(**ROBUST | FIVE | {"c": 2})
 
     def laid(*tensors, **changes):
         return Draft(tensors=tensors, **changes).announcement
@@ -193,8 +196,9 @@ def announcements():
     for label, name, announcement in [
         ("A1", "offers out of order", r.announce(r.offers[::-1])),
         ("A1", "an offer twice", r.announce([r.offers[0], *r.offers])),
-        ("A1", "c offers", r.announce(r.offers[:1])),
-        ("A1", "robust with 2c offers", robust.announce(robust.offers[:2])),
+        ("A1", "two offers of three", r.announce(r.offers[:2])),
+        ("A1", "two offers of four", four.announce(four.offers[:2])),
+        ("A1", "robust with 2c offers", robust.announcement),
         ("A2", "other description", r.announce(r.offers, robust.description)),
         ("F2", "byte after the description", Draft(described=b"\0\0").announcement),
         ("F3", "dtype 13", laid(W, (b"x", 13, 3, 1, ()))),
@@ -208,13 +212,15 @@ def announcements():
         ("A3", "robust, integers, no reference", laid(W, (b"x", 8, 3, 1, (1,)), mode=2)),
         ("A4", "one key for two groups", laid(W, MEAN, mode=2)),
         ("A4", "two keys for one group", laid(W, mode=2, keys=2)),
+        ("A4", "a ciphertext too many", laid(W, mode=2, counts=[3])),
+        ("A4", "one too many for key 1", laid(W, MEAN, mode=2, keys=2, counts=[2, 3])),
     ]:
         code = "version" if label == "P2" else "malformed"
         add(label, name, "client", step("announcement", announcement, code=code))
     cut = SUITE.edit(r.announcement, body=r.announce([r.offer(3), *r.offers])[114:-200])
     refused = step("announcement", cut, code="stranger")
     add("E4", "a stranger's offer, before a cut", "client", refused)
-    add("A1", "c + 1 offers", "client", step("announcement", r.announce(r.offers[1:])))
+    Round(lambda d: d.offers[1:], **FOUR).add("A1", "three offers of four", "client")
 
 
 def bounds():

@@ -6,7 +6,21 @@ import struct
 from reference.fields import identity
 
 from .asking import REFUSED, linear
-from .rounds import ALONE, COMMITTEE, COUNT, MEAN, ROBUST, ROSTER, SERVER, Draft, Round, W, add
+from .rounds import (
+    ALONE,
+    COMMITTEE,
+    COUNT,
+    MEAN,
+    ROBUST,
+    ROSTER,
+    SERVER,
+    THREE,
+    Draft,
+    Round,
+    W,
+    add,
+    extension,
+)
 from .suite import step
 
 OWN = {"noise": [2.0, 1]}
@@ -17,16 +31,17 @@ def entry(z=2.0, t=1, more=b""):
 
 
 def noisy(z=2.0, t=1, **changes):
-    return {"tensors": [W], "extensions": b"\1" + entry(z, t)} | changes
+    return {"tensors": [W], "entries": [entry(z, t)]} | changes
 
 
 def proposals():
-    server, three = [identity(SERVER)], {"min_clients": 3, "quorum": 3}
-    short = b"\1" + struct.pack("<HId", 2, 8, 2.0)
+    server, short = [identity(SERVER)], struct.pack("<HId", 2, 8, 2.0)
+    swapped = b"\2" + extension(3, bytes(6)) + entry()
     for label, name, changes, code in [
-        ("F1", "noise without t", noisy(extensions=short), "truncated"),
-        ("F2", "a byte after t", noisy(extensions=b"\1" + entry(more=b"\0")), "malformed"),
-        ("P2", "noise twice", noisy(extensions=b"\2" + entry() * 2), "version"),
+        ("F1", "noise without t", noisy(entries=[short]), "truncated"),
+        ("F2", "a byte after t", noisy(entries=[entry(more=b"\0")]), "malformed"),
+        ("P2", "noise twice", noisy(entries=[entry()] * 2), "version"),
+        ("P2", "noise after the safeguards", noisy(extensions=swapped), "version"),
         *(("P13", f"z of {z}", noisy(z), "malformed") for z in (0.0, 0.009, 10_001.0, math.nan)),
         *(("P13", f"t of {t}", noisy(t=t), "malformed") for t in (0, 2)),
         ("P13", "private and robust", noisy(**ROBUST), "malformed"),
@@ -42,7 +57,7 @@ def proposals():
     for label, name, z, t, changes in [
         *(("P13", f"z of {z}", z, 1, {}) for z in (0.01, 10_000.0)),
         ("P14", "three key holders, c of 1", 2.0, 1, {"roster": ROSTER + COMMITTEE[:3]}),
-        ("P14", "two, and t of 2", 2.0, 2, three | {"roster": ROSTER + COMMITTEE[:2], "c": 2}),
+        ("P14", "two, and t of 2", 2.0, 2, THREE | {"roster": ROSTER + COMMITTEE[:2], "c": 2}),
         ("P14", "the server as a key holder", 2.0, 1, both),
     ]:
         own = {"noise": [z, t], "min_clients": t + 1}

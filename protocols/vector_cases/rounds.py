@@ -3,6 +3,7 @@
 Wherever any bits would do, the sealed bytes are zeros, so that the messages compress.
 """
 
+import math
 import struct
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -10,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from reference import encoding, parameters, shares
 from reference.client import CONFIGURED
 from reference.fields import ZERO, Reader, blob, flags, identity
+from reference.holder import KeyHolder
 from reference.messages import (
     ANNOUNCEMENT,
     OFFER,
@@ -21,6 +23,7 @@ from reference.messages import (
     write_long,
 )
 from reference.primitives import D, H, K, seal
+from reference.ring import N
 
 from .suite import Suite, layout, step
 
@@ -30,6 +33,9 @@ SEALING, FRESH, FRESH2, *ROUND_KEYS = (
     X25519PrivateKey.from_private_bytes(H(bytes([i]))) for i in range(10, 17)
 )
 ROSTER, COMMITTEE = list(map(identity, CLIENTS)), list(map(identity, HOLDERS))
+# These too make offers if they are in the committee, as a committee of 32 needs 17.
+FURTHER = [Ed25519PrivateKey.from_private_bytes(H(bytes([i]))) for i in range(17, 30)]
+OFFERING = {identity(key): key for key in (SERVER, *FURTHER)}
 MANY = ROSTER + [i.to_bytes(32, "big") for i in range(4, 4097)]
 W = (b"w", 2, 0, 0, (2,))  # name, dtype, kind, owner, shape
 COUNT, MEAN = (b"x", 8, 3, 1, (1,)), (b"x.running_mean", 2, 1, 1, (1,))
@@ -37,12 +43,29 @@ DEFAULTS = {
     "sealing": identity(SEALING), "reference": ZERO, "plan": ZERO, "keys": 1, "c": 1,
     "committee": COMMITTEE[:3], "label": b"round 1", "mode": 0, "limit": 64.0, "min_clients": 2,
     "quorum": 2, "declared": 0, "all_pairs": 0, "rooted": 0, "reducer": 0, "f": 0, "degrees": None,
-    "roster": ROSTER, "extensions": b"\0", "container": 0, "tensors": [W, COUNT],
-    "described": b"\0",
+    "roster": ROSTER, "container": 0, "tensors": [W, COUNT], "described": b"\0",
+    "allow_dominance": 0, "may_reveal": [], "entries": [],
 }  # fmt: skip
 ROBUST = {"mode": 2, "limit": 256.0, "all_pairs": 1, "tensors": [W]}
 ALONE, FOUR = {"committee": COMMITTEE[:1], "c": 0}, {"committee": COMMITTEE}
+FIVE = {"committee": [*COMMITTEE, identity(STRANGER)]}
+THREE = {"min_clients": 3, "quorum": 3}  # clients, where ALONE, FOUR and FIVE count key holders
 STATED = {"declared": 1, "degrees": [5000] * 4}
+# A name, the round's changes, the sample counts, and whether those are a cohort.
+DOMINANCE = [
+    ("the rest are 5% of the largest", THREE, (60, 2000, 1999, 40), True),
+    ("the rest are under 5%", THREE, (60, 2001, 1999, 40), False),
+    (
+        "min_clients of 4 leaves aside two",
+        {"min_clients": 4, "quorum": 4},
+        (60, 2000, 99, 40),
+        True,
+    ),
+    ("min_clients of 2, and 5%", {}, (1, 20), True),
+    ("min_clients of 2, and under 5%", {}, (1, 21), False),
+    ("min_clients of 1", {"min_clients": 1, "quorum": 1}, (1, 5000), True),
+    ("dominance is allowed", THREE | {"allow_dominance": 1}, (1, 5000, 1), True),
+]
 SUITE = Suite([SERVER, *_KEYS], STRANGER)
 add, edit = SUITE.add, SUITE.edit
 
@@ -54,8 +77,23 @@ def fields(changes):
 
 def configuration(changes):
     p = fields(changes)
-    own = {name: p[name] for name in ("c", "quorum", *CONFIGURED)}
-    return own | {"committee": [holder.hex() for holder in p["committee"]]}
+    names = "c", "min_clients", "quorum", "allow_dominance", *CONFIGURED
+    own = {name: p[name] for name in names}
+    return own | {name: [x.hex() for x in p[name]] for name in ("committee", "may_reveal")}
+
+
+def safeguards(p):
+    """Return the content of that extension. The counts suit the layout, unless `p` has others."""
+    rank = (len(p["roster"]) + 299) // 166 if p["all_pairs"] else 1
+    size = sum(math.prod(shape) for _, _, kind, _, shape in p["tensors"] if kind == 0)
+    suited = [max(rank + 1, -(-size // N)), *[rank + 1] * (p["keys"] - 1)]
+    counts, named = p.get("counts", suited if p["mode"] == 2 else []), p["may_reveal"]
+    content = struct.pack("<BI", p["allow_dominance"], len(named)) + b"".join(named)
+    return content + struct.pack(f"<B{len(counts)}I", len(counts), *counts)
+
+
+def extension(tag, content):
+    return struct.pack("<H", tag) + blob(content)
 
 
 def agreeing(changes):
@@ -71,13 +109,15 @@ PARTIES = {
     "round-keys": [key.private_bytes_raw().hex() for key in ROUND_KEYS],
     "holder": 0,
     "known": [member.hex() for member in ROSTER],
-    "min_clients": 2,
     "label": DEFAULTS["label"].hex(),
 } | configuration({})
 
 
 class Draft:
-    """A proposal with its offers and its announcement, whether or not it is valid."""
+    """A proposal with its offers and its announcement, whether or not it is valid.
+
+    Its extensions are `entries` and then the safeguards, unless `extensions` has that whole field.
+    """
 
     def __init__(self, **changes):
         p, self.changes = fields(changes), changes
@@ -87,12 +127,17 @@ class Draft:
         rules = "mode limit min_clients quorum declared all_pairs rooted reducer f"
         body += blob(p["label"]) + struct.pack("<BdII4BI", *map(p.get, rules.split()))
         body += struct.pack(f"<I{len(p['roster'])}Q", len(p["roster"]), *p["degrees"])
-        self.body = body + b"".join(p["roster"]) + p["extensions"]
+        entries = [*p["entries"], extension(3, safeguards(p))]
+        extensions = p.get("extensions", bytes([len(entries)]) + b"".join(entries))
+        self.body = body + b"".join(p["roster"]) + extensions
         self.proposal, self.id = (
             sign(SERVER, PROPOSAL, self.body),
             D("proposal", identity(SERVER) + self.body),
         )
-        self.offers = [self.offer(COMMITTEE.index(h)) for h in p["committee"] if h in COMMITTEE]
+        offers = {h: self.offer(j) for j, h in enumerate(COMMITTEE)}
+        for h in OFFERING.keys() & p["committee"]:
+            offers[h] = sign(OFFERING[h], OFFER, identity(FRESH), self.id)
+        self.offers = [offers[h] for h in p["committee"] if h in offers]
         self.announcement = self.announce(self.offers)
 
     def offer(self, holder, key=None):
@@ -127,11 +172,16 @@ class Round(Draft):
     def refuse_each(self, role, before, good, faults):
         SUITE.refuse_each(role, [*self.openings[role], *before], good, faults, **self.setup)
 
-    def commitment(self, client, degree=1, attempt=0, fresh=FRESH, encrypted_shares=None):
-        stated = shares.FIELDS.pack(degree, attempt)
-        return shares.commit(
-            self.params, CLIENTS[client], fresh, stated, encrypted_shares or [b""] * self.params.k
-        )
+    def commitment(
+        self, client, degree=1, attempt=0, fresh=FRESH, encrypted_shares=None, projection=None
+    ):
+        """The projection digest is that of ciphertexts of zeros, unless it is given."""
+        params, stated = self.params, shares.FIELDS.pack(degree, attempt)
+        if projection is None:
+            zeros = bytes(shares.packed_length(params))
+            projection = D("projection", zeros) if params.robust else b""
+        encrypted_shares = encrypted_shares or [b""] * params.k
+        return shares.commit(params, CLIENTS[client], fresh, stated, encrypted_shares, projection)
 
     def upload(self, client, index=0, degree=1, attempt=0, fresh=FRESH, start=None):
         """Return a segment that begins with `start`, or a bundle that has its commitment."""
@@ -159,6 +209,14 @@ class Round(Draft):
             for i in range(last + 1)
         ]
 
+    def key_holder(self, holder, memory=None):
+        """Return the reference as this key holder, whose answers the vectors expect."""
+        p = self.params
+        names = "aggregator", "committee", "c", "min_clients", "allow_dominance", "may_reveal"
+        own = {name: getattr(p, name) for name in names} | {"known": p.roster}
+        memory = {} if memory is None else memory
+        return KeyHolder(HOLDERS[holder], ROUND_KEYS[holder], self.proposal, own, memory)
+
     def request(self, subject, body):
         return write_long(SERVER, subject, body, self.params.id)
 
@@ -178,11 +236,12 @@ class Round(Draft):
             blob(commitment) + blob(encrypted_share) for commitment, encrypted_share in items
         )
 
+    def unsealed(self, message):
+        params, m = self.params, parse(message, [UPLOAD])
+        return seal(K("secagg upload 2", params.id, m.sender, SEALING, m.series), m.index, m.body)
+
     def bundle(self, message):
         """Return the commitment and the encrypted shares in an upload's last message."""
-        params, m = self.params, parse(message, [UPLOAD])
-        key = K("secagg upload 2", params.id, m.sender, SEALING, m.series)
-        commitment, *encrypted_shares, _ = map(
-            Reader(seal(key, m.index, m.body)).take, shares.bundle_lengths(params)
-        )
+        r = Reader(self.unsealed(message))
+        commitment, *encrypted_shares, _ = map(r.take, shares.bundle_lengths(self.params))
         return commitment, encrypted_shares

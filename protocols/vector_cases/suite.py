@@ -7,9 +7,13 @@ import struct
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from types import SimpleNamespace
 
+from reference import query
 from reference.fields import blob, identity
 from reference.messages import REQUESTS, RESERVED, STANDING_ALONE, UPLOAD, digest, sign
+from reference.parameters import cut_by_counts
+from reference.primitives import ROW, pack
 
 FOLDER, OTHER = Path(__file__).parents[1] / "vectors", sha256(b"other").digest()
 SUBJECTS = (
@@ -30,15 +34,36 @@ def patch(data, at, new):
     return data[:at] + new + data[at + len(new) :]
 
 
+@cache
+def probes(round, seed, rank, counts, key):
+    """Return the packed w of a key's 40 directions, by direction and then by x."""
+    params = SimpleNamespace(id=bytes.fromhex(round), R=rank, r=3, segments=cut_by_counts(counts))
+    a, directions = query.public(params, key), query.directions(params, key, bytes.fromhex(seed))
+    return [list(map(pack, query.project(a, query.transformed(rho)))) for rho in directions]
+
+
+def expanded(piece):
+    """Return the bytes that a piece of a stored message stands for."""
+    if isinstance(piece, dict):
+        source = piece["round"], piece["seed"], piece["rank"], tuple(piece["counts"]), piece["key"]
+        return probes(*source)[piece["direction"]][piece["x"]]
+    return bytes(piece) if isinstance(piece, int) else bytes.fromhex(piece)
+
+
 def step(name, *messages, **expect):
     return {"step": name, "messages": messages, "expect": expect}
+
+
+def literal(data):
+    pieces = re.split(rb"(\0{64}\0*)", data)
+    return [len(piece) if i % 2 else piece.hex() for i, piece in enumerate(pieces) if piece]
 
 
 class Suite:
     """Collects the vectors. `keys` sign their messages, and `stranger` has no role in them."""
 
     def __init__(self, keys, stranger):
-        self.stranger = stranger
+        self.stranger, self.recipes = stranger, {}
         self.keys, self.vectors = {identity(key): key for key in keys}, []
 
     def add(self, label, name, role, *steps, **setup):
@@ -53,6 +78,23 @@ class Suite:
         fields |= {"round": message[6:38], "series": message[70:102]}
         fields |= {"index": int.from_bytes(message[102:106], "little")}
         return sign(**fields | changes)
+
+    def w(self, params, key, seed, direction, x):
+        """Return a packed w. It would not compress, so the files say how to compute it."""
+        recipe = {"round": params.id.hex(), "seed": seed.hex(), "rank": params.R}
+        recipe |= {"counts": params.counts, "key": key, "direction": direction, "x": x}
+        self.recipes[data := expanded(recipe)] = recipe
+        return data
+
+    def pieces(self, data):
+        """Yield a message's pieces. A w can only be a whole number of them before the signature."""
+        start = 0
+        for at in range((len(data) - 64) % (3 * ROW), len(data) - 64, 3 * ROW):
+            if recipe := self.recipes.get(data[at : at + 3 * ROW]):
+                yield from literal(data[start:at])
+                yield recipe
+                start = at + 3 * ROW
+        yield from literal(data[start:])
 
     def after(self, head, part):
         return self.edit(part, series=digest(head))
@@ -112,14 +154,11 @@ class Suite:
 
         @cache
         def name(data):
-            pieces = re.split(rb"(\0{64}\0*)", data)
-            messages[key := sha256(data).hexdigest()[:8]] = [
-                len(piece) if i % 2 else piece.hex() for i, piece in enumerate(pieces) if piece
-            ]
+            messages[key := sha256(data).hexdigest()[:8]] = list(self.pieces(data))
             return key
 
         lines = ",\n".join(json.dumps(vector, default=name) for vector in self.vectors)
-        head = f'"version": 2,\n"parties": {json.dumps(parties)}'
+        head = f'"version": 3,\n"parties": {json.dumps(parties)}'
         return f'{{{head},\n"vectors": [\n{lines}\n]}}\n', json.dumps(messages)
 
 

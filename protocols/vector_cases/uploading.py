@@ -3,7 +3,21 @@
 from reference.fields import ZERO
 from reference.messages import UPLOAD
 
-from .rounds import ALONE, CLIENTS, FRESH2, MANY, MEAN, ROBUST, STATED, SUITE, Round, W, add, edit
+from .rounds import (
+    ALONE,
+    CLIENTS,
+    DOMINANCE,
+    FRESH2,
+    MANY,
+    MEAN,
+    ROBUST,
+    STATED,
+    SUITE,
+    Round,
+    W,
+    add,
+    edit,
+)
 from .suite import OTHER, patch, step
 
 ROLE, BIG = "aggregator", (b"w", 2, 0, 0, (262145,))
@@ -106,7 +120,7 @@ def attempts():
 
 
 def closes():
-    r, stated = Round(**ALONE), Round(**ALONE | STATED)
+    r = Round(**ALONE)
     late, refused = step("upload", r.upload(2), code="round"), step("close", code="round")
     closed = [*r.uploads(0, 1), step("close")]
     add("U1", "before the offers", ROLE, r.proposed, late, **r.setup)
@@ -120,8 +134,10 @@ def closes():
     )
     *most, last = r.uploads(1)
     r.add("U8", "below the quorum", ROLE, *r.uploads(0), *most, refused, last, step("close"))
-    for name, degree, close in (("no cohort", 1001, refused), ("1/1000", 1000, step("close"))):
-        stated.add("U8", name, ROLE, *stated.uploads(0), *stated.uploads(1, degree=degree), close)
+    for name, changes, degrees, is_cohort in DOMINANCE:
+        x = Round(**ALONE | STATED | changes)
+        sent = (s for i, degree in enumerate(degrees) for s in x.uploads(i, degree=degree))
+        x.add("U8", name, ROLE, *sent, step("close") if is_cohort else refused)
     add("T1", "close before the offers", ROLE, r.proposed, refused, **r.setup)
     r.add("T1", "close twice", ROLE, *closed, refused)
     r.add("T1", "close after an abort", ROLE, *r.uploads(0, 1), step("abort"), refused)

@@ -109,7 +109,7 @@ class RepeatRule:
             raise exposure(exposed, "updates")
 
     def require_same_cohorts(self, earlier: Iterable[Set[ServedSum]], new: Set[ServedSum]) -> None:
-        """Raise unless each metric has the cohort that it had before (spec §10)."""
+        """Raise unless each metric has the cohort that it had before ([N8])."""
         cohorts = {each.name: each.weights.keys() for each in new}
         for before in (each for sums in earlier for each in sums if each.name in cohorts):
             if exposed := (before.weights.keys() ^ cohorts[before.name]) - self.may_reveal:

@@ -151,7 +151,7 @@ class KeyHolderRole:
         with self._lock:
             self._require_key()
             asked = MetricsRequest.read(verified.reader(), self._proposal, state.offer)
-            if (head.subject, head.round_id) != (Subject.SUM, metrics_id(asked.opening)):
+            if (head.subject, head.round_id) != (Subject.SUM, metrics_id(asked.opening)):  # [N5]
                 raise MessageError("wrong-round", "the request is not for this round's metrics")
             body = asked.answer(self._identity.public, SealingKey(state.key), head.digest)
             self._pin_metrics(asked.content)
@@ -348,7 +348,7 @@ class KeyHolderRole:
         if not pin.startswith(offer):
             self._journal.note(_METRICS, pin := offer + content)
             self._metrics_pin = pin
-        if pin != offer + content:
+        if pin != offer + content:  # [N7]
             raise RoundError(_PINNED)
 
     def _share(self, client: int, own: int) -> Share:

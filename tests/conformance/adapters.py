@@ -12,10 +12,12 @@ import sys
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from reference import aggregator, client, holder, messages
-from reference.fields import ZERO, Refusal, identity
+from reference import aggregator, client, holder, messages, metrics
+from reference.fields import ZERO, Reader, Refusal, identity
 from reference.layout import numbers
+from reference.parameters import proposed
 from reference.primitives import H
+from reference.repeats import read_sums
 
 
 def arrays(model):
@@ -48,7 +50,9 @@ class Roles:
         keys = setup | {"key-holder": setup["key-holders"][setup["holder"]]}
         self.key, self.sealing = signing(keys[role]), bytes.fromhex(setup["sealing"])
         self.round_key = bytes.fromhex(setup["round-keys"][setup["holder"]])
-        self.own = setup | {x: list(map(bytes.fromhex, setup[x])) for x in ("committee", "known")}
+        lists = "committee", "known", "may_reveal"
+        self.own = setup | {x: list(map(bytes.fromhex, setup[x])) for x in lists}
+        self.own["allow_dominance"] = bool(setup["allow_dominance"])
         self.own["aggregator"] = identity(signing(setup["aggregator"]))
         self.plan = bytes.fromhex(setup.get("plan", ""))
         held = setup.get("reference", {}).items()
@@ -75,11 +79,22 @@ class Roles:
         answer = list(self.party.answer(request))
         reply = {"answer": H(b"".join(answer)).hex()}
         if request[0][5] == messages.SHARES:
-            reply["opened"] = [i for i, flag in enumerate(answer[0][115:-64]) if flag]
+            reply["opened"] = [i for i in range(self.clients) if answer[0][115 + i]]
         return reply
+
+    def metrics_request(self, *request):
+        return {"answer": H(b"".join(self.party.answer_metrics(request))).hex()}
+
+    def offered(self, proposal):
+        self.clients = proposed(proposal).n
+        return {"offer": self.party.offer.hex()}
 
 
 class Reference(Roles):
+    def start(self, role, setup):
+        super().start(role, setup)
+        self.memory = {}
+
     def step(self, name, messages):
         try:
             return getattr(self, name)(*messages) or {}
@@ -98,8 +113,11 @@ class Reference(Roles):
 
     def proposal(self, data):
         round_key = X25519PrivateKey.from_private_bytes(self.round_key)
-        self.party = holder.KeyHolder(self.key, round_key, data, self.own)
-        return {"offer": self.party.offer.hex()}
+        self.party = holder.KeyHolder(self.key, round_key, data, self.own, self.memory)
+        return self.offered(data)
+
+    def remember(self, topic, sums):
+        self.memory.setdefault(topic, []).append(read_sums(Reader(sums)))
 
     def propose(self, proposal, description):
         sealing = X25519PrivateKey.from_private_bytes(self.sealing)
@@ -118,6 +136,15 @@ class Reference(Roles):
     def answers(self, *items):
         self.party.accept(by_holder(items))
         return self.progress()
+
+    def metrics(self, *sent):
+        self.collector = x = metrics.Collector(
+            self.party.params, self.key, self.party.sealing, sent
+        )
+        return self.pending(dict.fromkeys(x.panel, x.request[0]), [])
+
+    def means(self, *items):
+        return {"means": self.collector.means(by_holder(items))}
 
     def progress(self):
         party, params, values = self.party, self.party.params, {}

@@ -9,7 +9,9 @@ from support import mean64
 
 
 def as_model(state):
-    return {name: (DTYPES.index(x.dtype), x.tobytes()) for name, x in state.items()}
+    names = [dtype.name for dtype in DTYPES]
+    names[1] = "bfloat16"
+    return {name: (names.index(x.dtype.name), x.tobytes()) for name, x in state.items()}
 
 
 def private_key(identity):
@@ -20,7 +22,10 @@ def assert_mean(result, updates, reference, robust, degrees=None):
     for name, values in arrays(result).items():
         expected = mean64(updates, name, degrees).ravel()
         if values.dtype.kind == "i":
-            assert values == pytest.approx(reference[name].ravel() if robust else expected, abs=0.5)
+            most = 0.5 if len(set(degrees or [1])) == 1 else 1  # the rounding, and any blur
+            assert values == pytest.approx(
+                reference[name].ravel() if robust else expected, abs=most
+            )
         elif robust and name.endswith("var"):
             logs = np.log([update[name].astype(float) + 1e-5 for update in updates])
             assert values + 1e-5 == pytest.approx(np.exp(logs.mean(axis=0)), rel=1e-4)

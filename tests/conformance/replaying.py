@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from reference.fields import identity
 from reference.messages import ANSWER, write_long
 from reference.primitives import K, seal
-from vector_cases.suite import FOLDER
+from vector_cases.suite import FOLDER, expanded
 
 SPECIFICATION = FOLDER.parent / "spec.md"
 
@@ -56,8 +56,7 @@ class Vectors:
         return cls((FOLDER / "vectors.json").read_text(), messages)
 
     def message(self, name):
-        pieces = self.messages[name]
-        return b"".join(bytes(p) if isinstance(p, int) else bytes.fromhex(p) for p in pieces)
+        return b"".join(map(expanded, self.messages[name]))
 
     def replay(self, adapter, vector):
         adapter.start(vector["role"], setup := self.parties | vector["setup"])

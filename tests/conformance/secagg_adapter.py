@@ -11,18 +11,24 @@ from reference.parameters import proposed
 from reference.primitives import H
 
 import secagg
+from secagg._util import binary
 from secagg.errors import MessageError, MismatchError, RoundError
+from secagg.protocol.repeats import read_sums
 from secagg.roles import (
     AggregatorRole,
     Announcement,
     ClientRole,
     Committee,
     Configuration,
+    HolderConfiguration,
     Journal,
     KeyHolderRole,
+    SumMemory,
     scheme_for,
 )
 from secagg.rules import reducers
+
+SAFEGUARDS = "min_clients", "allow_dominance", "may_reveal"
 
 
 class Notes(dict, Journal):
@@ -54,7 +60,7 @@ class Alike(secagg.rules.Rule):
 class Secagg(Roles):
     def start(self, role, setup):
         super().start(role, setup)
-        self.journal = Notes()
+        self.journal, self.memory = Notes(), SumMemory(None)
         self.committee = Committee.of(self.own["committee"], self.own["c"])
 
     def step(self, name, messages):
@@ -79,9 +85,8 @@ class Secagg(Roles):
             options |= {"bound": own.get("bounds") or own["limit"], "max_norm": own["limit"]}
             degrees = tuple(own["degrees"])
             options |= {"max_degree": degrees[0]} if own["declared"] else {"degrees": degrees}
-        return Configuration.for_committee(
-            committee, roster, min_clients=own["min_clients"], **options
-        )
+        options |= {name: own[name] for name in SAFEGUARDS}
+        return Configuration.for_committee(committee, roster, **options)
 
     def announcement(self, data):
         announced = Announcement.verified(data, self.own["aggregator"])
@@ -100,11 +105,14 @@ class Secagg(Roles):
         return listed(self.party.result(release))
 
     def proposal(self, data):
-        own = {name: self.own[name] for name in ("aggregator", "min_clients")}
-        own |= {"roster": self.own["known"], "committee": self.committee}
+        own = {name: self.own[name] for name in ("aggregator", *SAFEGUARDS)}
+        own = HolderConfiguration(roster=self.own["known"], committee=self.committee, **own)
         with mock.patch("os.urandom", return_value=self.round_key):
-            self.party = KeyHolderRole.accept(secagg.Identity(self.key), data, **own)
-        return {"offer": self.party.offer.hex()}
+            self.party = KeyHolderRole.accept(secagg.Identity(self.key), data, own, self.memory)
+        return self.offered(data)
+
+    def remember(self, topic, sums):
+        self.memory.add(topic, read_sums(binary.Reader(sums, "the sums")), lambda served: None)
 
     def propose(self, proposal, description):
         p, stored = proposed(proposal), read_layout(Reader(description))
@@ -133,6 +141,16 @@ class Secagg(Roles):
     def answers(self, *items):
         self.party.accept(by_holder(items))
         return self.progress()
+
+    def metrics(self, *sent):
+        collector = self.party.metrics_collector()
+        for message in sent:
+            collector.check(message, message[38:70])
+        self.exchange = x = collector.exchange(sent, self.own["committee"])
+        return self.pending({holder: next(x.request(holder)) for holder in x.panel}, [])
+
+    def means(self, *items):
+        return {"means": self.exchange.means(by_holder(items)).values}
 
     def progress(self):
         if (party := self.party).result:

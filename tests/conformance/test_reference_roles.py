@@ -1,10 +1,12 @@
 """The reference implementation's roles take part in real rounds, beside ours."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from adapters import arrays
 from comparing import as_model, assert_mean, private_key
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from reference import metrics
 from reference.aggregator import Aggregator
 from reference.client import CONFIGURED, Client
 from reference.fields import ZERO, Refusal, blob, identity
@@ -27,6 +29,7 @@ class Mixed:
         self.members, self.model = ids[:n], model
         roster, self.committee = [x.public for x in ids[:n]], [x.public for x in ids[n:]]
         shared = {"key_holders": self.committee, "colluding": c}
+        shared["min_clients"] = options.pop("min_clients", 2)
         self.options = shared | {"reference": model} | options
         self.aggregator = secagg.Aggregator(self.server, model, roster=roster, **self.options)
         self.p = proposed(proposal := self.aggregator.proposal)
@@ -42,18 +45,22 @@ class Mixed:
         self.holders = {
             x.public: secagg.KeyHolder(x, proposal, **self.shared)
             if j % 2
-            else KeyHolder(private_key(x), X25519PrivateKey.generate(), proposal, self.own)
+            else KeyHolder(private_key(x), X25519PrivateKey.generate(), proposal, self.own, {})
             for j, x in enumerate(self.ids)
         }
         self.offers = [holder.offer for holder in self.holders.values()]
         self.client = Client(private_key(self.members[0]), self.own, self.server.public)
+
+    def our_client(self, index, announcement):
+        own = self.options | {"aggregator": self.server.public}
+        return secagg.Client(self.members[index], announcement, **own)
 
     def uploads(self, announcement, updates, degrees=None):
         degrees = degrees or [None] * len(updates)
         reference = self.options["reference"] and as_model(self.model)
         yield from self.client.upload(announcement, as_model(updates[0]), reference, degrees[0])
         for i in range(1, len(updates)):
-            self.ours = secagg.Client(self.members[i], announcement, **self.options)
+            self.ours = self.our_client(i, announcement)
             yield from self.ours.upload(updates[i], degree=degrees[i])
 
     def run(self, updates, degrees=None):
@@ -71,17 +78,33 @@ class Mixed:
         assert not aggregator.rejected
         return aggregator.result, result
 
+    def run_by_the_reference(self, updates, degrees):
+        """Return the reference's aggregator, once it has run the round in place of ours."""
+        key, sealing = private_key(self.server), X25519PrivateKey.generate()
+        proposal = sign(key, PROPOSAL, identity(sealing) + self.p.body[32:])
+        self.start_holders(proposal)
+        description = secagg.Weights(self.model).layout.to_bytes() + b"\0"
+        aggregator = Aggregator(key, sealing, proposal, description)
+        for segment in self.uploads(aggregator.open(self.offers), updates, degrees):
+            aggregator.upload(segment)
+        aggregator.close()
+        while aggregator.requests:
+            asked = {self.committee[j]: request for j, request in aggregator.requests.items()}
+            aggregator.accept({h: self.holders[h].answer(request) for h, request in asked.items()})
+        assert not aggregator.rejected
+        return aggregator
+
 
 @pytest.mark.parametrize(
     ("size", "k", "c", "options", "form"),
     [
         (262_145, 1, 0, {}, (29, 2, 3)),
-        (5000, 5, 1, {"degrees": [7, 2, 300]}, (29, 2, 3)),
+        (5000, 5, 1, {"degrees": [17, 2, 300]}, (29, 2, 3)),
         (5000, 3, 2, {"max_degree": 2**16}, (45, 2, 4)),
         (5000, 3, 1, {"max_degree": 2**27}, (56, 3, 5)),
         (5000, 3, 1, {"max_degree": 2**28}, (57, 3, 5)),
         (5000, 3, 0, {"max_degree": 2**40}, (69, 3, 5)),
-        (5000, 5, 1, {"rule": rules.MultiKrum(f=0)}, (29, 3, 1)),
+        (262_145, 5, 1, {"rule": rules.MultiKrum(f=0)}, (29, 3, 1)),
         (100, 5, 2, {"rule": rules.NormBound()}, (29, 3, 1)),
     ],
     ids=["two segments", "weighted", "45 bits", "56 bits", "57 bits", "69 bits", "robust", "norms"],
@@ -198,19 +221,44 @@ def test_the_reference_aggregator(rng, options):
     model = batchnorm_like(rng, 100)
     updates, mixed = [perturbed(model, rng) for _ in range(3)], Mixed(model, 4, 1, **options)
     degrees = [1] * 3 if "rule" in options else [2**38, 2**39, 2**40]
-    key, sealing = private_key(mixed.server), X25519PrivateKey.generate()
-    proposal = sign(key, PROPOSAL, identity(sealing) + mixed.p.body[32:])
-    mixed.start_holders(proposal)
-    aggregator = Aggregator(key, sealing, proposal, secagg.Weights(model).layout.to_bytes() + b"\0")
-    for segment in mixed.uploads(aggregator.open(mixed.offers), updates, degrees):
-        aggregator.upload(segment)
-    aggregator.close()
-    while aggregator.requests:
-        asked = {mixed.committee[j]: request for j, request in aggregator.requests.items()}
-        aggregator.accept({h: mixed.holders[h].answer(request) for h, request in asked.items()})
-    assert not aggregator.rejected
+    aggregator = mixed.run_by_the_reference(updates, degrees)
     expected = mean64(updates, "conv.weight", degrees) - model["conv.weight"]
     assert aggregator.values[0] == pytest.approx(expected, abs=2e-5)
+
+
+@pytest.mark.parametrize("degrees", [[2, 3, 4], [3, 3, 3]], ids=["unequal", "equal"])
+@pytest.mark.parametrize(
+    ("dtype", "start", "value", "place"),
+    [(np.float16, 1.5, 2, 2**-10), (ml_dtypes.bfloat16, -1, -3, 2**-6), (np.int32, 5, 7, 1)],
+    ids=["float16", "bfloat16", "int32"],
+)
+def test_the_blur_of_values(dtype, start, value, place, degrees):
+    """Client i alone changes row i, and nobody the last. Client 0 is the reference's."""
+    model, changed = {"w": np.full((4, 1000), start, dtype)}, np.eye(3, 4, dtype=bool)
+    updates = [{"w": np.where(row[:, None], dtype(value), model["w"])} for row in changed]
+    aggregator = Mixed(model, 1, 0, degrees=degrees).run_by_the_reference(updates, degrees)
+    rows = np.reshape(aggregator.values[0] or aggregator.values[1], (4, -1)).astype(float)
+    noise = (rows[:3] * sum(degrees) / np.c_[degrees] - (value - start)) / place
+    reach = 0.5 if len(set(degrees)) > 1 else 0
+    assert noise.min(axis=1) == pytest.approx([-reach] * 3, abs=0.02)
+    assert noise.max(axis=1) == pytest.approx([reach] * 3, abs=0.02)
+    assert abs(rows[3]).max() < 0.01 * place
+
+
+def test_the_blur_of_metrics():
+    """Each client in turn sends 3 under 32 names, and the other 0, which has no blur."""
+    mixed, names = Mixed({"w": np.zeros(2)}, 1, 0), list(map(str, range(32)))
+    aggregator = mixed.run_by_the_reference([mixed.model] * 2, [1, 1])
+    params, holder = aggregator.params, mixed.holders[mixed.committee[0]]
+    for theirs, ours in (3, 0), (0, 3):
+        sent = [
+            metrics.write(params, mixed.client.key, dict.fromkeys(names, theirs), 1),
+            mixed.ours._role.metrics_message(dict.fromkeys(names, ours), 1),
+        ]
+        collector = metrics.Collector(params, aggregator.key, aggregator.sealing, sent)
+        holder.evaluated = None
+        means = collector.unrounded({mixed.committee[0]: holder.answer_metrics(collector.request)})
+        assert 2**-12 < max(abs(mean / 1.5 - 1) for mean in means.values()) <= 2**-11
 
 
 def test_a_client_refuses_a_zero_secret():
@@ -222,7 +270,7 @@ def test_a_client_refuses_a_zero_secret():
     announcement = sign(key, ANNOUNCEMENT, body + offers_field(mixed.offers) + blob(description))
     with pytest.raises(Refusal, match="K1"):
         mixed.client.upload(announcement, as_model(mixed.model), as_model(mixed.model))
-    ours = secagg.Client(mixed.members[1], announcement, **mixed.options)
+    ours = mixed.our_client(1, announcement)
     with pytest.raises(secagg.errors.MessageError) as refusal:
         next(ours.upload(mixed.model))
     assert refusal.value.code == "malformed"

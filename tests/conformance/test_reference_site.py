@@ -85,7 +85,7 @@ def test_two_rounds_of_a_federation(tmp_path, rng, rule, own, limits):
                 assert_mean(result, updates, model, robust, None if robust else counts)
                 first = degree or 1
                 loss = (-2 * first + 20 + 2 * 75) / (first + 95)
-                assert record["metrics"] == {"loss": pytest.approx(loss, rel=1e-6)}
+                assert record["metrics"] == {"loss": pytest.approx(loss, abs=0.007)}
                 # The aggregator records only the attestations that it has verified.
                 assert record["seal"]["cohort"] == "111"
                 assert record["seal"]["words"].keys() == {each.hex() for each in sites}

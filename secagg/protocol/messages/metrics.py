@@ -119,17 +119,18 @@ class MetricsMessage:
     @classmethod
     def verified(cls, data: Bytes, opening: Opening) -> Self:
         message, parameters = Message.parse(data, Subject.UPLOAD), opening.proposal.parameters
-        if (client := opening.proposal.indices.get(message.sender)) is None:
+        if (client := opening.proposal.indices.get(message.sender)) is None:  # [E4]
             cause = f"{message.sender.hex()[:8]} has metrics here, and is not on the roster"
             raise MessageError("stranger", cause, party=message.sender)
         reader = message.verify(message.sender, metrics_id(opening)).reader()
         degree, count = reader.unpack("QB")
+        # [N1]
         if message.index or not (1 <= degree <= MAX_DEGREE and 1 <= count <= MOST_METRICS):
             raise reader.malformed("its index, its degree or its number of metrics is out of range")
         if max(parameters.degrees) > 1 and not parameters.allows(client, degree):
             raise reader.malformed("the round's parameters do not allow its degree")
         names = [reader.text() for _ in range(count)]
-        if names != sorted(set(names)) or not all(map(is_name, names)):
+        if names != sorted(set(names)) or not all(map(is_name, names)):  # [N2]
             raise reader.malformed("a metric's name is repeated, out of order, or not allowed")
         encrypted = tuple(reader.take(_SIZE * count + _TAG) for _ in opening.offers)
         reader.end()
@@ -141,7 +142,7 @@ class MetricsMessage:
         try:
             cipher = _cipher(key, self.message.series, opening, sender, holder)
             shares = cipher.decrypt(_NONCE, self.encrypted[holder], heading)
-        except InvalidTag:
+        except InvalidTag:  # [N6]
             cause = f"the metrics of {sender.hex()[:8]} do not open"
             raise MessageError("malformed", cause, party=sender) from None
         numbers = read_numbers(Reader(shares, "the metrics' shares"), len(self.names))
@@ -151,7 +152,7 @@ class MetricsMessage:
 def mean_of(total: int, degree: int) -> float | None:
     """Decode a sum to the three digits that the blur leaves. Return None if it is out of range."""
     mean = ((total + PRIME // 2) % PRIME - PRIME // 2) / (degree * SCALE)
-    return float(f"{mean:.3g}") if abs(mean) <= 1.001 * LARGEST else None
+    return float(f"{mean:.3g}") if abs(mean) <= 1.001 * LARGEST else None  # [N11]
 
 
 @dataclass(frozen=True, repr=False)
@@ -170,12 +171,12 @@ class MetricsRequest:
     def read(cls, reader: Reader, proposal: Proposal, offer: bytes) -> Self:
         """Read a request as the key holder that made this `offer`."""
         opening = Opening.read(reader, proposal)
-        if offer not in (offers := [each.message for each in opening.offers]):
+        if offer not in (offers := [each.message for each in opening.offers]):  # [N3]
             raise MessageError("wrong-round", "the metrics are for another key holder, or key")
         panel = read_panel(reader, opening, offers.index(offer), opening.smallest_panel)
         messages = [MetricsMessage.verified(reader.blob(), opening) for _ in range(reader.one("I"))]
         reader.end()
-        if (clients := [message.client for message in messages]) != sorted(set(clients)):
+        if (clients := [message.client for message in messages]) != sorted(set(clients)):  # [N4]
             raise MessageError("duplicate", "a client's metrics are counted twice, or out of order")
         return cls(opening, panel, messages)
 
@@ -222,4 +223,4 @@ class MetricsRequest:
             peer, sign = opening.offers[other].key, 1 if own < other else -1
             seed = key.agree(peer, opening.round_id, context, b"secagg metric mask 2")
             sums = [x + sign * mask for x, mask in zip(sums, _drawn(seed, len(sums)), strict=True)]
-        return packed(sums)
+        return packed(sums)  # [N9]

@@ -28,7 +28,7 @@ class MetricsCollector:
         verified = MetricsMessage.verified(message, self._opening)
         if verified.message.sender != sender:
             raise MessageError("stranger", "a client may send only its own metrics", party=sender)
-        self._key.require_valid(verified.message.series)  # or its pads could not be removed
+        self._key.require_valid(verified.message.series)  # [K1], or its pads could not be removed
         return verified.client
 
     def exchange(self, messages: Collection[Bytes], holders: Sequence[bytes]) -> "MetricsExchange":
@@ -60,7 +60,7 @@ class MetricsExchange:
     def means(self, answers: Mapping[bytes, Sequence[Bytes]]) -> Means:
         """Add up the panel's answers, and remove the pads. This raises as `accept` does."""
         parts = [self._read(holder, answers[holder]) for holder in self.panel if holder in answers]
-        if len(parts) < len(self.panel):
+        if len(parts) < len(self.panel):  # [N10]
             raise RoundError("the metrics need the whole panel")
         pads = {message.client: self._pads(message) for message in self._request.messages}
         means = Means(
