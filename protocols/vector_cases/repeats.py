@@ -159,6 +159,9 @@ def robust():
     before = remember(served([2, 3, 4], PARAMETERS), served([1] * 4, STATISTICS))
     steps = refused(r.sum(clients, None, [(0, 1)] * 8)), r.summed(r.sum(clients, None, entries))
     repeated(r, "S7", "a robust request's own sums", [before], measured, *steps)
+    r = Held(**ROBUST | ALONE | TOPIC)
+    total = r.sum(entries=[(0, 1)] * 3, earlier=[served([1], STATISTICS)])
+    r.case("S8", "a group without a new sum", r.answered(r.query()), r.summed(total))
 
 
 def aggregators():
