@@ -17,7 +17,7 @@ from support import batchnorm_like, perturbed
 from trial import Trial
 
 import secagg
-from secagg.audit.models import signed_model
+from secagg.audit.models import new_salt, signed_model
 
 # The round parameters of each rule, as a site would write them down from the federation file.
 LINEAR = {"mode": MEAN, "declared": 1, "degrees": [1000] * 3, "all_pairs": 0}
@@ -53,7 +53,7 @@ def serving(worker):
 )
 def test_two_rounds_of_a_federation(tmp_path, rng, rule, own, limits):
     """Each panel needs all three sites, so no round ends without the reference's key holder."""
-    model, robust, counts = batchnorm_like(rng), own is KRUM, [5, 20, 75]
+    model, robust, counts = batchnorm_like(rng), own is KRUM, [5, 8, 15]
     start = ["aggregator", "site-2", "site-3"]
     with Trial(
         tmp_path, model, rounds=2, holders="sites", start=start, rule=rule, **limits
@@ -84,7 +84,7 @@ def test_two_rounds_of_a_federation(tmp_path, rng, rule, own, limits):
                 record, result = trial.record(number), site.model(number)
                 assert_mean(result, updates, model, robust, None if robust else counts)
                 first = degree or 1
-                loss = (-2 * first + 20 + 2 * 75) / (first + 95)
+                loss = (-2 * first + 8 + 2 * 15) / (first + 23)
                 assert record["metrics"] == {"loss": pytest.approx(loss, abs=0.007)}
                 # The aggregator records only the attestations that it has verified.
                 assert record["seal"]["cohort"] == "111"
@@ -99,5 +99,6 @@ def test_a_signed_model_with_a_nesting(rng):
     weights = secagg.Weights({"a": {"w": rng.normal(size=3), 2: None}, "b": (rng.normal(size=2),)})
     client, messages = Client(None, {}, server.public), signed_model(server, 7, weights)
     assert read_model(client, 7, messages) == as_model(dict(weights.items()))
+    assert read_model(client, 7, [new_salt(), *messages]) == as_model(dict(weights.items()))
     with pytest.raises(Refusal, match="signature"):
         read_model(client, 8, messages)
