@@ -203,8 +203,10 @@ class AggregatorRole:
                 following = exchange.follow(parts)
             except StorageError:  # a disk can be mended, and the same answers given again
                 raise
-            except Exception:
-                self.abort()
+            except Exception as error:
+                # So can an executor or a root update, while no key holder has been given a query.
+                if exchange.step is not Step.SHARE or isinstance(error, RoundError):
+                    self.abort()
                 raise
             if isinstance(following, Release):
                 self._conclude(following)
