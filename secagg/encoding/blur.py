@@ -25,7 +25,7 @@ def is_coarse(dtype: dtypes.DType) -> bool:
 def _last_place(values: dtypes.Array) -> dtypes.Array | float:
     """Return each value's distance from its neighbour toward zero, which is the nearer one."""
     if not dtypes.is_float(values.dtype):
-        return 1.0
+        return 1 - 2.0**-7  # so that an integer that all clients share never rounds to the next
     info, bits = dtypes.float_info(values.dtype), values.astype(np.float32).view(np.int32)
     powers = (np.maximum((bits & _MAGNITUDE) - 1, 0) & _EXPONENT).view(np.float32)
     places: dtypes.Array = np.maximum(powers, float(info.smallest_normal)) * float(info.eps)

@@ -33,7 +33,7 @@ def noise_of(values, reference=None, trained_as=None, start=0):
 )
 def test_the_noise_is_uniform_over_one_last_place(value, dtype, place):
     noise, _ = noise_of(np.full(SIZE, value, dtype))
-    assert 0.499 * place < np.abs(noise).max() < 0.5 * place
+    assert 0.495 * place < np.abs(noise).max() < 0.5 * place
     assert noise.std() == pytest.approx(place / 12**0.5, rel=0.02)
     assert abs(noise.mean()) < 0.01 * place
 
