@@ -25,8 +25,8 @@ def as_a_client(folder, **engine):
 
 
 def as_the_aggregator(folder, **engine):
-    parties = Parties(MODEL, 2, **engine)
-    for index in range(2):
+    parties = Parties(MODEL, **engine)
+    for index in range(3):
         parties.deliver(parties.client(index, engine="native").upload(MODEL))
     parties.finish()
 
@@ -90,9 +90,9 @@ def test_a_new_federation_file_states_the_defaults(tmp_path):
 def test_aggregate_takes_two_updates_and_has_three_key_holders(monkeypatch, options, rule):
     committees, real = [], KeyHolderRole.accept
 
-    def accept(identity, proposal, **known):
-        committees.append(Proposal.verified(proposal, known["aggregator"]).committee)
-        return real(identity, proposal, **known)
+    def accept(identity, proposal, own, *others, **options):
+        committees.append(Proposal.verified(proposal, own.aggregator).committee)
+        return real(identity, proposal, own, *others, **options)
 
     monkeypatch.setattr(KeyHolderRole, "accept", accept)
     result = secagg.aggregate([[1.0], [4.0]], rule=rule, **options)

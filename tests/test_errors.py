@@ -34,7 +34,7 @@ def repeat_a_segment():
         (lambda: aggregate([{"a": [0.0]}, GOOD]), (None, "{bound}", 1)),
         (lambda: aggregate([{"a": [0.0], "n": [1]}] * 2, **ROBUST), ("reference", "n", None)),
         (lambda: aggregate([GOOD] * 2, min_clients=3), ("min_clients", None, None)),
-        (lambda: aggregate([GOOD] * 2, degrees=[1, 5000]), ("degrees", None, None)),
+        (lambda: Parties(GOOD, degrees=[1, 5000, 1]), ("degrees", None, 1)),
         (lambda: aggregate([GOOD] * 2, threads=0), ("threads", None, None)),
         (lambda: Weights({"a": "text"}), (None, "a", None)),
         (repeat_a_segment, (None, None, 2)),

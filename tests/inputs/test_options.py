@@ -89,24 +89,25 @@ def test_a_sample_count_of_zero_has_no_part_in_a_robust_round(kind_of_round):
 
 @pytest.mark.parametrize("rule", [None, rules.NormBound(50)])
 def test_the_roles_leave_a_sample_count_of_zero_out(rule):
-    parties = Parties([0.0], degrees=[10, 30, 0], rule=rule)
+    parties = Parties([0.0], degrees=[10, 30, 0], rule=rule, min_clients=2)
     assert parties.upload(2, [np.nan]) == []
     # On the wire that count is 1, so a client with such a configuration joins, and sends.
     assert parties.deliver(parties.client(2, degrees=[10, 30, 1]).upload([30.0])) == [False] * 2
     result = parties.send(UPDATES).finish()
-    assert result.weights.unboxed() == pytest.approx([1.75], abs=1e-4)
+    # A robust round caps the weights at 1 to 2.
+    assert result.weights.unboxed() == pytest.approx([5 / 3 if rule else 1.75], abs=1e-4)
     assert list(result.rejected) == [2]
 
 
 def test_a_sample_count_of_zero_does_not_count_towards_min_clients():
-    parties = Parties([0.0], degrees=[10, 30, 0]).send([[1.0], None, [3.0]])
+    parties = Parties([0.0], degrees=[10, 30, 0], min_clients=2).send([[1.0], None, [3.0]])
     with pytest.raises(RoundError, match="needs 2 valid updates and has 1"):
         parties.finish()
 
 
 def test_a_client_that_states_a_sample_count_of_zero_sends_nothing():
     for options in ({"max_degree": 100}, {"degrees": [10, 30, 0]}):
-        assert Parties([0.0], **options).upload(2, [1.0], degree=0) == []
+        assert Parties([0.0], min_clients=2, **options).upload(2, [1.0], degree=0) == []
 
 
 def test_one_warning_names_what_clip_has_cut(kind_of_round):

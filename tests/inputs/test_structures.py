@@ -154,10 +154,10 @@ def test_a_client_needs_labels_that_all_parties_know():
     with pytest.raises(MismatchError, match="the other side does not know"):
         Parties(counts("AAAB"), rule=rules.Sum()).upload(0, counts("BBBBBA"))
     classes = [counts([1, 1, 1, 0]), counts([0, 0, 1])]  # such labels are positions
-    total = Parties(classes[0], rule=rules.Sum()).send(classes).finish().weights
+    total = Parties(classes[0], 2, min_clients=2, rule=rules.Sum()).send(classes).finish().weights
     assert (total + pd.Series([10, 0])).unboxed().tolist() == [13, 4]
     reference = pd.Series([0.0, 0.0], ["A", "B"])
-    parties = Parties(reference, reference=reference).send(
+    parties = Parties(reference, reference=reference, min_clients=2).send(
         [1.0 * counts("AAAB"), 1.0 * counts("BBBBBA")]
     )
     assert parties.finish().weights.unboxed() == pytest.approx([2, 3], abs=1e-5)
@@ -196,7 +196,7 @@ def test_kinds_are_offered_and_work_in_a_robust_round():
 
 def test_the_roles_take_kinds_and_a_client_must_agree():
     kinds, updates = {2: "running_var"}, [keras_like(900), keras_like(1000)]
-    parties = Parties(keras_like(0), kinds=kinds)
+    parties = Parties(keras_like(0), kinds=kinds, min_clients=2)
     with pytest.raises(MismatchError, match=r"has kind parameter.* the same kinds="):
         parties.client(0, kinds=None).upload(updates[0])
     with refused("policy", "takes tensor '2' for a running_var, and this party for a parameter"):

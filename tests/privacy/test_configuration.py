@@ -139,7 +139,7 @@ def test_a_client_holds_the_round_to_its_own_parameters(own):
 
 def test_a_private_client_keeps_out_of_a_round_without_noise():
     with refused("policy", "the round adds no noise"):
-        Parties(MODEL, 2, 1, bound=1.0).client(0, privacy=PRIVACY)
+        Parties(MODEL, bound=1.0).client(0, privacy=PRIVACY)
 
 
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
@@ -150,6 +150,6 @@ def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
 
 
 def test_a_client_sends_no_metrics_in_a_private_round():
-    client = Committee(MODEL, 2, 1, privacy=PRIVACY).client_role(0)
+    client = Committee(MODEL, k=1, privacy=PRIVACY).client_role(0)
     with pytest.raises(UsageError, match="private"):
         client.metrics_message({"loss": 0.5}, 1)

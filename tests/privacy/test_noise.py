@@ -137,14 +137,14 @@ def test_a_spoiled_update_is_sent_as_zero_plus_noise(bad):
 
 
 def test_a_site_without_samples_sends_its_noise_all_the_same():
-    parties = Parties(update := {"w": np.full(50_000, 0.008)}, 2, 1, privacy=FAINT)
+    parties = Parties(update := {"w": np.full(50_000, 0.008)}, 2, 1, privacy=FAINT, min_clients=2)
     for index in range(2):
         parties.deliver(parties.client(index).upload(update, degree=0))
     assert_noise(parties.finish().weights["w"], 0.02 / 2**0.5)
 
 
 def test_a_write_after_the_clipping_does_not_reach_the_upload(noiseless):
-    parties = Parties(update := {"w": np.full(300_000, 1e-3)}, 2, 1, privacy=FAINT)
+    parties = Parties(update := {"w": np.full(300_000, 1e-3)}, 2, 1, privacy=FAINT, min_clients=2)
     uploads = [parties.client(index).upload(update) for index in range(2)]
     update["w"] += 1e-2
     for upload in uploads:
@@ -166,7 +166,7 @@ def test_a_tie_that_the_aggregator_declares_cannot_stop_an_upload():
     import torch
 
     tied = torch.zeros(50_000)
-    parties = Parties({"a": tied, "b": tied}, 2, 1, privacy=FAINT)
+    parties = Parties({"a": tied, "b": tied}, 2, 1, privacy=FAINT, min_clients=2)
     for index in range(2):
         with pytest.warns(LimitWarning, match="broken tie in 'b'"):
             parties.deliver(parties.client(index).upload({"a": tied + 0.005, "b": tied}, degree=57))
@@ -183,7 +183,7 @@ def test_heavy_clipping_is_pointed_out():
     with pytest.warns(LimitWarning, match="over 10 times.*whole model, pass reference="):
         secagg.aggregate(models, privacy=FAINT, key_holders=1)
     with pytest.warns(LimitWarning, match="the update is over 10 times"):
-        Parties(models[0], 2, 1, privacy=FAINT).client(0).upload(models[0])
+        Parties(models[0], 2, 1, privacy=FAINT, min_clients=2).client(0).upload(models[0])
 
 
 def test_noisy_counts_are_whole_and_unbiased():
@@ -196,7 +196,7 @@ def test_noisy_counts_are_whole_and_unbiased():
 def test_needless_noise_is_pointed_out():
     with pytest.warns(PrecisionWarning, match="3.0 times the noise.*raise min_clients="):
         secagg.aggregate([[0.0]] * 9, privacy=FAINT, key_holders=1)
-    parties = Parties([0.0], 4, 1, privacy=FAINT).send([[0.0]] * 4)
+    parties = Parties([0.0], 4, 1, privacy=FAINT, min_clients=2).send([[0.0]] * 4)
     with pytest.warns(PrecisionWarning, match="2.0 times the noise"):
         parties.finish()
 

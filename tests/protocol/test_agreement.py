@@ -16,7 +16,7 @@ STRANGER = secagg.Identity.generate().public
     ("theirs", "own", "option"),
     [
         ({"colluding": 0}, {"colluding": None}, "colluding"),
-        ({"degrees": [1, 1000, 1]}, {"degrees": None}, "degrees"),
+        ({"degrees": [1, 10, 1]}, {"degrees": None}, "degrees"),
         ({"max_degree": 9}, {"max_degree": None}, "max_degree"),
         ({"max_degree": 99}, {"max_degree": 9}, "max_degree"),
         ({"rule": rules.NormClip()}, {"rule": None}, "rule"),
@@ -48,7 +48,7 @@ def test_everyone_refuses_a_committee_that_it_did_not_agree_to():
         with refused("policy", "agree on key_holders="):
             parties.holder(0, parties.aggregator.proposal, key_holders=own)
     parties.client(0, key_holders=parties.publics[::-1])
-    with pytest.raises(RoundError, match="needs offers from 2 key holders and has 1"):
+    with pytest.raises(RoundError, match="needs offers from 3 key holders and has 1"):
         Committee([0.0], absent=[1, 2, 3])
 
 
@@ -96,7 +96,7 @@ def test_a_client_with_a_journal_joins_one_announcement_of_a_round():
 )
 def test_a_refusal_says_what_the_round_does_and_what_the_client_wants(theirs, own, words):
     with refused("policy", words):
-        Parties([0.0], 7, **theirs).client(0, **own)
+        Parties([0.0], 7, min_clients=3, **theirs).client(0, **own)
 
 
 def test_a_client_joins_a_round_that_needs_more_updates_than_it_asks_for():

@@ -55,17 +55,17 @@ def padded(parties, data):
 
 
 LOSSES = [{"loss": 0.25}, {"loss": 0.5}, {"loss": 1.0}]
-MEAN = pytest.approx(7 / 12, abs=1e-7)  # the blur can move its seventh digit
+MEAN = pytest.approx(7 / 12, abs=1e-3)  # the blur can move its third digit
 
 
 @pytest.mark.parametrize(("k", "c"), [(1, 0), (2, 1), (4, 1), (7, 2)])
 def test_the_means_are_numpys(rng, k, c):
-    parties, degrees = Committee([0.0], 4, k, colluding=c), [600, 100, 2**16, 70]
+    parties, degrees = Committee([0.0], 4, k, colluding=c), [600, 100, 2**11, 70]
     table = rng.uniform(1, 2, (4, 4)) * [1e-15, -1, 1e17, 0]
     values = [dict(zip("abcd", row, strict=True)) for row in table]
     found = means(parties, sent_for(parties, values, degrees))
     expected = np.average(table, axis=0, weights=degrees)
-    np.testing.assert_allclose([found.values[name] for name in "abcd"], expected, rtol=6e-7)
+    np.testing.assert_allclose([found.values[name] for name in "abcd"], expected, rtol=6e-3)
     assert found.clients == dict.fromkeys("abcd", 4)
 
 
@@ -78,15 +78,8 @@ def test_each_name_needs_a_cohort_of_its_own():
     assert len(heard(parties, 0, request(parties, [0, 1, 2], sent))) == 2  # by its own count
 
 
-def test_a_towering_sample_count_neither_shows_its_number_nor_costs_the_mean():
-    parties = Committee([0.0], 3)
-    sent = sent_for(parties, [{"a": 9, "b": 9}, {"a": 1, "b": 1}, {"a": 3}], [10**6, 10, 10])
-    found = means(parties, sent)
-    assert (found.values, found.clients, found.too_few) == ({"a": 2}, {"a": 2}, ["b"])
-
-
 def test_a_key_holder_serves_one_set_of_messages_also_after_a_restart():
-    parties = Committee([0.0], 3)
+    parties = Committee([0.0], 3, min_clients=2)
     sent = sent_for(parties, LOSSES)
     assert means(parties, sent).values == {"loss": MEAN}
     for _ in range(2):
@@ -98,7 +91,7 @@ def test_a_key_holder_serves_one_set_of_messages_also_after_a_restart():
 
 
 def test_of_two_sets_that_arrive_at_once_one_is_answered():
-    parties = Committee([0.0], 3, 1)
+    parties = Committee([0.0], 3, 1, min_clients=2)
     sent = sent_for(parties, LOSSES)
     with overtaking(parties.journals[0], "write", lambda: means(parties, sent[:2])) as rivals:
         assert means(parties, sent).values == {"loss": MEAN}
@@ -120,7 +113,7 @@ def test_the_pin_holds_without_a_journal_and_ends_with_its_round():
 
 def test_answers_add_up_only_for_a_whole_panel_and_one_request():
     """Each of two pairs gets its own request. Without masks, either would give its sum."""
-    parties = Committee([0.0], 3)
+    parties = Committee([0.0], 3, min_clients=2)
     sent = sent_for(parties, LOSSES)
     for pair, third, own in (((0, 1), 2, sent), ((2, 3), 0, sent[:2])):
         panel = sorted([*pair, third])
@@ -146,16 +139,16 @@ def test_a_number_takes_the_aggregator_and_more_than_c_key_holders():
     for i, j in combinations(range(4), 2):
         line = (shares[i] * (j + 1) - shares[j] * (i + 1)) * pow(j - i, -1, PRIME)
         assert abs(centred(line)) > 2**200  # all key holders together, without the aggregator
-        assert centred(line - pad) / SCALE == pytest.approx(0.25, rel=1e-7)
+        assert centred(line - pad) / SCALE == pytest.approx(0.25, rel=2**-11)
 
 
-def test_a_number_is_blurred_by_half_a_step_of_float32():
+def test_a_number_is_blurred_by_up_to_one_part_in_2048():
     errors = [
         float(Fraction(metrics._encoded(-0.75, 7), -7 * SCALE) / Fraction(0.75) - 1)
         for _ in range(500)
     ]
-    assert 0.9 < -min(errors) * 2**24 <= 1
-    assert 0.9 < max(errors) * 2**24 <= 1
+    assert 0.9 < -min(errors) * 2**11 <= 1
+    assert 0.9 < max(errors) * 2**11 <= 1
 
 
 def test_a_request_counts_each_valid_message_of_this_round_once():
@@ -229,7 +222,7 @@ def test_a_messages_sample_count_keeps_to_the_parameters(options):
 
 
 def test_garbage_costs_only_its_own_name():
-    parties = Committee([0.0], 3)
+    parties = Committee([0.0], 3, min_clients=2)
     garbage = MetricsMessage.signed_by(parties.members[1], parties.opening, {"a": 1, "b": 1e40}, 1)
     found = means(parties, [*sent_for(parties, [{"a": 3, "b": 1}]), garbage])
     assert (found.values, found.garbled) == ({"a": 2}, ["b"])

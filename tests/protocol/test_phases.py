@@ -7,7 +7,7 @@ from support import refused
 
 from secagg._util.binary import Reader
 from secagg.errors import RoundError
-from secagg.protocol.phases import STORED, Phase, Step, after, read_phase
+from secagg.protocol.phases import STORED, Phase, Step, after
 
 
 @pytest.mark.parametrize(("phase", "step"), list(itertools.product(Phase, Step)))
@@ -29,8 +29,7 @@ def test_phases_only_move_forward(phase, step):
 
 
 def test_a_stored_number_keeps_its_phase():
-    read = [read_phase(Reader(bytes([number]), "it")) for number in range(6)]
-    assert read == ["proposed", "open", "closed", "selected", "released", "failed"]
+    assert list(STORED) == ["proposed", "open", "closed", "selected", "released", "failed"]
     assert sorted(STORED) == sorted(Phase)
-    with refused("malformed", "not a known phase"):
-        read_phase(Reader(b"\xff", "it"))
+    with refused("malformed"):
+        Reader(b"\xff", "it").choice(STORED)

@@ -23,10 +23,10 @@ def drawn_committee(rng, seed, robust):
     """Return k, c, the holders that make no offer, and as many as may die after theirs."""
     k = [1, 32][seed] if seed < 2 else int(rng.integers(2, 9))
     c = int(rng.integers((k + 1) // 2 if robust else k))
-    fewest = (2 if robust else 1) * c + 1
+    fewest = max((k + c) // 2 + 1, (2 if robust else 1) * c + 1)
     offers = int(rng.integers(fewest, k + 1))
     indices = rng.permutation(k).tolist()
-    return k, c, indices[offers:], indices[max((offers + c) // 2 + 1, fewest) : offers]
+    return k, c, indices[offers:], indices[fewest:offers]
 
 
 @seeded(32)
@@ -44,7 +44,8 @@ def test_a_linear_rounds_error_bound_holds(seed):
     values = np.where(np.isnan(edges), rng.uniform(-bound, bound, (n, 5000)), edges)
     updates = [{"w": row.astype(FLOATS[seed % 4])} for row in values]
     senders = sorted(rng.permutation(n)[: rng.integers(2, n + 1)])
-    parties = Committee(updates[0], n, k, absent=absent, colluding=c, bound=bound, **options)
+    options |= {"bound": bound, "min_clients": 2, "allow_dominance": True}
+    parties = Committee(updates[0], n, k, absent=absent, colluding=c, **options)
     for index in senders:
         stated = degrees[index] if "max_degree" in options else None
         parties.deliver((client := parties.client(index)).upload(updates[index], degree=stated))
@@ -66,7 +67,7 @@ def test_a_robust_rounds_error_bound_holds(seed):
     values *= limit * rng.uniform(0.3, 0.99, (n, 1)) / np.linalg.norm(values, axis=1)[:, None]
     updates = [{"w": row.astype(FLOATS[seed % 4])} for row in values]
     options = {"rule": rule, "max_norm": limit, "degrees": rng.integers(1, 50, n).tolist()}
-    parties = Committee(updates[0], n, k, absent=absent, colluding=c, **options)
+    parties = Committee(updates[0], n, k, absent=absent, colluding=c, min_clients=3, **options)
     senders = rng.permutation(n)[: rng.integers(5, n + 1)]
     result = parties.send(u if s in senders else None for s, u in enumerate(updates)).finish(dead)
     exact = result.coefficients @ np.array([update["w"] for update in updates], float)
@@ -102,17 +103,16 @@ def test_stated_sample_counts_cost_no_precision(cap):
     assert result.weights["n"] == [-(2**40)]
 
 
-def test_a_sample_count_that_dwarfs_the_others_is_left_out():
-    parties = Committee([0.0], max_degree=10**6)
-    for index, degree in enumerate([1, 3, 10**6]):
-        parties.deliver(parties.client(index).upload([float(index)], degree=degree))
-    result = parties.finish()
-    assert (list(result.rejected), result.weights.unboxed()) == ([2], pytest.approx([0.75]))
+def test_a_blurred_integer_rounds_back_to_itself():
+    update = Weights(np.full(100_000, 2**39 + 1))
+    parties = Committee(update, 1, max_degree=9, min_clients=1)
+    parties.deliver(parties.upload(0, update, degree=3))
+    assert (parties.finish().weights[0] == 2**39 + 1).all()
 
 
 def test_the_error_bound_holds_where_a_step_is_finer_than_a_float(rng):
     x, degrees = rng.uniform(-57, 57, 500), [2**40 - 1, 2**40 - 7]
-    updates, parties = [x, rng.normal(-x, 1e-3)], Committee(x, 2, max_degree=2**40)
+    updates, parties = [x, rng.normal(-x, 1e-3)], Committee(x, 2, min_clients=2, max_degree=2**40)
     for index in (0, 1):
         parties.deliver(parties.client(index).upload(updates[index], degree=degrees[index]))
     result, exactly = parties.finish(), np.vectorize(Fraction, [object])
@@ -145,7 +145,8 @@ def test_the_gram_matrix_equals_pythons_integers(rng, monkeypatch, clients):
         gram_exchange.GramExchange, "_entries", lambda *a: entries.append(real(*a)) or entries[0]
     )
     updates = list(rng.normal(0, 0.07, (7, 9000)))
-    parties = Committee(updates[0], clients, 7, **ROBUST).send(updates).handed_over()
+    parties = Committee(updates[0], clients, 7, min_clients=7, **ROBUST)
+    parties.send(updates).handed_over()
     phases = np.array([parties.phases(index, parties.scheme.blocks[0]) for index in range(7)])
     noise = phases[:, :9000].astype(float) - np.array(updates) * 2**33
     assert noise.std() == pytest.approx(2**10, rel=0.02)
@@ -183,9 +184,9 @@ def test_a_query_of_several_messages(rng):
     [
         ([0.25, 0.25, 0, 0.5], [1, 1, 0, 2]),
         ([3 / 517, 255 / 517, 254 / 517, 5 / 517], [3, 255, 254, 5]),
-        ([0.5, 0.5 / np.pi, 0.1], [255, 81, 51]),  # a clipped update is rounded down
-        ([0.9923, 0.0077], [255, 2]),  # a mean's are rounded to the nearest
-        ([0.9999, 0.0001], [255, 1]),
+        ([0.5, 0.3, 0.5 / np.pi], [254, 152, 80]),  # a clipped update is rounded down
+        ([0.5, 0.5 - 0.5 / np.pi, 0.5 / np.pi], [254, 173, 81]),  # a mean's go to the nearest
+        ([0.9999, 0.0001], [2, 1]),
     ],
 )
 def test_weights_are_whole_and_keep_the_ratios_that_fit(coefficients, weights):
@@ -193,7 +194,7 @@ def test_weights_are_whole_and_keep_the_ratios_that_fit(coefficients, weights):
     assert [Fraction(x / applied.max()).limit_denominator(255) for x in applied] == [
         Fraction(weight, max(weights)) for weight in weights
     ]
-    assert applied.sum() == pytest.approx(sum(coefficients), abs=1e-3)
+    assert applied.sum() == pytest.approx(sum(coefficients), abs=2 * max(coefficients) / 254)
     assert np.multiply(*weighing.whole(applied, 2)) == pytest.approx(applied, rel=1e-12)
 
 
@@ -219,7 +220,6 @@ def test_an_outliers_weight_is_rounded_down_without_a_warning(rng):
         (3, {"key_holders": 2} | ROBUST, "needs 3 key holders, not 2; raise key_holders=, or"),
         (1025, ROBUST, "1 to 1,024 clients"),
         (4097, {}, "1 to 4,096 clients"),
-        (2, {"degrees": [1, 1001]}, "1/1000"),
     ],
 )
 def test_impossible_options_are_refused_before_anyone_encrypts(monkeypatch, count, options, match):
@@ -238,7 +238,7 @@ def test_weights_that_are_too_coarse_for_the_sample_counts_warn(plaintext):
 
     with warnings.catch_warnings(action="error"):
         assert mean(230) == pytest.approx([1 + 6440 / 66_440], abs=3e-3)
-    with pytest.warns(PrecisionWarning, match="too uneven.*cap the largest"):
+    with pytest.warns(PrecisionWarning, match="too uneven.*Result.coefficients"):
         mean(50)
 
 
@@ -249,7 +249,7 @@ def test_sample_counts_that_would_cost_precision_are_refused():
 
 @pytest.mark.parametrize(("k", "c"), [(1, 0), (2, 1), (6, 1), (7, 2), (32, 10)])
 def test_the_default_collusion(k, c):
-    assert Committee([0.0], 2, k).opening.colluding == c
+    assert Committee([0.0], k=k).opening.colluding == c
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -71,10 +71,10 @@ def test_one_upload_cannot_be_passed_off_as_the_sum():
 
 
 def test_a_cohort_counts_by_the_sample_counts_that_were_signed():
-    parties = Committee(UPDATES[0], max_degree=10**6)
+    parties = Committee(UPDATES[0], max_degree=10**6, min_clients=2)
     for index, degree in enumerate([10**6, 1, 10**6]):
         parties.deliver(parties.client(index).upload(UPDATES[index], degree=degree))
-    with pytest.raises(RoundError, match="1/1000"):
+    with pytest.raises(RoundError, match="client 0 has so many more samples"):
         parties.handed_over().heard(0, parties.sum_request([0, 1, 2], [0, 1]))
 
 
@@ -140,7 +140,8 @@ def test_a_robust_round_is_measured_once_also_after_a_restart():
 
 def test_a_linear_round_cannot_be_measured():
     parties = closed()
-    query = Query(parties.listing(range(5)), bytes(32), [np.zeros((46, 3, N), np.uint32)])
+    polynomials = np.zeros((45, 3, N), np.uint32)
+    query = Query(parties.listing(range(5)), bytes(32), [bytes(32)], [polynomials])
     chunks = flags(range(4), 4), *query.chunks(parties.opening.proposal.parameters)
     with pytest.raises(RoundError, match="measures nothing"):
         parties.holders[0].answer(parties.request(Subject.QUERY, *chunks).messages)
@@ -149,9 +150,14 @@ def test_a_linear_round_cannot_be_measured():
 @pytest.mark.parametrize(
     ("options", "clients", "entries", "match"),
     [
-        ({}, range(5), [(0, 255), *[(0, 0)] * 4], "has 1 of the updates"),
+        ({}, range(5), [(0, 255), *[(0, 0)] * 4], "fewer than min_clients=3"),
         ({}, range(5), [(0, 1)] * 3 + [(1, 1)] * 2, "one sum, and no buckets"),
-        ({"rule": rules.TrimmedMean(0)}, range(5), [(0, 1)] * 4 + [(1, 1)], "has 1 of the updates"),
+        (
+            {"rule": rules.TrimmedMean(0)},
+            range(5),
+            [(0, 1)] * 4 + [(1, 1)],
+            "fewer than min_clients=3",
+        ),
         ({}, range(4), [(0, 1)] * 4, "other uploads than were measured"),
     ],
 )
@@ -195,12 +201,13 @@ def test_key_holders_read_a_model_of_one_value_only_without_the_second_ciphertex
     """u - A·s is Σ conj(a)·x, and a is public."""
     if not spare:
         monkeypatch.setattr("secagg.protocol.schemes.base.SPARE_CIPHERTEXTS", 0)
-    parties = Committee([0.0], 2, **ROBUST).send([[0.01], [0.02]]).handed_over()
+    parties = Committee([0.0], **ROBUST).send([[0.01], [0.02], [0.03]]).handed_over()
     request = parties.aggregator.request(parties.publics[0])
     body = VerifiedBody.of(request, parties.server.public, None, Subject.QUERY).body
-    square, u, *_ = Query.read(Reader(body[4:], "it"), parties.opening.proposal).polynomials[0]
-    rest = (u - square.astype(np.int64) * parties.key(0)[0]) % P
-    a = parties.public(parties.scheme.blocks[0])[0, 0, 0]
+    u = Query.read(Reader(body[4:], "it"), parties.opening.proposal).polynomials[0][0, 0]
+    public = parties.public(parties.scheme.blocks[0])[:, 0].astype(np.int64)
+    square = (public[..., ::-1] * public % P).sum(axis=0) % P
+    rest, a = (u - square * parties.key(0)[0]) % P, public[0, 0]
     guess = coefficients(quotient(rest[0], a[::-1], PRIMES[0])) / 2**33
     assert (np.abs(guess - np.eye(1, N)[0] * 0.01).max() < 1e-5) != bool(spare)
 

@@ -93,7 +93,12 @@ WRONG_SHAPES = {
         Key(RESIDUES), Uniform(SEED, 3), Stream(), VALUES, 1.0, WORDS
     ),
     "robust sum": lambda: unrounded.add([WORDS], 1, [1]),
-    "robust encryption": lambda: unrounded.encrypt(Key(RESIDUES), Uniform(SEED, 3), VALUES, WORDS),
+    "robust encryption": lambda: unrounded.encrypt(
+        Key(RESIDUES), Uniform(SEED, 3), VALUES, WORDS, np.zeros((1, 3, N), np.uint64)
+    ),
+    "projection": lambda: unrounded.encrypt(
+        Key(RESIDUES), Uniform(SEED, 3), VALUES, np.zeros(unrounded.WORDS, np.uint64), WORDS
+    ),
     "operands": lambda: Key(RESIDUES).operands(Uniform(SEED, 2), 1),
     "directions": lambda: products.Sums(2, True).add_directions(
         products.Stripe(2, 1), Uniform(SEED, 3).take(1)[None], Stream(), RESIDUES[:0]

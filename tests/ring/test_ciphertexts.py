@@ -89,8 +89,9 @@ def test_seal_decrypts_a_robust_ciphertext(rng):
     key, phases = samplers.uniform(rng.bytes(32), 1, 3)[0], rng.integers(-(2**50), 2**50, (2, N))
     for engine in ("native", "seal"):
         out, b = np.empty(2 * unrounded.WORDS, np.uint64), np.empty((2, 3, N), np.uint32)
+        u = np.zeros((1, 3, N), np.uint64)
         unrounded.encrypt(
-            Key(key, multiplier_of(engine)), Uniform(SEED, 3), phases.astype(float), out
+            Key(key, multiplier_of(engine)), Uniform(SEED, 3), phases.astype(float), out, u
         )
         packing.unpack_into(out, b)
         theirs = decrypted_by_seal(key, b, samplers.uniform(SEED, 2, 3))

@@ -28,15 +28,19 @@ def test_the_aggregators_and_the_holders_terms_add_up_to_the_inner_products(rng)
     x, root = rng.integers(-(2**30), 2**30, (clients, count, N)), rng.integers(-99, 99, (count, N))
     keys = samplers.uniform(rng.bytes(32), clients * rank, 3).reshape(clients, rank, 3, N)
     uploads = np.empty((clients, count * unrounded.WORDS), np.uint64)
-    for key, phases, out in zip(keys, x, uploads, strict=True):
-        unrounded.encrypt(Key(key), Uniform(SEED, 3), phases.astype(float), out)
+    projections = np.zeros((clients, rank, 3, N), np.uint64)
+    for key, phases, out, u in zip(keys, x, uploads, projections, strict=True):
+        unrounded.encrypt(Key(key), Uniform(SEED, 3), phases.astype(float), out, u)
 
     stripe, sums = products.Stripe(clients, count), products.Sums(clients, True, rank)
     stripe.fill(uploads, count)
     sums.add_pairs(stripe)
     a = Uniform(SEED, 3).take(count * rank).reshape(count, rank, 3, -1)
     sums.add_directions(stripe, a, Stream(), ntt.forward(residues(root.ravel().tolist())))
-    polynomials = np.ascontiguousarray(sums.polynomials(True))
+    query = sums.polynomials(True)
+    np.testing.assert_array_equal(query[:, :clients].swapaxes(0, 1), projections % P.astype("u8"))
+    square = products.public_terms([a], Stream(), np.zeros(products.PROBES, np.uint32))[:, :rank]
+    polynomials = np.concatenate([square.astype(np.uint32), query], axis=1)
     pairs, linear = products.on_shares(keys, polynomials, polynomials[:, :0], True)
 
     flat, moduli = x.reshape(clients, -1).astype(object), P[:, :, None]
@@ -52,7 +56,7 @@ def test_probes_have_independent_entries_of_the_right_distribution():
     stripe.fill([np.zeros(unrounded.WORDS, np.uint64)], 1)
     one = np.ones((1, 1, 3, samplers.STRIDE), np.uint32)
     sums.add_directions(stripe, one, Stream(), np.zeros((0, 3, N), np.uint32))
-    directions = integers(ntt.inverse(sums.polynomials(False)[0, 2:])).astype(np.int64)
+    directions = integers(ntt.inverse(sums.polynomials(False)[0, 1:])).astype(np.int64)
     counts = np.bincount(directions.ravel() + 1)
     assert stats.chisquare(counts, np.array([1, 2, 1]) * directions.size / 4).pvalue > 1e-7
     assert np.abs(np.corrcoef(directions) - np.eye(products.PROBES)).max() < 7 / np.sqrt(N)

@@ -17,11 +17,11 @@ LARGE = 300_000  # values, which take two segments and the share bundle
 
 @pytest.fixture
 def parties():
-    return Parties(model(0, 3))
+    return Parties(model(0, 3), min_clients=2)
 
 
 def test_the_round_goes_on_without_those_who_drop_out():
-    parties = Parties(model(0), 4, degrees=[1, 3, 5, 7]).send([model(1), model(5)])
+    parties = Parties(model(0), 4, degrees=[1, 3, 5, 7], min_clients=2).send([model(1), model(5)])
     assert parties.deliver(parties.upload(2, model(60))[:1]) == [False]
     assert mean_of(parties) == 4
     result = parties.aggregator.result
@@ -38,7 +38,7 @@ def test_segments_arrive_in_any_order_from_any_thread():
 
 
 def test_clients_may_state_their_sample_counts_up_to_a_cap():
-    parties = Committee(zeros := model(0, 3), max_degree=10_000)
+    parties = Committee(zeros := model(0, 3), max_degree=10_000, min_clients=2)
     for index, degree in enumerate([1, 3]):
         parties.deliver(parties.upload(index, model(index / 3, 3), degree=degree))
     for degree in (None, 10_001):
@@ -51,19 +51,8 @@ def test_clients_may_state_their_sample_counts_up_to_a_cap():
     assert mean_of(parties) == 0.25
 
 
-def test_sample_counts_that_make_no_cohort_keep_the_round_open():
-    parties = Parties(model(0, 3), max_degree=10**6)
-    for index, degree in enumerate([600, 10**6]):
-        parties.deliver(parties.upload(index, model(index, 3), degree=degree))
-    with pytest.raises(RoundError, match="1/1000"):
-        parties.aggregator.close()
-    parties.deliver(parties.upload(2, model(4, 3), degree=600))
-    assert mean_of(parties) == 2
-    assert "1,000 times" in parties.aggregator.result.rejected[1]
-
-
 def test_bad_uploads_are_refused_and_change_nothing():
-    parties, stranger = Committee(model(0, 3)), Identity.generate()
+    parties, stranger = Committee(model(0, 3), min_clients=2), Identity.generate()
     good, other = parties.upload(0, model(1, 3)), model(50, 3)
     message = Message.parse(good[0], Subject.UPLOAD)
     copied = Subject.UPLOAD, message.round_id, message.body
@@ -204,7 +193,7 @@ def test_a_segment_that_arrives_twice_at_once_is_kept_once():
 
 
 def test_an_answer_of_the_wrong_size_is_refused_by_name():
-    parties = Committee(model(0, 3), k=1).send([model(1, 3), model(2, 3)])
+    parties = Committee(model(0, 3), k=1, min_clients=2).send([model(1, 3), model(2, 3)])
     aggregator, [holder], [identity] = parties.aggregator, parties.publics, parties.holder_ids
     aggregator.close()
     while aggregator.result is None:

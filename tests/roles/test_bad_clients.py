@@ -88,7 +88,7 @@ def test_two_forgeries_that_cancel_are_both_rejected():
 
 @pytest.mark.parametrize("polynomial", range(3))
 def test_parity_covers_each_polynomial_of_a_key(polynomial):
-    parties = Committee(GOOD[0], 199, **ROBUST).send([None, *GOOD])
+    parties = Committee(GOOD[0], 199, min_clients=3, **ROBUST).send([None, *GOOD])
     keys, dealt = parties.deal()
     dealt[3] = flipped(dealt[3], 44_544 * polynomial)
     parties.deliver(parties.forged(0, parties.encrypted(keys, [1]), dealt))
@@ -99,7 +99,7 @@ def test_parity_covers_each_polynomial_of_a_key(polynomial):
 
 def test_a_fault_in_the_statistics_rejects_the_whole_update():
     model = {"w": [1.0], "running_var": [1.0]}
-    parties = Committee(model, **ROBUST).send([None, model, model])
+    parties = Committee(model, min_clients=2, **ROBUST).send([None, model, model])
     keys, dealt = parties.deal()
     assert not np.array_equal(*keys)
     parties.deliver(parties.forged(0, parties.encrypted(keys, [0], [WRAPPING]), dealt))
@@ -110,17 +110,19 @@ def test_a_fault_in_the_statistics_rejects_the_whole_update():
 
 
 @pytest.mark.parametrize("options", [{}, {"rule": rules.NormClip(9.0)}], ids=["linear", "robust"])
-@pytest.mark.parametrize("holder", [0, 3])
-def test_a_spoiled_share_costs_only_its_sender(options, holder):
+@pytest.mark.parametrize("holders", [(0, 1), (2, 3)], ids=str)
+def test_spoiled_shares_cost_only_their_sender(options, holders):
     parties = Committee(GOOD[0], 4, **options).send([None, *GOOD])
     keys, dealt = parties.deal()
-    bundle = parties.bundled(0, dealt)
+    contents = list(parties.honest(keys, GOOD[0]))
+    bundle = parties.bundled(0, dealt, contents=contents)
     commitment, encrypted = shares.ShareBundle.of(parties.opening).split(bundle)
-    encrypted[holder] = flipped(encrypted[holder], 0)
+    for holder in holders:
+        encrypted[holder] = flipped(encrypted[holder], 0)
     bundle = shares.ShareBundle.of(parties.opening).joined(commitment, encrypted)
-    parties.deliver(parties.forged(0, parties.honest(keys, GOOD[0]), dealt, bundle=bundle))
+    parties.deliver(parties.forged(0, contents, dealt, bundle=bundle))
     result = parties.finish()
-    name = parties.publics[holder].hex()[:8]
+    name = parties.publics[holders[0]].hex()[:8]
     assert result.rejected == {0: f"key holder {name} could not open its key share"}
     assert np.abs(result.weights.unboxed() - 1.1).max() <= result.error_bound
 
@@ -142,17 +144,17 @@ def test_a_share_commitment_that_is_not_the_uploads_is_refused(fault):
 
 @pytest.mark.parametrize("options", [{}, ROBUST], ids=["linear", "robust"])
 def test_spoiled_shares_that_leave_too_few_clients_fail_the_round(options):
-    parties = Committee(GOOD[0], **options).send([None, GOOD[0]])
+    parties = Committee(GOOD[0], k=3, **options).send([None, *GOOD[:2]])
     keys, dealt = parties.deal()
     bundle = flipped(parties.bundled(0, dealt), -20)
     parties.deliver(parties.forged(0, parties.honest(keys, GOOD[0]), dealt, bundle=bundle))
-    assert_fails(parties, "needs 2 valid updates and has 1.*Client 0: .* could not open")
+    assert_fails(parties, "needs 3 valid updates and has 2.*Client 0: .* could not open")
 
 
 def test_a_round_with_too_few_sound_clients_says_why():
-    parties = Committee(GOOD[0], 2, **ROBUST).send([None, GOOD[0]])
+    parties = Committee(GOOD[0], **ROBUST).send([None, *GOOD[:2]])
     parties.deliver(parties.forged(0, *wrong_key(parties, *parties.deal())))
-    with pytest.raises(RoundError, match=r"has 1, so it releases nothing.*Client 0: .* probe"):
+    with pytest.raises(RoundError, match=r"has 2, so it releases nothing.*Client 0: .* probe"):
         parties.finish()
     assert (parties.aggregator.phase, list(parties.aggregator.rejected)) == ("failed", [0])
 
@@ -213,7 +215,7 @@ def test_a_squared_norm_below_zero_never_reaches_the_rule(monkeypatch):
         return value
 
     monkeypatch.setattr(key_holder, "query_value", lie)
-    result = Committee(GOOD[0], k=1, **ROBUST).send(GOOD).finish()
+    result = Committee(GOOD[0], k=1, min_clients=2, **ROBUST).send(GOOD).finish()
     assert result.rejected == {0: "the norm of the parameters is over its limit"}
 
 
@@ -250,7 +252,7 @@ def test_a_tiny_update_does_not_round_the_others_weights_to_zero(rng, name):
 def test_a_client_without_noise_gains_no_trust(rng):
     """The noise's share comes off its norm all the same, which then reads far too low."""
     root = unit(rng.normal(size=2**18)) / 50
-    parties = Committee(root, rule=rules.FLTrust(root)).send([None, root, root])
+    parties = Committee(root, rule=rules.FLTrust(root), min_clients=1).send([None, root, root])
     size = (parties.scheme.noise_share(0) * 1.07) ** 0.5
     parties.send_integers(0, np.rint(unit(root) * size).astype(int).tolist())
     result = parties.finish()
@@ -266,7 +268,7 @@ def test_updates_that_their_clients_refuse_count_against_the_quorum(rng):
 @pytest.mark.parametrize("value", [np.nan, 300])
 def test_a_root_that_is_spoiled_after_the_proposal_is_refused(value):
     root = Weights([1.0])
-    parties = Parties([0.0], 2, rule=rules.FLTrust(root)).send([[1.0], [2.0]])
+    parties = Parties([0.0], 2, rule=rules.FLTrust(root), min_clients=2).send([[1.0], [2.0]])
     root[0][:] = value
     with pytest.raises(RangeError, match=r"in the root update.*'0'"):
         parties.finish()

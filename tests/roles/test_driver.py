@@ -17,9 +17,13 @@ class Driver:
         configuration = roles.Configuration.for_committee(committee, roster, **options)
         scheme = roles.scheme_for(configuration, Weights([0.0]).layout, len(roster), None)
         self.aggregator = roles.AggregatorRole(server, configuration, scheme, committee, roster)
-        known = {"aggregator": server.public, "roster": roster, "committee": committee}
+        own = roles.HolderConfiguration(
+            aggregator=server.public, roster=roster, committee=committee
+        )
         self.holders = {
-            site.public: roles.KeyHolderRole.accept(site, self.aggregator.proposal, **known)
+            site.public: roles.KeyHolderRole.accept(
+                site, self.aggregator.proposal, own, roles.SumMemory(None)
+            )
             for site in sites
         }
         self.aggregator.open(holder.offer for holder in self.holders.values())
@@ -60,9 +64,9 @@ def test_the_result_and_the_metrics_are_numpys(rng):
     means = exchange.means(
         {h: list(driver.holders[h].answer_metrics(exchange.request(h))) for h in exchange.panel}
     )
-    # The blur moves a mean by up to 2⁻²⁴ of its size, and its seventh digit by up to 5e-7.
+    # The blur moves a mean by up to 2⁻¹¹ of its size, and its third digit by up to 5e-3.
     expected = np.average(table, axis=0, weights=degrees)
-    np.testing.assert_allclose([means.values["loss"], means.values["accuracy"]], expected, 6e-7)
+    np.testing.assert_allclose([means.values["loss"], means.values["accuracy"]], expected, 6e-3)
     assert (means.clients, means.degrees) == ({"loss": 4, "accuracy": 4}, dict(enumerate(degrees)))
 
 
@@ -128,7 +132,7 @@ def test_a_client_refuses_unusable_metrics_and_does_not_quote_them(metrics, degr
 def test_a_scheme_needs_a_roster_of_its_own_size():
     holder, *roster = (Identity.generate().public for _ in range(4))
     committee = roles.Committee.of([holder])
-    configuration = roles.Configuration.for_committee(committee, roster)
+    configuration = roles.Configuration.for_committee(committee, roster, min_clients=2)
     scheme = roles.scheme_for(configuration, Weights([0.0]).layout, 2, None)
     with pytest.raises(UsageError, match="has 3 members, and the round 2"):
         roles.AggregatorRole(Identity.generate(), configuration, scheme, committee, roster)

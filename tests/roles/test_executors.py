@@ -97,8 +97,8 @@ class Inline(Executor):
 
 
 def test_an_executor_gets_only_places_in_the_spool_and_may_fail(tmp_path):
-    updates, executor = [np.full(5, value) for value in (1.0, 2.0)], Inline(failures=1)
-    parties = Parties(updates[0], 2, rule=rules.NormClip(9), spool=tmp_path, executor=executor)
+    updates, executor = [np.full(5, value) for value in (1.0, 1.5, 2.0)], Inline(failures=1)
+    parties = Parties(updates[0], rule=rules.NormClip(9), spool=tmp_path, executor=executor)
     with pytest.raises(OSError, match="cluster is gone"):
         parties.send(updates).finish()
     result = parties.finish()

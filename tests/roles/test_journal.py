@@ -9,15 +9,15 @@ from support import MemoryJournal, refused
 
 from secagg import Identity, rules
 from secagg.errors import RoundError, StorageError
-from secagg.roles import KeyHolderRole, Receipt
+from secagg.roles import KeyHolderRole, Receipt, SumMemory
 
 UPDATES = [[float(value)] for value in range(6)]
 
 
 def test_a_replayed_round_draws_the_same_buckets():
     """Other buckets would be another sum, which the key holders would refuse."""
-    parties = Committee([0.0], 6, 1, rule=rules.TrimmedMean(1)).send(UPDATES).handed_over()
-    parties.exchange()
+    parties = Committee([0.0], 6, 1, rule=rules.TrimmedMean(1), min_clients=2)
+    parties.send(UPDATES).handed_over().exchange()
     [holder], sums = parties.publics, set()
     for _ in range(4):
         sums.add(b"".join(parties.aggregator.request(holder)))
@@ -52,7 +52,7 @@ def test_a_key_holder_makes_no_offer_before_its_key_is_stored():
 
 
 def test_a_pin_that_could_not_be_stored_is_stored_before_a_repeat_is_answered():
-    parties = Committee([0.0], k=1).send(UPDATES[:3]).handed_over()
+    parties = Committee([0.0], k=1, min_clients=2).send(UPDATES[:3]).handed_over()
     request, [journal] = parties.sum_request([0], [0, 1, 2]), parties.journals
     journal.full = True
     with pytest.raises(StorageError):
@@ -75,16 +75,16 @@ def test_an_expired_key_leaves_the_journal_as_soon_as_the_round_is_resumed(monke
 
 
 def test_an_empty_journal_has_no_round_to_resume():
-    assert KeyHolderRole.resume(Committee([0.0]).holder_ids[0], MemoryJournal()) is None
+    assert KeyHolderRole.resume(Identity.generate(), MemoryJournal(), SumMemory(None)) is None
 
 
 def test_an_aggregator_refuses_a_journal_that_holds_another_round():
-    parties = Committee([0.0]).send(UPDATES[:2]).handed_over()
+    parties = Committee([0.0]).send(UPDATES[:3]).handed_over()
     parties.holders = [parties.holder(h, parties.aggregator.proposal) for h in range(4)]
     parties.aggregator = parties.proposed()
     parties.aggregator.open(holder.offer for holder in parties.holders)
     with pytest.raises(StorageError, match="holds another round"):
-        parties.send(UPDATES[:2]).aggregator.close()
+        parties.send(UPDATES[:3]).aggregator.close()
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_an_aggregator_refuses_a_journal_that_holds_another_round():
     ids=["senders", "long close", "holder twice", "long answers"],
 )
 def test_an_aggregator_refuses_a_damaged_entry(name, damaged, words):
-    parties = Committee([0.0], k=1).send(UPDATES[:2]).handed_over()
+    parties = Committee([0.0], k=1).send(UPDATES[:3]).handed_over()
     parties.journal.entries[name] = damaged(parties.journal.entries[name])
     parties.restart_aggregator()
     with refused("malformed", words):

@@ -22,8 +22,9 @@ def closed(**options):
 
 
 def query(parties, panel, listing):
-    polynomials = np.zeros((41 + len(listing.clients), 3, N), np.uint32)
-    chunks = Query(listing, bytes(32), [polynomials]).chunks(parties.opening.proposal.parameters)
+    polynomials = np.zeros((40 + len(listing.clients), 3, N), np.uint32)
+    query = Query(listing, bytes(32), [bytes(32)], [polynomials])
+    chunks = query.chunks(parties.opening.proposal.parameters)
     return parties.request(Subject.QUERY, flags(panel, len(parties.publics)), *chunks).messages
 
 
@@ -58,7 +59,7 @@ def test_a_query_needs_a_quorum_of_held_shares_and_a_panel_of_2c_plus_1():
     holder, everyone = parties.holders[0], parties.listing(range(3))
     with pytest.raises(RoundError, match="names 4 key holders, and a panel needs 5"):
         holder.answer(query(parties, range(4), everyone))
-    with pytest.raises(RoundError, match="needs 2 valid updates"):
+    with pytest.raises(RoundError, match="needs 3 valid updates"):
         holder.answer(query(parties, range(5), parties.listing([0])))
     parties.hand(0, [])
     with pytest.raises(RoundError, match="has not opened"):
@@ -86,7 +87,7 @@ def test_a_request_that_has_not_shown_its_head_holds_up_nothing():
 
 def test_of_two_sums_that_arrive_at_once_one_is_answered():
     """The second arrives after the first has passed the checks, but before it is pinned."""
-    parties = closed()
+    parties = closed(min_clients=2)
     first, second = (parties.sum_request([0, 1, 2], range(count)) for count in (3, 2))
     with overtaking(key_holder, "masked_answer", lambda: parties.heard(0, second)) as rivals:
         parties.heard(0, first)

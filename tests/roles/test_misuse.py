@@ -7,11 +7,11 @@ import secagg
 from secagg import Cipher, Identity, Weights, rules
 from secagg.errors import UsageError
 
-ONES = [[1.0]] * 2
+ONES = [[1.0]] * 3
 
 
 def propose(model=(1.0,), identity=None, **options):
-    holder, *roster = (Identity.generate().public for _ in range(3))
+    holder, *roster = (Identity.generate().public for _ in range(4))
     options = {"key_holders": [holder], "roster": roster} | options
     return secagg.Aggregator(identity or Identity.generate(), model, **options)
 
@@ -26,11 +26,11 @@ MISUSES = {
         {"w": [1.0], "running_var": [1.0]}, rule=rules.NormClip()
     ).upload(0, {"w": [1.0], "running_var": [-1e-6]}),
     "label must": lambda: propose(label="text"),
-    "if clients state them": lambda: propose(degrees=[1, 1], max_degree=5),
+    "if clients state them": lambda: propose(degrees=[1, 1, 1], max_degree=5),
     "only the weighted mean": lambda: propose(max_degree=5, rule=rules.NormClip()),
     "its own secagg.Identity": lambda: propose(identity=b"x"),
     "32 bytes of Identity.public": lambda: propose(key_holders=["ab" * 32]),
-    "the roster names an identity twice": lambda: propose(roster=[Identity.generate().public] * 2),
+    "the roster names an identity twice": lambda: propose(roster=[Identity.generate().public] * 3),
     "Plan.digest": lambda: propose(plan=b"short"),
     "fixes the client's degree": lambda: Parties([1.0]).upload(0, [1.0], degree=7),
     "pass all of the messages": lambda: Parties([1.0]).holders[0].answer(b"one"),

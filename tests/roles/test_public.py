@@ -12,8 +12,8 @@ from secagg.errors import RoundError
 
 # A member that is added here is a promise to users, and belongs in the manual.
 MEMBERS = {
-    "Aggregator": "proposal announcement phase senders uploads rejected outcomes result panel "
-    "open receive close request accept finish release abort",
+    "Aggregator": "proposal announcement phase senders uploads rejected excluded outcomes result "
+    "panel open receive close request accept finish release abort",
     "Client": "layout label states_degree segment_count upload result",
     "KeyHolder": "proposal offer phase answer abort",
 }
@@ -55,12 +55,13 @@ def test_the_aggregator_and_the_result_agree_on_the_outcomes():
     result = parties.send([[1.0], [1.1], [1.2], [1.3], [50.0]]).send_integers(5, [2**50]).finish()
     expected = ["selected"] * 4 + ["outvoted", "rejected", "absent"]
     assert result.outcomes == parties.aggregator.outcomes == expected
-    linear, expected = Parties([0.0]).send([[1.0], None, [2.0]]), ["selected", "absent", "selected"]
+    linear = Parties([0.0], min_clients=2).send([[1.0], None, [2.0]])
+    expected = ["selected", "absent", "selected"]
     assert linear.finish().outcomes == linear.aggregator.outcomes == expected
 
 
 def test_a_round_that_fails_still_says_who_was_rejected():
-    parties = Committee([0.0], rule=rules.GeometricMedian()).send([[1.0]])
+    parties = Committee([0.0], rule=rules.GeometricMedian(), min_clients=2).send([[1.0]])
     with pytest.raises(RoundError, match="needs 2"):
         parties.send_integers(1, [2**50]).finish()
     assert parties.aggregator.outcomes == ["sent", "rejected", "absent"]
@@ -77,7 +78,7 @@ def test_a_lone_key_holder_need_not_be_named():
     aggregator = parties.aggregator = parties.proposed()
     holder = parties.holder(0, aggregator.proposal)
     aggregator.open(holder.offer)
-    parties.send([[1.0], [2.0]]).aggregator.close()
+    parties.send([[1.0], [1.5], [2.0]]).aggregator.close()
     aggregator.accept(holder.answer(aggregator.request()))
     assert aggregator.finish(holder.answer).weights.unboxed() == pytest.approx([1.5], abs=1e-6)
     assert holder.proposal == aggregator.proposal
@@ -88,16 +89,16 @@ def test_offers_may_come_by_identity_and_a_silent_key_holder_as_none():
     aggregator = parties.aggregator = parties.proposed()
     parties.holders = [parties.holder(h, aggregator.proposal) for h in range(4)]
     aggregator.open(dict(zip(parties.publics, (h.offer for h in parties.holders), strict=True)))
-    parties.send([[1.0], [2.0]]).aggregator.close()
+    parties.send([[1.0]] * 3).aggregator.close()
     answers = {h: ask(aggregator.request(h)) for h, ask in parties.asks().items()}
     aggregator.accept(answers | {parties.publics[0]: None})
     assert aggregator.panel == parties.publics[1:]
 
 
 def test_a_message_of_envelope_version_1_is_refused_with_a_remedy():
-    parties = Parties([0.0]).send([[1.0], [2.0]])
+    parties = Parties([0.0], min_clients=2).send([[1.0], [2.0]])
     aggregator, [holder], client = parties.aggregator, parties.holders, parties.client(2)
-    known = {"key_holders": parties.publics}
+    known = {"aggregator": parties.server.public, "key_holders": parties.publics}
 
     def assert_refused(read, message):
         assert message[:5] == b"SAMG\2"

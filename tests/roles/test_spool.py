@@ -14,7 +14,7 @@ from secagg.roles.aggregator import spool
 
 
 def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path):
-    parties = Parties(model(0), spool=tmp_path).send([model(1)])
+    parties = Parties(model(0), min_clients=2, spool=tmp_path).send([model(1)])
     [folder] = tmp_path.iterdir()
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     segments = parties.upload(1, model(2))
@@ -31,7 +31,7 @@ def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path):
 @pytest.mark.slow
 def test_with_a_spool_no_party_holds_a_whole_upload(tmp_path, rule):
     update = Weights(np.zeros(6_000_000, np.float16))
-    parties = Parties(update, 2, rule=rule, spool=tmp_path, threads=1)
+    parties = Parties(update, rule=rule, spool=tmp_path, threads=1)
     next(parties.client(0, threads=1).upload(update))  # so that compiling is not measured
     tracemalloc.start()
     try:
@@ -72,7 +72,7 @@ def test_a_replaced_upload_leaves_the_spool(tmp_path):
 
 
 def test_a_round_waits_for_a_spool_that_cannot_be_read(tmp_path):
-    parties = Parties(model(0, 3), spool=tmp_path / "spool").send([model(1, 3), model(2, 3)])
+    parties = Parties(model(0, 3), spool=tmp_path / "spool").send([model(1.5, 3)] * 3)
     parties.handed_over()
     (tmp_path / "spool").rename(tmp_path / "away")
     with pytest.raises(StorageError, match="cannot read the spooled upload"):
@@ -90,7 +90,7 @@ def test_a_spool_that_cannot_be_made_is_a_clear_error(tmp_path):
 @pytest.mark.system
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_leaves_its_parents_uploads_alone(tmp_path):
-    parties = Parties(model(0, 3), spool=tmp_path).send([model(1, 3), model(2, 3)])
+    parties = Parties(model(0, 3), spool=tmp_path).send([model(1.5, 3)] * 3)
     child = multiprocessing.get_context("fork").Process(target=parties.aggregator.abort)
     child.start()
     child.join()

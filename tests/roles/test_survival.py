@@ -141,7 +141,7 @@ def test_a_restart_changes_neither_the_cohort_nor_the_panel(options):
 
 
 def test_a_restart_without_the_uploads_says_so():
-    parties = Committee(UPDATES[0]).send(UPDATES).handed_over()
+    parties = Committee(UPDATES[0], min_clients=2).send(UPDATES).handed_over()
     del parties.journal.segments[-1]
     parties.restart_aggregator()
     with pytest.raises(RoundError, match="client 2's upload, which is not here"):

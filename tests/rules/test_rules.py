@@ -193,8 +193,9 @@ def test_a_distance_that_is_not_finite_ranks_last(value):
 def test_a_tiny_update_cannot_fail_fltrust():
     x = np.array([ROOT * 1e-3, ROOT, ROOT * 2])
     for way, rounding in ((unrounded, 1e-6), (run, 0.01)):
-        result = way(x, rules.FLTrust(ROOT), min_clients=2)
-        assert result.coefficients == pytest.approx([64 / 3, 1 / 3, 1 / 6], rel=rounding)
+        for min_clients, largest in ((1, 64 / 3), (2, 2 / 3)):
+            result = way(x, rules.FLTrust(ROOT), min_clients=min_clients)
+            assert result.coefficients == pytest.approx([largest, 1 / 3, 1 / 6], rel=rounding)
 
 
 @pytest.mark.parametrize(
@@ -240,10 +241,10 @@ def test_no_one_update_fails_the_round_by_dwarfing_the_rest(rng, rule, crafted, 
     x, options = rng.normal(0, 8, (21, 12)), {"degrees": [degree] + [1] * 20, "min_clients": 2}
     x[0] = crafted
     largest, second = np.sort(unrounded(x, rule, **options).coefficients)[:-3:-1]
-    assert largest / second == pytest.approx(990, rel=1e-3)
+    assert largest / second == pytest.approx(2, rel=1e-3)
     result = run(x, rule, **options)
     largest, second = np.sort(result.coefficients)[:-3:-1]
-    assert largest <= 255.001 * second
+    assert largest <= 2.001 * second
     assert np.abs(result.weights.unboxed() - result.coefficients @ x).max() <= result.error_bound
     assert type(rule) is not rules.GeometricMedian or result.coefficients.sum() == pytest.approx(1)
 
@@ -265,7 +266,7 @@ def test_a_rule_of_ones_own():
         ([1, -0.1, 1], "non-negative"),
         ([1, np.nan, 1], "non-negative"),
         ([30, 30, 30], "64"),
-        ([1, 9e-4, 0], "1/1000"),
+        ([1, 0, 0], "only 1"),
         ([0, 0, 0], "only 0"),
     ],
 )

@@ -62,7 +62,7 @@ def test_a_wrapped_module_works_beside_a_plain_one(wrap):
     expected.load_state_dict({name: (ours[name] + theirs[name]) / 2 for name in ours})
     wrapped = wrap(inner)
     updates = [get_weights(wrapped), plain.state_dict()]
-    for result in (aggregate(updates), Committee(ours, 2).send(updates).finish()):
+    for result in (aggregate(updates), Committee(ours, 2, min_clients=2).send(updates).finish()):
         assert list(result.weights) == list(ours)
         set_weights(wrapped, result.weights)
         assert_alike(wrapped, expected)
@@ -96,7 +96,7 @@ def test_sparse_adam_steps_only_the_rows_that_were_used(layer, way, cipher):
         gradients.append(get_gradients(site))
         (theirs(rows).sum() / 2).backward()
     if way == "client":
-        (parties := Committee(gradients[0], 2)).send(gradients).finish()
+        (parties := Committee(gradients[0], 2, min_clients=2)).send(gradients).finish()
         mean = parties.client(0).result(parties.aggregator.release())
     elif way == "cipher":
         mean = (sum(each.encrypted(cipher) for each in gradients) / 2).decrypted(cipher)

@@ -161,16 +161,16 @@ def test_any_edit_gives_a_plan_or_an_error_of_ours():
 
 def test_a_round_pins_the_plan():
     plan, other = Plan.load(STORED), Plan.from_bytes(with_actions((ZEROS, [[4]])))
-    server, holder, *sites = (secagg.Identity.generate() for _ in range(4))
+    server, holder, *sites = (secagg.Identity.generate() for _ in range(5))
     roster = [site.public for site in sites]
     parties = {"key_holders": [holder.public], "roster": roster}
     aggregator = secagg.Aggregator(server, plan.state, plan=plan.digest, **parties)
     key_holder = secagg.KeyHolder(holder, aggregator.proposal, aggregator=server.public, **parties)
     aggregator.open([key_holder.offer])
-    announcement = aggregator.announcement
-    secagg.Client(sites[0], announcement, key_holders=[holder.public], plan=plan.digest)
+    known = {"aggregator": server.public, "key_holders": [holder.public]}
+    secagg.Client(sites[0], aggregator.announcement, **known, plan=plan.digest)
     with pytest.raises(MismatchError, match="another plan"):
-        secagg.Client(sites[0], announcement, key_holders=[holder.public], plan=other.digest)
+        secagg.Client(sites[0], aggregator.announcement, **known, plan=other.digest)
 
 
 @pytest.mark.system
