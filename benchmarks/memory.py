@@ -70,7 +70,7 @@ def party(role, pipes, folder, rule, report):
     elif role == "client":
         announcement = pipes[0].recv_bytes()
         for site in sites:
-            client = secagg.Client(site, announcement, **options)
+            client = secagg.Client(site, announcement, aggregator=server.public, **options)
             send(pipes[0], client.upload(model))
     else:
         parties = {"aggregator": server.public, "roster": roster, "key_holders": publics}

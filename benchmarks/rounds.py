@@ -55,6 +55,7 @@ def timed_round(updates, key_holders=4, engine="native", threads=1, spool=None, 
     server, *members = (secagg.Identity.generate() for _ in range(len(updates) + 1))
     identities = [secagg.Identity.generate() for _ in range(key_holders)]
     committee = {"key_holders": [each.public for each in identities]}
+    known = committee | {"aggregator": server.public}
     own = {"engine": engine, "threads": threads}
     shared = {"roster": [member.public for member in members], "threads": threads}
     with clock("aggregator"):
@@ -63,16 +64,14 @@ def timed_round(updates, key_holders=4, engine="native", threads=1, spool=None, 
         )
         with clock("key holders"):
             holders = {
-                each.public: secagg.KeyHolder(
-                    each, aggregator.proposal, aggregator=server.public, **shared, **committee
-                )
+                each.public: secagg.KeyHolder(each, aggregator.proposal, **shared, **known)
                 for each in identities
             }
         aggregator.open([holder.offer for holder in holders.values()])
     traffic = Counter({h: len(aggregator.proposal) + len(h.offer) for h in holders.values()})
     for member, update in zip(members, updates, strict=True):
         with clock("clients"):
-            client = secagg.Client(member, aggregator.announcement, **committee, **own, **options)
+            client = secagg.Client(member, aggregator.announcement, **known, **own, **options)
             for segment in client.upload(update):
                 with clock("intake"):
                     aggregator.receive(segment)

@@ -22,22 +22,19 @@ SAMPLES = [1600, 1200, 700, 500]
 def encrypted_mean(server, sites, reference, updates):
     """Run one round, and return the weighted mean. `updates` maps a site's index to its model."""
     everyone = [site.public for site in sites]
-    parties = {"key_holders": everyone, "roster": everyone}
+    known = {"aggregator": server.public, "key_holders": everyone}
     options = {"degrees": SAMPLES, "reference": reference}  # a degree is a sample count
 
     # The aggregator proposes the round, and each key holder answers with an offer.
-    aggregator = secagg.Aggregator(server, **parties, **options)
+    aggregator = secagg.Aggregator(server, key_holders=everyone, roster=everyone, **options)
     holders = [
-        secagg.KeyHolder(site, aggregator.proposal, aggregator=server.public, **parties)
-        for site in sites
+        secagg.KeyHolder(site, aggregator.proposal, roster=everyone, **known) for site in sites
     ]
     aggregator.open([holder.offer for holder in holders])
 
     # Each site checks the announcement against its own options, and uploads its encrypted model.
     for index, update in updates.items():
-        client = secagg.Client(
-            sites[index], aggregator.announcement, key_holders=everyone, **options
-        )
+        client = secagg.Client(sites[index], aggregator.announcement, **known, **options)
         for segment in client.upload(update):
             aggregator.receive(segment)
 

@@ -21,11 +21,11 @@ def receive():
     return [bytes.fromhex(message) for message in json.loads(sys.stdin.readline())]
 
 
-def main(data, folder, digest, key_holder, *degrees):
+def main(data, folder, digest, aggregator, key_holder, *degrees):
     """Train on the records in `data`, and send the encrypted update.
 
     The other arguments are what the parties have agreed in advance: the digest of the plan that
-    this site has read and approved, the key holder's identity, and each site's sample count.
+    this site has read and approved, the servers' identities, and each site's sample count.
     """
     identity, records = secagg.Identity.generate(), np.load(data)
     x, y = records["x"], records["y"]
@@ -35,8 +35,10 @@ def main(data, folder, digest, key_holder, *degrees):
     client = secagg.Client(  # this raises if the round differs from what was agreed
         identity,
         announcement,
+        aggregator=bytes.fromhex(aggregator),
         key_holders=[bytes.fromhex(key_holder)],
         degrees=[int(degree) for degree in degrees],
+        min_clients=2,
         reference=plan.state,
         plan=plan.digest,
     )

@@ -62,10 +62,17 @@ def one_round(plan, shards):
         for number, (x, y) in enumerate(shards):
             np.savez(data := folder / f"site{number}.npz", x=x, y=y)
             command = [sys.executable, Path(__file__).with_name("plan_site.py"), data]
-            command += [folder / "plan", plan.digest.hex(), holder.public.hex(), *map(str, degrees)]
+            command += [
+                folder / "plan",
+                plan.digest.hex(),
+                server.public.hex(),
+                holder.public.hex(),
+            ]
+            command += map(str, degrees)
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             sites.append(stack.enter_context(subprocess.Popen(command, **pipes)))
         parties = {"roster": [receive(site)[0] for site in sites], "key_holders": [holder.public]}
+        parties["min_clients"] = 2  # so each site could work out the other's update from the result
         aggregator = secagg.Aggregator(
             server, **parties, degrees=degrees, reference=plan.state, plan=plan.digest
         )
