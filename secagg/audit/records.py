@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Final, Literal, NotRequired, Required, TypedDict
 
 from secagg.federation.file import Federation
-from secagg.roles import NO_SAMPLES, AggregatorRole, Committee, Outcome, Parameters, Progress
+from secagg.roles import NO_SAMPLES, AggregatorRole, Outcome, Progress, Proposal
 from secagg.roles.limits import Change
 
 RoundOutcome = Literal["released", "failed", "rolled back", "evaluated"]
@@ -33,6 +33,11 @@ class SiteRecord(TypedDict, total=False):
     metric_degree: int
 
 
+class ExcludedHolder(TypedDict):
+    name: str
+    reason: str
+
+
 class RecordedParameters(TypedDict):
     label: str
     min_clients: int
@@ -42,6 +47,8 @@ class RecordedParameters(TypedDict):
     key_holders: list[str]
     colluding: int
     privacy: NotRequired[dict[str, float]]
+    allow_dominance: NotRequired[bool]
+    may_reveal: NotRequired[list[str]]
 
 
 class RecordedMetrics(TypedDict, total=False):
@@ -60,6 +67,7 @@ class Draft(RecordedMetrics, total=False):
     rule: Required[str]
     error_bound: Required[float | None]
     sites: Required[list[SiteRecord]]
+    excluded: list[ExcludedHolder]
     seconds: float | None
     terms: RecordedParameters | None
     warning: str | None
@@ -113,11 +121,12 @@ def draft_of(
     }
 
 
-def parameters_in(label: bytes, parameters: Parameters, committee: Committee) -> RecordedParameters:
+def parameters_in(proposal: Proposal) -> RecordedParameters:
     """Return what a proposal states, in a form that people can read."""
+    parameters, committee, safeguards = proposal.parameters, proposal.committee, proposal.safeguards
     degrees, are_declared = parameters.degrees, parameters.declared
     recorded: RecordedParameters = {
-        "label": label.decode(errors="replace"),
+        "label": proposal.label.decode(errors="replace"),
         "min_clients": parameters.min_clients,
         "limit": parameters.limit,
         "max_degree": max(degrees) if are_declared else None,
@@ -127,6 +136,10 @@ def parameters_in(label: bytes, parameters: Parameters, committee: Committee) ->
     }
     if parameters.noise:
         recorded["privacy"] = asdict(parameters.noise)
+    if safeguards and safeguards.allow_dominance:
+        recorded["allow_dominance"] = True
+    if safeguards and safeguards.may_reveal:
+        recorded["may_reveal"] = sorted(site.hex() for site in safeguards.may_reveal)
     return recorded
 
 
@@ -142,7 +155,7 @@ def sites_of(
         reasons: dict[Outcome, str | None] = {
             "selected": None,
             "outvoted": f"{federation.rule} gave it no share",
-            "rejected": rejected.get(index),
+            "rejected": federation.named(rejected[index]) if index in rejected else None,
             "absent": "its upload was incomplete" if index in uploads else "it sent nothing",
             "sent": "the round failed" if fate == FAILED else f"the round was {fate}",
         }
@@ -168,6 +181,15 @@ def sites_of(
             }
         sites.append(site)
     return sites
+
+
+def excluded_of(federation: Federation, aggregator: AggregatorRole) -> list[ExcludedHolder]:
+    """Return the key holders that the round left out, since the others contradict them."""
+    return [
+        {"name": holder.name, "reason": federation.named(reason)}
+        for holder in federation.holders
+        if (reason := aggregator.excluded.get(holder.identity))
+    ]
 
 
 def evaluators_of(federation: Federation, senders: Collection[int]) -> list[SiteRecord]:

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Literal, NamedTuple, TypedDict
 
 from secagg._util.files import PathLike
-from secagg.audit.records import Record, ranges
+from secagg.audit.records import FAILED, Record, ranges
 from secagg.errors import UsageError
 from secagg.federation.file import Federation
 from secagg.roles import Privacy, accounting, multiplier_for
@@ -36,8 +36,10 @@ def _noise(record: Record) -> dict[str, float]:
 def costs_by_round(records: list[Record], ended: int, privacy: Privacy) -> dict[int, float]:
     """Return the cost up to each round, for a site that has sent whenever any site did.
 
-    A failed or undone round counts too. One without a valid record is charged by `privacy`.
+    A failed or undone round counts too. One without a valid record is charged by `privacy`, and so
+    is one that an upgrade has ended, whose record lists no sites.
     """
+    records = [record for record in records if record["sites"] or record["outcome"] != FAILED]
     sent = {r["round"]: _noise(r).get("noise_multiplier") if _senders(r) else None for r in records}
     each = (sent.get(number, privacy.noise_multiplier) for number in range(1, ended + 1))
     return dict(enumerate(accumulate(accounting.cost_of([z] if z else []) for z in each), 1))

@@ -100,8 +100,7 @@ class Verdict:
         proposed = Proposal.verified(proposal, self.files[0].aggregator.identity)
         committee, label = proposed.committee, Label.parse(proposed.label)
         stated = None, record["round"], rulespec.canonical(rule), record["terms"]
-        agreed = parameters_in(proposed.label, proposed.parameters, committee)
-        if (label.series, label.number, label.rule, agreed) != stated:
+        if (label.series, label.number, label.rule, parameters_in(proposed)) != stated:
             yield "its parameters are not those that the key holders agreed to"
         if not proposed.parameters.summed and proposed.reference.hex() != record["reference"]:
             yield "it names another reference than the key holders agreed to"

@@ -24,7 +24,7 @@ _FAULTY = 3  # the exit code, as for any message that is refused
 
 
 def _files(current: Path, earlier: list[Path] | None) -> list[Federation]:
-    return [Federation.load(path) for path in (current, *(earlier or ()))]
+    return [Federation.load_past(path) for path in (current, *(earlier or ()))]
 
 
 def _outcome(verdict: Verdict) -> dict[str, Any]:

@@ -33,6 +33,8 @@ rounds = {rounds}  # how many results to make; leave this out to go on without e
 [round]
 rule = {rule}  # or "geometric-median", "multi-krum(f=1)", ...
 {note}min_clients = {min_clients}  # the fewest updates that a result may combine
+# allow_dominance = true  # lets one site have nearly all samples, and the others see its update
+# may_reveal = ["site-1"]  # lets a repeated round go on without this site, and reveal its update
 colluding = {colluding}  # the most key holders that may collude with the aggregator
 deadline = 3600  # seconds until a round closes without the sites that are late
 bound = {configuration.bound}  # for the mean: the most that one parameter may change in a round
@@ -159,7 +161,8 @@ def init(
     parties = {name: Identity.generate() for name in names}
     publics = {name: party.public for name, party in parties.items()}
     committee = Committee.of([publics[name] for name in holders], colluding)
-    usual = Configuration.for_committee(committee, [publics[name] for name in members]).min_clients
+    roster = [publics[name] for name in members]
+    usual = Configuration.for_committee(committee, roster, rule=parsed).min_clients
     min_clients, caveat = _min_clients(parsed, sites, usual)
     kind = modelfile.format_of(model) if model else "safetensors"
     first = {"torch": "model.pt", "folder": "model"}.get(kind, "model.safetensors")
@@ -169,7 +172,8 @@ def init(
         rounds=rounds,
         key_holders=_SITES if holders == members else "",
         rule=json.dumps(rule),
-        note="".join(f"# {line}\n" for line in textwrap.wrap(caveat or "", 98)),
+        note="".join(f"# {line}\n" for line in textwrap.wrap(caveat or "", 98))
+        + "# " * (min_clients == usual),  # left to the default, it grows as sites are added
         min_clients=min_clients,
         colluding=committee.colluding,
         configuration=Configuration(),

@@ -51,6 +51,10 @@ def _print_record(record: Record) -> None:
         if "coefficient" not in sites[0]:  # only the aggregator may read these
             keys.remove("coefficient")
         print_table(["site", *keys], ([site.get(key) for key in ("name", *keys)] for site in sites))
+    for holder in record.get("excluded", ()):
+        print(
+            as_text(f"The round went on without key holder {holder['name']}: {holder['reason']}.")
+        )
     print_metrics(record)
     print()
 

@@ -1,9 +1,11 @@
 """The federation file: who takes part, where the aggregator is, and how rounds are configured."""
 
 import codecs
+import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +21,7 @@ from secagg.errors import UsageError
 from secagg.federation import keys, rulespec
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.label import EVALUATION, Label
-from secagg.federation.parties import Member, Server
+from secagg.federation.parties import Member, Server, identity_of
 from secagg.roles import (
     MAX_DEGREE,
     MOST_HOLDERS,
@@ -37,6 +39,9 @@ from secagg.storage.ledger import Budget
 from secagg.weights import Kind, Layout, Weights
 from secagg.weights.dtypes import is_float
 from secagg.wire.identity import Identity
+
+# How a role refers to a party: by its index, or its identity's first digits. A quote begins a name.
+_PARTY = re.compile(r"(?<![\w'\"])(?:client ([0-9]{1,4})|([0-9a-f]{8}))\b")
 
 
 def _document(data: bytes) -> dict[str, Any]:
@@ -87,6 +92,19 @@ def _privacy(table: object, sites: tuple[Member, ...]) -> tuple[Privacy | None, 
     return Privacy(**values), budget
 
 
+def _require_sites_for(default: int, sites: int) -> None:
+    if sites < default:
+        remedy = "add sites, lower colluding, or set min_clients"
+        if sites == 2:
+            remedy = (
+                "write min_clients = 2 in [round], and accept that each site can work out the "
+                "other's update"
+            )
+        raise UsageError(
+            f"min_clients defaults to {default}, but the file has {sites} sites; {remedy}"
+        )
+
+
 def _require_distinct(what: str, values: Iterable[str]) -> None:
     if repeated := [value for value, count in Counter(values).items() if count > 1]:
         raise UsageError(f"two parties have the {what} {repeated[0]!r}; each needs its own")
@@ -126,7 +144,17 @@ class Federation:
         return replace(parsed, path=whole_path)
 
     @classmethod
-    def parse(cls, data: bytes, folder: Path) -> Self:
+    def load_past(cls, path: PathLike) -> Self:
+        """Read a file only to verify past rounds, which may have run under looser defaults."""
+        try:
+            return cls.load(path)
+        except UsageError as error:
+            with suppress(UsageError):
+                return cls.parse(files.read(path), Path(path).absolute().parent, is_past=True)
+            raise error
+
+    @classmethod
+    def parse(cls, data: bytes, folder: Path, *, is_past: bool = False) -> Self:
         document, is_migrated = migrations.with_key_holders(_document(data))
         top = keys.section("the file", document, keys.TOP)
         options = keys.section("[round]", top["round"], keys.ROUND)
@@ -139,18 +167,14 @@ class Federation:
         holders = _holders(top, sites)
         _require_distinct("identity", (holder.identity.hex() for holder in holders))
         committee = Committee.of([holder.identity for holder in holders], options["colluding"])
-        roster = {site.identity for site in sites}
-        least = Configuration.for_committee(
-            committee, roster, min_clients=options["min_clients"]
-        ).min_clients
-        if options["min_clients"] is None and least > max(len(sites), Configuration.min_clients):
-            raise UsageError(
-                f"when sites hold keys, min_clients defaults to colluding + 2, which is {least}, "
-                f"but there are {len(sites)} sites; add sites, lower colluding, or set min_clients"
-            )
+        roster = [site.identity for site in sites]
+        if is_past:
+            options |= migrations.earlier_defaults(committee, roster) | top["round"]
         privacy, budget = _privacy(top["privacy"], sites)
         max_degree = whole("max_degree", options["max_degree"], 1, MAX_DEGREE)
-        configuration = Configuration(
+        configuration = Configuration.for_committee(
+            committee,
+            roster,
             rule=rulespec.parse(options["rule"]),
             degrees=degrees or None,
             # This is passed here only so that a private configuration refuses it.
@@ -159,11 +183,13 @@ class Federation:
             bound=options["bound"],
             kinds=options["kinds"],
             max_norm=options["max_norm"],
-            min_clients=least,
+            min_clients=options["min_clients"],
+            allow_dominance=options["allow_dominance"],
+            may_reveal=[identity_of(entry, sites) for entry in options["may_reveal"]],
             engine=options["engine"],
-            key_holders=len(holders),
-            colluding=committee.colluding,
         )
+        if options["min_clients"] is None:
+            _require_sites_for(configuration.min_clients, len(sites))
         if not configuration.summed:
             configuration = configuration.for_training(max_degree)
         optimiser, auditors = options["server_optimiser"], enumerate(top["auditors"], 1)
@@ -203,7 +229,12 @@ class Federation:
                 raise UsageError("a sum is no model; leave out server_optimiser")
             if max(self.configuration.degrees or [1]) > 1:
                 raise UsageError("a sum is not weighted; leave out the sites' degrees")
-        if noise := self.any_parameters().noise:  # the call raises if the rule lacks sites
+        try:
+            noise = self.any_parameters().noise
+        except UsageError as error:  # the rule lacks sites, or a site's fixed count dominates
+            cause = self.named(error.cause)
+            raise UsageError(cause, option=error.option, remedies=error.remedies) from None
+        if noise:
             noise.require_counted(self.roster, self.aggregator.identity, self.committee)
 
     @property
@@ -221,6 +252,12 @@ class Federation:
     def name_of(self, identity: bytes) -> str | None:
         members = (*self.sites, *self.auditors, *self.holders)
         return next((member.name for member in members if member.identity == identity), None)
+
+    def named(self, text: str) -> str:
+        """Return a role's text with each site and key holder of this file shown by its name."""
+        names = {each.identity.hex()[:8]: repr(each.name) for each in (*self.holders, *self.sites)}
+        sites = {str(index): f"site {site.name!r}" for index, site in enumerate(self.sites)}
+        return _PARTY.sub(lambda party: sites.get(party[1]) or names.get(party[2], party[0]), text)
 
     def site_of(self, identity: bytes) -> Member | None:
         return next((site for site in self.sites if site.identity == identity), None)

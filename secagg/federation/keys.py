@@ -8,9 +8,9 @@ from secagg._util.checks import shown
 from secagg.errors import UsageError
 from secagg.roles import DEFAULT_MAX_DEGREE, Configuration, Privacy
 
-VERSION = 3
+VERSION = 4
 _REQUIRED: Any = object()
-_NUMBER, _BOUND, _HOLDERS = (int, float), (int, float, dict), (str, list)
+_NUMBER, _BOUND, _HOLDERS, _NAMES = (int, float), (int, float, dict), (str, list), (list,)
 TOP = {
     "version": (int, VERSION),
     "model": (str, _REQUIRED),
@@ -23,9 +23,11 @@ TOP = {
     "sites": (list, _REQUIRED),
     "auditors": (list, []),
 }
-ROUND = {
+ROUND: dict[str, Any] = {
     "rule": (str, "mean"),
     "min_clients": (int, None),
+    "allow_dominance": (bool, False),
+    "may_reveal": (_NAMES, []),
     "colluding": (int, None),
     "deadline": (_NUMBER, 3600),
     "grace": (_NUMBER, 30),
@@ -64,6 +66,7 @@ _WORDS = {
     bool: "true or false",
     dict: "a [section]",
     _HOLDERS: '"sites", or a list of [[key_holders]] sections',
+    _NAMES: 'a list of names, such as ["North Hospital"]',
     list: "a list of [[sections]]",
 }
 

@@ -1,12 +1,14 @@
 """The parties that a federation file names."""
 
+import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from secagg._util.checks import whole
+from secagg._util.calls import unknown
+from secagg._util.checks import shown, whole
 from secagg.errors import UsageError
 from secagg.federation.keys import SERVER, path_in, section
 from secagg.roles import MAX_DEGREE, checked_epsilon
@@ -71,3 +73,16 @@ class Member:
         if (budget := values.get("budget")) is not None:
             budget = checked_epsilon(f"budget in {where}", budget)
         return cls(name, from_hex(f"identity in {where}", values["identity"]), degree, budget)
+
+
+def identity_of(entry: object, sites: tuple[Member, ...]) -> bytes:
+    """Return the identity that an entry of may_reveal stands for."""
+    if not isinstance(entry, str):
+        raise UsageError(f"may_reveal takes sites' names in quotes, not {shown(entry)}")
+    name = unicodedata.normalize("NFC", entry.strip())
+    if name in (identities := {site.name: site.identity for site in sites}):
+        return identities[name]
+    if re.fullmatch("[0-9a-fA-F]{64}", name):
+        return bytes.fromhex(name)
+    error = unknown("site in may_reveal:", name, identities)
+    raise UsageError(f"{error} (for a site that has left the file, write its identity's 64 digits)")

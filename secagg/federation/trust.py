@@ -15,8 +15,7 @@ def figures(federation: Federation) -> dict[str, int]:
         "min_clients": configuration.min_clients,
         "key_holders": holders,
         "colluding": committee.colluding,
-        "may_fail_before": holders - committee.needed(configuration.mode),
-        "may_fail_during": holders - committee.needed(configuration.mode),
+        "key_holders_needed": committee.needed(configuration.mode),
     }
 
 
@@ -38,7 +37,7 @@ def in_words(federation: Federation) -> list[str]:
         f"A round of {federation.rule} needs updates from {sites}.",
         *_collusion(federation),
         _availability(federation),
-        _noise(federation) or _cohort(federation),
+        *([noise] if (noise := _noise(federation)) else _safeguards(federation)),
     ]
 
 
@@ -55,19 +54,16 @@ def _collusion(federation: Federation) -> Iterator[str]:
     if federation.configuration.mode is Mode.ROBUST:
         yield (
             "Under this robust rule, the aggregator learns how the updates compare in size and "
-            "direction. An aggregator that breaks the protocol can also read an update alone."
+            "direction."
         )
 
 
 def _availability(federation: Federation) -> str:
     committee, mode = federation.committee, federation.configuration.mode
-    total, to_open = len(committee.members), committee.needed(mode)
-    to_finish = committee.needed(mode)
-    online = f"{_share(to_finish, total, 'key holder')} {'are' if to_finish > 1 else 'is'} online"
+    total, needed = len(committee.members), committee.needed(mode)
+    online = f"{_share(needed, total, 'key holder')} {'are' if needed > 1 else 'is'} online"
     line = f"Rounds complete as long as {online}."
-    if to_open < to_finish:
-        line += f" A round can also open with only {to_open}, but then none of those may fail."
-    if mode is Mode.ROBUST and to_finish < total:
+    if mode is Mode.ROBUST and needed < total:
         line += " A key holder that fails between its shares and the measurement must come back."
     return line
 
@@ -85,6 +81,73 @@ def _noise(federation: Federation) -> str | None:
         f"has noise of deviation {deviation:.3g}, which is {excess:.2f} times what a trusted "
         "server would add."
     )
+
+
+def _safeguards(federation: Federation) -> Iterator[str]:
+    """Say what keeps a result without noise from being a close copy of one update."""
+    configuration = federation.configuration
+    yield _cohort(federation)
+    if configuration.min_clients > 1:
+        if configuration.mode is Mode.ROBUST:
+            yield _outvoting(federation)
+        yield _dominance(federation)
+        yield _repeats(federation)
+    if waived := configuration.may_reveal:
+        names = sorted(repr(federation.name_of(site) or site.hex()[:8]) for site in waived)
+        yield (
+            f"may_reveal waives the rule on repeats for {', '.join(names)}. If such a site is "
+            "missing from a repeated round, whoever has both results can work out its update."
+        )
+
+
+def _senders(federation: Federation) -> int:
+    return len(federation.sites) - len(federation.configuration.left_out)
+
+
+def _outvoting(federation: Federation) -> str:
+    configuration = federation.configuration
+    senders, least = _senders(federation), configuration.min_clients
+    if federation.any_parameters().reducer.name != "single":
+        return (
+            f"The rule compares the means of buckets of {least} sites or more, so one bad site "
+            "spoils its whole bucket."
+        )
+    if senders == least:
+        return "Every result needs every site, so the rule cannot drop a bad one."
+    return (
+        f"If all sites send, the rule can drop at most {_count(senders - least, 'bad site')}, "
+        f"since a result must give a like weight to {least} updates."
+    )
+
+
+def _dominance(federation: Federation) -> str:
+    configuration = federation.configuration
+    weighs_updates = configuration.mode is Mode.LINEAR and not configuration.summed
+    if configuration.allow_dominance:
+        return (
+            "allow_dominance waives the rule on sample counts. If one site has nearly all samples, "
+            f"the others get a close copy of its {'update and ' * weighs_updates}metrics."
+        )
+    aside = "the largest count" + " and the next" * (configuration.min_clients > 2)
+    return (
+        f"{'A round fails' if weighs_updates else 'A metric gets no mean'} if one site's sample "
+        f"count dominates: without {aside}, the rest must add up to 5% of the largest."
+    )
+
+
+def _repeats(federation: Federation) -> str:
+    configuration = federation.configuration
+    line = "After a rollback, the next round needs the same sites as the earlier one from its model"
+    if configuration.summed:
+        line = "Each further sum needs the same sites as the earlier ones"
+    line += ", since the difference between the two could reveal an update. "
+    more = min(configuration.min_clients, 3) - 1
+    if _senders(federation) - 1 - more >= federation.any_parameters().quorum:
+        return (
+            line
+            + f"If one site is missing, the aggregator tries to hide it by leaving out {more} more."
+        )
+    return line + "If one site is missing, the round fails unless may_reveal names that site."
 
 
 def _cohort(federation: Federation) -> str:

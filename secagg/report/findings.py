@@ -89,6 +89,10 @@ def notes(records: list[Record], undone: set[int], jumps: dict[int, float]) -> l
             ("failed", failure),
             ("had a warning", record.get("warning")),
             ("lacked some metrics", record.get("metrics_note")),
+            *(
+                (f"went on without key holder {holder['name']}", holder["reason"])
+                for holder in record.get("excluded", ())
+            ),
         ):
             if text:
                 troubles[f"{kind}: {text}."].append(record["round"])

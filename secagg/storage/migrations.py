@@ -5,7 +5,7 @@ docs/formats.md describes what remains of it on disk.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
 from hashlib import sha256
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 
 from secagg._util.binary import Bytes, Reader
 from secagg.errors import MessageError, StorageError, UsageError
-from secagg.roles import STATE, read_fields
+from secagg.roles import STATE, Announcement, Committee, read_fields
 from secagg.storage.store import Store
 from secagg.weights import Layout, Weights
 from secagg.weights.flat import Flat, byte_size
@@ -70,11 +70,20 @@ def protocol_1_model(messages: list[bytes], aggregator: bytes, number: int) -> W
     return weights_over(Flat(layout, buffer=np.frombuffer(buffer, np.uint8)))
 
 
-def why_open_round_is_lost(store: Store) -> str | None:
+def why_open_round_is_lost(store: Store, aggregator: bytes) -> str | None:
     """Return the reason for the record if the aggregator's open round cannot be resumed."""
-    if is_protocol_1(store.get_bytes("open/announcement")):
+    if is_protocol_1(announcement := store.get_bytes("open/announcement")):
         return "it was open under protocol 1 when the aggregator was upgraded"
+    with suppress(MessageError):  # no round is open, or its replay will report the damage
+        if Announcement.verified(announcement, aggregator).proposal.safeguards is None:
+            return "it was open when the aggregator was upgraded, and lacks today's safeguards"
     return None
+
+
+def earlier_defaults(committee: Committee, roster: Collection[bytes]) -> dict[str, Any]:
+    """Return the defaults of [round] that were looser in the releases up to 02f7519."""
+    sites_hold_keys = any(member in roster for member in committee.members)
+    return {"min_clients": committee.colluding * sites_hold_keys + 2, "allow_dominance": True}
 
 
 def take_version_1_history(store: Store) -> tuple[dict[int, Any], list[bytes]] | None:

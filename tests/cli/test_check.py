@@ -20,8 +20,9 @@ CHECK = f"check {FILE}"
     ("options", "separate", "min_clients", "note"),
     [
         ("", 0, 3, None),
-        ("--key-holders 2", 2, 2, None),
-        ("--sites 32", 0, 12, None),
+        ("--key-holders 2", 2, 3, None),
+        ("--sites 5 --rule sum", 0, 5, None),
+        ("--sites 32", 0, 17, None),
         ("--sites 2", 0, 2, "min_clients is 2 and not the usual 3"),
         ("--sites 2 --key-holders sites", 0, 2, "min_clients is 2 and not the usual 3"),
         ("--sites 2 --rule norm-clip", 3, 2, "A robust rule needs 3 key holders"),
@@ -29,8 +30,8 @@ CHECK = f"check {FILE}"
         ("--sites 5 --rule multi-krum(f=1)", 0, 3, None),
         ("--sites 5 --rule multi-krum(f=1,m=2)", 0, 2, "min_clients is 2"),
         ("--sites 10 --rule trimmed-mean(f=1)", 0, 3, "min_clients is 3 and not the usual 5"),
-        ("--sites 33", 4, 2, "At most 32 parties can hold keys"),
-        ("--sites 33 --colluding 2 --rule norm-clip", 7, 2, "7 separate parties"),
+        ("--sites 33", 4, 17, "At most 32 parties can hold keys"),
+        ("--sites 33 --colluding 2 --rule norm-clip", 7, 17, "7 separate parties"),
     ],
 )
 def test_init_makes_a_federation_that_can_run(run, options, separate, min_clients, note):
@@ -45,7 +46,8 @@ def test_init_makes_a_federation_that_can_run(run, options, separate, min_client
     [served] = re.findall(r"for key in (\S+); do secagg serve key-holder", printed)
     assert {path.stem for path in Path("trial").glob(served)} == set(holders or sites)
     assert federation.configuration.min_clients == min_clients
-    assert "\nversion = 3\n" in text
+    assert "\nversion = 4\n" in text
+    assert ("\nmin_clients" in text) == (min_clients == 2 or "usual" in (note or ""))
     assert note in printed if note else "Note" not in printed
     if note and "min_clients" in note:
         assert note in text
@@ -74,7 +76,15 @@ def test_the_commands_that_init_prints_run_a_round_when_pasted(run):
         ("--sites 2", ["and both key holders must collude", "subtract its own"]),
         ("--sites 5", ["Rounds complete as long as 4 of the 5 key holders are online."]),
         ("--sites 7", ["and 3 of the 7 key holders", "5 of the 7", "With min_clients = 4"]),
-        ("--key-holders 4 --rule norm-clip", ["as 3 of the 4 key holders", "an update alone"]),
+        (
+            "--key-holders 4 --rule norm-clip",
+            ["as 3 of the 4 key holders", "cannot drop a bad one"],
+        ),
+        ("--sites 5 --rule geometric-median", ["at most 2 bad sites", "A metric gets no mean"]),
+        ("--sites 9 --rule trimmed-mean(f=1)", ["buckets of 3 sites"]),
+        ("--sites 5", ["A round fails if", "and the next, the rest", "unless may_reveal names"]),
+        ("--sites 7", ["After a rollback", "by leaving out 2 more"]),
+        ("--sites 7 --rule sum", ["from all 7 sites", "Each further sum needs the same sites"]),
         ("--key-holders 1", ["the key holder is online", "no key holder's organisation may run"]),
     ],
 )
@@ -88,11 +98,21 @@ def test_a_site_checks_its_file_without_the_first_model(run):
     run("init trial --key-holders sites --sites 5")
     Path("trial/model.safetensors").unlink()
     path = Path("trial/federation.toml")
-    path.write_text(path.read_text().replace("min_clients = 3", "min_clients = 2"))
+    path.write_text(path.read_text().replace("# min_clients = 3", "min_clients = 2"))
     assert "set it to 3 or more" in (text := run(CHECK))
     assert "is not checked" in text
     report = run(f"{CHECK} --json")
-    assert (report["may_fail_before"], report["may_fail_during"]) == (3, 1)
+    assert (report["key_holders"], report["key_holders_needed"]) == (5, 4)
+
+
+def test_check_names_each_waiver(run):
+    run("init trial")
+    assert "waives" not in run(CHECK)
+    Path(FILE).write_text(re.sub("# (allow_dominance|may_reveal)", r"\1", Path(FILE).read_text()))
+    text = run(CHECK)
+    assert "allow_dominance waives" in text
+    assert "A round fails if" not in text
+    assert "may_reveal waives the rule on repeats for 'site-1'." in text
 
 
 def test_check_gives_the_error_of_small_sample_counts_and_warns_if_it_matters(run):

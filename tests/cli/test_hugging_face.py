@@ -96,7 +96,7 @@ def test_the_commands_run_a_federation_on_folders(peft, run, tmp_path):
     adapted(peft).save_pretrained("adapter")
     run("init trial --model adapter --key-holders 1")
     assert json.loads(Path("trial/model/adapter_config.json").read_text())["r"] == 2
-    trial = Trial(tmp_path, [0.0], holders=1)
+    trial = Trial(tmp_path, [0.0], holders=1, min_clients=2)
     trial.edit("model.safetensors", "trial/model")
     with trial:
         for k, site in enumerate(trial.sites):

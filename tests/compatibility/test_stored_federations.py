@@ -17,7 +17,7 @@ import pytest
 from support import model, refused, unpacked
 from trial import Trial, free_ports, wait_for
 
-from secagg import Identity, connect
+from secagg import Identity
 from secagg.audit import chain
 from secagg.audit.models import read_model
 from secagg.errors import BudgetError, MessageError, UsageError
@@ -34,7 +34,10 @@ PROTOCOL_1 = "protocol-1-study-04e4e68"
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    """Unpack a federation. The clock of its key holders is set back to before their deadlines."""
+    """Unpack a federation, and take the upgrade step of two sites. The old file is stored.toml.
+
+    The clock of its key holders is set back to before their deadlines.
+    """
     monkeypatch.setattr("secagg.roles.key_holder.time", SimpleNamespace(time=lambda: 0.0))
 
     def trial_of(fixture, holders=1, **options):
@@ -45,6 +48,9 @@ def stored(tmp_path, monkeypatch):
         trial.identities = {n: Identity.load(tmp_path / f"{n}.key") for n in trial.identities}
         ports = iter(free_ports(2))
         text = re.sub(r"1:\d+", lambda _: f"1:{next(ports)}", trial.path.read_text())
+        (tmp_path / "stored.toml").write_text(text)
+        if "min_clients" not in text:
+            text = text.replace("[round]", "[round]\nmin_clients = 2")
         trial.path.write_text(text)
         return trial
 
@@ -104,8 +110,8 @@ def test_protocol_1_in_a_store_of_version_2(stored, run, tmp_path):
 def moved(stored, tmp_path):
     """The study of protocol 1, whose file has been edited so that the sites hold the keys."""
     trial = stored(PROTOCOL_1, holders="sites")
-    shutil.copy(trial.path, tmp_path / "earlier.toml")
-    text = re.sub(r"\[key_holder\]\n.*\n.*\n", "min_clients = 2\n", trial.path.read_text())
+    shutil.copy(tmp_path / "stored.toml", tmp_path / "earlier.toml")
+    text = re.sub(r"\[key_holder\]\n.*\n.*\n", "", trial.path.read_text())
     trial.path.write_text('key_holders = "sites"\n' + text)
     return trial
 
@@ -236,18 +242,14 @@ def test_a_key_holder_section_reads_as_one_separate_key_holder(stored):
             Federation.parse(edited.encode(), trial.folder)
 
 
-def test_an_open_round_in_a_store_of_version_1(stored, run, tmp_path):
+def test_an_open_round_in_a_store_of_version_1(stored, run):
     """The sites hold the keys. Round 1 has released 2, and round 2 has an upload of 10."""
     with stored("federation-state-v1", holders="sites") as trial:
-        # The file under which a site has joined the open round outlasts an edit.
-        edited = trial.path.read_text().replace("[round]", "[round]\nbound = 3")
-        (own := tmp_path / "own.toml").write_text(edited)
-        with connect(own, identity=trial.identities["site-1"]) as site:
-            assert level(site.fetch()) == 2
-        run("submit own.toml model.safetensors -i site-1.key --degree 1", 4)  # it has sent
-        assert trial.submit("site-2", model(20, 3)) == 2
-        assert level(trial.result(2)) == 15
-        assert verdict(run, "unsigned", "confirmed", "models") == ([1], [2], [1, 2])
+        assert level(trial.connect("site-1").fetch()) == 2
+        assert "when the aggregator was upgraded" in trial.record(2)["reason"]
+        trial.send(10, 20, size=3)
+        assert level(trial.result(3)) == 15
+        assert verdict(run, "unsigned", "confirmed", "models") == ([1], [3], [1, 3])
 
 
 def test_a_study_and_its_bundle(stored, run):
@@ -257,18 +259,42 @@ def test_a_study_and_its_bundle(stored, run):
         assert found == ([1, 2], [0, 1, 2, 3])
         site = trial.connect("site-2")
         assert site.status()["paused"]
-        assert next(site.rounds()).submit({"w": np.full(5, 2.0)}, degree=100, metrics={"loss": 2})
-        assert trial.record(4)["metrics"] == {"loss": 1.5}
-        assert [level(site.fetch(number)) for number in (2, 4)] == [10.5, 2.5]
-        assert verdict(run, "confirmed") == ([1, 2, 4],)
+        assert trial.record(4)["outcome"] == "failed"
+        run("resume federation.toml -i aggregator.key")
+        for loss, name in enumerate(trial.sites, 1):
+            current = next(trial.connect(name).rounds())
+            assert current.submit(model(2, 5), degree=100, metrics={"loss": loss})
+        assert trial.record(5)["metrics"] == {"loss": 1.5}
+        assert [level(site.fetch(number)) for number in (2, 5)] == [10.5, 2.5]
+        assert verdict(run, "confirmed") == ([1, 2, 5],)
 
 
 def test_a_private_study_and_its_ledgers(stored, run):
     """Round 1 has released, and site 1 has sent to round 2, which uses up its budget."""
     with stored("private-study-v1") as trial:
-        assert trial.submit("site-2", model(0, 5)) == 2
-        assert trial.record(2)["terms"]["privacy"]["noise_multiplier"] == 2
-        assert verdict(run, "confirmed") == ([1, 2],)
-        for name in trial.sites:
-            with pytest.raises(BudgetError, match="has 2 rounds"):
-                next(trial.connect(name).rounds())
+        assert trial.record(2)["outcome"] == "failed"
+        spent = [
+            run(f"status federation.toml -i {name}.key --json")["privacy"]["epsilon_so_far"]
+            for name in ("auditor", "site-1", "site-2")
+        ]
+        assert spent[0] == spent[1] > spent[2]
+        with pytest.raises(BudgetError, match="has 2 rounds"):
+            next(trial.connect("site-1").rounds())
+        assert trial.submit("site-2", model(0, 5)) == 3
+        assert verdict(run, "confirmed") == ([1],)
+
+
+def test_sums_under_the_earlier_defaults(stored, run, tmp_path):
+    """By 02f7519: round 1 has the sum 4 and 7, with no salt. Round 2 is open with one upload."""
+    trial = stored("sums-02f7519")
+    assert "write min_clients = 2" in run("serve aggregator stored.toml -i aggregator.key", 2)
+    assert run("verify stored.toml --bundle audit.zip --json")["models"] == [0, 1]
+    with trial:
+        assert trial.connect("site-2").fetch()["counts"].tolist() == [4, 7]
+        assert "when the aggregator was upgraded" in trial.record(2)["reason"]
+        assert not list((tmp_path / "aggregator.state" / "uploads").glob("*"))
+        assert [trial.submit(name, {"counts": [10, 20]}) for name in trial.sites] == [3, 3]
+        assert trial.result(3)["counts"].tolist() == [20, 40]
+        run("rollback federation.toml -i aggregator.key --to 1")
+        options = "-i site-1.key --earlier stored.toml"
+        assert verdict(run, "confirmed", "models", options=options) == ([1, 3], [0, 1, 3, 4])

@@ -15,6 +15,7 @@ TEXT = (FIXTURES / "federation-v1.toml").read_text("utf-8")
 SECOND = (FIXTURES / "federation-v2.toml").read_text("utf-8")
 HOLDERS = SECOND[SECOND.index("[[key_holders]]") : SECOND.index("[[sites]]")]
 SITES = 'key_holders = "sites"\n' + SECOND.replace(HOLDERS, "")
+MEAN = SITES.replace("geometric-median", "mean")
 
 
 def read(text):
@@ -61,13 +62,18 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         ('name = "007"', "", "site 3 lacks the key 'name'"),
         ("version = 1", 'version = "1"', "a whole number"),
         ("degree = 300", "", "every site a degree"),
+        ("[round]", '[round]\nmay_reveal = ["Zurich"]', "did you mean 'Zürich'.*64 digits"),
+        ("[round]", f'[round]\nmay_reveal = ["{"5" * 63}"]', "unknown site in may_reveal"),
+        ("[round]", "[round]\nmay_reveal = [7]", "names in quotes"),
+        ("[round]", '[round]\nmay_reveal = "007"', "a list of names"),
+        ("[round]", '[round]\nallow_dominance = "false"', "true or false"),
         ("deadline = 900", 'deadline = "900"', "a number"),
         ("deadline = 900", "deadline = 0x" + "f" * 4000, "so large a number"),
         ("deadline = 900", "deadline = nan", "deadline must"),
         ("https://127.0.0.1:8470", "http://127.0.0.1:8470", "insecure = true"),
         ("https://127.0.0.1:8470", "127.0.0.1:8470", "https://host:port"),
         ("8470", "99999", "https://host:port"),
-        ("version = 1", "version = 4", "upgrade"),
+        ("version = 1", "version = 5", "upgrade"),
         ("models/first", "models\\first", "write / in place"),
         ('"007"', "“007”", "straight quotes"),
     ],
@@ -102,7 +108,9 @@ def test_key_holders_are_named_or_are_the_sites(text, digits):
         (SECOND.replace("2" * 64, "3" * 64), "two parties have the identity"),
         (SECOND.replace("Auditor", "007"), "two parties have the name"),
         (SECOND.replace("colluding = 1", "colluding = 2\nmin_clients = 3"), "needs 5 key holders"),
-        (SITES.replace("colluding = 1", "colluding = 2"), "3 sites; add sites, lower colluding"),
+        (MEAN.replace("colluding = 1", "colluding = 2"), "3 sites; add sites, lower colluding"),
+        (MEAN[: MEAN.rindex("[[sites]]")], "has 2 sites; write min_clients = 2"),
+        (MEAN.replace("degree = 600", "degree = 6000"), "site 'Zürich' has so many more"),
         (SECOND.replace("2" * 64, "1" * 64).replace("ding = 1", "ding = 0"), "aggregator"),
         (SECOND.replace("grace = 45", "grace = 0"), "grace must"),
     ],
@@ -150,6 +158,20 @@ def test_a_rule_has_one_name_on_the_wire(typed, on_the_wire):
 
 THIRD = (FIXTURES / "federation-v3.toml").read_text("utf-8")
 SUMS = re.sub(r"degree = \d+", "", SECOND).replace("geometric-median", "sum")
+
+
+def test_waivers_name_sites_by_name_or_by_identity():
+    configuration = (federation := Federation.load(FIXTURES / "federation-v4.toml")).configuration
+    assert configuration.may_reveal == {federation.roster[0], bytes.fromhex("9" * 64)}
+    assert configuration.allow_dominance
+    assert not (read(THIRD).configuration.allow_dominance or read(THIRD).configuration.may_reveal)
+
+
+def test_a_roles_text_gets_the_files_names():
+    text = "client 1's tensor 'client 2', client 7, key holder 22222222, 55555555 and 99999999"
+    assert read(SECOND).named(text) == (
+        "site '東京病院''s tensor 'client 2', client 7, key holder 'Auditor', '007' and 99999999"
+    )
 
 
 def test_a_study_names_its_optimiser_its_past_and_its_auditors():

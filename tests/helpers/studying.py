@@ -45,12 +45,19 @@ class Study(Trial):
         return [next(self.site(name).rounds()) for name in self.sites]
 
     def play(self, *steps, metrics=None, degrees=None):
-        """Run a round in which each site moves "w" by its step, and return its record."""
+        """Run a round in which each site moves "w" by its step, and return its record.
+
+        A site whose step is None misses the deadline.
+        """
         rounds = self.opened()
         for index, (current, step) in enumerate(zip(rounds, steps, strict=True)):
+            if step is None:
+                continue
             update = dict(current.weights) | {"w": current.weights["w"] + np.float32(step)}
             degree, own = degrees[index] if degrees else 100, metrics and metrics[index]
             assert current.submit(update, degree=degree, metrics=own)
+        if any(step is None for step in steps):
+            self.pass_the_deadline(rounds[0].number)
         return self.ended(rounds[0].number)
 
     def ended(self, number):

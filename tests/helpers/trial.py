@@ -22,7 +22,7 @@ from secagg.modelfiles import modelfile
 from secagg.net.http import serving, tls
 from secagg.net.server.routes import AggregatorService
 from secagg.net.site.key_holder_worker import KeyHolderWorker
-from secagg.storage.journals import folder_of
+from secagg.wire.identity import folder_of
 
 
 def free_ports(count):
@@ -53,6 +53,7 @@ class Trial:
 
     The parties are "aggregator", "site-1" and so on, and "holder-1" and so on. `holders` is the
     number of separate key holders, or "sites". By default the aggregator and all key holders run.
+    Two sites get the min_clients that they must write.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class Trial:
         modelfile.write(self.folder / "model.safetensors", secagg.Weights(model))
         lines = ['model = "model.safetensors"', f"rounds = {rounds}"]
         lines += ['key_holders = "sites"'] * (holders == "sites") + ["[round]"]
+        configuration = ({"min_clients": 2} if sites == 2 else {}) | configuration
         lines += [f"{key} = {json.dumps(value)}" for key, value in configuration.items()]
         lines += ["[aggregator]", f'url = "https://127.0.0.1:{port or free_ports(1)[0]}"']
         lines += [f'identity = "{self.identities["aggregator"].public.hex()}"']

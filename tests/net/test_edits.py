@@ -206,5 +206,7 @@ def test_the_sites_take_over_the_keys_from_a_separate_key_holder(tmp_path):
         assert [next(loop, None) for loop in loops] == [None] * 3
         assert [state["w"][0] for state in states] == pytest.approx([3] * 3, abs=1e-4)
         announcement, *_ = trial.services["aggregator"].store.get("models/3/model")
-        proposal = Announcement.verified(announcement, None).proposal
+        proposal = Announcement.verified(
+            announcement, trial.federation.aggregator.identity
+        ).proposal
         assert proposal.committee.members == trial.federation.roster

@@ -11,7 +11,7 @@ from trial import Trial, wait_for
 import secagg
 from secagg.errors import RoundError, UsageError
 from secagg.net.site.key_holder_worker import KeyHolderWorker
-from secagg.roles import KeyHolderRole
+from secagg.roles import KeyHolderRole, SumMemory
 from secagg.storage.journals import StoredJournal
 from secagg.storage.store import Store
 
@@ -35,7 +35,7 @@ def test_sites_hold_the_keys_while_their_loops_run(tmp_path):
     for name in trial.sites:  # the last round's key is gone too
         [path], own = tmp_path.glob(f"{name}.state/*/state.sqlite"), trial.identities[name]
         with closing(Store(path.parent, own)) as store:
-            assert not KeyHolderRole.resume(own, StoredJournal(store))._state.key
+            assert not KeyHolderRole.resume(own, StoredJournal(store), SumMemory(None))._state.key
 
 
 def own_copy(trial, name, old, new):
@@ -55,7 +55,8 @@ def test_a_site_refuses_a_round_of_another_rule_though_it_measures_the_same(tmp_
 
 
 def test_a_site_refuses_a_round_that_differs_from_its_file_and_names_the_difference(tmp_path):
-    trial = Trial(tmp_path, model(0, 5), holders=3, names=["North", "East", "West Clinic"])
+    names = ["North", "East", "West Clinic"]
+    trial = Trial(tmp_path, model(0, 5), holders=3, names=names, min_clients=2)
     keys = {name: identity.public.hex() for name, identity in trial.identities.items()}
     east, west = (
         f'[[sites]]\nname = "{name}"\nidentity = "{keys[site]}"\n'
@@ -67,8 +68,8 @@ def test_a_site_refuses_a_round_that_differs_from_its_file_and_names_the_differe
     with trial:
         for old, edited, cause in [
             ("[round]", "[round]\nbound = 9", "has the limit 64.0, and by this party's"),
-            ("[round]", "[round]\nmin_clients = 3", "of 2 clients, and this party asks for 3"),
-            ("[round]", "[round]\nmin_clients = 1", "min_clients or kinds differ"),
+            ("min_clients = 2", "min_clients = 3", "of 2 clients, and this party asks for 3"),
+            ("min_clients = 2", "min_clients = 1", "min_clients or kinds differ"),
             ("[round]", "[round]\ncolluding = 2", "tolerates 1 colluding"),
             (west, west + south, "lacks the site 'South', which your own.toml has"),
             (west, "", f"has the site '{keys['site-3'][:8]}...', which your own.toml lacks"),
@@ -117,7 +118,7 @@ def test_a_round_waits_for_the_key_holders_that_it_needs_and_says_so(tmp_path):
     with Trial(tmp_path, model(0, 5), holders=4, grace=0.2, start=["aggregator"]) as trial:
         trial.start("holder-1")
         assert "waits for key holder 'holder-2'" in wait_for(trial.problems)
-        trial.start("holder-2")
+        trial.start("holder-2"), trial.start("holder-3")
         trial.send(1, 2)
         trial.stop("holder-2")
         trial.submit("site-3", model(6, 5))
@@ -153,21 +154,21 @@ def test_only_the_panel_can_fetch_or_answer_a_request(tmp_path):
 
 
 def test_a_key_holder_with_a_stricter_file_says_why_it_stays_out(tmp_path):
-    with Trial(tmp_path, model(0, 5), start=["aggregator"]) as trial:
+    with Trial(tmp_path, model(0, 5), start=["aggregator"], min_clients=2) as trial:
         shared, trial.path = trial.path, tmp_path / "own.toml"
-        trial.path.write_text(shared.read_text().replace("[round]", "[round]\nmin_clients = 3"))
+        trial.path.write_text(shared.read_text().replace("min_clients = 2", "min_clients = 3"))
         trial.start("holder-1")
         wait_for(lambda: "min_clients" in trial.problems())
-        trial.edit("min_clients = 3", "")
+        trial.edit("min_clients = 3", "min_clients = 2")
         trial.send(1, 2, 6)
         assert trial.mean() == 3
 
 
 def test_both_are_unhealthy_while_a_round_does_without_a_key_holder_that_refuses(tmp_path):
     start = ["holder-1", "holder-2", "holder-3", "aggregator"]
-    with Trial(tmp_path, model(0, 5), holders=4, grace=60, start=start) as trial:
+    with Trial(tmp_path, model(0, 5), holders=4, grace=60, start=start, min_clients=2) as trial:
         shared, trial.path = trial.path, tmp_path / "own.toml"
-        trial.path.write_text(shared.read_text().replace("[round]", "[round]\nmin_clients = 3"))
+        trial.path.write_text(shared.read_text().replace("min_clients = 2", ""))
         worker, rounds = trial.start("holder-4"), trial.services["aggregator"].rounds
         wait_for(lambda: worker.problem)
         rounds.requests._grace = 0.1

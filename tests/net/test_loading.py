@@ -118,7 +118,7 @@ def test_an_update_may_have_more_keys_but_no_fewer():
 
 @system
 def test_a_site_with_no_samples_is_listed_and_not_waited_for(tmp_path):
-    with Trial(tmp_path, model(0, 5)) as trial:
+    with Trial(tmp_path, model(0, 5), min_clients=2) as trial:
         trial.submit("site-3", model(50, 5), degree=0)
         trial.stop("aggregator")
         trial.start("aggregator")
@@ -133,7 +133,7 @@ def test_a_site_with_no_samples_is_listed_and_not_waited_for(tmp_path):
 
 @system
 def test_a_degree_of_zero_in_the_file_leaves_a_site_out(tmp_path):
-    trial = Trial(tmp_path, model(0, 5))
+    trial = Trial(tmp_path, model(0, 5), min_clients=2)
     for name, degree in zip(trial.sites, (10, 0, 30), strict=True):
         trial.edit(f'name = "{name}"', f'name = "{name}"\ndegree = {degree}')
     with trial:

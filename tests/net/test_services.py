@@ -52,7 +52,10 @@ def test_each_result_is_the_next_reference(tmp_path):
 
 
 def test_a_deadline_closes_or_fails_a_round_and_the_next_opens(tmp_path):
-    with Trial(tmp_path, model(0, 5), rounds=2) as trial, trial.connect("site-3") as late:
+    with (
+        Trial(tmp_path, model(0, 5), rounds=2, min_clients=2) as trial,
+        trial.connect("site-3") as late,
+    ):
         trial.submit("site-1", model(9, 5))
         trial.pass_the_deadline()
         assert "needs 2 valid updates and has 1" in trial.record(1)["reason"]

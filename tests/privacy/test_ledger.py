@@ -96,7 +96,7 @@ def test_the_remedy_for_a_lost_entry_works(tmp_path):
 
 
 def test_a_client_is_charged_before_its_first_segment_and_not_for_a_mistake(tmp_path):
-    parties = Committee(MODEL, 2, 1, privacy=secagg.Privacy(clip_norm=1, noise_multiplier=2))
+    parties = Committee(MODEL, 3, 1, privacy=secagg.Privacy(clip_norm=1, noise_multiplier=2))
     client = parties.client_role(0, ledger=(account := ledger(tmp_path, 1)))
     with pytest.raises(MismatchError):
         client.upload({"w": np.zeros(4)})
@@ -106,7 +106,7 @@ def test_a_client_is_charged_before_its_first_segment_and_not_for_a_mistake(tmp_
 
 
 def test_a_client_sends_nothing_if_its_budget_has_gone_since_it_joined(tmp_path):
-    parties = Committee(MODEL, 2, 1, privacy=secagg.Privacy(clip_norm=1, noise_multiplier=2))
+    parties = Committee(MODEL, 3, 1, privacy=secagg.Privacy(clip_norm=1, noise_multiplier=2))
     client = parties.client_role(0, ledger=ledger(tmp_path, 1))
     spend(ledger(tmp_path, 1), "elsewhere")
     with pytest.raises(BudgetError):

@@ -27,9 +27,8 @@ EVIDENCE = ("proposal", "cohort", "words")
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     """Rounds 1, 2, 4 and 6 release, 3 fails, and 5 goes back to 2. Site 3 sits round 2 out."""
-    with Study(
-        tmp_path_factory.mktemp("audit"), rounds=3, holders=3, top="keep_models = 9"
-    ) as study:
+    options = {"top": "keep_models = 9", "min_clients": 2, "may_reveal": ["site-1"]}
+    with Study(tmp_path_factory.mktemp("audit"), rounds=3, holders=3, **options) as study:
         study.play(1, 1, 1, metrics=[{"loss": 1}] * 3)
         study.play(1, 1, 1, metrics=[{"loss": 2}] * 3, degrees=[100, 100, 0])
         study.opened(), study.pass_the_deadline(3), study.ended(3)
@@ -273,6 +272,8 @@ LIES = {
     "spoiled evidence": (lambda _, r: r[2]["seal"].update(proposal="AAAA"), 2, "cannot be read"),
     "names are swapped": (rename, 2, "another site's place"),
     "other parameters": (lambda _, r: r[2]["terms"].update(min_clients=3), 2, "parameters"),
+    "a made-up waiver": (lambda _, r: r[2]["terms"].update(allow_dominance=True), 2, "parameters"),
+    "a hidden waiver": (lambda _, r: r[2]["terms"].pop("may_reveal"), 2, "parameters"),
     "a model is slipped in": (lambda _, r: r[3].update(model=r[1]["model"]), 3, "no result"),
     "and is trained on": (
         lambda _, r: r[3].update(reference=r[1]["model"], model=r[1]["model"]),

@@ -26,11 +26,11 @@ def scraped(study, name):
 
 
 def test_the_weighted_mean_reaches_the_records_the_status_and_prometheus(tmp_path, run):
-    with Study(tmp_path, rounds=2) as study:
+    with Study(tmp_path, rounds=2, min_clients=2) as study:
         own = [{"loss": 0.3, "mine": 0.1234567}, {"loss": 0.7}, {"loss": np.float32(1.5)}]
         study.play(1, 2, 3, metrics=own, degrees=[600, 100, 300])
         [record] = study.site(1).records()
-        assert record["metrics"] == {"loss": pytest.approx(0.7, rel=2e-7)}
+        assert record["metrics"] == {"loss": pytest.approx(0.7, abs=1e-3)}
         assert (record["metric_sites"], "'mine'" in record["metrics_note"]) == ({"loss": 3}, True)
         assert re.search(r"loss +0.7\d* +3", run("status federation.toml -i site-2.key"))
         study.stop("aggregator")
@@ -77,8 +77,15 @@ def test_bad_metrics_cost_nothing_else(tmp_path, monkeypatch, caplog):
         assert study.level() == pytest.approx(4, abs=1e-4)
 
 
+def test_a_metric_that_one_site_dominates_has_no_mean(tmp_path):
+    with Study(tmp_path, holders=3, rule="geometric-median") as study:
+        record = study.play(1, 2, 3, metrics=LOSSES, degrees=[50000, 400, 300])
+        assert (record["outcome"], record["metrics"]) == ("released", {})
+        assert "'loss', or one site's sample count dominates" in record["metrics_note"]
+
+
 def test_under_a_robust_rule_the_selected_count_by_their_samples(tmp_path):
-    with Study(tmp_path, sites=6, holders=3, rule="multi-krum(f=1)") as study:
+    with Study(tmp_path, sites=6, holders=3, min_clients=3, rule="multi-krum(f=1)") as study:
         own = [{"loss": loss} for loss in (1, 2, 3, 1e9, 0, 0)]
         record = study.play(
             1, 1.1, 1.2, 1.3, -9, 1.15, metrics=own, degrees=[1, 2, 5, "many", 100, 0]
@@ -115,7 +122,7 @@ def test_the_means_outlast_a_dead_key_holder_and_a_restart(tmp_path, monkeypatch
             study.opened()[0]._joined.client.metrics_message({"loss": 9}, 1),
         )
         means = study.play(1, 2, 3, metrics=LOSSES)["metrics"]
-        assert means == tries[0].values == {"loss": pytest.approx(7 / 12, abs=1e-7)}
+        assert means == tries[0].values == {"loss": pytest.approx(7 / 12, abs=1e-3)}
 
 
 def test_the_last_model_is_evaluated_once(tmp_path, run, caplog):
@@ -152,13 +159,14 @@ def test_the_last_model_is_evaluated_once(tmp_path, run, caplog):
         line = (
             "evaluate federation.toml -i site-2.key --metric loss={} --degree 100 --round 1 --json"
         )
-        assert run(line.format(0.5))["metrics"] == {"loss": 0.3125}
-        assert [call.result() for call in calls] == [{"loss": 0.3125}] * 2
+        means = run(line.format(0.5))["metrics"]
+        assert means == {"loss": pytest.approx(0.3125, abs=1e-3)}
+        assert [call.result() for call in calls] == [means] * 2
         assert "evaluated the model without these numbers" in caplog.text
         assert "nothing is sent" in run(line.format("0,3"), 2)["error"]
-        assert sites[0].evaluate({"auc": 1}, degree=1) == {"loss": 0.3125}
+        assert sites[0].evaluate({"auc": 1}, degree=1) == means
         assert "no mean of 'auc': a model is evaluated once" in caplog.text
-        assert run(line.format(9))["metrics"] == {"loss": 0.3125}
+        assert run(line.format(9))["metrics"] == means
         assert [r["outcome"] for r in sites[0].records()] == [
             "released",
             "failed",

@@ -46,8 +46,8 @@ def test_integers_are_exact_and_floats_of_any_size_are_fine(tmp_path, run):
             assert all(rounds[s].submit(updates[s], metrics={"rows": s}) for s in (0, 1))
             waiting = [pool.submit(study.site(0).fetch), pool.submit(study.site(1).fetch, number)]
             np.savez("mine.npz", **updates[2])
-            run("submit federation.toml mine.npz -i site-3.key")
-            assert study.ended(number)["metrics"] == {"rows": 0.5}
+            run("submit federation.toml mine.npz -i site-3.key --metric rows=2")
+            assert study.ended(number)["metrics"] == {"rows": 1}
             total, same = (call.result(60) for call in waiting)
             assert total == same
             assert (total["counts"].tolist(), total["seen"].tolist()) == ([1, 2**41 + 199, -4], [3])

@@ -47,3 +47,5 @@ class Gauges:
             self._outcomes.labels(site["name"], site["outcome"]).inc()
             if site["outcome"] in ("rejected", "outvoted", "absent"):
                 log.info("  site %r: %s, as %s", site["name"], site["outcome"], site["reason"])
+        for holder in record.get("excluded", ()):
+            log.warning("  key holder %r: excluded, as %s", holder["name"], holder["reason"])

@@ -51,7 +51,10 @@ class RoundMetrics:
         elif messages:
             notes.append(f"only {len(messages)} of the sites sent any, and {min_clients} must")
         if means.too_few:
-            notes.append(f"fewer than {min_clients} sites have a say in {some(means.too_few)}")
+            notes.append(
+                f"fewer than {min_clients} sites sent {some(means.too_few)}, or one site's sample "
+                "count dominates without allow_dominance"
+            )
         if means.garbled:
             notes.append(f"a site or a key holder sent garbage for {some(means.garbled)}")
         self.degrees, note = means.degrees, "; ".join(notes) or None

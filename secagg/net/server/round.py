@@ -19,7 +19,7 @@ from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.net.server.history import History, SpoiledStateError, Successor
 from secagg.net.server.metrics import RoundMetrics
-from secagg.roles import AggregatorRole, Phase, limits, precision
+from secagg.roles import AggregatorRole, Phase, Proposal, limits, precision
 from secagg.storage.journals import UPLOADS, SegmentJournal
 from secagg.storage.store import Store
 from secagg.wire.identity import Identity
@@ -60,14 +60,13 @@ class Round:
         self.federation = federation  # the round keeps this version, whatever is edited later
         self.number, self.is_evaluation = history.checkpoint.ended + 1, is_evaluation
         self._store, self._history, self._journal = store, history, SegmentJournal(store)
-        self._label = federation.label(self.number, is_evaluation=is_evaluation).to_bytes()
         self.aggregator = AggregatorRole(
             identity,
             federation.configuration_for(history.model.layout),
             federation.scheme(history.model),
             federation.committee,
             federation.roster,
-            label=self._label,
+            label=federation.label(self.number, is_evaluation=is_evaluation).to_bytes(),
             threads=threads,
             spool=store.folder / "spool",
             journal=self._journal,
@@ -131,13 +130,15 @@ class Round:
     def draft(self, outcome: RoundOutcome, reason: str | None) -> Draft:
         federation, role = self.federation, self.aggregator
         draft = records.draft_of(federation, self.number, outcome, reason)
-        draft["terms"] = records.parameters_in(self._label, role.parameters, federation.committee)
+        draft["terms"] = records.parameters_in(Proposal.verified(role.proposal, None))
         if opened := self._store.get_json("open/since"):
             draft["seconds"] = round(max(time.time() - opened, 0), 3)
         if self.is_evaluation:
             draft["sites"] = records.evaluators_of(federation, self.senders)
         else:
             draft["sites"] = records.sites_of(federation, role, self.excused, outcome)
+        if excluded := records.excluded_of(federation, role):
+            draft["excluded"] = excluded
         for index, degree in self.metrics.degrees.items():
             draft["sites"][index]["metric_degree"] = degree
         if result := role.result:
@@ -146,7 +147,10 @@ class Round:
             draft["error_bound"] = float(rounded_up)
             draft["warning"] = precision.of_result(role.scheme, result, FILE_KEYS)
             draft["change"] = limits.change_of(role.scheme, result)
-        return {**draft, **self.metrics.recorded}
+        draft = {**draft, **self.metrics.recorded}
+        if note := draft["metrics_note"]:
+            draft["metrics_note"] = federation.named(note)
+        return draft
 
     def attestations(self) -> Attestations:
         """Return the proposal that the key holders accepted, and what they say of the cohort."""

@@ -57,7 +57,7 @@ class Rounds:
         self.proposed: Round | None = None
         self.current: Round | None = None  # the same round, once it is announced and replayed
         self.segment_limit = DEFAULT_SIZE  # it grows to the largest segment of any round
-        if reason := migrations.why_open_round_is_lost(store):
+        if reason := migrations.why_open_round_is_lost(store, identity.public):
             draft = draft_of(file.latest, self._number, FAILED, reason)
             self.history.end(draft, {}, None, file.latest.keep_models)
         self._drop = drop if drop == self._number and is_announced(store) else None
@@ -142,7 +142,7 @@ class Rounds:
             text = worded(error, FILE_KEYS) if isinstance(error, SecAggError) else str(error)
             can_fail = (self.state, Event.FAILED) in TRANSITIONS
             if this and can_fail and isinstance(error, RoundError | MessageError):
-                this.failure = text
+                this.failure = this.federation.named(text)
                 return Event.FAILED
             if not self._stop.is_set():
                 self._fault = text or repr(error)

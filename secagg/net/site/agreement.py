@@ -1,8 +1,9 @@
 """A site's check of an announced round against its own copy of the federation file."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
-from secagg.errors import MessageError
+from secagg.errors import MessageError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.label import Label
 from secagg.federation.watched import Watched
@@ -46,10 +47,13 @@ class FileVersions:
 
         `stored` is the version under which an earlier process accepted this same announcement.
         """
+        agreed = None
+        with suppress(UsageError):  # an earlier release may have stored one that is refused today
+            agreed = Federation.parse(stored, self.latest.folder) if stored else None
         versions = [
             self.latest,
             self._matched.get(signed),
-            Federation.parse(stored, self.latest.folder) if stored else None,
+            agreed,
             *(federation for held, federation in self._replaced if held == number),
         ]
         errors = []
@@ -107,6 +111,7 @@ def _require_match(
 ) -> None:
     proposal, theirs = announced.proposal, announced.parameters
     file = f"your {federation.path.name if federation.path else 'federation file'}"
+    agreement.require_safeguards(proposal, federation.configuration.allow_dominance)
     if cause := other_parties(proposal, federation, file):
         raise MessageError("policy", cause)
     agreement.require_committee(proposal, federation.committee)

@@ -65,9 +65,12 @@ class KeyHolderWorker:
             self._store = None
             return self._holder is not None
 
+    def _worded(self, error: SecAggError) -> str:
+        return self._file.latest.named(worded(error, FILE_KEYS))
+
     def _report(self, error: Exception) -> None:
         ours = isinstance(error, SecAggError)
-        problem = worded(error, FILE_KEYS) if isinstance(error, SecAggError) else repr(error)
+        problem = self._worded(error) if isinstance(error, SecAggError) else repr(error)
         if problem != self.problem:
             tell = log.info if isinstance(error, InUseError) else log.warning
             tell("the key holder stands by: %s", problem, exc_info=not ours)
@@ -127,7 +130,7 @@ class KeyHolderWorker:
                     return
                 # Someone can mend a federation file or a disk, so those refusals are not final.
                 is_final = not (kind == "offer" or isinstance(error, StorageError))
-                refusal, self._refusal = error, worded(error, FILE_KEYS)
+                refusal, self._refusal = error, self._worded(error)
                 self._routes.send_refusal(task, self._refusal, is_final=is_final)
             else:
                 self._refusal = None
@@ -153,7 +156,7 @@ class KeyHolderWorker:
 
     def _accept(self, proposal: bytes, journal: StoredJournal) -> KeyHolderRole:
         """Check a proposal against the file, and draw a key that overwrites the last round's."""
-        federation = self._file.read()
+        configuration = (federation := self._file.read()).configuration
         try:
             return KeyHolderRole.accept(
                 self._identity,
@@ -162,7 +165,9 @@ class KeyHolderWorker:
                     aggregator=federation.aggregator.identity,
                     roster=federation.roster,
                     committee=federation.committee,
-                    min_clients=federation.configuration.min_clients,
+                    min_clients=configuration.min_clients,
+                    allow_dominance=configuration.allow_dominance,
+                    may_reveal=configuration.may_reveal,
                 ),
                 self._memory,
                 lifetime=LIFETIME + 4 * federation.deadline,  # the uploads, and three exchanges
