@@ -47,7 +47,7 @@ def blur(params, tensor, model, reference, random):
     unequal = params.robust or params.declared or len(set(params.degrees)) > 1
     if not unequal or tensor.dtype in (2, 3):
         return np.zeros(tensor.size)
-    x, place = numbers(model, tensor.name), 1
+    x, place = numbers(model, tensor.name), 1 - 2**-7
     x0 = rounded(numbers(reference, tensor.name), tensor.dtype) if reference else 0
     if tensor.kind != INTEGER:
         # The neighbour toward zero has the next lower bits. A mask is its own, as 0 is.
