@@ -20,8 +20,10 @@ from secagg.roles import (
     ClientRole,
     Committee,
     Configuration,
+    HolderConfiguration,
     Privacy,
     Proposal,
+    SumMemory,
     checked_epsilon,
 )
 from secagg.rules import Rule
@@ -39,7 +41,10 @@ SPELLING = {
     },
     **{
         option: f"the strategy's {option}= and the nodes' secagg-{option.replace('_', '-')}"
-        for option in ("bound", "max_norm", "kinds", "min_clients", "colluding_clients")
+        for option in (
+            *("bound", "max_norm", "kinds", "min_clients", "colluding_clients"),
+            *("allow_dominance", "may_reveal"),
+        )
     },
     **dict.fromkeys(
         ("degree", "max_degree"), "the strategy's max_degree= and the nodes' secagg-max-degree"
@@ -107,6 +112,22 @@ class NodeConfig:
     @property
     def roster(self) -> list[bytes]:
         return self._identities("roster")
+
+    @property
+    def as_key_holder(self) -> HolderConfiguration:
+        return HolderConfiguration(
+            aggregator=self.aggregator,
+            roster=self.roster,
+            committee=self.committee,
+            min_clients=self.get("min-clients"),
+            allow_dominance=self._flag("allow-dominance"),
+            may_reveal=self._identities("may-reveal") if self.get("may-reveal") else (),
+        )
+
+    @property
+    def memory(self) -> SumMemory:
+        """The sums that this key holder has served in any run, since the server can start runs."""
+        return SumMemory.of(self.identity, self.aggregator, self.get("state"))
 
     def _flag(self, name: str) -> bool:
         if not isinstance(value := self.get(name, False), bool):
@@ -193,7 +214,11 @@ class NodeConfig:
     def _for_roster(self, roster: tuple[bytes, ...], **options: Any) -> Configuration:
         """An evaluation has no further options, since it takes no arrays."""
         return Configuration.for_committee(
-            self.committee, roster, min_clients=self.get("min-clients"), **options
+            self.committee,
+            roster,
+            min_clients=self.get("min-clients"),
+            allow_dominance=self._flag("allow-dominance"),
+            **options,
         )
 
     def _configuration(self, proposal: Proposal, rule: Rule) -> Configuration:

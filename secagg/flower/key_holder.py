@@ -12,7 +12,7 @@ from pathlib import Path
 
 from secagg.errors import MessageError, StorageError
 from secagg.flower.config import NodeConfig
-from secagg.roles import LIFETIME, STATE, HolderConfiguration, KeyHolderRole, SumMemory
+from secagg.roles import LIFETIME, STATE, KeyHolderRole
 from secagg.storage.journals import StoredJournal
 from secagg.storage.store import Store
 from secagg.wire.identity import Identity
@@ -24,13 +24,7 @@ def serve(config: NodeConfig, step: object, messages: list[bytes]) -> list[bytes
     if step == "abort":
         _forget(folder, identity)
         return [b"done"]
-    memory = SumMemory(config.folder.parents[1] / "sums")
-    own = HolderConfiguration(
-        aggregator=config.aggregator,
-        roster=config.roster,
-        committee=config.committee,
-        min_clients=config.get("min-clients"),
-    )
+    own, memory = config.as_key_holder, config.memory
     if step == "announce":
         _forget_abandoned(config.folder.parent, identity)
     with closing(Store(folder, identity, patience=60)) as store:

@@ -113,7 +113,8 @@ def _take_part(
     client = config.join(announcement, reference, own_plan, step)
 
     def call() -> RecordDict:
-        with plan.noting_changes(context, own_plan) if config.has_even_state else nullcontext():
+        noting = plan.noting_changes(context, own_plan) if config.has_even_state else nullcontext()
+        with noting, plan.keeping_configs(context):
             reply = call_next(plan.for_handler(message, context), context)
         if reply.has_error():
             raise UsageError(f"the {step} handler has failed: {reply.error.reason}")

@@ -89,6 +89,17 @@ def noting_changes(context: Context, plan: bytes) -> Iterator[None]:
             context.state[_HISTORY] = ConfigRecord({"digest": history})
 
 
+@contextmanager
+def keeping_configs(context: Context) -> Iterator[None]:
+    """Enclose a handler's call, and undo its changes to the configurations. Flower stores those."""
+    kept = context.run_config, context.node_config
+    context.run_config, context.node_config = map(dict, kept)
+    try:
+        yield
+    finally:
+        context.run_config, context.node_config = kept
+
+
 def for_handler(message: Message, context: Context) -> Message:
     """Return a copy of the message that has only what the plan covers, and the node's id.
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from logging import WARNING
 
@@ -36,6 +37,7 @@ from secagg.wire.identity import Identity
 
 # How the server's errors and warnings spell the library's options.
 SPELLING = ENVIRONMENT | keywords(
+    "allow_dominance",
     "bound",
     "colluding_clients",
     "degrees",
@@ -43,6 +45,7 @@ SPELLING = ENVIRONMENT | keywords(
     "kinds",
     "max_degree",
     "max_norm",
+    "may_reveal",
     "min_clients",
 )
 _SERIES = count(1)  # numbers the strategies that a run starts, so that its labels never repeat
@@ -109,17 +112,21 @@ class Rounds:
         while (roster := self.nodes.roster) is None:
             if not self.nodes.get_node_ids() and self.nodes.roster is None:
                 time.sleep(1)
-        quorum = self._with_min_clients(roster, step).quorum
+        # The default min_clients grows with the sample, and is largest if key holders are in it.
+        worst, quorum = sorted(roster, key=self._committee.members.__contains__, reverse=True), 1
+        while (needed := self._with_min_clients(worst[:quorum], step).quorum) > quorum:
+            quorum = needed
         self.nodes.require_roster(quorum)
         return quorum
 
-    def _with_min_clients(self, roster: Iterable[bytes], step: str) -> Configuration:
-        least = Configuration.for_committee(
-            self._committee, list(roster), min_clients=self._min_clients
-        ).min_clients
-        if step == MessageType.EVALUATE:
-            return Configuration.for_committee(self._committee, (), min_clients=least)
-        return replace(self._configuration, min_clients=least)
+    def _with_min_clients(self, roster: list[bytes], step: str) -> Configuration:
+        own = self._configuration
+        made = partial(
+            Configuration.for_committee, self._committee, roster, min_clients=self._min_clients
+        )
+        if step == MessageType.EVALUATE:  # it takes no arrays, so it has no rule and no limits
+            return made(allow_dominance=own.allow_dominance, may_reveal=own.may_reveal)
+        return replace(own, min_clients=made(rule=own.rule).min_clients)
 
     def _configuration_for(self, roster: list[bytes], step: str) -> Configuration:
         configuration = self._with_min_clients(roster, step)
@@ -153,7 +160,7 @@ class Rounds:
             except UsageError as error:
                 if error.option not in ("degrees", "min_clients"):  # another sample may mend these
                     raise
-                return _skipped(name, error)
+                return _skipped(name, error, nodes)
             aggregator = AggregatorRole(
                 self._identity, configuration, scheme, committee, roster, plan=pinned, label=label
             )
@@ -167,7 +174,7 @@ class Rounds:
         try:
             self._poll("announce", committee.members, lambda _: [aggregator.proposal], take_offers)
         except SecAggError as error:
-            return _skipped(name, error)
+            return _skipped(name, error, nodes)
         self._announced += 1
         self._open = _OpenRound(aggregator, aggregator.metrics_collector(), nodes, list(arrays))
         control = ConfigRecord({"step": step, "weighted-by": weighted_by})
@@ -189,13 +196,19 @@ class Rounds:
             while aggregator.result is None:
                 self._poll("answer", aggregator.panel, aggregator.request, aggregator.accept)
         except SecAggError as error:
-            log(WARNING, "secagg: round %d released nothing: %s", number, worded(error, SPELLING))
+            log(
+                WARNING,
+                "secagg: round %d released nothing: %s",
+                number,
+                _told(error, current.nodes),
+            )
             aggregator.abort()
             with suppress(SecAggError):
                 self._delete_keys()
         rejected |= {current.nodes[index]: reason for index, reason in aggregator.rejected.items()}
         for node, reason in rejected.items():
             log(WARNING, "secagg: node %d is rejected: %s", node, reason)
+        _log_without(aggregator.excluded)
         by_outcome = defaultdict[Outcome, list[int]](list)
         for node, outcome in zip(current.nodes, aggregator.outcomes, strict=True):
             by_outcome[outcome].append(node)
@@ -255,9 +268,7 @@ class Rounds:
         """Run one exchange with these key holders, and do without those that fail if possible."""
         answers, faults = self.nodes.ask(step, holders, request)
         hand_in(answers, faults, accept)
-        for holder, fault in faults.items():
-            name = holder.hex()[:8]
-            log(WARNING, "secagg: the round does without key holder %s: %s", name, fault)
+        _log_without(faults)
 
     def _delete_keys(self) -> None:
         if self._holders_have_keys:
@@ -265,6 +276,17 @@ class Rounds:
             self.nodes.ask("abort", self._committee.members, lambda _: [b"abort"])
 
 
-def _skipped(name: str, error: SecAggError) -> bool:
-    log(WARNING, "secagg: %s is skipped: %s", name, worded(error, SPELLING))
+def _log_without(holders: Mapping[bytes, object]) -> None:
+    for holder, reason in holders.items():
+        log(WARNING, "secagg: the round does without key holder %s: %s", holder.hex()[:8], reason)
+
+
+def _told(error: SecAggError, nodes: list[int]) -> str:
+    """Word an error. The roles name a client by its index, which means nothing to Flower's user."""
+    told, client = worded(error, SPELLING), error.party
+    return f"{told}. Client {client} is node {nodes[client]}" if isinstance(client, int) else told
+
+
+def _skipped(name: str, error: SecAggError, nodes: list[int]) -> bool:
+    log(WARNING, "secagg: %s is skipped: %s", name, _told(error, nodes))
     return False

@@ -84,6 +84,8 @@ class _Secured(FedAvg):
         engine: str = Configuration.engine,
         kinds: Mapping[Any, str] | None = None,
         privacy: Privacy | None = None,
+        allow_dominance: bool = False,
+        may_reveal: Iterable[bytes | str] | str = (),
         **options: Any,
     ) -> None:
         self._take(options)
@@ -96,7 +98,7 @@ class _Secured(FedAvg):
         if not isinstance(identity, Identity):
             with wording(SPELLING):
                 identity = Identity.load(identity, environment_passphrase())
-        committee = _committee(key_holders, colluding)
+        committee = Committee.of(_identities("key_holders", key_holders), colluding)
         committee.require_distrust(identity.public)
         counts = {_public("a key of degrees", key): n for key, n in (degrees or {}).items()}
         # Each round gets its own roster's counts. Privacy needs them equal, which is checked here.
@@ -113,6 +115,8 @@ class _Secured(FedAvg):
             min_clients=min_clients,
             engine=engine,
             kinds=kinds,
+            allow_dominance=allow_dominance,
+            may_reveal=_identities("may_reveal", may_reveal),
         ).for_training(max_degree)
         if warning := limits.unused(configuration, False, KEYWORDS):
             warnings.warn(warning, LimitWarning, stacklevel=2)
@@ -212,6 +216,7 @@ class SecureFedAvg(_Secured, _Averaging):
         degrees: Sample counts by public identity. By default, each node states its own in a linear
             round, up to `max_degree`, and a robust round weighs all nodes alike.
         privacy: As for `aggregate`. The nodes then send no metrics, and do not evaluate.
+        allow_dominance, may_reveal: As for `Aggregator`. Write `may_reveal` like `key_holders`.
         rule, bound, max_norm, min_clients, colluding, engine, kinds: As for `Aggregator`.
     """
 
@@ -260,11 +265,11 @@ def _layered(top: type, kind: type) -> type[Any]:
     return type(kind.__name__, (top, *([] if kind is FedAvg else [kind]), _Averaging), {})
 
 
-def _committee(key_holders: Iterable[bytes | str] | str, colluding: int | None) -> Committee:
-    named = records.listed(key_holders) if isinstance(key_holders, str) else key_holders
+def _identities(option: str, value: Iterable[bytes | str] | str) -> list[bytes]:
+    named = records.listed(value) if isinstance(value, str) else value
     if isinstance(named, bytes) or not isinstance(named, Iterable):
-        raise UsageError("key_holders must be a list of public identities", option="key_holders")
-    return Committee.of([_public("a key holder", each) for each in named], colluding)
+        raise UsageError(f"{option} must be a list of public identities", option=option)
+    return [_public(f"an entry of {option}", each) for each in named]
 
 
 def _public(name: str, value: bytes | str) -> bytes:

@@ -98,6 +98,19 @@ def test_a_run_goes_on_after_all_replies_of_a_round_are_lost(stateful):
     assert released(stateful.run(3)) == [0, 1, 1]
 
 
+def test_a_handlers_changes_to_its_configurations_do_not_last(tmp_path):
+    def merging(message, context, call_next):
+        context.run_config.update(own=context.node_id)
+        context.node_config.update(message.content["config"])
+        return call_next(message, context)
+
+    setting = Setting(tmp_path)
+    setting.grid.mods = dict.fromkeys(setting.configs, (secagg_mod, merging))
+    setting.grid.run_configs = {node: {"lr": 1} for node in setting.configs}
+    assert selected(setting.run(2)) == [3, 3]
+    assert "server-round" not in setting.configs[1]
+
+
 def failing_lifespan(when):
     def app_of(mods):
         app = client_app(mods)
@@ -117,11 +130,11 @@ def failing_lifespan(when):
 
 @pytest.mark.parametrize("when", ["enter", "exit"])
 def test_a_private_node_shows_no_failure_of_its_lifespan(tmp_path, caplog, when):
-    setting = Setting(tmp_path, holders="sites")
+    setting = Setting(tmp_path, 4, holders="sites")
     setting.agree(clip_norm=1.0, noise_multiplier=2, budget=3, min_clients=3)
     setting.grid.app = failing_lifespan(when)
     privacy = secagg.Privacy(clip_norm=1.0, noise_multiplier=2.0)
-    assert selected(setting.run(privacy=privacy, min_clients=3)) == [3]
+    assert selected(setting.run(privacy=privacy, min_clients=3)) == [4]
     assert not setting.errors()
     assert "Jane Doe" in caplog.text
     assert ("zero plus noise" in caplog.text) == (when == "enter")

@@ -22,16 +22,17 @@ def trained(setting, strategy, first, train, rounds=1, **options):
     return {name: array.numpy() for name, array in result.arrays.items()}
 
 
-def test_a_node_with_no_examples_is_left_out_and_listed(setting):
-    setting.configs[3]["k"] = 0
+def test_a_node_with_no_examples_is_left_out_and_listed(tmp_path):
+    (setting := Setting(tmp_path, 4)).configs[4]["k"] = 0
     result = setting.run()
-    assert shift(result) == 0.05 / 3
-    assert result.train_metrics_clientapp[1]["secagg-rejected"] == [3]
+    assert shift(result) == 0.14 / 6
+    assert result.train_metrics_clientapp[1]["secagg-rejected"] == [4]
 
 
-def test_a_degree_of_zero_leaves_a_node_out(setting):
-    result = setting.run(degrees=setting.agree_on_degrees(10, 0, 30))
-    assert shift(result) == 0.025
+def test_a_degree_of_zero_leaves_a_node_out(tmp_path):
+    setting = Setting(tmp_path, 4)
+    result = setting.run(degrees=setting.agree_on_degrees(10, 0, 30, 10))
+    assert shift(result) == 0.028
     assert result.train_metrics_clientapp[1]["secagg-rejected"] == [2]
     with pytest.raises(UsageError, match="must map each node's public identity"):
         setting.run(degrees=[10, 0, 30])

@@ -11,9 +11,11 @@ from flower_grid import Setting, arrays, released, step_of
 from flwr.app import ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common import serde
+from flwr.serverapp.strategy import FedAvg
 
 from secagg.flower import SecureFedAvg, mod, plan, records
 from secagg.flower.config import NodeConfig
+from secagg.roles import SumMemory
 
 SITES, VICTIM = (1, 2, 3, 4), 4
 MODEL = np.linspace(0.5, 1, 64, dtype=np.float32)
@@ -154,6 +156,64 @@ def test_an_earlier_round_spoils_the_others_state(setting, monkeypatch, step, gu
     setting.grid.lost = lambda _: False
     assert is_victims(total(run(setting, fraction_evaluate=0))) != guarded
     assert ("secagg-uneven-state" in setting.errors().get(VICTIM, "")) == guarded
+
+
+def without_the_victim(setting):
+    setting.grid.lost = lambda m: m.metadata.dst_node_id == VICTIM and "arrays" in m.content
+
+
+def difference(first, second):
+    return total(first) - total(second) * (len(SITES) - 1) / len(SITES)
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize("run_id", [1, 2], ids=["same run", "new run"])
+def test_a_round_is_repeated_without_one_node(setting, monkeypatch, caplog, run_id, guarded):
+    if not guarded:
+        monkeypatch.setattr(NodeConfig, "memory", property(lambda _: SumMemory(None)))
+    first = run(setting, fraction_evaluate=0)
+    setting.grid.run_id = run_id
+    without_the_victim(setting)
+    second = run(setting, fraction_evaluate=0)
+    assert is_victims(difference(first, second)) != guarded
+    assert released(second) == [not guarded]
+    assert ("may_reveal=" in caplog.text) == guarded
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_an_evaluation_is_repeated_without_one_node(setting, monkeypatch, guarded):
+    if not guarded:
+        monkeypatch.setattr(NodeConfig, "memory", property(lambda _: SumMemory(None)))
+    first = run(setting, fraction_train=0).evaluate_metrics_clientapp
+    setting.grid.run_id = 2
+    without_the_victim(setting)
+    second = run(setting, fraction_train=0).evaluate_metrics_clientapp
+    assert bool(second) != guarded
+    if not guarded:
+        assert 4 * first[1]["loss"] - 3 * second[1]["loss"] == pytest.approx(LOSS[VICTIM], rel=0.02)
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize("named", [{}, {"arrays": "arrays"}])
+def test_a_repeat_hides_behind_a_decoy_model(setting, monkeypatch, named, guarded):
+    class Decoying(FedAvg):
+        def configure_train(self, server_round, decoy, config, grid):
+            for message in super().configure_train(server_round, decoy, config, grid):
+                message.content.update(decoy=decoy, arrays=arrays({"w": MODEL}))
+                yield message
+
+    def behind(decoy):
+        strategy = setting.secure(Decoying(fraction_evaluate=0, arrayrecord_key="decoy"))
+        return strategy.start(setting.grid, arrays({"w": decoy}), 1)
+
+    if not guarded:
+        monkeypatch.setattr(mod, "_reference", lambda m, _: records.weights_of(m.content["decoy"]))
+    setting.agree(**named)
+    first = behind(MODEL + 1)
+    without_the_victim(setting)
+    second = behind(MODEL + 2)
+    assert is_victims(difference(first, second)) != guarded
+    assert released(first) == released(second) == [not guarded]
 
 
 def heard(setting):

@@ -48,7 +48,7 @@ def test_what_cannot_be_sent_or_hidden_is_left_out_and_logged(tmp_path, caplog):
         unfit = {"long": [1.0] * 40, "nan": [1.0, np.nan], f"own-{k}": 1}
         return {"num-examples": 5, **unfit, "ragged": [2.0] * k}
 
-    for means in both(reporting(Setting(tmp_path), metrics_of).run(min_clients=3)):
+    for means in both(reporting(Setting(tmp_path), metrics_of).run()):
         assert {name: x for name, x in means.items() if "secagg" not in name} == {"ragged": [2]}
     for words in ("32 at most", "not one finite number", "node 1 has left out", "has no mean"):
         assert words in caplog.text

@@ -23,30 +23,30 @@ def test_a_node_that_misses_its_hello_is_greeted_again(tmp_path, monkeypatch, no
     waits = iter(range(20))  # and no more, so that a run which would hang fails
     monkeypatch.setattr(time, "sleep", lambda _: next(waits))
     monkeypatch.setattr("flwr.serverapp.strategy.strategy_utils.sleep", time.sleep)
-    setting, misses = Setting(tmp_path, 2), {n: iter([True] * 2) for n in nodes}
+    setting, misses = Setting(tmp_path), {n: iter([True] * 2) for n in nodes}
     setattr(setting.grid, how, lambda m: next(misses.get(m.metadata.dst_node_id, iter(())), False))
-    assert shift(setting.run()) == 0.05 / 3
+    assert shift(setting.run()) == 0.14 / 6
 
 
 def test_a_node_that_stays_silent_holds_up_a_round_once(tmp_path):
-    setting = Setting(tmp_path)
+    setting = Setting(tmp_path, 4)
     setting.grid.silent = lambda message: message.metadata.dst_node_id == 3
     setting.run(2)
     assert [step_of(m) for m in setting.grid.sent if m.metadata.dst_node_id == 3] == ["hello"] * 2
 
 
 def test_a_sample_whose_degrees_hide_nobody_is_skipped(tmp_path, monkeypatch, told):
-    setting, samples = Setting(tmp_path), iter([[1, 2], [2, 3]])
+    setting, samples = Setting(tmp_path, 4), iter([[1, 2, 3], [2, 3, 4]])
     monkeypatch.setattr("random.sample", lambda *_: next(samples))
-    degrees = setting.agree_on_degrees(1, 5000, 5000)
+    degrees = setting.agree_on_degrees(1, 5000, 4000, 5000)
     result = setting.run(2, degrees=degrees, fraction_train=0.5, fraction_evaluate=0)
     assert released(result) == [0, 1]
-    assert shift(result) == 0.025
-    assert any("round 1 is skipped: only 1 of the updates" in line for line in told)
+    assert shift(result) == 0.03
+    assert any("round 1 is skipped" in line and "Client 1 is node 2" in line for line in told)
 
 
 def test_without_any_release_the_result_is_the_first_model(tmp_path):
-    setting = Setting(tmp_path, 2)
+    setting = Setting(tmp_path)
     setting.configs[1]["fault"] = "raises"
     result = setting.run(2)
     assert {name: array.numpy().tolist() for name, array in result.arrays.items()} == {
@@ -64,7 +64,7 @@ def test_without_any_release_the_result_is_the_first_model(tmp_path):
     ],
 )
 def test_the_superlinks_errors_name_the_right_node(tmp_path, told, node, step, words):
-    setting = Setting(tmp_path)
+    setting = Setting(tmp_path, 4)
     setting.grid.lost = lambda m: m.metadata.dst_node_id == node and step_of(m) == step
     setting.run()
     assert any(words in line for line in told)

@@ -24,6 +24,7 @@ def altering(change):
 
 def test_flower_nodes_that_misbehave_are_left_out(tmp_path, caplog):
     setting = Setting(tmp_path, 7)
+    setting.agree(min_clients=3)
 
     def claim(content):
         if "identity" in content.get("secagg", ()):
@@ -39,7 +40,7 @@ def test_flower_nodes_that_misbehave_are_left_out(tmp_path, caplog):
         5: [secagg_mod, altering(lambda content: content.update(more=arrays(START)))],
         6: [secagg_mod, altering(lambda content: content.update(metrics=MetricRecord()))],
     }
-    result = setting.run(fraction_evaluate=0)
+    result = setting.run(fraction_evaluate=0, min_clients=3)
     assert sorted(result.train_metrics_clientapp[1]["secagg-selected"]) == [1, 2, 7]
     assert result.train_metrics_clientapp[1]["secagg-rejected"] == [4, 5, 6]
     assert "exactly one ArrayRecord" in caplog.text
@@ -78,10 +79,10 @@ def test_the_mod_never_falls_back_to_plaintext(tmp_path):
 
 
 def test_a_quoted_false_does_not_turn_clipping_on(tmp_path):
-    setting = Setting(tmp_path)
+    setting = Setting(tmp_path, 4)
     setting.agree(bound=1)
     setting.configs[3] |= {"secagg-clip": "false", "fault": "poisons"}
-    assert sorted(setting.run(bound=1).train_metrics_clientapp[1]["secagg-selected"]) == [1, 2]
+    assert sorted(setting.run(bound=1).train_metrics_clientapp[1]["secagg-selected"]) == [1, 2, 4]
     assert "without quotes" in setting.errors()[3]
 
 
@@ -103,7 +104,7 @@ def test_a_nodes_remedies_name_flowers_settings(tmp_path, caplog):
 
 
 def test_a_node_that_sends_anothers_upload_is_rejected(tmp_path):
-    setting, seen = Setting(tmp_path), []
+    setting, seen = Setting(tmp_path, 4), []
 
     def swap(content):
         if records.MESSAGES in content:
@@ -115,7 +116,7 @@ def test_a_node_that_sends_anothers_upload_is_rejected(tmp_path):
     metrics = setting.run(fraction_evaluate=0).train_metrics_clientapp[1]
     order = [r.metadata.src_node_id for r in setting.grid.replies if records.MESSAGES in r.content]
     owner, copier = (node for node in order if node in (1, 2))
-    assert sorted(metrics["secagg-selected"]) == [owner, 3]
+    assert sorted(metrics["secagg-selected"]) == [owner, 3, 4]
     assert metrics["secagg-rejected"] == [copier]
 
 

@@ -2,20 +2,22 @@
 
 import os
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 from flower_grid import HOLDER, START, Setting, arrays, released, shift, step_of
 from flwr.app import ConfigRecord
 
 from secagg import Identity, rules
-from secagg.errors import RoundError, UsageError
-from secagg.flower import SecureFedAvg, records, rounds
+from secagg.errors import MessageError, RoundError, UsageError
+from secagg.flower import SecureFedAvg, records, rounds, secagg_mod
+from secagg.protocol.messages.shares import ShareCommitment
 from secagg.roles import AggregatorRole, UploadJournal
 
 
 def test_separate_key_holders_get_no_model_and_never_train(tmp_path):
-    setting = Setting(tmp_path, 2, holders=3)
-    assert shift(setting.run()) == 0.05 / 3
+    setting = Setting(tmp_path, holders=3)
+    assert shift(setting.run()) == 0.14 / 6
     to_holders = [m for m in setting.grid.sent if m.metadata.dst_node_id >= HOLDER]
     assert {step_of(m) for m in to_holders} == {"hello", "announce", "answer", "metrics", "abort"}
     assert not any("arrays" in m.content for m in to_holders)
@@ -35,18 +37,86 @@ def test_a_linear_round_outlives_a_node_that_holds_a_key(tmp_path, last_step):
 
 
 def test_key_holders_that_train_raise_min_clients(tmp_path):
-    setting = Setting(tmp_path, 6, holders="sites")
+    setting = Setting(tmp_path, 7, holders="sites")  # two of seven may collude
     metrics = setting.run(fraction_train=0.1).train_metrics_clientapp[1]
-    assert len(metrics["secagg-selected"]) == 3
-    assert released(setting.run(min_clients=2)) == [0]
+    assert len(metrics["secagg-selected"]) == 4
+    assert released(setting.run(min_clients=3)) == [0]
     assert "secagg-min-clients" in setting.errors()[1]
 
 
-def test_a_node_that_holds_no_key_keeps_to_its_own_min_clients(tmp_path):
+@pytest.mark.parametrize(
+    ("rule", "text", "count"),
+    [(None, "mean", 3), (rules.MultiKrum(2), "multi-krum(f=2)", 7)],
+)
+def test_the_smallest_sample_depends_on_the_rule_and_not_on_the_roster(tmp_path, rule, text, count):
+    (setting := Setting(tmp_path, 10)).agree(rule=text)
+    result = setting.run(rule=rule, fraction_train=0.1, fraction_evaluate=0.1)
+    steps = [step_of(message) for message in setting.grid.sent]
+    assert (steps.count("train"), steps.count("evaluate")) == (count, 3)
+    assert released(result) == [1]
+    assert "score" in result.evaluate_metrics_clientapp[1]
+
+
+def test_a_round_needs_a_majority_of_its_nodes(tmp_path):
+    setting = Setting(tmp_path, 6)
+    for node in (4, 5, 6):
+        setting.configs[node]["fault"] = "raises"
+    assert released(setting.run()) == [0]
+
+
+def test_two_sites_must_ask_for_it(tmp_path):
+    setting = Setting(tmp_path, 2)
+    with pytest.raises(UsageError, match=r"needs 3 sites.*min_clients="):
+        setting.run()
+    setting.agree(min_clients=2)
+    assert shift(setting.run(min_clients=2)) == 0.05 / 3
+
+
+def test_a_dominant_node_needs_everyones_consent(tmp_path, caplog):
     setting = Setting(tmp_path)
-    setting.configs[3]["secagg-min-clients"] = 3
-    assert shift(setting.run()) == 0.05 / 3
-    assert "secagg-min-clients" in setting.errors()[3]
+    setting.configs[3]["k"] = 100
+    assert released(result := setting.run()) == [0]
+    assert not result.evaluate_metrics_clientapp
+    assert "allow_dominance=" in caplog.text
+    assert " is node 3" in caplog.text
+    assert released(setting.run(allow_dominance=True)) == [0]
+    assert "secagg-allow-dominance" in setting.errors()[HOLDER]
+    setting.configs[HOLDER]["secagg-allow-dominance"] = True
+    assert released(setting.run(allow_dominance=True)) == [0]
+    assert "secagg-allow-dominance" in setting.errors()[1]
+    setting.agree(allow_dominance=True)
+    assert shift(result := setting.run(allow_dominance=True)) == 100.05 / 103
+    assert "score" in result.evaluate_metrics_clientapp[1]
+
+
+def test_a_repeat_without_a_node_needs_the_key_holders_consent(tmp_path):
+    setting = Setting(tmp_path, 4)
+    assert released(setting.run()) == released(setting.run()) == [1]
+    setting.configs[4]["fault"], gone = "raises", setting.roster[3]
+    assert released(setting.run(may_reveal=gone)) == [0]
+    assert "secagg-may-reveal" in setting.errors()[HOLDER]
+    setting.configs[HOLDER]["secagg-may-reveal"] = gone
+    assert shift(result := setting.run(may_reveal=[bytes.fromhex(gone)])) == 0.14 / 6
+    assert "loss" in result.train_metrics_clientapp[1]
+
+
+def test_a_key_holder_that_opens_no_share_is_left_out_and_logged(tmp_path, caplog):
+    def unable(message, context, call_next):
+        with mock.patch.object(ShareCommitment, "open", side_effect=MessageError("altered", "no")):
+            return call_next(message, context)
+
+    setting = Setting(tmp_path, holders=4)
+    setting.grid.mods[HOLDER] = [unable, secagg_mod]
+    assert shift(setting.run()) == 0.14 / 6
+    name = setting.identities["holder-1"].public.hex()[:8]
+    assert f"does without key holder {name}" in caplog.text
+
+
+def test_a_node_that_holds_no_key_keeps_to_its_own_min_clients(tmp_path):
+    setting = Setting(tmp_path, 4)
+    setting.configs[4]["secagg-min-clients"] = 4
+    assert shift(setting.run()) == 0.14 / 6
+    assert "secagg-min-clients" in setting.errors()[4]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +239,7 @@ def test_keys_leave_the_disk_with_their_run_and_runs_do_not_meet(tmp_path):
 @pytest.mark.parametrize(
     ("stricter", "words"),
     [
-        (lambda setting: {"secagg-min-clients": 3}, "secagg-min-clients"),
+        (lambda setting: {"secagg-min-clients": 4}, "secagg-min-clients"),
         (lambda setting: {"secagg-roster": ",".join(setting.roster[1:])}, "not on the roster"),
     ],
     ids=["min-clients", "roster"],

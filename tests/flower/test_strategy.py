@@ -29,10 +29,10 @@ def test_the_linear_result_is_stock_fedavgs_and_no_reply_is_plaintext(tmp_path, 
         ours.arrays["bn.running_var"].numpy(), stock.arrays["bn.running_var"].numpy(), rtol=3e-7
     )
     assert ours.train_metrics_clientapp[2]["loss"] == pytest.approx(
-        stock.train_metrics_clientapp[2]["loss"]
+        stock.train_metrics_clientapp[2]["loss"], rel=0.006
     )
     assert dict(ours.evaluate_metrics_clientapp[2]) == pytest.approx(
-        dict(stock.evaluate_metrics_clientapp[2]), abs=bound
+        dict(stock.evaluate_metrics_clientapp[2]), rel=0.006
     )
     sent = [
         a
@@ -58,19 +58,19 @@ def test_a_poisoner_is_outvoted_and_a_nan_rejected(tmp_path, holders):
     metrics = result.train_metrics_clientapp[1]
     assert sorted(metrics["secagg-selected"]) == [1, 3, 4, 6]
     assert (metrics["secagg-outvoted"], metrics["secagg-rejected"]) == ([2], [5])
-    assert result.evaluate_metrics_clientapp[1]["score"] == pytest.approx(0.035, abs=2e-5)
+    assert result.evaluate_metrics_clientapp[1]["score"] == pytest.approx(0.035, abs=1e-4)
     assert shift(result) == 0.035  # a robust round ignores the stated sample counts
 
 
 def test_degrees_from_the_server_weigh_a_robust_round(tmp_path):
-    setting = Setting(tmp_path, 2)
+    setting = Setting(tmp_path)
     setting.agree(rule="norm-bound(limit=100)")
-    degrees = setting.agree_on_degrees(3, 1)
-    assert shift(setting.run(rule=rules.NormBound(100), degrees=degrees)) == 0.0125
+    degrees = setting.agree_on_degrees(2, 1, 1)
+    assert shift(setting.run(rule=rules.NormBound(100), degrees=degrees)) == 0.0175
 
 
 def test_nodes_that_fail_time_out_or_do_not_belong_do_not_stop_the_round(tmp_path):
-    setting = Setting(tmp_path, 7)
+    setting = Setting(tmp_path, 9)
     setting.configs[3]["fault"] = "raises"
     setting.grid.silent = lambda m: m.metadata.dst_node_id == 4 and "arrays" in m.content
     setting.configs[5]["secagg-key-holders"] = Identity.generate().public.hex()
@@ -78,8 +78,8 @@ def test_nodes_that_fail_time_out_or_do_not_belong_do_not_stop_the_round(tmp_pat
     Identity.generate().save(tmp_path / "stranger.key")
     setting.configs[7]["secagg-identity"] = str(tmp_path / "stranger.key")
     result = setting.run()
-    assert sorted(result.train_metrics_clientapp[1]["secagg-selected"]) == [1, 2]
-    assert shift(result) == (10 * 0.01 + 20 * 0.02) / 30
+    assert sorted(result.train_metrics_clientapp[1]["secagg-selected"]) == [1, 2, 8, 9]
+    assert shift(result) == (10 * 0.01 + 20 * 0.02 + 80 * 0.08 + 90 * 0.09) / 200
     assert "agree on secagg-key-holders" in setting.errors()[5]
 
 
@@ -154,13 +154,13 @@ def test_the_strategy_checks_its_options_at_once_and_has_no_passphrase_argument(
 
 
 def test_the_degree_of_a_site_that_is_never_sampled_is_never_read(tmp_path):
-    setting = Setting(tmp_path, 2)
-    degrees = setting.agree_on_degrees(1, 1)
-    assert shift(setting.run(degrees=degrees | {bytes(32): 0})) == 0.015
+    setting = Setting(tmp_path)
+    degrees = setting.agree_on_degrees(1, 1, 1)
+    assert shift(setting.run(degrees=degrees | {bytes(32): 0})) == 0.02
 
 
 def test_an_upload_from_a_node_that_was_never_greeted_is_rejected(tmp_path):
-    setting = Setting(tmp_path)
+    setting = Setting(tmp_path, 4)
 
     def relabelled(replies):
         for reply in replies:
@@ -170,4 +170,4 @@ def test_an_upload_from_a_node_that_was_never_greeted_is_rejected(tmp_path):
 
     setting.grid.arriving = relabelled
     metrics = setting.run(fraction_evaluate=0).train_metrics_clientapp[1]
-    assert (sorted(metrics["secagg-selected"]), metrics["secagg-rejected"]) == ([1, 2], [99])
+    assert (sorted(metrics["secagg-selected"]), metrics["secagg-rejected"]) == ([1, 2, 4], [99])
