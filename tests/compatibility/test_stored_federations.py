@@ -23,7 +23,7 @@ from secagg.audit.models import read_model
 from secagg.errors import BudgetError, MessageError, UsageError
 from secagg.federation.file import Federation
 from secagg.protocol.messages.attestation import attestation_of
-from secagg.roles import STATE, Committee, Proposal
+from secagg.roles import STATE, Committee, Proposal, SumMemory
 from secagg.storage import migrations
 from secagg.storage.store import Store
 from secagg.wire.identity import sign
@@ -298,3 +298,15 @@ def test_sums_under_the_earlier_defaults(stored, run, tmp_path):
         run("rollback federation.toml -i aggregator.key --to 1")
         options = "-i site-1.key --earlier stored.toml"
         assert verdict(run, "confirmed", "models", options=options) == ([1, 3], [0, 1, 3, 4])
+
+
+def test_a_salted_sum_and_a_key_holders_memory_of_it(stored, run):
+    """With allow_dominance. Round 1 has the sum 4 and 7, and round 2 is open with 10 and 20."""
+    with stored("sums-v2") as trial:
+        assert verdict(run, "confirmed", "models", options="--bundle audit.zip") == ([1], [0, 1])
+        assert trial.connect("site-2").fetch()["counts"].tolist() == [4, 7]
+        [memory] = trial.folder.glob("holder-1.state/*/sums")
+        [[served]] = SumMemory(memory).recall(bytes.fromhex(next(memory.iterdir()).name))
+        assert served.weights == dict.fromkeys(trial.federation.roster, 1)
+        assert trial.submit("site-2", {"counts": [1, 1]}) == 2
+        assert trial.result(2)["counts"].tolist() == [11, 21]

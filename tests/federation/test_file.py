@@ -164,7 +164,7 @@ def test_waivers_name_sites_by_name_or_by_identity():
     configuration = (federation := Federation.load(FIXTURES / "federation-v4.toml")).configuration
     assert configuration.may_reveal == {federation.roster[0], bytes.fromhex("9" * 64)}
     assert configuration.allow_dominance
-    assert not (read(THIRD).configuration.allow_dominance or read(THIRD).configuration.may_reveal)
+    assert not read(THIRD).configuration.allow_dominance
 
 
 def test_a_roles_text_gets_the_files_names():

@@ -91,6 +91,21 @@ def test_a_round_without_one_site_after_a_rollback_needs_may_reveal(tmp_path, ru
         ]
 
 
+def test_a_robust_rule_drops_the_site_that_spoiled_the_undone_round_by_may_reveal(
+    tmp_path, run, rng
+):
+    def steps():
+        return (1 + 0.3 * rng.normal(size=(5, 50))) * np.array([[1], [1], [1], [1], [-20]])
+
+    with Study(tmp_path, model(0, 50), 5, rounds=2, holders=3, rule="mean") as study:
+        study.play(*steps()), study.opened()
+        study.edit('"mean"', '"geometric-median"'), run(f"rollback {COORDINATOR} --to 0")
+        assert "may_reveal" in study.play(*steps())["reason"]
+        edit_while_paused(study, run, 'may_reveal = ["site-5"]')
+        assert outcomes(study.play(*steps())) == ["selected"] * 4 + ["outvoted"]
+        assert study.level() == pytest.approx(1, abs=0.1)
+
+
 def test_a_larger_federation_finds_a_cohort_by_itself(tmp_path):
     with Study(tmp_path, sites=7, rounds=2) as study:
         steps = np.arange(7.0) ** 2
