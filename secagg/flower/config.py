@@ -127,7 +127,7 @@ class NodeConfig:
     @property
     def memory(self) -> SumMemory:
         """The sums that this key holder has served in any run, since the server can start runs."""
-        return SumMemory.of(self.identity, self.aggregator, self.get("state"))
+        return SumMemory.of(self.identity, self.get("state"))
 
     def _flag(self, name: str) -> bool:
         if not isinstance(value := self.get(name, False), bool):

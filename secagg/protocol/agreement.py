@@ -10,7 +10,7 @@ from secagg._util.checks import shown, whole
 from secagg.errors import MessageError, MismatchError, UsageError
 from secagg.protocol.committee import Committee
 from secagg.protocol.configuration import Configuration
-from secagg.protocol.messages.proposal import Proposal, plan_digest, reference_digest
+from secagg.protocol.messages.proposal import Proposal, plan_digest, reference_digest, topic_of
 from secagg.protocol.parameters import Parameters
 from secagg.protocol.privacy import Noise
 from secagg.weights.flat import Flat
@@ -119,6 +119,14 @@ def agreed_reference(proposal: Proposal, layout: Layout, reference: Weights | No
             "fetch the current model, and keep it apart from the copy that you train",
         )
     return flat
+
+
+def require_topic(proposal: Proposal, parameters: Parameters, reference: Flat | None) -> None:
+    """Check [A14]. Under another topic, key holders would not see that a round is a repeat."""
+    if proposal.require_safeguards().topic != topic_of(parameters, proposal.aggregator, reference):
+        raise MessageError(
+            "malformed", "the round's topic is not that of its reference or its rule"
+        )
 
 
 def require_kinds(layout: Layout, own: Mapping[str, str]) -> None:

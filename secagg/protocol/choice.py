@@ -59,18 +59,24 @@ def gram_of(
     """Wrap inner products for a rule. `matrix` covers the valid clients, then any root update."""
     n, degrees = len(valid), np.array(parameters.degrees, float)[valid]
     root = matrix[n] if parameters.rooted else None
-    shares = weighing.evened(degrees / degrees.sum(), parameters.min_clients)
+    shares = degrees / degrees.sum()
     return Gram(matrix[:n, :n], shares, not parameters.all_pairs, root, floor, blur, seed)
 
 
-def is_near(gram: Gram, coefficients: Floats, wanted: Floats) -> bool:
-    """Return whether other coefficients give a result as near the `wanted` one as usual updates."""
-    change = coefficients - wanted
-    if gram.norms_only:
-        return bool(np.abs(change) @ gram.norms <= weighing.usual_norm(gram.norms))
-    return bool(
-        change @ gram.matrix @ change <= weighing.usual_norm(gram.distances_to(wanted)) ** 2
-    )
+def spread_of(gram: Gram, coefficients: Floats) -> tuple[Floats, float]:
+    """Return each update's distance from a rule's result, or else its norm, and the usual limit.
+
+    An update beyond that limit is an outlier. Only the updates that the rule has chosen set it.
+    """
+    sizes = gram.norms if gram.norms_only else gram.distances_to(coefficients)
+    return sizes, weighing.usual_norm(sizes[coefficients > 0])
+
+
+def _evened(gram: Gram, coefficients: Floats, min_clients: int) -> Floats:
+    sizes, limit = spread_of(gram, coefficients)
+    if (even := weighing.evened(coefficients, gram.norms, sizes > limit, min_clients)) is None:
+        raise too_few_chosen(int(np.count_nonzero(coefficients[sizes <= limit])), min_clients)
+    return even
 
 
 def choose(
@@ -89,16 +95,15 @@ def choose(
     selection = (rule if group == PARAMETERS else rule.for_statistics())._decide(gram, min_clients)
     own = np.rint(selection.sums * COEFFICIENT_SCALE) / COEFFICIENT_SCALE
     require_safe(replace(selection, sums=own), min_clients)
-    wanted = np.array([weighing.evened(row, min_clients) for row in own])
-    is_single = parameters.reducer.name == "single"
-    if is_single and not is_near(gram, wanted[0], own[0]):  # the cap would let an outlier back in
-        raise too_few_chosen(int(np.count_nonzero(wanted > wanted.max() / 1.001)), min_clients)
+    if parameters.reducer.name == "single":
+        wanted = _evened(gram, own[0], min_clients)[None]
+    else:  # an outlier can shrink its own bucket, which the rule then tolerates as a bad one
+        wanted = np.array([weighing.capped(row, min_clients) for row in own])
     applied = np.array([weighing.applied(row, norms, min_clients) for row in wanted])
     # Outliers count at the usual norm: rounding away what the rule has all but dropped is no loss.
     sizes = np.minimum(norms, weighing.usual_norm(norms))
-    is_shrunk = is_single and 2 * wanted.sum() < own.sum()
     selection = amend(replace(selection, sums=applied))
-    is_coarse = selection.sums is applied and (weighing.is_far(applied, wanted, sizes) or is_shrunk)
+    is_coarse = selection.sums is applied and weighing.is_far(applied, wanted, sizes)
     if selection.scores is not None:
         scores = selection.scores
     elif parameters.all_pairs and len(selection.inputs) == 1:

@@ -45,7 +45,7 @@ class Configuration:
     privacy: Privacy | None = None
     allow_dominance: bool = False
     may_reveal: Iterable[bytes] = ()
-    blurs: bool = True  # whether clients blur coarse values; see `secagg.encoding.blur`
+    hides: bool = True  # False if one process plays every party, and so needs no blur or topic
 
     def __post_init__(self) -> None:
         def keep(name: str, value: object) -> None:
@@ -102,7 +102,7 @@ class Configuration:
 
     def in_one_process(self) -> Self:
         """Return this configuration without what only hides updates from another party."""
-        return replace(self, allow_dominance=True, blurs=False)
+        return replace(self, allow_dominance=True, hides=False)
 
     def for_training(self, max_degree: int) -> Self:
         """Return this configuration for a series of rounds in which each result is the next model.

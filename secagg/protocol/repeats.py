@@ -59,15 +59,10 @@ def of_group(sums: Iterable[ServedSum], group: str) -> list[ServedSum]:
 
 
 def classes(sums: Collection[ServedSum], clients: Iterable[bytes]) -> list[set[bytes]]:
-    """Split clients into their classes, under these sums of one group.
-
-    A client that is in linear sums only has weighed its own update, so its count does not matter.
-    """
+    """Split clients into their classes, under these sums of one group."""
     by_column = defaultdict[tuple[int, ...], set[bytes]](set)
-    robust = {client for each in sums if each.name != LINEAR for client in each.weights}
     for client in sorted(clients):
         column = [each.weights.get(client, 0) for each in sums]
-        column = column if client in robust else [min(weight, 1) for weight in column]
         divisor = math.gcd(*column) or 1
         by_column[tuple(weight // divisor for weight in column)].add(client)
     return list(by_column.values())
@@ -109,10 +104,11 @@ class RepeatRule:
             raise exposure(exposed, "updates")
 
     def require_same_cohorts(self, earlier: Iterable[Set[ServedSum]], new: Set[ServedSum]) -> None:
-        """Raise unless each metric has the cohort that it had before ([N8])."""
-        cohorts = {each.name: each.weights.keys() for each in new}
+        """Raise unless each metric has the cohort and sample counts that it had ([N8])."""
+        cohorts = {each.name: each.weights.items() for each in new}
         for before in (each for sums in earlier for each in sums if each.name in cohorts):
-            if exposed := (before.weights.keys() ^ cohorts[before.name]) - self.may_reveal:
+            changed = {client for client, _ in before.weights.items() ^ cohorts[before.name]}
+            if exposed := changed - self.may_reveal:
                 raise exposure(exposed, "metrics")
 
 
@@ -123,9 +119,9 @@ def exposure(clients: Collection[bytes], what: str) -> RoundError:
         "clients or other weights, and the difference between the results could reveal a client's",
         option="may_reveal",
         remedies=[
-            "repeat the round with the same clients and the same rule",
+            "repeat the round with the same clients, sample counts and rule",
             "name the clients whose updates may be revealed with {may_reveal}, at the aggregator "
-            "and at every key holder",
+            "and at every key holder, and have all key holders online",
         ],
         details=f". At risk: {', '.join(names[:10])}{', ...' * (len(names) > 10)}",
     )

@@ -29,16 +29,34 @@ def _rounded(ratios: Floats, largest: int, nearest: Flags) -> NDArray[np.int64]:
     return np.floor(ratios * largest * (1 + 2 * _NEAR) + nearest / 2).astype(np.int64)
 
 
-def _capped(coefficients: Floats, min_clients: int) -> Floats:
-    capped: Floats = np.minimum(coefficients, UNEVENNESS * np.sort(coefficients)[-min_clients])
-    return capped
+def capped(coefficients: Floats, min_clients: int) -> Floats:
+    """Cap the largest coefficients, as [S5] asks."""
+    cut: Floats = np.minimum(coefficients, UNEVENNESS * np.sort(coefficients)[-min_clients])
+    return cut
 
 
-def evened(coefficients: Floats, min_clients: int) -> Floats:
-    """Cap the largest coefficients as [S5] asks. Those that added up to 1 still do."""
-    capped = _capped(coefficients, min_clients)
-    is_cut = capped.max() < coefficients.max()
-    return capped / capped.sum() if is_cut and _is_mean(coefficients) else capped
+def evened(coefficients: Floats, norms: Floats, outliers: Flags, min_clients: int) -> Floats | None:
+    """Cap the largest coefficients, and raise the others until they make up for that.
+
+    An outlier's is never raised, so if too few others count, this returns None. A mean stays a
+    mean. Any other sum gets back its total, or the length of its terms if that comes first.
+    """
+    if np.array_equal(capped(coefficients, min_clients), coefficients):
+        return coefficients
+    is_mean = _is_mean(coefficients)
+
+    def raised(exponent: float) -> tuple[Floats, float]:
+        row = capped(coefficients * np.where(outliers, 1, 2.0**exponent), min_clients)
+        length = 0 if is_mean else (row @ norms) / (coefficients @ norms or 1)
+        return row, max(float(row.sum() / coefficients.sum()), float(length))
+
+    low, high = 0.0, 48.0  # the coefficients are multiples of 2^-40, and at most 64
+    if raised(high)[1] < 1:
+        return None
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (middle, high) if raised(middle)[1] < 1 else (low, middle)
+    return raised(high)[0]
 
 
 def _is_mean(coefficients: Floats) -> bool:
@@ -53,15 +71,15 @@ def whole(
     At least `min_clients` coefficients must be positive. Their ratios are kept exactly if small
     whole numbers have them. Otherwise they are rounded down, or to the nearest where `nearest`.
     """
-    capped = _capped(coefficients, min_clients)
-    ratios = capped / capped.max()
+    even = capped(coefficients, min_clients)
+    ratios = even / even.max()
     tries = np.arange(1, MOST_WEIGHT + 1)[:, None] * np.unique(ratios)
     exact = np.flatnonzero((np.abs(tries - np.rint(tries)) <= _NEAR * tries).all(axis=1))
     largest = exact[0] + 1 if len(exact) else _TOP
     weights = _rounded(ratios, int(largest), nearest)
     if _is_mean(coefficients):  # a mean stays a mean
         return weights, 1 / int(weights.sum())
-    return weights, float(capped.max() / largest)
+    return weights, float(even.max() / largest)
 
 
 def applied(coefficients: Floats, norms: Floats, min_clients: int) -> Floats:
@@ -76,7 +94,7 @@ def applied(coefficients: Floats, norms: Floats, min_clients: int) -> Floats:
     nearest = is_mean & (sizes <= usual_norm(norms))  # no clipped update or outlier may grow again
     weights, scale = whole(wanted, min_clients, nearest)
     if is_far(weights.astype(np.float64) * scale, wanted, sizes):
-        caps = np.unique(_capped(wanted, min_clients))[::-1, None]
+        caps = np.unique(capped(wanted, min_clients))[::-1, None]
         tries = _rounded(np.minimum(wanted, caps) / caps, _TOP, nearest)
         scales = 1 / tries.sum(axis=1, keepdims=True) if is_mean else caps / _TOP
         best = np.argmin(np.abs(tries * scales - wanted) @ sizes)

@@ -87,7 +87,9 @@ class ClientRole:
         reference = None if reference is None else as_weights(reference)
         agreed = agreement.agreed_reference(proposal, layout, reference)
         agreement.require_parameters(parameters, configuration)
-        self.scheme = scheme_of(parameters, agreed, configuration.blurs)
+        if configuration.hides:
+            agreement.require_topic(proposal, parameters, agreed)
+        self.scheme = scheme_of(parameters, agreed, configuration.hides)
         # Every party has the reference's values in one order, so its row labels hold for all.
         self._labelled = layout if reference is None else layout.like(reference.layout)
         self._result_like = self._labelled

@@ -16,10 +16,10 @@ from secagg._util.binary import Reader, pack
 from secagg._util.files import PathLike
 from secagg.errors import MessageError, StorageError
 from secagg.protocol.repeats import ServedSum, read_sums, sums_to_bytes
-from secagg.wire.identity import Identity, folder_of, has_file
+from secagg.wire.identity import Identity, has_file, state_folder
 
 _MAGIC, _VERSION = b"SASM", 1
-_UNSAVED = WeakKeyDictionary[Identity, dict[bytes, "SumMemory"]]()  # by the aggregator's identity
+_UNSAVED = WeakKeyDictionary[Identity, "SumMemory"]()
 
 
 class SumMemory:
@@ -29,11 +29,14 @@ class SumMemory:
         self._entries = defaultdict[bytes, list[bytes]](list)
 
     @staticmethod
-    def of(identity: Identity, aggregator: bytes, state: PathLike | None) -> "SumMemory":
-        """Return a key holder's memory. An identity with no key file ends with this process."""
+    def of(identity: Identity, state: PathLike | None) -> "SumMemory":
+        """Return a key holder's memory, which is one for all the aggregators that it serves.
+
+        An identity with no key file ends with this process, so its memory may too.
+        """
         if state is None and not has_file(identity):
-            return _UNSAVED.setdefault(identity, {}).setdefault(aggregator, SumMemory(None))
-        folder = folder_of(identity, aggregator, state) / "sums"
+            return _UNSAVED.setdefault(identity, SumMemory(None))
+        folder = state_folder(identity, state) / f"{identity.public.hex()[:8]}-sums"
         files.make_folder(folder)  # this raises now, and not after the clients have sent
         return SumMemory(folder)
 

@@ -398,7 +398,7 @@ class KeyHolder:
             allow_dominance=allow_dominance,
             may_reveal=may_reveal,
         )
-        memory = SumMemory.of(own_identity(identity), aggregator, state)
+        memory = SumMemory.of(own_identity(identity), state)
         self._role = KeyHolderRole.accept(
             identity, proposal, agreed, memory, lifetime=lifetime, threads=threads
         )

@@ -16,7 +16,8 @@ from secagg.rules.steps import NormClip, shrink
 class GeometricMedian(Rule):
     """The point with the least sum of distances (Pillutla, Kakade and Harchaoui, IEEE TSP 2022).
 
-    Try this rule first. It needs no `f`, only that good updates have over half of the samples.
+    Try this rule first. It needs no `f`, only that good updates have over half of the samples, and
+    are `min_clients` or more.
     """
 
     def _select(self, gram: Gram, min_clients: int) -> Selection:

@@ -64,7 +64,7 @@ class Committee(Parties):
     def holder(self, h, proposal=None, **options):
         """Return key holder `h`. Without a proposal, it resumes from its journal."""
         identity = self.holder_ids[h]
-        memory = roles.SumMemory.of(identity, self.server.public, None)
+        memory = roles.SumMemory.of(identity, None)
         if proposal is None:
             return roles.KeyHolderRole.resume(identity, self.journals[h], memory)
         own = self._holders_options() | {"journal": self.journals[h]} | options

@@ -118,21 +118,39 @@ def test_the_aggregators_whole_weights_are_always_even(seed):
     for _ in range(50):
         n = int(rng.integers(1, 30))
         least, wanted = int(rng.integers(1, n + 1)), np.exp(rng.normal(0, rng.uniform(0, 6), n))
-        wanted = weighing.evened(wanted / (wanted.sum() if seed % 2 else wanted.max()), least)
-        applied = weighing.applied(wanted, np.exp(rng.normal(0, 2, n)), least)
+        wanted, norms = (
+            wanted / (wanted.sum() if seed % 2 else wanted.max()),
+            rng.lognormal(0, 2, n),
+        )
+        applied = weighing.applied(weighing.evened(wanted, norms, False, least), norms, least)
         weights, scale = weighing.whole(applied, least)
         assert is_even(weights.tolist(), least)
         assert weights.max() <= 255
         np.testing.assert_allclose(weights * scale, applied, rtol=1e-9)
 
 
-def test_the_cap_never_lets_an_outlier_back_in():
-    sent = updates(4)
-    sent[0]["w"] *= 50
+def progress(counts, rule, attacks, **options):
+    """Return how far a result goes in the good updates' direction, where they go about 1."""
+    sent = [{"w": update["w"] * 0.3 + 0.1} for update in updates(len(counts))]
+    for client, factor in attacks.items():
+        sent[client]["w"] *= factor
+    result = Parties(ZERO, len(counts), 3, rule=rule, degrees=counts, **options).send(sent).finish()
+    return result.weights["w"].mean() / 0.1
+
+
+@pytest.mark.parametrize("factor", [-8, -100])
+@pytest.mark.parametrize(
+    "rule", [rules.GeometricMedian(), rules.NormClip(), rules.CentredClipping()]
+)
+def test_a_round_fails_where_the_cap_would_let_an_outlier_back_in(rule, factor):
     with pytest.raises(RoundError, match=r"relies on only 2 of the updates.*add clients"):
-        Parties(ZERO, 3, 3, rule=rules.GeometricMedian()).send(sent[:3]).finish()
-    result = Parties(ZERO, 4, 3, rule=rules.GeometricMedian()).send(sent).finish()
-    assert np.linalg.norm(result.weights["w"]) < np.linalg.norm(sent[1]["w"])
+        progress([1] * 3, rule, {0: factor})
+    assert progress([1] * 4, rule, {0: factor}) > 0.45
+
+
+@pytest.mark.parametrize("attacks", [{1: -20}, {1: -100, 2: -100}, {3: -5, 4: 100}])
+def test_the_cap_gives_no_weight_to_bad_sites_with_few_samples(attacks):
+    assert progress(COUNTS, rules.GeometricMedian(), attacks) > 0.9
 
 
 def test_a_clipped_mean_keeps_its_length_under_unlike_sample_counts():

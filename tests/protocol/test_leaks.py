@@ -110,6 +110,15 @@ def test_a_round_after_a_rollback_does_not_lack_one_site(guarded, remove):
         assert distance(5 * before - 4 * after, sent[4]) < 1e-4
 
 
+def test_a_repeat_does_not_change_one_sites_sample_count(guarded, remove):
+    remove(Proposal, "topic", None)
+    sent, options = updates(5), {"reference": ZERO, "degrees": [4, 3, 3, 3, 3]}
+    before = result_of(first := Parties(ZERO, 5, 3, **options), sent)
+    with refusal(guarded, RoundError, "summed before"):
+        after = result_of(Parties(ZERO, 5, 3, reference=ZERO, like=first), sent)
+        assert distance(16 * before - 15 * after, sent[0]) < 1e-3
+
+
 @pytest.mark.parametrize("min_clients", [None, 3])
 def test_a_site_cannot_miss_the_second_of_two_equal_sums(guarded, remove, min_clients):
     with_two_clients(remove)

@@ -73,6 +73,16 @@ def test_a_client_checks_the_number_of_ciphertexts_that_key_holders_are_told():
         Announcement.verified(false, parties.server.public)
 
 
+def test_a_client_checks_the_topic():
+    model = states(1, 10)[0]
+    parties = Committee(model, 3, 3, reference=model)
+    stated = replace(parties.opening.proposal.safeguards, topic=bytes(32))
+    false = Announcement.verified(reannounced(parties, safeguards=stated), parties.server.public)
+    own = parties.configuration, parties.committee
+    with refused("malformed", "topic"):
+        roles.ClientRole(parties.members[0], false, *own, reference=model)
+
+
 def test_no_party_joins_a_round_of_an_earlier_release():
     parties = Committee(states(1, 10)[0], 3, 3)
     earlier = Announcement.verified(reannounced(parties, safeguards=None), parties.server.public)

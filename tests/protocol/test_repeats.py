@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 from committee import Committee
 from support import FIXTURES, Parties, mean64, refused, seeded
 
@@ -13,7 +14,6 @@ from secagg import rules
 from secagg.errors import RoundError, StorageError
 from secagg.protocol.repeats import LINEAR, RepeatRule, ServedSum, sums_to_bytes
 from secagg.roles import SumMemory
-from secagg.wire.identity import folder_of
 
 ZERO = {"w": np.zeros(500, np.float32)}
 COUNTS = [12_000, 3000, 800, 250, 40]
@@ -75,6 +75,14 @@ def test_a_robust_repeat_does_not_keep_the_weight_of_an_update_that_has_gone_bad
     assert_is_its_coefficients(result, sent)
 
 
+@pytest.mark.parametrize("rule", [rules.NormBound(), rules.NormClip(), rules.CentredClipping()])
+def test_nor_does_it_under_a_rule_of_norms(rule):
+    parties, _ = run(sent := updates(5), rule=rule)
+    sent[2]["w"] *= -10
+    with pytest.raises(RoundError, match="summed before"):
+        run(sent, parties, rule=rule)
+
+
 def test_a_coordinate_wise_repeat_keeps_the_buckets():
     rule, sent = rules.CoordinateMedian(1), updates(12)
     parties, first = run(sent, rule=rule)
@@ -120,11 +128,17 @@ def test_a_newcomer_to_a_repeat_waits_for_the_next_model():
     assert np.abs(result.weights["w"] - mean64(sent[:4], "w")).max() < 2e-6
 
 
-def test_a_site_may_state_another_sample_count_in_a_repeat():
-    parties = None
-    for counts in (COUNTS, [12_500, 3000, 900, 250, 41]):
-        parties, result = run(updates(5), parties, degrees=counts)
-        assert not result.rejected
+def test_neither_the_names_nor_the_order_nor_the_ties_make_another_topic():
+    def topic(model, **options):
+        options = options or {"reference": model}
+        return Committee(model, 3, 3, like=first, **options).opening.proposal.topic
+
+    first, a, b = Committee(ZERO, 3, 3), torch.ones(3), torch.arange(4.0)
+    models = [{"a": a, "b": b}, {"module.b": b, "x": a}, {"a": a, "b": b, "c": a}]
+    models.append({"a": a, "b": b, "c": a.clone()})
+    assert len({topic(model) for model in models}) == 1
+    assert topic(models[0]) != topic({"a": a, "b": b + 1})
+    assert topic(models[0], rule=rules.Sum()) == topic(ZERO, rule=rules.Sum()) is not None
 
 
 def test_a_round_that_failed_before_its_sum_can_be_repeated_with_other_sites():
@@ -179,6 +193,16 @@ def test_a_key_holder_that_makes_up_an_earlier_sum_is_left_out():
     assert list(parties.aggregator.excluded) == parties.publics[:1]
 
 
+def test_a_site_cannot_get_its_story_believed_by_spoiling_a_share():
+    parties = Committee(ZERO, 7, 4, reference=ZERO).send(updates(7))
+    liar, honest = (holder._take_shares for holder in parties.holders[:2])
+    story = sums_to_bytes([ServedSum.of(LINEAR, dict.fromkeys(parties.roster[:5], 1))])
+    parties.holders[0]._take_shares = lambda *request: liar(*request)[:7] + story
+    parties.holders[1]._take_shares = lambda *request: b"\0" + honest(*request)[1:]
+    assert parties.finish().selected == [1, 2, 3, 4, 5, 6]
+    assert list(parties.aggregator.excluded) == parties.publics[:1]
+
+
 def test_a_key_holder_serves_one_of_two_rounds_that_are_open_on_one_model():
     first = Parties(ZERO, 9, 3, reference=ZERO).send(updates(9))
     second = Parties(ZERO, 9, 3, reference=ZERO, like=first).send(updates(9, absent=[0, 1, 2]))
@@ -188,9 +212,9 @@ def test_a_key_holder_serves_one_of_two_rounds_that_are_open_on_one_model():
 
 
 def test_a_metric_of_one_model_keeps_its_cohort():
-    def means(clients, name="loss", **options):
+    def means(clients, name="loss", counts=(1,) * 5, **options):
         parties = Committee(ZERO, 5, 3, reference=ZERO, like=first, **options)
-        sent = [parties.client_role(c).metrics_message({name: 2}, 1) for c in clients]
+        sent = [parties.client_role(c).metrics_message({name: 2}, counts[c]) for c in clients]
         exchange = parties.aggregator.metrics_collector().exchange(sent, parties.publics)
         pairs = zip(parties.publics, parties.holders, strict=True)
         return exchange.means({p: list(h.answer_metrics(exchange.request(p))) for p, h in pairs})
@@ -199,18 +223,22 @@ def test_a_metric_of_one_model_keeps_its_cohort():
     assert means(range(5)).values == means(range(5)).values == {"loss": 2}
     with pytest.raises(RoundError, match="these metrics have been summed before"):
         means(range(4))
+    with pytest.raises(RoundError, match="these metrics have been summed before"):
+        means(range(5), counts=(1, 1, 2, 1, 1))
     assert means(range(4), "accuracy").clients == {"accuracy": 4}
     assert means(range(4), may_reveal=first.roster[4:]).clients == {"loss": 4}
 
 
-def test_a_key_holder_with_a_key_file_remembers_in_its_next_process(tmp_path):
+def test_a_key_holder_with_a_key_file_remembers_in_its_next_process_and_for_any_aggregator(
+    tmp_path,
+):
     parties = Parties(ZERO, 5, 1)
     parties.holder_ids[0].save(path := tmp_path / "holder.key")
     run(updates(5), parties, k=1)
-    parties.ids[-1] = secagg.Identity.load(path)
+    parties.ids[0], parties.ids[-1] = secagg.Identity.generate(), secagg.Identity.load(path)
     with pytest.raises(RoundError, match="summed before"):
         run(updates(5, absent=[4]), parties, k=1)
-    [entry] = (folder_of(parties.ids[-1], parties.server.public, None) / "sums").glob("*/1")
+    [entry] = tmp_path.glob("holder.state/*-sums/*/1")
     entry.write_bytes(entry.read_bytes()[:-1])
     with pytest.raises(StorageError, match=r"record of a sum in .* is truncated"):
         run(updates(5), parties, k=1)

@@ -30,7 +30,7 @@ class KeyHolderWorker:
         self, file: Watched, identity: Identity, folder: Path, threads: int | None = None
     ) -> None:
         self._file, self._identity, self._folder, self._threads = file, identity, folder, threads
-        self._stop, self._memory = threading.Event(), SumMemory(folder / "sums")
+        self._stop, self._memory = threading.Event(), SumMemory.of(identity, folder.parent)
         self._aggregator = file.latest.aggregator
         self._routes = AggregatorRoutes(Link(self._aggregator, identity, _PATIENCE, self._stop))
         self._lock = threading.RLock()  # guards the store and the role

@@ -18,7 +18,7 @@ from secagg.protocol.sizes import SecretShape
 from secagg.weights.dtypes import NAMES
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
-from secagg.wire.envelope import NOTHING, Message, Subject, signed
+from secagg.wire.envelope import NOTHING, Message, Subject, digest, signed
 from secagg.wire.identity import Identity
 
 _NOISE, _SAFEGUARDS = 2, 3  # the tags of the proposal's extensions
@@ -34,12 +34,28 @@ def plan_digest(plan: object) -> bytes:
 def reference_digest(reference: Flat | None, layout: Layout) -> bytes:
     if reference is None:
         return NOTHING
-    digest = blake3()
+    state = blake3()
     for tensor in layout.stored:
         values = reference[tensor.name]
-        digest.update(text(tensor.name) + pack("BQ", NAMES.index(values.dtype.name), values.size))
-        digest.update(raw(values))
-    return digest.digest()
+        state.update(text(tensor.name) + pack("BQ", NAMES.index(values.dtype.name), values.size))
+        state.update(raw(values))
+    return state.digest()
+
+
+def topic_of(parameters: Parameters, aggregator: bytes, reference: Flat | None) -> bytes:
+    """Return what rounds have in common if their clients may send the same updates (spec §6).
+
+    It is NOTHING if nothing shows that, or if the noise of a private round makes it harmless. It
+    leaves out the names, the order and the ties, which an aggregator could vary between rounds.
+    """
+    if parameters.noise:
+        return NOTHING
+    if parameters.summed:
+        return digest_of("statistics", aggregator)
+    if reference is None:
+        return NOTHING
+    tensors = {digest(raw(reference[tensor.name])) for tensor in parameters.layout.stored}
+    return digest_of("topic", *sorted(tensors))
 
 
 def extensions(contents: Mapping[int, bytes]) -> bytes:
@@ -63,24 +79,25 @@ def read_extensions(reader: Reader, *known: int) -> dict[int, Reader]:
 class Safeguards:
     """What key holders need in order to protect single updates, and what the users have waived."""
 
+    topic: bytes  # from `topic_of`
     allow_dominance: bool
     may_reveal: frozenset[bytes]
     ciphertexts: tuple[int, ...]  # in a robust round, how many each key encrypts
 
     def to_bytes(self) -> bytes:
-        head = pack("?I", self.allow_dominance, len(self.may_reveal))
+        head = pack("32s?I", self.topic, self.allow_dominance, len(self.may_reveal))
         counts = pack(f"B{len(self.ciphertexts)}I", len(self.ciphertexts), *self.ciphertexts)
         return b"".join([head, *sorted(self.may_reveal), counts])
 
     @classmethod
     def read(cls, reader: Reader) -> Self:
-        allow_dominance = reader.flag()
+        topic, allow_dominance = reader.one("32s"), reader.flag()
         named = [reader.one("32s") for _ in range(reader.one("I"))]
         ciphertexts = reader.unpack(f"{reader.one('B')}I")
         reader.end()
         if named != sorted(set(named)):  # [P15]
             raise reader.malformed("may_reveal has a repeat, or is out of order")
-        return cls(allow_dominance, frozenset(named), ciphertexts)
+        return cls(topic, allow_dominance, frozenset(named), ciphertexts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,15 +149,10 @@ class Proposal:
             )
         return self.safeguards
 
-    @cached_property
+    @property
     def topic(self) -> bytes | None:
-        """What rounds have in common if their clients may send the same updates (spec §6).
-
-        It is None if nothing shows that, or if the noise of a private round makes it harmless.
-        """
-        if self.parameters.noise or (self.reference == NOTHING and not self.parameters.summed):
-            return None
-        return self.description if self.parameters.summed else self.reference
+        """The round's topic, if it has one. Key holders rely on the clients to have checked it."""
+        return None if (topic := self.require_safeguards().topic) == NOTHING else topic
 
     @cached_property
     def indices(self) -> dict[bytes, int]:

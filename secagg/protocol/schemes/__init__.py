@@ -49,7 +49,7 @@ def scheme_for(
     Whatever cannot work is refused here, before any client encrypts.
     """
     parameters = configuration.parameters(layout, clients)
-    scheme = scheme_of(parameters, _checked_reference(reference, parameters), configuration.blurs)
+    scheme = scheme_of(parameters, _checked_reference(reference, parameters), configuration.hides)
     checked_root(configuration, scheme)
     if configuration.privacy:
         configuration.privacy.epsilon()  # raises if the privacy extra is not installed

@@ -33,7 +33,10 @@ def _garbage(what: str) -> RoundError:
     return RoundError(
         f"the decrypted sum {what}, so nothing is released. A client's upload or key, or a key "
         "holder's answer, is garbage, and a linear round cannot tell whose",
-        remedies=["start a new round", "find the client with a robust {rule}"],
+        remedies=[
+            "start a new round with the same clients",
+            "find the client with a robust {rule}, and leave it out with {may_reveal}",
+        ],
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from secagg.encoding.robust import GROUP_NAMES
 from secagg.protocol import weighing
-from secagg.protocol.choice import is_near
+from secagg.protocol.choice import spread_of
 from secagg.protocol.cohort import is_dominated, is_even
 from secagg.protocol.messages.announcement import Opening
 from secagg.protocol.repeats import LINEAR, ServedSum, classes, exposure, of_group
@@ -22,6 +22,13 @@ LEFT_OUT = (
     "single update"
 )
 Weights = dict[bytes, int]
+_LEEWAY = 1 / 8  # of the limit on a usual update: how far outliers may move a repeat's result
+
+
+def _is_as_good(gram: Gram, coefficients: Floats, wanted: Floats) -> bool:
+    """Return whether other coefficients give the outliers little more than the rule does."""
+    sizes, limit = spread_of(gram, wanted)
+    return bool(np.maximum(coefficients - wanted, 0) @ (sizes * (sizes > limit)) <= _LEEWAY * limit)
 
 
 class Repeat:
@@ -84,7 +91,9 @@ class Repeat:
                     continue
                 sums = np.array([[row.get(c, 0) for c in clients] for row in rows], float)
                 sums *= wanted.coefficients.sum() / sums.sum(axis=1, keepdims=True)
-                is_good = reducer.name != "single" or is_near(gram, sums[0], wanted.coefficients)
+                is_good = reducer.name != "single" or _is_as_good(
+                    gram, sums[0], wanted.coefficients
+                )
                 if is_good and not self._exposed(name, list(map(whole, sums))):
                     return Selection(sums, wanted.scores)
         raise exposure(exposed, "updates")

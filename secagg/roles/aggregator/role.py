@@ -17,7 +17,13 @@ from secagg.protocol.configuration import Configuration
 from secagg.protocol.messages.announcement import Announcement, Offer, Opening, description_of
 from secagg.protocol.messages.attestation import AttestedCohort
 from secagg.protocol.messages.framing import digest_of, flags, read_flags
-from secagg.protocol.messages.proposal import Proposal, Safeguards, plan_digest, reference_digest
+from secagg.protocol.messages.proposal import (
+    Proposal,
+    Safeguards,
+    plan_digest,
+    reference_digest,
+    topic_of,
+)
 from secagg.protocol.messages.release import Release
 from secagg.protocol.modes import Mode
 from secagg.protocol.phases import Phase, Step, after, closing_step, out_of_phase
@@ -31,7 +37,7 @@ from secagg.roles.aggregator.share_exchange import ShareExchange
 from secagg.roles.aggregator.spool import DiskSpool, MemorySpool
 from secagg.roles.journal import SealedJournal, UploadJournal
 from secagg.roles.result import Outcome, Progress, Result, outcome_of, result_of
-from secagg.wire.envelope import Message, Subject, messages_of
+from secagg.wire.envelope import NOTHING, Message, Subject, messages_of
 from secagg.wire.identity import Identity, own_identity, public_identities
 from secagg.wire.sealing import SealingKey
 
@@ -67,6 +73,12 @@ class AggregatorRole:
         self._threads, self._executor = thread_count(threads), executor
         self._upload_journal, self._journal = journal, SealedJournal(identity, journal)
         self._sealing_key: SealingKey | None = SealingKey(self._journal.seed("sealing"))
+        reference = scheme.encoding.reference
+        topic = (
+            topic_of(self.parameters, identity.public, reference)
+            if configuration.hides
+            else NOTHING
+        )
         self._proposal = Proposal(
             aggregator=identity.public,
             sealing_key=self._sealing.public,
@@ -75,10 +87,11 @@ class AggregatorRole:
             parameters=self.parameters,
             keys=scheme.secrets.keys,
             label=label,
-            reference=reference_digest(scheme.encoding.reference, self.parameters.layout),
+            reference=reference_digest(reference, self.parameters.layout),
             plan=plan_digest(plan),
             description=digest_of("model", description_of(self.parameters)),
             safeguards=Safeguards(
+                topic,
                 configuration.allow_dominance,
                 frozenset(configuration.may_reveal),
                 ciphertext_counts(self.parameters),

@@ -24,8 +24,8 @@ from secagg.wire.envelope import Message, Subject
 class Report(NamedTuple):
     """One key holder's answer."""
 
-    unopened: set[int]  # the clients whose shares it could not open
     served: frozenset[ServedSum]  # its earlier sums on the round's topic
+    unopened: set[int]  # the clients whose shares it could not open
 
 
 class ShareExchange(Exchange[Report]):
@@ -63,7 +63,7 @@ class ShareExchange(Exchange[Report]):
     def _part(self, holder: int, reader: Reader) -> Report:
         opened, served = read_flags(reader, self._closed.parameters.clients), read_sums(reader)
         reader.end()
-        return Report(set(self._senders) - set(opened), served)
+        return Report(served, set(self._senders) - set(opened))
 
     @property
     def _needed(self) -> int:
@@ -77,7 +77,8 @@ class ShareExchange(Exchange[Report]):
         """Return the key holders to go on with ([H7]), and note the others in the findings.
 
         What no more than c of them claim may be a lie, told in order to shape the cohort. So the
-        round does without those that claim it, as long as the rest make a panel.
+        round does without those that claim it, as long as the rest make a panel. A doubtful sum
+        counts first, since a client can make an honest key holder fail to open its share.
         """
         opening = self._closed.opening
         claims = Counter(c for each in reports.values() for c in (*each.unopened, *each.served))
@@ -89,7 +90,7 @@ class ShareExchange(Exchange[Report]):
         kept = [h for rank, h in enumerate(ranked) if rank < self._needed or not any(doubts[h])]
         for holder in sorted(set(reports) - set(kept)):
             reason = "it reports an earlier sum that the other key holders do not"
-            if doubts[holder][0]:
+            if not doubts[holder][0]:
                 clients = ", ".join(f"client {c}" for c in sorted(reports[holder].unopened)[:10])
                 reason = (
                     f"unlike the other key holders, it could not open the key share of {clients}"
