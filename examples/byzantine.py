@@ -11,6 +11,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import torch
+from torch.func import functional_call, grad, vmap
 from tqdm import tqdm
 
 import secagg
@@ -32,15 +33,17 @@ RULES = {
     "trimmed-mean": {"rule": rules.TrimmedMean(ATTACKERS)},
     "bulyan": {"rule": rules.Bulyan(ATTACKERS), "min_clients": 1},
 }
-# What an attacker sends, given its own honest update and those of the honest clients.
+# What an attacker sends at strength s, given its own honest update and those of the honest clients.
+# ALIE is from Baruch et al. 2019, and IPM is from Xie et al. 2019.
 ATTACKS = {
-    "none": lambda own, honest, rng: own,
-    "sign-flip": lambda own, honest, rng: -10 * own,
-    "gaussian": lambda own, honest, rng: rng.standard_normal(own.shape, np.float32),
-    "alie": lambda own, honest, rng: honest.mean(0) + 1.5 * honest.std(0),  # Baruch et al. 2019
-    "ipm": lambda own, honest, rng: -2 * honest.mean(0),  # Xie et al. 2019
-    "label-flip": lambda own, honest, rng: own,  # `train` gives it the label 9 - y
+    "none": lambda s, own, honest, rng: own,
+    "sign-flip": lambda s, own, honest, rng: -s * own,
+    "gaussian": lambda s, own, honest, rng: s * rng.standard_normal(own.shape, np.float32),
+    "alie": lambda s, own, honest, rng: honest.mean(0) + s * honest.std(0),
+    "ipm": lambda s, own, honest, rng: -s * honest.mean(0),
+    "label-flip": lambda s, own, honest, rng: own,  # `descend` gives it the label 9 - y
 }
+STRENGTHS = {"sign-flip": 10, "gaussian": 1, "alie": 1.5, "ipm": 2}
 
 
 def split(labels, rng):
@@ -52,36 +55,53 @@ def split(labels, rng):
     return [np.flatnonzero(owners == client) for client in range(CLIENTS)]
 
 
-def train(arrays, rule, attack, rounds, rate, seed=0, plaintext=False):
-    """Yield the test accuracy after each round."""
-    x, y, test_x, test_y = map(torch.from_numpy, arrays)
+def descend(arrays, combine, attack, strength, rounds, rate, seed):
+    """Yield the model after each round. `combine` turns the clients' updates into one step."""
+    x, y = map(torch.from_numpy, arrays[:2])
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
     model = torch.nn.Sequential(torch.nn.Linear(784, 32), torch.nn.ReLU(), torch.nn.Linear(32, 10))
-    parameters, shards = list(model.parameters()), split(y.numpy(), rng)
-    protection = {"plaintext": True} if plaintext else {"key_holders": KEY_HOLDERS}
-    flat = torch.nn.utils.parameters_to_vector
-    momenta = np.zeros((CLIENTS, len(flat(parameters))), np.float32)
+    parameters, shards = dict(model.requires_grad_(False).named_parameters()), split(y.numpy(), rng)
+    flat = torch.nn.utils.parameters_to_vector(parameters.values())
+    torch.nn.utils.vector_to_parameters(flat, parameters.values())  # they become views of `flat`
+    momenta = torch.zeros(CLIENTS, len(flat))
+
+    def loss(parameters, x, y):
+        return torch.nn.functional.cross_entropy(functional_call(model, parameters, x), y)
+
     for number in range(rounds):
-        for client, shard in enumerate(shards):
-            batch = rng.choice(shard, BATCH)
-            labels = 9 - y[batch] if attack == "label-flip" and client < ATTACKERS else y[batch]
-            loss = torch.nn.functional.cross_entropy(model(x[batch]), labels)
-            gradient = flat(torch.autograd.grad(loss, parameters)).numpy()
-            momenta[client] += (1 - MOMENTUM) * (gradient - momenta[client])
-        steps = momenta * np.float32(-rate * (0.2 if number >= 0.8 * rounds else 1))
-        honest = steps[ATTACKERS:]
-        updates = [*(ATTACKS[attack](own, honest, rng) for own in steps[:ATTACKERS]), *honest]
+        batches = torch.from_numpy(np.array([rng.choice(shard, BATCH) for shard in shards]))
+        labels = y[batches]
+        if attack == "label-flip":
+            labels[:ATTACKERS] = 9 - labels[:ATTACKERS]
+        gradients = vmap(grad(loss), (None, 0, 0))(parameters, x[batches], labels)  # by client
+        momenta.lerp_(torch.cat([each.flatten(1) for each in gradients.values()], 1), 1 - MOMENTUM)
+        updates = momenta.numpy() * np.float32(-rate * (0.2 if number >= 0.8 * rounds else 1))
+        own, honest = updates[:ATTACKERS], updates[ATTACKERS:]
+        updates[:ATTACKERS] = ATTACKS[attack](strength, own, honest, rng)
+        flat += torch.from_numpy(combine(updates))
+        yield model
+
+
+def accuracy(model, arrays):
+    x, y = map(torch.from_numpy, arrays[2:])
+    return 100 * (model(x).argmax(1) == y).float().mean().item()
+
+
+def train(arrays, rule, attack, rounds, rate, seed=0, plaintext=False):
+    """Yield the test accuracy after each round."""
+    protection = {"plaintext": True} if plaintext else {"key_holders": KEY_HOLDERS}
+
+    def combine(updates):
+        return secagg.aggregate(list(updates), **protection, **RULES[rule]).weights.unboxed()
+
+    models = descend(arrays, combine, attack, STRENGTHS.get(attack), rounds, rate, seed)
+    for number in range(rounds):
         try:
-            result = secagg.aggregate(updates, **protection, **RULES[rule])
+            yield accuracy(next(models), arrays)
         except (secagg.errors.RangeError, secagg.errors.RoundError):
             yield from [np.nan] * (rounds - number)  # the model has diverged out of range
             return
-        step = torch.from_numpy(result.weights.unboxed())
-        with torch.no_grad():
-            torch.nn.utils.vector_to_parameters(flat(parameters) + step, parameters)
-            score = 100 * (model(test_x).argmax(1) == test_y).float().mean().item()
-        yield score
 
 
 def draw(curves, title, path):
