@@ -123,8 +123,8 @@ class Aggregator:
         need(len(answered) >= fewest, "round", "H6")
         makers = Counter(claim for both in answered.values() for kind in both for claim in kind)
         doubts = {
-            j: [sum(makers[claim] <= params.c for claim in kind) for kind in both]
-            for j, both in answered.items()
+            j: [sum(makers[claim] <= params.c for claim in kind) for kind in (sums, shares)]
+            for j, (shares, sums) in answered.items()
         }
         trusted = sum(doubt == [0, 0] for doubt in doubts.values())
         return sorted(sorted(doubts, key=lambda j: (doubts[j], j))[: max(trusted, fewest)])
@@ -148,7 +148,8 @@ class Aggregator:
             {i: W for i, W in zip(self.clients, weights, strict=True) if W},
         )
         own = {repeats.served(params, key, positive) for key in range(params.keys)}
-        self.fail_unless(not (params.topic() and repeats.exposed(params, self.earlier, own)), "S8")
+        exposed = params.has_topic() and repeats.exposed(params, self.earlier, own)
+        self.fail_unless(not exposed, "S8")
         self.ask_sum(stated + repeats.sums_field(sorted(self.earlier)))
 
     def ask_sum(self, rest):

@@ -6,7 +6,7 @@ import os
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from . import encoding, private, query, shares
+from . import encoding, private, query, repeats, shares
 from .fields import ZERO, Reader, identity, need
 from .layout import DTYPES, read_values, reference_digest
 from .messages import RELEASE, UPLOAD, Series, sign
@@ -56,6 +56,7 @@ class Client:
         same = all(getattr(params, name) == own[name] for name in CONFIGURED)
         same = same and params.bounds == own.get("bounds", {}) and params.noise == own.get("noise")
         need(same and params.quorum >= own["quorum"], "policy", "A9")
+        need(params.topic == repeats.topic(params, reference), "malformed", "A14")
         if self.label:
             need(self.rounds.setdefault(self.label, params.id) == params.id, "wrong-round", "A10")
         return params

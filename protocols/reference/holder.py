@@ -34,7 +34,7 @@ class KeyHolder:
     `own` has its configuration: `aggregator`, `committee`, `c`, `known`, `min_clients`, and any
     `allow_dominance` and `may_reveal`. `memory` is a dict that outlives the round. It maps a topic
     to a list, with the own sums of each request that has added any. It maps a topic and a metric's
-    name to a list of that name's cohorts.
+    name to a list of that name's cohorts, each a set of pairs of an identity and a sample count.
     """
 
     def __init__(self, key, round_key, proposal, own, memory):
@@ -47,7 +47,7 @@ class KeyHolder:
         need(own.get("allow_dominance") or not p.allow_dominance, "policy", "P17")
         need(set(p.may_reveal) <= set(own.get("may_reveal", ())), "policy", "P17")
         self.key, self.round_key, self.memory = key, round_key, memory
-        self.served = memory.setdefault(p.topic(), []) if p.topic() else []
+        self.served = memory.setdefault(p.topic, []) if p.has_topic() else []
         self.served_before = len(self.served)
         self.offer = sign(key, OFFER, identity(round_key), p.id)
         self.params = self.measured = self.content = self.cohort = self.evaluated = None
@@ -203,7 +203,7 @@ class KeyHolder:
                 value.extend(
                     sum(W * self.shares[i].s[key] for i, W in weights.items()) % P[: params.r]
                 )
-        if params.topic():
+        if params.has_topic():
             remembered = set().union(*self.served)
             need(remembered <= earlier | own, "round", "S7")
             need(all(sums <= own for sums in self.served[self.served_before :]), "round", "S7")
@@ -234,16 +234,17 @@ class KeyHolder:
         pin = D("evaluation", params.id + b"".join(x.envelope.digest for x in sent))
         need(self.evaluated in (None, pin), "round", "N7")
         self.evaluated = pin
-        if params.topic():
+        if params.has_topic():
             self.remember_cohorts(params, metrics.cohorts(params, sent))
         return write_long(self.key, ANSWER, body, head.round, head.digest)
 
     def remember_cohorts(self, params, cohorts):
         now = {
-            (params.topic(), name): {x.envelope.sender for x in c} for name, c in cohorts.items()
+            (params.topic, name): {(x.envelope.sender, x.degree) for x in c}
+            for name, c in cohorts.items()
         }
         for subject, cohort in now.items():
             for before in self.memory.get(subject, []):
-                need(before ^ cohort <= params.waived(), "round", "N8")
+                need({client for client, _ in before ^ cohort} <= params.waived(), "round", "N8")
         for subject, cohort in now.items():
             self.memory.setdefault(subject, []).append(cohort)

@@ -41,8 +41,8 @@ class Proposal:
             with Reader(found[2]) as e:
                 self.noise = [e.array("<f8", 1).item(), e.uint(4)]
         self.safeguarded = 3 in found
-        with Reader(found.get(3, bytes(6))) as e:
-            self.allow_dominance = e.choice()
+        with Reader(found.get(3, bytes(38))) as e:
+            self.topic, self.allow_dominance = e.take(32), e.choice()
             self.may_reveal = [e.take(32) for _ in range(e.uint(4))]
             self.counts = [e.uint(4) for _ in range(e.uint(1))]
         need(self.may_reveal == sorted(set(self.may_reveal)), "malformed", "P15")
@@ -103,10 +103,8 @@ class Proposal:
     def smallest_panel(self, query):
         return max((len(self.committee) + self.c) // 2 + 1, 2 * self.c + 1 if query else 0)
 
-    def topic(self):
-        if self.noise or (self.mode != TOTAL and self.reference == ZERO):
-            return None
-        return self.model if self.mode == TOTAL else self.reference
+    def has_topic(self):
+        return self.topic != ZERO
 
     def allows(self, client, degree):
         """Return whether [U3] allows this sample count."""

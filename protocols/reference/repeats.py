@@ -8,9 +8,22 @@ import math
 import struct
 from itertools import pairwise
 
-from .fields import blob, need
+from .fields import ZERO, blob, need
+from .parameters import TOTAL
+from .primitives import D, H
 
 LINEAR, BY_KEY = b"linear", (b"parameters", b"statistics")
+
+
+def topic(params, reference):
+    """Return the topic that a client with this reference, or with None, computes."""
+    if params.noise:
+        return ZERO
+    if params.mode == TOTAL:
+        return D("statistics", params.aggregator)
+    if reference is None:
+        return ZERO
+    return D("topic", b"".join(sorted({H(reference[x.name][1]) for x in params.stored})))
 
 
 def served(params, key, weights):
@@ -41,11 +54,9 @@ def read_sums(r):
 
 
 def classes(sums):
-    by_column, rows = {}, [(name, dict(pairs)) for name, pairs in sums]
-    for client in {client for _, weights in rows for client in weights}:
-        column = [weights.get(client, 0) for _, weights in rows]
-        if all(name == LINEAR for name, weights in rows if client in weights):
-            column = [min(weight, 1) for weight in column]
+    by_column, rows = {}, [dict(pairs) for _, pairs in sums]
+    for client in set().union(*rows):
+        column = [weights.get(client, 0) for weights in rows]
         divisor = math.gcd(*column)
         by_column.setdefault(tuple(x // divisor for x in column), set()).add(client)
     return by_column.values()

@@ -174,15 +174,16 @@ def cohorts():
 
 def repeats():
     """The clients 0 to 2 have sent a loss in the first round. The second has another label."""
-    topic, named = {"reference": OTHER}, {"may_reveal": ROSTER[2:3]}
+    topic, named = {"topic": OTHER}, {"may_reveal": ROSTER[2:3]}
     absent = {"offers": lambda d: d.offers[:3]}
     for name, changes, later, clients, options, is_allowed in [
-        ("the same cohort", topic, {}, (0, 1, 2), {"degree": 2}, True),
+        ("the same cohort", topic, {}, (0, 1, 2), {"values": {"loss": 2.0}}, True),
+        ("the same cohort, other counts", topic, {}, (0, 1, 2), {"degree": 2}, False),
         ("one client fewer", topic, {}, (0, 1), {}, False),
         ("one client more", topic, {}, (0, 1, 2, 3), {}, False),
         ("too few for a cohort", topic, {}, (0,), {}, True),
         ("another name", topic, {}, (0, 1), {"values": {"gain": 1.0}}, True),
-        ("another reference", topic, {"reference": H(b"")}, (0, 1), {}, True),
+        ("another topic", topic, {"topic": H(b"")}, (0, 1), {}, True),
         ("no topic", {}, {}, (0, 1), {}, True),
         ("the one may be revealed", topic | named, {}, (0, 1), {}, True),
         ("one of two may be revealed", topic | named, {}, (0, 1, 3), {}, False),
@@ -195,6 +196,12 @@ def repeats():
         pinned = refused(r.asked(r.messages(0, 1, 2)))
         steps = [r.answered(request)] if is_allowed else [refused(request), pinned]
         add("N8", name, HOLDER, *before, *r.openings[HOLDER], *steps, **r.setup)
+    for name, changes in ("one other count", {}), ("one other count, which may be revealed", named):
+        first, r = (Measured(**ALONE | topic | changes, label=x) for x in (b"round 1", b"round 2"))
+        before = *first.openings[HOLDER], first.answered(first.asked(first.messages(0, 1, 2)))
+        request = r.asked([*r.messages(0, 1), r.message(2, degree=2)])
+        last = r.answered(request) if changes else refused(request)
+        add("N8", name, HOLDER, *before, *r.openings[HOLDER], last, **r.setup)
 
 
 def results():

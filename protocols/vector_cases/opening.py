@@ -7,6 +7,7 @@ from reference.fields import ZERO, identity
 from reference.layout import reference_digest
 from reference.messages import RELEASE, digest, sign
 from reference.primitives import H
+from reference.repeats import topic
 
 from .rounds import (
     ALONE,
@@ -108,6 +109,7 @@ def policies():
     model = {"w": (2, struct.pack("<2f", 1, 2)), "x": (8, struct.pack("<q", 3))}
     held = {"reference": {name: [dtype, data.hex()] for name, (dtype, data) in model.items()}}
     pinned = {"reference": reference_digest(Round().params.stored, model)}
+    pinned["topic"] = topic(Round().params, model)
     robust, trimmed = agreeing(ROBUST), ROBUST | {"reducer": 2}
     later = {"label": b"round 2"}
     for labels, name, changes, setup, code in [

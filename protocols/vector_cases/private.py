@@ -36,7 +36,7 @@ def noisy(z=2.0, t=1, **changes):
 
 def proposals():
     server, short = [identity(SERVER)], struct.pack("<HId", 2, 8, 2.0)
-    swapped = b"\2" + extension(3, bytes(6)) + entry()
+    swapped = b"\2" + extension(3, bytes(38)) + entry()
     for label, name, changes, code in [
         ("F1", "noise without t", noisy(entries=[short]), "truncated"),
         ("F2", "a byte after t", noisy(entries=[entry(more=b"\0")]), "malformed"),

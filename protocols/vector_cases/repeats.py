@@ -2,7 +2,7 @@
 
 import struct
 
-from reference.fields import blob
+from reference.fields import ZERO, blob
 from reference.messages import SUM
 from reference.primitives import H
 from reference.repeats import BY_KEY, LINEAR, sums_field
@@ -13,7 +13,7 @@ from .private import noisy
 from .rounds import ALONE, FOUR, MANY, MEAN, ROBUST, ROSTER, STATED, THREE, Round, W, add, edit
 from .suite import OTHER, step
 
-TOPIC = {"reference": OTHER}
+TOPIC = {"topic": OTHER}  # a key holder takes it as given, even without a reference
 PARAMETERS, STATISTICS = BY_KEY
 
 
@@ -74,18 +74,21 @@ def repeated(r, label, name, before, *steps):
 
 def memories():
     """The second round has another label, and the same round key."""
+    referring = {"reference": OTHER}
     for name, changes, later, has_topic in [
-        ("the same reference", TOPIC, {}, True),
-        ("another reference", TOPIC, {"reference": H(b"")}, False),
-        ("no reference", {}, {}, False),
-        ("a sum of the same layout", {"mode": 1}, TOPIC, True),
-        ("a sum of another layout", {"mode": 1} | TOPIC, {"tensors": [W]}, False),
-        ("private rounds", noisy(**TOPIC), {}, False),
+        ("the same topic", TOPIC, {}, True),
+        ("the same topic, another reference", TOPIC, {"reference": H(b"")}, True),
+        ("the same reference, another topic", TOPIC | referring, {"topic": H(b"")}, False),
+        ("the same reference, no topic", referring, {}, False),
+        ("a sum of another layout", {"mode": 1}, {"tensors": [W]}, True),
+        ("a sum without a topic", {"mode": 1, "topic": ZERO}, {}, False),
+        ("private rounds", noisy(**referring), {}, False),
+        ("private rounds with a topic", noisy(**TOPIC), {}, True),
     ]:
         first, r = Held(**ALONE | changes), Held(**ALONE | changes | later | {"label": b"round 2"})
         before = *first.openings[ROLE], first.handed, first.summed(first.sum())
         earlier = [served([1, 1, 1])] * has_topic
-        r.twin = r.key_holder(0, {r.params.topic(): [set(earlier)]})
+        r.twin = r.key_holder(0, {r.params.topic: [set(earlier)]})
         handed, fewer = r.answered(r.shares(r.items)), r.sum([0, 1])
         steps = [refused(fewer), r.summed(r.sum())] if has_topic else [r.summed(fewer)]
         add("S7", name, ROLE, *before, *r.openings[ROLE], handed, *steps, **r.setup)
@@ -110,7 +113,15 @@ def linear():
     named, dominant = {"may_reveal": ROSTER[3:]}, [1, 1, 1, 0, 2001, 2000, 100]
     for name, changes, earlier, is_hidden in [
         ("the same cohort", THREE, [[1, 1, 1]], True),
-        ("the same cohort, other counts", THREE, [[5, 6, 7]], True),
+        ("the same cohort, other counts", THREE, [[5, 6, 7]], False),
+        ("the same cohort, counts in proportion", THREE, [[5, 5, 5]], True),
+        ("one other count", THREE, [[1, 1, 2]], False),
+        (
+            "other counts, which may be revealed",
+            THREE | {"may_reveal": sorted(ROSTER[:3])},
+            [[5, 6, 7]],
+            True,
+        ),
         ("one client fewer", THREE, [[1, 1, 1, 1]], False),
         ("one client more", THREE, [[1, 1]], False),
         ("two clients fewer", THREE, [[1] * 5], False),
@@ -132,6 +143,10 @@ def linear():
     r = Held(**ALONE | TOPIC | {"min_clients": 4, "quorum": 4})
     total = r.sum(range(4), earlier=[served([1] * 7)])
     r.case("S8", "min_clients of 4, three fewer", r.summed(total))
+    r = Held(stated=(3, 3, 5, 5), **ALONE | TOPIC | STATED)
+    pairs, alone = (r.sum(range(4), earlier=[served(x)]) for x in ([3, 3, 7, 7], [3, 3, 5, 7]))
+    r.case("S8", "min_clients of 2, one other count", refused(alone))
+    r.case("S8", "min_clients of 2, two counts that change alike", r.summed(pairs))
     r = Held(offers=lambda d: d.offers[:3], **FOUR | TOPIC | named)
     total = r.sum(earlier=[served([1] * 4)])
     r.case("S8", "to be revealed, without every offer", refused(total))
@@ -169,23 +184,22 @@ def aggregators():
     r = Round(mode=1, **FOUR)
     x, same = Closed(r, r.uploads(0, 1, 3)), served([1, 1, 0, 1])
     apart, further = served([0] * 4 + [1, 1]), served([0] * 6 + [1, 1])
-    for name, spoiled, sums, panel, earlier in [
-        ("c holders report a sum", {}, {0: [apart]}, [1, 2, 3], []),
-        ("c + 1 report a sum", {}, {0: [apart], 3: [apart]}, [0, 1, 2], [apart]),
-        ("the fewest doubtful sums", {}, {0: [apart, further], 1: [same]}, [1, 2, 3], [same]),
-        (
-            "doubtful shares come first",
-            {0: [1]},
-            {1: [apart, further]},
-            [1, 2, 3],
-            [apart, further],
-        ),
+    for name, sums, panel, earlier in [
+        ("c holders report a sum", {0: [apart]}, [1, 2, 3], []),
+        ("c + 1 report a sum", {0: [apart], 3: [apart]}, [0, 1, 2], [apart]),
+        ("the fewest doubtful sums", {0: [apart, further], 1: [same]}, [1, 2, 3], [same]),
     ]:
         asked = pending(SUM, x.sum(panel, earlier=earlier), rejected=[])
-        x.case("H7", name, x.handed(None, spoiled, sums, **asked))
+        x.case("H7", name, x.handed(served=sums, **asked))
+    asked, sums = pending(SUM, x.sum([1, 2, 3], [0, 3]), rejected=[1]), {0: [apart]}
+    x.case("H7", "doubtful sums come first", x.handed(None, {1: [1]}, sums, **asked))
+    x.case("H8", "doubtful sums come first", x.handed(None, {1: [0, 1]}, sums, **REFUSED))
     before = {0: [served([1, 1, 1])]}
     x = Closed(r := Round(mode=1, **ALONE), r.uploads(0, 1))
     x.case("S8", "one client fewer", x.handed(served=before, **REFUSED), x.handed(**REFUSED))
+    x.case("S8", "one other count", x.handed(served={0: [served([1, 2])]}, **REFUSED))
+    asked = pending(SUM, x.sum([0], earlier=[doubled := served([2, 2])]))
+    x.case("S8", "counts in proportion", x.handed(served={0: [doubled]}, **asked))
     x = Closed(r := Round(mode=1, may_reveal=ROSTER[2:3], **ALONE), r.uploads(0, 1))
     asked = pending(SUM, x.sum([0], earlier=before[0]))
     x.case("S8", "the one may be revealed", x.handed(served=before, **asked))

@@ -83,12 +83,17 @@ def configuration(changes):
 
 
 def safeguards(p):
-    """Return the content of that extension. The counts suit the layout, unless `p` has others."""
+    """Return the content of that extension.
+
+    Unless `p` has others, the counts suit the layout, and the topic a round without a reference.
+    """
+    is_statistics = p["mode"] == 1 and not p["entries"]
+    topic = p.get("topic", D("statistics", identity(SERVER)) if is_statistics else ZERO)
     rank = (len(p["roster"]) + 299) // 166 if p["all_pairs"] else 1
     size = sum(math.prod(shape) for _, _, kind, _, shape in p["tensors"] if kind == 0)
     suited = [max(rank + 1, -(-size // N)), *[rank + 1] * (p["keys"] - 1)]
     counts, named = p.get("counts", suited if p["mode"] == 2 else []), p["may_reveal"]
-    content = struct.pack("<BI", p["allow_dominance"], len(named)) + b"".join(named)
+    content = topic + struct.pack("<BI", p["allow_dominance"], len(named)) + b"".join(named)
     return content + struct.pack(f"<B{len(counts)}I", len(counts), *counts)
 
 

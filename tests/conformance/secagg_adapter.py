@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
-from adapters import Roles, arrays, by_holder, listed
+from adapters import Roles, by_holder, listed
 from reference.fields import Reader
-from reference.layout import DTYPES, read_layout
+from reference.layout import DTYPES, numbers, read_layout
 from reference.parameters import proposed
 from reference.primitives import H
 
@@ -57,6 +57,14 @@ class Alike(secagg.rules.Rule):
         return np.full(len(gram), 1 / len(gram))
 
 
+def laid_out(reference, layout):
+    """Return the reference's flat values with the shapes and ties of this layout."""
+    if reference is None:
+        return None
+    stored = {x.name: numbers(reference, x.name).reshape(x.shape) for x in layout.stored}
+    return {x.name: stored[x.owner] for x in layout.values()}
+
+
 class Secagg(Roles):
     def start(self, role, setup):
         super().start(role, setup)
@@ -95,7 +103,7 @@ class Secagg(Roles):
             announced,
             self.configuration(self.committee, announced.proposal.roster),
             self.committee,
-            reference=arrays(self.reference),
+            reference=laid_out(self.reference, announced.parameters.layout),
             plan=self.plan or None,
             label=self.own["label"],
             journal=self.journal,
