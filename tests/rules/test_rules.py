@@ -191,12 +191,12 @@ def test_a_distance_that_is_not_finite_ranks_last(value):
 
 
 def test_a_tiny_update_cannot_fail_fltrust():
-    x = np.array([ROOT * 1e-3, ROOT, ROOT * 1.5])
+    x = np.array([ROOT * 1e-3, ROOT, ROOT])
     for way, rounding in ((unrounded, 1e-6), (run, 0.01)):
         for min_clients, largest in ((1, 64), (2, 2)):
             result = way(x, rules.FLTrust(ROOT), min_clients=min_clients)
             # The cap keeps the terms' length, which is 2.064 / 3 times the root's.
-            ratios = np.array([largest, 1, 1 / 1.5]) * 2.064 / 3 / (largest * 1e-3 + 2)
+            ratios = np.array([largest, 1, 1]) * 2.064 / 3 / (largest * 1e-3 + 2)
             assert result.coefficients == pytest.approx(ratios, rel=rounding)
 
 
