@@ -68,7 +68,7 @@ def test_a_payload_of_tenseal_vectors(tmp_path):
     np.testing.assert_allclose(weights.decrypted(cipher)["weight"], sample()["weight"], atol=1e-5)
 
 
-def test_a_round_goes_on_from_its_journals(tmp_path, monkeypatch):
+def test_the_journals_of_a_round_without_safeguards_open_and_it_ends(tmp_path, monkeypatch):
     """The round is robust, and waits for its sum. The clock is set back to before its deadline."""
     monkeypatch.setattr("secagg.roles.key_holder.time", SimpleNamespace(time=lambda: 0.0))
     folder = unpacked("committee-journals-v1", tmp_path)
@@ -80,18 +80,19 @@ def test_a_round_goes_on_from_its_journals(tmp_path, monkeypatch):
         )
 
     like = SimpleNamespace(ids=[Identity.load(folder / f"{number}.key") for number in range(6)])
-    parties = Committee([0.0], 2, 3, like=like, rule=rules.NormClip(9), label=b"round 1")
+    parties = Committee(
+        [0.0], 2, 3, like=like, rule=rules.NormClip(9), label=b"round 1", min_clients=2
+    )
     parties.journal, site, *parties.journals = map(journal, range(5))
     with refused("wrong-round", "another announcement"):
         parties.client_role(0, journal=site)
-    announcement, *segments = messages(folder / "messages")
+    announcement, *_ = messages(folder / "messages")
     parties.restart_holders()
-    parties.restart_aggregator(announcement)
-    parties.client_role(0, journal=site)
-    parties.deliver(segments)
-    parties.aggregator.close()
-    assert {party.phase for party in (parties.aggregator, *parties.holders)} == {"selected"}
-    assert parties.finish().weights.unboxed() == pytest.approx([2], abs=3e-5)
+    assert [(holder.phase, holder._state.key) for holder in parties.holders] == [
+        ("failed", b"")
+    ] * 3
+    with refused("version", "earlier release"):
+        parties.restart_aggregator(announcement)
 
 
 @pytest.mark.parametrize("release", ["ddd2d45", "04e4e68"])
