@@ -69,7 +69,7 @@ def rollback(
         and not configuration.summed
     ):
         print(
-            "The next round needs the same sites as the earlier result from that model, because "
-            "the difference between two results could reveal an update. `secagg check` says what "
-            "happens if a site is missing."
+            "The next round needs the same sites and sample counts as the earlier result from that "
+            "model, because the difference between two results could reveal an update. "
+            "`secagg check` says what happens if a site is missing."
         )

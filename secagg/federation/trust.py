@@ -137,10 +137,10 @@ def _dominance(federation: Federation) -> str:
 
 def _repeats(federation: Federation) -> str:
     configuration = federation.configuration
-    line = "After a rollback, the next round needs the same sites as the earlier one from its model"
+    line = "After a rollback, the next round needs the same sites and sample counts as before"
     if configuration.summed:
         line = "Each further sum needs the same sites as the earlier ones"
-    line += ", since the difference between the two could reveal an update. "
+    line += ", since the difference between two results could reveal an update. "
     more = min(configuration.min_clients, 3) - 1
     if _senders(federation) - 1 - more >= federation.any_parameters().quorum:
         return (

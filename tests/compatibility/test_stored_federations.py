@@ -305,7 +305,7 @@ def test_a_salted_sum_and_a_key_holders_memory_of_it(stored, run):
     with stored("sums-v2") as trial:
         assert verdict(run, "confirmed", "models", options="--bundle audit.zip") == ([1], [0, 1])
         assert trial.connect("site-2").fetch()["counts"].tolist() == [4, 7]
-        [memory] = trial.folder.glob("holder-1.state/*/sums")
+        [memory] = trial.folder.glob("holder-1.state/*-sums")
         [[served]] = SumMemory(memory).recall(bytes.fromhex(next(memory.iterdir()).name))
         assert served.weights == dict.fromkeys(trial.federation.roster, 1)
         assert trial.submit("site-2", {"counts": [1, 1]}) == 2
