@@ -157,7 +157,8 @@ class Round:
 
     def waived(self):
         """Return the clients that a repeat may expose."""
-        return set(self.may_reveal if self.k == len(self.committee) else ())
+        agreed = all(h in self.holders or h in self.may_reveal for h in self.committee)
+        return set(self.may_reveal if agreed else ())
 
     def describe(self, description):
         """Read the description, check it from [A2] to [A4], and form the groups and segments."""

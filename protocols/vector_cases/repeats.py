@@ -10,7 +10,21 @@ from reference.repeats import BY_KEY, LINEAR, sums_field
 from .asking import REFUSED, Closed, answers, pending
 from .holding import ROLE, Held, refused
 from .private import noisy
-from .rounds import ALONE, FOUR, MANY, MEAN, ROBUST, ROSTER, STATED, THREE, Round, W, add, edit
+from .rounds import (
+    ALONE,
+    COMMITTEE,
+    FOUR,
+    MANY,
+    MEAN,
+    ROBUST,
+    ROSTER,
+    STATED,
+    THREE,
+    Round,
+    W,
+    add,
+    edit,
+)
 from .suite import OTHER, step
 
 TOPIC = {"topic": OTHER}  # a key holder takes it as given, even without a reference
@@ -150,6 +164,10 @@ def linear():
     r = Held(offers=lambda d: d.offers[:3], **FOUR | TOPIC | named)
     total = r.sum(earlier=[served([1] * 4)])
     r.case("S8", "to be revealed, without every offer", refused(total))
+    both = {"may_reveal": sorted([ROSTER[3], COMMITTEE[3]])}
+    r = Held(offers=lambda d: d.offers[:3], **FOUR | TOPIC | both)
+    total = r.sum(earlier=[served([1] * 4)])
+    r.case("S8", "to be revealed, and so is the key holder without an offer", r.summed(total))
     r = Held(stated=(3, 4, 5), **ALONE | TOPIC | STATED)
     steps = refused(r.sum([0, 1])), r.summed(r.sum())
     repeated(r, "S7", "a linear sum has the sample counts", [remember(served([3, 4, 5]))], *steps)

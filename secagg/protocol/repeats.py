@@ -120,8 +120,8 @@ def exposure(clients: Collection[bytes], what: str) -> RoundError:
         option="may_reveal",
         remedies=[
             "repeat the round with the same clients, sample counts and rule",
-            "name the clients whose updates may be revealed with {may_reveal}, at the aggregator "
-            "and at every key holder, and have all key holders online",
+            "name those at risk with {may_reveal}, which all other key holders must accept while "
+            "online",
         ],
         details=f". At risk: {', '.join(names[:10])}{', ...' * (len(names) > 10)}",
     )

@@ -23,6 +23,13 @@ class Slot(NamedTuple):
     value: Any
 
 
+class Part(dict[str, Any]):
+    """Tensors by name. `trained_as` has the dtype that each had before any cast."""
+
+    def __init__(self) -> None:
+        self.trained_as: dict[str, dtypes.DType] = {}
+
+
 def slots(model: Any, names: Collection[str]) -> dict[str, Slot]:
     """Return each leaf of nested dicts and lists by name. Anything in `names` is a leaf."""
 
@@ -50,14 +57,17 @@ def part_of(model: Any, layout: Layout, *, widens: bool = False, spoils: bool = 
         model = weights_over(flat_of(model, "the update").aligned(layout, "the update"))
     found = slots(model, layout)
     pairs = matched(layout, found, "the update", whole=not isinstance(model, Mapping))
-    return {
-        name: _as(name, found[own].value, layout[name].dtype, widens, spoils)
-        for name, own in pairs.items()
-    }
+    part = Part()
+    for name, own in pairs.items():
+        array = dtypes.as_array(name, value := found[own].value)
+        part[name] = _as(name, value, array, layout[name].dtype, widens, spoils)
+        part.trained_as[name] = array.dtype
+    return part
 
 
-def _as(name: str, value: Any, dtype: dtypes.DType, widens: bool, spoils: bool) -> Any:
-    array = dtypes.as_array(name, value)
+def _as(
+    name: str, value: Any, array: dtypes.Array, dtype: dtypes.DType, widens: bool, spoils: bool
+) -> Any:
     is_widened = widens and np.can_cast(array.dtype, dtype, "same_kind")
     is_cast = array.dtype != dtype and (
         is_widened or all(map(dtypes.is_float, (array.dtype, dtype)))

@@ -68,7 +68,7 @@ def test_a_robust_repeat_does_not_keep_the_weight_of_an_update_that_has_gone_bad
     parties, _ = run(updates(5), **MEDIAN)
     sent = updates(5, 1)
     sent[2]["w"] *= -30
-    with pytest.raises(RoundError, match="summed before"):
+    with pytest.raises(RoundError, match=f"At risk: {parties.roster[2].hex()[:8]}$"):
         run(sent, parties, **MEDIAN)
     _, result = run(sent, parties, may_reveal=parties.roster[2:3], **MEDIAN)
     assert result.selected == [0, 1, 3, 4]
@@ -176,6 +176,14 @@ def test_revealing_a_site_takes_every_key_holder():
     assert result.selected == [0, 1, 2, 3]
     with refused("policy", "may reveal the update of"):
         second.holder(0, second.aggregator.proposal, may_reveal=())
+
+
+def test_a_site_that_holds_a_key_cannot_stop_the_others_by_staying_away():
+    parties = Parties(ZERO, 5, 4)
+    parties.ids[-1] = parties.members[4]
+    parties, _ = run(updates(5), parties)
+    _, result = run(updates(5, absent=[4]), parties, absent=[3], may_reveal=parties.roster[4:])
+    assert result.selected == [0, 1, 2, 3]
 
 
 def test_a_key_holder_that_missed_the_first_sum_cannot_be_used_to_forget_it():

@@ -58,6 +58,14 @@ def test_an_ordinary_consortium_notices_nothing(tmp_path, run, rng, rule, are_fi
         assert run("verify federation.toml -i auditor.key --json")["confirmed"] == [1, 3, 5]
 
 
+def test_a_16_bit_site_blurs_its_update_in_a_wider_federation(tmp_path):
+    with Study(tmp_path, model(0, 2000), 3) as study:
+        for name, count in zip(study.sites, (40, 30, 20), strict=True):
+            study.submit(name, {"w": np.full(2000, 0.75, np.float16)}, degree=count)
+        noise = study.result(1)["w"] - 0.75
+    assert noise.std() == pytest.approx(2.0**-11 * (29 / 81 / 12) ** 0.5, rel=0.1)
+
+
 def test_five_like_sites_go_on_when_one_is_absent(tmp_path):
     with Study(tmp_path, sites=5, rounds=2, holders="sites", grace=1) as study:
         study.play(1, 1, 1, 1, 1), study.opened()

@@ -20,6 +20,7 @@ from secagg.net.site.agreement import is_less_private
 from secagg.net.site.joining import Participation
 from secagg.net.site.remote_aggregator import has_sent
 from secagg.roles import Checked, limits, no_metrics, precision, upload_id
+from secagg.weights.parts import Part
 
 Progress = Callable[[int, int], object] | None
 
@@ -101,8 +102,10 @@ def _prepared(
     joined: Participation, what: Submission, attempt: int
 ) -> tuple[Checked, Iterator[bytes]]:
     """Check and encrypt the update. For a sum, an error gets the remedies that suit a sum."""
+    update, degree = what.update, joined.stated(what.degree)
+    trained_as = update.trained_as if isinstance(update, Part) else None
     try:
-        return joined.client.upload(what.update, joined.stated(what.degree), what.clip, attempt)
+        return joined.client.upload(update, degree, what.clip, attempt, trained_as)
     except MismatchError as error:
         if not joined.federation.configuration.summed or error.aspect != "dtype":
             raise

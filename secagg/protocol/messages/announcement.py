@@ -81,9 +81,10 @@ class Opening:
 
     @property
     def repeat_rule(self) -> RepeatRule:
-        """A client may be revealed only if every key holder has agreed to that by its offer."""
+        """A client may be revealed only if every other key holder has agreed by its offer."""
         proposal, stated = self.proposal, self.proposal.require_safeguards()
-        named = stated.may_reveal if self.holders == proposal.committee.members else frozenset()
+        is_agreed = stated.may_reveal.issuperset({*proposal.committee.members} - {*self.holders})
+        named = stated.may_reveal if is_agreed else frozenset()
         return RepeatRule(proposal.parameters.min_clients, stated.allow_dominance, named)
 
     def identities(self, holders: Iterable[int]) -> tuple[bytes, ...]:

@@ -96,7 +96,10 @@ class Repeat:
                 )
                 if is_good and not self._exposed(name, list(map(whole, sums))):
                     return Selection(sums, wanted.scores)
-        raise exposure(exposed, "updates")
+        # New weights expose everyone. But it is the absent and the outliers that call for them.
+        sizes, limit = spread_of(gram, wanted.coefficients)
+        usual = {c for c, size in zip(clients, sizes, strict=True) if c in chosen and size <= limit}
+        raise exposure(exposed - usual or exposed, "updates")
 
     def _earlier_rows(self, name: str, present: Set[bytes]) -> Iterator[list[Weights]]:
         """Yield each earlier sum, or all of the classes as buckets, cut down to these clients."""
