@@ -245,7 +245,9 @@ def test_a_tiny_update_does_not_round_the_others_weights_to_zero(rng, name):
         wanted = cosines / cosines.sum() / norms
     else:
         wanted = 0.01 / np.maximum(norms, 0.01) / 20
-    np.testing.assert_allclose(result.coefficients[:19], wanted[:19], rtol=0.02)
+    # The cap cuts the tiny update's term, and the others grow to make up its length.
+    growth = wanted @ norms / (wanted[:19] @ norms[:19])
+    np.testing.assert_allclose(result.coefficients[:19], growth * wanted[:19], rtol=0.02)
     assert result.coefficients[19] <= wanted[19]
 
 
