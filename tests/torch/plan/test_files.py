@@ -190,4 +190,5 @@ def test_site_processes_without_the_model_train_as_eager_torch_does():
             optimizer.step()
         updates.append(get_weights(model))
     for name, expected in ((updates[0] * 40 + updates[1] * 70) / 110).items():
-        np.testing.assert_allclose(result.weights[name], expected, rtol=0, atol=1e-5)
+        slack = 1 if name.endswith("num_batches_tracked") else 1e-5  # integers are blurred
+        np.testing.assert_allclose(result.weights[name], expected, rtol=0, atol=slack)
