@@ -42,6 +42,7 @@ PROBES = 40  # an update that wraps the modulus passes each probe with probabili
 COIN_WORDS = PROBES * N // 32  # the random words that the directions use for each ciphertext
 MIX_BITS = 25  # of each factor in a mix of the directions, so that the mix is within ±3p
 MOST_CIPHERTEXTS = 64  # in one stripe; each adds up to 2⁵⁸ to a 64-bit sum before it is reduced
+_EVEN_BITS = 0x55555555
 _P = MODULI.astype(np.uint64)[:, None, None]
 _INVERSES_OF_N = np.array([pow(N, -1, p) for p in PRIMES], np.uint64)[:, None, None]
 
@@ -195,19 +196,32 @@ def _add_directions(
                 add_five(left, 0, clients, five, p, out[k], PROBES)
 
 
+@inline
+def _mix(coins: Residues, factors: Residues, pairs: Residues, out: Residues) -> None:
+    """Write the coefficients of Σ factor·ρ to `out`. The coins are in the order of `_draw`."""
+    offset = np.uint32(factors.sum())
+    for word in range(ROWS // 16):
+        for j in range(PROBES):  # each pair of bits becomes its coefficient plus 1
+            bits = load(coins, j * N // 16 + word * LANES)
+            store(pairs, j * LANES, (bits & _EVEN_BITS) + _EVEN_BITS - (bits >> 1 & _EVEN_BITS))
+        for row in range(0, 16, 4):
+            s0 = s1 = s2 = s3 = (load(pairs, 0) & 0) - offset
+            for j in range(PROBES):
+                x, factor = load(pairs, j * LANES) >> 2 * row, factors[j]
+                s0, s1 = s0 + (x & 3) * factor, s1 + (x >> 2 & 3) * factor
+                s2, s3 = s2 + (x >> 4 & 3) * factor, s3 + (x >> 6 & 3) * factor
+            for n, total in enumerate((s0, s1, s2, s3)):
+                store(out, (16 * word + row + n) * LANES, total)
+
+
 @kernel
 def _add_public_terms(
     a: Residues, coins: Residues, factors: Residues, table: Residues, totals: Words
 ) -> None:
     rank, mix, row = a.shape[1], np.empty(N, np.uint32), np.empty(N, np.uint32)
+    pairs = np.empty(PROBES * LANES, np.uint32)
     for c in range(len(a)):
-        own = coins[c]
-        for n in range(ROWS):
-            total = load(own, 0) & 0
-            for j in range(PROBES):  # the coins are in the order of `_draw`
-                bits = load(own, j * N // 16 + n // 16 * LANES) >> (2 * (n % 16))
-                total = total + ((bits & 1) - (bits >> 1 & 1)) * factors[j]
-            store(mix, n * LANES, total)
+        _mix(coins[c], factors, pairs, mix)
         for k in range(3):
             p = PRIMES[k]
             for i in range(0, N, LANES):
