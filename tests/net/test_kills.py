@@ -94,7 +94,7 @@ ROBUST_ONLY = ("after it is selected", "after query")
 PANEL_ONLY = (*ROBUST_ONLY, *SITE[:3])  # four of five decrypt, and the last is a spare
 
 
-@pytest.mark.parametrize("rule", ["mean", "multi-krum(f=1)"])
+@pytest.mark.parametrize("rule", [pytest.param("mean", marks=pytest.mark.long), "multi-krum(f=1)"])
 def test_five_sites_that_hold_the_keys_and_their_aggregator_lose_nothing(tmp_path, rule):
     """In the robust rounds site 4 poisons. In the linear ones site 1 dies for good in the end."""
     is_linear = rule == "mean"

@@ -49,7 +49,8 @@ def test_the_encrypted_run_follows_the_plaintext_one_and_is_drawn(digits, tmp_pa
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+# Training in bfloat16 takes minutes on a processor that has no instructions for it.
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.long)])
 def test_lora_ends_with_an_adapter_that_loads_and_a_lower_loss(tmp_path, dtype):
     import lora  # PEFT takes seconds to import
     from safetensors.torch import load_file
