@@ -94,7 +94,7 @@ class UnreachableError(SecAggError):
 
 
 class PrecisionWarning(UserWarning):
-    """The error bound is large compared with the values, or rounding distorts a rule's weights."""
+    """Rounding distorts a rule's weights, or a private result has more noise than it needs."""
 
 
 class LimitWarning(UserWarning):

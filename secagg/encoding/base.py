@@ -1,20 +1,18 @@
-"""What all encodings share: an update is two groups of values, each cut into blocks."""
+"""What all encodings share: an update is a few groups of values, each cut into blocks."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from secagg.encoding.blur import Blur, is_coarse
+from secagg.encoding.assembly import Assembly
+from secagg.encoding.changes import Changes
+from secagg.errors import RangeError
 from secagg.ring.params import BATCH, Floats, N, ciphertexts_for
-from secagg.weights import dtypes, masks
 from secagg.weights.flat import Flat
-from secagg.weights.layout import Kind, Layout, Span
+from secagg.weights.layout import Layout, Span
 
-PARAMETERS, BUFFERS = 0, 1  # the groups. The buffers are the running statistics and the integers
+PARAMETERS = 0  # every encoding's first group
 # Remedies for an update that is out of range.
 NEARER, ACCEPT_CLIP = "pass a nearer {reference}", "accept {clip}"
 
@@ -35,130 +33,79 @@ class Block:
         return self.stop - self.start
 
 
+def cut(runs: Sequence[tuple[int, int, int, int]], ciphertexts: int) -> list[Block]:
+    """Cut runs of values into blocks of at most this many ciphertexts.
+
+    A run is a group, a start, a stop, and how many coefficients each of its values takes.
+    """
+    blocks: list[Block] = []
+    for group, begin, end, spread in runs:
+        for start in range(begin, end, step := ciphertexts * N // spread):
+            stop = min(start + step, end)
+            count = ciphertexts_for(spread * (stop - start))
+            blocks.append(Block(len(blocks), group, start, stop, 0, count))
+    return blocks
+
+
 @dataclass(frozen=True, repr=False)
 class Checked:
-    """An update that is within the round's range, once each group is scaled by its factor."""
+    """An update that is ready to be encrypted."""
 
-    values: Callable[[Block], Floats]  # returns a new array, not yet scaled
-    factors: Sequence[float]
-    changes: Mapping[str, float]  # the largest change in each tensor of the parameters
+    values: Callable[[Block], Floats]  # returns a new array, within the encoding's limits
+    changes: Mapping[str, float]  # the largest change in each tensor, before any cut
     cut: Sequence[str] = ()  # the tensors that `clip` cut, or that added most to a norm that it cut
-    norm: float = 0.0  # in a private round, before the clipping
-
-    @property
-    def largest_change(self) -> float:
-        return max(self.changes.values(), default=0.0)
+    norm: float = 0.0  # of the parameters in a robust or private round, before any cut
+    exceeded: Sequence[str] = ()  # the same as `cut`, for limits that the round has set itself
 
 
-def largest(peaks: Iterable[tuple[str, float]]) -> dict[str, float]:
-    """Return the largest peak under each name."""
-    return dict(sorted(peaks))
+def require_finite(name: str, change: float) -> None:
+    if math.isnan(change):
+        raise RangeError(f"tensor {name!r} holds NaN or infinity; check the training", tensor=name)
+    if math.isinf(change):
+        raise RangeError(
+            f"tensor {name!r} holds NaN or infinity, or lacks an infinity of the reference's",
+            tensor=name,
+            remedies=["check the training", "if it is a mask, pass a {reference} that has it"],
+        )
+
+
+def changed_meanwhile(name: str) -> RangeError:
+    cause = f"tensor {name!r} has changed during the upload; pass a copy of what is being trained"
+    return RangeError(cause, tensor=name)
 
 
 class Encoding(ABC):
     """The values that one round carries, as differences from its reference if it has one."""
 
-    limits: tuple[float, float]  # the limit on each group
-    step = 0.0  # in a private round, the spacing of the grid that each value is truncated to
-    blurs = False  # whether clients add a `Blur` to their updates
+    blurs = False  # whether clients blur the values that a sum would show too precisely
+    snaps = True  # whether a change or a value that is within the noise of zero is zero
 
-    def __init__(
-        self, layout: Layout, reference: Flat | None, parameters: Span, buffers: Span
-    ) -> None:
-        self.layout = layout
-        self.reference = reference
-        self.spans = parameters, buffers
-        self.blocks = self.cut(BATCH)
+    def __init__(self, layout: Layout, reference: Flat | None, *spans: Span) -> None:
+        self.layout, self.reference, self.spans = layout, reference, spans
+        self.blocks = cut([(group, 0, span.size, 1) for group, span in enumerate(spans)], BATCH)
         self.groups = sorted({block.group for block in self.blocks})  # those that have values
-        self.fineness: Mapping[str, float] = {}  # each tensor's error, relative to the largest
-        self._moves = WeakKeyDictionary[Flat, list[tuple[str, float]]]()  # how far masks moved
-
-    @cached_property
-    def masks(self) -> dict[str, dtypes.Array]:
-        """The reference's constant tensors with huge or infinite values, as in attention."""
-        if (reference := self.reference) is None:
-            return {}
-        names = (tensor.name for tensor in self.layout.parameters.tensors)
-        return {name: reference[name] for name in names if masks.is_mask(reference[name])}
-
-    def cut(self, ciphertexts: int, spread: int = 1) -> list[Block]:
-        """Cut both groups into blocks. A value of the buffers takes `spread` coefficients."""
-        blocks: list[Block] = []
-        for group, each in ((PARAMETERS, 1), (BUFFERS, spread)):
-            size, step = self.spans[group].size, ciphertexts * N // each
-            for start in range(0, size, step):
-                stop = min(start + step, size)
-                count = ciphertexts_for(each * (stop - start))
-                blocks.append(Block(len(blocks), group, start, stop, 0, count))
-        return blocks
 
     def blocks_of(self, group: int) -> list[Block]:
         return [block for block in self.blocks if block.group == group]
 
     @abstractmethod
-    def check(
-        self, update: Flat, clip: bool = False, threads: int = 1, blur: Blur | None = None
-    ) -> Checked:
+    def check(self, changes: Changes, clip: bool = False, threads: int = 1) -> Checked:
         """Check a whole update. A value that is out of range raises, or is cut if `clip`."""
 
-    def new_result(self, layout: Layout) -> Flat:
-        """Return an empty result. Call `store` for every block, and then `finish`."""
-        self._moves[result := Flat(layout)] = []
+    def assembly(self, layout: Layout) -> Assembly:
+        """Return a result that has only the tensors that are not sent. `store` adds the others."""
         sent = {tensor.name for span in self.spans for tensor in span.tensors}
-        for tensor in layout.span(Kind.INTEGER).tensors:
-            if tensor.name not in sent:
-                result[tensor.name][:] = self.reference[tensor.name] if self.reference else 0
-        return result
+        unsent = (tensor for tensor in layout.stored if tensor.name not in sent)
+        return Assembly(layout, self.reference, unsent, snaps=self.snaps)
 
-    def difference(self, update: Flat, block: Block) -> Floats:
-        place = self.spans[block.group], block.start, block.stop
-        values = update.gather(*place)
-        if self.reference is None:
-            return values
-        return masks.difference(values, self.reference.gather(*place))
+    @abstractmethod
+    def store(
+        self, result: Assembly, block: Block, values: Floats, scale: float, noise: float
+    ) -> None:
+        """Write a block's aggregate, which is values·scale. This inverts `Checked.values`.
 
-    def store(self, result: Flat, block: Block, values: Floats) -> None:
-        """Write a block's aggregate into the result. This inverts `Checked.values`."""
-        span = self.spans[block.group]
-        if self.reference is None:
-            return result.scatter(span, block.start, values)
-        reference = self.reference.gather(span, block.start, block.stop)
-        result.scatter(span, block.start, values + reference)
-        for tensor, inside, place in span.pieces(block.start, block.stop):
-            if tensor.name in self.masks:
-                self._moves[result].append((tensor.name, float(np.abs(values[place]).max())))
-                is_infinite = np.isinf(reference[place])
-                result[tensor.name][inside][is_infinite] = reference[place][is_infinite]
-
-    def finish(self, result: Flat, error: float) -> float:
-        """Put back each mask that has moved by no more than noise, and return the error bound."""
-        moved = set()
-        for name, move in largest(self._moves.pop(result)).items():
-            mask = self.masks[name]
-            if move > error * self.fineness.get(name, 1):
-                moved.add(name)  # even if the cast has taken it back to where it was
-            else:
-                low, high = dtypes.limits(result[name].dtype)
-                exact = mask.astype(np.float64)
-                result[name][:] = np.where(np.isinf(exact), exact, np.clip(exact, low, high))
-        return self.with_casts(result, error, moved)
-
-    def with_casts(self, result: Flat, error: float, moved: Container[str] = ()) -> float:
-        """Add to an error bound what the casts to float64 and to the model's dtypes lose.
-
-        Any blur is counted as that of values up to twice the largest in the result's tensor.
+        None of the `values` is off by more than `noise`.
         """
-        worst = 0.0
-        for tensor in self.spans[PARAMETERS].tensors:
-            values, mask = result[tensor.name], self.masks.get(tensor.name)
-            if mask is None or tensor.name in moved or not np.array_equal(values, mask):
-                peak = masks.finite_peak(values)
-                lost = dtypes.rounding_error(values.dtype, peak) + 2.0**-50 * peak
-                worst = max(worst, lost * (3 if self.blurs and is_coarse(values.dtype) else 1))
-        return float(np.nextafter(error + worst, np.inf))
 
-    def note_noise(self, result: Flat, error_bound: float) -> None:
-        """Record each tensor's error in the result, less the casts', which no option lowers."""
-        error = max(error_bound - self.with_casts(result, 0), 0)
-        tensors = self.spans[PARAMETERS].tensors
-        result.noise = {t.name: error * self.fineness.get(t.name, 1) for t in tensors}
+    def error_bound(self, result: Assembly) -> float:
+        return result.error_bound(self.layout.parameters.tensors, self.blurs)

@@ -1,32 +1,73 @@
-"""A linear round's values: differences from the reference, each within a bound.
+"""A linear round's values: differences from the reference, in three groups (spec §4).
 
-A tensor with a smaller bound than the round's is scaled up to it, so its error shrinks in step.
+A tensor of the first group has a range, and its values are fractions of that. The other two groups
+travel in fixed point, which takes many more bits but needs no range.
 """
 
-from collections.abc import Mapping
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from secagg._util.pool import mapped
+from secagg.encoding.assembly import Assembly
 from secagg.encoding.base import (
     ACCEPT_CLIP,
-    BUFFERS,
     NEARER,
     PARAMETERS,
     Block,
     Checked,
     Encoding,
-    largest,
+    changed_meanwhile,
+    require_finite,
 )
-from secagg.encoding.blur import Blur
+from secagg.encoding.changes import Changes, Peaks
+from secagg.errors import RangeError
 from secagg.ring.params import Floats
 from secagg.weights.flat import Flat
-from secagg.weights.layout import Layout
-from secagg.weights.ranges import Range, peak_of
+from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_remedies
 
-BUFFER_BOUND = 2.0**40
+INTEGERS, FLOATS = 1, 2  # the groups in fixed point
+
+
+@dataclass(frozen=True)
+class FixedPoint:
+    whole: int  # bits before the point
+    fraction: int  # bits after it
+
+    @property
+    def limit(self) -> float:
+        return 2.0**self.whole
+
+
+# Floats from 1e-20 to 1e20 keep the precision of float64. An integer's fraction holds its blur.
+FIXED_POINTS = {INTEGERS: FixedPoint(40, 20), FLOATS: FixedPoint(72, 120)}
+
+
+@dataclass(frozen=True)
+class Range:
+    """How one tensor of the first group travels."""
+
+    limit: float  # on a change
+    resolution: float  # a value with a larger last place than this is blurred
+
+
+def fixed_group(tensor: Tensor) -> int:
+    return INTEGERS if tensor.kind is Kind.INTEGER else FLOATS
+
+
+def require_fixed_point(tensor: Tensor, change: float, has_reference: bool) -> None:
+    """Raise unless a change is within what a round with no `bound` can carry."""
+    require_finite(tensor.name, change)
+    if change > (limit := FIXED_POINTS[fixed_group(tensor)].limit):
+        raise RangeError(
+            f"tensor {tensor.name!r} has a value beyond ±{limit:.2g}",
+            tensor=tensor.name,
+            remedies=["use larger units", _recentre(has_reference), "leave the tensor out"],
+        )
+
+
+def _recentre(has_reference: bool) -> str:
+    return NEARER if has_reference else "pass {reference} so that only differences count"
 
 
 class LinearEncoding(Encoding):
@@ -34,66 +75,73 @@ class LinearEncoding(Encoding):
         self,
         layout: Layout,
         reference: Flat | None,
-        bound: float,
-        bounds: Mapping[str, float],
+        ranges: Mapping[str, Range],
+        unsent: Collection[str],
+        *,
+        is_automatic: bool,
         blurs: bool,
+        snaps: bool,
     ) -> None:
-        super().__init__(layout, reference, layout.parameters, layout.buffers)
-        self.limits, self.blurs = (bound, BUFFER_BOUND), blurs
-        self.fineness = {name: own / bound for name, own in bounds.items() if own < bound}
-        recentre = NEARER
-        if reference is None:
-            recentre = "pass {reference} so that only differences count"
-        self._wide = Range(
-            layout, BUFFER_BOUND, None, [recentre, "leave the tensor out of the model"]
-        )
-        usual = Range(layout, bound, "bound", ["raise {bound}", recentre, ACCEPT_CLIP], True)
-        self._ranges = {
-            tensor.name: replace(usual, limit=bounds[tensor.name]) if bounds else usual
-            for tensor in layout.parameters.tensors
-        }
+        """The first group has the tensors of `ranges`, in that order.
 
-    def _values(self, update: Flat, block: Block, clip: bool) -> tuple[Floats, dict[str, float]]:
-        """Return a block's checked values, and each tensor's largest magnitude before clipping."""
-        values, peaks = self.difference(update, block), dict[str, float]()
-        if block.group == BUFFERS:
-            self._wide.require(values, self.spans[BUFFERS], block.start)
-            return values, peaks
-        for tensor, _, place in self.spans[PARAMETERS].pieces(block.start, block.stop):
-            piece, allowed = values[place], self._ranges[tensor.name]
-            peaks[tensor.name] = peak = peak_of(piece)
-            if not peak <= allowed.limit:
-                if clip:
-                    limit = allowed.limit
-                    np.clip(piece, -limit, limit, out=piece, where=np.isfinite(piece))
-                allowed.require_piece(tensor, piece)
-            if tensor.name in self.fineness:
-                piece /= self.fineness[tensor.name]
-        return values, peaks
+        If the round `is_automatic`, it has set those itself, and else they are the user's bounds.
+        """
+        fixed = [t for t in layout.stored if t.name not in ranges and t.name not in unsent]
+        spans = (Span(t for t in fixed if fixed_group(t) == group) for group in FIXED_POINTS)
+        super().__init__(layout, reference, Span(layout[name] for name in ranges), *spans)
+        self.ranges, self._unsent, self._is_automatic = ranges, unsent, is_automatic
+        self.blurs, self.snaps = blurs, snaps
 
-    def check(
-        self, update: Flat, clip: bool = False, threads: int = 1, blur: Blur | None = None
-    ) -> Checked:
-        def measure(block: Block) -> list[tuple[str, float]]:
-            _, peaks = self._values(update, block, clip)
-            return list(peaks.items())
+    def check(self, changes: Changes, clip: bool = False, threads: int = 1) -> Checked:
+        peaks, over = changes.peaks(self.layout.stored, threads), list[str]()
+        for name, found in peaks.items():
+            if name in self.ranges and not self._is_automatic:
+                require_finite(name, found.change)
+            else:
+                require_fixed_point(self.layout[name], found.change, self.reference is not None)
+            is_beyond = name in self.ranges and found.change > self.ranges[name].limit
+            if is_beyond or (name in self._unsent and found.change):
+                over.append(name)
+        if over and not (clip or self._is_automatic):
+            raise self._beyond_bound(over[0])
+        largest = {name: found.change for name, found in peaks.items()}
 
         def values(block: Block) -> Floats:
-            checked, _ = self._values(update, block, clip)  # the caller may have changed it
-            span, limit = self.spans[block.group], self.limits[block.group]
-            if blur and (noise := blur.of(span, block.group, block.start, block.stop)) is not None:
-                for tensor, _, place in span.pieces(block.start, block.stop):
-                    checked[place] += noise[place] / self.fineness.get(tensor.name, 1)
-                np.clip(checked, -limit, limit, out=checked)
-            return checked
+            return self._values(changes, peaks, block)
 
-        peaks = largest(chain.from_iterable(mapped(measure, self.blocks, threads)))
-        changes = {name: min(peak, self._ranges[name].limit) for name, peak in peaks.items()}
-        return Checked(values, (1.0, 1.0), changes, [n for n in peaks if peaks[n] > changes[n]])
+        if self._is_automatic:
+            return Checked(values, largest, exceeded=over)
+        return Checked(values, largest, cut=over)
 
-    def store(self, result: Flat, block: Block, values: Floats) -> None:
-        if self.fineness and block.group == PARAMETERS:
-            values = values.copy()
-            for tensor, _, place in self.spans[PARAMETERS].pieces(block.start, block.stop):
-                values[place] *= self.fineness.get(tensor.name, 1)
-        super().store(result, block, values)
+    def _values(self, changes: Changes, peaks: Mapping[str, Peaks], block: Block) -> Floats:
+        out = np.empty(block.size)
+        for tensor, inside, place in self.spans[block.group].pieces(block.start, block.stop):
+            found = peaks[name := tensor.name]
+            if block.group == PARAMETERS:
+                own = self.ranges[name]
+                limit, scale, resolution = own.limit, 1 / own.limit, own.resolution
+            else:
+                limit, scale, resolution = FIXED_POINTS[block.group].limit, 1.0, 0.0
+            blurred = self.blurs and found.needs_blur(resolution)
+            peak = changes.write(
+                name, inside, out[place], limit=limit, scale=scale, blurred=blurred
+            )
+            if not peak <= max(limit, found.change):
+                raise changed_meanwhile(name)
+        return out
+
+    def _beyond_bound(self, name: str) -> RangeError:
+        remedies = ["leave out {bound}", "raise {bound}", _recentre(self.reference is not None)]
+        return RangeError(
+            f"tensor {name!r} has a value beyond ±{self.ranges[name].limit:g}",
+            option="bound",
+            tensor=name,
+            remedies=[*kind_remedies(name, self.layout), *remedies, ACCEPT_CLIP],
+        )
+
+    def store(
+        self, result: Assembly, block: Block, values: Floats, scale: float, noise: float
+    ) -> None:
+        for tensor, inside, place in self.spans[block.group].pieces(block.start, block.stop):
+            limit = self.ranges[tensor.name].limit if block.group == PARAMETERS else 1.0
+            result.store(tensor, inside, values[place], scale * limit, noise)

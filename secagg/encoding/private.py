@@ -8,16 +8,16 @@ from functools import partial
 
 import numpy as np
 
-from secagg.encoding.base import PARAMETERS, Block, Checked, Encoding, largest
-from secagg.encoding.blur import Blur
+from secagg.encoding.assembly import Assembly
+from secagg.encoding.base import PARAMETERS, Block, Checked, Encoding
+from secagg.encoding.changes import Changes
 from secagg.errors import RangeError
 from secagg.ring.discrete import discrete_gaussian
 from secagg.ring.params import Floats
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout, Span
-from secagg.weights.ranges import peak_of
 
-_RANGE_BITS = 25  # steps from zero to a client's limit, in any linear round
+RANGE_BITS = 25  # a client's values are within 2^25 steps of zero
 _DEVIATIONS = 10  # of the noise, which the range has room for beside the clipping norm
 _MARGIN = 1 + 2.0**-20  # extra noise, which covers the rounding of the norm and of the grid
 
@@ -28,52 +28,62 @@ def travelling(layout: Layout, is_summed: bool) -> Span:
 
 
 class PrivateEncoding(Encoding):
+    snaps = False  # the result is noise everywhere
+
     def __init__(
         self, layout: Layout, reference: Flat | None, summed: bool, clip_norm: float, kappa: float
     ) -> None:
         """`kappa` is κ: `clip_norm` in units of the deviation of one client's noise."""
-        super().__init__(layout, reference, travelling(layout, summed), Span(()))
+        super().__init__(layout, reference, travelling(layout, summed))
         room = _DEVIATIONS + math.ceil(kappa)
-        self._clip_norm, self._bits = clip_norm, _RANGE_BITS - (room - 1).bit_length()
-        deviation = _MARGIN * clip_norm / kappa
-        self.step = deviation / 2**self._bits
-        self.limits = room * deviation, 1.0
+        self.noise_bits = (
+            RANGE_BITS - (room - 1).bit_length()
+        )  # the deviation is 2^noise_bits steps
+        self.most_steps, self._clip_norm = room << self.noise_bits, clip_norm
+        self.step = _MARGIN * clip_norm / kappa / 2**self.noise_bits
 
-    def check(
-        self, update: Flat, clip: bool = False, threads: int = 1, blur: Blur | None = None
-    ) -> Checked:
+    def check(self, changes: Changes, clip: bool = False, threads: int = 1) -> Checked:
         """Clip the update. Nothing is refused, since to abstain would tell of the client's data.
 
         An update that has no finite norm is replaced by zero, and `cut` names the tensors at fault.
         """
-        if untied := list(update.broken_ties(self.layout)):
+        if untied := list(changes.update.broken_ties(self.layout)):
             return self.blank(untied)
-        span = self.spans[PARAMETERS]
+        span, peaks = self.spans[PARAMETERS], dict[str, float]()
         vector = np.empty(span.size)  # a copy, or a later write could pass the norm
-        square, peaks = 0.0, list[tuple[str, float]]()
+        square = 0.0
         for block in self.blocks:
-            try:
-                values = vector[block.start : block.stop] = self.difference(update, block)
-            except RangeError as error:
-                return self.blank([str(error.tensor)])
+            values = vector[block.start : block.stop]
+            for tensor, inside, place in span.pieces(block.start, block.stop):
+                try:
+                    peak = changes.write(tensor.name, inside, values[place])
+                except RangeError:
+                    return self.blank([tensor.name])
+                peaks[tensor.name] = float(np.maximum(peak, peaks.get(tensor.name, 0)))
             with np.errstate(over="ignore", invalid="ignore"):
                 square += float(np.einsum("i,i", values, values))
-            pieces = span.pieces(block.start, block.stop)
-            peaks += ((tensor.name, peak_of(values[place])) for tensor, _, place in pieces)
-        if not math.isfinite(square):
-            return self.blank([name for name, peak in peaks if not peak < 1e140])
+        if spoiled := [name for name, peak in peaks.items() if not peak < 1e140]:
+            return self.blank(spoiled)
         factor = self._clip_norm / max(norm := math.sqrt(square), self._clip_norm)
-        vector *= factor / self.step
-        changes = {name: peak * factor for name, peak in largest(peaks).items()}
-        return Checked(partial(self._noisy, vector), (self.step, 1.0), changes, norm=norm)
+        return Checked(partial(self._noisy, vector, factor / self.step), peaks, norm=norm)
 
     def blank(self, spoiled: list[str]) -> Checked:
         """Return an update of zero plus noise."""
         zeros = np.broadcast_to(0.0, self.spans[PARAMETERS].size)
-        return Checked(partial(self._noisy, zeros), (self.step, 1.0), {}, spoiled)
+        return Checked(partial(self._noisy, zeros, 0.0), {}, spoiled)
 
-    def _noisy(self, steps: Floats, block: Block) -> Floats:
+    def _noisy(self, vector: Floats, scale: float, block: Block) -> Floats:
         """Truncate and add noise. Rounding to the nearest step could lengthen the vector."""
-        noisy = discrete_gaussian(block.size, self._bits)
-        noisy += np.trunc(steps[block.start : block.stop])
-        return noisy
+        steps: Floats = vector[block.start : block.stop] * scale
+        np.trunc(steps, out=steps)
+        steps += discrete_gaussian(block.size, self.noise_bits)
+        return steps
+
+    def store(
+        self, result: Assembly, block: Block, values: Floats, scale: float, noise: float
+    ) -> None:
+        for tensor, inside, place in self.spans[PARAMETERS].pieces(block.start, block.stop):
+            result.store(tensor, inside, values[place], scale * self.step, noise)
+
+    def error_bound(self, result: Assembly) -> float:
+        return result.error_bound(self.spans[PARAMETERS].tensors, False)

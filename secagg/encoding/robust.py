@@ -2,120 +2,154 @@
 
 import math
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Container
 from functools import partial
 
 import numpy as np
 
+from secagg.encoding.assembly import Assembly
 from secagg.encoding.base import (
     ACCEPT_CLIP,
-    BUFFERS,
     NEARER,
     PARAMETERS,
     Block,
     Checked,
     Encoding,
-    largest,
+    require_finite,
 )
-from secagg.encoding.blur import Blur
+from secagg.encoding.changes import Changes
 from secagg.errors import RangeError
 from secagg.ring.params import Floats
 from secagg.weights.flat import Flat
-from secagg.weights.layout import Kind, Layout, Tensor, kind_remedies
-from secagg.weights.ranges import Range, peak_of
+from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_remedies
 
+STATISTICS = 1  # the second group
 GROUP_NAMES = ("parameters", "statistics")
 _EPSILON = 1e-5  # BatchNorm's own
 _STATISTIC_RMS = 16  # a variance may change e¹⁶-fold, on average
 _NORM_SLACK = 1.0001  # for a norm that was cut to the limit in float32; the servers allow more
 _SQUARABLE = 1e100
+_RESOLUTION = 2.0**-26  # of the limit: the deviation of a client's noise
+
+
+def spans_of(layout: Layout) -> tuple[Span, Span]:
+    return layout.parameters, layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
+
+
+def _require_squarable(name: str, change: float) -> None:
+    require_finite(name, change)
+    if change > _SQUARABLE:
+        cause = f"tensor {name!r} has a value beyond ±{_SQUARABLE:g}; check the training"
+        raise RangeError(cause, tensor=name)
 
 
 class RobustEncoding(Encoding):
     """Each group is measured by itself. Integers do not travel: the result has the reference's."""
 
     def __init__(
-        self, layout: Layout, reference: Flat | None, max_norm: float, blurs: bool
+        self,
+        layout: Layout,
+        reference: Flat | None,
+        max_norm: float,
+        *,
+        is_automatic: bool,
+        blurs: bool,
     ) -> None:
-        statistics = layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
-        super().__init__(layout, reference, layout.parameters, statistics)
-        self.limits = max_norm, _STATISTIC_RMS * math.sqrt(statistics.size)
-        self.blurs = blurs
-        squarable = Range(layout, _SQUARABLE, None, ["check the training"])
-        self._ranges = {PARAMETERS: replace(squarable, takes_masks=True), BUFFERS: squarable}
+        """If the round `is_automatic`, it has set `max_norm` itself."""
+        super().__init__(layout, reference, *spans_of(layout))
+        self.limits = max_norm, _STATISTIC_RMS * math.sqrt(self.spans[STATISTICS].size)
+        self._is_automatic, self.blurs = is_automatic, blurs
 
     def _baseline(self, tensor: Tensor, inside: slice) -> tuple[Floats | float, Floats | float]:
-        """Return a running statistic's value in the reference, and the variance there plus ε."""
+        """Return how far a statistic's centre is from the reference, and the variance there plus ε.
+
+        Without a reference, the centre is a mean of 0 or a variance of 1.
+        """
         is_variance = tensor.kind is Kind.RUNNING_VAR
         if self.reference is None:
-            return (1.0 if is_variance else 0.0), 1 + _EPSILON
-        own = self.reference[tensor.name][inside].astype(float)
+            return float(is_variance), 1 + _EPSILON
         partner = self.layout.get(tensor.name.removesuffix("mean") + "var")
         if is_variance:
-            return own, own + _EPSILON
+            partner = tensor
         if partner and (partner.kind, partner.shape) == (Kind.RUNNING_VAR, tensor.shape):
-            return own, self.reference[partner.name][inside].astype(float) + _EPSILON
-        return own, 1 + _EPSILON
+            return 0.0, self.reference[partner.name][inside].astype(float) + _EPSILON
+        return 0.0, 1 + _EPSILON
 
-    def _values(self, update: Flat, blur: Blur | None, block: Block) -> Floats:
+    def _values(
+        self, changes: Changes, blurred: Container[str], factors: list[float], block: Block
+    ) -> Floats:
         """Return z of spec §4: differences, or for statistics, changes relative to the variance."""
-        span, start, stop = self.spans[block.group], block.start, block.stop
-        is_raw = block.group == BUFFERS
-        values = update.gather(span, start, stop) if is_raw else self.difference(update, block)
-        if blur and (noise := blur.of(span, block.group, start, stop)) is not None:
-            values += noise
-        if not is_raw:
-            return values
-        for tensor, inside, place in span.pieces(start, stop):
+        out, factor = np.empty(block.size), factors[block.group]
+        for tensor, inside, place in self.spans[block.group].pieces(block.start, block.stop):
+            name, scale = tensor.name, factor if block.group == PARAMETERS else 1.0
+            peak = changes.write(name, inside, out[place], scale=scale, blurred=name in blurred)
+            _require_squarable(name, peak)
+            if block.group == PARAMETERS:
+                continue
             centre, variance = self._baseline(tensor, inside)
+            moved = out[place] - centre
             if tensor.kind is Kind.RUNNING_MEAN:
-                values[place] = np.arcsinh((values[place] - centre) / np.sqrt(variance))
-            elif (values[place] < 0).any():
-                name = tensor.name
+                out[place] = factor * np.arcsinh(moved / np.sqrt(variance))
+            elif (changes.update[name][inside] < 0).any():
                 raise RangeError(f"tensor {name!r} holds a negative variance", tensor=name)
-            else:
-                values[place] = np.log((values[place] + _EPSILON) / variance)
-        return values
+            else:  # the new variance is at least 0, whatever float64 makes of its change
+                ratio = np.maximum(1 + moved / variance, _EPSILON / variance)
+                out[place] = factor * np.log(ratio)
+        return out
 
-    def store(self, result: Flat, block: Block, values: Floats) -> None:
-        if block.group == PARAMETERS:
-            return super().store(result, block, values)
-        values = np.clip(values, -200, 200)  # beyond every dtype's range, within float64's
-        for tensor, inside, place in self.spans[BUFFERS].pieces(block.start, block.stop):
+    def store(
+        self, result: Assembly, block: Block, values: Floats, scale: float, noise: float
+    ) -> None:
+        for tensor, inside, place in self.spans[block.group].pieces(block.start, block.stop):
+            if block.group == PARAMETERS:
+                result.store(tensor, inside, values[place], scale, noise)
+                continue
+            z = values[place] * (np.abs(values[place]) > noise) * scale
+            z = np.clip(z, -200, 200)  # beyond every dtype's range, within float64's
             centre, variance = self._baseline(tensor, inside)
-            if tensor.kind is Kind.RUNNING_MEAN:
-                values[place] = centre + np.sinh(values[place]) * np.sqrt(variance)
-            else:
-                values[place] = centre + np.expm1(values[place]) * variance
-        result.scatter(self.spans[BUFFERS], block.start, values)
+            is_mean = tensor.kind is Kind.RUNNING_MEAN
+            moves = np.sinh(z) * np.sqrt(variance) if is_mean else np.expm1(z) * variance
+            result.store(tensor, inside, centre + moves, 1.0, 0.0)
 
-    def check(
-        self, update: Flat, clip: bool = False, threads: int = 1, blur: Blur | None = None
-    ) -> Checked:
-        factors, peaks, cut = [1.0, 1.0], list[tuple[str, float]](), list[str]()
+    def _squares(self, changes: Changes, blurred: Container[str], group: int) -> dict[str, float]:
+        """Return each tensor's part of the group's squared norm."""
+        squares = defaultdict[str, float](float)
+        for block in self.blocks_of(group):
+            values = self._values(changes, blurred, [1.0, 1.0], block)
+            for tensor, _, place in self.spans[group].pieces(block.start, block.stop):
+                squares[tensor.name] += float(np.einsum("i,i", values[place], values[place]))
+        return squares
+
+    def check(self, changes: Changes, clip: bool = False, threads: int = 1) -> Checked:
+        peaks = changes.peaks((t for span in self.spans for t in span.tensors), threads)
+        blurred = {
+            tensor.name
+            for span, resolution in zip(self.spans, (self.limits[0] * _RESOLUTION, 0), strict=True)
+            for tensor in span.tensors
+            if self.blurs and peaks[tensor.name].needs_blur(resolution)
+        }
+        factors, norms, cut, exceeded = [1.0, 1.0], [0.0, 0.0], list[str](), list[str]()
         for group in self.groups:
-            squares, limit = defaultdict[str, float](float), self.limits[group]
-            for block in self.blocks_of(group):
-                values = self._values(update, blur, block)
-                for tensor, _, place in self.spans[group].pieces(block.start, block.stop):
-                    if not (peak := peak_of(piece := values[place])) <= _SQUARABLE:
-                        self._ranges[group].require_piece(tensor, piece)
-                    if group == PARAMETERS:
-                        peaks.append((tensor.name, peak))
-                    squares[tensor.name] += float(np.einsum("i,i", piece, piece))
-            if (square := sum(squares.values())) > _NORM_SLACK * limit**2:
-                cut.append(max(squares, key=squares.__getitem__))
-                if not clip:
-                    raise self._too_large(group, cut[-1])
-                factors[group] = limit / math.sqrt(square)
-        changes = {name: peak * factors[PARAMETERS] for name, peak in largest(peaks).items()}
-        return Checked(partial(self._values, update, blur), factors, changes, cut)
+            squares, limit = self._squares(changes, blurred, group), self.limits[group]
+            norms[group] = math.sqrt(sum(squares.values()))
+            if norms[group] ** 2 > _NORM_SLACK * limit**2:
+                worst = max(squares, key=squares.__getitem__)
+                factors[group] = limit / norms[group]
+                if group == PARAMETERS and self._is_automatic:
+                    exceeded.append(worst)
+                elif clip:
+                    cut.append(worst)
+                else:
+                    raise self._too_large(group, worst)
+        largest = {name: found.change for name, found in peaks.items()}
+        values = partial(self._values, changes, blurred, factors)
+        return Checked(values, largest, cut, norms[PARAMETERS], exceeded)
 
     def _too_large(self, group: int, worst: str) -> RangeError:
         option, remedies = None, ["pass {reference}" if self.reference is None else NEARER]
         if group == PARAMETERS:
-            kinds = kind_remedies(worst, self.layout)
-            option, remedies = "max_norm", [*kinds, "raise {max_norm}", *remedies]
+            kinds, option = kind_remedies(worst, self.layout), "max_norm"
+            remedies = [*kinds, *remedies, "leave out {max_norm}", "raise {max_norm}"]
         return RangeError(
             f"the norm of the {GROUP_NAMES[group]} is over its limit of {self.limits[group]:g}, "
             f"most of all through tensor {worst!r}",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from secagg.federation.file import Federation
-from secagg.roles import Mode, precision
+from secagg.roles import FEWEST, Mode, precision
 
 
 def figures(federation: Federation) -> dict[str, int]:
@@ -141,7 +141,7 @@ def _repeats(federation: Federation) -> str:
     if configuration.summed:
         line = "Each further sum needs the same sites as the earlier ones"
     line += ", since the difference between two results could reveal an update. "
-    more = min(configuration.min_clients, 3) - 1
+    more = min(configuration.min_clients, FEWEST) - 1
     if _senders(federation) - 1 - more >= federation.any_parameters().quorum:
         return (
             line

@@ -2,9 +2,11 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,13 +18,28 @@ from secagg._util.remedies import KEYWORDS, Spelling
 from secagg._util.wording import located, worded
 from secagg.errors import LimitWarning, MismatchError, PrecisionWarning, RangeError, UsageError
 from secagg.local.encrypted import EncryptedRound
+from secagg.local.held import HeldUpdates
 from secagg.local.layouts import layout_of
 from secagg.local.notes import Notes
-from secagg.roles import Bound, Configuration, Mode, Privacy, Result, as_degrees, limits, scheme_for
+from secagg.roles import (
+    Bound,
+    Configuration,
+    Mode,
+    Privacy,
+    Result,
+    Scheme,
+    as_degrees,
+    has_statements,
+    limits,
+    precision,
+    scheme_for,
+)
 from secagg.roles.plaintext import PlaintextRound
 from secagg.roles.result import Group
 from secagg.rules.base import RuleLike, as_rule
-from secagg.weights.weights import as_weights, conformed, flat_of, weights_over
+from secagg.weights.flat import Flat
+from secagg.weights.layout import Layout
+from secagg.weights.weights import Weights, as_weights, conformed, flat_of, weights_over
 
 # The roster's size for an iterator of unknown length. Clients that send nothing drop out.
 _ROSTER = {Mode.LINEAR: 1024, Mode.ROBUST: 256}
@@ -34,8 +51,9 @@ def aggregate(
     degrees: Iterable[int] | None = None,
     reference: Any = None,
     rule: RuleLike | None = None,
-    bound: Bound = Configuration.bound,
-    max_norm: float = Configuration.max_norm,
+    bound: Bound | None = None,
+    max_norm: float | None = None,
+    bits: int | None = None,
     clip: bool = False,
     engine: str = Configuration.engine,
     min_clients: int = Configuration.min_clients,
@@ -53,14 +71,20 @@ def aggregate(
 
     Args:
         updates: `Weights`, or anything that makes them. An iterator is read one update at a time.
+            A round that sets its own ranges reads each twice, so it keeps those of an iterator: in
+            memory, and encrypted on disk once they are large.
         degrees: Each update's sample count. By default all weigh the same. A count of 0 leaves its
             update out.
         reference: A public model, usually the last round's. Only differences from it are encrypted.
         rule: One of `secagg.rules`, or a function of a `rules.Gram`. By default, the weighted mean.
-        bound: For the mean or the sum, the limit on each parameter's distance from the reference.
-            The error grows with it. A mapping gives each tensor a bound of its own.
-        max_norm: For a robust rule, the limit on that distance's norm. The error grows with it.
-        clip: Cut an update down to the limit and warn, in place of refusing it.
+        bound: For the mean or the sum, a limit on each parameter's distance from the reference.
+            The error grows with it. A mapping gives each tensor a bound of its own. By default the
+            round sets each tensor's range from the updates, and is as exact as the dtype.
+        max_norm: For a robust rule, a limit on that distance's norm. The error grows with it. By
+            default it is the largest norm that is within 256 times the median.
+        bits: For the mean or the sum, send this many bits a value, from 6 to 32. The result has
+            more noise and no bias.
+        clip: Cut an update down to `bound` or `max_norm` and warn, in place of refusing it.
         engine: "native", or "seal" to have Microsoft SEAL multiply by the keys, which is slower.
         min_clients: The fewest updates that a result may rest on.
         threads: The most threads to use. By default, one for each core.
@@ -83,6 +107,7 @@ def aggregate(
         degrees=as_degrees(degrees),
         bound=bound,
         max_norm=max_norm,
+        bits=bits,
         min_clients=min_clients,
         engine=engine,
         key_holders=Configuration.key_holders if key_holders is None else key_holders,
@@ -120,54 +145,82 @@ def run_round(
     threads, configuration = thread_count(threads), configuration.in_one_process()
     if isinstance(updates, Mapping | str | bytes) or not isinstance(updates, Iterable):
         raise UsageError("pass a list or an iterator of updates, one for each client")
-    known = len(updates) if isinstance(updates, Sized) else len(configuration.degrees or ())
     reference = None if reference is None else as_weights(reference)
-    stream, left_out = iter(updates), configuration.left_out
-    skipped = next(index for index in itertools.count() if index not in left_out)
-    first = [as_weights(update) for update in itertools.islice(stream, skipped, skipped + 1)]
-    if not first:
-        counted = " with a degree above 0" if left_out else ""
-        raise UsageError(f"there are no updates{counted}; pass at least min_clients of them")
-    peers = updates
-    if left_out and isinstance(updates, Sequence):
-        peers = [update for index, update in enumerate(updates) if index not in left_out]
-    layout = layout_of(first[0], peers, reference, configuration.mode is Mode.ROBUST)
-    clients = known or _ROSTER[configuration.mode]
-    scheme = scheme_for(configuration, layout, clients, reference)
-    if warning := limits.unused(configuration, clip, spelling):
-        warnings.warn(warning, LimitWarning, stacklevel=3)  # the caller of `aggregate`
-    # Encryption is so fast that a client's serial steps matter, so two clients overlap.
-    overlap = isinstance(updates, Sequence) and not plaintext
-    abreast = min(threads, 2) if overlap else 1
-    this_round: PlaintextRound | EncryptedRound
-    if plaintext:
-        this_round = PlaintextRound(configuration, scheme, clip)
-    else:
-        this_round = EncryptedRound(configuration, scheme, clip, threads, abreast, spool, executor)
-    try:
-        everyone = _shown(_chained(skipped, first, stream), known, progress)
-        notes = Notes(scheme, layout)
-        count, rejected = _feed(this_round, configuration, notes, everyone, abreast, spelling)
+    with ExitStack() as stack:
+        if configuration.sets_ranges and not (plaintext or isinstance(updates, Sequence)):
+            stack.callback((held := HeldUpdates(spool)).clear)
+            _hold(_shown(iter(updates), "reading", 0, progress), configuration, held)
+            updates = held
+        known = len(updates) if isinstance(updates, Sized) else len(configuration.degrees or ())
+        layout, everyone = _layout_and_updates(updates, configuration, reference)
+        scheme = scheme_for(configuration, layout, known or _ROSTER[configuration.mode], reference)
+        if warning := limits.unused(configuration, clip, spelling):
+            warnings.warn(warning, LimitWarning, stacklevel=3)  # the caller of `aggregate`
+        # Encryption is so fast that a client's serial steps matter, so two clients overlap.
+        abreast = min(threads, 2) if isinstance(updates, list | tuple) and not plaintext else 1
+        this_round: PlaintextRound | EncryptedRound
+        if plaintext:
+            this_round = PlaintextRound(configuration, scheme, clip)
+        else:
+            this_round = EncryptedRound(
+                configuration, scheme, clip, threads, abreast, spool, executor
+            )
+        stack.callback(this_round.abort)
+        notes, rejected = Notes(scheme, layout), configuration.left_out
+        feed = partial(_feed, scheme=scheme, rejected=rejected, abreast=abreast, spelling=spelling)
+        if isinstance(stating := this_round, EncryptedRound) and has_statements(scheme.parameters):
+            count = feed(lambda index, _, flat: stating.state(index, flat), everyone)
+            scheme.parameters.require_quorum(count - len(rejected), rejected)
+            rejected |= stating.settle()
+            everyone = iter(updates)
+        count = feed(
+            lambda index, own, flat: notes.add(index, own, flat, this_round.add(index, flat)),
+            _shown(everyone, "aggregating", known, progress),
+        )
         if known and count != known:
             raise UsageError(
                 f"there are {known} degrees for {count} updates; pass one for each",
                 option="degrees",
             )
         scheme.parameters.require_quorum(count - len(rejected), rejected)
+        if not plaintext:
+            notes.require_clear()
         result = _trimmed(this_round.finish(), count, rejected)
-    finally:
-        this_round.abort()
-    if not configuration.privacy:  # there, which tensors have changed is a secret too
-        notes.restore_unchanged(result)
     if warning := notes.of_cut(spelling):
         warnings.warn(warning, LimitWarning, stacklevel=3)
-    has_noise = configuration.privacy or not plaintext
-    if has_noise and (warning := notes.of_precision(result, spelling)):
+    if warning := precision.of_noise(scheme.parameters, len(result.selected), spelling):
         warnings.warn(warning, PrecisionWarning, stacklevel=3)
     if reference is not None:
         return result
     flat = flat_of(result.weights, "the result")
     return replace(result, weights=weights_over(flat.under(flat.layout.named_like(notes.plainest))))
+
+
+def _hold(updates: Iterable[Any], configuration: Configuration, held: HeldUpdates) -> None:
+    """Read an iterator, but no further than shows that it is too long."""
+    most, left_out = len(configuration.degrees or ()), configuration.left_out
+    for update in itertools.islice(updates, (most or configuration.mode.most_clients) + 1):
+        if len(held) in left_out:
+            held.skip()
+        else:
+            held.add(update)
+        del update  # before the iterator makes the next
+
+
+def _layout_and_updates(
+    updates: Iterable[Any], configuration: Configuration, reference: Weights | None
+) -> tuple[Layout, Iterator[Any]]:
+    """Look at the first update that counts. Return the round's layout, and all the updates."""
+    stream, left_out = iter(updates), configuration.left_out
+    skipped = next(index for index in itertools.count() if index not in left_out)
+    first = [as_weights(update) for update in itertools.islice(stream, skipped, skipped + 1)]
+    if not first:
+        counted = " with a degree above 0" if left_out else ""
+        raise UsageError(f"there are no updates{counted}; pass at least min_clients of them")
+    peers = updates if isinstance(updates, Sequence) else ()
+    counted_peers = (update for index, update in enumerate(peers) if index not in left_out)
+    layout = layout_of(first[0], counted_peers, reference, configuration.mode is Mode.ROBUST)
+    return layout, _chained(skipped, first, stream)
 
 
 def _chained(skipped: int, first: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
@@ -176,27 +229,30 @@ def _chained(skipped: int, first: list[Any], rest: Iterator[Any]) -> Iterator[An
     yield from rest
 
 
-def _shown(updates: Iterator[Any], total: int, progress: bool) -> Iterable[Any]:
+def _shown(updates: Iterator[Any], action: str, total: int, progress: bool) -> Iterable[Any]:
     if not progress:
         return updates
     from tqdm.auto import tqdm
 
-    return tqdm(updates, desc="aggregating", total=total or None, unit="update")
+    return tqdm(updates, desc=action, total=total or None, unit="update")
 
 
 def _feed(
-    this_round: EncryptedRound | PlaintextRound,
-    configuration: Configuration,
-    notes: Notes,
+    take: Callable[[int, Layout, Flat], None],
     updates: Iterable[Any],
+    *,
+    scheme: Scheme,
+    rejected: dict[int, str],
     abreast: int,
     spelling: Spelling,
-) -> tuple[int, dict[int, str]]:
-    """Send each update. Return how many there were, and why some were left out."""
-    scheme, numbers = notes.scheme, itertools.count()
-    clients, left_out = scheme.parameters.clients, configuration.left_out
+) -> int:
+    """Give `take` each update that is not `rejected`, with its own layout, and return their number.
 
-    def send(item: tuple[int, Any]) -> str | None:
+    A robust round adds those that are at fault to `rejected`.
+    """
+    numbers, clients = itertools.count(), scheme.parameters.clients
+
+    def send(item: tuple[int, Any]) -> None:
         index, update = item
         if index >= clients:
             raise UsageError(
@@ -204,24 +260,21 @@ def _feed(
                 option="degrees",
                 remedies=["pass {degrees} with one for each"],
             )
-        if index in left_out:
-            return left_out[index]
+        if index in rejected:
+            return
         try:
             own = weights_over(flat_of(update, f"update {index}"))
-            flat = conformed(own, scheme.parameters.layout, "the update", "dtype")
-            notes.add(index, own.layout, flat, this_round.add(index, flat))
+            take(index, own.layout, conformed(own, scheme.parameters.layout, "the update", "dtype"))
         except (RangeError, MismatchError) as error:
             # Without a reference, nothing says which of two layouts is the wrong one.
             at_fault = isinstance(error, RangeError) or scheme.encoding.reference is not None
             if not (scheme.parameters.mode is Mode.ROBUST and at_fault):
                 raise located(error, f"in update {index}, ", party=index) from None
-            return worded(error, spelling)
-        return None
+            rejected[index] = worded(error, spelling)
 
     # Unlike `enumerate`, this lets go of an update before the iterator makes the next.
     numbered = map(lambda update: (next(numbers), update), updates)  # noqa: C417
-    reasons = list(mapped(send, numbered, abreast))
-    return len(reasons), {index: reason for index, reason in enumerate(reasons) if reason}
+    return len(list(mapped(send, numbered, abreast)))
 
 
 def _trimmed(result: Result, count: int, rejected: dict[int, str]) -> Result:

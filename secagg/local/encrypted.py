@@ -14,11 +14,13 @@ from secagg.roles import (
     Configuration,
     HolderConfiguration,
     KeyHolderRole,
+    Mode,
     Result,
     Scheme,
     SumMemory,
+    has_statements,
 )
-from secagg.weights.flat import Flat
+from secagg.weights.flat import Flat, byte_size
 from secagg.weights.weights import weights_over
 from secagg.wire.identity import Identity
 
@@ -46,7 +48,10 @@ class EncryptedRound:
         server, *holders = (Identity.generate() for _ in range(1 + configuration.key_holders))
         roster = [client.public for client in self._clients]
         self._committee = Committee.of([h.public for h in holders], configuration.colluding)
-        if spool is None and sum(scheme.segment_bytes(self._committee)) * len(roster) > _IN_MEMORY:
+        size = sum(scheme.segment_bytes(self._committee))
+        if has_statements(scheme.parameters) and configuration.mode is Mode.LINEAR:
+            size = byte_size(self._layout)  # about what the ranges will give
+        if spool is None and size * len(roster) > _IN_MEMORY:
             spool = tempfile.gettempdir()
         self._aggregator = AggregatorRole(
             server,
@@ -73,11 +78,13 @@ class EncryptedRound:
         }
         self._aggregator.open(holder.offer for holder in self._holders.values())
         self._announcement = Announcement.verified(self._aggregator.announcement, server.public)
+        self._asks = {public: holder.answer for public, holder in self._holders.items()}
+        self._stated: dict[int, ClientRole] = {}
 
-    def add(self, index: int, update: Flat) -> Checked:
+    def _client(self, index: int, update: Flat) -> ClientRole:
         # The round's kinds count, whatever kinds the update was given.
         marked = (*self._layout.marked, *update.layout.marked)
-        client = ClientRole(
+        return ClientRole(
             self._clients[index],
             self._announcement,
             replace(self._configuration, kinds={name: self._layout[name].kind for name in marked}),
@@ -85,13 +92,29 @@ class EncryptedRound:
             reference=self._reference,
             threads=self._client_threads,
         )
-        checked, segments = client.upload(weights_over(update), clip=self._clip)
+
+    def state(self, index: int, update: Flat) -> None:
+        self._stated[index] = client = self._client(index, update)
+        for segment in client.statement(weights_over(update), clip=self._clip):
+            self._aggregator.receive(segment)
+
+    def settle(self) -> dict[int, str]:
+        """Set the ranges, and return the updates that the round leaves out, with the reasons."""
+        self._aggregator.settle(self._asks)
+        return self._aggregator.rejected
+
+    def add(self, index: int, update: Flat) -> Checked:
+        client, ranges = (
+            self._stated.pop(index, None) or self._client(index, update),
+            self._aggregator.ranges,
+        )
+        checked, segments = client.upload(weights_over(update), clip=self._clip, ranges=ranges)
         for segment in segments:
             self._aggregator.receive(segment)
         return checked
 
     def finish(self) -> Result:
-        return self._aggregator.finish({public: h.answer for public, h in self._holders.items()})
+        return self._aggregator.finish(self._asks)
 
     def abort(self) -> None:
         self._aggregator.abort()

@@ -1,6 +1,6 @@
 """The layout of a round whose updates may differ in wrappers, labels and dtypes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from secagg.errors import MismatchError
@@ -11,7 +11,7 @@ from secagg.weights.weights import Weights, as_weights
 
 
 def layout_of(
-    first: Weights, updates: Iterable[Any], reference: Weights | None, distrusted: bool
+    first: Weights, peers: Iterable[Any], reference: Weights | None, distrusted: bool
 ) -> Layout:
     """Return the first update's layout, unless the reference shows it to be the odd one out.
 
@@ -29,8 +29,8 @@ def layout_of(
         return layout.with_kinds(marked)
     # A reference may have other dtypes than the updates, but only most updates together decide so.
     if not _matches(layout, model, "dtype"):
-        peers = updates if isinstance(updates, Sequence) else ()
-        if 2 * sum(_matches(as_weights(p).layout, layout, "dtype") for p in peers) <= len(peers):
+        votes = [_matches(as_weights(peer).layout, layout, "dtype") for peer in peers]
+        if 2 * sum(votes) <= len(votes):
             return model
     return shared_ties(layout, model).with_kinds(marked)
 

@@ -152,6 +152,7 @@ def require_parameters(parameters: Parameters, configuration: Configuration) -> 
         "mode": "rule",
         "summed": "rule",
         "limit": parameters.mode.limit_option,
+        "bits": "bits",
         "declared": "max_degree",
         "degrees": "max_degree" if parameters.declared else "degrees",
         **dict.fromkeys(("all_pairs", "rooted", "reducer", "quorum"), "rule"),
@@ -180,6 +181,10 @@ def _described(name: str, value: Any) -> str:
         return _FLAGS[name][value]
     if name == "mode":
         return f"is {value}"
+    if value is None:
+        return "sets its own ranges" if name == "limit" else "sends each value in full"
+    if name == "bits":
+        return f"sends {value} bits a value"
     if name == "reducer":
         return "opens one sum" if value.name == "single" else f"opens buckets for {value}"
     return f"has the {name} {shown(value)}"

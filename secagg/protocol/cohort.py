@@ -40,6 +40,12 @@ def is_dominated(degrees: Collection[int], min_clients: int) -> bool:
     return _DOMINANCE * sum(ordered[min(min_clients, FEWEST) - 1 :]) < ordered[0]
 
 
+def hides(degrees: Collection[int], min_clients: int, allow_dominance: bool) -> bool:
+    """Return whether a mean with these sample counts has enough clients, and none dominates it."""
+    is_enough = len(degrees) >= min_clients
+    return is_enough and (allow_dominance or not is_dominated(degrees, min_clients))
+
+
 def is_even(weights: Collection[int], min_clients: int) -> bool:
     """Return whether `min_clients` of a robust sum's weights are at least half the largest."""
     largest = max(weights, default=0)
@@ -54,7 +60,7 @@ def require_cohort(degrees: Floats, min_clients: int, allow_dominance: bool) -> 
             option="min_clients",
             remedies=["add clients", "lower {min_clients}"],
         )
-    if not allow_dominance and is_dominated([int(degree) for degree in degrees], min_clients):
+    if not hides([int(degree) for degree in degrees if degree], min_clients, allow_dominance):
         raise RoundError(
             f"client {(largest := int(degrees.argmax()))} has so many more samples than the others "
             "that the mean would be nearly its update",

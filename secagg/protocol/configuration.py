@@ -13,9 +13,9 @@ from secagg.errors import RoundError, UsageError
 from secagg.protocol.cohort import default_min_clients, require_cohort
 from secagg.protocol.committee import MOST_HOLDERS, Committee, require_size, tolerated
 from secagg.protocol.modes import Mode
-from secagg.protocol.parameters import MAX_DEGREE, Parameters, ways_to_lower
+from secagg.protocol.parameters import MAX_DEGREE, Parameters, require_bits, ways_to_lower
 from secagg.protocol.privacy import Noise, Privacy, as_privacy
-from secagg.protocol.sizes import linear_format
+from secagg.protocol.sizes import key_primes, least_bits
 from secagg.ring.params import Floats
 from secagg.rules.base import Mean, Rule, Sum
 from secagg.weights.layout import Layout, as_kinds
@@ -23,7 +23,7 @@ from secagg.weights.tree import by_name
 from secagg.wire.identity import public_identities
 
 DEFAULT_MAX_DEGREE = 1_000_000  # the cap on stated sample counts in a federation, or under Flower
-DEFAULT_BOUND = 64.0
+_OTHERS_BOUND = 64.0  # of a tensor that a mapping of bounds does not name
 NO_SAMPLES = "its degree is 0, so it is left out"
 Bound = float | Mapping[Any, float]  # one for all parameters, or one for each tensor
 
@@ -35,8 +35,9 @@ class Configuration:
     rule: Rule = field(default_factory=Mean)
     degrees: tuple[int, ...] | None = None
     max_degree: int | None = None
-    bound: Bound = DEFAULT_BOUND
-    max_norm: float = 256.0
+    bound: Bound | None = None  # without a limit, a round sets its own ranges
+    max_norm: float | None = None
+    bits: int | None = None
     min_clients: int = 2
     engine: str = DEFAULT_ENGINE
     key_holders: int = 3  # the fewest with which a robust round tolerates one colluding
@@ -57,7 +58,10 @@ class Configuration:
         keep("may_reveal", frozenset(public_identities(self.may_reveal, "may_reveal")))
         keep("bound", self._checked_bound())
         keep("kinds", as_kinds(self.kinds))
-        keep("max_norm", positive("max_norm", self.max_norm))
+        if self.max_norm is not None:
+            keep("max_norm", positive("max_norm", self.max_norm))
+        if self.bits is not None:
+            keep("bits", require_bits(self.bits, self.mode, is_private=bool(self.privacy)))
         if self.degrees is not None and self.max_degree is not None:
             raise UsageError(
                 "pass degrees= if you know them, or max_degree= if clients state them",
@@ -142,7 +146,9 @@ class Configuration:
             )
         Noise.of(privacy).honest(self.min_clients)
 
-    def _checked_bound(self) -> Bound:
+    def _checked_bound(self) -> Bound | None:
+        if self.bound is None:
+            return None
         if not isinstance(self.bound, Mapping):
             return positive("bound", self.bound)
         return {
@@ -153,6 +159,11 @@ class Configuration:
     @property
     def mode(self) -> Mode:
         return Mode.LINEAR if type(self.rule) in (Mean, Sum) else Mode.ROBUST
+
+    @property
+    def sets_ranges(self) -> bool:
+        """Whether the user has left the limit on an update to the round."""
+        return not self.privacy and getattr(self, self.mode.limit_option) is None
 
     @property
     def summed(self) -> bool:
@@ -180,7 +191,13 @@ class Configuration:
         self._require_enough(np.array(fields["degrees"], float), clients)
         parameters = Parameters(**fields)
         parameters.require_model()
-        linear_format(parameters)  # refuses sample counts that take too many bits
+        key_primes(parameters)  # refuses sample counts that take too many bits
+        if self.bits and self.bits < (least := least_bits(clients)):
+            raise UsageError(
+                f"noise would swamp the result of {clients:,} clients at {self.bits} bits a value",
+                option="bits",
+                remedies=[f"raise {{bits}} to {least}"],
+            )
         return parameters
 
     def parameter_fields(self, layout: Layout, clients: int) -> dict[str, Any]:
@@ -200,6 +217,7 @@ class Configuration:
             "rooted": rule._root is not None,
             "reducer": rule._reducer,
             "noise": self.privacy and Noise.of(self.privacy),
+            "bits": self.bits,
         }
 
     def _limits(self, layout: Layout) -> dict[str, Any]:
@@ -210,8 +228,8 @@ class Configuration:
         if not isinstance(self.bound, Mapping):
             return {"limit": self.bound, "bounds": {}}
         named = layout.owners(self.bound, "bound")
-        bounds = {t.name: named.get(t.name, DEFAULT_BOUND) for t in layout.parameters.tensors}
-        limit = max(bounds.values(), default=DEFAULT_BOUND)
+        bounds = {t.name: named.get(t.name, _OTHERS_BOUND) for t in layout.parameters.tensors}
+        limit = max(bounds.values(), default=_OTHERS_BOUND)
         return {"limit": limit, "bounds": bounds if len(set(bounds.values())) > 1 else {}}
 
     def _require_enough(self, degrees: Floats, clients: int) -> None:

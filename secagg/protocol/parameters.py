@@ -24,6 +24,7 @@ from secagg.weights import dtypes
 from secagg.weights.layout import Kind, Layout, Tensor
 
 MAX_DEGREE = 2**40
+LEAST_BITS = 6
 _MODES = ((Mode.LINEAR, False), (Mode.LINEAR, True), (Mode.ROBUST, False))  # with `summed`
 
 
@@ -34,13 +35,24 @@ def ways_to_lower(quorum: int, min_clients: int) -> list[str]:
     return ["lower the rule's f", *["lower {min_clients}"] * (min_clients > 2)]
 
 
+def require_bits(bits: object, mode: Mode, *, is_private: bool) -> int:
+    if mode is Mode.ROBUST or is_private:
+        cause = "a robust round measures whole ciphertexts, and cannot send fewer bits"
+        if is_private:
+            cause = "a private round already sends no more bits than its noise leaves of use"
+        raise UsageError(cause, option="bits", remedies=["leave out {bits}"])
+    return whole("bits", bits, LEAST_BITS, 32)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Parameters:
     """The parameters of one round. A peer's go through the same checks as our own."""
 
     mode: Mode
     summed: bool  # whether the result is the sum, and not the mean
-    limit: float  # the bound, the largest norm, or a private round's clipping norm
+    # The bound, the largest norm, or a private round's clipping norm. With None, the round sets its
+    # own ranges.
+    limit: float | None
     degrees: tuple[int, ...]  # each client's sample count
     declared: bool  # whether clients state their own counts, with `degrees` as the most allowed
     min_clients: int
@@ -49,6 +61,7 @@ class Parameters:
     rooted: bool  # whether the aggregator has a public update to measure the others against
     reducer: Reducer
     noise: Noise | None = None  # in a private round
+    bits: int | None = None  # for each value, if the user has traded precision for size
     # Key holders never learn of the model, so their copy lacks these two.
     model: Layout | None = None
     bounds: Mapping[str, float] = field(default_factory=dict)  # by tensor, unless all are `limit`
@@ -58,7 +71,10 @@ class Parameters:
         is_linear = self.mode is Mode.LINEAR
         if not 1 <= self.min_clients <= self.quorum <= self.clients:
             raise UsageError("the roster is smaller than the round needs")
-        positive(self.mode.limit_option, self.limit)
+        if self.limit is not None:
+            positive(self.mode.limit_option, self.limit)
+        if self.bits is not None:
+            require_bits(self.bits, self.mode, is_private=bool(self.noise))
         for degree in (min(self.degrees), max(self.degrees)):
             whole("a degree", degree, 1, MAX_DEGREE)
         if is_linear and (self.all_pairs or self.rooted or self.reducer != Reducer()):
@@ -149,7 +165,7 @@ class Parameters:
         mode = _MODES.index((self.mode, self.summed))
         return b"".join(
             [
-                pack("BdII", mode, self.limit, self.min_clients, self.quorum),
+                pack("BdII", mode, self.limit or 0, self.min_clients, self.quorum),
                 pack("???", self.declared, self.all_pairs, self.rooted),
                 pack("BI", reducers.NAMES.index(self.reducer.name), self.reducer.f),
                 pack(f"I{self.clients}Q", self.clients, *self.degrees),
@@ -161,7 +177,8 @@ def read_fields(reader: Reader) -> dict[str, Any]:
     """Read what `Parameters.to_bytes` wrote. The constructor checks these fields."""
     fields: dict[str, Any] = {}
     fields["mode"], fields["summed"] = reader.choice(_MODES)
-    fields["limit"], fields["min_clients"], fields["quorum"] = reader.unpack("dII")
+    limit, fields["min_clients"], fields["quorum"] = reader.unpack("dII")
+    fields["limit"] = None if pack("d", limit) == bytes(8) else limit
     fields |= {name: reader.flag() for name in ("declared", "all_pairs", "rooted")}
     fields["reducer"] = Reducer(reader.choice(reducers.NAMES), reader.one("I"))
     fields["degrees"] = tuple(reader.array(np.uint64, reader.one("I")).tolist())

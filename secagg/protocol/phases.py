@@ -8,6 +8,8 @@ from secagg.protocol.modes import Mode
 
 class Phase(enum.StrEnum):
     PROPOSED = "proposed"
+    STATING = "stating"  # the clients state the sizes of their updates
+    RANGING = "ranging"  # the largest of those wait to be decrypted
     OPEN = "open"
     CLOSED = "closed"  # a robust round waits to be measured
     SELECTED = "selected"  # the sum waits to be decrypted
@@ -15,12 +17,15 @@ class Phase(enum.StrEnum):
     FAILED = "failed"
 
 
-# A phase is stored as its index here, so append a new one wherever it comes in a round.
+# A key holder's phase is stored as its index here, so append a new one wherever it comes.
 STORED = (Phase.PROPOSED, Phase.OPEN, Phase.CLOSED, Phase.SELECTED, Phase.RELEASED, Phase.FAILED)
 
 
 class Step(enum.StrEnum):
     OPEN = "open the round"
+    OPEN_STATEMENTS = "open the round for statements"
+    CLOSE_STATEMENTS = "close the statements"
+    SET_RANGES = "set the ranges"
     UPLOAD = "take an upload"
     CLOSE_LINEAR = "close the round"
     CLOSE_ROBUST = "close the robust round"
@@ -32,6 +37,11 @@ class Step(enum.StrEnum):
 
 TRANSITIONS = {
     (Phase.PROPOSED, Step.OPEN): Phase.OPEN,
+    (Phase.PROPOSED, Step.OPEN_STATEMENTS): Phase.STATING,
+    (Phase.STATING, Step.UPLOAD): Phase.STATING,
+    (Phase.STATING, Step.CLOSE_STATEMENTS): Phase.RANGING,
+    (Phase.RANGING, Step.SHARE): Phase.RANGING,
+    (Phase.RANGING, Step.SET_RANGES): Phase.OPEN,
     (Phase.OPEN, Step.UPLOAD): Phase.OPEN,
     (Phase.OPEN, Step.CLOSE_LINEAR): Phase.SELECTED,
     (Phase.OPEN, Step.CLOSE_ROBUST): Phase.CLOSED,
@@ -40,6 +50,8 @@ TRANSITIONS = {
     (Phase.CLOSED, Step.MEASURE): Phase.SELECTED,
     (Phase.SELECTED, Step.RELEASE): Phase.RELEASED,
     (Phase.PROPOSED, Step.FAIL): Phase.FAILED,
+    (Phase.STATING, Step.FAIL): Phase.FAILED,
+    (Phase.RANGING, Step.FAIL): Phase.FAILED,
     (Phase.OPEN, Step.FAIL): Phase.FAILED,
     (Phase.CLOSED, Step.FAIL): Phase.FAILED,
     (Phase.SELECTED, Step.FAIL): Phase.FAILED,

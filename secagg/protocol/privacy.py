@@ -118,11 +118,11 @@ class Noise:
         return pack("dI", self.noise_multiplier, self.colluding_clients)
 
     @classmethod
-    def read(cls, reader: Reader, limit: float) -> Self:
+    def read(cls, reader: Reader, limit: float | None) -> Self:
         multiplier, colluding = reader.unpack("dI")
         reader.end()
         with reader.checking():
-            return cls(limit, multiplier, colluding)
+            return cls(limit or 0.0, multiplier, colluding)
 
     def honest(self, min_clients: int) -> int:
         """Return how many clients' shares must add up to the whole noise."""

@@ -15,7 +15,7 @@ from typing import Self
 from secagg._util.binary import Reader, pack, text
 from secagg.encoding.robust import GROUP_NAMES
 from secagg.errors import RoundError
-from secagg.protocol.cohort import FEWEST, is_dominated, is_even
+from secagg.protocol.cohort import FEWEST, hides, is_even
 
 LINEAR = "linear"  # the name of a linear round's sum, which has the values of both groups
 
@@ -50,7 +50,9 @@ def read_sums(reader: Reader) -> frozenset[ServedSum]:
         weights = {client: weight for client, weight in terms if weight}
         sums.append(ServedSum.of(name, weights))
         if not terms or sums[-1].terms != terms or sums[-2:] != sorted({*sums[-2:]}):  # [R4]
-            raise reader.malformed("an earlier sum is empty, or has a zero, a repeat or a disorder")
+            raise reader.malformed(
+                "an earlier sum is empty, has a weight of 0, or is repeated or out of order"
+            )
     return frozenset(sums)
 
 
@@ -81,9 +83,7 @@ class RepeatRule:
         fewest = min(self.min_clients, FEWEST)
         if served.name != LINEAR:
             return not weights or is_even(weights, fewest)
-        if len(weights) < fewest:
-            return not weights
-        return self.allow_dominance or not is_dominated(weights, fewest)
+        return not weights or hides(weights, fewest, self.allow_dominance)
 
     def exposed(self, sums: Collection[ServedSum], among: Iterable[bytes]) -> Iterator[bytes]:
         """Yield those `among` the clients whose classes do not hide them in one group's sums."""
@@ -116,7 +116,8 @@ def exposure(clients: Collection[bytes], what: str) -> RoundError:
     names = [client.hex()[:8] for client in sorted(clients)]
     return RoundError(
         f"these {what} have been summed before, from the same model or statistics, with other "
-        "clients or other weights, and the difference between the results could reveal a client's",
+        "clients or other weights, and the difference between the results could reveal what one "
+        "client sent",
         option="may_reveal",
         remedies=[
             "repeat the round with the same clients, sample counts and rule",

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from secagg.encoding.robust import STATISTICS, spans_of
 from secagg.errors import UsageError
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import Parameters
@@ -10,42 +11,95 @@ from secagg.ring.packing import RESIDUE_WORDS
 from secagg.ring.params import Residues, ciphertexts_for
 from secagg.ring.products import PROBES
 from secagg.ring.rounded import MOST_BITS, Rounded
-from secagg.weights.layout import Kind
+from secagg.weights.layout import Kind, Tensor
 
 SEED = 32  # bytes
 # A key encrypts more ciphertexts than it has polynomials. Otherwise a holder of the key could read
 # a robust update from the query, and a lying holder could shift a linear result unseen.
 SPARE_CIPHERTEXTS = 1
-_BITS = 27  # for one client: 25 from zero to the bound, a sign, and half of the range to spare
+_BITS = 27  # for each client's share of a bounded value, or of a remainder
+_FILL = 15 / 32  # of the modulus, on each side of zero. Garbage shows in what is left
+# A tensor of up to this many values travels in fixed point. Its level would tell too much of one
+# site's statistic, and the statistics in a sum may have unlike sizes.
+_SMALL, _SMALL_SUM, _SMALL_WITH_BITS = 256, 2**14, 32
+_MISS_BITS = 31  # a round misses a client's level with a probability below 2⁻³⁰
 
 
 def log2_up(number: int) -> int:
     return (number - 1).bit_length()
 
 
-def headroom(parameters: Parameters) -> int:
-    """Return h of spec §3: extra bits, because a stated count may be far below its cap."""
-    return log2_up(max(parameters.degrees)) if parameters.declared else 0
+def amplitude(rounded: Rounded, clients: int) -> float:
+    """Return the steps from zero to the limit of a range, which leave room for the noise."""
+    return _FILL * 2.0**rounded.width - rounded.rounding * clients
 
 
-def linear_format(parameters: Parameters) -> Rounded:
-    """Return the ciphertext format of a linear round, with the width w = 27 + log(n) + h."""
-    width = _BITS + log2_up(parameters.clients) + headroom(parameters)
+def least_bits(clients: int) -> int:
+    """Return the fewest `bits` at which a mean's error bound is a quarter of the range at most."""
+    formats = map(Rounded, range(1, MOST_BITS))
+    return next(f.width for f in formats if 4 * f.rounding * clients <= amplitude(f, clients))
+
+
+def remainder_width(parameters: Parameters) -> int:
+    return _BITS + log2_up(parameters.clients)
+
+
+def bounded_width(parameters: Parameters) -> int:
+    """Return the width under a user's `bound`.
+
+    Nobody knows the total of stated sample counts there, and a count may be far below its cap.
+    """
+    usual = parameters.bits or remainder_width(parameters)
+    width = usual + (log2_up(max(parameters.degrees)) if parameters.declared else 0)
     if width > MOST_BITS:  # [P5]
-        most = MOST_BITS - _BITS - log2_up(parameters.clients)
         raise UsageError(
-            f"{parameters.clients:,} clients can state degrees of up to 2^{most} at full precision",
+            f"under a bound, {parameters.clients:,} clients can state degrees of up to "
+            f"2^{MOST_BITS - usual} at full precision",
             option="max_degree",
-            remedies=["lower {max_degree}", "count the samples in larger units"],
+            remedies=["leave out {bound}", "lower {max_degree}", "count samples in larger units"],
         )
-    return Rounded(width)
+    return width
+
+
+def stated_tensors(parameters: Parameters) -> list[Tensor]:
+    """Return the tensors for which the clients of a linear round state a level."""
+    if parameters.limit is not None or parameters.mode is Mode.ROBUST:
+        return []
+    small = _SMALL_WITH_BITS if parameters.bits else _SMALL_SUM if parameters.summed else _SMALL
+    return [tensor for tensor in parameters.layout.stored if tensor.size > small]
+
+
+def has_statements(parameters: Parameters) -> bool:
+    """Return whether clients state their updates' sizes, and wait for the round's ranges."""
+    is_robust = parameters.mode is Mode.ROBUST
+    return parameters.limit is None and (is_robust or bool(stated_tensors(parameters)))
+
+
+def statement_width(parameters: Parameters) -> int:
+    return _MISS_BITS + log2_up(len(stated_tensors(parameters)) * (parameters.clients + 1))
+
+
+def is_double(parameters: Parameters, tensor: Tensor) -> bool:
+    """Return whether a tensor that has a range gets the precision of float64."""
+    is_precise = parameters.summed or tensor.dtype.itemsize == 8
+    return is_precise and tensor.kind is Kind.PARAMETER and not parameters.bits
+
+
+def key_primes(parameters: Parameters) -> int:
+    """Return how many primes a key has: as many as any of the round's ciphertexts may need."""
+    stated = stated_tensors(parameters)
+    if parameters.mode is Mode.ROBUST or any(is_double(parameters, tensor) for tensor in stated):
+        return 3
+    if parameters.limit is not None:
+        return Rounded(bounded_width(parameters), 2).primes
+    return Rounded(statement_width(parameters)).primes if stated else 2
 
 
 def key_count(parameters: Parameters) -> int:
     """Return how many keys a client draws. A robust round weighs the running statistics apart from
     the parameters, so they need a key of their own."""
-    statistics = parameters.layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
-    return 2 if parameters.mode is Mode.ROBUST and statistics.size else 1
+    is_robust = parameters.mode is Mode.ROBUST
+    return 2 if is_robust and spans_of(parameters.layout)[STATISTICS].size else 1
 
 
 def rank(parameters: Parameters) -> int:
@@ -61,8 +115,7 @@ def ciphertext_counts(parameters: Parameters) -> tuple[int, ...]:
     """Return how many ciphertexts each key of a robust round encrypts. A linear round has ()."""
     if parameters.mode is Mode.LINEAR:
         return ()
-    layout, fewest = parameters.layout, rank(parameters) + SPARE_CIPHERTEXTS
-    spans = layout.parameters, layout.span(Kind.RUNNING_MEAN, Kind.RUNNING_VAR)
+    spans, fewest = spans_of(parameters.layout), rank(parameters) + SPARE_CIPHERTEXTS
     return tuple(max(ciphertexts_for(span.size), fewest) for span in spans if span.size)
 
 
@@ -76,10 +129,10 @@ class SecretShape:
     scalars: int  # for each key, the noise of its range probes
 
     @classmethod
-    def of(cls, parameters: Parameters, keys: int) -> Self:
+    def of(cls, parameters: Parameters, keys: int, primes: int) -> Self:
         if parameters.mode is Mode.ROBUST:
-            return cls(keys, rank(parameters), 3, PROBES)
-        return cls(keys, 1, linear_format(parameters).primes, 0)
+            return cls(keys, rank(parameters), primes, PROBES)
+        return cls(keys, 1, primes, 0)
 
     @property
     def polynomials(self) -> int:

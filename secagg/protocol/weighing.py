@@ -7,9 +7,7 @@ from secagg.protocol.cohort import UNEVENNESS
 from secagg.ring.params import Floats
 
 MOST_WEIGHT = 255  # a quarter of the deviation of e, so that e hides one weight from another
-_TOP = (
-    254  # the largest weight of a rounded sum. It is even, so that half of it is not rounded down
-)
+_TOP = 254  # a rounded sum's largest weight. It is even, so that half of it is not rounded down
 FAR = 0.02  # of a sum's terms. A round warns if whole weights move the sum by more
 _NEAR = 1e-6  # a ratio that is this close to a whole number is that number
 Flags = NDArray[np.bool_] | bool

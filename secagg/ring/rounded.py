@@ -22,8 +22,10 @@ from secagg.ring.simd import LANES, Vector, load, popcount, rint, splat, store, 
 from secagg.ring.symmetric import Key, Multiplier
 
 MOST_BITS = 74  # the largest width for three primes: it keeps e below 21/2¹³ of a step
-_TWO_PRIMES = 45  # the largest width for two primes, by the same bound
-_FINER = 8  # bits by which the message's grid is finer than a step
+TWO_PRIMES = 45  # the largest width for two primes, by the same bound
+_ONE_PRIME = 20  # the largest for one, at which e adds up to 0.04 of a step
+_FINER = 8  # bits by which the message's grid is finer than a step, with three primes
+_GRID = 53  # with fewer primes, the message is a multiple of 2⁻⁵³ of the modulus
 _PLANE = 56  # a coefficient's top 56 bits are packed first, and any others after them
 _COIN_WORDS = 3 * N // 4  # random words a ciphertext: 48 bits a coefficient, of which e uses 42
 
@@ -42,10 +44,16 @@ class Rounded:
     """The format that sends w = `width` bits of each coefficient. A *step* is Q/2^w."""
 
     width: int
+    fewest_primes: int = 1
 
     @property
     def primes(self) -> int:
-        return 2 if self.width <= _TWO_PRIMES else 3
+        return max(self.fewest_primes, 1 + (self.width > _ONE_PRIME) + (self.width > TWO_PRIMES))
+
+    @property
+    def rounding(self) -> float:
+        """The steps of error that each client adds: half of one, e, and the message's grid."""
+        return 0.505 if self.primes > 1 else 0.501 + 21 * 2**self.width / PRIMES[0]
 
     @property
     def words(self) -> int:
@@ -53,9 +61,13 @@ class Rounded:
         return words_for(self.width)
 
     def key(self, residues: Residues, multiplier: Multiplier | None = None) -> Key:
-        """Return the key, scaled by (Q/p)⁻¹ and by the N⁻¹ that `inverse_lazy` leaves out."""
+        """Return the key under this format's primes, of which `residues` may have more.
+
+        It is scaled by (Q/p)⁻¹, and by the N⁻¹ that `inverse_lazy` leaves out.
+        """
         pairs = zip(_COFACTORS[self.primes], PRIMES, strict=True)
-        return Key(residues, multiplier, [c * pow(N, -1, p) % p for c, p in pairs])
+        scales = [c * pow(N, -1, p) % p for c, p in pairs]
+        return Key(residues[..., : self.primes, :], multiplier, scales)
 
     def encrypt(
         self, key: Key, public: Uniform, coins: Stream, values: Floats, scale: float, out: Words
@@ -65,7 +77,8 @@ class Rounded:
         if values.shape[1] != N or out.size != count * self.words or key.primes != self.primes:
             raise ValueError("the ciphertexts have the wrong shape")
         noise = coins.words(count * _COIN_WORDS).view(np.uint32)
-        a, grid = key.operands(public, count), scale * 2.0**_FINER
+        a = key.operands(public, count)
+        grid = scale * 2.0 ** (_FINER if self.primes == 3 else _GRID - self.width)
         _encrypt(a, key.factors, tables()[1], noise, values, grid, self.width, out)
 
     def add(self, uploads: Iterable[Words], count: int) -> Words:
@@ -99,7 +112,7 @@ def _multiply(a: Residues, factors: Residues, table: Residues) -> None:
 
 @inline
 def _fraction(ys: Residues, at: int, primes: int) -> tuple[Vector, Vector]:
-    """Return Σ y/p as (high, low), at most 2⁻⁹⁴ too low. For two primes, 2⁻⁶² and `low` is 0."""
+    """Return Σ y/p as (high, low), at most 2⁻⁹⁴ too low. For fewer primes, 2⁻⁶² and `low` is 0."""
     high = low = splat(0)
     for k in range(primes):
         y, digits = widen(load(ys, k * STRIDE + at)), _RECIPROCALS[k]
@@ -128,15 +141,17 @@ def _add_noise(ys: Residues, coins: Residues, primes: int) -> None:
 
 
 @inline
-def _round_narrow(ys: Residues, values: Floats, grid: float, width: int, out: Words) -> None:
+def _round_narrow(
+    ys: Residues, primes: int, values: Floats, grid: float, width: int, out: Words
+) -> None:
     held, half = splat(0), 1 << 63 - width
     for row in range(ROWS):
-        high, _ = _fraction(ys, row * LANES, 2)
+        high, _ = _fraction(ys, row * LANES, primes)
         # The message may be too large for `whole`, so it is converted as a half and a remainder.
         m = load(values, row * LANES) * grid
         upper = rint(m * 0.5)
         message = (whole(upper) << 1) + whole(m - upper * 2.0)
-        high = high + (message << 64 - _FINER - width) + half
+        high = high + (message << 64 - _GRID) + half
         held = append_row(out, 0, row, width, held, high >> 64 - width)
 
 
@@ -171,9 +186,12 @@ def _encrypt(
     for n in range(len(a)):
         ys, own, target = a[n], coins[2 * _COIN_WORDS * n :], out[n * width * N // 64 :]
         _multiply(ys, factors, table)
-        if len(ys) == 2:
+        if len(ys) == 1:
+            _add_noise(ys, own, 1)
+            _round_narrow(ys, 1, values[n], grid, width, target)
+        elif len(ys) == 2:
             _add_noise(ys, own, 2)
-            _round_narrow(ys, values[n], grid, width, target)
+            _round_narrow(ys, 2, values[n], grid, width, target)
         else:
             _add_noise(ys, own, 3)
             _round_wide(ys, values[n], grid, width, target)
@@ -210,7 +228,9 @@ def _decrypt(
 ) -> None:
     for n in range(len(a)):
         _multiply(a[n], factors, table)
-        if a.shape[1] == 2:
+        if a.shape[1] == 1:
+            _subtract(a[n], totals[n], width, 1, out[n])
+        elif a.shape[1] == 2:
             _subtract(a[n], totals[n], width, 2, out[n])
         else:
             _subtract(a[n], totals[n], width, 3, out[n])

@@ -7,6 +7,7 @@ here, and never from `secagg.protocol`. Users get the classes in `secagg.roles.p
 
 from secagg.encoding.base import Checked
 from secagg.protocol import accounting, agreement
+from secagg.protocol.cohort import FEWEST
 from secagg.protocol.committee import MOST_HOLDERS, Committee
 from secagg.protocol.configuration import (
     DEFAULT_MAX_DEGREE,
@@ -25,6 +26,7 @@ from secagg.protocol.parameters import MAX_DEGREE, Parameters, read_fields
 from secagg.protocol.phases import Phase
 from secagg.protocol.privacy import Noise, Privacy, checked_epsilon, multiplier_for, no_metrics
 from secagg.protocol.schemes import Scheme, scheme_for
+from secagg.protocol.sizes import has_statements
 from secagg.roles.aggregator.metrics import MetricsCollector, MetricsExchange
 from secagg.roles.aggregator.polling import hand_in
 from secagg.roles.aggregator.role import AggregatorRole

@@ -4,43 +4,47 @@ Each upload is encrypted under a fresh key of its own, which the client shares a
 and then forgets.
 """
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
-import numpy as np
-
-from secagg._util.binary import Bytes, raw
+from secagg._util.binary import Bytes, pack
 from secagg._util.checks import whole
-from secagg._util.pool import mapped, thread_count
-from secagg.encoding.base import Block, Checked
-from secagg.encoding.blur import Blur
+from secagg._util.logs import log
+from secagg._util.pool import thread_count
+from secagg.encoding.base import Checked
+from secagg.encoding.changes import Changes
 from secagg.encoding.private import PrivateEncoding
-from secagg.errors import MessageError, UsageError
+from secagg.errors import MessageError, RangeError, RoundError, UsageError
 from secagg.protocol import agreement
 from secagg.protocol.committee import Committee
 from secagg.protocol.configuration import Configuration
-from secagg.protocol.messages import shares
-from secagg.protocol.messages.announcement import Announcement
-from secagg.protocol.messages.framing import UPLOAD_FIELDS, UPLOAD_PURPOSE, digest_of
+from secagg.protocol.messages.announcement import STATEMENTS, Announcement, Opening
+from secagg.protocol.messages.framing import digest_of
 from secagg.protocol.messages.metrics import MetricsMessage
 from secagg.protocol.messages.proposal import reference_digest
+from secagg.protocol.messages.ranges import opening_under, verified_ranges
 from secagg.protocol.messages.release import Release
 from secagg.protocol.metrics import usable
+from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import MAX_DEGREE
 from secagg.protocol.privacy import no_metrics
-from secagg.protocol.projections import projection_digest
+from secagg.protocol.ranges import OUTLIER
 from secagg.protocol.schemes import scheme_of
-from secagg.ring.params import MODULI, Words
+from secagg.protocol.schemes.statements import Statement, StatementScheme, statement_of
+from secagg.protocol.sizes import has_statements
+from secagg.roles import precision
 from secagg.roles.journal import Journal, Ledger, SealedJournal
+from secagg.roles.uploading import Uploader
 from secagg.weights.dtypes import DType
 from secagg.weights.flat import Flat
 from secagg.weights.layout import unlike
 from secagg.weights.weights import Weights, as_weights, flat_of, weights_over
-from secagg.wire.envelope import Message, Subject, signed
+from secagg.wire.envelope import Message, Subject
 from secagg.wire.identity import Identity, own_identity
-from secagg.wire.sealing import SealingKey, apply_seal
+
+_MOST_ATTEMPTS = 2**32 - 1
+TrainedAs = Mapping[str, DType] | None  # the client's own dtype, where a driver has cast a tensor
 
 
 class ClientRole:
@@ -93,6 +97,10 @@ class ClientRole:
         # Every party has the reference's values in one order, so its row labels hold for all.
         self._labelled = layout if reference is None else layout.like(reference.layout)
         self._result_like = self._labelled
+        self.has_statements = has_statements(parameters)
+        self._statement: Statement | None = None
+        # Why the last upload is spoiled, if it is. Raise this only once all of it has been sent.
+        self.spoiled: RoundError | None = None
         self._record_joining(SealedJournal(identity, journal))
         self._ledger, self._has_samples = ledger, self.index not in configuration.left_out
         if ledger is not None and self._has_samples:
@@ -113,6 +121,7 @@ class ClientRole:
 
     @property
     def segment_count(self) -> int:
+        """In a round that has statements, this holds only once `upload` has had the ranges."""
         return len(self.scheme.blocks) + 1  # the last segment is the share bundle
 
     def is_left_out(self, degree: int | None) -> bool:
@@ -121,64 +130,129 @@ class ClientRole:
             return not self._has_samples
         return not self._degree(degree)
 
+    def statement(
+        self,
+        update: Any,
+        degree: int | None = None,
+        clip: bool = False,
+        attempt: int = 0,
+        trained_as: TrainedAs = None,
+    ) -> Iterator[bytes]:
+        """Check a whole update now, and return the segments that state its size (spec §12).
+
+        Call this unless `is_left_out`. There are no segments unless the round `has_statements`.
+        """
+        if not self.has_statements:
+            return iter(())
+        degree = whole("degree", self._degree(degree), 1)
+        uploader = self._uploader(self.announcement.opening.at(STATEMENTS), degree, attempt)
+        scheme = scheme_of(
+            self.parameters, self.scheme.encoding.reference, self.configuration.hides
+        )
+        changes = self._changes(update, trained_as)
+        self._statement = statement = statement_of(scheme, changes, clip, self._threads)
+        if self.parameters.mode is Mode.ROBUST:
+            return iter([uploader.segment(0, pack("Q", *statement.levels))])
+        values, engine = StatementScheme.encoded(statement), self.configuration.engine
+        return uploader.encrypted(StatementScheme(scheme), values, engine, self._threads)
+
     def upload(
         self,
         update: Any,
         degree: int | None = None,
         clip: bool = False,
         attempt: int = 0,
-        trained_as: Mapping[str, DType] | None = None,
+        trained_as: TrainedAs = None,
+        *,
+        ranges: Bytes = b"",
+        is_stated: bool = False,
     ) -> tuple[Checked, Iterator[bytes]]:
         """Check a whole update now. Return what was found, and the lazily encrypted segments.
 
-        Call this unless `is_left_out`. `trained_as` has the dtype of any tensor that the driver has
-        cast to the round's.
+        Call this unless `is_left_out`, and look at `spoiled` after the last segment has left. Pass
+        `is_stated` if another object has made the statement, of this very update.
         """
-        degree, attempt = self._degree(degree), whole("attempt", attempt, 0, 2**32 - 1)
-        encoding, noise = self.scheme.encoding, self.parameters.noise
-        if not degree and isinstance(encoding, PrivateEncoding):
-            degree, checked = 1, encoding.blank([])
+        degree, noise = self._degree(degree), self.parameters.noise
+        opening = self._opening_under(ranges, degree)
+        uploader = self._uploader(opening, degree or 1, attempt)
+        if not degree and isinstance(encoding := self.scheme.encoding, PrivateEncoding):
+            checked = encoding.blank([])
         else:
             whole("degree", degree, 1)
-            flat = self._conformed(as_weights(update))
-            blur = Blur(flat, encoding.reference, trained_as or {}) if encoding.blurs else None
-            checked = encoding.check(flat, clip, self._threads, blur)
+            changes = self._changes(update, trained_as)
+            checked = self.scheme.encoding.check(changes, clip, self._threads)
+            error = precision.swamping(self.scheme, changes.update, checked, degree)
+            if error and self.configuration.hides:  # one process can look at all the updates
+                raise error
+        self.spoiled = self._misfit(checked, is_stated)
         if noise and self._ledger is not None:
             self._ledger.charge(self.announcement.message, noise, self.announcement.proposal.label)
-        return checked, self._segments(checked, degree, attempt)
+        engine, spoils = self.configuration.engine, bool(self.spoiled)
+        return checked, uploader.encrypted(
+            self.scheme, checked, engine, self._threads, spoils=spoils
+        )
 
-    def _segments(self, update: Checked, degree: int, attempt: int) -> Iterator[bytes]:
-        """Draw and share the keys. Then encrypt, seal and sign each segment (spec §5)."""
-        identity, opening, scheme = self._identity, self.announcement.opening, self.scheme
-        round_id, fields = opening.round_id, UPLOAD_FIELDS.pack(degree, attempt)
-        sealing, aggregator_key = SealingKey(os.urandom(32)), opening.proposal.sealing_key
-        seal = sealing.agree(aggregator_key, round_id, identity.public, UPLOAD_PURPOSE)
-        residues, dealt = shares.deal(scheme.secrets, len(opening.offers), opening.colluding)
-        keys = [scheme.key(s, self.configuration.engine) for s in scheme.secrets.split(residues)]
+    def _uploader(self, opening: Opening, degree: int, attempt: int) -> Uploader:
+        return Uploader(
+            self._identity, opening, degree, whole("attempt", attempt, 0, _MOST_ATTEMPTS)
+        )
 
-        def message(index: int, content: Bytes) -> bytes:
-            body = raw(apply_seal(seal, index, content)), fields
-            frame = identity, Subject.UPLOAD, round_id
-            return signed(*frame, *body, series=sealing.public, index=index)
+    def _changes(self, update: Any, trained_as: TrainedAs) -> Changes:
+        flat = self._conformed(as_weights(update))
+        return Changes(flat, self.scheme.encoding.reference, trained_as)
 
-        def segment(block: Block) -> tuple[bytes, int, Words | None]:
-            key, a = scheme.key_of(block), scheme.public(round_id, block)
-            words, u = scheme.encrypt(keys[key], a, update, block, degree)
-            return message(block.index, raw(words)), key, u
+    def _opening_under(self, signed: Bytes, degree: int) -> Opening:
+        """Take up the round's ranges, if it has any, and return the stage of the uploads."""
+        if not self.has_statements:
+            return self.announcement.opening
+        if isinstance(signed, bytes) and not signed:
+            raise UsageError(
+                "this round sets its own ranges, so send Client.statement() first",
+                option="ranges",
+                remedies=[
+                    "pass what Aggregator.settle() then returns as {ranges}",
+                    f"give every party a {{{self.parameters.mode.limit_option}}}",
+                ],
+            )
+        ranges, statement = verified_ranges(signed, self.announcement), self._statement
+        if self.index not in ranges.clients or degree > ranges.total:  # [G8]
+            is_robust = self.parameters.mode is Mode.ROBUST
+            if is_robust and statement and statement.levels[0] > ranges.levels[0]:
+                cause = f"the update's norm is over {2**OUTLIER} times the clients' median"
+                raise RangeError(f"{cause}, so the round goes on without it; check the training")
+            raise RoundError(
+                "the round has set its ranges without this client's statement",
+                remedies=["wait for the next round"],
+            )
+        reference = self.scheme.encoding.reference
+        self.scheme = scheme_of(self.parameters, reference, self.configuration.hides, ranges)
+        return opening_under(ranges, self.announcement.opening)
 
-        def messages() -> Iterator[bytes]:
-            totals: dict[int, Words] = {}  # in a robust round, each key's u
-            threads = min(self._threads, len(scheme.blocks))
-            for data, key, u in mapped(segment, scheme.blocks, threads):
-                if u is not None:
-                    totals[key] = totals.get(key, 0) + u
-                yield data
-            each = [(u % MODULI[:, None]).astype(np.uint32) for u in totals.values()]
-            projection = projection_digest(each) if each else b""
-            bundle = shares.bundled(identity, opening, sealing, fields, dealt, projection)
-            yield message(len(scheme.blocks), bundle)
+    def _misfit(self, checked: Checked, is_stated: bool) -> RoundError | None:
+        """Check [G9], for an update that is beyond the ranges. Return why it must be spoiled.
 
-        return messages()
+        If a client refused ranges that are too small for its statement, the aggregator could search
+        for its levels. If all cut their values, it could read their signs from a weighted sum.
+        """
+        if not checked.exceeded:
+            return None
+        name, statement = checked.exceeded[0], self._statement
+        if not (is_stated or (statement and statement.changes == checked.changes)):
+            raise RangeError(
+                f"tensor {name!r} is beyond the round's ranges, which were set for the update that "
+                "this client has stated",
+                tensor=name,
+                remedies=["send that update", "wait for the next round"],
+            )
+        if self.parameters.mode is Mode.ROBUST:  # it is an outlier, and is scaled down
+            return None
+        error = RoundError(
+            f"the aggregator's range for tensor {name!r} is below what this client has stated, so "
+            "the client has sent noise, and the round will fail; tell the coordinator",
+            tensor=name,
+        )
+        log.error("%s", error)
+        return error
 
     def metrics_message(self, metrics: Mapping[str, Any], degree: int) -> bytes:
         """Encrypt metrics, to be weighted by this sample count (spec §10)."""
@@ -192,9 +266,10 @@ class ClientRole:
 
     def result(self, release: Iterable[Bytes]) -> Weights:
         """Verify the release, and return it in the form of this client's update."""
+        if self.spoiled:
+            raise self.spoiled
         released = Release.verified(release, self.announcement)
         flat = Flat(released.values.layout.like(self._result_like), buffer=released.values.buffer)
-        self.scheme.encoding.note_noise(flat, released.error_bound)
         return weights_over(flat)
 
     def _conformed(self, update: Weights) -> Flat:

@@ -47,6 +47,8 @@ class HolderState:
         public += [blob(self.query_pin), blob(self.sum_pin), pack("?", self.opening is not None)]
         if self.opening is not None:
             public.append(self.opening.to_bytes())
+            if self.proposal.is_current:
+                public.append(blob(self.opening.stage))
         for subject in REQUESTS:
             digest, messages = self.answers.get(subject, (NOTHING, []))
             public += [digest, pack("B", len(messages)), *map(blob, messages)]
@@ -66,7 +68,8 @@ class HolderState:
         state = cls(signed, proposal, offer, deadline, key, public.choice(STORED))
         state.query_pin, state.sum_pin = bytes(public.blob()), bytes(public.blob())
         if public.flag():
-            state.opening = Opening.read(public, proposal)
+            opening = Opening.read(public, proposal)
+            state.opening = opening.at(bytes(public.blob())) if proposal.is_current else opening
         for subject in REQUESTS:
             digest, count = public.unpack("32sB")
             if count:

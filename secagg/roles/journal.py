@@ -40,6 +40,7 @@ class Receipt:
     attempt: int
     index: int
     replaces: bool  # whether the client's earlier segments stop counting
+    is_statement: bool  # whether it is part of a statement, and not of an upload
 
 
 class UploadJournal(Journal):

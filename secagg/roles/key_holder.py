@@ -1,8 +1,9 @@
 """The key holder's role: it holds a share of each client's key, and serves one sum (spec §6).
 
 Privacy rests on the checks in this file. A key holder answers one query and one sum in a round,
-and only for a cohort that hides its members, also from whoever has the sums of earlier rounds. It
-records each answer before that answer leaves.
+and only for a cohort that hides its members, also from whoever has the sums of earlier rounds.
+Before those it may answer one sum of statements, which have keys of their own. It records each
+answer before that answer leaves.
 """
 
 import os
@@ -102,7 +103,7 @@ class KeyHolderRole:
         if (saved := sealed.load()) is None:
             return None
         holder = cls(identity, HolderState.read(*saved), sealed, memory, threads)
-        if holder._proposal.safeguards is None:  # [P16]
+        if not holder._proposal.is_current:  # [P16]
             holder.abort()
         holder._settle()
         return holder
@@ -139,6 +140,8 @@ class KeyHolderRole:
             self._settle()
             answered, _ = state.answers.get(Subject.SUM, (b"", []))
             if state.opening is None or answered != verified.head.digest:
+                return None
+            if state.opening.is_for_statements:
                 return None
             read_flags(reader := verified.reader(), len(state.opening.offers))  # the panel
             rows = SumRequest.read(reader, self._proposal).rows()[0]  # under the parameters' key
@@ -179,7 +182,11 @@ class KeyHolderRole:
         _require_round(head, opening)  # [H3]
         if opening.offers[request.holder].message != state.offer:  # [H3]
             raise MessageError("wrong-round", "the shares are for another key holder, or key")
-        if state.query_pin or state.sum_pin:  # [H4]
+        was_stating = state.opening is not None and state.opening.is_for_statements
+        if opening.is_for_statements and state.opening is not None and not was_stating:  # [G2]
+            raise RoundError("the key holder has gone on to the uploads, and takes no statements")
+        moves_on = was_stating and not opening.is_for_statements
+        if (state.query_pin or state.sum_pin) and not moves_on:  # [H4]
             raise RoundError(_PINNED)
         shares = {}
         for client, (message, encrypted) in request.shares.items():  # [H5]
@@ -192,10 +199,12 @@ class KeyHolderRole:
                 shares[client] = HeldShare(
                     message.digest, commitment.degree, share, commitment.projection
                 )
-        topic = self._proposal.topic
+        topic = self._topic(opening)
         earlier = sums_to_bytes(frozenset().union(*(self._memory.recall(topic) if topic else ())))
         state.opening, state.shares = opening, shares
-        state.phase = after(Phase.OPEN, closing_step(self._parameters.mode))
+        state.sum_pin, state.answers = b"", {}  # any that there are belong to the statements
+        if not opening.is_for_statements:
+            state.phase = after(Phase.OPEN, closing_step(self._parameters.mode))
         return flags(shares, self._parameters.clients) + earlier
 
     def _measure(self, head: Message, reader: Reader) -> Bytes:
@@ -251,7 +260,8 @@ class KeyHolderRole:
         ]
         value = np.concatenate(totals)
         body = masked_answer(value, SealingKey(state.key), opening, panel, own, head.digest)
-        state.sum_pin, state.phase = content, Phase.RELEASED
+        state.sum_pin = content
+        state.phase = Phase.OPEN if opening.is_for_statements else Phase.RELEASED
         return body
 
     def _opening_and_index(self, head: Message) -> tuple[Opening, int]:
@@ -287,6 +297,10 @@ class KeyHolderRole:
         allow_dominance = self._proposal.require_safeguards().allow_dominance
         require_cohort(counts, self._parameters.min_clients, allow_dominance)  # [S2]
 
+    def _topic(self, opening: Opening) -> bytes | None:
+        """A sum of statements has no topic. It shows only the highest levels, and no update."""
+        return None if opening.is_for_statements else self._proposal.topic
+
     def _remember(
         self,
         opening: Opening,
@@ -298,7 +312,7 @@ class KeyHolderRole:
         This key holder may have missed some of those. But each member of the panel makes sure that
         the request states all that it knows of, and one honest member was in each earlier panel.
         """
-        if (topic := self._proposal.topic) is None:
+        if (topic := self._topic(opening)) is None:
             return
         roster = self._proposal.roster
         new = {ServedSum.of(name, {roster[c]: w for c, w in row.items()}) for name, row in named}

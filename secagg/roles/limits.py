@@ -1,12 +1,13 @@
 """Warnings about a round's limit on an update, and how near a result came to that limit."""
 
 from collections.abc import Iterable
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
 from secagg._util.remedies import Spelling, advice
-from secagg.encoding.base import PARAMETERS, Checked
+from secagg.encoding.base import Checked
+from secagg.encoding.changes import Changes
 from secagg.protocol.configuration import Configuration
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import Parameters
@@ -14,11 +15,11 @@ from secagg.protocol.schemes import Scheme
 from secagg.roles.client import ClientRole
 from secagg.roles.result import Result
 from secagg.weights.names import some
-from secagg.weights.ranges import peak_of
 from secagg.weights.weights import flat_of
 
 _HEAVY = 10  # times the clipping norm, beyond which an update is more likely a mistake
-MOST_NAMES = 64  # of tensors in one warning
+_MOST_NAMES = 64  # of tensors in one warning
+_RUN = 2**17  # values at a time
 
 
 def unused(configuration: Configuration, clip: bool, spelling: Spelling) -> str | None:
@@ -28,24 +29,27 @@ def unused(configuration: Configuration, clip: bool, spelling: Spelling) -> str 
     """
     used, rule = configuration.mode.limit_option, configuration.rule
     other = "max_norm" if used == "bound" else "bound"
-    is_set = {n: getattr(configuration, n) != getattr(Configuration, n) for n in (used, other)}
+    is_set = {name: getattr(configuration, name) is not None for name in (used, other)}
     if configuration.privacy:
         ignored = next(filter(is_set.get, is_set), None)
         return ignored and f"{ignored} has no effect in a private round, whose limit is clip_norm"
-    if not is_set[other] or (is_set[used] and not clip):
-        return None
-    if configuration.mode is Mode.LINEAR:
-        cause = f"max_norm has no effect under {rule!r}, which limits each value by bound"
-        return cause + advice(["set {bound}", "to cut norms, choose a robust {rule}"], spelling)
-    cause = f"bound has no effect under {rule!r}, which limits the norm by max_norm"
-    return cause + advice(["set {max_norm}"], spelling)
+    if is_set[other] and (clip or not is_set[used]):
+        if configuration.mode is Mode.LINEAR:
+            cause = f"max_norm has no effect under {rule!r}, which limits each value by bound"
+            return cause + advice(["set {bound}", "to cut norms, choose a robust {rule}"], spelling)
+        cause = f"bound has no effect under {rule!r}, which limits the norm by max_norm"
+        return cause + advice(["set {max_norm}"], spelling)
+    if clip and not is_set[used] and configuration.mode is Mode.LINEAR:
+        cause = "clip has no effect, since the round sets its own ranges"
+        return cause + advice(["set the {bound} to cut to"], spelling)
+    return None
 
 
 def of_cut(
     parameters: Parameters, tensors: Iterable[str], what: str, spelling: Spelling
 ) -> str | None:
     """Return a warning if `clip` has cut any `tensors` of the updates that are called `what`."""
-    if not (names := some(dict.fromkeys(tensors), MOST_NAMES)):
+    if not (names := some(dict.fromkeys(tensors), _MOST_NAMES)):
         return None
     if parameters.noise:
         return (
@@ -64,7 +68,7 @@ def of_cut(
 
 def of_norm(scheme: Scheme, norm: float, what: str, spelling: Spelling) -> str | None:
     """Return a warning if a private round has clipped an update far more than is usual."""
-    if norm <= _HEAVY * scheme.parameters.limit:
+    if not (noise := scheme.parameters.noise) or norm <= _HEAVY * noise.clip_norm:
         return None
     cause = (
         f"{what} is over {_HEAVY} times as long as clip_norm, and is scaled down to it as one "
@@ -89,23 +93,27 @@ class Change(TypedDict):
     """How far a result has moved the parameters from the reference."""
 
     norm: float
-    size: float  # the change as the limit measures it: the largest value, or else the norm
-    limit: float  # if each tensor has a bound, this and `size` are of the one nearest to its own
-    option: str  # the option that sets the limit
+    # The rest is there if the user has set a limit.
+    size: NotRequired[float]  # the change as the limit measures it: its largest value, or its norm
+    limit: NotRequired[float]  # with a bound for each tensor, of the one that is nearest to its own
+    option: NotRequired[str]  # the option that sets the limit
 
 
 def change_of(scheme: Scheme, result: Result) -> Change | None:
-    encoding, parameters = scheme.encoding, scheme.parameters
-    if encoding.reference is None or not (span := encoding.spans[PARAMETERS]).size:
+    reference, parameters = scheme.encoding.reference, scheme.parameters
+    if reference is None or not (span := parameters.layout.parameters).size:
         return None
-    flat, square, peaks = flat_of(result.weights, "the result"), 0.0, []
-    for block in encoding.blocks_of(PARAMETERS):
-        values = encoding.difference(flat, block)
-        square += float(np.einsum("i,i", values, values))
-        for tensor, _, place in span.pieces(block.start, block.stop):
-            limit = parameters.bounds.get(tensor.name, parameters.limit)
-            peaks.append((peak_of(values[place]), limit))
-    size, limit = max(peaks, key=lambda pair: pair[0] / pair[1])
+    changes, square = Changes(flat_of(result.weights, "the result"), reference), 0.0
+    for start in range(0, span.size, _RUN):
+        for tensor, inside, _ in span.pieces(start, min(start + _RUN, span.size)):
+            changes.write(tensor.name, inside, values := np.empty(inside.stop - inside.start))
+            square += float(np.einsum("i,i", values, values))
+    norm, size = square**0.5, square**0.5
+    if (limit := parameters.limit) is None:
+        return {"norm": norm}
     option = "clip_norm" if parameters.noise else parameters.mode.limit_option
-    size = size if option == "bound" else square**0.5
-    return {"norm": square**0.5, "size": size, "limit": limit, "option": option}
+    if option == "bound":
+        peaks = changes.peaks(span.tensors).items()
+        pairs = ((found.change, parameters.bounds.get(name, limit)) for name, found in peaks)
+        size, limit = max(pairs, key=lambda pair: pair[0] / pair[1])
+    return {"norm": norm, "size": size, "limit": limit, "option": option}

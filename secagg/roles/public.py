@@ -68,8 +68,9 @@ class Aggregator:
         max_degree: int | None = None,
         reference: Any = None,
         rule: RuleLike | None = None,
-        bound: Bound = Configuration.bound,
-        max_norm: float = Configuration.max_norm,
+        bound: Bound | None = None,
+        max_norm: float | None = None,
+        bits: int | None = None,
         min_clients: int | None = None,
         allow_dominance: bool = False,
         may_reveal: Iterable[bytes] = (),
@@ -92,6 +93,7 @@ class Aggregator:
             max_degree=max_degree,
             bound=bound,
             max_norm=max_norm,
+            bits=bits,
             min_clients=min_clients,
             engine=engine,
             kinds=kinds,
@@ -132,8 +134,19 @@ class Aggregator:
         return self._role.announcement
 
     @property
+    def ranges(self) -> bytes:
+        """The message that `Client.upload` needs. It is empty until the statements are settled."""
+        return self._role.ranges
+
+    @property
+    def awaited(self) -> list[int]:
+        """The clients whose statements, or after those whose uploads, are not complete yet."""
+        return self._role.awaited
+
+    @property
     def phase(self) -> Phase:
-        """One of "proposed", "open", "closed", "selected", "released" and "failed"."""
+        """One of "proposed", "stating", "ranging", "open", "closed", "selected", "released" and
+        "failed". Only a round that waits for statements has the second and the third."""
         return self._role.phase
 
     @property
@@ -184,15 +197,18 @@ class Aggregator:
         self._role.open(list(given) if several else [given])
 
     def receive(self, segment: Bytes, *, sender: bytes | None = None) -> bool:
-        """Take one segment of a client's upload, in any order and from any thread.
+        """Take one segment of a client's statement or upload, in any order and from any thread.
 
-        Returns whether that upload is now complete. A refused segment changes nothing. If your
+        Returns whether that one is now complete. A refused segment changes nothing. If your
         transport knows who is calling, pass that identity as `sender` to refuse anyone else's.
         """
         return self._role.receive(segment, sender=sender)
 
     def close(self) -> None:
-        """Go on with the complete uploads. If they are too few, this raises and stays open."""
+        """Go on with the complete statements, or after those with the complete uploads.
+
+        If they are too few, this raises and stays open.
+        """
         self._role.close()
 
     def request(self, key_holder: bytes | None = None) -> Iterator[bytes]:
@@ -203,14 +219,22 @@ class Aggregator:
         return self._role.request(self._named(key_holder))
 
     def accept(self, answer: Mapping[bytes, Iterable[Bytes]] | Iterable[Bytes]) -> None:
-        """Take the panel's answers, by key holder. Then there is a `result`, or another request.
+        """Take the panel's answers, by key holder. Then there is another request, or `ranges`, or
+        a `result`.
 
         Leave out the key holders that gave none. If the round cannot do without them, or an answer
         is refused, this raises and changes nothing. A panel of one may pass its bare answer.
         """
         given = answer.items() if isinstance(answer, Mapping) else [(None, answer)]
         self._role.accept({self._named(h): each for h, each in given if each is not None})
-        self._warn_if_swamped()
+        self._warn_of_noise()
+
+    def settle(self, ask: Ask | Mapping[bytes, Ask]) -> bytes:
+        """Close the statements, and return the `ranges` that follow from them.
+
+        `ask` is as in `finish`. A round that takes no statements returns no bytes.
+        """
+        return self._role.settle(self._asks(ask))
 
     def finish(self, ask: Ask | Mapping[bytes, Ask]) -> Result:
         """Close the round and run each exchange. `ask` has each `KeyHolder.answer`, by identity.
@@ -218,12 +242,8 @@ class Aggregator:
         If it can, the round does without a key holder that is missing there, or that raises a
         secagg error, an `OSError` or an `EOFError`. A lone key holder's `answer` needs no dict.
         """
-        holders = self._committee.members
-        asks = ask if isinstance(ask, Mapping) else {holders[0]: ask}
-        if not all(holder in holders and callable(each) for holder, each in asks.items()):
-            raise UsageError(
-                "pass each key holder's `answer` method, in a dict by its Identity.public"
-            )
+        asks = self._asks(ask)
+        self._role.require_settled()
         if self.result is not None:
             return self.result
         if self.phase is Phase.OPEN:
@@ -231,7 +251,7 @@ class Aggregator:
         while self.result is None and not isinstance(ask, Mapping):  # its errors are the round's
             self._role.accept({self._named(None): ask(self.request())})
         result = self._role.finish(asks)
-        self._warn_if_swamped()
+        self._warn_of_noise()
         return result
 
     def release(self) -> list[bytes]:
@@ -241,6 +261,15 @@ class Aggregator:
     def abort(self) -> None:
         """Delete the uploads. Unless the round has released a result, it never will."""
         self._role.abort()
+
+    def _asks(self, ask: Ask | Mapping[bytes, Ask]) -> Mapping[bytes, Ask]:
+        holders = self._committee.members
+        asks = ask if isinstance(ask, Mapping) else {holders[0]: ask}
+        if not all(holder in holders and callable(each) for holder, each in asks.items()):
+            raise UsageError(
+                "pass each key holder's `answer` method, in a dict by its Identity.public"
+            )
+        return asks
 
     def _named(self, key_holder: object) -> bytes:
         if key_holder is not None:
@@ -252,8 +281,9 @@ class Aggregator:
             )
         return panel[0]
 
-    def _warn_if_swamped(self) -> None:
-        if self.result and (warning := precision.of_aggregator(self._role.scheme, self.result)):
+    def _warn_of_noise(self) -> None:
+        senders = len(self.result.selected) if self.result else 0
+        if warning := precision.of_noise(self._role.parameters, senders, KEYWORDS):
             warnings.warn(warning, PrecisionWarning, stacklevel=3)
 
 
@@ -282,6 +312,7 @@ class Client:
         rule: RuleLike | None = None,
         bound: Bound | None = None,
         max_norm: float | None = None,
+        bits: int | None = None,
         min_clients: int | None = None,
         allow_dominance: bool = False,
         kinds: Mapping[Any, str] | None = None,
@@ -299,8 +330,9 @@ class Client:
             rule=as_rule(rule),
             degrees=as_degrees(degrees),
             max_degree=max_degree,
-            bound=Configuration.bound if bound is None else bound,
-            max_norm=Configuration.max_norm if max_norm is None else max_norm,
+            bound=bound,
+            max_norm=max_norm,
+            bits=bits,
             min_clients=min_clients,
             engine=engine,
             kinds=kinds,
@@ -335,29 +367,52 @@ class Client:
 
     @property
     def segment_count(self) -> int:
-        """How many segments `upload` gives."""
+        """How many segments `upload` gives. That may change when it is given the `ranges`."""
         return self._role.segment_count
 
-    def upload(
+    def statement(
         self, update: Any, *, degree: int | None = None, clip: bool = False, attempt: int = 0
+    ) -> Iterator[bytes]:
+        """Check the whole update, and return the segments from which the round sets its ranges.
+
+        The options are those of `upload`. There are no segments if the round needs none, as under
+        a `bound`, a `max_norm` or `privacy`. A higher `attempt` replaces an earlier statement.
+        """
+        if self._role.is_left_out(degree):
+            return iter(())
+        return self._role.statement(update, degree, flag("clip", clip), attempt)
+
+    def upload(
+        self,
+        update: Any,
+        *,
+        ranges: Bytes = b"",
+        degree: int | None = None,
+        clip: bool = False,
+        attempt: int = 0,
     ) -> Iterator[bytes]:
         """Check the whole update now, and then encrypt it segment by segment.
 
-        Pass the sample count as `degree` if the round lets clients state theirs. With a count of 0
-        there are no segments. `clip` cuts what is beyond the round's range, in place of raising. A
+        After a `statement`, pass the same update, with the aggregator's `ranges`. Pass the sample
+        count as `degree` if the round lets clients state theirs. With a count of 0 there are no
+        segments. `clip` cuts what is beyond a `bound` or a `max_norm`, in place of raising. A
         higher `attempt` replaces an upload that was left unfinished. A private round always clips,
         and there a count of 0, or an update with NaN, sends zero plus noise.
         """
         clip, role = flag("clip", clip), self._role
         if role.is_left_out(degree):
             return iter(())
-        checked, segments = role.upload(update, degree, clip, attempt)
+        checked, segments = role.upload(update, degree, clip, attempt, ranges=ranges)
         for warning in limits.of_upload(role, checked, clip, KEYWORDS):
             warnings.warn(warning, LimitWarning, stacklevel=2)
         return segments
 
     def result(self, release: Iterable[Bytes]) -> Weights:
-        """Return the result in `Aggregator.release()`, if it is signed for this round."""
+        """Return the result in `Aggregator.release()`, if it is signed for this round.
+
+        This raises if the `ranges` were too small for the client's statement. The client has then
+        logged an error and sent noise, since a refusal would have told the aggregator too much.
+        """
         return self._role.result(release)
 
 

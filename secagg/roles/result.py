@@ -63,10 +63,9 @@ class Result:
         rejected: The updates that are invalid or have a sample count of 0, with the reasons. An
             update that a robust rule has outvoted is not among them.
         error_bound: No parameter is further than this from the exact result of the rule's choices.
-            Noise may decide a near-tie, which Bulyan can meet in each coordinate. A mask that has
-            moved by less than this is put back, and so may be twice as far. Where clients blur
-            16-bit values, this holds if none is over twice the largest in the result's tensor.
-        upload_bytes: The size of one client's upload.
+            Noise may decide a near-tie, which Bulyan can meet in each coordinate. Where clients
+            blur their values, this holds if none is over twice the largest in the result's tensor.
+        upload_bytes: The size of one client's upload, with its statement.
         groups: In a robust round, "parameters" and any "statistics", each with every update's
             `norms`, `coefficients` and `scores`.
         epsilon: The ε of this one round if it is private, and else None. The exact result then has

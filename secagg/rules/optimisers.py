@@ -13,7 +13,7 @@ import numpy as np
 from secagg._util import calls
 from secagg._util.checks import positive, shown
 from secagg.errors import UsageError
-from secagg.weights import Weights, dtypes, masks
+from secagg.weights import Weights, dtypes
 from secagg.weights.dtypes import Array
 from secagg.weights.weights import flat_of, weights_over
 
@@ -62,10 +62,8 @@ class Optimiser(ABC):
         for tensor in (t for t in model.layout.parameters.tensors if t.name not in buffers):
             name, names = tensor.name, [f"{i}/{tensor.name}" for i in range(self.moments)]
             old = start[name].astype(np.float64)
-            change = masks.difference(model[name].astype(np.float64), old.copy())
-            # Ignore a change within the noise, which a cast can double: Adam would amplify it 100×.
-            if np.abs(change).max() <= 2 * model.noise.get(name, 0):
-                change[:] = 0
+            change = np.zeros(tensor.size)  # the same infinity in both is no change
+            np.subtract(model[name], old, out=change, where=model[name] != old)
             moments = [np.array(earlier.get(n, np.zeros(tensor.size)), np.float64) for n in names]
             new = old + self._move(change, moments, count)
             model[name][:] = dtypes.cast(name, new, tensor.dtype)

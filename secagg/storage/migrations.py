@@ -75,7 +75,7 @@ def why_open_round_is_lost(store: Store, aggregator: bytes) -> str | None:
     if is_protocol_1(announcement := store.get_bytes("open/announcement")):
         return "it was open under protocol 1 when the aggregator was upgraded"
     with suppress(MessageError):  # no round is open, or its replay will report the damage
-        if Announcement.verified(announcement, aggregator).proposal.safeguards is None:
+        if not Announcement.verified(announcement, aggregator).proposal.is_current:
             return "it was open when the aggregator was upgraded, and lacks today's safeguards"
     return None
 

@@ -72,7 +72,7 @@ class Flat:
     float32. So a value is rounded only once, when it is read, just as an encrypted one is.
     """
 
-    # For a decrypted result: each parameter's error bound, before the cast to its dtype.
+    # For what a `Cipher` has decrypted: each parameter's error bound, before the cast to its dtype.
     noise: Mapping[str, float] = MappingProxyType({})
 
     def __init__(self, layout: Layout, working: bool = False, buffer: Array | None = None) -> None:
@@ -115,6 +115,10 @@ class Flat:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Array]]:
         return ((tensor, self[tensor.name]) for tensor in self.layout.stored)
+
+    def offset(self, name: str) -> int:
+        """Return where a tensor's bytes begin in the buffer."""
+        return self._places[self.layout[name].owner][0].start  # type: ignore[no-any-return]
 
     def shaped(self, name: str) -> Array:
         return self[name].reshape(self.layout[name].shape)

@@ -16,28 +16,26 @@ def peak_of(values: Array) -> float:
     return max(float(values.max(initial=0)), -float(values.min(initial=0)))
 
 
+def finite_peak(values: Array) -> float:
+    peak = peak_of(values)
+    return peak_of(values[np.isfinite(values)]) if np.isinf(peak) else peak
+
+
 @dataclass(frozen=True)
 class Range:
     layout: Layout
     limit: float
     option: str | None  # the keyword that sets the limit
     remedies: Sequence[str]
-    takes_masks: bool = False  # whether an infinity is allowed where the reference has it too
 
     def require(self, values: Floats, span: Span, start: int = 0) -> None:
         """Raise `RangeError` for the first tensor that has a value out of range."""
         if not peak_of(values) <= self.limit:
             for tensor, _, place in span.pieces(start, start + len(values)):
-                self.require_piece(tensor, values[place])
+                self._require_piece(tensor, values[place])
 
-    def require_piece(self, tensor: Tensor, values: Floats) -> None:
+    def _require_piece(self, tensor: Tensor, values: Floats) -> None:
         name = tensor.name
-        if np.isinf(values).any() and self.takes_masks:
-            raise RangeError(
-                f"tensor {name!r} holds NaN or infinity, or lacks an infinity of the reference's",
-                tensor=name,
-                remedies=["check the training", "if it is a mask, pass a {reference} that has it"],
-            )
         if not np.isfinite(values).all():
             raise RangeError(
                 f"tensor {name!r} holds NaN or infinity; check the training", tensor=name

@@ -37,6 +37,7 @@ class Subject(enum.IntEnum):
     COMMITMENT = 8
     SHARES = 9
     ANSWER = 10
+    RANGES = 11
 
 
 REQUESTS = (Subject.SHARES, Subject.QUERY, Subject.SUM)

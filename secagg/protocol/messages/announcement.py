@@ -11,12 +11,13 @@ from secagg.protocol.messages.framing import digest_of
 from secagg.protocol.messages.proposal import Proposal, extensions, read_extensions
 from secagg.protocol.parameters import Parameters
 from secagg.protocol.repeats import RepeatRule
-from secagg.protocol.sizes import ciphertext_counts, key_count
+from secagg.protocol.sizes import ciphertext_counts, key_count, key_primes
 from secagg.weights.layout import Layout
 from secagg.wire.envelope import NOTHING, Message, Subject, signed
 from secagg.wire.identity import Identity, public_identity
 
 _BOUNDS = 1  # the tag of the description's one extension
+STATEMENTS = NOTHING  # the stage of the statements. That of the uploads is the ranges' digest
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Opening:
 
     proposal: Proposal
     offers: tuple[Offer, ...]
+    stage: bytes = b""  # a round that has statements has two, each with an id of its own (spec §12)
 
     def __post_init__(self) -> None:
         """Check [O2] or [A1]."""
@@ -69,7 +71,15 @@ class Opening:
     @cached_property
     def round_id(self) -> bytes:
         offers = (offer.holder + offer.key for offer in self.offers)
-        return digest_of("round", self.proposal.digest, *offers)
+        whole = digest_of("round", self.proposal.digest, *offers)
+        return digest_of("stage", whole, self.stage) if self.stage else whole
+
+    @property
+    def is_for_statements(self) -> bool:
+        return self.stage == STATEMENTS
+
+    def at(self, stage: bytes) -> Self:
+        return replace(self, stage=stage)
 
     @property
     def colluding(self) -> int:
@@ -158,6 +168,8 @@ class Announcement:
             parameters.require_model()
             if proposal.reference == NOTHING:
                 parameters.require_no_need_of_reference()
+            if proposal.is_current and proposal.primes != key_primes(parameters):  # [A4], [P5]
+                raise UsageError("its number of primes does not suit its layout")
         if proposal.keys != key_count(parameters):  # [A4]
             raise reader.malformed("its number of keys does not suit its layout")
         stated = proposal.safeguards

@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from secagg._util.binary import Bytes, Reader, blob, pack, text
 from secagg.errors import MessageError
-from secagg.protocol.cohort import is_dominated
+from secagg.protocol.cohort import hides
 from secagg.protocol.messages.announcement import Opening
 from secagg.protocol.messages.framing import digest_of, flags
 from secagg.protocol.messages.proposal import Proposal
@@ -198,10 +198,7 @@ class MetricsRequest:
             for name in message.names:
                 having[name].append(message)
         for name, cohort in sorted(having.items()):
-            degrees, fewest = [message.degree for message in cohort], rule.min_clients
-            if len(cohort) >= fewest and (
-                rule.allow_dominance or not is_dominated(degrees, fewest)
-            ):
+            if hides([each.degree for each in cohort], rule.min_clients, rule.allow_dominance):
                 cohorts[name] = cohort
         return cohorts
 

@@ -21,7 +21,7 @@ from secagg.weights.layout import Layout
 from secagg.wire.envelope import NOTHING, Message, Subject, digest, signed
 from secagg.wire.identity import Identity
 
-_NOISE, _SAFEGUARDS = 2, 3  # the tags of the proposal's extensions
+_NOISE, _SAFEGUARDS, _FORMAT = 2, 3, 4  # the tags of the proposal's extensions
 _MOST_CIPHERTEXTS = 2**22  # of one key, for the largest model
 
 
@@ -115,7 +115,9 @@ class Proposal:
     reference: bytes
     plan: bytes
     description: bytes
-    safeguards: Safeguards | None  # only a stored proposal of a past round may lack them
+    # Only a stored proposal of a past round may lack these two.
+    safeguards: Safeguards | None
+    primes: int | None  # of a client's keys
 
     def __post_init__(self) -> None:
         parameters, holders = self.parameters, len(self.committee.members)
@@ -126,7 +128,9 @@ class Proposal:
             raise UsageError(
                 "the roster names an identity twice; each member needs its own", option="roster"
             )
-        SecretShape.of(parameters, self.keys)  # [P5]
+        # [P18]
+        if self.primes not in ((None, 3) if parameters.mode is Mode.ROBUST else (None, 2, 3)):
+            raise UsageError(f"a {parameters.mode} round's keys cannot have {self.primes} primes")
         require_size(parameters.mode, holders, tolerated(holders, self.committee.colluding))
         self.committee.require_distrust(self.aggregator)
         if self.keys not in ((1, 2) if parameters.mode is Mode.ROBUST else (1,)):  # [P9]
@@ -139,12 +143,17 @@ class Proposal:
             if len(counts) != keys or not is_in_range:
                 raise UsageError("its numbers of ciphertexts do not suit its keys")
 
+    @property
+    def is_current(self) -> bool:
+        """Whether this release can take part in the round, and not only read its record."""
+        return self.safeguards is not None and self.primes is not None
+
     def require_safeguards(self) -> Safeguards:
         """Return the safeguards, without which no party takes part in a round ([P16])."""
-        if self.safeguards is None:
+        if self.safeguards is None or not self.is_current:
             raise MessageError(
                 "version",
-                "the round is from an earlier release of secagg, which protects updates less",
+                "the round is from an earlier release of secagg, whose messages differ",
                 remedies=["upgrade secagg to the same release at every party"],
             )
         return self.safeguards
@@ -161,12 +170,15 @@ class Proposal:
 
     @cached_property
     def secrets(self) -> SecretShape:
-        return SecretShape.of(self.parameters, self.keys)
+        return SecretShape.of(self.parameters, self.keys, self.primes or 3)
 
     @cached_property
     def body(self) -> bytes:
         committee = self.committee
         optional = {_NOISE: self.parameters.noise, _SAFEGUARDS: self.safeguards}
+        entries = {tag: each.to_bytes() for tag, each in optional.items() if each}
+        if self.primes is not None:
+            entries[_FORMAT] = pack("BB", self.primes, self.parameters.bits or 0)
         return b"".join(
             [
                 self.sealing_key + self.reference + self.plan + self.description,
@@ -175,7 +187,7 @@ class Proposal:
                 blob(self.label),
                 self.parameters.to_bytes(),
                 *self.roster,
-                extensions({tag: each.to_bytes() for tag, each in optional.items() if each}),
+                extensions(entries),
             ]
         )
 
@@ -205,10 +217,15 @@ class Proposal:
         if (clients := len(fields["degrees"])) > (most := fields["mode"].most_clients):  # [P1]
             raise reader.malformed(f"such a round takes at most {most:,} clients")
         roster = reader.unpack("32s" * clients)
-        entries = read_extensions(reader, _NOISE, _SAFEGUARDS)
+        entries = read_extensions(reader, _NOISE, _SAFEGUARDS, _FORMAT)
         if _NOISE in entries:
             fields["noise"] = Noise.read(entries[_NOISE], fields["limit"])
         safeguards = Safeguards.read(entries[_SAFEGUARDS]) if _SAFEGUARDS in entries else None
+        primes = None
+        if entry := entries.get(_FORMAT):
+            primes, bits = entry.unpack("BB")
+            fields["bits"] = bits or None
+            entry.end()
         with reader.checking():
             return cls(
                 aggregator=aggregator,
@@ -222,4 +239,5 @@ class Proposal:
                 plan=plan,
                 description=description,
                 safeguards=safeguards,
+                primes=primes,
             )

@@ -37,11 +37,15 @@ class ShareRequest:
     @staticmethod
     def chunks(opening: Opening, holder: int, shares: Sequence[tuple[Bytes, Bytes]]) -> list[Bytes]:
         listed = (blob(part) for pair in shares for part in pair)
-        return [opening.to_bytes(), pack("BI", holder, len(shares)), *listed]
+        return [opening.to_bytes(), blob(opening.stage), pack("BI", holder, len(shares)), *listed]
 
     @classmethod
     def read(cls, reader: Reader, proposal: Proposal) -> Self:
-        opening = Opening.read(reader, proposal)
+        opening = Opening.read(reader, proposal).at(bytes(reader.blob()))
+        parameters = proposal.parameters
+        is_misplaced = opening.is_for_statements and parameters.mode is Mode.ROBUST
+        if len(opening.stage) not in ((0,) if parameters.limit else (0, 32)) or is_misplaced:
+            raise reader.malformed("the round has no such stage")  # [G2]
         holder = reader.choice(range(len(opening.offers)))
         shares: dict[int, tuple[Message, Bytes]] = {}
         for _ in range(reader.one("I")):

@@ -1,44 +1,41 @@
-"""How a round's values become ciphertexts and back: the linear scheme and the robust one."""
+"""How a round's values become ciphertexts and back."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from secagg._util.wording import located
 from secagg.encoding.base import ACCEPT_CLIP, Checked
-from secagg.encoding.linear import LinearEncoding
-from secagg.encoding.private import PrivateEncoding
-from secagg.encoding.robust import RobustEncoding
+from secagg.encoding.changes import Changes
 from secagg.errors import RangeError, UsageError
 from secagg.protocol.configuration import Configuration
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import Parameters
+from secagg.protocol.ranges import Ranges
 from secagg.protocol.schemes.base import Scheme
 from secagg.protocol.schemes.linear import LinearScheme
+from secagg.protocol.schemes.private import PrivateScheme
 from secagg.protocol.schemes.robust import RobustScheme
+from secagg.protocol.schemes.statements import norm_level
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout
 from secagg.weights.weights import conformed
 
-__all__ = ["Scheme", "checked_root", "scheme_for", "scheme_of"]
+__all__ = ["Scheme", "checked_root", "root_level", "scheme_for", "scheme_of"]
 
 
-def scheme_of(parameters: Parameters, reference: Flat | None, blurs: bool = True) -> Scheme:
+def scheme_of(
+    parameters: Parameters, reference: Flat | None, blurs: bool = True, ranges: Ranges | None = None
+) -> Scheme:
     """Return the scheme that every party derives from a round's parameters and its reference.
 
-    With `blurs`, clients blur their coarse values if the updates' weights can differ.
+    With `blurs`, clients blur their values if the updates' weights can differ. A round that has
+    statements gets its final scheme only with its `ranges`.
     """
-    layout, limit, noise = parameters.layout, parameters.limit, parameters.noise
-    if parameters.mode is Mode.ROBUST:
-        return RobustScheme(parameters, RobustEncoding(layout, reference, limit, blurs))
-    if noise is None:
-        blurs &= parameters.declared or len(set(parameters.degrees)) > 1
-        linear = LinearEncoding(layout, reference, limit, parameters.bounds, blurs)
-        return LinearScheme(parameters, linear)
-    kappa = math.sqrt(noise.honest(parameters.min_clients)) / noise.noise_multiplier  # spec §4
-    encoding = PrivateEncoding(layout, reference, parameters.summed, limit, kappa)
-    return LinearScheme(parameters, encoding)
+    if parameters.noise:
+        return PrivateScheme(parameters, reference, parameters.noise)
+    kind = RobustScheme if parameters.mode is Mode.ROBUST else LinearScheme
+    return kind(parameters, reference, ranges, blurs)
 
 
 def scheme_for(
@@ -62,11 +59,16 @@ def checked_root(configuration: Configuration, scheme: Scheme) -> Checked | None
         return None
     flat = conformed(root, scheme.parameters.layout, "the root update")
     try:
-        return scheme.encoding.check(flat)
+        return scheme.encoding.check(Changes(flat, scheme.encoding.reference, may_blur=False))
     except RangeError as error:
         remedies = [each for each in error.remedies if each != ACCEPT_CLIP]  # it is never clipped
         fault = RangeError(error.cause, option=error.option, tensor=error.tensor, remedies=remedies)
         raise located(fault, "in the root update, ") from None
+
+
+def root_level(configuration: Configuration, scheme: Scheme) -> int:
+    """Return the least level of a robust round's limit that has room for any root update."""
+    return norm_level(root.norm) if (root := checked_root(configuration, scheme)) else 0
 
 
 def _checked_reference(reference: Any, parameters: Parameters) -> Flat | None:

@@ -1,120 +1,153 @@
-"""The linear scheme: each client weights its own values, and the aggregator only adds.
+"""The scheme of a mean or a sum: each tensor has a range and a width, or is in fixed point."""
 
-A client sends the top w bits of each coefficient of b = a·s + e + m (spec §4). The sum of the keys
-decrypts the sum of the ciphertexts (spec §7). A valid sum fills only half of the range, so garbage
-shows. protocols/security.md derives the error budget.
-"""
-
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Mapping
+from itertools import accumulate, groupby
 
 import numpy as np
 
-from secagg.ckks.engines import multiplier_of
-from secagg.encoding.base import BUFFERS, PARAMETERS, Block, Checked, Encoding
+from secagg.encoding.base import PARAMETERS, Block, cut
+from secagg.encoding.linear import FIXED_POINTS, LinearEncoding, Range
 from secagg.errors import RoundError
+from secagg.protocol.messages.release import Release
 from secagg.protocol.parameters import Parameters
-from secagg.protocol.schemes.base import Scheme, pieces
-from secagg.protocol.sizes import headroom, linear_format, log2_up
-from secagg.ring import arithmetic
-from secagg.ring.params import Floats, Residues, Words, padded
-from secagg.ring.randomness import Stream
-from secagg.ring.samplers import Uniform
-from secagg.ring.symmetric import Key
+from secagg.protocol.ranges import Ranges, limit_of
+from secagg.protocol.schemes.base import SEGMENT
+from secagg.protocol.schemes.remainders import Remainders
+from secagg.protocol.schemes.rounded import EachPiece, RoundedScheme, garbage, require_within
+from secagg.protocol.sizes import (
+    amplitude,
+    bounded_width,
+    least_bits,
+    remainder_width,
+    stated_tensors,
+)
+from secagg.ring.floats import FLOAT_ERROR
+from secagg.ring.params import Floats, N, ciphertexts_for
+from secagg.ring.rounded import Rounded
+from secagg.weights.flat import Flat
 
-_ROUNDING = 0.505  # the steps of error that each client adds: half of one, e, and the finer grid
-_FLOATS = 2.0**-50  # float64's own error, relative to the limit. A step can be finer than that
-# A value of the buffers travels as its remainders by three or more of these moduli. The sums of the
-# remainders reveal the sum and nothing more, whereas sums of digits would also reveal the carries.
-_WIDE_MODULI = tuple(2**26 - gap for gap in (1, 3, 5, 9, 11))
-_WIDE_BITS = 76  # from zero to the limit, without headroom
-
-
-def _garbage(what: str) -> RoundError:
-    return RoundError(
-        f"the decrypted sum {what}, so nothing is released. A client's upload or key, or a key "
-        "holder's answer, is garbage, and a linear round cannot tell whose",
-        remedies=[
-            "start a new round with the same clients",
-            "find the client with a robust {rule}, and leave it out with {may_reveal}",
-        ],
-    )
+_SPLITTABLE = 8  # times the clients' steps: a last place that is larger gets a blur
+Sent = Mapping[str, tuple[float, int]]  # the limit and the width of each tensor that has a range
 
 
-class LinearScheme(Scheme):
-    def __init__(self, parameters: Parameters, encoding: Encoding) -> None:
-        self._moduli = _WIDE_MODULI[: 3 + -(-headroom(parameters) // 26)]
-        super().__init__(parameters, encoding, len(self._moduli))
-        self.format = linear_format(parameters)
-        self.words = self.format.words
-        self._range = 2.0**self.format.width  # in steps
-        total = sum(parameters.degrees)
-        # Each group's scale takes a value of 1 at a sample count of 1 to steps. For the buffers it
-        # is a power of two, which keeps sums of integers exact.
-        usual = self._range / 4 / encoding.limits[PARAMETERS] / total
-        self._scales = (
-            1 / encoding.step if parameters.noise else usual,
-            2.0 ** (_WIDE_BITS + headroom(parameters) - log2_up(total)) / encoding.limits[BUFFERS],
+def _sent(parameters: Parameters, ranges: Ranges | None) -> tuple[Sent, Collection[str]]:
+    """Return the tensors that have a range, widest first, and those that are not sent at all."""
+    if (bound := parameters.limit) is not None:
+        width, tensors = bounded_width(parameters), parameters.layout.parameters.tensors
+        return {t.name: (parameters.bounds.get(t.name, bound), width) for t in tensors}, ()
+    if ranges is None:
+        return {}, ()
+    names = (tensor.name for tensor in stated_tensors(parameters))
+    entries = sorted(zip(names, ranges.levels, ranges.widths, strict=True), key=lambda e: -e[2])
+    sent = {name: (limit_of(level), width) for name, level, width in entries if width}
+    return sent, {name for name, level, _ in entries if not level}
+
+
+def _runs(sizes: list[int], widths: list[int]) -> list[tuple[int, int, int]]:
+    """Return the start, stop and width of each run. A ciphertext has its first value's width."""
+    runs, start, ends = [], 0, list(accumulate(sizes))
+    for width, members in groupby(zip(widths, ends, strict=True), key=lambda pair: pair[0]):
+        if (stop := min(N * ciphertexts_for(max(members)[1]), ends[-1])) > start:
+            runs.append((start, stop, width))
+            start = stop
+    return runs
+
+
+class LinearScheme(RoundedScheme):
+    encoding: LinearEncoding
+
+    def __init__(
+        self, parameters: Parameters, reference: Flat | None, ranges: Ranges | None, blurs: bool
+    ) -> None:
+        """Until a round has its `ranges`, every tensor that has no bound is in fixed point."""
+        self._clients = len(ranges.clients) if ranges else parameters.clients
+        self._total = ranges.total if ranges else sum(parameters.degrees)
+        sent, unsent = _sent(parameters, ranges)
+        steps = {w: amplitude(Rounded(w), self._clients) for w in {w for _, w in sent.values()}}
+        encoding = LinearEncoding(
+            parameters.layout,
+            reference,
+            {
+                name: Range(limit, _SPLITTABLE * self._clients * limit / steps[width])
+                for name, (limit, width) in sent.items()
+            },
+            unsent,
+            is_automatic=parameters.limit is None,
+            blurs=blurs and (parameters.declared or len(set(parameters.degrees)) > 1),
+            snaps=parameters.bits is None,  # with few bits, it would bias the mean
         )
+        sizes = [tensor.size for tensor in encoding.spans[PARAMETERS].tensors]
+        runs = _runs(sizes, [width for _, width in sent.values()])
+        self._fixed = {g: Remainders(p, sum(parameters.degrees)) for g, p in FIXED_POINTS.items()}
+        fixed = [(g, 0, encoding.spans[g].size, each.spread) for g, each in self._fixed.items()]
+        blocks = cut([*((PARAMETERS, start, stop, 1) for start, stop, _ in runs), *fixed], SEGMENT)
+        widths = [
+            next(width for _, stop, width in runs if block.start < stop)
+            for block in blocks
+            if block.group == PARAMETERS
+        ]
+        widths += [remainder_width(parameters)] * (max(len(blocks), 1) - len(widths))
+        super().__init__(parameters, encoding, blocks, list(map(Rounded, widths)))
 
-    def key(self, residues: Residues, engine: str) -> Key:
-        return self.format.key(residues, multiplier_of(engine))
+    def _scale(self, block: Block) -> float:
+        """Return the steps for a value at the limit of its range, and a sample count of 1."""
+        return amplitude(self.format(block), self._clients) / self._total
 
-    def error(self, degrees: Floats) -> float:
-        """Return the error bound for a cohort with these sample counts, before the final casts."""
-        truncation = bool(self.parameters.noise)  # a private round loses up to one more step
-        steps = (_ROUNDING + truncation) * np.count_nonzero(degrees)
-        floats = _FLOATS * self.encoding.limits[PARAMETERS] * float(degrees.sum())
-        return (steps / self._scales[PARAMETERS] + floats) / self.parameters.divisor(degrees)
+    def _message(self, values: Floats, piece: Block, degree: int) -> tuple[Floats, float]:
+        if piece.group == PARAMETERS:
+            return values, degree * self._scale(piece)
+        return self._fixed[piece.group].of(values, degree), 2.0 ** self.format(piece).width
 
-    def expected_error(self, degree: int) -> float:
+    def _noise_share(self, degrees: Floats) -> float:
+        """Return the bound on a mean's noise, as a share of the range, at the first width."""
+        block = self.blocks[0]
+        noise = self.format(block).rounding * np.count_nonzero(degrees)
+        return float(noise / self._scale(block) / degrees.sum())
+
+    def noise_bounds(self, degree: int) -> dict[str, float]:
+        if self.parameters.limit is None:
+            return {}
         most = degree if self.parameters.declared else np.inf
-        return self.error(np.minimum(self.parameters.degrees, most))
+        share = self._noise_share(np.minimum(self.parameters.degrees, most))
+        return {name: share * own.limit for name, own in self.encoding.ranges.items()}
 
-    def pieces(self, block: Block) -> Iterator[Block]:
-        return pieces(block) if block.group == PARAMETERS else iter([block])
+    def require_precise(self, degrees: Floats) -> None:
+        """With `bits`, the noise grows if a heavy client states and then does not upload."""
+        bits = self.parameters.bits
+        if bits and self.encoding.ranges and (share := self._noise_share(degrees)) > 0.5:  # [G10]
+            needed = max(least_bits(self._clients), bits + math.ceil(math.log2(4 * share)))
+            raise RoundError(
+                f"without the clients that have not sent, noise would swamp a mean of {bits} bits "
+                "a value",
+                option="bits",
+                remedies=["start a new round", f"raise {{bits}} to {needed}"],
+            )
 
-    def encrypt(
-        self, key: Key, a: Uniform, update: Checked, block: Block, degree: int
-    ) -> tuple[Words, None]:
-        out, coins = np.empty((block.count, self.words), np.uint64), Stream()
-        for piece in self.pieces(block):
-            values = update.values(piece)
-            scale = degree * self._scales[block.group] * update.factors[block.group]
-            if block.group == BUFFERS:
-                values, scale = self._remainders(np.rint(values * scale)), self._range
-            target = out[piece.first : piece.first + piece.count].reshape(-1)
-            self.format.encrypt(key, a, coins, padded(values, piece.count), scale, target)
-        return out.reshape(-1), None
+    def decoded(self, each_piece: EachPiece, degrees: Floats) -> Release:
+        result = self.encoding.assembly(self.parameters.result_layout)
+        clients, total = int(np.count_nonzero(degrees)), float(degrees.sum())
+        divisor = self.parameters.divisor(degrees)
 
-    def _remainders(self, numbers: Floats) -> Floats:
-        """Return each remainder, nearest zero, as a fraction of its modulus."""
-        moduli = np.array(self._moduli, float)
-        remainders = np.fmod(numbers[:, None], moduli)
-        fractions: Floats = (remainders - np.rint(remainders / moduli) * moduli) / moduli
-        return fractions
+        def store(piece: Block, steps: Floats) -> None:
+            rounded = self.format(piece)
+            noise = rounded.rounding * clients
+            if piece.group == PARAMETERS:
+                steps, scale = self._unpadded(piece, steps, clients), self._scale(piece)
+                require_within(steps, scale * total + noise)
+                noise += FLOAT_ERROR * scale * total
+                return self.encoding.store(result, piece, steps, 1 / (scale * divisor), noise)
+            fixed, point, whole = (
+                self._fixed[piece.group],
+                FIXED_POINTS[piece.group],
+                2**rounded.width,
+            )
+            steps = self._unpadded(piece, steps, clients, fixed.spread)
+            if (sums := fixed.sums(steps / whole, noise / whole)) is None:
+                raise garbage("is off the grid of the values in fixed point")
+            require_within(sums, point.limit * total)
+            rounding = total / divisor * 2.0 ** -(point.fraction + 1)
+            return self.encoding.store(result, piece, sums / divisor, 1.0, rounding)
 
-    def decode(self, piece: Block, steps: Floats, degrees: Floats) -> Floats:
-        """Turn a decrypted piece into values. Raise unless valid uploads can add up to it."""
-        steps, clients = steps.reshape(-1), int(np.count_nonzero(degrees))
-        noise = _ROUNDING * clients
-        used = piece.size * (1 if piece.group == PARAMETERS else len(self._moduli))
-        if np.abs(steps[used:]).max(initial=0) > noise:  # [D1]
-            raise _garbage("is not zero after its last value")
-        totals, scale = steps[:used], self._scales[piece.group]
-        if piece.group == BUFFERS:
-            totals, noise = self._wide(totals, noise), clients
-        most = self.encoding.limits[piece.group] * scale * degrees.sum() * (1 + 1e-12) + noise
-        if max(totals.max(initial=0), -totals.min(initial=0)) > most:  # [D3]
-            raise _garbage("is beyond the round's range")
-        totals /= scale * self.parameters.divisor(degrees)
-        return totals
-
-    def _wide(self, steps: Floats, noise: float) -> Floats:
-        """Rebuild the buffers' sums from their remainders."""
-        moduli = np.array(self._moduli, float)
-        remainders = steps.reshape(-1, len(moduli)) / self._range * moduli
-        nearest = np.rint(remainders)
-        if np.abs(remainders - nearest).max() > noise / self._range * 2**26 + 2.0**-12:  # [D2]
-            raise _garbage("is off the grid of the buffers")
-        rows = np.mod(nearest, moduli).astype(np.uint32).T[None]
-        return arithmetic.lift(rows, self._moduli).reshape(-1)
+        each_piece(store)
+        return Release(result.values, self.encoding.error_bound(result))

@@ -9,15 +9,18 @@ import math
 import numpy as np
 
 from secagg.ckks.engines import multiplier_of
-from secagg.encoding.base import PARAMETERS, Block, Checked, Encoding
+from secagg.encoding.base import PARAMETERS, Block, Checked, cut
+from secagg.encoding.robust import RobustEncoding
 from secagg.protocol.parameters import Parameters
-from secagg.protocol.schemes.base import Scheme, pieces
+from secagg.protocol.ranges import NORM_LEVELS, Ranges, limit_of
+from secagg.protocol.schemes.base import SEGMENT, KeyOf, Scheme, pieces, public_of
 from secagg.ring import arithmetic, ntt, samplers, unrounded
 from secagg.ring.params import MODULI, Floats, N, Residues, Words, padded
 from secagg.ring.randomness import Stream
 from secagg.ring.samplers import Uniform
 from secagg.ring.symmetric import Key
 from secagg.rules.base import Selection
+from secagg.weights.flat import Flat
 
 FULL_SCALE = 2.0**36  # the limit on a norm
 MOST_SQUARE = 1.001 * FULL_SCALE**2
@@ -26,14 +29,29 @@ PROBE_LIMIT = 2.0**41
 
 
 class RobustScheme(Scheme):
-    words = unrounded.WORDS
+    encoding: RobustEncoding
 
-    def __init__(self, parameters: Parameters, encoding: Encoding) -> None:
-        super().__init__(parameters, encoding, 1)
+    def __init__(
+        self, parameters: Parameters, reference: Flat | None, ranges: Ranges | None, blurs: bool
+    ) -> None:
+        """Until a round with no `max_norm` has its `ranges`, its limit is the highest."""
+        limit = parameters.limit or limit_of(ranges.levels[0] if ranges else NORM_LEVELS)
+        encoding = RobustEncoding(
+            parameters.layout, reference, limit, is_automatic=not parameters.limit, blurs=blurs
+        )
+        runs = [(group, 0, span.size, 1) for group, span in enumerate(encoding.spans)]
+        super().__init__(parameters, encoding, cut(runs, SEGMENT))
         self.units = [limit / FULL_SCALE for limit in encoding.limits]  # the value of one step
 
-    def key(self, residues: Residues, engine: str) -> Key:
-        return Key(residues, multiplier_of(engine))
+    def words(self, block: Block) -> int:
+        return unrounded.WORDS
+
+    def public(self, round_id: bytes, block: Block) -> Uniform:
+        return public_of(round_id, block, self.secrets.primes, self.secrets.rank)
+
+    def keys(self, residues: Residues, engine: str) -> KeyOf:
+        keys = [Key(each, multiplier_of(engine)) for each in self.secrets.split(residues)]
+        return lambda block: keys[block.group]
 
     def blocks_of(self, group: int) -> list[Block]:
         return [block for block in self.blocks if block.group == group]
@@ -41,7 +59,7 @@ class RobustScheme(Scheme):
     def steps(self, update: Checked, piece: Block) -> Floats:
         """Return the message m, as [ciphertext, N]."""
         values = update.values(piece)
-        values *= update.factors[piece.group] / self.units[piece.group]
+        values /= self.units[piece.group]
         return padded(np.rint(values, out=values), piece.count)
 
     def transformed(self, root: Checked, piece: Block) -> Residues:
@@ -50,7 +68,7 @@ class RobustScheme(Scheme):
     def encrypt(
         self, key: Key, a: Uniform, update: Checked, block: Block, degree: int
     ) -> tuple[Words, Words]:
-        out, coins = np.empty((block.count, self.words), np.uint64), Stream()
+        out, coins = np.empty((block.count, unrounded.WORDS), np.uint64), Stream()
         u = np.zeros((self.secrets.rank, 3, N), np.uint64)  # a block's 64 products fit 64 bits
         for piece in pieces(block):
             phases = self.steps(update, piece)
@@ -68,18 +86,20 @@ class RobustScheme(Scheme):
         floor = 8 * NOISE * math.sqrt(8 * self.noise_share(group))
         return floor * self.units[group] ** 2, 8 * 8**0.5 * NOISE * self.units[group]
 
-    def error(self, selection: Selection) -> float:
-        """Return the error bound: the noise, and half a step for each client's rounding.
+    def noise_bound(self, selection: Selection, group: int) -> float:
+        """Return a bound on a result's noise, with half a step for each client's rounding.
 
         A coordinate-wise rule may take each value from any of its inputs, so the worst one counts.
         """
         inputs = selection.inputs
         deviations = 8.1 if len(inputs) == 1 else 8.9
         steps = deviations * NOISE * np.linalg.norm(inputs, axis=1) + 0.51 * inputs.sum(axis=1)
-        return float(steps.max()) * self.units[PARAMETERS]
+        return float(steps.max()) * self.units[group]
 
-    def expected_error(self, degree: int) -> float:
-        """The worst case is a sum of the fewest updates that are allowed, at equal weights."""
+    def noise_bounds(self, degree: int) -> dict[str, float]:
+        if self.parameters.limit is None:
+            return {}
         sums = 1 if self.parameters.reducer.name == "single" else 2
-        members = self.parameters.min_clients
-        return self.error(Selection(np.full((sums, members), 1 / members)))
+        members = self.parameters.min_clients  # the worst case is a sum of the fewest updates
+        noise = self.noise_bound(Selection(np.full((sums, members), 1 / members)), PARAMETERS)
+        return {tensor.name: noise for tensor in self.parameters.layout.parameters.tensors}

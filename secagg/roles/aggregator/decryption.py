@@ -1,7 +1,7 @@
 """Adds the cohort's ciphertexts, and decrypts them with the sum of their keys (spec §7).
 
 A decryption's `request` names the sums of keys that it needs. Given those, `decrypt` returns the
-result, and its error bound before the casts.
+release, or the ranges if what it adds are statements.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -13,20 +13,24 @@ from itertools import islice
 import numpy as np
 
 from secagg._util.pool import each, mapped, submitted
+from secagg.ckks.engines import multiplier_of
+from secagg.encoding.assembly import Assembly
 from secagg.encoding.base import PARAMETERS, Block
 from secagg.errors import RoundError
 from secagg.protocol import weighing
+from secagg.protocol.messages.release import Release
 from secagg.protocol.messages.requests import ENTRY, Listing, SumRequest
+from secagg.protocol.ranges import Ranges
 from secagg.protocol.repeats import ServedSum
 from secagg.protocol.schemes.base import PIECE, pieces
-from secagg.protocol.schemes.linear import LinearScheme
 from secagg.protocol.schemes.robust import RobustScheme
+from secagg.protocol.schemes.rounded import RoundedScheme
 from secagg.ring import unrounded
 from secagg.ring.params import Floats, Residues, Words
-from secagg.roles.aggregator import spool
+from secagg.ring.symmetric import Key
+from secagg.roles.aggregator import norms, spool
 from secagg.roles.aggregator.exchange import ClosedRound
 from secagg.roles.aggregator.spool import Stored
-from secagg.weights.flat import Flat
 
 _MOST_TOTALS = 256  # ciphertexts of all buckets together that one thread decrypts at once
 
@@ -55,7 +59,7 @@ class LinearDecryption:
     def __init__(
         self,
         closed: ClosedRound,
-        scheme: LinearScheme,
+        scheme: RoundedScheme,
         degrees: Floats,
         earlier: frozenset[ServedSum],
     ) -> None:
@@ -65,25 +69,25 @@ class LinearDecryption:
         listing = Listing.of(closed.commitments, np.flatnonzero(degrees).tolist())
         self.request = SumRequest(listing, np.zeros(0, ENTRY), earlier)
 
-    def decrypt(self, keys: Residues) -> tuple[Flat, float]:
+    def decrypt(self, keys: Residues) -> Release | Ranges:
         closed, scheme = self._closed, self._scheme
-        key = scheme.key(keys[0], closed.configuration.engine)
-        result = scheme.encoding.new_result(closed.parameters.result_layout)
+        key_of = scheme.keys(keys[0], closed.configuration.engine)
         everything = [piece for block in scheme.blocks for piece in scheme.pieces(block)]
 
         def task(piece: Block) -> SumTask:
-            stored = closed.stored(self.request.listing.clients, piece, scheme.words)
-            return SumTask(stored, piece.count, scheme.format.add)
+            stored = closed.stored(self.request.listing.clients, piece)
+            return SumTask(stored, piece.count, scheme.format(piece).add)
 
-        def work(item: tuple[Block, Callable[[], Words]]) -> None:
-            piece, total = item
-            public = scheme.public(closed.opening.round_id, piece)
-            steps = scheme.format.decrypt(key, public, total())
-            scheme.encoding.store(result, piece, scheme.decode(piece, steps, self._degrees))
+        def each_piece(take: Callable[[Block, Floats], None]) -> None:
+            def work(item: tuple[Block, Callable[[], Words]]) -> None:
+                piece, total = item
+                public = scheme.public(closed.opening.round_id, piece)
+                take(piece, scheme.format(piece).decrypt(key_of(piece), public, total()))
 
-        totals = _deferred(map(task, everything), closed.executor)
-        each(work, zip(everything, totals, strict=True), min(closed.threads, len(everything)))
-        return result, scheme.error(self._degrees)
+            totals = _deferred(map(task, everything), closed.executor)
+            each(work, zip(everything, totals, strict=True), scheme.useful_threads(closed.threads))
+
+        return scheme.decoded(each_piece, self._degrees)
 
 
 class RobustDecryption:
@@ -110,29 +114,40 @@ class RobustDecryption:
                 self._scales[group].append(scale)
         self.request = SumRequest(listing, entries, earlier)
 
-    def decrypt(self, keys: Residues) -> tuple[Flat, float]:
-        result = self._scheme.encoding.new_result(self._closed.parameters.result_layout)
-        keys = self._scheme.secrets.split(keys)
+    def decrypt(self, keys: Residues) -> Release:
+        encoding, keys = self._scheme.encoding, self._scheme.secrets.split(keys)
+        result = encoding.assembly(self._closed.parameters.result_layout)
         for group, rows in enumerate(self.request.rows()):
             own, keys = keys[: len(rows)], keys[len(rows) :]
             squares = self._decrypt_group(group, rows, own, result)
             for square, row in zip(squares, rows, strict=True):
                 self._require_predicted(square, row, self._matrices[group])
-        return result, self._scheme.error(self._selections[PARAMETERS])
+            if group == PARAMETERS and encoding.reference is None:
+                self._require_apart(squares, rows)
+        return Release(result.values, encoding.error_bound(result))
+
+    def _require_apart(self, squares: Floats, rows: list[dict[int, int]]) -> None:
+        clients, rejected = self.request.listing.clients, self._closed.findings.rejected
+        valid = [place for place, client in enumerate(clients) if client not in rejected]
+        weights = np.array([[row.get(clients[place], 0) for place in valid] for row in rows], float)
+        totals = weights.sum(axis=1)
+        means = list(zip(weights / totals[:, None], squares / totals**2, strict=True))
+        norms.require_apart(self._scheme, self._matrices[PARAMETERS][np.ix_(valid, valid)], means)
 
     def _decrypt_group(
-        self, group: int, rows: list[dict[int, int]], residues: Residues, result: Flat
+        self, group: int, rows: list[dict[int, int]], residues: Residues, result: Assembly
     ) -> Floats:
         """Store the group's result, and return each sum's squared norm, padding included."""
         closed, scheme = self._closed, self._scheme
-        keys = [scheme.key(key, closed.configuration.engine) for key in residues]
+        keys = [Key(key, multiplier_of(closed.configuration.engine)) for key in residues]
+        noise = scheme.noise_bound(self._selections[group], group)
         scales = np.array(self._scales[group])[:, None] * scheme.units[group]
         mix, count = self._selections[group].mix, max(1, min(PIECE, _MOST_TOTALS // len(rows)))
         everything = [piece for block in scheme.blocks_of(group) for piece in pieces(block, count)]
 
         def task(piece: Block, row: dict[int, int]) -> SumTask:
             add = partial(unrounded.add, weights=list(row.values()))
-            return SumTask(closed.stored(list(row), piece, scheme.words), piece.count, add)
+            return SumTask(closed.stored(list(row), piece), piece.count, add)
 
         def work(item: tuple[Block, list[Callable[[], Words]]]) -> Floats:
             piece, totals = item
@@ -144,7 +159,7 @@ class RobustDecryption:
             inputs = sums[:, : piece.size] * scales
             if piece.size:
                 reduced = closed.parameters.reducer(inputs if mix is None else mix @ inputs)
-                scheme.encoding.store(result, piece, reduced)
+                scheme.encoding.store(result, piece, reduced, 1.0, noise)
             squares: Floats = np.einsum("si,si->s", sums, sums)
             return squares
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -20,6 +20,7 @@ from secagg.protocol.messages.framing import SignedBody, VerifiedBody, flags
 from secagg.protocol.messages.release import Release
 from secagg.protocol.parameters import Parameters
 from secagg.protocol.phases import Step
+from secagg.protocol.ranges import Ranges
 from secagg.protocol.schemes import Scheme
 from secagg.ring import shamir
 from secagg.ring.params import Floats, Residues
@@ -48,9 +49,6 @@ class ClosedRound:
     journal: SealedJournal
     threads: int
     executor: Executor | None
-    # By client index, the digest of its share commitment, and the digest of u in that.
-    commitments: dict[int, bytes] = field(default_factory=dict)
-    projections: dict[int, bytes] = field(default_factory=dict)
 
     @property
     def parameters(self) -> Parameters:
@@ -59,6 +57,14 @@ class ClosedRound:
     @property
     def opening(self) -> Opening:
         return self.intake.opening
+
+    @property
+    def commitments(self) -> dict[int, bytes]:
+        """By client index, the digest of its share commitment."""
+        uploads = self.intake.uploads.items()
+        return {
+            client: each.commitment.message.digest for client, each in uploads if each.commitment
+        }
 
     def signed(self, subject: Subject, *chunks: Bytes) -> SignedBody:
         return SignedBody.of(self.identity, subject, self.opening.round_id, *chunks)
@@ -73,9 +79,9 @@ class ClosedRound:
         least, allow_dominance = self.parameters.min_clients, self.configuration.allow_dominance
         require_cohort(self.degrees(clients), least, allow_dominance)
 
-    def stored(self, clients: list[int], piece: Block, words: int) -> list[Stored]:
-        """Return a piece of each client's upload, whose ciphertexts have this many `words`."""
-        whole = self.intake.stored(clients, piece.index)
+    def stored(self, clients: list[int], piece: Block) -> list[Stored]:
+        """Return a piece of each client's upload."""
+        whole, words = self.intake.stored(clients, piece.index), self.scheme.words(piece)
         return [spool.sliced(item, piece.first * words, piece.count * words) for item in whole]
 
 
@@ -91,7 +97,8 @@ class Exchange(ABC, Generic[Part]):
     def __init__(self, closed: ClosedRound, holders: list[int], number: int) -> None:
         """`number` counts the round's exchanges."""
         self._closed, self._holders, self._number = closed, holders, number
-        self._name = f"open/answers/{number}"  # a stored name
+        kind = "ranging" if closed.opening.is_for_statements else "answers"
+        self._name = f"open/{kind}/{number}"  # a stored name
         self.panel = closed.opening.identities(holders)
 
     @abstractmethod
@@ -99,7 +106,7 @@ class Exchange(ABC, Generic[Part]):
         """Return the request to this key holder. It is the same at each call."""
 
     @abstractmethod
-    def follow(self, parts: dict[int, Part]) -> "Exchange[Any] | Release":
+    def follow(self, parts: dict[int, Part]) -> "Exchange[Any] | Release | Ranges":
         """Go on from valid answers. If this raises, other than for storage, the round fails."""
 
     @abstractmethod

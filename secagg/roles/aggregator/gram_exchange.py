@@ -95,7 +95,8 @@ class GramExchange(MaskedExchange):
         """Reject each client that has signed another u than its upload's, and return the rest."""
         closed, rejected = self._closed, self._closed.findings.rejected
         for row, client in enumerate(clients):  # [H9]
-            if projection_digest(u[:, row] for u in polynomials) != closed.projections[client]:
+            signed = closed.intake.uploads[client].commitment
+            if not signed or projection_digest(u[:, row] for u in polynomials) != signed.projection:
                 rejected[client] = (
                     "its ciphertexts are not those that it has signed for key holders"
                 )

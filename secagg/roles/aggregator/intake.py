@@ -1,7 +1,7 @@
 """The aggregator's inbox: it checks and keeps segments, and knows whose are complete (spec §5)."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -13,6 +13,7 @@ from secagg.protocol.messages.shares import ShareBundle, ShareCommitment
 from secagg.ring.params import Words
 from secagg.roles.aggregator.spool import Spool, Stored
 from secagg.roles.journal import Receipt, UploadJournal
+from secagg.roles.result import Progress
 from secagg.wire.envelope import Message, Subject
 from secagg.wire.identity import public_identity
 from secagg.wire.sealing import SealingKey, apply_seal
@@ -26,6 +27,7 @@ class Upload:
     series: bytes  # the upload's X25519 key, which tells it from another with the same attempt
     received: set[int] = field(default_factory=set, compare=False)
     size: int = field(default=0, compare=False)  # bytes received
+    commitment: ShareCommitment | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,9 +41,18 @@ class Arrival:
 
 class Intake:
     def __init__(
-        self, opening: Opening, sizes: Sequence[int], spool: Spool, journal: UploadJournal | None
+        self,
+        opening: Opening,
+        sizes: Sequence[int],
+        spool: Spool,
+        journal: UploadJournal | None,
+        stated: Mapping[int, int] | None = None,
     ) -> None:
-        """An upload has one segment for each of the `sizes`, which count words."""
+        """An upload has one segment for each of the `sizes`, which count words.
+
+        After statements, only the `stated` clients may upload, with the sample counts there.
+        """
+        self.stated = stated
         self.opening, self._spool, self._journal = opening, spool, journal
         self._sizes, self._offsets = sizes, [0, *accumulate(sizes)]
         self._seals: dict[int, tuple[bytes, bytes]] = {}  # each client's last series, and its key
@@ -69,10 +80,13 @@ class Intake:
         if not proposal.parameters.allows(client, degree):  # [U3]
             cause = f"client {client} states a degree that it may not have"
             raise MessageError("degree", cause, party=client)
+        if self.stated is not None and self.stated.get(client) != degree:  # [G4]
+            cause = f"the round's ranges count no statement of client {client} with this degree"
+            raise MessageError("degree", cause, party=client)
         words = apply_seal(self._seal(message, client, key), index, sealed)
         upload = Upload(client, attempt, degree, message.series)
-        if index == self.segments - 1:
-            self._require_commitment(raw(words), message.sender, upload)
+        if 0 < index == self.segments - 1:  # a robust statement is one segment, with no keys
+            upload.commitment = self._commitment(raw(words), message.sender, upload)
         return Arrival(upload, index, words)
 
     def _seal(self, message: Message, client: int, key: SealingKey) -> bytes:
@@ -82,26 +96,25 @@ class Intake:
             self._seals[client] = message.series, seal
         return seal
 
-    def _require_commitment(self, bundle: Bytes, sender: bytes, upload: Upload) -> None:
+    def _commitment(self, bundle: Bytes, sender: bytes, upload: Upload) -> ShareCommitment:
         """Check [U5]. Key holders go by the commitment, so one that differed could stall them."""
         data, _ = ShareBundle.of(self.opening).split(bundle)
-        try:
-            message = Message.parse(data, Subject.COMMITMENT)
+        with suppress(MessageError):
+            message = Message.parse(bytes(data), Subject.COMMITMENT)
             commitment = ShareCommitment.verified(message, self.opening)
             stated = Upload(upload.client, commitment.attempt, commitment.degree, message.series)
-            is_its_own = (message.sender, stated) == (sender, upload)
-        except MessageError:
-            is_its_own = False
-        if not is_its_own:
-            cause = f"the commitment to client {upload.client}'s key shares is not its upload's"
-            raise MessageError("malformed", cause, party=upload.client)
+            if (message.sender, stated) == (sender, upload):
+                return commitment
+        cause = f"the commitment to client {upload.client}'s key shares is not its upload's"
+        raise MessageError("malformed", cause, party=upload.client)
 
     def add(self, arrival: Arrival, segment: Bytes) -> bool:
         """Keep a checked segment, and return whether its upload is now complete."""
         index, earlier = arrival.index, self.uploads.get(arrival.upload.client)
         upload = self._upload_for(arrival, earlier)
         replaced = None if earlier is upload else earlier
-        receipt = Receipt(upload.client, upload.attempt, index, replaced is not None)
+        place = upload.client, upload.attempt, index
+        receipt = Receipt(*place, replaced is not None, self.opening.is_for_statements)
         with nullcontext() if self._journal is None else self._journal.keeping(receipt, segment):
             self._spool.put((upload.client, upload.attempt), self._offsets[index], arrival.words)
         if replaced is not None:
@@ -109,6 +122,7 @@ class Intake:
         self.uploads[upload.client] = upload
         upload.received.add(index)
         upload.size += len(segment)
+        upload.commitment = upload.commitment or arrival.upload.commitment
         return self._is_complete(upload)
 
     def _upload_for(self, arrival: Arrival, earlier: Upload | None) -> Upload:
@@ -121,7 +135,8 @@ class Intake:
                 cause = f"client {client}'s segment {index} is here already"
                 raise MessageError("duplicate", cause, party=client)
             return earlier
-        if self._is_complete(earlier):  # [U6]
+        # A client that has lost its update, as in a crash, may state another.
+        if self._is_complete(earlier) and not self.opening.is_for_statements:  # [U6]
             cause = f"client {client} has sent a whole upload already"
             raise MessageError("duplicate", cause, party=client)
         if upload.attempt <= earlier.attempt:  # [U7]
@@ -148,5 +163,14 @@ class Intake:
         extent = self._offsets[index], self._sizes[index]
         return [self._spool.get((c, self.uploads[c].attempt), *extent) for c in clients]
 
+    def progress(self) -> dict[int, Progress]:
+        """This may be called from any thread."""
+        return {
+            client: Progress(upload.attempt, len(upload.received), self.segments, upload.series)
+            for client, upload in sorted(self.uploads.copy().items())
+        }
+
     def forget(self) -> None:
         self._seals = {}
+        for upload in self.uploads.values():
+            self._spool.drop((upload.client, upload.attempt))

@@ -62,7 +62,7 @@ def products_of(
     def work(_: int) -> Sums:
         sums, stripe = Sums(len(clients), all_pairs, rank), Stripe(len(clients), length)
         while (piece := taken()) is not None:
-            stripe.fill(spool.loaded(closed.stored(clients, piece, scheme.words)), piece.count)
+            stripe.fill(spool.loaded(closed.stored(clients, piece)), piece.count)
             if executor is None:
                 sums.add_pairs(stripe)
             a = scheme.public(closed.opening.round_id, piece).take(piece.count * rank)
@@ -73,9 +73,7 @@ def products_of(
 
     def tasks() -> Iterator[list[tuple[list[Stored], int]]]:
         for block in blocks:
-            yield [
-                (closed.stored(clients, p, scheme.words), p.count) for p in pieces(block, length)
-            ]
+            yield [(closed.stored(clients, p), p.count) for p in pieces(block, length)]
 
     threads = min(closed.threads, len(everything), _MEMORY // (len(clients) * (rank + 2)))
     sums = reduce(Sums.merged, mapped(work, range(threads), threads))

@@ -10,7 +10,7 @@ import numpy as np
 from secagg.encoding.robust import GROUP_NAMES
 from secagg.protocol import weighing
 from secagg.protocol.choice import spread_of
-from secagg.protocol.cohort import is_dominated, is_even
+from secagg.protocol.cohort import hides, is_even
 from secagg.protocol.messages.announcement import Opening
 from secagg.protocol.repeats import LINEAR, ServedSum, classes, exposure, of_group
 from secagg.ring.params import Floats
@@ -56,11 +56,8 @@ class Repeat:
         if not (exposed := self._exposed(LINEAR, [weights])):
             return []
         kept, rule = self._trimmed(LINEAR, weights), self._rule
-        if (
-            len(kept) < self._parameters.quorum
-            or self._exposed(LINEAR, [kept])
-            or (not rule.allow_dominance and is_dominated(kept.values(), rule.min_clients))
-        ):
+        is_cohort = hides(kept.values(), rule.min_clients, rule.allow_dominance)
+        if not is_cohort or len(kept) < self._parameters.quorum or self._exposed(LINEAR, [kept]):
             raise exposure(exposed, "updates")
         return [index for index, c in enumerate(self._roster) if c in weights and c not in kept]
 

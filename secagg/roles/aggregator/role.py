@@ -16,7 +16,7 @@ from secagg.protocol.committee import Committee
 from secagg.protocol.configuration import Configuration
 from secagg.protocol.messages.announcement import Announcement, Offer, Opening, description_of
 from secagg.protocol.messages.attestation import AttestedCohort
-from secagg.protocol.messages.framing import digest_of, flags, read_flags
+from secagg.protocol.messages.framing import digest_of
 from secagg.protocol.messages.proposal import (
     Proposal,
     Safeguards,
@@ -24,24 +24,25 @@ from secagg.protocol.messages.proposal import (
     reference_digest,
     topic_of,
 )
+from secagg.protocol.messages.ranges import opening_under, signed_ranges
 from secagg.protocol.messages.release import Release
 from secagg.protocol.modes import Mode
 from secagg.protocol.phases import Phase, Step, after, closing_step, out_of_phase
-from secagg.protocol.schemes import Scheme
-from secagg.protocol.sizes import ciphertext_counts
+from secagg.protocol.ranges import NORM_LEVELS, Ranges
+from secagg.protocol.schemes import Scheme, scheme_of
+from secagg.protocol.sizes import ciphertext_counts, has_statements
+from secagg.roles.aggregator import norms
 from secagg.roles.aggregator.exchange import ClosedRound, Exchange
-from secagg.roles.aggregator.intake import Intake
 from secagg.roles.aggregator.metrics import MetricsCollector
 from secagg.roles.aggregator.polling import Ask, hand_in
 from secagg.roles.aggregator.share_exchange import ShareExchange
-from secagg.roles.aggregator.spool import DiskSpool, MemorySpool
+from secagg.roles.aggregator.spool import DiskSpool, MemorySpool, loaded
+from secagg.roles.aggregator.stage import Stage
 from secagg.roles.journal import SealedJournal, UploadJournal
 from secagg.roles.result import Outcome, Progress, Result, outcome_of, result_of
 from secagg.wire.envelope import NOTHING, Message, Subject, messages_of
 from secagg.wire.identity import Identity, own_identity, public_identities
 from secagg.wire.sealing import SealingKey
-
-_CLOSED = "open/closed"  # the stored name of the uploads that the round has closed with
 
 
 class AggregatorRole:
@@ -86,6 +87,7 @@ class AggregatorRole:
             roster=public_identities(roster),
             parameters=self.parameters,
             keys=scheme.secrets.keys,
+            primes=scheme.secrets.primes,
             label=label,
             reference=reference_digest(reference, self.parameters.layout),
             plan=plan_digest(plan),
@@ -101,25 +103,34 @@ class AggregatorRole:
         self._left_out = configuration.left_out
         self._findings = Findings(np.zeros(self.parameters.clients), dict(self._left_out))
         self._lock = threading.RLock()
-        self._intake: Intake | None = None  # from `open` on
+        self._opening: Opening | None = None  # from `open` on
+        self._statements: Stage | None = None
+        self._uploads: Stage | None = None
         self._exchange: Exchange[Any] | None = None  # the one that awaits its answers
         self._release: list[bytes] = []
         self.phase = Phase.PROPOSED
         self.proposal = self._proposal.signed_by(identity)
-        self.announcement = b""
+        self.announcement = self.ranges = b""
         self.result: Result | None = None
 
     def open(self, offers: Iterable[Bytes]) -> None:
         """Announce the round with these offers (spec §3)."""
         with self._lock:
-            opened, members = after(self.phase, Step.OPEN), self._proposal.committee.members
+            step = Step.OPEN_STATEMENTS if has_statements(self.parameters) else Step.OPEN
+            opened, members = after(self.phase, step), self._proposal.committee.members
             verified = sorted(map(self._offer, offers), key=lambda o: members.index(o.holder))
             try:
                 opening = Opening(self._proposal, tuple(verified))
             except UsageError as error:  # [O2]
                 raise RoundError(error.cause, remedies=error.remedies) from None
-            sizes = self.scheme.sizes(len(verified), opening.colluding)
-            self._intake = Intake(opening, sizes, self._spool, self._upload_journal)
+            self._opening, stage = (
+                opening,
+                (self.scheme, opening, self._spool, self._upload_journal),
+            )
+            if step is Step.OPEN:
+                self._uploads = Stage.of_uploads(*stage)
+            else:
+                self._statements = Stage.of_statements(*stage, self.configuration.hides)
             self.announcement = Announcement.signed_by(self._identity, opening, self.parameters)
             self.phase = opened
 
@@ -140,60 +151,85 @@ class AggregatorRole:
         return offer
 
     def receive(self, segment: Bytes, *, sender: bytes | None = None) -> bool:
-        """Take one segment. The costly checks run outside the lock."""
-        arrival = self._open_intake().check(segment, sender, self._sealing)
+        """Take one segment of a statement or an upload. The costly checks run outside the lock."""
+        intake = self._open_stage().intake
+        if (
+            self._statements
+            and self._statements.intake is not intake
+            and isinstance(segment, Bytes)
+        ):
+            round_id = Message.parse(segment, Subject.UPLOAD).round_id
+            if round_id == self._statements.intake.opening.round_id:
+                raise _too_late()
+        arrival = intake.check(segment, sender, self._sealing)
         with self._lock:
-            intake = self._open_intake()
+            if self._open_stage().intake is not intake:
+                raise _too_late()
             return arrival.upload.client not in self._left_out and intake.add(arrival, segment)
 
     def close(self) -> None:
-        """Stop taking uploads. After a restart, also replay the exchanges that are on record."""
+        """Stop taking statements, or uploads. After a restart, replay the exchanges on record."""
         with self._lock:
-            following = after(self.phase, closing_step(self.parameters.mode))
-            self.parameters.require_quorum(len(self.senders))  # [U8]
+            is_stating, mode = self.phase is Phase.STATING, self.parameters.mode
+            following = after(
+                self.phase, Step.CLOSE_STATEMENTS if is_stating else closing_step(mode)
+            )
+            stage = self._open_stage()
             closed = ClosedRound(
                 self._identity,
                 self.configuration,
-                self.scheme,
+                stage.scheme,
                 self._sealing,
-                self._open_intake(),
+                stage.intake,
                 self._findings,
                 self._journal,
                 self._threads,
                 self._executor,
             )
-            self._exchange = ShareExchange(closed, self._senders_at_close(closed))
-            self.phase = following
+            senders = self._senders_at_close(stage, closed)
+            if is_stating and mode is Mode.ROBUST:
+                words = loaded(stage.intake.stored(senders, 0))
+                levels = {
+                    c: min(int(w[0]), NORM_LEVELS) for c, w in zip(senders, words, strict=True)
+                }
+                self._set_ranges(
+                    norms.ranges_for(self.configuration, self.scheme, levels, self._findings)
+                )
+                self.phase = after(following, Step.SET_RANGES)
+                return
+            self._exchange, self.phase = ShareExchange(closed, senders), following
             while self._exchange is not None and (answers := self._exchange.recorded()) is not None:
                 self.accept(answers)
 
-    def _senders_at_close(self, closed: ClosedRound) -> list[int]:
-        """Record which uploads count, or recall that after a restart.
-
-        A round closes only once, because its probe directions are drawn for those uploads.
-        """
-        complete, round_id, clients = self.senders, closed.opening.round_id, self.parameters.clients
-        if (reader := self._journal.recall(_CLOSED)) is None:
+    def _senders_at_close(self, stage: Stage, closed: ClosedRound) -> list[int]:
+        """Record whose statements or uploads count, or recall that after a restart."""
+        complete = stage.intake.complete()
+        self.parameters.require_quorum(len(complete), self._findings.rejected)  # [U8]
+        if (senders := stage.recorded_close(self._journal)) is None:
             if self.parameters.mode is Mode.LINEAR:  # [U8]: without a cohort, the round stays open
                 closed.require_cohort(complete)
-            self._journal.note(_CLOSED, round_id + flags(complete, clients))
-            return complete
-        if reader.take(32) != round_id:
-            raise StorageError(
-                "the aggregator's journal holds another round; empty it between rounds"
-            )
-        senders = read_flags(reader, clients)
-        reader.end()
-        if len(senders) < self.parameters.quorum:
-            raise reader.malformed("it has too few senders")
-        if missing := set(senders) - set(complete):
-            raise RoundError(
-                f"the round closed with client {min(missing)}'s upload, which is not here",
-                remedies=["replay every journaled segment first", "start a new round"],
-            )
+            stage.record_close(self._journal, senders := complete)
         for late in set(complete) - set(senders):
             self._findings.rejected[late] = "it arrived after the round had closed"
         return senders
+
+    @property
+    def has_closed(self) -> bool:
+        """Whether the journal says that an earlier process had closed what this one has open."""
+        with self._lock:
+            return self._open_stage().has_closed(self._journal)
+
+    def _set_ranges(self, ranges: Ranges) -> None:
+        """Delete the statements, and take uploads under these ranges."""
+        assert self._opening is not None
+        assert self._statements is not None
+        statements, reference = self._statements.intake, self.scheme.encoding.reference
+        stated = {client: statements.uploads[client].degree for client in ranges.clients}
+        statements.forget()
+        self.scheme = scheme_of(self.parameters, reference, self.configuration.hides, ranges)
+        opening, journal = opening_under(ranges, self._opening), self._upload_journal
+        self._uploads = Stage.of_uploads(self.scheme, opening, self._spool, journal, stated)
+        self.ranges, self._exchange = signed_ranges(ranges, self._identity, self._opening), None
 
     @property
     def panel(self) -> list[bytes]:
@@ -205,7 +241,7 @@ class AggregatorRole:
             return self._pending("make a request", [holder]).request(holder)
 
     def accept(self, answers: Mapping[bytes, Iterable[Bytes]]) -> None:
-        """Take the panel's answers, and go on to the next exchange or to the release."""
+        """Take the panel's answers, and go on to the next exchange, the ranges or the release."""
         with self._lock:
             exchange = self._pending("take an answer", answers)
             answered = after(self.phase, exchange.step)
@@ -225,18 +261,42 @@ class AggregatorRole:
                 self._conclude(following)
                 self.phase = answered
                 self._findings.warn_if_coarse()
+            elif isinstance(following, Ranges):
+                self._set_ranges(following)
+                self.phase = answered
             else:
                 self._exchange = following
                 if following.step is not exchange.step:
                     self.phase = answered
 
+    def settle(self, asks: Mapping[bytes, Ask]) -> bytes:
+        """Close any statements, run their exchanges with these key holders, and return `ranges`."""
+        if self.phase is Phase.STATING:
+            self.close()
+        while self.phase is Phase.RANGING:
+            self._poll(asks)
+        if self._uploads is None:
+            raise out_of_phase(Step.SET_RANGES, self.phase)
+        return self.ranges
+
     def finish(self, asks: Mapping[bytes, Ask]) -> Result:
         """Close the round if it is open, and run each exchange with these key holders."""
+        self.require_settled()
         if self.phase is Phase.OPEN:
             self.close()
         while self.result is None:
             self._poll(asks)
         return self.result
+
+    def require_settled(self) -> None:
+        if self.phase in (Phase.STATING, Phase.RANGING):
+            raise RoundError(
+                "the round has no uploads, since it sets its own ranges and has not done so yet",
+                remedies=[
+                    "first receive each Client.statement(), and call Aggregator.settle()",
+                    f"give every party a {{{self.parameters.mode.limit_option}}}",
+                ],
+            )
 
     def _poll(self, asks: Mapping[bytes, Ask]) -> None:
         """Run one exchange. If the round cannot go on, the error has each key holder's reason."""
@@ -251,10 +311,10 @@ class AggregatorRole:
         hand_in(answers, faults, self.accept)
 
     def _conclude(self, release: Release) -> None:
-        assert self._intake is not None
-        self._release = release.signed_by(self._identity, self._intake.opening.round_id)
-        self.scheme.encoding.note_noise(release.values, release.error_bound)
-        size, privacy = self._intake.uploads[self.senders[0]].size, self.configuration.privacy
+        assert self._opening is not None
+        self._release = release.signed_by(self._identity, self._opening.round_id)
+        size = sum(stage.intake.uploads[self.senders[0]].size for stage in self._stages)
+        privacy = self.configuration.privacy
         epsilon = privacy.epsilon() if privacy else None
         self.result = result_of(release.values, release.error_bound, self._findings, size, epsilon)
         self._forget()
@@ -271,14 +331,16 @@ class AggregatorRole:
 
     def _forget(self) -> None:
         """Delete the uploads and the round's secrets."""
+        for stage in self._stages:
+            stage.intake.forget()
         self._spool.clear()
         self._sealing_key = self._exchange = None
-        if self._intake is not None:
-            self._intake.forget()
 
     def metrics_collector(self) -> MetricsCollector:
-        """Return the way to this round's metrics. Ask for it while the round is open."""
-        return MetricsCollector(self._identity, self._open_intake().opening, self._sealing)
+        """Return the way to this round's metrics. Ask for it before the round has ended."""
+        if self._opening is None or self._sealing_key is None:
+            raise out_of_phase("take metrics", self.phase)
+        return MetricsCollector(self._identity, self._opening, self._sealing_key)
 
     def attested(self, attestations: Mapping[bytes, bytes]) -> AttestedCohort:
         """Combine what `KeyHolderRole.attest` has returned, by key holder, for the record."""
@@ -287,17 +349,27 @@ class AggregatorRole:
     @property
     def senders(self) -> list[int]:
         with self._lock:
-            return self._intake.complete() if self._intake else []
+            return self._uploads.intake.complete() if self._uploads else []
 
     @property
     def uploads(self) -> dict[int, Progress]:
         """This takes no lock, so that it answers while the round computes."""
-        if (intake := self._intake) is None:
-            return {}
-        return {
-            client: Progress(upload.attempt, len(upload.received), intake.segments, upload.series)
-            for client, upload in sorted(intake.uploads.copy().items())
-        }
+        return self._uploads.intake.progress() if self._uploads else {}
+
+    @property
+    def statements(self) -> dict[int, Progress]:
+        """As `uploads`, for the clients' statements."""
+        return self._statements.intake.progress() if self._statements else {}
+
+    @property
+    def awaited(self) -> list[int]:
+        """The clients whose statement, or else whose upload, the round would still take."""
+        if self.phase not in (Phase.STATING, Phase.OPEN):
+            return []
+        intake = self._stages[-1].intake
+        allowed = range(self.parameters.clients) if intake.stated is None else intake.stated
+        done = {client for client, progress in intake.progress().items() if progress.complete}
+        return [c for c in allowed if c not in done and c not in self._findings.rejected]
 
     @property
     def rejected(self) -> dict[int, str]:
@@ -327,10 +399,13 @@ class AggregatorRole:
             raise MessageError("wrong-round", "the round is over")
         return key
 
-    def _open_intake(self) -> Intake:
+    @property
+    def _stages(self) -> list[Stage]:
+        return [stage for stage in (self._statements, self._uploads) if stage]
+
+    def _open_stage(self) -> Stage:
         after(self.phase, Step.UPLOAD)  # [U1]
-        assert self._intake is not None
-        return self._intake
+        return self._stages[-1]
 
     def _pending(self, action: str, holders: Iterable[bytes] = ()) -> Exchange[Any]:
         """Return the exchange that awaits its answers. The `holders` must be in its panel."""
@@ -341,3 +416,8 @@ class AggregatorRole:
                 cause = f"{holder.hex()[:8]} is not in the `panel` of this request"
                 raise UsageError(cause, party=holder)
         return self._exchange
+
+
+def _too_late() -> RoundError:
+    cause = "the round has set its ranges, and takes no more statements"
+    return RoundError(cause, remedies=["wait for the next round"])  # [G3]

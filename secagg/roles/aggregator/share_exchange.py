@@ -10,15 +10,15 @@ from secagg.protocol.messages.requests import ShareRequest
 from secagg.protocol.messages.shares import ShareBundle
 from secagg.protocol.phases import Step
 from secagg.protocol.repeats import ServedSum, read_sums
-from secagg.protocol.schemes.linear import LinearScheme
 from secagg.protocol.schemes.robust import RobustScheme
+from secagg.protocol.schemes.rounded import RoundedScheme
 from secagg.roles.aggregator import spool
 from secagg.roles.aggregator.decryption import LinearDecryption
 from secagg.roles.aggregator.exchange import ClosedRound, Exchange
 from secagg.roles.aggregator.gram_exchange import GramExchange
 from secagg.roles.aggregator.repeating import LEFT_OUT, Repeat
 from secagg.roles.aggregator.sum_exchange import SumExchange
-from secagg.wire.envelope import Message, Subject
+from secagg.wire.envelope import Subject
 
 
 class Report(NamedTuple):
@@ -41,14 +41,9 @@ class ShareExchange(Exchange[Report]):
         closed, bundle = self._closed, ShareBundle.of(self._closed.opening)
         stored = closed.intake.stored(self._senders, len(closed.scheme.blocks))
         shares: list[tuple[Bytes, Bytes]] = []
-        tail = closed.scheme.secrets.projection_bytes  # the intake has checked the commitments
-        for client, words in zip(self._senders, spool.loaded(stored), strict=True):
+        for words in spool.loaded(stored):
             commitment, encrypted = bundle.split(raw(words))
             shares.append((bytes(commitment), bytes(encrypted[holder])))
-            if client not in closed.commitments:
-                message = Message.parse(commitment, Subject.COMMITMENT)
-                closed.commitments[client] = message.digest
-                closed.projections[client] = bytes(message.body[len(message.body) - tail :])
         chunks = ShareRequest.chunks(closed.opening, holder, shares)
         request = closed.signed(Subject.SHARES, *chunks)
         self._digests[holder] = request.digest
@@ -111,11 +106,12 @@ class ShareExchange(Exchange[Report]):
         repeat = Repeat(closed.opening, frozenset().union(*(parts[h].served for h in holders)))
         if isinstance(scheme, RobustScheme):
             return GramExchange(closed, scheme, clients, holders, repeat)
-        assert isinstance(scheme, LinearScheme)
+        assert isinstance(scheme, RoundedScheme)
         closed.require_cohort(clients)  # [H8]
         degrees = closed.degrees(clients)
         degrees[left_out := repeat.cohort(degrees)] = 0
         findings.rejected |= dict.fromkeys(left_out, LEFT_OUT)
+        scheme.require_precise(degrees)
         findings.coefficients = degrees / closed.parameters.divisor(degrees)
         decryption = LinearDecryption(closed, scheme, degrees, repeat.earlier)
         return SumExchange(closed, decryption, dict.fromkeys(holders, 0), self._number + 1)

@@ -6,6 +6,7 @@ from typing import Any
 from secagg.protocol.messages.framing import SignedBody
 from secagg.protocol.messages.release import Release
 from secagg.protocol.phases import Step
+from secagg.protocol.ranges import Ranges
 from secagg.ring.params import Residues
 from secagg.roles.aggregator.decryption import Decryption
 from secagg.roles.aggregator.exchange import ClosedRound, Exchange, MaskedExchange
@@ -17,14 +18,13 @@ _CHANCES = 2  # a key holder that has been silent this often is not asked again
 class SumExchange(MaskedExchange):
     """If a member of the panel is silent, another panel is asked for the same sum ([S6])."""
 
-    step = Step.RELEASE
-
     def __init__(
         self, closed: ClosedRound, decryption: Decryption, misses: dict[int, int], number: int
     ) -> None:
         """`misses` has the key holders that took the shares, and how often each was silent."""
         panel = sorted(misses, key=misses.__getitem__)[: closed.opening.smallest_panel]
         super().__init__(closed, sorted(panel), number)
+        self.step = Step.SET_RANGES if closed.opening.is_for_statements else Step.RELEASE
         self._decryption, self._misses = decryption, misses
         self._rows = sum(map(len, decryption.request.rows())) * closed.scheme.secrets.rank
 
@@ -42,9 +42,8 @@ class SumExchange(MaskedExchange):
             missed = (holder for holder, count in self._misses.items() if count)
             raise self._too_few(f"the sum needs {needed} key holders", answered, missed)
 
-    def follow(self, parts: dict[int, Residues]) -> Exchange[Any] | Release:
+    def follow(self, parts: dict[int, Residues]) -> Exchange[Any] | Release | Ranges:
         if len(parts) < len(self._holders):
             misses = self._misses_after(list(parts))
             return SumExchange(self._closed, self._decryption, misses, self._number + 1)
-        values, error = self._decryption.decrypt(self._total(parts))
-        return Release(values, self._closed.scheme.encoding.finish(values, error))
+        return self._decryption.decrypt(self._total(parts))

@@ -1,0 +1,50 @@
+"""Numbers in fixed point, which travel as their remainders by several moduli (spec §4).
+
+The sums of the remainders reveal the sum and nothing more, whereas sums of digits would also reveal
+the carries.
+"""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secagg.encoding.linear import FixedPoint
+from secagg.protocol.sizes import log2_up
+from secagg.ring import arithmetic
+from secagg.ring.params import Floats
+
+MODULUS_BITS = 26
+_MODULI = tuple(2**MODULUS_BITS - gap for gap in (1, 3, 5, 9, 11, 15, 17, 21, 23, 27))  # coprime
+
+
+@cache
+def _powers() -> NDArray[np.int64]:
+    return np.array([[pow(2, shift, modulus) for modulus in _MODULI] for shift in range(256)])
+
+
+class Remainders:
+    def __init__(self, point: FixedPoint, total: int) -> None:
+        """The moduli hold a sum with this `total` of sample counts, a sign, and a bit to spare."""
+        self._fraction, bits = point.fraction, point.whole + point.fraction + log2_up(total) + 2
+        self.spread = -(-bits // MODULUS_BITS)
+        self._moduli = np.array(_MODULI[: self.spread])
+
+    def of(self, values: Floats, degree: int) -> Floats:
+        """Return degree·values' remainders, nearest zero, as fractions of the moduli."""
+        numbers, moduli = np.rint(values * 2.0**self._fraction), self._moduli
+        shifts = np.maximum(np.frexp(numbers)[1] - 53, 0)
+        digits = np.ldexp(numbers, -shifts).astype(np.int64)[:, None]
+        factors = _powers()[:, : self.spread] * (degree % moduli) % moduli
+        fractions: Floats = digits % moduli * factors[shifts] % moduli / moduli
+        fractions -= np.rint(fractions)
+        return fractions
+
+    def sums(self, fractions: Floats, noise: float) -> Floats | None:
+        """Rebuild sums from fractions that are off by up to `noise`. Return None for garbage."""
+        remainders = fractions.reshape(-1, self.spread) * self._moduli
+        nearest = np.rint(remainders)
+        if np.abs(remainders - nearest).max() > noise * 2**MODULUS_BITS + 2.0**-12:  # [D2]
+            return None
+        rows = (nearest.astype(np.int64) % self._moduli).astype(np.uint32).T[None]
+        return arithmetic.lift(rows, _MODULI).reshape(-1) * 2.0**-self._fraction
