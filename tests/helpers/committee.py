@@ -8,6 +8,7 @@ from support import AGGREGATORS_ONLY, MemoryJournal, P, Parties, integers, resid
 import secagg
 from secagg import roles
 from secagg._util.binary import raw
+from secagg.encoding.changes import Changes
 from secagg.protocol.messages import answers, shares
 from secagg.protocol.messages.framing import UPLOAD_FIELDS, SignedBody, VerifiedBody, flags
 from secagg.protocol.messages.requests import ENTRY, Listing, ShareRequest, SumRequest
@@ -32,10 +33,20 @@ class Committee(Parties):
     def __init__(self, model, n=3, k=4, **options):
         self.journal, self.journals = MemoryJournal(), [MemoryJournal() for _ in range(k)]
         super().__init__(model, n, k, **options)
-        self.opening = roles.Announcement.verified(
-            self.aggregator.announcement, self.server.public
-        ).opening
-        self.scheme, self.sealing = self.aggregator.scheme, self.aggregator._sealing
+        self.sealing = self.aggregator._sealing
+
+    @property
+    def stage(self):
+        """The statements until the round has its ranges, and then the uploads."""
+        return self.aggregator._stages[-1]
+
+    @property
+    def opening(self):
+        return self.stage.intake.opening
+
+    @property
+    def scheme(self):
+        return self.stage.scheme
 
     @property
     def committee(self):
@@ -84,14 +95,18 @@ class Committee(Parties):
         self.holders = [self.holder(h) for h in range(len(self.holders))]
 
     def restart_aggregator(self, announcement=None):
+        """Replay the journal as a driver does, up to the last segment that is in it."""
         announcement, segments = announcement or self.aggregator.announcement, self.journal.segments
         self.aggregator, self.journal.segments = self.proposed(), []
         self.aggregator.reopen(announcement)
-        self.deliver(segment for _, segment in segments)
+        self.deliver(segment for receipt, segment in segments if receipt.is_statement)
+        if self.aggregator.phase == "stating" and self.aggregator.has_closed:
+            self.aggregator.close()
+        self.deliver(segment for receipt, segment in segments if not receipt.is_statement)
 
     def stored(self, client, segment):
         """Return a segment as the aggregator keeps it, unsealed."""
-        return self.aggregator._intake.stored([client], segment)[0]
+        return self.stage.intake.stored([client], segment)[0]
 
     def bundle(self, client):
         """Return a client's share commitment and its encrypted shares."""
@@ -134,11 +149,12 @@ class Committee(Parties):
 
     def honest(self, keys, update, degree=1):
         """Yield the segments of an update under these keys."""
-        scheme, checked = self.scheme, self.scheme.encoding.check(secagg.Weights(update)._flat())
+        scheme, flat = self.scheme, secagg.Weights(update)._flat()
+        checked = scheme.encoding.check(Changes(flat, scheme.encoding.reference))
+        key_of = scheme.keys(keys, "native")
         for block in scheme.blocks:
-            key = scheme.key(scheme.secrets.split(keys)[scheme.key_of(block)], "native")
             a = scheme.public(self.opening.round_id, block)
-            yield raw(scheme.encrypt(key, a, checked, block, degree)[0])
+            yield raw(scheme.encrypt(key_of(block), a, checked, block, degree)[0])
 
     def projection(self, contents):
         """Return the digest of u for a robust upload's segments, without the package's kernels."""

@@ -36,7 +36,7 @@ class Parties:
         self.server, self.members, self.holder_ids = self.ids[0], self.ids[1:-k], self.ids[-k:]
         self.roster = [member.public for member in self.members]
         self.publics = [holder.public for holder in self.holder_ids]
-        self.model, self.options = model, options
+        self.model, self.options, self.stated = model, options, {}
         self.aggregator = self.proposed()
         self.holders = [self.holder(h, self.aggregator.proposal) for h in range(k)]
         self.aggregator.open([self.holders[h].offer for h in range(k) if h not in absent])
@@ -60,18 +60,43 @@ class Parties:
         options = {"aggregator": self.server.public, "key_holders": self.publics} | shared | options
         return secagg.Client(self.members[index], self.aggregator.announcement, **options)
 
+    def statement(self, index, update, **options):
+        """Return a client's statement. That same client will make the upload."""
+        self.stated[index] = self.client(index)
+        return list(self.stated[index].statement(update, **options))
+
     def upload(self, index, update, **options):
-        return list(self.client(index).upload(update, **options))
+        client = self.stated.get(index) or self.client(index)
+        return list(client.upload(update, ranges=self.aggregator.ranges, **options))
 
     def deliver(self, segments):
         return [self.aggregator.receive(segment) for segment in segments]
 
-    def send(self, updates):
-        """Upload each client's update. A client whose update is None stays away."""
+    def _each(self, make, updates, degrees, options):
         for index, update in enumerate(updates):
             if update is not None:
-                self.deliver(self.client(index).upload(update))
+                degree = None if degrees is None else degrees[index]
+                self.deliver(make(index, update, degree=degree, **options))
         return self
+
+    def state(self, updates, degrees=None, **options):
+        """Deliver each client's statement. A client whose update is None stays away."""
+        return self._each(self.statement, updates, degrees, options)
+
+    def settle(self, dead=()):
+        self.aggregator.settle(self.asks(dead))
+        return self
+
+    def ready(self, updates, degrees=None, **options):
+        """If the round waits for statements, state these updates and settle the ranges."""
+        if self.aggregator.phase == "stating":
+            self.state(updates, degrees, **options).settle()
+        return self
+
+    def send(self, updates, degrees=None, **options):
+        """Make the round `ready`, and upload each update that is not None."""
+        updates = list(updates)
+        return self.ready(updates, degrees, **options)._each(self.upload, updates, degrees, options)
 
     def asks(self, dead=()):
         return {p: self.holders[h].answer for h, p in enumerate(self.publics) if h not in dead}
