@@ -25,7 +25,7 @@ MOST_BITS = 74  # the largest width for three primes: it keeps e below 21/2¹³ 
 TWO_PRIMES = 45  # the largest width for two primes, by the same bound
 _ONE_PRIME = 20  # the largest for one, at which e adds up to 0.04 of a step
 _FINER = 8  # bits by which the message's grid is finer than a step, with three primes
-_GRID = 53  # with fewer primes, the message is a multiple of 2⁻⁵³ of the modulus
+_GRID = 53  # with two primes, the message is a multiple of 2⁻⁵³ of the modulus
 _PLANE = 56  # a coefficient's top 56 bits are packed first, and any others after them
 _COIN_WORDS = 3 * N // 4  # random words a ciphertext: 48 bits a coefficient, of which e uses 42
 
@@ -78,7 +78,8 @@ class Rounded:
             raise ValueError("the ciphertexts have the wrong shape")
         noise = coins.words(count * _COIN_WORDS).view(np.uint32)
         a = key.operands(public, count)
-        grid = scale * 2.0 ** (_FINER if self.primes == 3 else _GRID - self.width)
+        steps = 2.0**self.width
+        grid = scale * (PRIMES[0] / steps, 2**_GRID / steps, 2.0**_FINER)[self.primes - 1]
         _encrypt(a, key.factors, tables()[1], noise, values, grid, self.width, out)
 
     def add(self, uploads: Iterable[Words], count: int) -> Words:
@@ -141,12 +142,24 @@ def _add_noise(ys: Residues, coins: Residues, primes: int) -> None:
 
 
 @inline
-def _round_narrow(
-    ys: Residues, primes: int, values: Floats, grid: float, width: int, out: Words
-) -> None:
+def _round_single(ys: Residues, values: Floats, grid: float, width: int, out: Words) -> None:
+    """Add the message as a whole number modulo p, and round only then.
+
+    A step has 511 or 512 residues at 20 bits. A finer message would shift that pattern, which
+    shows in a few million coefficients.
+    """
+    held, half, digits = splat(0), 1 << 63 - width, _RECIPROCALS[0]
+    for row in range(ROWS):
+        y = widen(load(ys, row * LANES)) + whole(load(values, row * LANES) * grid) + PRIMES[0]
+        high = product(y, digits[2]) + (product(y, digits[3]) << 32) + (product(y, digits[1]) >> 32)
+        held = append_row(out, 0, row, width, held, high + half >> 64 - width)
+
+
+@inline
+def _round_narrow(ys: Residues, values: Floats, grid: float, width: int, out: Words) -> None:
     held, half = splat(0), 1 << 63 - width
     for row in range(ROWS):
-        high, _ = _fraction(ys, row * LANES, primes)
+        high, _ = _fraction(ys, row * LANES, 2)
         # The message may be too large for `whole`, so it is converted as a half and a remainder.
         m = load(values, row * LANES) * grid
         upper = rint(m * 0.5)
@@ -188,10 +201,10 @@ def _encrypt(
         _multiply(ys, factors, table)
         if len(ys) == 1:
             _add_noise(ys, own, 1)
-            _round_narrow(ys, 1, values[n], grid, width, target)
+            _round_single(ys, values[n], grid, width, target)
         elif len(ys) == 2:
             _add_noise(ys, own, 2)
-            _round_narrow(ys, 2, values[n], grid, width, target)
+            _round_narrow(ys, values[n], grid, width, target)
         else:
             _add_noise(ys, own, 3)
             _round_wide(ys, values[n], grid, width, target)

@@ -65,6 +65,20 @@ def test_seal_decrypts_a_linear_ciphertext(rng, width):
     assert np.abs(steps - values * 2.0**width)[0, 1:].max() <= 0.505 + 2.0 ** (width - 54)
 
 
+def test_one_prime_rounds_a_whole_number():
+    """A fraction of the message would shift which steps have 511 residues, and so be seen."""
+    form, sent = Rounded(20), []
+    key = form.key(samplers.uniform(SEED[::-1], 1, 1)[0])
+    for units in (-(2**27), 0.45 - 2**27, 0.55 - 2**27):
+        sent.append(out := np.empty(8 * form.words, np.uint64))
+        values = np.full((8, N), units / PRIMES[0])
+        form.encrypt(key, Uniform(SEED, 1), Stream(SEED), values, 2.0**20, out)
+    assert (sent[0] == sent[1]).all()
+    assert (sent[0] != sent[2]).any()
+    steps = form.decrypt(key, Uniform(SEED, 1), form.add([sent[0]], 8))
+    assert abs(steps + 2**47 / PRIMES[0]).max() <= form.rounding
+
+
 def test_a_linear_ciphertext_has_seals_noise():
     """At 54 bits of two primes, a step is 16, and so the noise shows beside the rounding."""
     key, out = samplers.uniform(SEED[::-1], 1, 2)[0], np.empty((8, 54 * 64), np.uint64)
