@@ -55,6 +55,10 @@ class Assembly:
             target[:] = exact if dtypes.is_float(target.dtype) else dtypes.nearest(exact)
         self._errors.append((name, noise * (1 + self._snaps), peak))
 
+    def allow(self, tensor: Tensor, change: float) -> None:
+        """Count what float64 loses of a change, which may be far larger than the result."""
+        self._errors.append((tensor.name, 2 * FLOAT_ERROR * change, 0.0))
+
     def error_bound(self, tensors: Iterable[Tensor], blurs: bool) -> float:
         """Return the largest error in these tensors, with what the casts to their dtypes lose.
 

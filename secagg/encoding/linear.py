@@ -25,6 +25,7 @@ from secagg.errors import RangeError
 from secagg.ring.params import Floats
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_remedies
+from secagg.weights.ranges import peak_of
 
 INTEGERS, FLOATS = 1, 2  # the groups in fixed point
 
@@ -145,3 +146,5 @@ class LinearEncoding(Encoding):
         for tensor, inside, place in self.spans[block.group].pieces(block.start, block.stop):
             limit = self.ranges[tensor.name].limit if block.group == PARAMETERS else 1.0
             result.store(tensor, inside, values[place], scale * limit, noise)
+            if block.group == FLOATS and self.reference is not None:
+                result.allow(tensor, peak_of(values[place]) * scale)
