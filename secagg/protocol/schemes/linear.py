@@ -54,6 +54,10 @@ def _runs(sizes: list[int], widths: list[int]) -> list[tuple[int, int, int]]:
     return runs
 
 
+def _width_at(runs: list[tuple[int, int, int]], position: int) -> int:
+    return next(width for _, stop, width in runs if position < stop)
+
+
 class LinearScheme(RoundedScheme):
     encoding: LinearEncoding
 
@@ -64,29 +68,27 @@ class LinearScheme(RoundedScheme):
         self._clients = len(ranges.clients) if ranges else parameters.clients
         self._total = ranges.total if ranges else sum(parameters.degrees)
         sent, unsent = _sent(parameters, ranges)
-        steps = {w: amplitude(Rounded(w), self._clients) for w in {w for _, w in sent.values()}}
+        sizes = [parameters.layout[name].size for name in sent]
+        runs = _runs(sizes, [width for _, width in sent.values()])
+        steps = {width: amplitude(Rounded(width), self._clients) for *_, width in runs}
+        # A tensor's first values may share a ciphertext with a wider tensor, and be as precise.
+        firsts = zip(sent.items(), accumulate(sizes, initial=0), strict=False)
         encoding = LinearEncoding(
             parameters.layout,
             reference,
             {
-                name: Range(limit, _SPLITTABLE * self._clients * limit / steps[width])
-                for name, (limit, width) in sent.items()
+                name: Range(limit, _SPLITTABLE * self._clients * limit / steps[_width_at(runs, at)])
+                for (name, (limit, _)), at in firsts
             },
             unsent,
             is_automatic=parameters.limit is None,
             blurs=blurs and (parameters.declared or len(set(parameters.degrees)) > 1),
             snaps=parameters.bits is None,  # with few bits, it would bias the mean
         )
-        sizes = [tensor.size for tensor in encoding.spans[PARAMETERS].tensors]
-        runs = _runs(sizes, [width for _, width in sent.values()])
         self._fixed = {g: Remainders(p, sum(parameters.degrees)) for g, p in FIXED_POINTS.items()}
         fixed = [(g, 0, encoding.spans[g].size, each.spread) for g, each in self._fixed.items()]
         blocks = cut([*((PARAMETERS, start, stop, 1) for start, stop, _ in runs), *fixed], SEGMENT)
-        widths = [
-            next(width for _, stop, width in runs if block.start < stop)
-            for block in blocks
-            if block.group == PARAMETERS
-        ]
+        widths = [_width_at(runs, block.start) for block in blocks if block.group == PARAMETERS]
         widths += [remainder_width(parameters)] * (max(len(blocks), 1) - len(widths))
         super().__init__(parameters, encoding, blocks, list(map(Rounded, widths)))
 
