@@ -15,7 +15,7 @@ from secagg.protocol.committee import MOST_HOLDERS, Committee, require_size, tol
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import MAX_DEGREE, Parameters, require_bits, ways_to_lower
 from secagg.protocol.privacy import Noise, Privacy, as_privacy
-from secagg.protocol.sizes import key_primes, least_bits
+from secagg.protocol.sizes import key_primes, require_enough_bits
 from secagg.ring.params import Floats
 from secagg.rules.base import Mean, Rule, Sum
 from secagg.weights.layout import Layout, as_kinds
@@ -192,12 +192,7 @@ class Configuration:
         parameters = Parameters(**fields)
         parameters.require_model()
         key_primes(parameters)  # refuses sample counts that take too many bits
-        if self.bits and self.bits < (least := least_bits(clients)):
-            raise UsageError(
-                f"noise would swamp the result of {clients:,} clients at {self.bits} bits a value",
-                option="bits",
-                remedies=[f"raise {{bits}} to {least}"],
-            )
+        require_enough_bits(parameters)
         return parameters
 
     def parameter_fields(self, layout: Layout, clients: int) -> dict[str, Any]:

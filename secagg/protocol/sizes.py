@@ -40,6 +40,16 @@ def least_bits(clients: int) -> int:
     return next(f.width for f in formats if 4 * f.rounding * clients <= amplitude(f, clients))
 
 
+def require_enough_bits(parameters: Parameters) -> None:
+    bits, clients = parameters.bits, parameters.clients
+    if bits and bits < (least := least_bits(clients)):  # [P18]
+        raise UsageError(
+            f"noise would swamp the result of {clients:,} clients at {bits} bits a value",
+            option="bits",
+            remedies=[f"raise {{bits}} to {least}"],
+        )
+
+
 def remainder_width(parameters: Parameters) -> int:
     return _BITS + log2_up(parameters.clients)
 

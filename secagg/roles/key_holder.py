@@ -183,7 +183,7 @@ class KeyHolderRole:
         if opening.offers[request.holder].message != state.offer:  # [H3]
             raise MessageError("wrong-round", "the shares are for another key holder, or key")
         was_stating = state.opening is not None and state.opening.is_for_statements
-        if opening.is_for_statements and state.opening is not None and not was_stating:  # [G2]
+        if opening.is_for_statements and state.opening is not None and not was_stating:  # [H4]
             raise RoundError("the key holder has gone on to the uploads, and takes no statements")
         moves_on = was_stating and not opening.is_for_statements
         if (state.query_pin or state.sum_pin) and not moves_on:  # [H4]

@@ -14,7 +14,7 @@ from secagg.protocol.messages.framing import digest_of
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import Parameters, read_fields
 from secagg.protocol.privacy import Noise
-from secagg.protocol.sizes import SecretShape
+from secagg.protocol.sizes import SecretShape, require_enough_bits
 from secagg.weights.dtypes import NAMES
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
@@ -131,6 +131,7 @@ class Proposal:
         # [P18]
         if self.primes not in ((None, 3) if parameters.mode is Mode.ROBUST else (None, 2, 3)):
             raise UsageError(f"a {parameters.mode} round's keys cannot have {self.primes} primes")
+        require_enough_bits(parameters)
         require_size(parameters.mode, holders, tolerated(holders, self.committee.colluding))
         self.committee.require_distrust(self.aggregator)
         if self.keys not in ((1, 2) if parameters.mode is Mode.ROBUST else (1,)):  # [P9]

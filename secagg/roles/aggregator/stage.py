@@ -29,7 +29,7 @@ class Stage:
         journal: UploadJournal | None,
         may_drop_out: bool,
     ) -> Self:
-        """A robust round's statement is one word, which is only sealed."""
+        """Statements are checked as uploads are ([G1]). A robust one is only one sealed word."""
         sizes = [1]
         if scheme.parameters.mode is Mode.LINEAR:
             scheme = StatementScheme(scheme, may_drop_out)
