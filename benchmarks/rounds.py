@@ -15,11 +15,24 @@ def random_updates(clients, values):
     return [rng.standard_normal(values, np.float32) / 100 for _ in range(clients)]
 
 
-def timed_round(updates, key_holders=4, engine="native", threads=1, spool=None, **options):
+def fine_tuned(clients, values):
+    """Return updates that are near a model, as ten steps of Adam at 2e-5 leave them, and options
+    for a round with that reference and stated sample counts."""
+    rng = np.random.default_rng(0)
+    model = rng.standard_normal(values, np.float32) / 20
+    updates = [model + rng.uniform(-2e-4, 2e-4, values).astype("f4") for _ in range(clients)]
+    counts = [1000 + 100 * client for client in range(clients)]
+    return updates, {"reference": model, "max_degree": 1_000_000, "counts": counts}
+
+
+def timed_round(
+    updates, key_holders=4, engine="native", threads=1, spool=None, counts=None, **options
+):
     """Return the seconds by party, the result, and the bytes to and from the busiest key holder.
 
     The parties are "clients", "key holders", "intake" (the aggregator receiving the uploads) and
-    "aggregator" (the rest of its work). `options` go to the aggregator and to each client.
+    "aggregator" (the rest of its work). `options` go to the aggregator and to each client,
+    and `counts` are the sample counts that the clients state.
     """
     seconds, stack = Counter(), []
 
@@ -57,6 +70,7 @@ def timed_round(updates, key_holders=4, engine="native", threads=1, spool=None, 
     committee = {"key_holders": [each.public for each in identities]}
     known = committee | {"aggregator": server.public}
     own = {"engine": engine, "threads": threads}
+    agreed = {key: options[key] for key in options.keys() & {"min_clients"}}
     shared = {"roster": [member.public for member in members], "threads": threads}
     with clock("aggregator"):
         aggregator = secagg.Aggregator(
@@ -64,17 +78,28 @@ def timed_round(updates, key_holders=4, engine="native", threads=1, spool=None, 
         )
         with clock("key holders"):
             holders = {
-                each.public: secagg.KeyHolder(each, aggregator.proposal, **shared, **known)
+                each.public: secagg.KeyHolder(each, aggregator.proposal, **shared | known | agreed)
                 for each in identities
             }
         aggregator.open([holder.offer for holder in holders.values()])
     traffic = Counter({h: len(aggregator.proposal) + len(h.offer) for h in holders.values()})
-    for member, update in zip(members, updates, strict=True):
-        with clock("clients"):
-            client = secagg.Client(member, aggregator.announcement, **known, **own, **options)
-            for segment in client.upload(update):
-                with clock("intake"):
-                    aggregator.receive(segment)
+    asks = {name: partial(ask, each) for name, each in holders.items()}
+
+    def send(segments):
+        for segment in segments:
+            with clock("intake"):
+                aggregator.receive(segment)
+
+    with clock("clients"):
+        joining = aggregator.announcement
+        clients = [secagg.Client(member, joining, **known, **own, **options) for member in members]
+        everyone = list(zip(clients, updates, counts or [None] * len(updates), strict=True))
+        for client, update, count in everyone:
+            send(client.statement(update, degree=count))
+        with clock("aggregator"):
+            ranges = aggregator.settle(asks)
+        for client, update, count in everyone:
+            send(client.upload(update, degree=count, ranges=ranges))
     with clock("aggregator"):
-        result = aggregator.finish({name: partial(ask, each) for name, each in holders.items()})
+        result = aggregator.finish(asks)
     return seconds, result, max(traffic.values())

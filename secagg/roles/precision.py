@@ -13,7 +13,7 @@ from secagg.protocol.schemes import Scheme
 from secagg.weights.dtypes import Array
 from secagg.weights.flat import Flat
 
-_SWAMPED = 10  # a size that is less than this many times the bound on the noise is swamped
+_SWAMPED = 50  # a size that is less than this many times the bound on the noise is swamped
 _SAMPLE = 2**14  # the most values of a tensor that `_small_size` looks at
 _WASTEFUL = 2  # times the noise that an ε needs
 
