@@ -42,7 +42,7 @@ SPELLING = {
     **{
         option: f"the strategy's {option}= and the nodes' secagg-{option.replace('_', '-')}"
         for option in (
-            *("bound", "max_norm", "kinds", "min_clients", "colluding_clients"),
+            *("bound", "max_norm", "bits", "kinds", "min_clients", "colluding_clients"),
             *("allow_dominance", "may_reveal"),
         )
     },
@@ -222,7 +222,7 @@ class NodeConfig:
         )
 
     def _configuration(self, proposal: Proposal, rule: Rule) -> Configuration:
-        if isinstance(bound := self.get("bound", Configuration.bound), str):
+        if isinstance(bound := self.get("bound"), str):
             bound = bytensor.typed_bound("secagg-bound", bound)
         if (kinds := self.get("kinds")) is not None:
             kinds = bytensor.typed_kinds("secagg-kinds", str(kinds))
@@ -232,7 +232,8 @@ class NodeConfig:
             degrees=self._degrees(proposal.roster),
             max_degree=self.get("max-degree") if self.privacy else None,  # privacy refuses any
             bound=bound,
-            max_norm=self.get("max-norm", Configuration.max_norm),
+            max_norm=self.get("max-norm"),
+            bits=self.get("bits"),
             engine=self.get("engine", Configuration.engine),
             kinds=kinds,
             privacy=self.privacy,

@@ -1,9 +1,10 @@
 """The node's side: a mod that encrypts what the handlers return, and acts as a key holder.
 
-The mod builds each reply itself, so nothing of a handler's reply leaves the node as it is.
+The mod builds each reply itself, so nothing of a handler's reply leaves the node as it is. In a
+round that sets its own ranges, the reply to "train" has the statement, and "upload" gets the rest.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from logging import ERROR, WARNING
 
@@ -12,12 +13,13 @@ from flwr.common import log
 
 from secagg._util.checks import whole
 from secagg._util.wording import worded
-from secagg.errors import MessageError, RangeError, SecAggError, UsageError
-from secagg.flower import key_holder, lifespan, metrics, plan, records
+from secagg.errors import MessageError, RangeError, SecAggError, StorageError, UsageError
+from secagg.flower import key_holder, lifespan, metrics, plan, records, stores, updates
 from secagg.flower.config import SPELLING, NodeConfig
 from secagg.flower.lifespan import Handler
 from secagg.flower.records import CONTROL, INVALID_UPDATE, MESSAGES, OTHER_PLAN, REFUSED
-from secagg.roles import MAX_DEGREE, NO_SAMPLES, ClientRole, limits
+from secagg.flower.updates import StatedUpdate
+from secagg.roles import MAX_DEGREE, NO_SAMPLES, Checked, ClientRole, limits
 from secagg.weights import Weights
 from secagg.wire.identity import sign
 
@@ -50,6 +52,17 @@ def _error(message: Message, code: int, reason: str) -> Message:
     return Message(Error(code, f"secagg: {reason}"), reply_to=message)
 
 
+def _carrying(message: Message, messages: Iterable[bytes]) -> Message:
+    return Message(RecordDict({MESSAGES: records.carrying(messages)}), reply_to=message)
+
+
+def _withheld(message: Message, code: int, reason: str, error: Exception) -> Message:
+    """Return the reply for an error whose text may quote the node's data, and log that text."""
+    told = worded(error, SPELLING) if isinstance(error, SecAggError) else repr(error)
+    log(ERROR, "secagg: %s: %s", reason, told, exc_info=not isinstance(error, SecAggError))
+    return _error(message, code, f"{reason}; the node's log says more")
+
+
 def _handle(message: Message, context: Context, call_next: Handler, config: NodeConfig) -> Message:
     category = message.metadata.message_type.partition(".")[0]
     if category != MessageType.TRAIN and config.privacy:
@@ -68,10 +81,15 @@ def _handle(message: Message, context: Context, call_next: Handler, config: Node
         return _greet(message, context, config)
     if step == category:
         return _take_part(message, context, call_next, config, category)
+    if step == "upload":
+        return _upload(message, config)
+    if step == "abort":
+        stores.delete(config, stores.KEY)
+        stores.delete(config, stores.UPDATE)
+        return _carrying(message, [b"done"])
     if not config.holds_key:
         raise MessageError("policy", "this node is not among its own secagg-key-holders")
-    answer = key_holder.serve(config, step, records.carried(message.content))
-    return Message(RecordDict({MESSAGES: records.carrying(answer)}), reply_to=message)
+    return _carrying(message, key_holder.serve(config, step, records.carried(message.content)))
 
 
 def _greet(message: Message, context: Context, config: NodeConfig) -> Message:
@@ -111,6 +129,8 @@ def _take_part(
     own_plan = plan.plan_of([message], plan.context_digest(context, config))
     weighted_by = config.agreed_weight(control.get("weighted-by"))
     client = config.join(announcement, reference, own_plan, step)
+    stores.delete(config, stores.UPDATE)  # an earlier round's
+    stores.delete_abandoned(config)
 
     def call() -> RecordDict:
         noting = plan.noting_changes(context, own_plan) if config.has_even_state else nullcontext()
@@ -120,28 +140,71 @@ def _take_part(
             raise UsageError(f"the {step} handler has failed: {reply.error.reason}")
         return reply.content
 
+    def send(update: Weights, count: int | None) -> Iterator[bytes]:
+        given = updates.for_client(client, update)
+        if not client.has_statements:
+            return _warned(client, *client.upload(**given, degree=count, clip=clip), clip)
+        statement = client.statement(**given, degree=count, clip=clip)
+        StatedUpdate(own_plan, reference, update, count or 1).keep(config, announcement)
+        return statement
+
     if config.privacy:
-        upload = _private_upload(client, call)
-        return Message(RecordDict({MESSAGES: records.carrying(upload)}), reply_to=message)
-    code, reason = REFUSED, f"the {step} handler has failed"
+        return _carrying(message, _private_upload(client, call))
     try:
         content = call()
-        code, reason = INVALID_UPDATE, f"the {step} handler's reply does not fit the round"
-        reply = _encrypted(client, content, step, weighted_by, clip)
-    except Exception as error:  # its text may quote the node's data, so it stays in the node's log
-        told = worded(error, SPELLING) if isinstance(error, SecAggError) else repr(error)
-        log(ERROR, "secagg: %s: %s", reason, told, exc_info=code == REFUSED)
-        if code == INVALID_UPDATE and isinstance(error, RangeError):
-            reason = "the update is not finite, or beyond the round's bound or max_norm"
-        return _error(message, code, f"{reason}; the node's log says more")
+    except Exception as error:
+        return _withheld(message, REFUSED, f"the {step} handler has failed", error)
+    try:
+        reply = _encrypted(client, content, step, weighted_by, send)
+    except StorageError as error:
+        return _withheld(message, REFUSED, "the node cannot keep its update", error)
+    except Exception as error:
+        reason = f"the {step} handler's reply does not fit the round"
+        if isinstance(error, RangeError):
+            reason = "the update is not finite, or does not suit the round's limit"
+        return _withheld(message, INVALID_UPDATE, reason, error)
     if reply is None:
         return _error(message, INVALID_UPDATE, NO_SAMPLES)
     reply.config_records[CONTROL]["context"] = plan.context_digest(context, config)
     return Message(reply, reply_to=message)
 
 
+def _upload(message: Message, config: NodeConfig) -> Message:
+    """Encrypt the stated update under the round's ranges. This calls no handler.
+
+    The reply must not show whether the update fits them, or the server could search for its size.
+    """
+    control, clip = records.control(message.content), config.clip
+    announcement, ranges = (records.bytes_in(control, key) for key in ("announcement", "ranges"))
+    stated = StatedUpdate.take(config, announcement)
+    client = config.join(announcement, stated.reference, stated.plan, MessageType.TRAIN)
+    count = stated.count if client.parameters.declared else None
+    try:
+        given = updates.for_client(client, stated.update)
+        upload = client.upload(**given, degree=count, clip=clip, ranges=ranges, is_stated=True)
+        reply = _carrying(message, _warned(client, *upload, clip))
+    except Exception as error:
+        return _withheld(message, REFUSED, "the node cannot upload under these ranges", error)
+    if client.spoiled:
+        log(ERROR, "secagg: %s", client.spoiled)
+    return reply
+
+
+def _warned(
+    client: ClientRole, checked: Checked, upload: Iterator[bytes], clip: bool
+) -> Iterator[bytes]:
+    """Log the warnings about an upload, and return it."""
+    for warning in limits.of_upload(client, checked, clip, SPELLING):
+        log(WARNING, "secagg: %s", warning)
+    return upload
+
+
 def _encrypted(
-    client: ClientRole, content: RecordDict, step: str, weighted_by: str, clip: bool
+    client: ClientRole,
+    content: RecordDict,
+    step: str,
+    weighted_by: str,
+    send: Callable[[Weights, int | None], Iterator[bytes]],
 ) -> RecordDict | None:
     """Return the reply that stands for a handler's, or None if the node has no samples."""
     parameters, control = client.parameters, ConfigRecord()
@@ -150,10 +213,7 @@ def _encrypted(
         count = _sample_count(content, weighted_by) if parameters.declared else None
         if client.is_left_out(count):
             return None
-        checked, upload = client.upload(_trained(content), count, clip)
-        for warning in limits.of_upload(client, checked, clip, SPELLING):
-            log(WARNING, "secagg: %s", warning)
-        reply[MESSAGES] = records.carrying(upload)
+        reply[MESSAGES] = records.carrying(send(updates.trained(content), count))
     elif content.array_records:
         raise UsageError("only a train handler may return arrays")
     values, faults = metrics.flattened(content, step, weighted_by)
@@ -163,7 +223,7 @@ def _encrypted(
             count = fixed[client.index] if fixed else _sample_count(content, weighted_by)
         except UsageError as error:  # the update needs no count, so it goes without the metrics
             faults.append(f"the metrics are left out: {error}")
-    if count:  # the upload or the metrics message shows it anyway
+    if count:  # the statement, the upload or the metrics message shows it anyway
         reply["metrics"] = MetricRecord({weighted_by: count})
         if values:
             control["metrics"] = client.metrics_message(values, count)
@@ -173,25 +233,17 @@ def _encrypted(
     return reply
 
 
-def _trained(content: RecordDict) -> Weights:
-    if len(arrays := content.array_records) != 1:
-        raise UsageError("the train handler must return exactly one ArrayRecord")
-    return records.weights_of(*arrays.values())
-
-
 def _private_upload(client: ClientRole, train: Callable[[], RecordDict]) -> Iterator[bytes]:
     """Train and encrypt. If training fails in any way, encrypt zero plus noise.
 
     The server must not learn of a failure, since it could choose a model that fails on some data.
     """
     try:
-        checked, upload = client.upload(_trained(train()))
+        checked, upload = client.upload(**updates.for_client(client, updates.trained(train())))
     except Exception:
         checked, upload = client.upload(None, degree=0)  # if the ledger refused, it does so again
         log(ERROR, "secagg: there is no update, so zero plus noise is sent", exc_info=True)
-    for warning in limits.of_upload(client, checked, False, SPELLING):
-        log(WARNING, "secagg: %s", warning)
-    return upload
+    return _warned(client, checked, upload, False)
 
 
 def _sample_count(content: RecordDict, metric: str) -> int:

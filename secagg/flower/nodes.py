@@ -110,7 +110,7 @@ class Nodes:
     def ask(
         self, step: str, holders: Iterable[bytes], request: Callable[[bytes], Iterable[bytes]]
     ) -> tuple[dict[bytes, list[bytes]], dict[bytes, Exception]]:
-        """Send these key holders their requests at once. Return the answers, and the faults."""
+        """Send these identities their requests at once. Return the answers, and the faults."""
         online, asked, messages, answers = self.online(), {}, [], {}
         faults: dict[bytes, Exception] = {}
         for holder in holders:
@@ -133,6 +133,12 @@ class Nodes:
                     faults[sender] = error
         return answers, faults
 
+    def tell(self, nodes: Iterable[int], control: ConfigRecord) -> list[Message]:
+        """Send these nodes one control record, and return their replies."""
+        content = RecordDict({CONTROL: control})
+        messages = [Message(content, node, MessageType.TRAIN) for node in nodes]
+        return self._exchange(messages, brief=control["step"] == "hello")
+
     def _exchange(self, messages: list[Message], *, brief: bool) -> list[Message]:
         timeout = min(self.timeout, _BRIEF_SECONDS) if brief else self.timeout
         replies = self.grid.send_and_receive(messages, timeout=timeout) if messages else ()
@@ -141,9 +147,8 @@ class Nodes:
     def _greet(self, nodes: set[int]) -> None:
         """Have these nodes prove their identities, by signing a fresh challenge."""
         challenge = os.urandom(32)
-        content = RecordDict({CONTROL: ConfigRecord({"step": "hello", "challenge": challenge})})
-        hellos = [Message(content, node, MessageType.TRAIN) for node in sorted(nodes)]
-        for reply in self._exchange(hellos, brief=True):
+        hello = ConfigRecord({"step": "hello", "challenge": challenge})
+        for reply in self.tell(sorted(nodes), hello):
             node = reply.metadata.src_node_id
             if reply.has_error() and reply.error.code in records.UNDELIVERED:
                 log(WARNING, "secagg: node %d has missed its hello: %s", node, reply.error.reason)

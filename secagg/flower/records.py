@@ -1,8 +1,8 @@
 """How the roles' messages travel in Flower's records.
 
-A message's control record names the step: "hello", "train" or "evaluate", or a key holder's
-"announce", "answer", "metrics" or "abort". All but "evaluate" are `train` messages, because Flower
-calls no mod for a type that has no handler.
+A message's control record names the step: "hello", "train", "upload", "evaluate" or "abort", or a
+key holder's "announce", "answer" or "metrics". All but "evaluate" are `train` messages, because
+Flower calls no mod for a type that has no handler.
 """
 
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from secagg._util.binary import pack
 from secagg.errors import MessageError
 from secagg.federation import rulespec
 from secagg.rules import Rule
-from secagg.weights import Weights
+from secagg.weights import Weights, dtypes
 
 CONTROL = "secagg"  # the key of the ConfigRecord with the step and other small values
 MESSAGES = "secagg.messages"  # the key of the ArrayRecord with the roles' messages
@@ -52,9 +52,23 @@ def bytes_in(record: ConfigRecord, key: str) -> bytes:
     return value
 
 
+def _values(array: Array) -> dtypes.Array:
+    """NumPy's file format, which Flower uses, stores bfloat16 as raw pairs of bytes."""
+    values = array.numpy()
+    is_raw = array.dtype == "bfloat16" and values.dtype == "V2"
+    return values.view(dtypes.named("bfloat16")) if is_raw else values
+
+
+def widened(record: ArrayRecord) -> ArrayRecord:
+    """Return the arrays with 16-bit floats as float32, in which small changes can add up."""
+    narrow = {name for name, array in record.items() if array.dtype in ("float16", "bfloat16")}
+    wide = {name: Array(_values(record[name]).astype("f4")) for name in narrow}
+    return ArrayRecord({**record, **wide}) if wide else record
+
+
 def weights_of(record: ArrayRecord) -> Weights:
     try:
-        arrays = {name: array.numpy() for name, array in record.items()}
+        arrays = {name: _values(array) for name, array in record.items()}
     except (TypeError, ValueError, EOFError):
         raise MessageError(
             "malformed", "an ArrayRecord holds something other than arrays"

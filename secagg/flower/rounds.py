@@ -28,8 +28,8 @@ from secagg.roles import (
     Configuration,
     MetricsCollector,
     Outcome,
+    Phase,
     hand_in,
-    precision,
     scheme_for,
 )
 from secagg.weights import Weights
@@ -38,6 +38,7 @@ from secagg.wire.identity import Identity
 # How the server's errors and warnings spell the library's options.
 SPELLING = ENVIRONMENT | keywords(
     "allow_dominance",
+    "bits",
     "bound",
     "colluding_clients",
     "degrees",
@@ -74,7 +75,7 @@ class Rounds:
         self._series = next(_SERIES)
         self._open: _OpenRound | None = None
         self._announced = 0
-        self._holders_have_keys = False
+        self._keeping: set[bytes] = set()  # the identities that may hold a key or a stated update
         self.is_private = configuration.privacy is not None
         self.nodes = Nodes(committee, configuration.mode)
         self.stated: dict[int, list[str]] = {}  # the replies' weights, before the strategy has them
@@ -90,18 +91,18 @@ class Rounds:
 
     @contextmanager
     def series(self, timeout: float) -> Iterator[None]:
-        """Enclose one `start` of the strategy, and have the key holders delete their keys after it.
+        """Enclose one `start` of the strategy, and have the nodes delete their secrets after it.
 
-        Until then, each round's key overwrites the last one, which saves an exchange.
+        Until then, each round's key or update overwrites the last one, which saves an exchange.
         """
         self.nodes.timeout, self._series = timeout, next(_SERIES)
         try:
             yield
         except Exception:  # an interrupt does not wait for the nodes
             with suppress(Exception):  # the grid may be what has failed
-                self._delete_keys()
+                self._delete_secrets()
             raise
-        self._delete_keys()
+        self._delete_secrets()
 
     def begin(self, grid: Grid) -> None:
         self.nodes.begin(grid)
@@ -170,12 +171,14 @@ class Rounds:
                 raise RoundError("no key holder has made a key")
             aggregator.open(offer for offer, *_ in answers.values())
 
-        self._holders_have_keys = True
+        self._keeping.update(committee.members)
         try:
             self._poll("announce", committee.members, lambda _: [aggregator.proposal], take_offers)
         except SecAggError as error:
             return _skipped(name, error, nodes)
         self._announced += 1
+        if step == MessageType.TRAIN and aggregator.phase is Phase.STATING:
+            self._keeping.update(roster)
         self._open = _OpenRound(aggregator, aggregator.metrics_collector(), nodes, list(arrays))
         control = ConfigRecord({"step": step, "weighted-by": weighted_by})
         control["announcement"] = aggregator.announcement
@@ -192,6 +195,8 @@ class Rounds:
         aggregator = current.aggregator
         rejected = self._receive(aggregator, valid, failed)
         try:
+            if aggregator.phase is Phase.STATING:
+                rejected |= self._receive(aggregator, *self._uploads(current))
             aggregator.close()
             while aggregator.result is None:
                 self._poll("answer", aggregator.panel, aggregator.request, aggregator.accept)
@@ -204,7 +209,7 @@ class Rounds:
             )
             aggregator.abort()
             with suppress(SecAggError):
-                self._delete_keys()
+                self._delete_secrets()
         rejected |= {current.nodes[index]: reason for index, reason in aggregator.rejected.items()}
         for node, reason in rejected.items():
             log(WARNING, "secagg: node %d is rejected: %s", node, reason)
@@ -221,8 +226,6 @@ class Rounds:
             metrics["secagg-epsilon"] = privacy.epsilon(self._announced)
         if result is None:
             return None, metrics
-        if warning := precision.of_result(aggregator.scheme, result, SPELLING):
-            log(WARNING, "secagg: in round %d, %s", number, warning)
         metrics["secagg-outvoted"] = sorted(by_outcome["outvoted"])
         metrics["secagg-coefficients"] = result.coefficients[result.selected].tolist()
         metrics["secagg-error-bound"] = result.error_bound
@@ -238,10 +241,29 @@ class Rounds:
         holders = self._committee.members
         return averaged(current.collector, self.nodes, holders, replies, step, SPELLING)
 
+    def _uploads(self, current: _OpenRound) -> tuple[list[Message], list[Message]]:
+        """Set the ranges, and send them to the nodes that count. Return the uploads and errors."""
+        aggregator = current.aggregator
+        aggregator.close()
+        while aggregator.phase is Phase.RANGING:
+            self._poll("answer", aggregator.panel, aggregator.request, aggregator.accept)
+        control = ConfigRecord({"step": "upload", "ranges": aggregator.ranges})
+        control["announcement"] = aggregator.announcement
+        asked = [current.nodes[index] for index in aggregator.awaited]
+        replies = {reply.metadata.src_node_id: reply for reply in self.nodes.tell(asked, control)}
+        for node in asked:
+            if node not in replies or replies[node].has_error():
+                why = replies[node].error.reason if node in replies else "it did not answer in time"
+                log(WARNING, "secagg: node %d has trained, and has not uploaded: %s", node, why)
+            elif (identity := self.nodes.identities[node]) not in self._committee.members:
+                self._keeping.discard(identity)
+        failed = [reply for reply in replies.values() if reply.has_error()]
+        return [reply for reply in replies.values() if not reply.has_error()], failed
+
     def _receive(
         self, aggregator: AggregatorRole, valid: list[Message], failed: list[Message]
     ) -> dict[int, str]:
-        """Give the uploads to the aggregator. Return the nodes that were refused, with reasons."""
+        """Give statements or uploads to the aggregator. Return the refused nodes, with reasons."""
         refused = {}
         for reply in failed:
             if reply.error.code == INVALID_UPDATE:
@@ -253,7 +275,7 @@ class Rounds:
                     raise MessageError("stranger", "the node was never greeted")
                 segments = records.carried(reply.content)
                 if not any(aggregator.receive(segment, sender=sender) for segment in segments):
-                    raise MessageError("missing", "the upload is incomplete")
+                    raise MessageError("missing", "the reply is incomplete")
             except SecAggError as error:
                 refused[node] = worded(error, SPELLING)
         return refused
@@ -270,10 +292,10 @@ class Rounds:
         hand_in(answers, faults, accept)
         _log_without(faults)
 
-    def _delete_keys(self) -> None:
-        if self._holders_have_keys:
-            self._holders_have_keys = False
-            self.nodes.ask("abort", self._committee.members, lambda _: [b"abort"])
+    def _delete_secrets(self) -> None:
+        if keeping := sorted(self._keeping):
+            self._keeping.clear()
+            self.nodes.ask("abort", keeping, lambda _: [b"abort"])
 
 
 def _log_without(holders: Mapping[bytes, object]) -> None:

@@ -78,8 +78,9 @@ class _Secured(FedAvg):
         rule: RuleLike | None = None,
         degrees: Mapping[Any, int] | None = None,
         max_degree: int = DEFAULT_MAX_DEGREE,
-        bound: Bound = Configuration.bound,
-        max_norm: float = Configuration.max_norm,
+        bound: Bound | None = None,
+        max_norm: float | None = None,
+        bits: int | None = None,
         min_clients: int | None = None,
         engine: str = Configuration.engine,
         kinds: Mapping[Any, str] | None = None,
@@ -112,6 +113,7 @@ class _Secured(FedAvg):
             privacy=privacy,
             bound=bound,
             max_norm=max_norm,
+            bits=bits,
             min_clients=min_clients,
             engine=engine,
             kinds=kinds,
@@ -138,7 +140,11 @@ class _Secured(FedAvg):
         *args: Any,
         **options: Any,
     ) -> FlowerResult:
-        """Run as `FedAvg.start` does. If no round releases, the result has the first model."""
+        """Run as `FedAvg.start` does, but keep 16-bit floats as float32.
+
+        If no round releases, the result has the first model.
+        """
+        initial_arrays = records.widened(initial_arrays)
         with self._rounds.series(timeout):
             result = super().start(grid, initial_arrays, num_rounds, timeout, *args, **options)
         result.arrays = result.arrays or initial_arrays
@@ -217,7 +223,7 @@ class SecureFedAvg(_Secured, _Averaging):
             round, up to `max_degree`, and a robust round weighs all nodes alike.
         privacy: As for `aggregate`. The nodes then send no metrics, and do not evaluate.
         allow_dominance, may_reveal: As for `Aggregator`. Write `may_reveal` like `key_holders`.
-        rule, bound, max_norm, min_clients, colluding, engine, kinds: As for `Aggregator`.
+        rule, bound, max_norm, bits, min_clients, colluding, engine, kinds: As for `Aggregator`.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
