@@ -22,7 +22,7 @@ def fine_tuned(clients, values):
     model = rng.standard_normal(values, np.float32) / 20
     updates = [model + rng.uniform(-2e-4, 2e-4, values).astype("f4") for _ in range(clients)]
     counts = [1000 + 100 * client for client in range(clients)]
-    return updates, {"reference": model, "max_degree": 1_000_000, "counts": counts}
+    return updates, {"reference": secagg.Weights(model), "max_degree": 1_000_000, "counts": counts}
 
 
 def timed_round(

@@ -7,7 +7,7 @@ which means that it adds uniform noise of up to half a last place to each that i
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -63,6 +63,7 @@ class Changes:
         """`trained_as` has the client's own dtype for each tensor that was cast to the round's."""
         self.update, self._reference, self._seed = update, reference, os.urandom(32)
         self._trained_as, self._may_blur = trained_as or {}, may_blur
+        self._measured: dict[str, Peaks] = {}
 
     def _dtype(self, name: str) -> DType:
         """Return the coarser of the dtype that the client trained in and the one that it sends."""
@@ -85,14 +86,17 @@ class Changes:
             base = _as_loaded(values, base, own)
         return values, base
 
-    def peaks(self, tensors: Iterable[Tensor], threads: int = 1) -> dict[str, Peaks]:
-        runs = [(t.name, slice(at, at + _RUN)) for t in tensors for at in range(0, t.size, _RUN)]
+    def peaks(self, tensors: Sequence[Tensor], threads: int = 1) -> dict[str, Peaks]:
+        """Each tensor is measured once. `write` shows whether it has grown since."""
+        new = (tensor for tensor in tensors if tensor.name not in self._measured)
+        runs = [(t.name, slice(at, at + _RUN)) for t in new for at in range(0, t.size, _RUN)]
         threads = threads if self.update.layout.size > _RUN else 1
         found: dict[str, list[tuple[float, float]]] = {name: [] for name, _ in runs}
         measured = mapped(lambda run: floats.peaks(*self._operands(*run)), runs, threads)
         for (name, _), pair in zip(runs, measured, strict=True):
             found[name].append(pair)
-        return {name: self._peaks(name, pairs) for name, pairs in found.items()}
+        self._measured |= {name: self._peaks(name, pairs) for name, pairs in found.items()}
+        return {tensor.name: self._measured[tensor.name] for tensor in tensors if tensor.size}
 
     def _peaks(self, name: str, pairs: list[tuple[float, float]]) -> Peaks:
         change, magnitude = np.max(pairs, axis=0).tolist() if len(pairs) > 1 else pairs[0]

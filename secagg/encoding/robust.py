@@ -121,7 +121,7 @@ class RobustEncoding(Encoding):
         return squares
 
     def check(self, changes: Changes, clip: bool = False, threads: int = 1) -> Checked:
-        peaks = changes.peaks((t for span in self.spans for t in span.tensors), threads)
+        peaks = changes.peaks([t for span in self.spans for t in span.tensors], threads)
         blurred = {
             tensor.name
             for span, resolution in zip(self.spans, (self.limits[0] * _RESOLUTION, 0), strict=True)

@@ -95,7 +95,7 @@ class EncryptedRound:
 
     def state(self, index: int, update: Flat) -> None:
         self._stated[index] = client = self._client(index, update)
-        for segment in client.statement(weights_over(update), clip=self._clip):
+        for segment in client.statement(weights_over(update), clip=self._clip, keeps=False):
             self._aggregator.receive(segment)
 
     def settle(self) -> dict[int, str]:

@@ -93,12 +93,13 @@ class ClientRole:
         agreement.require_parameters(parameters, configuration)
         if configuration.hides:
             agreement.require_topic(proposal, parameters, agreed)
-        self.scheme = scheme_of(parameters, agreed, configuration.hides)
+        self.scheme = self._unranged = scheme_of(parameters, agreed, configuration.hides)
         # Every party has the reference's values in one order, so its row labels hold for all.
         self._labelled = layout if reference is None else layout.like(reference.layout)
         self._result_like = self._labelled
         self.has_statements = has_statements(parameters)
         self._statement: Statement | None = None
+        self._kept: tuple[Any, Changes] | None = None  # the stated update, and its measured copy
         # Why the last upload is spoiled, if it is. Raise this only once all of it has been sent.
         self.spoiled: RoundError | None = None
         self._record_joining(SealedJournal(identity, journal))
@@ -137,20 +138,21 @@ class ClientRole:
         clip: bool = False,
         attempt: int = 0,
         trained_as: TrainedAs = None,
+        *,
+        keeps: bool = True,
     ) -> Iterator[bytes]:
         """Check a whole update now, and return the segments that state its size (spec §12).
 
         Call this unless `is_left_out`. There are no segments unless the round `has_statements`.
+        If the client `keeps` the update, `upload` takes that same object for what it was here.
         """
         if not self.has_statements:
             return iter(())
         degree = whole("degree", self._degree(degree), 1)
         uploader = self._uploader(self.announcement.opening.at(STATEMENTS), degree, attempt)
-        scheme = scheme_of(
-            self.parameters, self.scheme.encoding.reference, self.configuration.hides
-        )
-        changes = self._changes(update, trained_as)
+        scheme, changes = self._unranged, self._changes(update, trained_as)
         self._statement = statement = statement_of(scheme, changes, clip, self._threads)
+        self._kept = (update, changes) if keeps else None
         if self.parameters.mode is Mode.ROBUST:
             return iter([uploader.segment(0, pack("Q", *statement.levels))])
         values, engine = StatementScheme.encoded(statement), self.configuration.engine
@@ -179,7 +181,8 @@ class ClientRole:
             checked = encoding.blank([])
         else:
             whole("degree", degree, 1)
-            changes = self._changes(update, trained_as)
+            kept, self._kept = self._kept, None
+            changes = kept[1] if kept and kept[0] is update else self._changes(update, trained_as)
             checked = self.scheme.encoding.check(changes, clip, self._threads)
             error = precision.swamping(self.scheme, changes.update, checked, degree)
             if error and self.configuration.hides:  # one process can look at all the updates

@@ -393,7 +393,7 @@ class Client:
     ) -> Iterator[bytes]:
         """Check the whole update now, and then encrypt it segment by segment.
 
-        After a `statement`, pass the same update, with the aggregator's `ranges`. Pass the sample
+        After a `statement`, pass the same update, unchanged, with the `ranges`. Pass the sample
         count as `degree` if the round lets clients state theirs. With a count of 0 there are no
         segments. `clip` cuts what is beyond a `bound` or a `max_norm`, in place of raising. A
         higher `attempt` replaces an upload that was left unfinished. A private round always clips,

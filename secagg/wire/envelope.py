@@ -40,6 +40,7 @@ class Subject(enum.IntEnum):
     RANGES = 11
 
 
+_SUBJECTS = tuple(Subject)
 REQUESTS = (Subject.SHARES, Subject.QUERY, Subject.SUM)
 
 
@@ -94,7 +95,7 @@ class Message:
                 f"{VERSION}",
                 remedies=["upgrade secagg to the same release at every party"],
             )
-        subject = reader.choice(list(Subject))
+        subject = reader.choice(_SUBJECTS)
         round_id, sender, series, index, length = reader.unpack(_FIELDS)
         body, signature = reader.take(length), reader.one("64s")
         reader.end()
