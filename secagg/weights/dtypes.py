@@ -31,6 +31,10 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind not in "biu"
 
 
+def is_half(dtype: DType) -> bool:
+    return is_float(dtype) and dtype.itemsize == 2
+
+
 def float_info(dtype: DType) -> Any:
     return (np if dtype.kind == "f" else sys.modules["ml_dtypes"]).finfo(dtype)
 

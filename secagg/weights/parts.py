@@ -1,15 +1,17 @@
 """Pick a federation's model out of a site's own, which may have more tensors."""
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from secagg.errors import RangeError
 from secagg.weights import dtypes, tree
+from secagg.weights.flat import Flat
 from secagg.weights.labels import labels_of
-from secagg.weights.layout import Layout
-from secagg.weights.names import matched
+from secagg.weights.layout import Layout, Tensor
+from secagg.weights.names import counterparts, matched
 from secagg.weights.weights import Weights, flat_of, weights_over
 
 _DEEPEST = 16
@@ -63,6 +65,26 @@ def part_of(model: Any, layout: Layout, *, widens: bool = False, spoils: bool = 
         part[name] = _as(name, value, array, layout[name].dtype, widens, spoils)
         part.trained_as[name] = array.dtype
     return part
+
+
+def with_dtypes(model: Weights, layout: Layout) -> Weights:
+    """Return the model in `layout`, which differs from its own only in dtypes."""
+    if layout == model.layout:
+        return model
+    flat = Flat(layout)
+    for tensor in layout.stored:
+        flat.shaped(tensor.name)[...] = dtypes.cast(tensor.name, model[tensor.name], tensor.dtype)
+    return weights_over(flat)
+
+
+def narrowed(model: Weights, like: Mapping[str, Tensor]) -> Weights:
+    """Return the model with 16-bit floats wherever `like` has those."""
+    layout, halves = model.layout, dict[str, dtypes.DType]()
+    for name, theirs in counterparts(layout, like).items():
+        if dtypes.is_float(layout[name].dtype) and dtypes.is_half(like[theirs].dtype):
+            halves[layout[name].owner] = like[theirs].dtype
+    tensors = (replace(t, dtype=halves.get(t.owner, t.dtype)) for t in layout.values())
+    return with_dtypes(model, layout.with_tensors(tensors))
 
 
 def _as(

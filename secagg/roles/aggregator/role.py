@@ -347,6 +347,11 @@ class AggregatorRole:
         return AttestedCohort.gathered(self.proposal, attestations)
 
     @property
+    def proposed(self) -> Proposal:
+        """What `proposal` says."""
+        return self._proposal
+
+    @property
     def senders(self) -> list[int]:
         with self._lock:
             return self._uploads.intake.complete() if self._uploads else []
