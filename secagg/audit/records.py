@@ -41,11 +41,12 @@ class ExcludedHolder(TypedDict):
 class RecordedParameters(TypedDict):
     label: str
     min_clients: int
-    limit: float
+    limit: float | None  # None if the round has set its own ranges
     max_degree: int | None
     degrees: list[int] | None
     key_holders: list[str]
     colluding: int
+    bits: NotRequired[int]
     privacy: NotRequired[dict[str, float]]
     allow_dominance: NotRequired[bool]
     may_reveal: NotRequired[list[str]]
@@ -134,6 +135,8 @@ def parameters_in(proposal: Proposal) -> RecordedParameters:
         "key_holders": [holder.hex() for holder in committee.members],
         "colluding": committee.colluding,
     }
+    if parameters.bits:
+        recorded["bits"] = parameters.bits
     if parameters.noise:
         recorded["privacy"] = asdict(parameters.noise)
     if safeguards and safeguards.allow_dominance:
@@ -148,15 +151,22 @@ def sites_of(
 ) -> list[SiteRecord]:
     """Return what became of each site's update. `fate` is the round's own outcome."""
     result, rejected, uploads = aggregator.result, aggregator.rejected, aggregator.uploads
-    sites = []
+    statements, sites = aggregator.statements, []
     for index, outcome in enumerate(aggregator.outcomes):
-        if outcome == "absent" and federation.roster[index] in excused:
+        has_stated = bool(receipt_of(statements.get(index)))
+        is_excused = federation.roster[index] in excused
+        if outcome == "absent" and is_excused and not has_stated:
             outcome, rejected[index] = "rejected", NO_SAMPLES
+        elif outcome == "absent" and has_stated and not (is_excused or aggregator.ranges):
+            outcome = "sent"  # it has sent all that the round asked for
+        absence = "its statement was incomplete" if index in statements else "it sent nothing"
+        if has_stated:
+            absence = f"it sent its statement, and {'then withdrew' if is_excused else 'no upload'}"
         reasons: dict[Outcome, str | None] = {
             "selected": None,
             "outvoted": f"{federation.rule} gave it no share",
             "rejected": federation.named(rejected[index]) if index in rejected else None,
-            "absent": "its upload was incomplete" if index in uploads else "it sent nothing",
+            "absent": "its upload was incomplete" if index in uploads else absence,
             "sent": "the round failed" if fate == FAILED else f"the round was {fate}",
         }
         site: SiteRecord = {

@@ -13,10 +13,9 @@ from secagg.federation import trust
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.modelfiles import modelfile
-from secagg.roles import limits, precision
+from secagg.roles import Mode, has_statements, limits, precision
+from secagg.roles.forecast import forecast
 from secagg.weights.weights import conformed
-
-_USUAL_DEGREE = 100
 
 
 def check(
@@ -30,11 +29,8 @@ def check(
     ] = None,
     as_json: AsJson = False,
     degree: Annotated[
-        int | None,
-        Option(
-            min=1, help="A usual sample count, if sites state theirs.", show_default="100, and 1"
-        ),
-    ] = None,
+        int, Option(min=1, help="A usual sample count, which matters under a bound.")
+    ] = 100,
     identity: Annotated[
         Path | None, Option("--identity", "-i", help="A site's key, to read its ledger.")
     ] = None,
@@ -68,7 +64,7 @@ def check(
 
 
 def _tried(
-    federation: Federation, model: Path | None, reference: Path | None, degree: int | None
+    federation: Federation, model: Path | None, reference: Path | None, degree: int
 ) -> tuple[dict[str, Any], list[str]]:
     """Return a round's size and error, as figures and as sentences. Raise unless the model fits."""
     if reference is None and model is not None and not federation.model.exists():
@@ -78,30 +74,35 @@ def _tried(
         )
     start = federation.start(modelfile.read(reference or federation.model))
     scheme = federation.scheme(start)
-    parameters, size = scheme.parameters, sum(scheme.segment_bytes(federation.committee))
-    layout = parameters.layout
-    trained = start
+    parameters, layout, update, trained_as = scheme.parameters, scheme.parameters.layout, None, None
     if model is not None:
-        trained = update_in(model, modelfile.read(model), parameters)
-    update = conformed(trained, layout, "the model", "dtype")
-    change = (checked := scheme.encoding.check(update)).largest_change
-    usual, worst = (scheme.expected_error(degree or d) for d in (_USUAL_DEGREE, 1))
-    bound, worst_bound = (scheme.encoding.with_casts(update, error) for error in (usual, worst))
-    warning = precision.of_update(scheme, worst, change, FILE_KEYS, degree or 1)
-    warning = warning or limits.of_cut(parameters, checked.cut, "the model", FILE_KEYS)
+        part = update_in(model, modelfile.read(model), parameters)
+        update, trained_as = conformed(part, layout, "the model", "dtype"), part.trained_as
+    found = forecast(scheme, federation.committee, degree, update, trained_as)
+    if found.refusal:
+        raise found.refusal
+    size, bound, checked = found.upload_bytes, found.error_bound, found.checked
+    change = max(checked.changes.values(), default=0.0) if checked else 0.0
+    warning = limits.of_cut(parameters, checked.cut if checked else (), "the model", FILE_KEYS)
     report: dict[str, Any] = {"fits": True, "values": layout.size, "upload_bytes": size}
-    report |= {"error_bound": bound, "worst_error_bound": worst_bound, "largest_change": change}
-    report["warning"] = warning
-    expect = f"Expect an error bound of {bound:.2g}"
-    if parameters.declared:
-        expect += f" if the sites state sample counts of {degree or _USUAL_DEGREE:,}"
-        expect += "" if degree else f", and of {worst_bound:.2g} if they state 1"
+    report |= {"error_bound": bound, "largest_change": change, "warning": warning}
+    varies = has_statements(parameters) and parameters.mode is Mode.LINEAR
+    alike = " if the sites' sample counts are alike" if varies and parameters.declared else ""
+    about = ("about " if model else "at most ") * varies
     lines = [
         f"The model fits: {len(start):,} tensors, {layout.size:,} values.",
-        f"Each upload is {size:,} bytes ({size / layout.size:.1f} a value).",
-        expect + (f", against changes of up to {change:.2g}." if model else "."),
+        f"Each upload is {about}{size:,} bytes ({size / layout.size:.1f} a value){alike}.",
     ]
-    if parameters.noise and model and not checked.cut:
+    if has_statements(parameters):
+        lines.append("Each round sets its own ranges, so a site waits for the others to submit.")
+    if bound is None:
+        lines.append("For the error bound, name a trained model after the federation file.")
+    else:
+        is_by_count = parameters.declared and parameters.limit is not None
+        counts = f" if the sites state sample counts of {degree:,}" if is_by_count else ""
+        against = f", against changes of up to {change:.2g}" if model else ""
+        lines.append(f"Expect an error bound of {bound:.2g}{counts}{against}.")
+    if parameters.noise and checked and not checked.cut:
         report["norm"] = checked.norm
         lines.append(f"Its norm is {checked.norm:.3g}, and clip_norm is {parameters.limit:g}.")
     if warning:

@@ -16,6 +16,8 @@ from secagg.modelfiles import bytensor, modelfile, pretrained
 from secagg.roles import Configuration, Privacy, accounting, as_degrees
 from secagg.roles.result import explained_outcomes
 
+_AUTOMATIC = "set by the round"
+
 
 def _degrees(text: str | None) -> list[int] | None:
     try:
@@ -56,15 +58,20 @@ def aggregate(
         Path | None, Option(help="A public model; only differences from it are encrypted.")
     ] = None,
     bound: Annotated[
-        str,
+        str | None,
         Option(
             help="A linear round's limit on each value. For one limit per tensor, write "
-            "sums=1e6,squares=1e9."
+            "sums=1e6,squares=1e9.",
+            show_default=_AUTOMATIC,
         ),
-    ] = str(Configuration.bound),
+    ] = None,
     max_norm: Annotated[
-        float, Option(help="A robust round's limit on the norm.")
-    ] = Configuration.max_norm,
+        float | None, Option(help="A robust round's limit on the norm.", show_default=_AUTOMATIC)
+    ] = None,
+    bits: Annotated[
+        int | None,
+        Option(help="Send this many bits a value, from 6 to 32.", show_default="full precision"),
+    ] = None,
     min_clients: Annotated[
         int, Option(help="The fewest updates in a result.")
     ] = Configuration.min_clients,
@@ -117,7 +124,8 @@ def aggregate(
     configuration = Configuration(
         rule=rulespec.parse(rule),
         degrees=as_degrees(counts),
-        bound=bytensor.typed_bound("--bound", bound),
+        bits=bits,
+        bound=None if bound is None else bytensor.typed_bound("--bound", bound),
         kinds=None if kinds is None else bytensor.typed_kinds("--kinds", kinds),
         max_norm=max_norm,
         min_clients=min_clients,

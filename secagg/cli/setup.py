@@ -37,8 +37,7 @@ rule = {rule}  # or "geometric-median", "multi-krum(f=1)", ...
 # may_reveal = ["site-1"]  # lets a repeated round go on without this site, and reveal its update
 colluding = {colluding}  # the most key holders that may collude with the aggregator
 deadline = 3600  # seconds until a round closes without the sites that are late
-bound = {configuration.bound}  # for the mean: the most that one parameter may change in a round
-max_norm = {configuration.max_norm}  # for a robust rule: the limit on the norm of the change
+# bits = 8  # for the mean: smaller uploads, at less than full precision
 engine = "{configuration.engine}"  # or "seal": the same encryption by Microsoft SEAL, far slower
 # server_optimiser = "momentum(beta=0.5)"  # or "adam(lr=0.01)", "yogi"
 
@@ -57,7 +56,8 @@ _COMMANDS = """\
   cd {folder}
   secagg serve aggregator federation.toml -i aggregator.key &
   for key in {holder}-*.key; do secagg serve key-holder federation.toml -i $key & done
-  for key in site-*.key; do secagg submit federation.toml {model} -i $key --degree 100; done
+  (for key in site-*.key; do secagg submit federation.toml {model} -i $key --degree 100 &
+  done; wait)
   secagg fetch federation.toml -i site-1.key --after 1 -o result.safetensors
   secagg status federation.toml -i site-1.key
   kill $(jobs -p)"""

@@ -1,6 +1,9 @@
 """A site's commands."""
 
+import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -21,12 +24,16 @@ from secagg.cli.status import print_metrics, summary
 from secagg.errors import RoundError, StorageError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
+from secagg.federation.watched import Watched
 from secagg.modelfiles import modelfile, pretrained
+from secagg.net.http.status import UNCLOSED
 from secagg.net.site import joining, sending, site_metrics
+from secagg.net.site.key_holder_worker import KeyHolderWorker
 from secagg.net.site.models import VerifiedModels
+from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.roles import usable
 from secagg.storage.journals import JoinedRound
-from secagg.weights import Weights
+from secagg.weights import Weights, parts
 
 Degree = Annotated[int | None, Option(help="The sample count, if the round asks for it.")]
 Metrics = Annotated[
@@ -50,6 +57,32 @@ def _metrics(typed: list[str]) -> dict[str, object]:
     return metrics
 
 
+def _say(text: str) -> None:
+    print(f"secagg: {text}", file=sys.stderr)
+
+
+@contextmanager
+def _holding_keys(
+    aggregator: RemoteAggregator, threads: int | None
+) -> Iterator[KeyHolderWorker | None]:
+    """Serve as a key holder if this site is one, since the ranges that it waits for need it.
+
+    The worker stands by if `secagg serve key-holder` runs on the same state folder.
+    """
+    federation, own = aggregator.federation, aggregator.identity
+    if not federation.configuration.sets_ranges or own.public not in federation.committee.members:
+        yield None
+        return
+    worker = KeyHolderWorker(Watched(federation), own, aggregator.folder(), threads).start()
+    try:
+        yield worker
+    finally:
+        if worker.close():
+            warn(
+                "this site is a key holder, and a round may need it; run `secagg serve key-holder`"
+            )
+
+
 def submit(
     federation_file: FederationFile,
     model: Annotated[Path, Argument(help="This site's trained model.")],
@@ -65,14 +98,18 @@ def submit(
     state: State = None,
     metrics: Metrics = None,
 ) -> None:
-    """Encrypt a model and send it to the open round."""
+    """Encrypt a model and send it to the open round.
+
+    Unless the federation file sets a limit or privacy, this waits until the other sites submit too.
+    """
     update = modelfile.read(model)
-    with connected(federation_file, identity, patience, state) as aggregator:
+    with connected(federation_file, identity, patience, state) as aggregator, ExitStack() as stack:
         aggregator.own_name()  # raises unless the key is a site's
+        worker = stack.enter_context(_holding_keys(aggregator, threads))
         current = (status := aggregator.settled())["round"]
         if round_number in range(1, status["ended"] + 1):
             raise RoundError(f"round {round_number} has closed. {summary(status)}")
-        if status["phase"] != "open" or round_number not in (None, current):
+        if status["phase"] not in UNCLOSED or round_number not in (None, current):
             raise RoundError(f"there is no such round to send to. {summary(status)}")
         if round_number is None:  # a rollback may have come since this site fetched its model
             since = JoinedRound.last(aggregator.folder()) or status["model"]
@@ -92,9 +129,16 @@ def submit(
             def show(sent: int, total: int) -> None:
                 bar.update(task, completed=sent, total=total)
 
-            accepted = sending.submit(joined, what, show, FILE_KEYS)
+            accepted = sending.submit(joined, what, show, FILE_KEYS, _say)
+        if worker and worker.is_needed and joined.client.has_statements:
+            _say(f"this site is a key holder, and stays until round {joined.number} has ended")
+            aggregator.wait(lambda now: now["ended"] >= joined.number)
+    if aggregator.spoiled:
+        raise aggregator.spoiled
     if not accepted:
-        raise RoundError(f"round {joined.number} closed first; fetch its result and train again")
+        raise RoundError(
+            f"round {joined.number} does not have this update; fetch its result and train again"
+        )
     if as_json:
         return print_json({"round": joined.number, "accepted": True})
     if joined.sits_out(degree):
@@ -126,7 +170,8 @@ def fetch(
     like: Annotated[
         Path | None,
         Option(
-            help="A model whose metadata, nesting, or shards and config the output takes.",
+            help="A model whose metadata, nesting, or shards and config the output takes. Without "
+            "--next, the output also has 16-bit floats where that model has.",
             show_default="for a folder, its own model or the first model",
         ),
     ] = None,
@@ -159,6 +204,9 @@ def fetch(
         else:
             raise RoundError(summary(aggregator.status()))
         status = aggregator.status()
+        is_sum = aggregator.federation.configuration.summed
+    if like and not (upcoming or is_sum):  # a site that trains in float32 needs every digit
+        model = parts.narrowed(model, modelfile.tensors_of(like))
     modelfile.write(output, model, like)
     if as_json:
         return print_json({"round": number, "output": str(output)})

@@ -26,9 +26,15 @@ def summary(status: Status) -> str:
 
 
 def _progress(status: Status | RoundStatus) -> str:
-    left = f" for {status['seconds_left']:,} more seconds" if status["phase"] == "open" else ""
-    sent = ", ".join(status["sent"]) or "nobody yet"
-    return as_text(f"Round {status['round']} is {status['phase']}{left}. Sent: {sent}.")
+    text, phase = f"Round {status['round']}", status["phase"]
+    left, awaited = f"{status['seconds_left']:,} more seconds", ", ".join(status["awaited"])
+    waiting = f" Waiting for: {awaited}." if awaited else ""
+    if phase == "stating":
+        return as_text(f"{text} takes statements for {left}.{waiting}")
+    if phase == "ranging":
+        return f"{text} has its statements, and sets its ranges with the key holders."
+    text += f" is open for {left}" if phase == "open" else f" is {phase}"
+    return as_text(f"{text}. Sent: {', '.join(status['sent']) or 'nobody yet'}.{waiting}")
 
 
 def print_metrics(record: Record) -> None:

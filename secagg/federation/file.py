@@ -37,7 +37,8 @@ from secagg.rules import optimisers
 from secagg.storage import migrations
 from secagg.storage.ledger import Budget
 from secagg.weights import Kind, Layout, Weights
-from secagg.weights.dtypes import is_float
+from secagg.weights.dtypes import is_float, working
+from secagg.weights.parts import with_dtypes
 from secagg.wire.identity import Identity
 
 # How a role refers to a party: by its index, or its identity's first digits. A quote begins a name.
@@ -108,6 +109,14 @@ def _require_sites_for(default: int, sites: int) -> None:
 def _require_distinct(what: str, values: Iterable[str]) -> None:
     if repeated := [value for value, count in Counter(values).items() if count > 1]:
         raise UsageError(f"two parties have the {what} {repeated[0]!r}; each needs its own")
+
+
+def _widened(layout: Layout) -> Layout:
+    """Turn 16-bit floats into float32, in which changes of less than their last place add up."""
+    tensors = layout.values()
+    return layout.with_tensors(
+        replace(t, dtype=working(t.dtype)) if is_float(t.dtype) else t for t in tensors
+    )
 
 
 @dataclass(frozen=True)
@@ -183,11 +192,13 @@ class Federation:
             bound=options["bound"],
             kinds=options["kinds"],
             max_norm=options["max_norm"],
+            bits=options["bits"],
             min_clients=options["min_clients"],
             allow_dominance=options["allow_dominance"],
             may_reveal=[identity_of(entry, sites) for entry in options["may_reveal"]],
             engine=options["engine"],
         )
+        configuration = migrations.without_idle_limits(configuration, top["version"])
         if options["min_clients"] is None:
             _require_sites_for(configuration.min_clients, len(sites))
         if not configuration.summed:
@@ -282,11 +293,11 @@ class Federation:
     def start(self, first: Weights) -> Weights:
         """Return model 0, given the contents of the file that `model` names.
 
-        For sums, that file gives only the layout, and may hold a site's true values. So model 0 is
-        then zeros, in dtypes that hold any sum.
+        Its floats have 32 bits at least. For sums, that file gives only the layout, and may hold a
+        site's true values. So model 0 is then zeros, in dtypes that hold any sum.
         """
         if not self.configuration.summed:
-            return first
+            return with_dtypes(first, _widened(first.layout))
         wide = {name: "f8" if is_float(t.dtype) else "i8" for name, t in first.layout.items()}
         return Weights({name: np.zeros(t.shape, wide[name]) for name, t in first.layout.items()})
 
@@ -296,33 +307,36 @@ class Federation:
     def configuration_for(self, layout: Layout) -> Configuration:
         """Return the configuration for a model of this layout.
 
-        In a sum, a float tensor without a bound of its own is encoded like a running statistic,
-        whose range and precision suit sums of any size. A private round clips all tensors as one
-        vector instead.
+        If a sum has bounds by tensor, a float tensor that has none travels like a running
+        statistic, whose range and precision suit sums of any size.
         """
         own = self.configuration
-        if not own.summed or own.privacy:
+        if not own.summed or own.privacy or not isinstance(own.bound, Mapping):
             return own
-        if isinstance(own.bound, Mapping):
-            bounded = set(layout.owners(own.bound, "bound"))
-        else:
-            bounded = set() if own.bound == Configuration.bound else set(layout)
         floats = {tensor.name for tensor in layout.stored if is_float(tensor.dtype)}
-        marked = layout.owners(own.kinds or {}, "kinds")
-        return replace(own, kinds=dict.fromkeys(floats - bounded, Kind.RUNNING_MEAN) | marked)
+        unbounded = dict.fromkeys(
+            floats - set(layout.owners(own.bound, "bound")), Kind.RUNNING_MEAN
+        )
+        return replace(own, kinds=unbounded | layout.owners(own.kinds or {}, "kinds"))
 
     def parameters(self, layout: Layout) -> Parameters:
+        """Return the parameters of a round that starts from a model of this layout."""
+        layout = _widened(layout)
         return self.configuration_for(layout).parameters(layout.unmarked(), len(self.sites))
 
     def any_parameters(self) -> Parameters:
         """Return round parameters for a one-value model, for questions that any model answers."""
-        configuration = replace(self.configuration, bound=Configuration.bound, kinds=None)
+        configuration = replace(self.configuration, bound=None, kinds=None)
         return configuration.parameters(Weights([0.0]).layout, len(self.sites))
 
     def scheme(self, model: Weights) -> Scheme:
-        """Return the scheme of the round that starts from this model."""
-        configuration, layout = self.configuration_for(model.layout), model.layout.unmarked()
-        return scheme_for(configuration, layout, len(self.sites), self.reference(model))
+        """Return the scheme of the round that starts from this model.
+
+        A stored model may have 16-bit floats. It stays the reference as it is, so that the records
+        and the key holders know it, and the result is wider.
+        """
+        configuration, layout = self.configuration_for(model.layout), _widened(model.layout)
+        return scheme_for(configuration, layout.unmarked(), len(self.sites), self.reference(model))
 
     def require_aggregator(self, identity: Identity) -> None:
         if identity.public != self.aggregator.identity:

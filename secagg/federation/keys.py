@@ -8,11 +8,11 @@ from secagg._util.checks import shown
 from secagg.errors import UsageError
 from secagg.roles import DEFAULT_MAX_DEGREE, Configuration, Privacy
 
-VERSION = 4
+VERSION = 5
 _REQUIRED: Any = object()
 _NUMBER, _BOUND, _HOLDERS, _NAMES = (int, float), (int, float, dict), (str, list), (list,)
 TOP = {
-    "version": (int, VERSION),
+    "version": (int, 4),  # a file that states none may be from before version 5
     "model": (str, _REQUIRED),
     "rounds": (int, None),
     "keep_models": (int, 5),
@@ -31,8 +31,9 @@ ROUND: dict[str, Any] = {
     "colluding": (int, None),
     "deadline": (_NUMBER, 3600),
     "grace": (_NUMBER, 30),
-    "bound": (_BOUND, Configuration.bound),
-    "max_norm": (_NUMBER, Configuration.max_norm),
+    "bound": (_BOUND, None),
+    "max_norm": (_NUMBER, None),
+    "bits": (int, None),
     "max_degree": (int, DEFAULT_MAX_DEGREE),
     "engine": (str, Configuration.engine),
     "kinds": (dict, None),

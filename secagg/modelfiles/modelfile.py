@@ -141,6 +141,13 @@ def read(path: Path) -> Weights:
     return weights_over(flat)
 
 
+def tensors_of(path: Path) -> Mapping[str, Tensor]:
+    """Describe the model at `path`. Of safetensors, this reads only the headers."""
+    if format_of(files_of(path)[0]) != "safetensors":
+        return read(path).layout
+    return {name: tensor for shard in _shards(path).values() for name, tensor in shard.items()}
+
+
 def require_writable(path: Path, like: Path | None) -> None:
     """Raise if `write` cannot use this path. Call it before computing the model to write."""
     if format_of(path, like) == "folder" and not (like and pretrained.holds_model(like)):

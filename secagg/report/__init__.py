@@ -69,8 +69,8 @@ def page(
     records, last = list(verdict.chain.sound.values()), verdict.checkpoint.ended
     changes = {r["round"]: change for r in records if (change := r.get("change"))}
     times = {r["round"]: seconds for r in records if (seconds := r.get("seconds")) is not None}
-    sizes = {number: each["size"] for number, each in changes.items()}
-    limits = {number: each["limit"] for number, each in changes.items()}
+    sizes = {number: each.get("size", each["norm"]) for number, each in changes.items()}
+    limits = {number: each["limit"] for number, each in changes.items() if "limit" in each}
     is_aggregator = identity == federation.aggregator.identity
     undone, jumps = findings.undone(records), findings.jumps(records)
     notes, sections = findings.notes(records, undone, jumps), sections_for(federation, identity)
@@ -92,7 +92,7 @@ def page(
         undone=undone,
         jumps=jumps,
         change=sizes and Chart(sizes, last, limits),
-        change_options={each["option"] for each in changes.values()},
+        change_options={each.get("option", "") for each in changes.values()},
         times=times and Chart(times, last, from_zero=True),
         ranges=ranges,
         shown_epsilon=accounting.shown,

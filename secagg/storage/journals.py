@@ -10,10 +10,12 @@ from secagg._util import files
 from secagg._util.binary import Bytes
 from secagg._util.logs import log
 from secagg.errors import MessageError, StorageError
-from secagg.roles import AggregatorRole, Journal, Receipt, UploadJournal
+from secagg.roles import AggregatorRole, Journal, Phase, Receipt, UploadJournal
 from secagg.storage.store import Store
+from secagg.wire.identity import Identity, sign
 
-UPLOADS = "uploads"
+STATEMENTS, UPLOADS = "statements", "uploads"  # the aggregator's folders of signed segments
+_STATED = b"SAST\1"
 
 
 class JoinedRound(Journal):
@@ -57,6 +59,29 @@ class AgreedFile:
             earlier.unlink(missing_ok=True)
 
 
+class StatedUpdates:
+    """Which updates a site has stated in its last round, so that it knows after a restart.
+
+    Each leaves a mark that only the site's key can link to the update.
+    """
+
+    def __init__(self, folder: Path, identity: Identity, round_id: bytes) -> None:
+        self._folder, self._identity, self._round = folder / "stated", identity, round_id.hex()
+
+    def mark(self, content: bytes) -> str:
+        signature = sign(self._identity, _STATED + content + self._round.encode())
+        return f"{self._round}-{sha256(signature).hexdigest()}"
+
+    def marks(self) -> set[str]:
+        return {path.name for path in self._folder.glob(f"{self._round}-*")}
+
+    def add(self, mark: str) -> None:
+        files.write_once(self._folder / mark, _STATED)
+        for path in self._folder.glob("[0-9a-f]*"):
+            if not path.name.startswith(self._round):
+                path.unlink(missing_ok=True)
+
+
 class StoredJournal(Journal):
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -73,14 +98,15 @@ class SegmentJournal(StoredJournal, UploadJournal):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
-        self.folder, self._replaying = store.folder / UPLOADS, False
+        self._replaying = False
 
     @contextmanager
     def keeping(self, receipt: Receipt, segment: Bytes) -> Iterator[None]:
         if self._replaying:
             yield
             return
-        path = self.folder / f"{receipt.client:04}-{receipt.attempt:010}-{receipt.index:06}"
+        folder = self._store.folder / (STATEMENTS if receipt.is_statement else UPLOADS)
+        path = folder / f"{receipt.client:04}-{receipt.attempt:010}-{receipt.index:06}"
         try:
             with files.atomic(path) as file:
                 file.write(segment)
@@ -89,22 +115,24 @@ class SegmentJournal(StoredJournal, UploadJournal):
             path.unlink(missing_ok=True)
             raise
         if receipt.replaces:
-            for replaced in self.folder.glob(f"{receipt.client:04}-*"):
+            for replaced in folder.glob(f"{receipt.client:04}-*"):
                 if replaced != path:
                     replaced.unlink()
 
     def replay(self, aggregator: AggregatorRole) -> None:
-        """Give the aggregator what it had accepted, before any site can reach it."""
+        """Give the aggregator what it had accepted in its present phase, before any site can."""
+        folder = self._store.folder / (STATEMENTS if aggregator.phase is Phase.STATING else UPLOADS)
         self._replaying = True
         try:
-            self.folder.mkdir(0o700, exist_ok=True)
-            files.sync_folder(self.folder.parent)
-            for path in sorted(self.folder.glob("[0-9]*")):
+            for name in (STATEMENTS, UPLOADS):
+                (self._store.folder / name).mkdir(0o700, exist_ok=True)
+            files.sync_folder(self._store.folder)
+            for path in sorted(folder.glob("[0-9]*")):
                 try:
                     aggregator.receive(path.read_bytes())
                 except MessageError as error:
                     log.warning("the stored segment %s is left out: %s", path, error)
         except OSError as error:
-            raise StorageError(f"cannot use {self.folder}: {error.strerror}") from error
+            raise StorageError(f"cannot use {folder}: {error.strerror}") from error
         finally:
             self._replaying = False

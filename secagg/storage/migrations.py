@@ -7,6 +7,7 @@ docs/formats.md describes what remains of it on disk.
 import json
 from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 
 from secagg._util.binary import Bytes, Reader
 from secagg.errors import MessageError, StorageError, UsageError
-from secagg.roles import STATE, Announcement, Committee, read_fields
+from secagg.roles import STATE, Announcement, Committee, Configuration, read_fields
 from secagg.storage.store import Store
 from secagg.weights import Layout, Weights
 from secagg.weights.flat import Flat, byte_size
@@ -76,7 +77,7 @@ def why_open_round_is_lost(store: Store, aggregator: bytes) -> str | None:
         return "it was open under protocol 1 when the aggregator was upgraded"
     with suppress(MessageError):  # no round is open, or its replay will report the damage
         if not Announcement.verified(announcement, aggregator).proposal.is_current:
-            return "it was open when the aggregator was upgraded, and lacks today's safeguards"
+            return "it was open when the aggregator was upgraded"
     return None
 
 
@@ -84,6 +85,24 @@ def earlier_defaults(committee: Committee, roster: Collection[bytes]) -> dict[st
     """Return the defaults of [round] that were looser in the releases up to 02f7519."""
     sites_hold_keys = any(member in roster for member in committee.members)
     return {"min_clients": committee.colluding * sites_hold_keys + 2, "allow_dominance": True}
+
+
+def without_idle_limits(configuration: Configuration, version: int) -> Configuration:
+    """Drop the limits that a federation file of up to version 4 has, but that had no effect.
+
+    `secagg init` wrote both defaults into each file. In a sum, a bound of 64 stood for none.
+    """
+    if version > 4:
+        return configuration
+    used = (
+        None if configuration.summed or configuration.privacy else configuration.mode.limit_option
+    )
+    idle: dict[str, Any] = {
+        name: None
+        for name, default in (("bound", 64), ("max_norm", 256))
+        if name != used and getattr(configuration, name) == default
+    }
+    return replace(configuration, **idle)
 
 
 def take_version_1_history(store: Store) -> tuple[dict[int, Any], list[bytes]] | None:

@@ -55,9 +55,11 @@ class Study(Trial):
                 continue
             update = dict(current.weights) | {"w": current.weights["w"] + np.float32(step)}
             degree, own = degrees[index] if degrees else 100, metrics and metrics[index]
-            assert current.submit(update, degree=degree, metrics=own)
+            self.hand_in(current, update, degree=degree, metrics=own)
         if any(step is None for step in steps):
             self.pass_the_deadline(rounds[0].number)
+        while self._begun:
+            self._begun.pop().result(90)
         return self.ended(rounds[0].number)
 
     def ended(self, number):

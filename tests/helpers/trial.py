@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from secagg.federation.watched import Watched
 from secagg.modelfiles import modelfile
 from secagg.net.http import serving, tls
 from secagg.net.server.routes import AggregatorService
+from secagg.net.server.states import State
 from secagg.net.site.key_holder_worker import KeyHolderWorker
 from secagg.wire.identity import folder_of
 
@@ -94,6 +96,7 @@ class Trial:
         self.path = self.folder / "federation.toml"
         self.path.write_text("\n".join(lines) + "\n", "utf-8")
         self.services, self._stops, self._stack, self._sites = {}, {}, ExitStack(), []
+        self._begun = []
 
     @property
     def federation(self):
@@ -157,9 +160,18 @@ class Trial:
                 thread.join()
 
     def pass_the_deadline(self, number=0):
-        """Wait until a round with at least this number is open, and end its wait for uploads."""
+        """Wait until a round with at least this number is open, and end its wait for the sites.
+
+        Sites that have stated their updates then upload them.
+        """
         rounds = self.services["aggregator"].rounds
-        wait_for(lambda: (now := rounds.current) and now.number >= number and now).deadline = 0
+        waits = State.STATING, State.COLLECTING
+
+        def waiting():
+            now = rounds.current
+            return now and now.number >= number and rounds.state in waits and now
+
+        wait_for(waiting).deadline = 0
         rounds.wake.set()
 
     def problems(self):
@@ -184,11 +196,45 @@ class Trial:
         self._sites.append(site)
         return site
 
+    def begin(self, current, update, **options):
+        """Submit in a thread. Return its future once the site has finished, or waits for others."""
+        future, aggregator = Future(), current._joined.aggregator
+
+        def submit():
+            try:
+                future.set_result(current.submit(update, **options))
+            except BaseException as error:
+                future.set_exception(error)
+
+        def waits():
+            if (now := aggregator.routes.status())["phase"] == "stating" and now["awaited"]:
+                return now["statement"] != before and (now["statement"] or {}).get("receipt")
+
+        if not current._joined.client.has_statements:
+            submit()
+            return future
+        before = aggregator.routes.status().get("statement")
+        threading.Thread(target=submit, daemon=True).start()
+        wait_for(lambda: future.done() or waits())
+        return future
+
+    def hand_in(self, current, update, **options):
+        """Submit an update that must be accepted. The last site to do so waits for all of them."""
+        self._begun.append(future := self.begin(current, update, **options))
+        if future.done() and not current._joined.sits_out(options.get("degree")):
+            self.finish()
+
+    def finish(self):
+        """Wait for the sites that `hand_in` has left waiting."""
+        while self._begun:
+            assert self._begun.pop().result(90)
+
     def submit(self, name, update, degree=1):
-        with self.connect(name) as site:
-            current = next(site.rounds())
-            assert current.submit(update, degree=degree)
-            return current.number
+        site = self.connect(name)
+        self.hand_in(current := next(site.rounds()), update, degree=degree)
+        if not self._begun:
+            site.close()
+        return current.number
 
     def send(self, *values, size=5):
         """The first sites each send a model of one value."""

@@ -6,12 +6,19 @@ Only TLS vouches for it, so a party uses it to decide when to act, and never wha
 from typing import Literal, NotRequired, TypedDict
 
 TaskKind = Literal["offer", "answer", "metrics"]
+BEFORE_RANGES = ("stating", "ranging")  # the phases in which a site waits with its upload
+UNCLOSED = (*BEFORE_RANGES, "open")  # those in which a site may join
 
 
 class UploadStatus(TypedDict):
     attempt: int
     received: int  # how many of the segments
     segments: int
+
+
+class StatementStatus(TypedDict):
+    attempt: int
+    receipt: str | None  # names the statement, once it is complete
 
 
 class RoundStatus(TypedDict):
@@ -21,7 +28,10 @@ class RoundStatus(TypedDict):
     phase: str  # a `Phase`
     seconds_left: int
     sent: list[str]  # the sites' names
+    awaited: list[str]  # those whose statements, or after the ranges whose uploads, are due
     seated: bool  # whether the round expects something of the caller
+    rejection: str | None  # why the round has rejected the caller's update
+    statement: StatementStatus | None  # the caller's own
     upload: UploadStatus | None  # the caller's own
     receipt: str | None  # names that upload, once it is complete
 
@@ -44,7 +54,10 @@ class Status(TypedDict):
     serial: int  # a caller passes this back to wait for a change
     seconds_left: NotRequired[int]
     sent: NotRequired[list[str]]
+    awaited: NotRequired[list[str]]
     seated: NotRequired[bool]
+    rejection: NotRequired[str | None]
+    statement: NotRequired[StatementStatus | None]
     upload: NotRequired[UploadStatus | None]
     receipt: NotRequired[str | None]
 

@@ -5,6 +5,7 @@ A record, its model, the server optimiser's state and the checkpoint change in o
 
 import hashlib
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -59,8 +60,7 @@ class History:
             if earlier := migrations.take_version_1_history(store):
                 self._adopt(*earlier)
         self._is_stored = bool(store.get("head") or store.get("records", 0, 1))
-        stored = (_viewed(data, ()) for _, data in sorted(store.by_part("records").items()))
-        self.membership = Membership(filter(None, stored))
+        self.membership = Membership(())
         if not self._is_stored:
             self.model = federation.start(modelfile.read(self._first))
             first = KeptModel.of(self.model, [], [], 0)
@@ -71,8 +71,20 @@ class History:
             self.model = self._read(self.checkpoint.model)
         except (MessageError, SpoiledStateError) as error:
             raise StorageError(f"in the state in {store.folder}, {error}") from None
+        self.membership = Membership(reversed(list(self._recent_records())))
         self.require_suitable(federation)
         self._warn_if_unused(self._first)
+
+    def _recent_records(self) -> Iterator[Record]:
+        """Yield the records, last first, back to one that lists the sites before any kept model.
+
+        Earlier ones have no bearing on which of the kept models a site gets.
+        """
+        for number in range(self.checkpoint.ended, 0, -1):
+            for record in filter(None, self.records(number, 1, ())):
+                yield record
+                if number <= min(self.checkpoint.kept) and record["seal"].get("proposal"):
+                    return
 
     def _adopt(self, drafts: dict[int, Draft], messages: list[bytes]) -> None:
         """Chain the records of a store that had no audit log. They stay unsigned."""

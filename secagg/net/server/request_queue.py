@@ -91,8 +91,11 @@ class RequestQueue:
                 return
 
     def conclude(self, aggregator: AggregatorRole, deadline: float) -> None:
-        """Run each exchange, waiting up to `deadline` seconds for a key holder that it needs."""
-        while aggregator.result is None:
+        """Run the exchanges that lead to the round's ranges, or to its result.
+
+        Each waits up to `deadline` seconds for a key holder that it needs.
+        """
+        while aggregator.phase not in (Phase.OPEN, Phase.RELEASED):
             task = _Task("answer", aggregator.panel, aggregator.request)
             tried, error = -1, None
             for now in self._waiting(task):

@@ -19,8 +19,8 @@ from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.net.server.history import History, SpoiledStateError, Successor
 from secagg.net.server.metrics import RoundMetrics
-from secagg.roles import AggregatorRole, Phase, Proposal, limits, precision
-from secagg.storage.journals import UPLOADS, SegmentJournal
+from secagg.roles import AggregatorRole, Phase, limits, precision
+from secagg.storage.journals import STATEMENTS, UPLOADS, SegmentJournal
 from secagg.storage.store import Store
 from secagg.wire.identity import Identity
 
@@ -40,8 +40,8 @@ def stored_round(store: Store, folder: Path) -> tuple[Federation, bool] | None:
 
 
 def sweep(store: Store) -> None:
-    """Delete the unsealed uploads, and the sealed ones too unless their round is still open."""
-    for name in ("spool",) if is_announced(store) else ("spool", UPLOADS):
+    """Delete the unsealed segments, and the sealed ones too unless their round is still open."""
+    for name in ("spool",) if is_announced(store) else ("spool", STATEMENTS, UPLOADS):
         shutil.rmtree(store.folder / name, ignore_errors=True)
 
 
@@ -72,7 +72,7 @@ class Round:
             journal=self._journal,
         )
         self.metrics = RoundMetrics(store)
-        self.excused = frozenset(store.get("open/excused"))  # the sites with no samples
+        self.excused = frozenset(store.get("open/excused"))  # the sites that sit the round out
         self.deadline = math.inf  # by time.monotonic()
         self.failure: str | None = None
 
@@ -84,16 +84,36 @@ class Round:
             self._store.put_json("open/since", time.time())
 
     def replay(self) -> bool:
-        """Open the round with the stored uploads and metrics. Return whether it has closed."""
+        """Open the round with what the sites have sent. Return whether it has closed."""
         if self.aggregator.phase is Phase.PROPOSED:
             try:
                 self.aggregator.reopen(self._store.get_bytes("open/announcement"))
             except MessageError as error:  # sites accept no second announcement of one round
                 cause = f"its stored announcement does not fit its parameters ({error.cause})"
                 raise RoundError(cause) from None
-        self._journal.replay(self.aggregator)
+        if self.phase is Phase.STATING:
+            self._journal.replay(self.aggregator)
+            if self.aggregator.has_closed:
+                self.aggregator.close()
+        if self.aggregator.phase is Phase.OPEN:
+            self._journal.replay(self.aggregator)
         self.metrics.open(self.aggregator.metrics_collector())
         return bool(self._store.get("open/closed"))
+
+    @property
+    def phase(self) -> Phase:
+        """The role's phase, except that an evaluation takes no statements."""
+        phase = self.aggregator.phase
+        return Phase.OPEN if self.is_evaluation and phase is Phase.STATING else phase
+
+    def allow_time(self) -> None:
+        """Start the wait for the statements, or for the uploads. Each has a whole deadline."""
+        self.deadline = time.monotonic() + self.federation.deadline
+
+    def abort(self) -> None:
+        """Take nothing more, since it would be stored as the next round's. A release stays."""
+        self.metrics.close()
+        self.aggregator.abort()
 
     def close(self) -> None:
         self.metrics.close()
@@ -105,7 +125,7 @@ class Round:
     def excuse(self, site: bytes) -> None:
         """Stop waiting for this site."""
         with self._store.transaction():
-            if self.aggregator.phase is not Phase.OPEN:
+            if self.phase not in (Phase.STATING, Phase.RANGING, Phase.OPEN):
                 raise RoundError(f"round {self.number} is not open")
             if site not in self.federation.roster:
                 raise MessageError("stranger", "only a site can sit a round out", party=site)
@@ -121,16 +141,19 @@ class Round:
     def senders(self) -> list[int]:
         return self.metrics.senders if self.is_evaluation else self.aggregator.senders
 
-    def is_complete(self) -> bool:
-        """Return whether every site has sent, is rejected, or sits the round out."""
-        roster = self.federation.roster
-        heard = {roster[index] for index in (*self.senders, *self.aggregator.rejected)}
-        return len(heard | self.excused) == len(roster)
+    @property
+    def awaited(self) -> list[int]:
+        """The sites that the round waits for, by index."""
+        roster, role = self.federation.roster, self.aggregator
+        due = role.awaited
+        if self.is_evaluation:
+            due = sorted(set(range(len(roster))) - {*self.senders, *role.rejected})
+        return [index for index in due if roster[index] not in self.excused]
 
     def draft(self, outcome: RoundOutcome, reason: str | None) -> Draft:
         federation, role = self.federation, self.aggregator
         draft = records.draft_of(federation, self.number, outcome, reason)
-        draft["terms"] = records.parameters_in(Proposal.verified(role.proposal, None))
+        draft["terms"] = records.parameters_in(role.proposed)
         if opened := self._store.get_json("open/since"):
             draft["seconds"] = round(max(time.time() - opened, 0), 3)
         if self.is_evaluation:
@@ -145,7 +168,7 @@ class Round:
             # The bound's last digits would tell a reader of the records the largest value.
             rounded_up = Context(3, ROUND_CEILING).create_decimal(result.error_bound)
             draft["error_bound"] = float(rounded_up)
-            draft["warning"] = precision.of_result(role.scheme, result, FILE_KEYS)
+            draft["warning"] = precision.of_noise(role.parameters, len(result.selected), FILE_KEYS)
             draft["change"] = limits.change_of(role.scheme, result)
         draft = {**draft, **self.metrics.recorded}
         if note := draft["metrics_note"]:

@@ -21,6 +21,7 @@ from secagg.net.server.orders import Orders
 from secagg.net.server.request_queue import RequestQueue
 from secagg.net.server.round import Round, is_announced, stored_round, sweep
 from secagg.net.server.states import TRANSITIONS, Event, State
+from secagg.roles import Phase
 from secagg.segments import DEFAULT_SIZE
 from secagg.storage import migrations
 from secagg.storage.store import Store
@@ -112,7 +113,7 @@ class Rounds:
             if self.state in (State.PLANNING, State.RECOVERING, State.STOPPED):
                 self.current = None
                 if self.proposed:  # the store keeps what a replay needs
-                    self.proposed.aggregator.abort()
+                    self.proposed.abort()
 
     def _work(self) -> Event:
         """Do the current state's work, and return the event that has ended it."""
@@ -125,6 +126,8 @@ class Rounds:
         in_round = {
             State.ANNOUNCING: self._announce,
             State.OPENING: self._open,
+            State.STATING: self._collect_statements,
+            State.RANGING: self._set_ranges,
             State.COLLECTING: self._collect,
             State.DECRYPTING: self._decrypt,
             State.AVERAGING: self._average,
@@ -204,24 +207,38 @@ class Rounds:
             raise RoundError("the coordinator dropped it")
         if is_closed:
             this.close()
-        this.deadline = time.monotonic() + this.federation.deadline
+        this.allow_time()
         self.current, self._fault = this, None
+        self._publish(this)
+        events = {Phase.STATING: Event.UNSTATED, Phase.RANGING: Event.STATED}
+        return Event.CLOSED if is_closed else events.get(this.phase, Event.DONE)
+
+    def _publish(self, this: Round) -> None:
         self.changes.note()
-        phase = "evaluating" if this.is_evaluation else this.aggregator.phase
-        log.info("round %d is %s", this.number, phase)
-        return Event.CLOSED if is_closed else Event.DONE
+        log.info("round %d is %s", this.number, "evaluating" if this.is_evaluation else this.phase)
+
+    def _await_sites(self, this: Round) -> None:
+        """Wait for every site, or for the deadline. An evaluation gives way to more training."""
+        while this.awaited and (left := this.deadline - time.monotonic()) > 0:
+            if this.is_evaluation and self._is_due:
+                break
+            self.wake.wait(min(left, _TICK))
+            self.wake.clear()
+            self._tick()
+
+    def _collect_statements(self, this: Round) -> Event:
+        self._await_sites(this)
+        this.aggregator.close()
+        return Event.DONE
+
+    def _set_ranges(self, this: Round) -> Event:
+        self.requests.conclude(this.aggregator, this.federation.deadline)
+        this.allow_time()
+        self._publish(this)
+        return Event.DONE
 
     def _collect(self, this: Round) -> Event:
-        """Wait for every site, or for the deadline. An evaluation gives way to more training."""
-        try:
-            while not this.is_complete() and (left := this.deadline - time.monotonic()) > 0:
-                if this.is_evaluation and self._is_due:
-                    break
-                self.wake.wait(min(left, _TICK))
-                self.wake.clear()
-                self._tick()
-        finally:  # also before a rollback, or late metrics would be stored as the next round's
-            this.metrics.close()
+        self._await_sites(this)
         this.close()
         return Event.DONE
 
@@ -236,7 +253,7 @@ class Rounds:
         return Event.DONE
 
     def _record(self, this: Round) -> Event:
-        this.aggregator.abort()  # this deletes the uploads, and takes back no release
+        this.abort()
         draft, successor = this.ending()
         return self._end(draft, this.attestations(), successor)
 
@@ -248,7 +265,7 @@ class Rounds:
         reason = f"the coordinator went back to {model}"
         draft = draft_of(self._file.latest, self._number, ROLLED_BACK, reason)
         if this := self.proposed:
-            this.aggregator.abort()
+            this.abort()
             draft = this.draft(ROLLED_BACK, reason)
         return self._end(draft | {"restored": to}, {}, self.history.restored(to))
 

@@ -21,10 +21,17 @@ from secagg.federation.watched import Watched
 from secagg.net.http import auth, frames
 from secagg.net.http.health import Health
 from secagg.net.http.service import Service, get, post
-from secagg.net.http.status import KeyHolderStatus, RoundStatus, Status, UploadStatus
+from secagg.net.http.status import (
+    KeyHolderStatus,
+    RoundStatus,
+    StatementStatus,
+    Status,
+    UploadStatus,
+)
 from secagg.net.server.gauges import Gauges
 from secagg.net.server.round import Round, sweep
 from secagg.net.server.rounds import Rounds
+from secagg.roles import Phase
 from secagg.segments import DEFAULT_SIZE
 from secagg.storage.store import Store
 from secagg.wire.identity import Identity
@@ -68,6 +75,7 @@ class AggregatorService:
             post("/v1/orders/rollback/{to:int}/{id}", self._rollback),
             post("/v1/evaluation", self._evaluation),
             get(in_round + "/announcement", lambda _, n: self._open(n).aggregator.announcement),
+            get(in_round + "/ranges", self._ranges),
             post(in_round + "/uploads", self._upload, lambda: rounds.segment_limit),
             post(in_round + "/slip", self._metrics, _METRICS_BYTES),
             post(in_round + "/abstention", self._abstention),
@@ -193,6 +201,13 @@ class AggregatorService:
             raise MessageError("policy", "only a site can ask for an evaluation")
         self.rounds.orders.request_evaluation()
 
+    def _ranges(self, caller: bytes, number: int) -> bytes:
+        if caller not in (this := self._open(number)).federation.roster:
+            raise MessageError("policy", "only a site gets a round's ranges")
+        if not (ranges := this.aggregator.ranges):
+            raise RoundError(f"round {number} has no ranges")
+        return ranges
+
     def _upload(self, caller: bytes, number: int, segment: bytes) -> dict[str, bool]:
         if (this := self._open(number)).is_evaluation:
             raise RoundError(f"round {number} evaluates the last model, and takes no update")
@@ -230,16 +245,24 @@ class AggregatorService:
 
 
 def _round_status(current: Round, caller: bytes) -> RoundStatus:
-    uploads, sites = current.aggregator.uploads, current.federation.sites
-    own = next((u for index, u in uploads.items() if sites[index].identity == caller), None)
-    sent = [index for index, upload in uploads.items() if upload.complete]
+    role, federation, phase = current.aggregator, current.federation, current.phase
+    uploads, sites, index = role.uploads, federation.sites, role.proposed.indices.get(caller, -1)
+    statements, rejection = role.statements, role.rejected.get(index)
+    own, statement = uploads.get(index), statements.get(index)
+    sent = [client for client, upload in uploads.items() if upload.complete]
     upload = own and UploadStatus(attempt=own.attempt, received=own.received, segments=own.segments)
+    stated = statement and StatementStatus(attempt=statement.attempt, receipt=receipt_of(statement))
+    is_counted = receipt_of(statement) and not rejection
+    is_left_behind = statements and phase is not Phase.STATING and not is_counted
     return {
         "round": current.number,
-        "phase": current.aggregator.phase,
+        "phase": phase,
         "seconds_left": math.ceil(max(0, current.deadline - time.monotonic())),
         "sent": [sites[i].name for i in (current.senders if current.is_evaluation else sent)],
-        "seated": caller in current.federation.roster and caller not in current.excused,
+        "awaited": [sites[i].name for i in current.awaited],
+        "seated": index >= 0 and caller not in current.excused and not is_left_behind,
+        "rejection": rejection and federation.named(rejection),
+        "statement": stated or None,
         "upload": upload or None,
         "receipt": receipt_of(own),
     }

@@ -11,7 +11,9 @@ class State(Enum):
     IDLE = auto()  # the federation is paused or has finished
     ANNOUNCING = auto()  # waits for the key holders' offers
     OPENING = auto()  # replays whatever is stored of the announced round
-    COLLECTING = auto()  # waits for the sites
+    STATING = auto()  # waits for the sites' statements
+    RANGING = auto()  # runs the exchanges from which the round's ranges follow
+    COLLECTING = auto()  # waits for the sites' uploads, or for an evaluation's metrics
     DECRYPTING = auto()  # runs the exchanges with the key holders
     AVERAGING = auto()  # asks the key holders for the sums of the metrics
     RECORDING = auto()
@@ -25,7 +27,9 @@ class Event(Enum):
     PROPOSED = auto()  # a new round is due
     RESUMED = auto()  # the store holds an announced round
     WITHDRAWN = auto()  # the file or the orders have changed since the round was proposed
-    CLOSED = auto()  # the round had closed before it was replayed
+    UNSTATED = auto()  # the replayed round takes statements
+    STATED = auto()  # it has closed those, and has no ranges yet
+    CLOSED = auto()  # it has closed its uploads
     ROLLBACK = auto()  # the coordinator has ordered one
     FAILED = auto()  # the round cannot have a result
     FAULT = auto()  # the service has a problem that may pass, such as a full disk
@@ -43,8 +47,18 @@ TRANSITIONS = {
     (State.ANNOUNCING, Event.WITHDRAWN): State.PLANNING,
     (State.ANNOUNCING, Event.STOP): State.STOPPED,
     (State.OPENING, Event.DONE): State.COLLECTING,
+    (State.OPENING, Event.UNSTATED): State.STATING,
+    (State.OPENING, Event.STATED): State.RANGING,
     (State.OPENING, Event.CLOSED): State.DECRYPTING,
     (State.OPENING, Event.FAILED): State.RECORDING,
+    (State.STATING, Event.DONE): State.RANGING,
+    (State.STATING, Event.ROLLBACK): State.ROLLING_BACK,
+    (State.STATING, Event.FAILED): State.RECORDING,
+    (State.STATING, Event.STOP): State.STOPPED,
+    (State.RANGING, Event.DONE): State.COLLECTING,
+    (State.RANGING, Event.ROLLBACK): State.ROLLING_BACK,
+    (State.RANGING, Event.FAILED): State.RECORDING,
+    (State.RANGING, Event.STOP): State.STOPPED,
     (State.COLLECTING, Event.DONE): State.DECRYPTING,
     (State.COLLECTING, Event.ROLLBACK): State.ROLLING_BACK,
     (State.COLLECTING, Event.FAILED): State.RECORDING,

@@ -1,6 +1,5 @@
 """The site API, which `secagg.connect` returns: fetch the verified model, train, and submit."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -47,14 +46,17 @@ class Round:
         progress: Callable[[int, int], object] | None = None,
         metrics: Mapping[str, Any] | None = None,
     ) -> bool:
-        """Encrypt the trained model and send it. Return False if the round closed first.
+        """Encrypt the trained model and send it. Return False if the round goes on without it.
+
+        Unless the federation file sets a limit or privacy, this first states the update's size, and
+        waits until the other sites have stated theirs. It logs which sites it waits for.
 
         Args:
             model: A module or dict may hold more tensors than the federation's model, and its
                 floats may have another width.
             degree: The sample count. With 0, the site sits the round out. It is ignored if the
                 federation file fixes the counts, and a robust round uses it only for `metrics`.
-            clip: Cut an update down to the round's limit instead of refusing it.
+            clip: Cut an update down to the file's `bound` or `max_norm` instead of refusing it.
             progress: Called with the number of acknowledged segments, and their total.
             metrics: Numbers by name, whose weighted means go into the round's record. One that
                 cannot be used is left out, with a warning in the log.
@@ -95,9 +97,8 @@ class Site:
         """Start serving as a key holder, if the federation file makes this party one."""
         own = self._aggregator.identity
         if self._worker is None and own.public in self._file.latest.committee.members:
-            worker = KeyHolderWorker(self._file, own, self._aggregator.folder(), self._threads)
-            threading.Thread(target=worker.run, name="secagg key holder", daemon=True).start()
-            self._worker = worker
+            folder = self._aggregator.folder()
+            self._worker = KeyHolderWorker(self._file, own, folder, self._threads).start()
 
     def __enter__(self) -> Self:
         return self
@@ -160,7 +161,8 @@ class Site:
         in place, may hold more than the federation's model, and has the last result when the loop
         ends. A federation of sums takes no `model`. After a restart, the loop skips a round that
         has this site's update already. It raises `BudgetError` at a round that the site's privacy
-        budget does not allow.
+        budget does not allow. If the aggregator has announced ranges that were too small for this
+        site's statement, the site logs an error, and the loop raises `RoundError` at its end.
         """
         if model is not None and self._file.latest.configuration.summed:
             raise UsageError(
@@ -180,3 +182,5 @@ class Site:
                     joined.number,
                 )
         loader.load(self.fetch())
+        if spoiled := self._aggregator.spoiled:  # to stop earlier would tell the aggregator
+            raise spoiled

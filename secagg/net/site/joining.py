@@ -7,9 +7,10 @@ from secagg._util.logs import log
 from secagg.audit import spending
 from secagg.audit.chain import Fault
 from secagg.audit.models import recorded_digest
+from secagg.audit.records import SiteRecord
 from secagg.errors import MessageError, RoundError
 from secagg.federation.file import Federation
-from secagg.net.http.status import Status
+from secagg.net.http.status import UNCLOSED, Status
 from secagg.net.site.agreement import DisagreementError
 from secagg.net.site.models import VerifiedModels
 from secagg.net.site.remote_aggregator import RemoteAggregator, has_sent
@@ -40,6 +41,15 @@ class Participation:
         if _is_zero(degree) and not (configuration.degrees or configuration.privacy):
             return True
         return self.client.is_left_out(self.stated(degree))
+
+    def own_record(self) -> SiteRecord:
+        """Return what the record of the round, which must have ended, says of this site."""
+        name, [record, *_] = (
+            self.aggregator.own_name(self.federation),
+            self.aggregator.records(self.number),
+        )
+        unlisted: SiteRecord = {"name": name, "outcome": "absent", "reason": None}
+        return next((site for site in record["sites"] if site["name"] == name), unlisted)
 
     def abstain(self) -> bool:
         """Tell the round not to wait for this site. Return False if it has closed already."""
@@ -110,7 +120,7 @@ def join_next(
         if status["ended"] + 1 < last and not has_warned:
             has_warned = True
             log.warning("the aggregator has gone back from round %d; ask the coordinator", last)
-        if status["phase"] != "open" or (status["round"], aggregator.federation) == refused:
+        if status["phase"] not in UNCLOSED or (status["round"], aggregator.federation) == refused:
             return status["phase"] == "finished"
         return (status["round"] or 0) > last and not has_sent(status) and status["seated"]
 

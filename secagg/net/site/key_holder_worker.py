@@ -5,6 +5,7 @@ import threading
 from contextlib import closing, suppress
 from hashlib import sha256
 from pathlib import Path
+from typing import Self
 
 from secagg._util.logs import log
 from secagg._util.wording import worded
@@ -21,6 +22,7 @@ from secagg.storage.store import InUseError, Store
 from secagg.wire.identity import Identity
 
 _PATIENCE = 0.5  # seconds. It is short so that `run`, between its tries, can delete an expired key
+_DEADLINES = 6  # in a round at most: for the statements, the uploads, and four exchanges
 
 
 class KeyHolderWorker:
@@ -51,6 +53,16 @@ class KeyHolderWorker:
                     if not self._stop.is_set():
                         self._report(error)
                     self._stop.wait(random.uniform(0.2, 0.6))
+
+    def start(self) -> Self:
+        """Serve in the background."""
+        threading.Thread(target=self.run, name="secagg key holder", daemon=True).start()
+        return self
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether this worker, and not another on its folder, has the key of a round."""
+        return self._store is not None and self._holder is not None
 
     def close(self) -> bool:
         """Stop, and return whether a round may still need this key holder."""
@@ -170,7 +182,7 @@ class KeyHolderWorker:
                     may_reveal=configuration.may_reveal,
                 ),
                 self._memory,
-                lifetime=LIFETIME + 4 * federation.deadline,  # the uploads, and three exchanges
+                lifetime=LIFETIME + _DEADLINES * federation.deadline,
                 threads=self._threads,
                 journal=journal,
             )

@@ -26,6 +26,13 @@ def update_of(
     return parts.part_of(model, layout, widens=is_summed, spoils=is_private)
 
 
+def _as_narrow(name: str, new: dtypes.Array, old: Any) -> dtypes.Array:
+    """Return a copy of `new`, in the dtype of the entry that it replaces if that has 16 bits."""
+    own = getattr(old, "dtype", None)
+    is_half = isinstance(own, np.dtype) and own.name in dtypes.NAMES[:2]
+    return np.array(dtypes.cast(name, new, old.dtype) if is_half and new.dtype.kind == "f" else new)
+
+
 def _rows(name: str, values: Any, slot: parts.Slot | None) -> Iterator[tuple[str, dtypes.Array]]:
     """Split a tensor into its rows, if the site keeps it as a list of arrays of one shape."""
     entries = tree.children(slot.value) if slot and isinstance(slot.value, list | tuple) else None
@@ -56,7 +63,8 @@ class Loader:
 
             load_part(select(model, weights), weights)
         elif isinstance(model, Weights):
-            model.binary_op(weights, lambda _, new: new, inplace=True)
+            narrow = parts.narrowed(weights, model.layout)
+            model.binary_op(narrow, lambda _, new: new, inplace=True)
         elif model is not None:
             self._fill(weights)
 
@@ -88,7 +96,9 @@ class Loader:
             array[...] = values[name]
         for name, (container, key, old) in rest.items():
             is_number = type(old) in (int, float) and not weights[name].ndim
-            container[key] = weights[name].item() if is_number else np.array(weights[name])
+            container[key] = (
+                weights[name].item() if is_number else _as_narrow(name, weights[name], old)
+            )
         for name in weights:
             if name not in slots:
                 self._model[name] = np.array(weights[name])

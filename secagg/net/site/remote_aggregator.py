@@ -9,7 +9,7 @@ from secagg._util.files import PathLike
 from secagg._util.logs import log
 from secagg.audit.records import Record
 from secagg.audit.seen import SeenRecords
-from secagg.errors import UnreachableError, UsageError
+from secagg.errors import RoundError, UnreachableError, UsageError
 from secagg.federation.file import Federation
 from secagg.net.http.link import Link
 from secagg.net.http.status import Status
@@ -33,6 +33,7 @@ class RemoteAggregator:
         self.public = files.latest.aggregator.identity  # the aggregator's; a change takes a restart
         self.files = files
         self.last_sent = 0  # the last round that got an update through this connection
+        self.spoiled: RoundError | None = None  # why the site has sent noise, if it ever has
         self._seen_in_memory = SeenRecords(None)
         self.link = Link(files.latest.aggregator, identity, patience)
         self.routes = AggregatorRoutes(self.link)

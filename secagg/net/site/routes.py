@@ -36,6 +36,9 @@ class AggregatorRoutes:
     def announcement(self, number: int) -> bytes:
         return self.link.call("GET", f"/v1/rounds/{number}/announcement")
 
+    def ranges(self, number: int) -> bytes:
+        return self.link.call("GET", f"/v1/rounds/{number}/ranges")
+
     def send_segment(self, number: int, segment: bytes) -> None:
         self._post(f"/v1/rounds/{number}/uploads", segment)
 

@@ -2,25 +2,21 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from secagg._util.logs import log
 from secagg._util.remedies import Spelling
-from secagg.errors import (
-    LimitWarning,
-    MessageError,
-    MismatchError,
-    PrecisionWarning,
-    RangeError,
-    RoundError,
-)
-from secagg.net.site import site_metrics
+from secagg.errors import LimitWarning, MessageError, MismatchError, RangeError, RoundError
+from secagg.net.site import site_metrics, stating
 from secagg.net.site.agreement import is_less_private
 from secagg.net.site.joining import Participation
 from secagg.net.site.remote_aggregator import has_sent
-from secagg.roles import Checked, limits, no_metrics, precision, upload_id
+from secagg.net.site.stating import Stated, Waiting, another_process
+from secagg.roles import Checked, Mode, limits, no_metrics, upload_id
 from secagg.weights.parts import Part
+from secagg.weights.weights import as_weights
 
 Progress = Callable[[int, int], object] | None
 
@@ -33,8 +29,17 @@ class Submission:
     metrics: object
 
 
-def submit(joined: Participation, what: Submission, progress: Progress, spelling: Spelling) -> bool:
-    """Encrypt and send an update, with any metrics. Return False if the round closed first."""
+def submit(
+    joined: Participation,
+    what: Submission,
+    progress: Progress,
+    spelling: Spelling,
+    waiting: Waiting | None = None,
+) -> bool:
+    """State an update if the round asks for that, and upload it with any metrics.
+
+    Return False if the round goes on without it. `waiting` is told for whom the site waits.
+    """
     if what.metrics is not None and joined.federation.configuration.privacy:
         raise no_metrics()
     aggregator, number = joined.aggregator, joined.number
@@ -45,23 +50,58 @@ def submit(joined: Participation, what: Submission, progress: Progress, spelling
         if has_sent(status):
             raise RoundError(f"this site has sent its update for round {number} already")
         attempt = earlier["attempt"] + 1
-    if is_less_private(joined.federation, aggregator.federation):
-        log.warning("round %d lacks the privacy that the file asks for, so nothing is sent", number)
+    if _lacks_privacy(joined):
         return False
     if joined.sits_out(what.degree):
         log.info("this site's sample count is 0, so it is left out of round %d", number)
         return joined.abstain()
-    checked, segments = _prepared(joined, what, attempt)
-    _warn(joined, checked, joined.stated(what.degree) or 1, what.clip, spelling)
+    trained_as = what.update.trained_as if isinstance(what.update, Part) else None
+    update, degree = as_weights(what.update), joined.stated(what.degree)
+    with _worded_for_sums(joined):
+        stated = stating.state(joined, status, update, degree, what.clip, trained_as, waiting)
+        if stated is None or _lacks_privacy(joined):
+            return False
+        options = what.clip, attempt, trained_as
+        try:
+            checked, segments = stated.client.upload(
+                update, degree, *options, ranges=stated.ranges, is_stated=stated.is_same
+            )
+        except (RangeError, RoundError):
+            if stated.is_same:
+                raise
+            return stating.withdraw(joined)
+    _warn(joined, checked, what.clip, spelling)
     if what.metrics is not None:  # these go first, because the last segment may close the round
         site_metrics.send(joined, what.metrics, what.degree)
+    try:
+        return _upload(joined, stated, segments, progress)
+    finally:
+        aggregator.spoiled = aggregator.spoiled or stated.client.spoiled
+
+
+def _lacks_privacy(joined: Participation) -> bool:
+    if lacks := is_less_private(joined.federation, joined.aggregator.federation):
+        text = "round %d lacks the privacy that the file asks for, so nothing is sent"
+        log.warning(text, joined.number)
+    return lacks
+
+
+def _upload(
+    joined: Participation, stated: Stated, segments: Iterator[bytes], progress: Progress
+) -> bool:
     for sent, segment in enumerate(segments, 1):
-        if not _send(joined, segment):
-            log.warning("round %d closed before this site's update arrived", number)
+        try:
+            is_taken = _send(joined, segment)
+        except MessageError as error:
+            if stated.is_same or error.code != "degree":
+                raise
+            return stating.withdraw(joined)
+        if not is_taken:
+            log.warning("round %d closed before this site's update arrived", joined.number)
             return False
         if progress:
-            progress(sent, joined.client.segment_count)
-    aggregator.last_sent = number
+            progress(sent, stated.client.segment_count)
+    joined.aggregator.last_sent = joined.number
     return True
 
 
@@ -82,10 +122,7 @@ def _send(joined: Participation, segment: bytes) -> bool:
     except RoundError:
         if (receipt := _receipt(joined)) in (None, upload_id(segment).hex()):
             return receipt is not None
-    raise RoundError(
-        f"another process with this site's key is sending, or has sent, an update for round "
-        f"{joined.number}, so this one does not count; run one at a time"
-    )
+    raise another_process(joined)
 
 
 def _receipt(joined: Participation) -> str | None:
@@ -94,18 +131,14 @@ def _receipt(joined: Participation) -> str | None:
     status = aggregator.wait(lambda now: now["round"] == number or now["ended"] >= number)
     if status["round"] == number:
         return status["receipt"]
-    name, [record, *_] = aggregator.own_name(joined.federation), aggregator.records(number)
-    return next((site.get("receipt") for site in record["sites"] if site["name"] == name), None)
+    return joined.own_record().get("receipt")
 
 
-def _prepared(
-    joined: Participation, what: Submission, attempt: int
-) -> tuple[Checked, Iterator[bytes]]:
-    """Check and encrypt the update. For a sum, an error gets the remedies that suit a sum."""
-    update, degree = what.update, joined.stated(what.degree)
-    trained_as = update.trained_as if isinstance(update, Part) else None
+@contextmanager
+def _worded_for_sums(joined: Participation) -> Iterator[None]:
+    """In a sum, give an error about the update the remedies that suit statistics."""
     try:
-        return joined.client.upload(update, degree, what.clip, attempt, trained_as)
+        yield
     except MismatchError as error:
         if not joined.federation.configuration.summed or error.aspect != "dtype":
             raise
@@ -114,25 +147,24 @@ def _prepared(
     except RangeError as error:
         if not joined.federation.configuration.summed or error.option or not error.remedies:
             raise
-        remedies = ["use larger units", "give a tensor of floats its own {bound}"]
-        raise RangeError(error.cause, tensor=error.tensor, remedies=remedies) from None
+        raise RangeError(error.cause, tensor=error.tensor, remedies=["use larger units"]) from None
 
 
-def _warn(
-    joined: Participation, update: Checked, degree: int, clip: bool, spelling: Spelling
-) -> None:
-    scheme, change = joined.client.scheme, update.largest_change
-    coarse = precision.of_update(scheme, scheme.expected_error(degree), change, spelling, degree)
-    for warning, kind in (
-        (limits.unused(joined.client.configuration, clip, spelling), LimitWarning),
-        (limits.of_cut(scheme.parameters, update.cut, "the update", spelling), LimitWarning),
-        (coarse, PrecisionWarning),
+def _warn(joined: Participation, update: Checked, clip: bool, spelling: Spelling) -> None:
+    client = joined.client
+    for warning in (
+        limits.unused(client.configuration, clip, spelling),
+        limits.of_cut(client.parameters, update.cut, "the update", spelling),
     ):
         if warning:
-            warnings.warn(warning, kind, stacklevel=4)  # the caller of `Round.submit`
-    if heavy := limits.of_norm(scheme, update.norm, "the update", spelling):
+            warnings.warn(warning, LimitWarning, stacklevel=4)  # the caller of `Round.submit`
+    if heavy := limits.of_norm(client.scheme, update.norm, "the update", spelling):
         log.warning("%s", heavy)
-    if update.changes and not change:
+    if update.exceeded and client.parameters.mode is Mode.ROBUST:
+        log.warning(
+            "the update is far longer than the others, and is scaled down; check the training"
+        )
+    if update.changes and not any(update.changes.values()) and not client.parameters.summed:
         log.warning(
             "the update equals round %d's model; is it the one that trained?", joined.number
         )
