@@ -51,7 +51,7 @@ def party(role, pipes, folder, rule, report):
     roster, publics = [site.public for site in sites], [holder.public for holder in holders]
     is_holder = isinstance(role, int)
     reference = None if is_holder else secagg.Weights(distilgpt2())
-    model = distilgpt2() if role == "client" else None
+    model = {name: 1.01 * old for name, old in distilgpt2().items()} if role == "client" else None
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak that loading has caused
     options = {"key_holders": publics, "reference": reference, "rule": rule}
     if role == "aggregator":
@@ -61,17 +61,27 @@ def party(role, pipes, folder, rule, report):
             pipe.send_bytes(aggregator.proposal)
         aggregator.open([pipe.recv_bytes() for pipe in to_holders])
         to_client.send_bytes(aggregator.announcement)
-        for _ in sites:
-            for segment in received(to_client):
-                aggregator.receive(segment)
-        aggregator.finish({h: partial(ask, p) for h, p in zip(publics, to_holders, strict=True)})
+        asks = {
+            holder: partial(ask, pipe) for holder, pipe in zip(publics, to_holders, strict=True)
+        }
+        for segment in received(to_client):
+            aggregator.receive(segment)
+        to_client.send_bytes(aggregator.settle(asks))
+        for segment in received(to_client):
+            aggregator.receive(segment)
+        aggregator.finish(asks)
         for pipe in to_holders:
             pipe.send_bytes(b"")
     elif role == "client":
         announcement = pipes[0].recv_bytes()
-        for site in sites:
-            client = secagg.Client(site, announcement, aggregator=server.public, **options)
-            send(pipes[0], client.upload(model))
+        # Each `Client` is made anew, so that the process holds one client's copy at a time.
+        client = partial(
+            secagg.Client, announcement=announcement, aggregator=server.public, **options
+        )
+        send(pipes[0], chain.from_iterable(client(site).statement(model) for site in sites))
+        ranges = pipes[0].recv_bytes()
+        uploads = (client(site).upload(model, ranges=ranges) for site in sites)
+        send(pipes[0], chain.from_iterable(uploads))
     else:
         parties = {"aggregator": server.public, "roster": roster, "key_holders": publics}
         holder = secagg.KeyHolder(holders[role], pipes[0].recv_bytes(), **parties)

@@ -123,7 +123,7 @@ def limit(options):
         x = np.random.default_rng(seed).normal(size=(5, 5000))
         x[1, 1:], x[2] = 0, 1  # one update is a single spike, and one is constant
         x = (256 * x / np.linalg.norm(x, axis=1, keepdims=True)).astype(np.float32)
-        result = secagg.aggregate(list(x), rule=secagg.rules.GeometricMedian(), key_holders=4)
+        result = secagg.aggregate(list(x), rule=secagg.rules.GeometricMedian(), max_norm=256)
         rejected += len(result.rejected)
     print(f"{rejected} of {5 * options.rounds:,} updates at the limit were rejected")
 

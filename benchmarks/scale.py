@@ -1,6 +1,7 @@
-"""Measure start-up, growth with clients and values, a key holder's work, and a real model.
+"""Measure start-up, upload sizes, growth, a key holder's work, and a real model.
 
-The arguments name the parts to run: startup, growth, holder and resnet. Without any, all run.
+The arguments name the parts to run: startup, sizes, growth, holder and resnet. Without any, all
+run.
 """
 
 import subprocess
@@ -10,7 +11,7 @@ import time
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from rounds import random_updates, timed_round
+from rounds import fine_tuned, random_updates, timed_round
 from safetensors.numpy import load_file
 
 import secagg
@@ -32,6 +33,26 @@ def startup():
         ]
         best = min(seconds(lambda c=command: subprocess.run(c, check=True)) for _ in range(4))
         print(f"A new process to its first result, rule={rule}: {best:.2f} s")
+
+
+def sizes(values=4_000_000):
+    tuned, near = fine_tuned(5, values)
+    whole, stated = random_updates(10, values), {"max_degree": 1_000_000}
+    privacy = {"privacy": secagg.Privacy(clip_norm=30, noise_multiplier=1), "min_clients": 10}
+    uneven, even = list(range(1000, 11_000, 1000)), list(range(1000, 2000, 100))
+    print("| Round | Bytes a value |\n|---|---|")
+    for name, updates, options in [
+        ("Fine-tuning, 5 sites with 1,000 to 1,400 samples", tuned, near),
+        ("The same with 40 to 12,000", tuned, near | {"counts": [40, 250, 800, 3000, 12_000]}),
+        ("Whole values, 10 sites with 1,000 to 1,900 samples", whole, stated | {"counts": even}),
+        ("The same with 1,000 to 10,000", whole, stated | {"counts": uneven}),
+        ("The same with `bits=8`", whole, stated | {"counts": uneven, "bits": 8}),
+        ("The same with `bound=64`", whole, stated | {"counts": uneven, "bound": 64}),
+        ("Private, 10 sites", whole, privacy),
+        ("Robust", whole, {"rule": rules.GeometricMedian()}),
+    ]:
+        size = timed_round(updates, **options)[1].upload_bytes / values
+        print(f"| {name} | {size:.2f} |", flush=True)
 
 
 def growth():
@@ -56,7 +77,7 @@ def holder():
     print("| Round | Values | Busiest key holder, bytes | Each, ms |\n|---|---|---|---|")
     for rule in (None, rules.GeometricMedian()):
         for values in (1, 82_000_000):
-            updates, runs = random_updates(1, values) * 3, []
+            updates, runs = random_updates(3, values), []
             for _ in range(3):
                 with tempfile.TemporaryDirectory() as folder:
                     spent, _, traffic = timed_round(updates, rule=rule, spool=folder)
@@ -112,7 +133,7 @@ def resnet():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (startup, growth, holder, resnet)}
+    parts = {part.__name__: part for part in (startup, sizes, growth, holder, resnet)}
     for name in sys.argv[1:] or parts:
         parts[name]()
         print(flush=True)

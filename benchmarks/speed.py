@@ -15,14 +15,14 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import numpy as np
 import peers
-from rounds import random_updates, timed_round
+from rounds import fine_tuned, random_updates, timed_round
 
 import secagg
 
 SLICE = 2**18  # how many values TenSEAL and OpenFHE are timed on
 LINEAR, ROBUST = 10, 20  # the clients in each kind of round
 F, HOLDERS = 4, 4  # the bad clients that Multi-Krum allows for, and the key holders
-SMALL = 25_000  # the values of the small robust round
+SMALL = 25_000  # the values of the small rounds
 
 
 def best(repeats, measure):
@@ -38,7 +38,8 @@ def ours(updates, engine="native", **options):
         share * update.astype(float)
         for share, update in zip(result.coefficients, updates, strict=True)
     )
-    assert np.abs(result.weights.unboxed() - exact).max() <= result.error_bound
+    if result.epsilon is None:
+        assert np.abs(result.weights.unboxed() - exact).max() <= result.error_bound
     ns = {party: spent * 1e9 / values for party, spent in seconds.items()}
     return {
         "encrypt": ns["clients"] / n,
@@ -116,7 +117,11 @@ def main():
         )
     costs["Flower SecAgg+ masking"] = best(repeats, lambda: peers.flower_masking(updates[0]))
     costs["secagg, seal"] = ours(linear, "seal")
-    costs["secagg"] = best(repeats, lambda: ours(linear))
+    costs["secagg, whole values"] = plain = best(repeats, lambda: ours(linear))
+    tuned, stated = fine_tuned(LINEAR, options.values)
+    costs["secagg, fine-tuning"] = tuning = best(repeats, lambda: ours(tuned, **stated))
+    privacy = {"privacy": secagg.Privacy(clip_norm=30, noise_multiplier=1), "min_clients": LINEAR}
+    private = best(repeats, lambda: ours(linear, **privacy))
     robust = best(repeats, lambda: ours(updates, rule=rule))
     krum = min(peers.flower_multi_krum(updates, F)[0] for _ in range(repeats))
     pair = min(peers.lazy_inner_product(piece) for _ in range(repeats))
@@ -129,7 +134,7 @@ def main():
         "| | Encrypt and serialise | Load and add | Decrypt, or key holders | Bytes a value "
         "|\n|---|---|---|---|---|"
     )
-    for name, cost in (costs | {"secagg, Multi-Krum": robust}).items():
+    for name, cost in (costs | {"secagg, private": private, "secagg, Multi-Krum": robust}).items():
         cells = (
             f"{cost[key]:,.1f}" if key in cost else ""
             for key in ("encrypt", "add", "decrypt", "bytes")
@@ -145,7 +150,9 @@ def main():
     )
     compare(
         [
-            (f"Linear round of {LINEAR}", costs["secagg"]["round"], "stock TenSEAL", stock_round),
+            (f"Fine-tuning round of {LINEAR}", tuning["round"], "stock TenSEAL", stock_round),
+            (f"Round of {LINEAR}, whole values", plain["round"], "stock TenSEAL", stock_round),
+            (f"Private round of {LINEAR}", private["round"], "that round", plain["round"]),
             (f"Multi-Krum round of {ROBUST}", robust["round"], "lazy TenSEAL", lazy_round),
             (
                 "The aggregator's and key holders' part of that",
@@ -155,11 +162,12 @@ def main():
             ),
         ]
     )
-    small = whole(random_updates(ROBUST, SMALL), 2 * repeats, rule=rule)
+    small = random_updates(ROBUST, SMALL)
     threaded = {
         f"Linear, {LINEAR} × {options.values:,} values": whole(linear, 2 * repeats),
         f"Multi-Krum, {ROBUST} × {options.values:,} values": whole(updates, 2, rule=rule),
-        f"Multi-Krum, {ROBUST} × {SMALL:,} values": small,
+        f"Linear, {ROBUST} × {SMALL:,} values": whole(small, 2 * repeats),
+        f"Multi-Krum, {ROBUST} × {SMALL:,} values": whole(small, 2 * repeats, rule=rule),
     }
     print("\n| `aggregate()`, in seconds | One thread | Two | Gain |\n|---|---|---|---|")
     for name, times in threaded.items():

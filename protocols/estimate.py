@@ -46,6 +46,7 @@ def after_leak(rank: int, entries: int, error: float) -> Case:
 if __name__ == "__main__":
     for name, case in {
         "SEAL's limit for 128 bits, with its ternary key": SEALS_LIMIT,
+        "Linear, one prime": uniform(29, SEAL_ERROR / 2**0.5),
         "Linear, two primes": uniform(58, SEAL_ERROR / 2**0.5),
         "Linear, three primes": uniform(87, SEAL_ERROR / 2**0.5),
         "Robust upload, or u; equal weights": uniform(87, EQUAL),

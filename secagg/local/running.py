@@ -1,0 +1,203 @@
+"""`run_round`: feeds a list or an iterator of updates through a round in this process."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from secagg._util.files import PathLike
+from secagg._util.pool import mapped, thread_count
+from secagg._util.remedies import KEYWORDS, Spelling
+from secagg._util.wording import located, worded
+from secagg.errors import LimitWarning, MismatchError, PrecisionWarning, RangeError, UsageError
+from secagg.local.encrypted import EncryptedRound
+from secagg.local.held import HeldUpdates
+from secagg.local.layouts import layout_of
+from secagg.local.notes import Notes
+from secagg.roles import (
+    Configuration,
+    Mode,
+    Result,
+    Scheme,
+    has_statements,
+    limits,
+    precision,
+    scheme_for,
+)
+from secagg.roles.plaintext import PlaintextRound
+from secagg.roles.result import Group
+from secagg.weights.flat import Flat
+from secagg.weights.layout import Layout
+from secagg.weights.weights import Weights, as_weights, conformed, flat_of, weights_over
+
+# The roster's size for an iterator of unknown length. Clients that send nothing drop out.
+_ROSTER = {Mode.LINEAR: 1024, Mode.ROBUST: 256}
+
+
+def run_round(
+    updates: Iterable[Any],
+    configuration: Configuration,
+    reference: Any,
+    *,
+    clip: bool,
+    threads: int | None,
+    progress: bool = False,
+    plaintext: bool = False,
+    spool: PathLike | None = None,
+    executor: Executor | None = None,
+    spelling: Spelling = KEYWORDS,
+) -> Result:
+    """Run `aggregate` for any front end, whose `spelling` names the options in messages."""
+    threads, configuration = thread_count(threads), configuration.in_one_process()
+    if isinstance(updates, Mapping | str | bytes) or not isinstance(updates, Iterable):
+        raise UsageError("pass a list or an iterator of updates, one for each client")
+    reference = None if reference is None else as_weights(reference)
+    with ExitStack() as stack:
+        if configuration.sets_ranges and not (plaintext or isinstance(updates, Sequence)):
+            stack.callback((held := HeldUpdates(spool)).clear)
+            _hold(_shown(iter(updates), "reading", 0, progress), configuration, held)
+            updates = held
+        known = len(updates) if isinstance(updates, Sized) else len(configuration.degrees or ())
+        layout, everyone = _layout_and_updates(updates, configuration, reference)
+        scheme = scheme_for(configuration, layout, known or _ROSTER[configuration.mode], reference)
+        if warning := limits.unused(configuration, clip, spelling):
+            warnings.warn(warning, LimitWarning, stacklevel=3)  # the caller of `aggregate`
+        # Encryption is so fast that a client's serial steps matter, so two clients overlap.
+        abreast = min(threads, 2) if isinstance(updates, list | tuple) and not plaintext else 1
+        this_round: PlaintextRound | EncryptedRound
+        if plaintext:
+            this_round = PlaintextRound(configuration, scheme, clip)
+        else:
+            this_round = EncryptedRound(
+                configuration, scheme, clip, threads, abreast, spool, executor
+            )
+        stack.callback(this_round.abort)
+        notes, rejected = Notes(scheme, layout), configuration.left_out
+        feed = partial(_feed, scheme=scheme, rejected=rejected, abreast=abreast, spelling=spelling)
+        if isinstance(stating := this_round, EncryptedRound) and has_statements(scheme.parameters):
+            count = feed(lambda index, _, flat: stating.state(index, flat), everyone)
+            scheme.parameters.require_quorum(count - len(rejected), rejected)
+            rejected |= stating.settle()
+            everyone = iter(updates)
+        count = feed(
+            lambda index, own, flat: notes.add(index, own, flat, this_round.add(index, flat)),
+            _shown(everyone, "aggregating", known, progress),
+        )
+        if known and count != known:
+            raise UsageError(
+                f"there are {known} degrees for {count} updates; pass one for each",
+                option="degrees",
+            )
+        scheme.parameters.require_quorum(count - len(rejected), rejected)
+        if not plaintext:
+            notes.require_clear()
+        result = _trimmed(this_round.finish(), count, rejected)
+    if warning := notes.of_cut(spelling):
+        warnings.warn(warning, LimitWarning, stacklevel=3)
+    if warning := precision.of_noise(scheme.parameters, len(result.selected), spelling):
+        warnings.warn(warning, PrecisionWarning, stacklevel=3)
+    if reference is not None:
+        return result
+    flat = flat_of(result.weights, "the result")
+    return replace(result, weights=weights_over(flat.under(flat.layout.named_like(notes.plainest))))
+
+
+def _hold(updates: Iterable[Any], configuration: Configuration, held: HeldUpdates) -> None:
+    """Read an iterator, but no further than shows that it is too long."""
+    most, left_out = len(configuration.degrees or ()), configuration.left_out
+    for update in itertools.islice(updates, (most or configuration.mode.most_clients) + 1):
+        if len(held) in left_out:
+            held.skip()
+        else:
+            held.add(update)
+        del update  # before the iterator makes the next
+
+
+def _layout_and_updates(
+    updates: Iterable[Any], configuration: Configuration, reference: Weights | None
+) -> tuple[Layout, Iterator[Any]]:
+    """Look at the first update that counts. Return the round's layout, and all the updates."""
+    stream, left_out = iter(updates), configuration.left_out
+    skipped = next(index for index in itertools.count() if index not in left_out)
+    first = [as_weights(update) for update in itertools.islice(stream, skipped, skipped + 1)]
+    if not first:
+        counted = " with a degree above 0" if left_out else ""
+        raise UsageError(f"there are no updates{counted}; pass at least min_clients of them")
+    peers = updates if isinstance(updates, Sequence) else ()
+    counted_peers = (update for index, update in enumerate(peers) if index not in left_out)
+    layout = layout_of(first[0], counted_peers, reference, configuration.mode is Mode.ROBUST)
+    return layout, _chained(skipped, first, stream)
+
+
+def _chained(skipped: int, first: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
+    yield from [None] * skipped
+    yield first.pop()  # unlike itertools.chain, this lets go of it
+    yield from rest
+
+
+def _shown(updates: Iterator[Any], action: str, total: int, progress: bool) -> Iterable[Any]:
+    if not progress:
+        return updates
+    from tqdm.auto import tqdm
+
+    return tqdm(updates, desc=action, total=total or None, unit="update")
+
+
+def _feed(
+    take: Callable[[int, Layout, Flat], None],
+    updates: Iterable[Any],
+    *,
+    scheme: Scheme,
+    rejected: dict[int, str],
+    abreast: int,
+    spelling: Spelling,
+) -> int:
+    """Give `take` each update that is not `rejected`, with its own layout, and return their number.
+
+    A robust round adds those that are at fault to `rejected`.
+    """
+    numbers, clients = itertools.count(), scheme.parameters.clients
+
+    def send(item: tuple[int, Any]) -> None:
+        index, update = item
+        if index >= clients:
+            raise UsageError(
+                f"there are more updates than the {clients} expected",
+                option="degrees",
+                remedies=["pass {degrees} with one for each"],
+            )
+        if index in rejected:
+            return
+        try:
+            own = weights_over(flat_of(update, f"update {index}"))
+            take(index, own.layout, conformed(own, scheme.parameters.layout, "the update", "dtype"))
+        except (RangeError, MismatchError) as error:
+            # Without a reference, nothing says which of two layouts is the wrong one.
+            at_fault = isinstance(error, RangeError) or scheme.encoding.reference is not None
+            if not (scheme.parameters.mode is Mode.ROBUST and at_fault):
+                raise located(error, f"in update {index}, ", party=index) from None
+            rejected[index] = worded(error, spelling)
+
+    # Unlike `enumerate`, this lets go of an update before the iterator makes the next.
+    numbered = map(lambda update: (next(numbers), update), updates)  # noqa: C417
+    return len(list(mapped(send, numbered, abreast)))
+
+
+def _trimmed(result: Result, count: int, rejected: dict[int, str]) -> Result:
+    """Return the result without the roster's unused end, and with the clients' own refusals."""
+    groups = {
+        name: Group(group.norms[:count], group.coefficients[:count], group.scores[:count])
+        for name, group in result.groups.items()
+    }
+    return replace(
+        result,
+        coefficients=np.array(result.coefficients[:count]),
+        rejected=dict(sorted((rejected | result.rejected).items())),
+        groups=groups,
+    )
