@@ -128,8 +128,8 @@ def get_gradients(module: nn.Module) -> Weights:
 def set_gradients(module: nn.Module, gradients: Any) -> None:
     """Set each trainable parameter's `.grad`, whether or not it had one. None clears it.
 
-    A gradient that holds only a round's encryption noise becomes zero. A sparse embedding gets a
-    sparse gradient, without the rows that hold only that noise.
+    A sparse embedding gets a sparse gradient, without its rows of zeros. If a `Cipher` has
+    decrypted the gradients, a tensor or such a row that holds only its noise counts as zero.
     """
     parameters = require_shaped(entries_of(module, True))
     named = _by_name(gradients, parameters, "trainable parameters")
@@ -146,15 +146,12 @@ def set_gradients(module: nn.Module, gradients: Any) -> None:
     for name, tensor in tensors.items():
         parameter = parameters[name]
         grad = None if tensor is None else torch.empty_like(parameter).copy_(tensor)
-        if grad is not None and tensor is not None:
+        is_sparse = id(parameter) in sparse
+        if grad is not None and (limit := noise.get(names[name])):
             # Adam would take a full step along mere noise. The limit is cast as the values were.
-            is_noise = tensor.abs() <= tensor.new_tensor(1.01 * noise.get(names[name], 0))
-            if id(parameter) in sparse:
-                grad[is_noise.all(dim=1)] = 0
-                grad = grad.to_sparse(1)
-            elif is_noise.all():
-                grad.zero_()
-        parameter.grad = grad
+            is_noise = grad.abs() <= grad.new_tensor(1.01 * limit)
+            grad[is_noise.all(dim=1) if is_sparse else is_noise.all()] = 0
+        parameter.grad = grad.to_sparse(1) if grad is not None and is_sparse else grad
 
 
 def _sparse(module: nn.Module) -> set[int]:

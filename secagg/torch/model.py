@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,11 +21,13 @@ from secagg.rules import optimisers
 from secagg.rules.base import as_rule
 from secagg.torch.adapters import get_weights, set_weights
 from secagg.torch.fixed import Fixed
+from secagg.torch.widening import widened
 from secagg.weights import Weights
 from secagg.weights.names import counterparts
 
 Loader = Iterable[Sequence[Any]]
 _SPELLING = keywords(  # the options that a remedy may name; `fit` sets `reference` itself
+    "bits",
     "bound",
     "clip",
     "colluding",
@@ -127,9 +130,9 @@ class TorchModel:
 
         Each site starts each round with a new optimiser. A site with an empty loader is left out.
         `server_optimiser` is written as in a federation file: "momentum", or "adam(lr=0.01)". Other
-        options, such as `rule` or `key_holders`, go to `secagg.aggregate`. With `privacy`, every
-        site sends an update with the same weight, and each row of the history has the `epsilon`
-        spent so far in place of the `train_loss`.
+        options, such as `rule` or `bits`, go to `secagg.aggregate`. With `privacy`, every site
+        sends an update with the same weight, and each row of the history has the `epsilon` spent so
+        far in place of the `train_loss`. Between rounds, 16-bit floats are kept as float32.
         """
         rounds, epochs = whole("rounds", rounds, 1), whole("epochs", epochs, 1)
         if not isinstance(loaders, Sequence) or any(isinstance(x, Iterator) for x in loaders):
@@ -143,13 +146,14 @@ class TorchModel:
         if "server_optimizer" in options:
             raise UsageError("the keyword is spelt server_optimiser")
         optimiser = None if server_optimiser is None else optimisers.parse(server_optimiser)
-        history, state = History(self.model_fn()), None
+        history, state, weights = History(self.model_fn()), None, None
         for number in tqdm(range(1, rounds + 1), "training", unit="round", disable=not progress):
             losses: list[float] = []
-            updates: Iterator[Weights] = (
+            reference = widened(get_weights(history.model, trainable_only=trainable_only), weights)
+            trained = (
                 self._train(history.model, x, epochs, trainable_only, losses) for x in loaders
             )
-            reference = get_weights(history.model, trainable_only=trainable_only)
+            updates: Iterator[Weights] = map(partial(widened, loaded_from=reference), trained)
             if fixed := privacy and Fixed(history.model, reference, options.get("kinds")):
                 updates, reference = map(fixed.taken_from, updates), fixed.taken_from(reference)
             with wording(_SPELLING):
