@@ -56,7 +56,7 @@ def train(shards, classes, rounds, **options):
         for site, shard in zip(sites, shards, strict=True):
             site.backward(*shard, DECAY)
         gradients = [site.get_gradients() for site in sites]
-        mean = secagg.aggregate(gradients, degrees=degrees, bound=4.0, **options).weights
+        mean = secagg.aggregate(gradients, degrees=degrees, **options).weights
         for site in sites:
             site.set_gradients(mean)
             site.step()

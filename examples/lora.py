@@ -75,6 +75,7 @@ def main(arguments=None):
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=4, help="training steps a clinic and round")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--bits", type=int, help="send this many bits a value, such as 8")
     parser.add_argument("--model", default=BASE, help="a GPT-2's name on the hub, or its folder")
     parser.add_argument("--output", type=Path, default=Path("out/adapter"))
     options = parser.parse_args(arguments)
@@ -98,7 +99,7 @@ def main(arguments=None):
             (train(model, start, tokenizer, texts, options.steps) for texts in own),
             degrees=[len(texts) for texts in own],
             reference=start,
-            key_holders=3,
+            bits=options.bits,
         )
         set_weights(model, result.weights)
         print(

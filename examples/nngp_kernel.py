@@ -41,8 +41,7 @@ def main(parties=4, records=1000, engine="native"):
         partial_products(x[:, columns], test_x[:, columns], features)
         for columns in np.array_split(np.arange(features), parties)
     ]
-    # Standardised pixels keep x·x′/d below 4. The kernel needs the precision of a tight bound.
-    result = secagg.aggregate(parts, rule=secagg.rules.Sum(), bound=4.0, engine=engine)
+    result = secagg.aggregate(parts, rule=secagg.rules.Sum(), engine=engine)
     kernel = Kernel(Table(relu), depth=20, weight_variance=1.45, bias_variance=0.28)
     accuracy = np.mean(classify(*kernels(kernel, result.weights), y) == test_y)
     print(f"accuracy on {len(test_y):,} other digits: {accuracy:.1%}")

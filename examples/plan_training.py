@@ -48,6 +48,15 @@ def receive(site):
     return [bytes.fromhex(message) for message in json.loads(line)]
 
 
+def exchange(aggregator, sites, message):
+    """Send each site a message, and give the segments of its reply to the aggregator."""
+    for site in sites:
+        print(json.dumps([message.hex()]), file=site.stdin, flush=True)
+    for site in sites:
+        for segment in receive(site):
+            aggregator.receive(segment)
+
+
 def one_round(plan, shards):
     """Start a site for each shard of data, run one round, and return its result.
 
@@ -80,12 +89,9 @@ def one_round(plan, shards):
             holder, aggregator.proposal, aggregator=server.public, **parties
         )
         aggregator.open([key_holder.offer])
-        for site in sites:
-            print(json.dumps([aggregator.announcement.hex()]), file=site.stdin, flush=True)
-        for site in sites:
-            for segment in receive(site):
-                aggregator.receive(segment)
-        result = aggregator.finish({holder.public: key_holder.answer})
+        exchange(aggregator, sites, aggregator.announcement)  # they train, and send statements
+        exchange(aggregator, sites, aggregator.settle(key_holder.answer))  # they upload
+        result = aggregator.finish(key_holder.answer)
         key_holder.abort()  # this deletes the holder's key and its shares
         return result
 

@@ -70,7 +70,7 @@ def provision(folder, options):
             "secagg-rule": "mean" if options.mean else "geometric-median",
             "data": str(folder / f"{name}.npz"),
             "poison": options.poison and index == 0,
-        }
+        } | ({"secagg-bits": options.bits} if options.bits else {})
     return nodes, {"identity": str(folder / "aggregator.key"), "key-holders": everyone}
 
 
@@ -123,6 +123,7 @@ def run(folder, options, stack):
         "sites": options.sites,
         "strategy": options.strategy,
         "robust": not options.mean,
+        "bits": options.bits,
         "output": str(folder),
     }
     start(
@@ -141,6 +142,7 @@ def main(arguments=None):
     parser.add_argument(
         "--mean", action="store_true", help="use the mean, not the geometric median"
     )
+    parser.add_argument("--bits", type=int, default=0, help="with --mean, the bits for each value")
     parser.add_argument("--poison", action="store_true", help="let the first site attack")
     options = parser.parse_args(arguments)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the processes are stopped

@@ -5,19 +5,26 @@ not do: Flower stores it only after the reply, and may fail to. The key holder c
 sum that it has served, and serve a second one.
 """
 
-from secagg.errors import MessageError
-from secagg.flower import stores
+import shutil
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from secagg.errors import MessageError, StorageError
 from secagg.flower.config import NodeConfig
-from secagg.roles import KeyHolderRole
+from secagg.roles import LIFETIME, STATE, KeyHolderRole
 from secagg.storage.journals import StoredJournal
+from secagg.storage.store import Store
+from secagg.wire.identity import Identity
 
 
 def serve(config: NodeConfig, step: object, messages: list[bytes]) -> list[bytes]:
     """Carry out a key holder's step, and return the reply's messages."""
-    identity, own, memory = config.identity, config.as_key_holder, config.memory
+    identity, folder = config.identity, config.folder / "key"
+    own, memory = config.as_key_holder, config.memory
     if step == "announce":
-        stores.delete_abandoned(config)
-    with stores.opened(config, stores.KEY) as store:
+        _forget_abandoned(config.folder.parent, identity)
+    with closing(Store(folder, identity, patience=60)) as store:
         journal = StoredJournal(store)
         if step == "announce":
             return [KeyHolderRole.accept(identity, messages[0], own, memory, journal=journal).offer]
@@ -25,3 +32,23 @@ def serve(config: NodeConfig, step: object, messages: list[bytes]) -> list[bytes
             raise MessageError("wrong-round", "this node holds no round's key")
         own.check(identity.public, holder.proposal)  # the node may have become stricter since
         return list((holder.answer_metrics if step == "metrics" else holder.answer)(messages))
+
+
+def forget(config: NodeConfig) -> None:
+    """Delete this run's key, if the node has one."""
+    _forget(config.folder / "key", config.identity)
+
+
+def _forget_abandoned(runs: Path, identity: Identity) -> None:
+    """Delete the keys of runs that were cut off, once those keys have expired."""
+    for stored in runs.glob("*/key/state.sqlite"):
+        with suppress(OSError, StorageError):
+            if stored.stat().st_mtime < time.time() - LIFETIME:
+                _forget(stored.parent, identity)
+
+
+def _forget(folder: Path, identity: Identity) -> None:
+    if folder.exists():
+        with closing(Store(folder, identity, patience=60)) as store:
+            store.delete(STATE)  # this overwrites the key, which removing the file would not
+        shutil.rmtree(folder, ignore_errors=True)

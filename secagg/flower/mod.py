@@ -14,7 +14,7 @@ from flwr.common import log
 from secagg._util.checks import whole
 from secagg._util.wording import worded
 from secagg.errors import MessageError, RangeError, SecAggError, StorageError, UsageError
-from secagg.flower import key_holder, lifespan, metrics, plan, records, stores, updates
+from secagg.flower import key_holder, lifespan, metrics, plan, records, updates
 from secagg.flower.config import SPELLING, NodeConfig
 from secagg.flower.lifespan import Handler
 from secagg.flower.records import CONTROL, INVALID_UPDATE, MESSAGES, OTHER_PLAN, REFUSED
@@ -84,8 +84,8 @@ def _handle(message: Message, context: Context, call_next: Handler, config: Node
     if step == "upload":
         return _upload(message, config)
     if step == "abort":
-        stores.delete(config, stores.KEY)
-        stores.delete(config, stores.UPDATE)
+        updates.forget(config)
+        key_holder.forget(config)
         return _carrying(message, [b"done"])
     if not config.holds_key:
         raise MessageError("policy", "this node is not among its own secagg-key-holders")
@@ -129,8 +129,7 @@ def _take_part(
     own_plan = plan.plan_of([message], plan.context_digest(context, config))
     weighted_by = config.agreed_weight(control.get("weighted-by"))
     client = config.join(announcement, reference, own_plan, step)
-    stores.delete(config, stores.UPDATE)  # an earlier round's
-    stores.delete_abandoned(config)
+    updates.forget(config)  # an earlier round's
 
     def call() -> RecordDict:
         noting = plan.noting_changes(context, own_plan) if config.has_even_state else nullcontext()

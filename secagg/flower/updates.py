@@ -4,22 +4,28 @@ Flower runs each message in a new process, so a stated update waits on the node'
 under the node's identity. Flower would store `context.state` in clear.
 """
 
+import os
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, Self
 
 from flwr.app import RecordDict
 
+from secagg._util import files
+from secagg._util.binary import Reader, blob, pack
 from secagg.errors import MessageError, UsageError
-from secagg.flower import records, stores
+from secagg.flower import records
 from secagg.flower.config import NodeConfig
-from secagg.roles import STATE, ClientRole
+from secagg.roles import LIFETIME, ClientRole
 from secagg.weights import Payload, Weights
 from secagg.weights.parts import part_of
 from secagg.weights.weights import conformed, weights_over
 from secagg.wire.identity import decrypt_stored, encrypt_stored
 
-_PAYLOADS = ("reference", "update")  # the store's entries, beside the round's digest and its plan
+_FOLDER = "update"  # within the run's
 
 
 def trained(content: RecordDict) -> Weights:
@@ -45,30 +51,45 @@ class StatedUpdate:
     count: int  # the sample count that the node has stated
 
     def keep(self, config: NodeConfig, announcement: bytes) -> None:
-        digest = sha256(announcement).digest()
-        payloads = Payload(self.reference), Payload(self.update, self.count)
-        with stores.opened(config, stores.UPDATE) as store, store.transaction():
-            store.put(STATE, [digest, self.plan])
-            for name, payload in zip(_PAYLOADS, payloads, strict=True):
-                parts, context = payload.to_segments(), digest + name.encode()
-                store.put(name, (encrypt_stored(config.identity, part, context) for part in parts))
+        files.make_folder((path := _path(config, announcement)).parent)
+        with files.atomic(path) as file:
+            file.write(blob(self.plan))
+            for payload in (Payload(self.reference), Payload(self.update, self.count)):
+                file.write(pack("I", len(parts := payload.to_segments())))
+                for part in parts:
+                    file.write(blob(encrypt_stored(config.identity, part, path.name.encode())))
 
     @classmethod
     def take(cls, config: NodeConfig, announcement: bytes) -> Self:
         """Return this round's update, and delete it, so that it is uploaded only once."""
-        digest = sha256(announcement).digest()
-        missing = MessageError("wrong-round", "this node holds no update for the round")
-        if not stores.exists(config, stores.UPDATE):
-            raise missing
+        path = _path(config, announcement)
+        with files.trying_to(f"take the update from {path.parent}"):
+            try:  # of two processes, only one can rename it
+                taken = path.rename(path.with_name(os.urandom(8).hex()))
+            except FileNotFoundError:
+                raise MessageError("wrong-round", "this node has no update for the round") from None
+            reader = Reader(taken.read_bytes(), "the stated update")
+            taken.unlink()
+            files.sync_folder(path.parent)
 
-        def payload(name: str) -> Payload:
-            parts, context = store.get(name), digest + name.encode()
-            return Payload.from_segments(decrypt_stored(config.identity, p, context) for p in parts)
+        def payload() -> Payload:
+            parts, context = [reader.blob() for _ in range(reader.one("I"))], path.name.encode()
+            return Payload.from_segments(
+                decrypt_stored(config.identity, bytes(part), context) for part in parts
+            )
 
-        with stores.opened(config, stores.UPDATE) as store:
-            if (head := store.get(STATE))[:1] != [digest]:
-                raise missing
-            store.delete(STATE)  # another process may be waiting for the store
-            reference, update = map(payload, _PAYLOADS)
-        stores.delete(config, stores.UPDATE)
-        return cls(head[1], reference.weights, update.weights, update.get_degree())
+        plan, reference, update = bytes(reader.blob()), payload(), payload()
+        return cls(plan, reference.weights, update.weights, update.get_degree())
+
+
+def _path(config: NodeConfig, announcement: bytes) -> Path:
+    return config.folder / _FOLDER / sha256(announcement).hexdigest()
+
+
+def forget(config: NodeConfig) -> None:
+    """Delete this run's update, and those of runs that were cut off and whose keys have expired."""
+    own, expired = config.folder / _FOLDER, time.time() - LIFETIME
+    for path in config.folder.parent.glob(f"*/{_FOLDER}/*"):
+        with suppress(OSError):
+            if path.parent == own or path.stat().st_mtime < expired:
+                path.unlink()

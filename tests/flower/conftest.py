@@ -1,8 +1,20 @@
+import os
+import sqlite3
+from functools import partial
+
 import pytest
 from flower_grid import flower_task
 
 
+class _Unsynced(sqlite3.Connection):
+    def execute(self, statement, *values):
+        return super().execute(statement.replace("synchronous=FULL", "synchronous=OFF"), *values)
+
+
 @pytest.fixture(autouse=True)
-def _task():
+def _task(monkeypatch):
+    """No test here cuts the power, and waiting for the disk would take much of their time."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=_Unsynced))
     with flower_task():
         yield

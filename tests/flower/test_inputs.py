@@ -43,11 +43,12 @@ def test_wrapped_names_and_kinds(setting, caplog):
         return {f"{'_orig_mod.' * (k == 2)}{name}": values + 900 for name, values in model.items()}
 
     first, strategy = {"0": np.float32([1])}, FedAvg(fraction_evaluate=0)
-    assert trained(setting, strategy, first, train)["0"] == 1
+    setting.agree(bound=64)  # a running statistic may pass it
+    assert trained(setting, strategy, first, train, bound=64)["0"] == 1
     assert "the strategy's kinds= and the nodes' secagg-kinds" in caplog.text
     setting.agree(kinds="0=running_var")
     setting.grid.run_id += 1
-    assert trained(setting, strategy, first, train, kinds={0: "running_var"})["0"] == 901
+    assert trained(setting, strategy, first, train, bound=64, kinds={0: "running_var"})["0"] == 901
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")  # in Flower's own arithmetic

@@ -71,8 +71,9 @@ def test_the_superlinks_errors_name_the_right_node(tmp_path, told, node, step, w
     assert not any("node 1" in line for line in told)
 
 
-def test_the_log_says_when_the_error_swamps_the_changes(tmp_path, told):
+def test_a_bound_that_would_swamp_the_changes_is_refused(tmp_path, told):
     setting = Setting(tmp_path)
-    setting.agree(bound=1e6)
-    setting.run(bound=1e6)
-    assert any("is over 1% of the most" in line and "lower bound=" in line for line in told)
+    setting.agree(bound=1e9)
+    assert released(setting.run(bound=1e9, fraction_evaluate=0)) == [0]
+    assert "does not suit the round's limit" in setting.errors()[1]
+    assert any("noise would swamp" in line and "leave out the strategy's" in line for line in told)

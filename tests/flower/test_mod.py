@@ -103,18 +103,19 @@ def test_a_nodes_remedies_name_flowers_settings(tmp_path, caplog):
     assert "bound= and the nodes' secagg-bound, or accept secagg-clip=true in" in caplog.text
 
 
-def test_a_node_that_sends_anothers_upload_is_rejected(tmp_path):
+@pytest.mark.parametrize("step", ["train", "upload"])
+def test_a_node_that_sends_anothers_statement_or_upload_is_rejected(tmp_path, step):
     setting, seen = Setting(tmp_path, 4), []
 
     def swap(content):
-        if records.MESSAGES in content:
+        if records.MESSAGES in content and step_of(setting.grid.sent[-1]) == step:
             seen.append(content[records.MESSAGES])
             content[records.MESSAGES] = seen[0]
 
     setting.grid.mods |= {node: [altering(swap), secagg_mod] for node in (1, 2)}
     setting.grid.arriving = reversed  # so that the copy is not merely a duplicate
     metrics = setting.run(fraction_evaluate=0).train_metrics_clientapp[1]
-    order = [r.metadata.src_node_id for r in setting.grid.replies if records.MESSAGES in r.content]
+    order = [m.metadata.dst_node_id for m in setting.grid.sent if step_of(m) == step]
     owner, copier = (node for node in order if node in (1, 2))
     assert sorted(metrics["secagg-selected"]) == [owner, 3, 4]
     assert metrics["secagg-rejected"] == [copier]

@@ -5,14 +5,14 @@ from contextlib import nullcontext
 from unittest import mock
 
 import pytest
-from flower_grid import HOLDER, START, Setting, arrays, released, shift, step_of
+from flower_grid import HOLDER, START, Setting, arrays, released, replies_to, shift, step_of
 from flwr.app import ConfigRecord
 
 from secagg import Identity, rules
 from secagg.errors import MessageError, RoundError, UsageError
 from secagg.flower import SecureFedAvg, records, rounds, secagg_mod
 from secagg.protocol.messages.shares import ShareCommitment
-from secagg.roles import AggregatorRole, UploadJournal
+from secagg.roles import AggregatorRole, Phase, UploadJournal
 
 
 def test_separate_key_holders_get_no_model_and_never_train(tmp_path):
@@ -23,7 +23,10 @@ def test_separate_key_holders_get_no_model_and_never_train(tmp_path):
     assert not any("arrays" in m.content for m in to_holders)
 
 
-@pytest.mark.parametrize("last_step", range(1, 5), ids=["hello", "offer", "upload", "shares"])
+STEPS = ["hello", "offer", "statement", "its shares", "their sum", "upload", "shares"]
+
+
+@pytest.mark.parametrize("last_step", range(1, len(STEPS) + 1), ids=STEPS)
 def test_a_linear_round_outlives_a_node_that_holds_a_key(tmp_path, last_step):
     setting = Setting(tmp_path, 4, holders="sites")
     grid = setting.grid
@@ -33,7 +36,11 @@ def test_a_linear_round_outlives_a_node_that_holds_a_key(tmp_path, last_step):
         return message.metadata.dst_node_id == 4 and len(own) > last_step
 
     grid.lost = is_dead
-    assert shift(setting.run()) == (0.3 / 10 if last_step >= 3 else 0.14 / 6)
+    result = setting.run(fraction_evaluate=0)
+    has_uploaded = (
+        "upload" in [step_of(m) for m in grid.sent if m.metadata.dst_node_id == 4][:last_step]
+    )
+    assert shift(result) == (0.3 / 10 if has_uploaded else 0.14 / 6)
 
 
 def test_key_holders_that_train_raise_min_clients(tmp_path):
@@ -124,6 +131,7 @@ def test_a_node_that_holds_no_key_keeps_to_its_own_min_clients(tmp_path):
     [
         ({"rule": rules.GeometricMedian()}, "'geometric-median', and this node expects"),
         ({"bound": 8}, "bound= and the nodes' secagg-bound"),
+        ({"bits": 16}, "bits= and the nodes' secagg-bits"),
         ({"max_degree": 99}, "secagg-max-degree"),
         ({"colluding": 0}, "secagg-colluding"),
     ],
@@ -202,19 +210,26 @@ def test_a_pin_holds_though_flower_loses_the_nodes_state(tmp_path, monkeypatch, 
         twins.extend(AggregatorRole(*arguments, **options, journal=seeds) for _ in range(2))
         return twins[0]
 
+    def deliver(replies):
+        for reply in replies:
+            for segment in records.carried(reply.content):
+                twins[1].receive(segment)
+
     monkeypatch.setattr(rounds, "AggregatorRole", with_a_twin)
     setting = Setting(tmp_path, 4, holders=holders)
     strategy, configure = configured(setting)
     replies = setting.grid.send_and_receive(configure())
-    twins[1].reopen(twins[0].announcement)
+    (twin := twins[1]).reopen(twins[0].announcement)
+    deliver(replies)
+    set_ranges = twins[0]._set_ranges
+    twins[0]._set_ranges = lambda ranges: (set_ranges(ranges), twin._set_ranges(ranges))
     assert strategy.aggregate_train(1, replies)[1]["secagg-released"] == 1
-    for reply in replies[1:]:
-        for segment in records.carried(reply.content):
-            twins[1].receive(segment)
-    (twin := twins[1]).close()
+    twin.phase = Phase.OPEN
+    deliver(replies_to(setting, "upload")[1:])
+    twin.close()
     with pytest.raises(RoundError, match="answered another request"):
         strategy._rounds._poll("answer", twin.panel, twin.request, twin.accept)
-    assert twins[1].result is None
+    assert twin.result is None
 
 
 def test_keys_leave_the_disk_with_their_run_and_runs_do_not_meet(tmp_path):

@@ -41,8 +41,7 @@ def training(setting, trains=towards_own_optimum):
 def test_a_wrapped_strategy_equals_its_stock_self(tmp_path, name):
     (options, stretch), kind = STRATEGIES[name], getattr(stock, name)
     options, setting = options | {"fraction_evaluate": 0}, Setting(tmp_path, holders="sites")
-    setting.agree(bound=2, max_degree=30)
-    secure = training(setting).secure(kind(**options), bound=2, max_degree=30)
+    secure = training(setting).secure(kind(**options))
     ours = secure.start(setting.grid, arrays(MODEL), 3)
     unencrypted = Grid({k: {"k": k, "trains": towards_own_optimum} for k in (1, 2, 3)}, ())
     theirs = kind(**options).start(unencrypted, arrays(MODEL), 3)

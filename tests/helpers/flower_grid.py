@@ -160,6 +160,11 @@ def step_of(message):
     return message.content.get("secagg", {}).get("step")
 
 
+def replies_to(setting, step):
+    asked = {m.metadata.message_id for m in setting.grid.sent if step_of(m) == step}
+    return [r for r in setting.grid.replies if r.metadata.reply_to_message_id in asked]
+
+
 def shift(result):
     """Return how far the result has moved the values from `START`, to compare with."""
     return pytest.approx(float((result.arrays["w"].numpy() - START["w"]).mean()), abs=2e-5)

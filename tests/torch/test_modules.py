@@ -227,5 +227,5 @@ def test_misuse_is_refused_with_its_cause(words):
 
 
 def test_fit_offers_only_the_options_that_it_takes():
-    with pytest.raises(RangeError, match=r"; raise bound=, or accept clip=True$"):
+    with pytest.raises(RangeError, match=r"; leave out bound=, raise bound=, or accept clip=True$"):
         recipe().fit([loader(20), loader(20)], bound=1e-9)

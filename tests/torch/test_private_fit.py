@@ -39,8 +39,6 @@ def test_sites_of_any_size_weigh_alike_and_no_loss_is_shown():
 
 
 class Scaled(nn.Linear):
-    """It starts as the identity, which looks like a mask."""
-
     def __init__(self):
         super().__init__(150, 150)
         nn.init.eye_(self.weight)

@@ -23,6 +23,7 @@ def main(grid, context):
         identity=config["identity"],  # secagg
         key_holders=config["key-holders"],  # secagg
         rule=rules.GeometricMedian() if config["robust"] else None,  # secagg
+        bits=config["bits"] or None,  # secagg
     )  # secagg
     result = strategy.start(grid, ArrayRecord(task.new_model().state_dict()), config["rounds"])
     output = Path(config["output"])
