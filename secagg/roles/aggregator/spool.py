@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,7 +80,8 @@ class DiskSpool:
         with trying_to(f"spool in {parent}"):
             Path(parent).mkdir(parents=True, exist_ok=True)
             self._folder = Path(tempfile.mkdtemp(prefix="secagg-", dir=parent)).absolute()
-        self.clear = weakref.finalize(self, _remove, self._folder, os.getpid())
+        self._owner = os.getpid()
+        self.clear = weakref.finalize(self, _remove, self._folder, self._owner)
 
     def _path(self, key: Key) -> Path:
         return self._folder / "{}-{}".format(*key)
@@ -96,7 +98,9 @@ class DiskSpool:
         return Extent(self._path(key), offset, size)
 
     def drop(self, key: Key) -> None:
-        self._path(key).unlink(missing_ok=True)
+        if os.getpid() == self._owner:
+            with suppress(OSError):  # the round must go on, and `clear` will try again
+                self._path(key).unlink()
 
 
 Spool = MemorySpool | DiskSpool
