@@ -59,7 +59,14 @@ def checked_root(configuration: Configuration, scheme: Scheme) -> Checked | None
         return None
     flat = conformed(root, scheme.parameters.layout, "the root update")
     try:
-        return scheme.encoding.check(Changes(flat, scheme.encoding.reference, may_blur=False))
+        checked = scheme.encoding.check(Changes(flat, scheme.encoding.reference, may_blur=False))
+        if checked.exceeded:
+            raise RangeError(
+                f"tensor {checked.exceeded[0]!r} has grown since the round set its limit",
+                tensor=checked.exceeded[0],
+                remedies=["leave the root as it is until the round has ended"],
+            )
+        return checked
     except RangeError as error:
         remedies = [each for each in error.remedies if each != ACCEPT_CLIP]  # it is never clipped
         fault = RangeError(error.cause, option=error.option, tensor=error.tensor, remedies=remedies)
