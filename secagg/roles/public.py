@@ -265,7 +265,8 @@ class Aggregator:
     def _asks(self, ask: Ask | Mapping[bytes, Ask]) -> Mapping[bytes, Ask]:
         holders = self._committee.members
         asks = ask if isinstance(ask, Mapping) else {holders[0]: ask}
-        if not all(holder in holders and callable(each) for holder, each in asks.items()):
+        is_named = isinstance(ask, Mapping) or len(holders) == 1
+        if not (is_named and all(h in holders and callable(each) for h, each in asks.items())):
             raise UsageError(
                 "pass each key holder's `answer` method, in a dict by its Identity.public"
             )

@@ -73,8 +73,9 @@ class Stage:
         if len(senders) < self.scheme.parameters.quorum:
             raise reader.malformed("it has too few senders")
         if missing := set(senders) - set(self.intake.complete()):
+            what = "statement" if self.intake.opening.is_for_statements else "upload"
             raise RoundError(
-                f"the round closed with client {min(missing)}'s upload, which is not here",
+                f"the round closed with client {min(missing)}'s {what}, which is not here",
                 remedies=["replay every journaled segment first", "start a new round"],
             )
         return senders
