@@ -1,5 +1,7 @@
 """Every entrance has the same defaults, and encrypts with the native engine unless told not to."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from flower_grid import Setting, flower_task
@@ -81,8 +83,7 @@ def test_a_new_federation_file_states_the_defaults(tmp_path):
     stated = Federation.load(tmp_path / "federation.toml").configuration
     # The three sites are also the key holders, so a cohort is two more than the one that colludes.
     committee = {"key_holders": 3, "colluding": 1, "min_clients": 3}
-    limits = {"bound": 64, "max_norm": 256, "max_degree": 10**6}
-    assert stated == Configuration(engine="native", **committee, **limits)
+    assert replace(stated, max_degree=None) == Configuration(engine="native", **committee)
 
 
 @pytest.mark.parametrize("rule", [None, secagg.rules.NormClip(9)], ids=repr)

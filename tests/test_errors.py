@@ -10,6 +10,7 @@ from secagg import Identity, SecAggError, Weights, aggregate, errors, rules
 from secagg._util.wording import located, worded, wording
 
 ROBUST = {"rule": rules.NormClip()}
+LIMITED = ROBUST | {"max_norm": 256}
 GOOD, LARGE = {"a": [0.0], "{bound}": [0.0]}, {"a": [0.0], "{bound}": [1e3]}
 
 
@@ -27,8 +28,10 @@ def repeat_a_segment():
 @pytest.mark.parametrize(
     ("call", "fields"),
     [
-        (lambda: aggregate([GOOD, LARGE]), ("bound", "{bound}", 1)),
-        (lambda: Parties(GOOD, **ROBUST).upload(0, LARGE), ("max_norm", "{bound}", None)),
+        (lambda: aggregate([GOOD, LARGE], bound=64), ("bound", "{bound}", 1)),
+        (lambda: Parties(GOOD, **LIMITED).upload(0, LARGE), ("max_norm", "{bound}", None)),
+        (lambda: Parties(GOOD, **ROBUST).upload(0, LARGE), ("ranges", None, None)),
+        (lambda: aggregate([GOOD, LARGE], bound=1e12), ("bound", "{bound}", 1)),
         (lambda: aggregate([{"a": [np.nan]}, {"a": [0.0]}]), (None, "a", 0)),
         (lambda: aggregate([{"a": [0.0]}, {"a": [0.0, 0.0]}]), (None, "a", 1)),
         (lambda: aggregate([{"a": [0.0]}, GOOD]), (None, "{bound}", 1)),
@@ -54,11 +57,12 @@ def test_a_stranger_is_known_by_its_identity():
 
 
 def test_a_front_end_offers_only_its_own_options_and_leaves_names_alone():
-    error = raised(lambda: aggregate([GOOD, LARGE]))
+    error = raised(lambda: aggregate([GOOD, LARGE], bound=64))
     cause = "in update 1, tensor '{bound}' has a value beyond ±64"
     recentre = "pass reference= so that only differences count"
-    assert str(error) == f"{cause}; raise bound=, {recentre}, or accept clip=True"
-    assert worded(error, {"bound": "-b", "clip": "-c"}) == f"{cause}; raise -b, or accept -c"
+    assert str(error) == f"{cause}; leave out bound=, raise bound=, {recentre}, or accept clip=True"
+    flags = {"bound": "-b", "clip": "-c"}
+    assert worded(error, flags) == f"{cause}; leave out -b, raise -b, or accept -c"
     assert worded(error, {}) == cause
     moved = located(error, "in b.npz, ")
     assert str(moved) == str(error).replace("update 1", "b.npz")
@@ -66,9 +70,11 @@ def test_a_front_end_offers_only_its_own_options_and_leaves_names_alone():
 
 
 def test_a_remedy_that_would_do_nothing_is_not_offered():
-    assert "a nearer reference=" in str(raised(lambda: aggregate([GOOD, LARGE], reference=GOOD)))
+    error = raised(lambda: aggregate([GOOD, LARGE], reference=GOOD, bound=64))
+    assert "a nearer reference=" in str(error)
     assert " f" not in str(raised(Parties(GOOD).finish))
-    message = str(raised(lambda: aggregate([GOOD] * 2, rule=rules.FLTrust(LARGE), clip=True)))
+    options = {"rule": rules.FLTrust(LARGE), "max_norm": 256, "clip": True}
+    message = str(raised(lambda: aggregate([GOOD] * 2, **options)))
     assert message.startswith("in the root update, the norm")
     assert "clip" not in message
 

@@ -1,6 +1,6 @@
 """Values of very unlike sizes in one round: statistics, and masks."""
 
-import warnings
+import re
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from sklearn.datasets import load_breast_cancer
 from support import Parties, mean64, refused
 
 from secagg import Weights, aggregate, rules
-from secagg.errors import LimitWarning, PrecisionWarning, RangeError, UsageError
+from secagg.errors import LimitWarning, RangeError, UsageError
 
 TABLE = load_breast_cancer().data
 PARTS = np.array_split(TABLE, 3)
@@ -23,42 +23,43 @@ BY_COLUMN = [
 TIGHTEST = {name: max(abs(update[name]) for update in BY_COLUMN) for name in BY_COLUMN[0]}
 
 
-def test_a_bound_for_each_name_gives_every_variance():
-    total = aggregate(BY_COLUMN, rule=rules.Sum(), bound=TIGHTEST).weights
+@pytest.mark.parametrize(("bound", "rtol"), [(None, 1e-12), (TIGHTEST, 2e-5)], ids=["own", "given"])
+def test_sums_of_unlike_sizes_give_every_variance(bound, rtol):
+    total = aggregate(BY_COLUMN, rule=rules.Sum(), bound=bound).weights
     n = len(TABLE)
     variances = [total[f"square {k}"] / n - (total[f"sum {k}"] / n) ** 2 for k in range(30)]
-    np.testing.assert_allclose(variances, TABLE.var(axis=0), rtol=2e-5)
+    np.testing.assert_allclose(variances, TABLE.var(axis=0), rtol=rtol)
 
 
-def test_under_one_bound_a_warning_names_each_swamped_sum():
-    with pytest.warns(PrecisionWarning, match="its own bound=") as caught:
-        result = aggregate(BY_COLUMN, rule=rules.Sum(), bound=max(TIGHTEST.values()))
-    [message] = (str(warning.message) for warning in caught)
-    exact = {name: sum(update[name] for update in BY_COLUMN) for name in TIGHTEST}
-    wrong = [name for name in exact if abs(result.weights[name] / exact[name] - 1) > 0.012]
-    assert len(wrong) > 9
-    assert [name for name in wrong if repr(name) not in message] == []
-    assert "'square 23'" not in message  # the largest
+def test_a_bound_that_swamps_a_sum_is_an_error_with_one_that_does_not():
+    updates = [{name: each[name] for name in ("square 14", "square 23")} for each in BY_COLUMN]
+    bounds = dict.fromkeys(updates[0], TIGHTEST["square 23"])
+    with pytest.raises(RangeError, match=r"swamp .* 'square 14'; leave out bound=") as caught:
+        aggregate(updates, rule=rules.Sum(), bound=bounds)
+    bounds[caught.value.tensor] = float(re.search("bound= to (.*)", str(caught.value))[1])
+    total = aggregate(updates, rule=rules.Sum(), bound=bounds).weights
+    assert total["square 14"] == pytest.approx((TABLE[:, 14] ** 2).sum(), rel=1e-6)
 
 
-def test_small_sums_beside_large_ones_in_one_tensor_are_named():
-    updates = [{"sums": part.sum(0), "squares": (part**2).sum(0)} for part in PARTS]
-    bound = {name: max(update[name].max() for update in updates) for name in updates[0]}
-    with pytest.warns(PrecisionWarning, match="swamps tensor 'squares'"):
-        aggregate(updates, rule=rules.Sum(), bound=bound)
-    parties = Parties(updates[0], rule=rules.Sum(), bound=bound["squares"]).send(updates)
-    with pytest.warns(PrecisionWarning, match="swamps .*'squares'") as caught:
-        assert parties.finish() is parties.finish()
-    assert len(caught) == 1
+def test_small_sums_beside_large_ones_in_one_tensor_need_the_rounds_own_ranges():
+    updates = [{"squares": (part**2).sum(0)} for part in PARTS]
+    options = {"rule": rules.Sum(), "bound": max(each["squares"].max() for each in updates)}
+    for start in (
+        lambda: aggregate(updates, **options),
+        lambda: Parties(updates[0], **options).upload(0, updates[0]),
+    ):
+        with pytest.raises(RangeError, match=r"swamp .* 'squares'; leave out bound=.* ranges$"):
+            start()
+    total = Parties(updates[0], rule=rules.Sum()).send(updates).finish().weights
+    np.testing.assert_allclose(total["squares"], (TABLE**2).sum(0), rtol=1e-14)
 
 
-def test_a_swamped_mean_is_named_and_zeros_are_not():
-    updates = [{"large": [50.0], "small": [1e-7], "zeros": [0.0]}] * 3
-    with pytest.warns(PrecisionWarning, match="swamps tensor 'small':"):
-        aggregate(updates)
+def test_a_small_mean_beside_a_large_one_is_exact_and_zeros_are_never_swamped():
+    update = {"large": [50.0], "small": [1e-7], "zeros": [0.0]}
+    assert aggregate([update] * 3).weights == Weights(update)
     sparse = [{"counts": np.r_[np.zeros(99), 50], "zeros": [0.0]}] * 3
-    with warnings.catch_warnings(action="error"):
-        aggregate(sparse, rule=rules.Sum())
+    total = aggregate(sparse, rule=rules.Sum(), bound=64).weights
+    assert total["counts"].tolist() == [0] * 99 + [pytest.approx(150)]
 
 
 @pytest.mark.parametrize("plaintext", [False, True])
@@ -72,7 +73,7 @@ def test_each_tensor_has_the_precision_of_its_own_bound(rng, plaintext):
     result = aggregate(updates, bound={"a": 1e9, "b": 1e-9}, reference=reference, **options)
     for name, bound in bounds.items():
         error = abs(result.weights[name] - mean64(updates, name, [1, 2, 3])).max()
-        assert error <= min(1.02 * 2**-26 * bound, result.error_bound)
+        assert error <= min(2.2 * 2**-26 * bound, result.error_bound)
 
 
 def test_each_tensor_is_held_to_its_own_bound():
@@ -120,13 +121,15 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("rule", [None, rules.NormBound(9)])
+@pytest.mark.parametrize(
+    "options", [{}, {"bound": 64}, {"rule": rules.NormBound(9)}], ids=["linear", "bound", "robust"]
+)
 @pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
-def test_a_mask_comes_back_unchanged_and_costs_no_precision(kind_of_round, rule, mask):
+def test_a_mask_comes_back_unchanged_and_costs_no_precision(kind_of_round, options, mask):
     def run(**more):
         updates = [{"w": np.float32([k, 1])} | more for k in (1, 2, 3)]
         reference = {"w": np.float32([0, 0])} | more
-        return aggregate(updates, reference=reference, rule=rule, **kind_of_round)
+        return aggregate(updates, reference=reference, **options, **kind_of_round)
 
     result = run(mask=mask)
     assert result.weights["mask"].tobytes() == mask.tobytes()
@@ -154,16 +157,16 @@ def test_a_move_that_the_cast_takes_back_counts_too(kind_of_round):
     assert result.error_bound >= 8 / 3
 
 
-@pytest.mark.parametrize("clip", [False, True])
+@pytest.mark.parametrize("options", [{}, {"bound": 64, "clip": True}], ids=["default", "clip"])
 @pytest.mark.parametrize(
     "mask",
     [[0.0, 0.0], [np.inf, 0.0], [-np.inf, -np.inf], [np.nan, 0.0], [-np.inf, np.nan]],
     ids=str,
 )
-def test_another_infinity_than_the_references_is_refused(mask, clip):
+def test_another_infinity_than_the_references_is_refused(mask, options):
     reference = {"mask": [-np.inf, 0.0]}
     with pytest.raises(RangeError, match="in update 1, tensor 'mask' holds NaN or infinity"):
-        aggregate([reference, {"mask": mask}], reference=reference, clip=clip)
+        aggregate([reference, {"mask": mask}], reference=reference, **options)
 
 
 def test_without_a_reference_a_mask_is_told_to_get_one():

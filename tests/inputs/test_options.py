@@ -89,13 +89,15 @@ def test_a_sample_count_of_zero_has_no_part_in_a_robust_round(kind_of_round):
 
 @pytest.mark.parametrize("rule", [None, rules.NormBound(50)])
 def test_the_roles_leave_a_sample_count_of_zero_out(rule):
-    parties = Parties([0.0], degrees=[10, 30, 0], rule=rule, min_clients=2)
-    assert parties.upload(2, [np.nan]) == []
+    parties = Parties(np.zeros(300), degrees=[10, 30, 0], rule=rule, min_clients=2)
+    updates = [np.full(300, value / 10) for [value] in UPDATES]
+    assert parties.statement(2, [np.nan]) == parties.upload(2, [np.nan]) == []
     # On the wire that count is 1, so a client with such a configuration joins, and sends.
-    assert parties.deliver(parties.client(2, degrees=[10, 30, 1]).upload([30.0])) == [False] * 2
-    result = parties.send(UPDATES).finish()
+    assert not any(parties.deliver(parties.client(2, degrees=[10, 30, 1]).statement(updates[2])))
+    assert parties.aggregator.awaited == [0, 1]
+    result = parties.send(updates).finish()
     # A robust round caps the weights at 1 to 2.
-    assert result.weights.unboxed() == pytest.approx([5 / 3 if rule else 1.75], abs=1e-4)
+    assert result.weights.unboxed() == pytest.approx(1 / 6 if rule else 0.175, abs=1e-5)
     assert list(result.rejected) == [2]
 
 
@@ -114,12 +116,12 @@ def test_one_warning_names_what_clip_has_cut(kind_of_round):
     masked = {"w": [1.0], "mask": [-1e4, 0.0]}
     updates = [masked, {"w": [1.0], "mask": [0.0, 0.0]}, masked]
     with pytest.warns(LimitWarning, match="cut values of 'mask' in updates 0, 2 ") as caught:
-        aggregate(updates, clip=True, **kind_of_round)
+        aggregate(updates, bound=64, clip=True, **kind_of_round)
     assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_a_client_names_what_clip_has_cut():
-    client = Parties({"w": [0.0], "mask": [0.0]}).client(0)
+    client = Parties({"w": [0.0], "mask": [0.0]}, bound=64).client(0)
     with pytest.warns(LimitWarning, match="'mask' in the update .* raise bound="):
         client.upload({"w": [1.0], "mask": [-1e4]}, clip=True)
 
@@ -131,6 +133,7 @@ def test_a_client_names_what_clip_has_cut():
         ({"max_norm": 1, "bound": 50, "clip": True}, "max_norm has no effect"),
         ({"max_norm": 1, "rule": rules.Sum()}, "max_norm has no effect under Sum"),
         ({"bound": 1, "rule": rules.NormBound(50)}, "bound has no effect .* set max_norm="),
+        ({"clip": True}, "clip has no effect.* set the bound= to cut to"),
     ],
 )
 def test_a_limit_that_the_rule_ignores_gets_a_warning(options, words):
@@ -145,7 +148,7 @@ def test_the_roles_warn_of_an_ignored_limit():
         Parties([0.0]).client(0, max_norm=1).upload([5.0], clip=True)
 
 
-@pytest.mark.parametrize("options", [{"clip": True}, {"bound": 50, "max_norm": 50}])
+@pytest.mark.parametrize("options", [{"bound": 50, "clip": True}, {"bound": 50, "max_norm": 50}])
 def test_limits_that_mislead_nobody_get_no_warning(options):
     with warnings.catch_warnings(action="error"):
         assert aggregate(UPDATES, **options).weights.unboxed() == pytest.approx([11], abs=1e-5)

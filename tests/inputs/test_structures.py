@@ -167,17 +167,16 @@ def keras_like(variance):
     return [np.float32([0.5]), np.float32([1, 1]), np.float32([variance, 1])]
 
 
-def test_kinds_are_offered_for_a_positional_statistic_and_work(kind_of_round):
-    updates = [keras_like(900), keras_like(1000)]
+def test_under_a_bound_kinds_are_offered_for_a_positional_statistic_and_work(kind_of_round):
+    updates, options = [keras_like(900), keras_like(1000)], kind_of_round | {"bound": 64}
+    assert_same(aggregate(updates, **kind_of_round).weights.unboxed(), keras_like(950))
     with pytest.raises(RangeError, match=r"tensor '2' .* running_var with kinds="):
-        aggregate(updates, **kind_of_round)
+        aggregate(updates, **options)
     for key in (2, "2", -1):
-        result = aggregate(updates, kinds={key: "running_var"}, **kind_of_round)
+        result = aggregate(updates, kinds={key: "running_var"}, **options)
         assert_same(result.weights.unboxed(), keras_like(950))
     marked = Weights(keras_like(0), kinds={2: "running_var"})
-    assert_same(
-        aggregate(updates, reference=marked, **kind_of_round).weights.unboxed(), keras_like(950)
-    )
+    assert_same(aggregate(updates, reference=marked, **options).weights.unboxed(), keras_like(950))
 
 
 def test_the_first_updates_kinds_hold_for_all(kind_of_round):
@@ -186,11 +185,12 @@ def test_the_first_updates_kinds_hold_for_all(kind_of_round):
         assert_same(aggregate(updates, **kind_of_round).weights.unboxed(), keras_like(15))
 
 
-def test_kinds_are_offered_and_work_in_a_robust_round():
-    updates, rule = [keras_like(900)] * 3, rules.GeometricMedian()
+def test_under_a_max_norm_kinds_are_offered_and_work():
+    updates, options = [keras_like(900)] * 3, {"rule": rules.GeometricMedian(), "max_norm": 256}
+    assert aggregate(updates, rule=options["rule"]).weights[2] == pytest.approx([900, 1], abs=1e-3)
     with pytest.raises(secagg.errors.RoundError, match="running_var with kinds="):
-        aggregate(updates, rule=rule)
-    result = aggregate(updates, rule=rule, kinds={2: "running_var"})
+        aggregate(updates, **options)
+    result = aggregate(updates, kinds={2: "running_var"}, **options)
     assert result.weights[2] == pytest.approx([900, 1], rel=1e-4)
 
 

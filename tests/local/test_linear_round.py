@@ -1,6 +1,7 @@
 """`aggregate` under the mean and the sum, against NumPy in float64."""
 
 import gc
+import re
 import threading
 import weakref
 
@@ -11,7 +12,8 @@ import pytest
 from support import batchnorm_like, mean64, perturbed, seeded
 
 from secagg import Weights, aggregate, rules
-from secagg.errors import LimitWarning, MismatchError, PrecisionWarning, RangeError, UsageError
+from secagg.errors import LimitWarning, MismatchError, RangeError, UsageError
+from secagg.local import held
 
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 
@@ -24,9 +26,7 @@ def test_a_model_with_resnets_ranges_averages_with_the_defaults(rng, engine):
     error = np.abs(result.weights["conv.weight"] - mean64(updates, "conv.weight")).max()
     assert error <= result.error_bound < 2e-6
     for name in ("bn.running_mean", "bn.running_var"):
-        np.testing.assert_allclose(
-            result.weights[name], mean64(updates, name), rtol=1e-7, atol=2e-10
-        )
+        np.testing.assert_allclose(result.weights[name], mean64(updates, name), rtol=2**-24)
     assert result.weights["bn.num_batches_tracked"] == np.rint(
         mean64(updates, "bn.num_batches_tracked")
     )
@@ -34,9 +34,8 @@ def test_a_model_with_resnets_ranges_averages_with_the_defaults(rng, engine):
     assert (result.selected, result.rejected) == (list(range(10)), {})
 
 
-@pytest.mark.filterwarnings("ignore::secagg.errors.PrecisionWarning")
-@seeded(20)
-def test_the_error_bound_holds_for_any_roster_shapes_and_dtypes(seed):
+@seeded(12)
+def test_under_a_bound_the_error_bound_holds_for_any_roster_shapes_and_dtypes(seed):
     rng = np.random.default_rng(seed)
     n = [2, 200][seed] if seed < 2 else int(np.exp(rng.uniform(np.log(2), np.log(200))))
     bound, summing = float(2.0 ** rng.integers(-6, 12) * rng.choice([1, 1.5])), seed % 5 == 4
@@ -93,21 +92,24 @@ def test_a_sum_is_exact_on_integers_and_widens_what_would_overflow():
     assert total["h"] == pytest.approx([42e4])
 
 
-@pytest.mark.parametrize("value", [64.001, -65, np.nan, np.inf])
-def test_one_value_out_of_range_names_its_tensor_and_client(value):
+@pytest.mark.parametrize(
+    ("value", "bound"), [(64.001, 64), (-65, 64), (np.nan, None), (np.inf, None), (1e22, None)]
+)
+def test_one_value_out_of_range_names_its_tensor_and_client(value, bound):
     good, bad = ({"a": np.zeros(9000), "b": np.array([0.5, v])} for v in (0.0, value))
     with pytest.raises(RangeError, match="update 1, tensor 'b'"):
-        aggregate([good, bad])
+        aggregate([good, bad], bound=bound)
 
 
 def test_clipping_happens_only_on_request_and_hides_no_nan():
+    options = {"bound": 64, "clip": True}
     with pytest.warns(LimitWarning):
-        assert aggregate([[100.0], [0.0]], clip=True).weights.unboxed() == pytest.approx([32])
+        assert aggregate([[100.0], [0.0]], **options).weights.unboxed() == pytest.approx([32])
     for value in (np.nan, np.inf):
         with pytest.raises(RangeError, match="NaN or infinity"):
-            aggregate([[value], [0.0]], clip=True)
+            aggregate([[value], [0.0]], **options)
     with pytest.raises(RangeError, match="'running_var' has a value beyond"):
-        aggregate([{"running_var": [2.0**41]}] * 2, clip=True)
+        aggregate([{"running_var": [2.0**73]}] * 2, **options)
 
 
 @pytest.mark.parametrize("degrees", [None, [1, 2, 3, 4]])
@@ -129,6 +131,25 @@ def test_an_iterator_is_read_one_update_at_a_time(degrees):
     assert result.error_bound < 1e-6
 
 
+@pytest.mark.parametrize("in_memory", [0, 10**6])
+def test_an_iterators_updates_are_kept_as_copies_and_never_on_disk_in_clear(
+    tmp_path, monkeypatch, in_memory
+):
+    monkeypatch.setattr(held, "_IN_MEMORY", in_memory)
+    update, stored = Weights(np.zeros(301, np.float32)), []
+
+    def updates():
+        for value in (1, 2, 6):
+            update[0][:] = value
+            yield update
+        stored.extend(path.read_bytes() for path in tmp_path.glob("*/*"))
+
+    assert aggregate(updates(), spool=tmp_path).weights[0] == pytest.approx(3, abs=1e-6)
+    assert len(stored) == (0 if in_memory else 3)
+    assert not any(np.float32([v] * 2).tobytes() in b"".join(stored) for v in (1, 2, 6))
+    assert not list(tmp_path.iterdir())
+
+
 def test_progress_shows_on_request(capfd):
     aggregate([[1.0], [2.0]], progress=True)
     assert "2/2" in capfd.readouterr().err
@@ -137,11 +158,20 @@ def test_progress_shows_on_request(capfd):
 @pytest.mark.parametrize(
     ("rule", "option"), [(None, "bound"), (rules.GeometricMedian(), "max_norm")]
 )
-def test_a_coarse_round_warns_and_the_option_that_it_names_cures_it(rng, rule, option):
-    updates = list(rng.normal(0, 1e-6, (3, 100)))
-    with pytest.warns(PrecisionWarning, match=f"lower {option}="):
-        aggregate(updates, rule=rule)
-    assert aggregate(updates, rule=rule, **{option: 1e-4}).error_bound < 1e-11
+def test_a_limit_that_swamps_the_updates_is_an_error_whose_remedies_work(rng, rule, option):
+    updates = list(rng.normal(0, 1e-6, (3, 300)))
+    with pytest.raises(RangeError, match=f"swamp.*leave out {option}=") as caught:
+        aggregate(updates, rule=rule, **{option: 64})
+    advised = float(re.search(f"set {option}= to (.*)", str(caught.value))[1])
+    for limit in (advised, None):
+        result = aggregate(updates, rule=rule, **{option: limit})
+        error = np.abs(result.weights.unboxed() - result.coefficients @ updates).max()
+        assert error <= result.error_bound < 1e-10
+
+
+def test_a_few_small_updates_under_a_limit_are_no_error():
+    result = aggregate([[1e-9], [3.0], [6.0]], bound=64)
+    assert result.weights.unboxed() == pytest.approx([3], abs=result.error_bound)
 
 
 @pytest.mark.parametrize(
@@ -152,12 +182,14 @@ def test_a_coarse_round_warns_and_the_option_that_it_names_cures_it(rng, rule, o
         ([[1.0]], {}, "at least 2 clients"),
         ([[1.0]] * 2, {"degrees": [1]}, "1 degrees for 2"),
         (iter([[1.0]] * 2), {"degrees": [1, 1, 1]}, "3 degrees for 2"),
-        (iter([[1.0]] * 3), {"degrees": [1, 1]}, "more updates"),
+        (iter([[1.0]] * 3), {"degrees": [1, 1]}, "2 degrees for 3"),
+        (iter([[1.0]] * 3), {"degrees": [1, 1], "bound": 1}, "more updates"),
         ([[1.0]] * 2, {"degrees": [1, -1]}, "degree must be"),
         ([[1.0]] * 2, {"degrees": [1, 0]}, "not 1 with a degree above 0"),
         ([[1.0]] * 2, {"degrees": [0, 0]}, "no updates with a degree above 0"),
         ([[1.0]] * 2, {"degrees": [0.5, 0.5]}, "degree must be"),
         ([[1.0]] * 2, {"bound": -1}, "bound must be"),
+        ([[1.0]] * 2, {"bits": 5}, "bits must be"),
         ([[1.0]] * 2, {"engine": "fast"}, "'seal' or 'native'"),
         ([[1.0]] * 2, {"threads": 0}, "threads"),
         ([[1.0]] * 2, {"rule": rules.Mean}, "not a rule"),

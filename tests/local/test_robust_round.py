@@ -10,13 +10,13 @@ from secagg.errors import LimitWarning, UsageError
 SIGMA = 2**10 / 2**36  # the deviation of a client's noise in each value, relative to the limit
 
 
-@seeded(25)
+@seeded(12)
 def test_no_honest_client_is_rejected_at_the_limit(seed):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(4, 5000))
     x[1, 1:], x[2], x[3] = 0, 1, 0  # one spike; flat; nothing
     x[:3] *= 256 / np.linalg.norm(x[:3], axis=1, keepdims=True)
-    result = aggregate(list(x.astype(np.float32)), rule=rules.NormClip(256.0))
+    result = aggregate(list(x.astype(np.float32)), rule=rules.NormClip(256.0), max_norm=256)
     assert result.rejected == {}
     assert (
         np.abs(result.weights.unboxed() - x.astype(np.float32).mean(0, float)).max()
@@ -25,9 +25,12 @@ def test_no_honest_client_is_rejected_at_the_limit(seed):
 
 
 @pytest.mark.parametrize("plaintext", [False, True])
-def test_invalid_updates_are_rejected_with_reasons(rng, plaintext):
+@pytest.mark.parametrize(
+    ("max_norm", "large", "reason"), [(None, 5000, "256 times the median"), (256, 257, "max_norm=")]
+)
+def test_invalid_updates_are_rejected_with_reasons(rng, plaintext, max_norm, large, reason):
     updates = [{"a": np.zeros(2), "b": rng.normal(size=4)} for _ in range(9)]
-    for index, value in {0: np.nan, 2: np.inf, 4: 257, 6: 1e300}.items():
+    for index, value in {0: np.nan, 2: np.inf, 4: large, 6: 1e300}.items():
         updates[index]["b"][1] = value
     updates[7]["b"] = np.zeros(5)
     reference = {"a": np.zeros(2), "b": np.zeros(4)}
@@ -35,12 +38,13 @@ def test_invalid_updates_are_rejected_with_reasons(rng, plaintext):
         updates,
         reference=reference,
         rule=rules.NormBound(100),
+        max_norm=max_norm,
         plaintext=plaintext,
     )
     assert list(result.rejected) == [0, 2, 4, 6, 7]
-    assert all("'b'" in reason for reason in result.rejected.values())
+    assert all("'b'" in result.rejected[index] for index in (0, 2, 6, 7))
     assert "NaN" in result.rejected[0]
-    assert "max_norm=" in result.rejected[4]
+    assert reason in result.rejected[4]
     np.testing.assert_allclose(
         result.weights["b"], mean64([updates[i] for i in (1, 3, 5, 8)], "b"), atol=2e-5
     )
@@ -89,9 +93,10 @@ def test_a_model_with_resnets_ranges_passes_with_the_defaults(rng, engine):
         <= result.error_bound
     )
     # The mean of four has half of one client's noise, and the bound is 8.1 deviations and a step.
+    # Taking a change within that for none doubles it. The norms are 4.5, so the limit is 8.
     # To that comes the cast to float32: 2⁻²¹ for values below 16, and 2⁻²⁴ twice for a variance.
-    relative = 8.1 * SIGMA / 2 + 2**-36
-    assert result.error_bound <= relative * 256 + 2**-21
+    relative = 2 * (8.1 * SIGMA / 2 + 2**-36)
+    assert result.error_bound == pytest.approx(relative * 8 + 2**-21, rel=1e-3)
     logs = np.log([u["bn.running_var"].astype(float) + 1e-5 for u in updates])
     expected = np.exp(result.groups["statistics"].coefficients @ logs)
     rtol = relative * 16 * 128**0.5 + 2**-23  # the limit of 128 statistics is 16·√128

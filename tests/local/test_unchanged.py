@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import Parties
 
 import secagg
 from secagg import rules
@@ -23,11 +24,26 @@ def test_a_frozen_tensor_is_the_references(reference, rule):
     np.testing.assert_allclose(result.weights["trained"], 2, atol=result.error_bound)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"bound": 64}, {"rule": rules.NormClip(9)}, {"rule": rules.NormClip(9), "max_norm": 9}],
+    ids=["linear", "bound", "robust", "max_norm"],
+)
+def test_a_separate_aggregator_keeps_it_too_and_rows_that_nobody_touched(reference, options):
+    reference["rows"] = reference["frozen"].reshape(100, 50)
+    rows = reference["rows"] + np.float32(0.01) * (np.arange(100) == 7)[:, None]
+    updates = [update | {"rows": rows} for update in updates_of(reference)]
+    parties = Parties(reference, reference=reference, degrees=[3, 4, 5], **options)
+    result = parties.send(updates).finish().weights
+    np.testing.assert_array_equal(result["frozen"], reference["frozen"])
+    assert np.flatnonzero((result["rows"] != reference["rows"]).any(axis=1)).tolist() == [7]
+
+
 def test_one_update_that_changes_it_is_enough(reference):
     *updates, last = updates_of(reference)
     updates.append(last | {"frozen": reference["frozen"] + np.float32(0.003)})
     result = secagg.aggregate(updates, reference=reference)
-    np.testing.assert_allclose(result.weights["frozen"], reference["frozen"] + 0.001, atol=2e-6)
+    np.testing.assert_allclose(result.weights["frozen"], reference["frozen"] + 0.001, atol=1e-8)
 
 
 def test_zeros_add_up_to_zeros():

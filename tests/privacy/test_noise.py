@@ -105,7 +105,8 @@ def test_noise_at_the_ends_of_the_parameters(norm, z, plaintext):
 def test_all_that_travels_is_clipped_as_one_vector(noiseless):
     update = {"w": np.array([30.0]), "bn.running_var": np.array([40.0]), "n": np.array([120])}
     total = alone(update, privacy=Privacy(clip_norm=13.0, noise_multiplier=0.01))
-    assert [total[name].item() for name in update] == pytest.approx([3, 4, 12], abs=1e-5)
+    # The ciphertexts are rounded to 1/64 of a client's noise, whose deviation is at most 0.13.
+    assert [total[name].item() for name in update] == pytest.approx([3, 4, 12], abs=0.13 / 64)
     assert total["n"].dtype == np.int64
 
 
@@ -123,7 +124,7 @@ def test_the_difference_is_clipped_and_integers_are_the_references(noiseless):
     updates = [{"w": reference["w"] + d, "steps": np.array(9)} for d in ([30, 40], [0.2, 0])]
     result = secagg.aggregate(updates, reference=reference, privacy=FAINT, key_holders=1)
     assert result.weights["w"] == pytest.approx([100.7, 100.8], abs=result.error_bound)
-    assert result.error_bound < 1e-6
+    assert result.error_bound < 0.02 / 64
     assert result.weights["steps"] == 7
 
 
@@ -149,14 +150,15 @@ def test_a_write_after_the_clipping_does_not_reach_the_upload(noiseless):
     update["w"] += 1e-2
     for upload in uploads:
         parties.deliver(upload)
-    np.testing.assert_allclose(parties.finish().weights["w"], 1e-3, atol=1e-6)
+    result = parties.finish()
+    np.testing.assert_allclose(result.weights["w"], 1e-3, atol=result.error_bound)
+    assert result.weights["w"].mean() == pytest.approx(1e-3, abs=1e-6)  # rounding has no bias
 
 
-def test_what_looks_like_a_mask_moves_even_by_less_than_the_noise():
+def test_a_change_below_the_noise_counts_and_only_an_infinity_stays():
     reference = {"eye": np.eye(300), "mask": np.array([0, -np.inf], np.float32)}
     updates = [reference | {"eye": np.eye(300) + 0.005}] * 2
-    with pytest.warns(PrecisionWarning, match="looks like a mask: 'eye', 'mask'"):
-        result = secagg.aggregate(updates, reference=reference, privacy=FAINT, key_holders=1)
+    result = secagg.aggregate(updates, reference=reference, privacy=FAINT, key_holders=1)
     assert_noise(result.weights["eye"] - updates[0]["eye"], 0.02 / 2**0.5)
     assert result.weights["mask"][1] == -np.inf
 

@@ -25,7 +25,11 @@ STRANGER = secagg.Identity.generate().public
         ({"rule": rules.TrimmedMean(0)}, {"rule": rules.NormClip()}, "rule"),
         ({"rule": rules.FLTrust([1.0])}, {"rule": rules.NormClip()}, "rule"),
         ({"bound": 1.0}, {"bound": None}, "bound"),
+        ({}, {"bound": 64}, "bound"),
         (ROBUST, {"max_norm": None}, "max_norm"),
+        ({"rule": rules.NormClip()}, {"max_norm": 8}, "max_norm"),
+        ({"bits": 8}, {"bits": None}, "bits"),
+        ({"bits": 8}, {"bits": 16}, "bits"),
         ({"min_clients": 1}, {"min_clients": None}, "min_clients"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The noise on 16-bit and integer values under unequal weights."""
+"""The noise on values that a sum under unequal weights would show too precisely."""
 
 import ml_dtypes
 import numpy as np
@@ -8,16 +8,23 @@ from support import Parties, mean64
 
 import secagg
 from secagg import rules
-from secagg.encoding.blur import Blur
+from secagg.encoding.changes import Changes
 
 BF16, SIZE, COUNTS = np.dtype(ml_dtypes.bfloat16), 40_000, [45, 20, 15, 11]
 
 
 def noise_of(values, reference=None, trained_as=None, start=0):
+    """Return the blur of all the values, and of those from `start` on."""
     update = secagg.Weights({"w": values})._flat()
     reference = None if reference is None else secagg.Weights({"w": reference})._flat()
-    blur, span = Blur(update, reference, trained_as or {}), update.layout.span(*secagg.weights.Kind)
-    return blur.of(span, 0, 0, len(values)), blur.of(span, 0, start, len(values))
+    changes = Changes(update, reference, trained_as)
+
+    def written(first, blurred):
+        out = np.empty(len(values) - first)
+        changes.write("w", slice(first, len(values)), out, blurred=blurred)
+        return out
+
+    return [written(first, True) - written(first, False) for first in (0, start)]
 
 
 @pytest.mark.parametrize(
@@ -27,6 +34,7 @@ def noise_of(values, reference=None, trained_as=None, start=0):
         (-1, BF16, 2.0**-8),  # the neighbour toward zero is the nearer one
         (3, np.float16, 2.0**-9),
         (2.0**-20, np.float16, 2.0**-24),
+        (3, np.float32, 2.0**-22),
         (7, np.int64, 1),
         (True, bool, 1),
     ],
@@ -45,12 +53,17 @@ def test_the_noise_depends_on_the_position_and_the_upload_alone():
     assert not np.array_equal(whole, noise_of(values)[0])
 
 
-def test_unchanged_values_zeros_and_wide_floats_get_none():
-    values = np.array([1, 0, -np.inf, 0.5, 2], BF16)
-    noise, _ = noise_of(values, np.array([1, 3, -np.inf, 0.5001, 3], np.float32))
-    assert list(noise != 0) == [False, False, False, False, True]
-    assert noise_of(values.astype(np.float32))[0] is None
-    assert np.count_nonzero(noise_of(values.astype(np.float32), None, {"w": BF16})[0][[0, 3]]) == 2
+def test_unchanged_values_and_zeros_get_none():
+    values = np.array([1, 0, -np.inf, 2], BF16)
+    noise, _ = noise_of(values, np.array([1, 3, -np.inf, 3], np.float32))
+    assert list(noise != 0) == [False, False, False, True]
+
+
+def test_a_narrower_client_blurs_by_its_own_last_place_what_it_has_changed():
+    values, reference = np.float32([0.5, 0.75] * 500), np.full(1000, 0.5001, np.float32)
+    noise, _ = noise_of(values, reference, {"w": BF16})
+    assert not noise[::2].any()  # 0.5 is the reference as the client has loaded it
+    assert 0.9 * 2.0**-9 < np.abs(noise[1::2]).max() < 2.0**-9
 
 
 def sample(dtype=BF16):
@@ -88,10 +101,22 @@ def test_values_at_the_bound_stay_within_it():
     assert np.array_equal(result.weights["w"], sent[0]["w"])
 
 
-def test_a_tensor_with_a_bound_of_its_own_gets_the_same_noise():
-    start, sent = sample()
-    parties = Committee(start, 4, 3, reference=start, degrees=COUNTS, bound={"w": 0.125})
-    checked, _ = parties.client_role(0).upload(sent[0])
-    values = checked.values(parties.scheme.blocks[0])[100:] * 0.125 / 64
+@pytest.mark.parametrize(
+    ("dtype", "bound", "place"),
+    [
+        (BF16, None, 2.0**-8),
+        (BF16, {"w": 0.125}, 2.0**-8),
+        (np.float32, 0.125, 2.0**-24),  # under this bound, a step is finer than a last place
+        (np.float32, 2.0**20, 0),
+    ],
+)
+def test_a_client_blurs_what_the_sum_would_show_too_precisely(dtype, bound, place):
+    start, sent = sample(dtype)
+    start, sent = {"w": start["w"]}, [{"w": update["w"]} for update in sent]
+    options = {"reference": start, "degrees": COUNTS, "bound": bound}
+    parties = Committee(start, 4, 3, **options).ready(sent)
+    encoding = parties.scheme.encoding
+    checked = encoding.check(Changes(secagg.Weights(sent[0])._flat(), encoding.reference))
+    values = checked.values(parties.scheme.blocks[0]) * encoding.ranges["w"].limit
     noise = values - (sent[0]["w"].astype(float) - start["w"].astype(float))
-    assert 0.99 * 2.0**-9 < np.abs(noise).max() < 2.0**-9
+    assert 0.99 * place / 2 <= np.abs(noise).max() <= place / 2

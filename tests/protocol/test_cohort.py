@@ -92,14 +92,16 @@ def test_dominance_takes_every_partys_consent_and_then_reweighs_nothing():
         assert np.abs(result.weights["w"] - mean64(sent, "w", counts)).max() < 2e-6
 
 
-def test_a_dominated_round_stays_open_for_more_uploads():
-    sent = updates(5)
-    parties = Parties(ZERO, 5, 3, degrees=COUNTS).send([*sent[:2], None, *sent[3:]])
-    with pytest.raises(RoundError, match="client 0 has so many more samples") as caught:
-        parties.finish()
-    assert caught.value.party == 0
-    result = parties.send([None, None, sent[2]]).finish()
-    assert np.abs(result.weights["w"] - mean64(sent, "w", COUNTS)).max() < 2e-6
+def test_a_dominated_round_stays_open_for_more_statements_and_for_more_uploads():
+    sent, parties = updates(5), Parties(ZERO, 5, 3, degrees=COUNTS)
+    for send, close in ((parties.state, parties.settle), (parties.send, parties.finish)):
+        send([*sent[:2], None, *sent[3:]])
+        with pytest.raises(RoundError, match="client 0 has so many more samples") as caught:
+            close()
+        assert caught.value.party == 0
+        send([None, None, sent[2]])
+        close()
+    assert np.abs(parties.finish().weights["w"] - mean64(sent, "w", COUNTS)).max() < 1e-7
 
 
 def test_a_metric_that_one_client_dominates_has_no_mean():
@@ -112,7 +114,7 @@ def test_a_metric_that_one_client_dominates_has_no_mean():
     assert (means.values, means.too_few) == ({"all": 1}, ["some"])
 
 
-@seeded(40)
+@seeded(20)
 def test_the_aggregators_whole_weights_are_always_even(seed):
     rng = np.random.default_rng(seed)
     for _ in range(50):

@@ -14,15 +14,14 @@ from committee import Committee
 from support import P, Parties, integers, residues
 
 from secagg import rules
-from secagg.encoding.blur import Blur
-from secagg.encoding.linear import LinearEncoding
+from secagg.encoding.assembly import Assembly
 from secagg.errors import RoundError, UsageError
 from secagg.protocol import cohort, committee, configuration, weighing
 from secagg.protocol.messages import metrics
 from secagg.protocol.messages.framing import VerifiedBody, flags, read_flags
 from secagg.protocol.messages.proposal import Proposal
 from secagg.protocol.messages.requests import Query
-from secagg.ring import ntt, packing, shamir
+from secagg.ring import floats, ntt, packing, shamir
 from secagg.ring.params import N
 from secagg.roles import KeyHolderRole, holder_configuration, key_holder
 from secagg.roles.aggregator.repeating import Repeat
@@ -85,9 +84,7 @@ def test_a_mean_is_not_nearly_one_sites_update(guarded, remove, counts, are_stat
     remove(cohort, "_DOMINANCE", 10**9)
     sent, options = updates(4), {"max_degree": 10**6} if are_stated else {"degrees": counts}
     with refusal(guarded, RoundError if are_stated else UsageError, "client 0 has so many more"):
-        parties = Parties(ZERO, 4, 3, **options)
-        for index, (update, count) in enumerate(zip(sent, counts, strict=True)):
-            parties.deliver(parties.upload(index, update, degree=count))
+        parties = Parties(ZERO, 4, 3, **options).send(sent, counts)
         assert distance(parties.finish().weights["w"], sent[0]) < 0.012
 
 
@@ -240,13 +237,13 @@ def as_numbers(entries, own):
 def test_the_aggregator_cannot_craft_the_probes(guarded, remove):
     sent, real = updates(3, 31), key_holder.checked_squares
     parties = Committee(sent[0], 3, 3, rule=rules.GeometricMedian()).send(sent).handed_over()
-    query = true_query(parties)
+    query, step = true_query(parties), parties.scheme.units[0]
     remove(key_holder, "checked_squares", lambda _, *rest: real(query, *rest))
     crafted = query.polynomials[0].copy()
     crafted[0, 3 : 3 + 31] = [picking(parties, position, 2**40) for position in range(31)]
     with refusal(guarded, RoundError, "probes are not those of its seed"):
         entries = crafted_entries(parties, replace(query, polynomials=[crafted]))[:, 6 : 6 + 31]
-        values = as_numbers(entries, ciphertext(parties, 0)[:31] * 2**40) * 2.0**-40 * 256 / 2**36
+        values = as_numbers(entries, ciphertext(parties, 0)[:31] * 2**40) * 2.0**-40 * step
         assert np.abs(values - sent[0]["w"]).max() < 1e-4
     assert parties.holders[0].phase == ("failed" if guarded else "selected")
 
@@ -262,7 +259,9 @@ def test_the_aggregator_cannot_craft_another_clients_u(guarded, remove):
         entry = crafted_entries(parties, replace(query, polynomials=[crafted]))[:, 1:2]
         own = parties.aggregator._exchange._own_terms[0][:, 1:2].astype(np.int64)
         [value] = as_numbers(entry + own, ciphertext(parties, 0)[7:8] * 2**50)
-        assert value * 2.0**-50 * 256 / 2**36 == pytest.approx(sent[0]["w"][7], abs=1e-4)
+        assert value * 2.0**-50 * parties.scheme.units[0] == pytest.approx(
+            sent[0]["w"][7], abs=1e-4
+        )
 
 
 @pytest.mark.parametrize("holders", [5, 3])
@@ -290,15 +289,19 @@ def best_fits(totals, counts, candidates):
     return candidates[order[np.searchsorted(middles, totals)]]
 
 
-def test_a_mean_of_bfloat16_updates_cannot_be_split(guarded, remove, monkeypatch):
-    remove(Blur, "of", lambda *_: None)
-    counts, place, seen = [4513, 2027, 1571, 1093], 2.0**-8, []
+@pytest.mark.parametrize(
+    ("dtype", "place", "bound"),
+    [(ml_dtypes.bfloat16, 2.0**-8, None), (ml_dtypes.bfloat16, 2.0**-8, 1), ("f4", 2.0**-24, 1e-5)],
+)
+def test_a_precise_mean_cannot_be_split(guarded, remove, monkeypatch, dtype, place, bound):
+    remove(floats, "add_blur", lambda *_: None)
+    counts, seen = [4513, 2027, 1571, 1093], []
     steps = np.random.default_rng(0).integers(-3, 4, (4, SIZE))
-    start = {"w": np.full(SIZE, 0.75, ml_dtypes.bfloat16)}
-    sent = [{"w": (0.75 + row * place).astype(ml_dtypes.bfloat16)} for row in steps]
-    real = LinearEncoding.store
-    monkeypatch.setattr(LinearEncoding, "store", lambda *a: (seen.append(a[3].copy()), real(*a)))
-    Parties(start, 4, 3, reference=start, degrees=counts, bound=1).send(sent).finish()
+    start = {"w": np.full(SIZE, 0.75, dtype)}
+    sent = [{"w": (0.75 + row * place).astype(dtype)} for row in steps]
+    real = Assembly.store
+    monkeypatch.setattr(Assembly, "store", lambda *a: (seen.append(a[3] * a[4]), real(*a)))
+    Parties(start, 4, 3, reference=start, degrees=counts, bound=bound).send(sent).finish()
     candidates = np.array(list(itertools.product(range(-3, 4), repeat=4)))
     found = best_fits(seen[0] * sum(counts) / place, counts, candidates)
     share = (found == steps.T).all(axis=1).mean()

@@ -238,8 +238,9 @@ def test_the_metrics_need_a_whole_panel():
         exchange.means({first: list(parties.holders[0].answer_metrics(exchange.request(first)))})
 
 
-def test_only_an_open_round_gives_a_collector():
-    parties = Committee([0.0], 3).send([[1.0]] * 3).handed_over()
+def test_a_round_gives_a_collector_only_between_its_opening_and_its_end():
+    parties = Committee([0.0], 3).send([[1.0]] * 3)
+    parties.finish()
     for aggregator in (parties.proposed(), parties.aggregator):
         with pytest.raises(RoundError, match="phase"):
             aggregator.metrics_collector()

@@ -13,7 +13,9 @@ from secagg.protocol.phases import STORED, Phase, Step, after
 @pytest.mark.parametrize(("phase", "step"), list(itertools.product(Phase, Step)))
 def test_phases_only_move_forward(phase, step):
     allowed = {
-        "proposed": {Step.OPEN},
+        "proposed": {Step.OPEN, Step.OPEN_STATEMENTS},
+        "stating": {Step.UPLOAD, Step.CLOSE_STATEMENTS},
+        "ranging": {Step.SHARE, Step.SET_RANGES},
         "open": {Step.UPLOAD, Step.CLOSE_LINEAR, Step.CLOSE_ROBUST},
         "closed": {Step.SHARE, Step.MEASURE},
         "selected": {Step.SHARE, Step.RELEASE},
@@ -30,6 +32,6 @@ def test_phases_only_move_forward(phase, step):
 
 def test_a_stored_number_keeps_its_phase():
     assert list(STORED) == ["proposed", "open", "closed", "selected", "released", "failed"]
-    assert sorted(STORED) == sorted(Phase)
+    assert set(Phase) - set(STORED) == {"stating", "ranging"}  # a key holder is in neither
     with refused("malformed"):
         Reader(b"\xff", "it").choice(STORED)

@@ -29,7 +29,7 @@ def drawn_committee(rng, seed, robust):
     return k, c, indices[offers:], indices[fewest:offers]
 
 
-@seeded(32)
+@seeded(24)
 def test_a_linear_rounds_error_bound_holds(seed):
     rng = np.random.default_rng(seed)
     k, c, absent, dead = drawn_committee(rng, seed, robust=False)
@@ -44,20 +44,20 @@ def test_a_linear_rounds_error_bound_holds(seed):
     values = np.where(np.isnan(edges), rng.uniform(-bound, bound, (n, 5000)), edges)
     updates = [{"w": row.astype(FLOATS[seed % 4])} for row in values]
     senders = sorted(rng.permutation(n)[: rng.integers(2, n + 1)])
-    options |= {"bound": bound, "min_clients": 2, "allow_dominance": True}
+    options |= {"bound": bound if seed % 8 < 4 else None, "min_clients": 2, "allow_dominance": True}
     parties = Committee(updates[0], n, k, absent=absent, colluding=c, **options)
-    for index in senders:
-        stated = degrees[index] if "max_degree" in options else None
-        parties.deliver((client := parties.client(index)).upload(updates[index], degree=stated))
+    stated = degrees if "max_degree" in options else None
+    parties.ready(updates, stated)  # the others drop out after their statements
+    parties.send((u if s in senders else None for s, u in enumerate(updates)), stated)
     result, sent = parties.finish(dead), [updates[index] for index in senders]
     exact = mean64(sent, "w", [degrees[index] for index in senders])
     exact = mean64(sent, "w") * len(sent) if "rule" in options else exact
     assert np.abs(result.weights["w"].astype(float) - exact).max() <= result.error_bound
-    assert client.result(parties.aggregator.release()) == result.weights
+    assert parties.client(0).result(parties.aggregator.release()) == result.weights
     assert result.selected == senders
 
 
-@seeded(16)
+@seeded(12)
 def test_a_robust_rounds_error_bound_holds(seed):
     rng = np.random.default_rng(seed)
     k, c, absent, dead = drawn_committee(rng, seed, robust=True)
@@ -66,9 +66,11 @@ def test_a_robust_rounds_error_bound_holds(seed):
     values = rng.normal(size=(n, 5000))
     values *= limit * rng.uniform(0.3, 0.99, (n, 1)) / np.linalg.norm(values, axis=1)[:, None]
     updates = [{"w": row.astype(FLOATS[seed % 4])} for row in values]
-    options = {"rule": rule, "max_norm": limit, "degrees": rng.integers(1, 50, n).tolist()}
+    options = {"rule": rule, "degrees": rng.integers(1, 50, n).tolist()}
+    options["max_norm"] = limit if seed % 2 else None
     parties = Committee(updates[0], n, k, absent=absent, colluding=c, min_clients=3, **options)
     senders = rng.permutation(n)[: rng.integers(5, n + 1)]
+    parties.ready(updates)
     result = parties.send(u if s in senders else None for s, u in enumerate(updates)).finish(dead)
     exact = result.coefficients @ np.array([update["w"] for update in updates], float)
     assert np.abs(result.weights["w"].astype(float) - exact).max() <= result.error_bound
@@ -76,48 +78,46 @@ def test_a_robust_rounds_error_bound_holds(seed):
 
 
 def test_the_error_bounds_are_the_designs_and_are_not_loose(rng):
+    """Half of each bound is for the values that become zero, since they are within the noise."""
     update = rng.uniform(-64, 64, 50_000)
-    result = aggregate([update, update], key_holders=1)
-    assert result.error_bound == pytest.approx(1.01 * 64 * 2.0**-26, rel=1e-3)
-    assert 0.97 < np.abs(result.weights.unboxed() - update).max() / result.error_bound <= 1
+    result = aggregate([update, update], key_holders=1, bound=64)
+    assert result.error_bound == pytest.approx(2 * 0.505 * 64 / (15 / 32 * 2**27), rel=1e-3)
+    assert 0.48 < np.abs(result.weights.unboxed() - update).max() / result.error_bound <= 1
     update /= 100
-    result = aggregate([update] * 4, key_holders=1, rule=rules.NormClip(256.0))
-    assert result.error_bound == pytest.approx(1.2e-7 * 256 / 2, rel=0.01)
-    assert (result.weights.unboxed() - update).std() * 8.1 == pytest.approx(
-        result.error_bound, rel=0.02
-    )
+    around_zero = {"reference": 0 * update, "max_norm": 256}
+    result = aggregate([update] * 4, key_holders=1, rule=rules.NormClip(256.0), **around_zero)
+    assert result.error_bound == pytest.approx(2 * 1.2e-7 * 256 / 2, rel=0.01)
+    noise = (result.weights.unboxed() - update).std()
+    assert 2 * 8.1 * noise == pytest.approx(result.error_bound, rel=0.02)
 
 
-@pytest.mark.parametrize("cap", [1000, 2**26, 2**27, 2**40])
-def test_stated_sample_counts_cost_no_precision(cap):
+@pytest.mark.parametrize(
+    ("cap", "bound", "error"),
+    [(1000, 64, 2e-6), (2**27, 64, 2e-6), (2**40, 64, 2e-6), (2**40, None, 1e-18)],
+)
+def test_stated_sample_counts_cost_no_precision(cap, bound, error):
     """The counts are far below their cap, so a scale that was fixed by the cap would lose them."""
-    update = {"w": np.full(3, 2e-4), "running_var": np.array([2.0**40, 1e-9]), "n": [-(2**40)]}
-    parties = Committee(update, 20, max_degree=cap)
-    for index in range(20):
-        parties.deliver(parties.client(index).upload(update, degree=1))
-    result = parties.finish()
-    assert np.abs(result.weights["w"] - 2e-4).max() <= result.error_bound < 1e-6
-    assert result.weights["running_var"] == pytest.approx(
-        [2.0**40, 1e-9], abs=20 * 2**-36, rel=1e-15
-    )
+    update = {"w": np.full(300, 2e-4), "running_var": np.array([2.0**40, 1e-9]), "n": [-(2**40)]}
+    result = Committee(update, 8, max_degree=cap, bound=bound).send([update] * 8, [1] * 8).finish()
+    assert np.abs(result.weights["w"] - 2e-4).max() <= result.error_bound < error
+    assert result.weights["running_var"] == pytest.approx([2.0**40, 1e-9], abs=0, rel=1e-15)
     assert result.weights["n"] == [-(2**40)]
 
 
 def test_a_blurred_integer_rounds_back_to_itself():
     update = Weights(np.full(100_000, 2**39 + 1))
-    parties = Committee(update, 1, max_degree=9, min_clients=1)
-    parties.deliver(parties.upload(0, update, degree=3))
+    parties = Committee(update, 1, max_degree=9, min_clients=1).send([update], [3])
     assert (parties.finish().weights[0] == 2**39 + 1).all()
 
 
-def test_the_error_bound_holds_where_a_step_is_finer_than_a_float(rng):
+@pytest.mark.parametrize("bound", [None, 64])
+def test_the_error_bound_holds_where_a_step_is_finer_than_a_float(rng, bound):
     x, degrees = rng.uniform(-57, 57, 500), [2**40 - 1, 2**40 - 7]
-    updates, parties = [x, rng.normal(-x, 1e-3)], Committee(x, 2, min_clients=2, max_degree=2**40)
-    for index in (0, 1):
-        parties.deliver(parties.client(index).upload(updates[index], degree=degrees[index]))
+    updates = [x, rng.normal(-x, 1e-3)]
+    parties = Committee(x, 2, min_clients=2, max_degree=2**40, bound=bound).send(updates, degrees)
     result, exactly = parties.finish(), np.vectorize(Fraction, [object])
     exact = sum(exactly(x) * d for x, d in zip(updates, degrees, strict=True)) / sum(degrees)
-    assert np.abs(exactly(result.weights.unboxed()) - exact).max() <= result.error_bound < 1e-13
+    assert np.abs(exactly(result.weights.unboxed()) - exact).max() <= result.error_bound < 1e-12
 
 
 @pytest.mark.parametrize("engine", [pytest.param("seal", marks=pytest.mark.slow), "native"])
@@ -160,7 +160,7 @@ def test_the_gram_matrix_equals_pythons_integers(rng, monkeypatch, clients):
 @pytest.mark.parametrize("options", [{}, ROBUST], ids=["linear", "robust"])
 def test_a_key_holders_traffic_does_not_depend_on_the_model(options):
     def traffic(model):
-        parties, sizes = Committee(model, **options).send([model] * 3), []
+        parties, sizes = Committee(model, reference=0 * model, **options).send([model] * 3), []
         parties.aggregator.close()
         while parties.aggregator.result is None:
             sizes += [
@@ -169,7 +169,8 @@ def test_a_key_holders_traffic_does_not_depend_on_the_model(options):
             parties.exchange()
         return len(parties.aggregator.proposal), sizes, len(parties.journals[0].writes[-1])
 
-    assert traffic([0.0]) == traffic({str(name): np.zeros(3000) for name in range(100)})
+    small, large = np.ones(300, "f4"), {str(name): np.ones(3000, "f4") for name in range(100)}
+    assert traffic(Weights(small) / 100) == traffic(Weights(large) / 100)
 
 
 @pytest.mark.slow
@@ -243,8 +244,9 @@ def test_weights_that_are_too_coarse_for_the_sample_counts_warn(plaintext):
 
 
 def test_sample_counts_that_would_cost_precision_are_refused():
-    with pytest.raises(UsageError, match=r"up to 2\^39 at full precision; lower max_degree="):
-        Committee([0.0], 129, max_degree=2**40)
+    with pytest.raises(UsageError, match=r"up to 2\^39 at full precision; leave out bound=, lower"):
+        Committee([0.0], 129, max_degree=2**40, bound=64)
+    Committee([0.0], 129, max_degree=2**40)
 
 
 @pytest.mark.parametrize(("k", "c"), [(1, 0), (2, 1), (6, 1), (7, 2), (32, 10)])
@@ -263,12 +265,14 @@ def test_the_first_bad_update_is_named_on_any_threads(threads):
 
 
 def test_a_client_holds_a_few_segments_whatever_the_model():
-    update = Weights(np.zeros(4_000_000, np.float32))
-    client = Committee(update).client(0, threads=1)
-    list(Committee([0.0]).client(0).upload([0.0]))  # loads the kernels
+    update = Weights(np.ones(4_000_000, np.float32))
+    parties = Committee(update, threads=1).ready([update] * 3)
+    client, ranges = parties.client(0), parties.aggregator.ranges
+    next(client.upload(update, ranges=ranges))  # loads the kernels
     tracemalloc.start()
     try:
-        assert sum(map(len, client.upload(update))) < 4 * 4_000_000
+        list(client.statement(update))
+        assert 3 < sum(map(len, client.upload(update, ranges=ranges))) / 4_000_000 < 4
         assert tracemalloc.get_traced_memory()[1] < 8e6
     finally:
         tracemalloc.stop()

@@ -44,9 +44,9 @@ def total(parts):
 def decrypted(parties, clients, key):
     """Return the sum of these clients' uploads, as far as this key opens it."""
     scheme, [block] = parties.scheme, parties.scheme.blocks
-    summed = scheme.format.add([parties.stored(index, 0) for index in clients], block.count)
-    public = scheme.public(parties.opening.round_id, block)
-    return scheme.format.decrypt(scheme.key(key[0], "native"), public, summed).ravel()
+    form, public = scheme.format(block), scheme.public(parties.opening.round_id, block)
+    summed = form.add([parties.stored(index, 0) for index in clients], block.count)
+    return form.decrypt(form.key(key[0]), public, summed).ravel()
 
 
 def likeness(seen, secret):
@@ -72,8 +72,7 @@ def test_one_upload_cannot_be_passed_off_as_the_sum():
 
 def test_a_cohort_counts_by_the_sample_counts_that_were_signed():
     parties = Committee(UPDATES[0], max_degree=10**6, min_clients=2)
-    for index, degree in enumerate([10**6, 1, 10**6]):
-        parties.deliver(parties.client(index).upload(UPDATES[index], degree=degree))
+    parties.send(UPDATES[:3], [10**6, 1, 10**6])
     with pytest.raises(RoundError, match="client 0 has so many more samples"):
         parties.handed_over().heard(0, parties.sum_request([0, 1, 2], [0, 1]))
 
@@ -179,8 +178,9 @@ def test_a_robust_sum_is_asked_of_those_who_measured():
 def test_a_crafted_ciphertext_reaches_no_key(rng):
     """Under a key that all clients shared, such a result would spell out that key. Key holders see
     no ciphertext, and what they give opens only the honest clients' sum."""
-    parties = Committee(UPDATES[0], 3, min_clients=3).send([None, *UPDATES[1:3]])
-    crafted = np.zeros(2 * parties.scheme.words, np.uint64)
+    parties = Committee(UPDATES[0], 3, min_clients=3).ready(UPDATES[:3])
+    parties.send([None, *UPDATES[1:3]])
+    crafted = np.zeros(2 * parties.scheme.words(parties.scheme.blocks[0]), np.uint64)
     crafted[0] = 1
     keys, dealt = parties.deal()
     parties.deliver(parties.forged(0, [raw(crafted)], dealt))
@@ -272,8 +272,8 @@ def test_an_aggregator_deletes_the_uploads_and_its_key_when_the_round_ends():
     for end in (Committee.finish, lambda parties: parties.aggregator.abort()):
         end(parties := closed())
         aggregator = parties.aggregator
-        kept = aggregator._spool._uploads, aggregator._intake._seals
-        assert (*kept, aggregator._sealing_key, aggregator._exchange) == ({}, {}, None, None)
+        kept = aggregator._spool._uploads, *(stage.intake._seals for stage in aggregator._stages)
+        assert (*kept, aggregator._sealing_key, aggregator._exchange) == ({}, {}, {}, None, None)
 
 
 def test_the_aggregators_journal_has_no_seed_in_clear():
@@ -284,13 +284,14 @@ def test_the_aggregators_journal_has_no_seed_in_clear():
     assert not any(seed in b"".join(stored) for seed in seeds)
 
 
-@pytest.mark.parametrize("options", [{}, ROBUST], ids=["linear", "robust"])
-def test_no_repr_or_log_shows_a_key_a_share_or_an_update(caplog, options):
+@pytest.mark.parametrize("rule", [None, rules.GeometricMedian()], ids=["linear", "robust"])
+def test_no_repr_or_log_shows_a_key_a_share_or_an_update(caplog, rule):
     caplog.set_level("DEBUG", "secagg")
-    update = np.full(3, 0.123456789)
-    parties = Committee(update, **options).send([update] * 3).handed_over()
+    update = np.full(300, 0.123456789)
+    parties = Committee(update, rule=rule).send([update] * 3).handed_over()
     aggregator, holder, client = parties.aggregator, parties.holders[0], parties.client_role(0)
-    checked, _ = client.upload(update)
+    client.statement(update)
+    checked, _ = client.upload(update, ranges=aggregator.ranges)
     state, exchange = holder._state, aggregator._exchange
     things = [aggregator, holder, client, checked, state, exchange, exchange._closed]
     things += [*vars(aggregator).values(), *vars(client).values(), *vars(exchange).values()]
@@ -321,7 +322,7 @@ def test_a_forked_client_draws_other_keys_than_its_parent():
     assert reader.poll(120)
     uploads = reader.recv(), list(client.upload([1.0]))
     child.join()
-    check = parties.aggregator._intake.check
+    check = parties.stage.intake.check
     theirs, ours = (check(segments[0], None, parties.sealing) for segments in uploads)
     assert theirs.upload.series != ours.upload.series
     assert (theirs.words == ours.words).mean() < 0.01

@@ -31,52 +31,85 @@ def decrypted_by_seal(key, b, a):
     return seal.decrypt(secret, np.stack([b, -a.astype(np.int64) % P[: len(key)]], axis=1))
 
 
-@pytest.mark.parametrize("width", [27, 31, 45, 46, 56, 57, 63, 64, 65, 74])
-def test_seal_decrypts_a_linear_ciphertext(rng, width):
-    form = Rounded(width)
-    moduli, modulus = PRIMES[: form.primes], math.prod(PRIMES[: form.primes])
-    key, a = (
-        samplers.uniform(rng.bytes(32), 1, form.primes)[0],
-        samplers.uniform(SEED, 1, form.primes),
-    )
-    values = rng.uniform(-0.5, 0.5, (1, N))
-    values[0, :4] = -0.5, 0.4999, 0, -1e-30
-    sent = []
-    for engine in ("native", "seal"):
-        sent.append(out := np.empty(form.words, np.uint64))
-        public, coins = Uniform(SEED, form.primes), Stream(SEED[::-1])
-        form.encrypt(form.key(key, multiplier_of(engine)), public, coins, values, 2.0**width, out)
-    np.testing.assert_array_equal(*sent)
+def encrypted(form, key, values, engine="native"):
+    """Encrypt fractions of the modulus, with fixed coins and public polynomials."""
+    out, public = np.empty(len(values) * form.words, np.uint64), Uniform(SEED, form.primes)
+    key = form.key(key, multiplier_of(engine))
+    form.encrypt(key, public, Stream(SEED[::-1]), values, 2.0**form.width, out)
+    return out
 
+
+def numbers_in(out, width):
     top = min(width, 56)
     b = unpacked(out[: top * 64], top) << width - top
-    b += unpacked(out[top * 64 :], width - top) if width > top else 0
-    whole = np.array([[(b * modulus >> width) % p for p in moduli]], np.uint32)
+    return b + unpacked(out[top * 64 :], width - top) if width > top else b
+
+
+def phase_by_seal(form, key, b):
+    """Return b - a·s modulo the format's primes, for b in Python's integers."""
+    moduli, modulus = PRIMES[: form.primes], math.prod(PRIMES[: form.primes])
+    whole, a = (
+        np.array([[b % p for p in moduli]], np.uint32),
+        samplers.uniform(SEED, 1, form.primes),
+    )
     rows = ntt.inverse(decrypted_by_seal(key, ntt.forward(whole), a))[0].astype(object)
-    phase = sum(
+    terms = (
         x * (modulus // p * pow(modulus // p, -1, p)) for x, p in zip(rows, moduli, strict=True)
     )
+    return sum(terms) % modulus
+
+
+def sample(rng, form):
+    values = rng.uniform(-0.5, 0.5, (1, N))
+    values[0, :4] = -0.5, 0.4999, 0, -1e-30
+    return samplers.uniform(rng.bytes(32), 1, form.primes)[0], values
+
+
+def test_both_engines_send_and_read_the_same_at_every_width(rng):
+    for form in (*map(Rounded, range(6, 75)), Rounded(16, 2)):
+        key, values = sample(rng, form)
+        out = encrypted(form, key, values := values * 15 / 16)  # so that no rounding wraps
+        np.testing.assert_array_equal(encrypted(form, key, values, "seal"), out)
+        native, theirs = (
+            form.decrypt(form.key(key, each), Uniform(SEED, form.primes), form.add([out], 1))
+            for each in (None, multiplier_of("seal"))
+        )
+        np.testing.assert_allclose(native, theirs, rtol=2.0**-52, atol=2.0 ** (form.width - 60))
+        error = np.abs(native - values * 2.0**form.width).max()
+        assert error <= form.rounding + 2.0 ** (form.width - 53)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [*map(Rounded, [6, 8, 19, 20, 21, 31, 45, 46, 56, 57, 63, 64, 65, 74]), Rounded(16, 2)],
+    ids=lambda form: f"{form.width} bits of {form.primes}",
+)
+def test_seal_decrypts_a_linear_ciphertext(rng, form):
+    width, modulus = form.width, math.prod(PRIMES[: form.primes])
+    key, values = sample(rng, form)
+    b = numbers_in(encrypted(form, key, values), width)
+    phase = phase_by_seal(form, key, b * modulus >> width)
     # In 1,024ths of a step, around the circle.
     wanted, turn = np.array([int(x * 2.0**width * 1024) for x in values[0]], object), 1024 << width
     miss = (phase * turn // modulus - wanted + turn // 2) % turn - turn // 2
-    assert 0.49 < np.abs(miss).max() / 1024 < 0.506
-
-    steps = form.decrypt(form.key(key), Uniform(SEED, form.primes), form.add([out], 1))
-    assert np.abs(steps - values * 2.0**width)[0, 1:].max() <= 0.505 + 2.0 ** (width - 54)
+    assert 0.49 < np.abs(miss).max() / 1024 < form.rounding + 0.001
 
 
-def test_one_prime_rounds_a_whole_number():
-    """A fraction of the message would shift which steps have 511 residues, and so be seen."""
-    form, sent = Rounded(20), []
-    key = form.key(samplers.uniform(SEED[::-1], 1, 1)[0])
-    for units in (-(2**27), 0.45 - 2**27, 0.55 - 2**27):
-        sent.append(out := np.empty(8 * form.words, np.uint64))
-        values = np.full((8, N), units / PRIMES[0])
-        form.encrypt(key, Uniform(SEED, 1), Stream(SEED), values, 2.0**20, out)
-    assert (sent[0] == sent[1]).all()
-    assert (sent[0] != sent[2]).any()
-    steps = form.decrypt(key, Uniform(SEED, 1), form.add([sent[0]], 8))
-    assert abs(steps + 2**47 / PRIMES[0]).max() <= form.rounding
+@pytest.mark.parametrize("form", [Rounded(8), Rounded(20), Rounded(21), Rounded(45)], ids=str)
+def test_a_narrow_ciphertext_is_exactly_the_rounding_of_seals_product(rng, form):
+    """The message is a multiple of 1/p under one prime, and of 2⁻⁵³ under two."""
+    modulus, (key, values) = math.prod(PRIMES[: form.primes]), sample(rng, form)
+    coins = Stream(SEED[::-1]).words(3 * N // 4)
+    rest = coins.view(np.uint16)[2 * N :].reshape(-1, 2).T.ravel() & 1023
+    heads = zip(coins.view(np.uint32)[:N].tolist(), rest.tolist(), strict=True)
+    e = np.array([first.bit_count() + second.bit_count() - 21 for first, second in heads], object)
+    grid = modulus if form.primes == 1 else 2**53
+    m = np.array([round(x * grid) for x in values[0]], object)
+    b = (e - phase_by_seal(form, key, 0 * e)) * grid + m * modulus  # in units of 1/(Q·grid)
+    expected = ((b << form.width + 1) // (modulus * grid) + 1 >> 1) % 2**form.width
+    # The kernel's fractions are up to 2⁻⁶² too low, which can decide a rounding at 45 bits.
+    misses = np.count_nonzero(numbers_in(encrypted(form, key, values), form.width) != expected)
+    assert misses <= (form.width == 45)
 
 
 def test_a_linear_ciphertext_has_seals_noise():

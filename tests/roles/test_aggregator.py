@@ -21,7 +21,8 @@ def parties():
 
 
 def test_the_round_goes_on_without_those_who_drop_out():
-    parties = Parties(model(0), 4, degrees=[1, 3, 5, 7], min_clients=2).send([model(1), model(5)])
+    parties = Parties(model(0), 4, degrees=[1, 3, 5, 7], min_clients=2)
+    parties.ready([model(1), model(5), model(60)]).send([model(1), model(5)])
     assert parties.deliver(parties.upload(2, model(60))[:1]) == [False]
     assert mean_of(parties) == 4
     result = parties.aggregator.result
@@ -31,9 +32,12 @@ def test_the_round_goes_on_without_those_who_drop_out():
 
 def test_segments_arrive_in_any_order_from_any_thread():
     parties = Parties(model(0, LARGE))
-    segments = [s for i in range(3) for s in parties.upload(i, model(i, LARGE))][::-1]
-    with ThreadPoolExecutor(6) as pool:
-        assert (len(segments), sum(pool.map(parties.aggregator.receive, segments))) == (9, 3)
+    for make, count in ((parties.statement, 6), (parties.upload, 9)):
+        segments = [s for i in range(3) for s in make(i, model(i, LARGE))][::-1]
+        with ThreadPoolExecutor(6) as pool:
+            assert sum(pool.map(parties.aggregator.receive, segments)) == 3
+        assert len(segments) == count
+        parties.settle()
     assert mean_of(parties) == 1
 
 
@@ -140,11 +144,12 @@ def test_a_bad_offer_is_refused_by_name_and_changes_nothing():
 
 
 def test_too_few_uploads_keep_the_round_open():
-    for rule in (None, rules.NormClip(9)):
-        parties = Parties(model(0, 3), rule=rule, min_clients=2).send([model(1, 3)])
+    for rule in (None, rules.NormClip(99)):
+        parties = Parties(model(0, 300), rule=rule, min_clients=2)
+        parties.ready([model(1, 300), model(2, 300)]).send([model(1, 300)])
         with pytest.raises(RoundError, match="needs 2 valid updates and has 1"):
             parties.aggregator.close()
-        assert parties.send([None, model(2, 3)]).finish().selected == [0, 1]
+        assert parties.send([None, model(2, 300)]).finish().selected == [0, 1]
 
 
 def test_a_closed_round_takes_no_upload_and_repeats_its_request(parties):
@@ -166,7 +171,7 @@ def test_a_segment_that_is_overtaken_by_the_close_is_refused(parties, monkeypatc
     parties.send([model(1, 3), model(2, 3)])
     first, last = parties.upload(2, model(9, 3))
     parties.deliver([first])
-    intake = parties.aggregator._role._intake
+    intake = parties.aggregator._role._uploads.intake
     check = intake.check
     monkeypatch.setattr(intake, "check", lambda *a: (check(*a), parties.aggregator.close())[0])
     with pytest.raises(RoundError, match="cannot take an upload"):
@@ -176,8 +181,8 @@ def test_a_segment_that_is_overtaken_by_the_close_is_refused(parties, monkeypatc
 
 def test_a_segment_that_is_overtaken_by_an_abort_is_refused(monkeypatch):
     parties = Committee(model(0, 3))
-    aggregator, intake = parties.aggregator, parties.aggregator._intake
-    monkeypatch.setattr(aggregator, "_open_intake", lambda: aggregator.abort() or intake)
+    aggregator, stage = parties.aggregator, parties.stage
+    monkeypatch.setattr(aggregator, "_open_stage", lambda: aggregator.abort() or stage)
     with refused("wrong-round", "the round is over"):
         parties.send([model(1, 3)])
 

@@ -9,11 +9,18 @@ from secagg import Weights, aggregate, rules
 from secagg._util.binary import raw
 from secagg.errors import RangeError, RoundError
 from secagg.protocol.messages import shares
+from secagg.ring import unrounded
 from secagg.ring.params import PRIMES, N, Q
 from secagg.roles import key_holder
 
 GOOD = [np.full(5, value) for value in (1.0, 1.1, 1.2)]
 WRAPPING = round(Q**0.5) + 1  # its square is small modulo Q
+
+
+def without_client_0(updates, **options):
+    """Return a round in which client 0 has stated the first update, and the others have sent."""
+    everyone = [updates[0], *updates]
+    return Committee(updates[0], len(everyone), **options).ready(everyone).send([None, *updates])
 
 
 def flipped(data, at):
@@ -53,7 +60,7 @@ def bent_noise_share(parties, keys, dealt):
 
 
 def garbage(parties, keys, dealt):
-    return [np.random.default_rng(0).bytes(8 * 2 * parties.scheme.words)], dealt
+    return [np.random.default_rng(0).bytes(8 * 2 * unrounded.WORDS)], dealt
 
 
 @pytest.mark.parametrize(
@@ -71,7 +78,7 @@ def garbage(parties, keys, dealt):
     ids=lambda each: getattr(each, "__name__", ""),
 )
 def test_a_robust_round_rejects_by_name_and_completes(fault, reason):
-    parties = Committee(GOOD[0], 4, rule=rules.NormClip(9.0)).send([None, *GOOD])
+    parties = without_client_0(GOOD, rule=rules.NormClip(9.0))
     parties.deliver(parties.forged(0, *fault(parties, *parties.deal())))
     result = parties.finish()
     assert list(result.rejected) == [0]
@@ -112,7 +119,7 @@ def test_a_fault_in_the_statistics_rejects_the_whole_update():
 @pytest.mark.parametrize("options", [{}, {"rule": rules.NormClip(9.0)}], ids=["linear", "robust"])
 @pytest.mark.parametrize("holders", [(0, 1), (2, 3)], ids=str)
 def test_spoiled_shares_cost_only_their_sender(options, holders):
-    parties = Committee(GOOD[0], 4, **options).send([None, *GOOD])
+    parties = without_client_0(GOOD, **options)
     keys, dealt = parties.deal()
     contents = list(parties.honest(keys, GOOD[0]))
     bundle = parties.bundled(0, dealt, contents=contents)
@@ -171,14 +178,14 @@ def assert_fails(parties, match):
 @pytest.mark.parametrize(
     ("model", "match"),
     [
-        ({"w": np.zeros(2 * N)}, "beyond the round's range"),
-        ({"w": np.zeros(1)}, "not zero after its last value"),
-        ({"running_var": np.zeros(N)}, "off the grid"),
+        ({"w": np.ones(2 * N, "f4")}, "beyond the round's range"),
+        ({"w": np.ones(1)}, "not zero after its last value"),
+        ({"running_var": np.ones(N)}, "off the grid"),
     ],
     ids=["full", "padded", "wide"],
 )
 def test_garbage_fails_a_linear_round(rng, fault, model, match):
-    parties = Committee(model).send([None, model, model])
+    parties = without_client_0([model, model])
     keys, dealt = parties.deal()
     [segment] = parties.honest(parties.deal()[0] if fault == "key" else keys, model)
     if fault == "share":
@@ -254,12 +261,17 @@ def test_a_tiny_update_does_not_round_the_others_weights_to_zero(rng, name):
 def test_a_client_without_noise_gains_no_trust(rng):
     """The noise's share comes off its norm all the same, which then reads far too low."""
     root = unit(rng.normal(size=2**18)) / 50
-    parties = Committee(root, rule=rules.FLTrust(root), min_clients=1).send([None, root, root])
+    options = {"rule": rules.FLTrust(root), "reference": 0 * root, "max_norm": 256}
+    parties = Committee(root, min_clients=1, **options)
+    for client in (1, 2):  # a `Client` would refuse a limit that is this far above its update
+        keys, dealt = parties.deal()
+        parties.deliver(parties.forged(client, parties.honest(keys, root), dealt))
     size = (parties.scheme.noise_share(0) * 1.07) ** 0.5
     parties.send_integers(0, np.rint(unit(root) * size).astype(int).tolist())
     result = parties.finish()
     assert result.groups["parameters"].scores == pytest.approx([1] * 3, abs=0.02)
-    assert np.linalg.norm(result.weights.unboxed()) == pytest.approx(1 / 50, rel=0.03)
+    lengths = size * parties.scheme.units[0], 1 / 50, 1 / 50
+    assert result.coefficients @ lengths == pytest.approx(1 / 50, rel=0.03)
 
 
 def test_updates_that_their_clients_refuse_count_against_the_quorum(rng):
@@ -267,10 +279,12 @@ def test_updates_that_their_clients_refuse_count_against_the_quorum(rng):
         aggregate([*rng.normal(size=(4, 10)), np.full(10, np.nan)], rule=rules.MultiKrum(1))
 
 
+@pytest.mark.parametrize("max_norm", [None, 256])
 @pytest.mark.parametrize("value", [np.nan, 300])
-def test_a_root_that_is_spoiled_after_the_proposal_is_refused(value):
+def test_a_root_that_is_spoiled_after_the_proposal_is_refused(value, max_norm):
     root = Weights([1.0])
-    parties = Parties([0.0], 2, rule=rules.FLTrust(root), min_clients=2).send([[1.0], [2.0]])
+    parties = Parties([0.0], 2, rule=rules.FLTrust(root), min_clients=2, max_norm=max_norm)
+    parties.send([[1.0], [2.0]])
     root[0][:] = value
     with pytest.raises(RangeError, match=r"in the root update.*'0'"):
         parties.finish()

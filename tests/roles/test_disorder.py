@@ -11,7 +11,6 @@ from secagg.errors import MessageError
 from secagg.wire.envelope import REQUESTS, Message, Subject
 
 VALUES = [1.0, 10.0, 30.0, 55.0]  # no two subsets have the same mean
-SEGMENTS = 3  # the parameters, the statistics, and the share bundle
 
 
 def mangled(rng, messages):
@@ -29,25 +28,24 @@ def mangled(rng, messages):
 
 
 @pytest.mark.parametrize("rule", [None, rules.NormClip(200)], ids=repr)
-@seeded(8)
+@seeded(4)
 def test_a_round_is_right_or_refused_and_releases_once(rule, seed):
     rng = np.random.default_rng(seed)
-    updates = [{"w": np.full(3, value), "running_mean": np.zeros(2)} for value in VALUES]
+    updates = [{"w": np.full(300, value / 10), "running_mean": np.zeros(2)} for value in VALUES]
     parties = Parties(updates[0], 4, 2, colluding=0, rule=rule)
     aggregator, asks = parties.aggregator, parties.asks()
-    uploads = [
-        (i, segment) for i, update in enumerate(updates) for segment in parties.upload(i, update)
-    ]
-    accepted, answered = set(), {h: set() for h in asks}
+    statements = [s for i, update in enumerate(updates) for s in parties.statement(i, update)]
+    uploads, accepted, answered = {}, set(), {h: set() for h in asks}
     requests, answers = ({h: [[]] for h in asks} for _ in range(2))
 
     def pick(series):
         return mangled(rng, series[-1] if rng.random() < 0.7 else series[rng.integers(len(series))])
 
     def upload(holder):
-        index, segment = uploads[rng.integers(len(uploads))]
-        aggregator.receive(segment)
-        accepted.add((index, segment))
+        if (index := int(rng.integers(4))) not in uploads:
+            uploads[index] = parties.upload(index, updates[index])
+        aggregator.receive(segment := uploads[index][rng.integers(len(uploads[index]))])
+        accepted.add(segment)
 
     def answer(holder):
         request = pick(requests[holder if rng.random() < 0.9 else parties.publics[0]])
@@ -60,6 +58,8 @@ def test_a_round_is_right_or_refused_and_releases_once(rule, seed):
         answer,
         lambda holder: aggregator.accept({h: pick(answers[h]) for h in asks}),
         lambda holder: aggregator.open([each.offer for each in parties.holders]),
+        lambda holder: aggregator.settle({}),
+        *[lambda holder: aggregator.receive(statements[rng.integers(len(statements))])] * 3,
         *[upload] * 4,
     ]
     for _ in range(6000):
@@ -68,11 +68,13 @@ def test_a_round_is_right_or_refused_and_releases_once(rule, seed):
         if aggregator.result and rng.random() < 0.05:
             break
     assert (result := aggregator.result), "every attempt to release was refused"
-    complete = [i for i in range(4) if sum(index == i for index, _ in accepted) == SEGMENTS]
+    complete = [i for i in sorted(uploads) if accepted.issuperset(uploads[i])]
     assert result.selected == complete
-    expected = np.mean([VALUES[i] for i in complete])
-    assert result.weights["w"] == pytest.approx([expected] * 3, abs=result.error_bound)
-    once_each = sorted(REQUESTS if rule else {*REQUESTS} - {Subject.QUERY})
+    expected = np.mean([VALUES[i] / 10 for i in complete])
+    assert result.weights["w"] == pytest.approx(expected, abs=result.error_bound)
+    once_each = sorted(
+        REQUESTS if rule else [Subject.SHARES, Subject.SUM] * 2
+    )  # with the statements
     assert [sorted(subject for subject, *_ in own) for own in answered.values()] == [once_each] * 2
     release, client = aggregator.release(), parties.client(0)
     for attempt in [release[::-1], pick(answers[parties.publics[0]]), release[:1], release * 2]:

@@ -15,7 +15,7 @@ class Driver:
         self.roster = roster = [site.public for site in sites]
         committee = roles.Committee.of(roster)
         configuration = roles.Configuration.for_committee(committee, roster, **options)
-        scheme = roles.scheme_for(configuration, Weights([0.0]).layout, len(roster), None)
+        scheme = roles.scheme_for(configuration, Weights(np.zeros(300)).layout, len(roster), None)
         self.aggregator = roles.AggregatorRole(server, configuration, scheme, committee, roster)
         own = roles.HolderConfiguration(
             aggregator=server.public, roster=roster, committee=committee
@@ -32,15 +32,24 @@ class Driver:
             roles.ClientRole(site, self.announcement, configuration, committee) for site in sites
         ]
 
-    def send(self, index, value, degree=None):
-        for segment in self.clients[index].upload([value], degree)[1]:
-            self.aggregator.receive(segment)
+    def send(self, values, degrees=(None,) * 4):
+        """Each value fills a client's update. A client whose value is None stays away."""
+        aggregator, everyone = self.aggregator, zip(self.clients, values, degrees, strict=True)
+        sent = [(c, np.full(300, value), n) for c, value, n in everyone if value is not None]
+        for client, update, degree in sent:
+            for segment in client.statement(update, degree):
+                aggregator.receive(segment)
+        for requests in self.exchanges():
+            self.ranging = requests  # the last of them, which is for the sum of the statements
+        for client, update, degree in sent:
+            for segment in client.upload(update, degree, ranges=aggregator.ranges)[1]:
+                aggregator.receive(segment)
 
     def exchanges(self):
-        """Yield each request by key holder, before it is answered."""
+        """Close what is open, and yield each request by key holder, before it is answered."""
         aggregator = self.aggregator
         aggregator.close()
-        while aggregator.result is None:
+        while aggregator.phase not in ("open", "released"):
             yield (requests := {h: list(aggregator.request(h)) for h in aggregator.panel})
             aggregator.accept({h: self.holders[h].answer(each) for h, each in requests.items()})
 
@@ -52,8 +61,8 @@ def test_the_result_and_the_metrics_are_numpys(rng):
     driver, degrees = Driver(max_degree=1000), [600, 100, 250, 70]
     values, table = rng.normal(size=4).tolist(), rng.uniform(0.1, 2, (4, 2))
     collector, messages = driver.aggregator.metrics_collector(), []
+    driver.send(values, degrees)
     for index, (loss, accuracy) in enumerate(table):
-        driver.send(index, values[index], degrees[index])
         metrics = {"loss": loss, "accuracy": accuracy}
         messages.append(driver.clients[index].metrics_message(metrics, degrees[index]))
         assert collector.check(messages[-1], driver.roster[index]) == index
@@ -72,14 +81,12 @@ def test_the_result_and_the_metrics_are_numpys(rng):
 
 @pytest.mark.parametrize(
     ("options", "values"),
-    [({}, [1.0, None, 2.0, 3.0]), ({"rule": rules.NormBound(9)}, [1.0, 50.0, 2.0, 3.0])],
+    [({}, [1.0, None, 2.0, 3.0]), ({"rule": rules.NormBound(99)}, [1.0, 50.0, 2.0, 3.0])],
     ids=["absent", "outvoted"],
 )
 def test_the_panel_attests_the_clients_that_are_in_the_sum(options, values):
     driver = Driver(**options)
-    for index, value in enumerate(values):
-        if value is not None:
-            driver.send(index, value)
+    driver.send(values)
     *_, requests = driver.exchanges()
     aggregator, attestations = driver.aggregator, driver.attestations(requests)
     cohort = aggregator.attested(attestations)
@@ -94,8 +101,8 @@ def test_the_panel_attests_the_clients_that_are_in_the_sum(options, values):
 
 def test_a_key_holder_attests_only_the_sum_that_it_has_answered():
     driver = Driver()
-    for index in range(3):
-        driver.send(index, 1.0)
+    driver.send([1.0, 1.0, 1.0, None])
+    assert set(driver.attestations(driver.ranging).values()) == {None}  # a sum of statements
     seen = []
     for requests in driver.exchanges():
         seen.append(requests)

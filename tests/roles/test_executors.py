@@ -48,23 +48,21 @@ class Deadly(Executor):
         return self.executor.submit(function, argument)
 
 
-@pytest.mark.parametrize("kill", [False, True])
 @pytest.mark.parametrize("rule", [None, rules.MultiKrum(1)], ids=repr)
 @pytest.mark.system
-def test_a_dask_cluster_gives_the_single_process_result(cluster, tmp_path, rng, rule, kill):
-    updates = list(rng.normal(0, 0.01, (5, 700_000)) * np.arange(1, 6)[:, None])
-    executor = cluster.get_executor(pure=False)
-    executor = Deadly(executor, str(tmp_path / "killed")) if kill else executor
+def test_a_dask_cluster_that_loses_a_worker_gives_the_same_result(cluster, tmp_path, rng, rule):
+    updates = list(rng.normal(0, 0.01, (5, 300_000)) * np.arange(1, 6)[:, None])
+    executor = Deadly(cluster.get_executor(pure=False), str(tmp_path / "killed"))
     spread = secagg.aggregate(updates, rule=rule, executor=executor, spool=tmp_path / "spool")
     alone = secagg.aggregate(updates, rule=rule, threads=1)
-    assert (tmp_path / "killed").exists() == kill
+    assert (tmp_path / "killed").exists()
     assert spread.selected == alone.selected
     slack = spread.error_bound + alone.error_bound  # each round has noise of its own
     assert np.abs(spread.weights.unboxed() - alone.weights.unboxed()).max() <= slack
     for name, group in alone.groups.items():
         # A score S is two squared distances, each with noise of √8·σ times the distance. So two
         # rounds' scores differ by at most √2·√8·σ·√(2S) as a deviation, and eight are allowed.
-        sigma = 2**10 * 256 / 2**36
+        sigma = 2**10 * 64 / 2**36  # the largest norm is 27
         difference = np.abs(spread.groups[name].scores - group.scores)
         assert (difference <= 8 * 4 * sigma * np.sqrt(2 * group.scores)).all()
 

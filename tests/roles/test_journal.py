@@ -27,20 +27,21 @@ def test_a_replayed_round_draws_the_same_buckets():
     assert 0.49 < parties.finish().weights[0][0] < 4.51
 
 
-def test_a_segment_that_the_journal_cannot_keep_is_not_accepted():
-    parties = Committee(update := np.zeros(3))
-    journal = parties.journal
-    first, second = (parties.upload(1, update, attempt=attempt) for attempt in (0, 1))
+@pytest.mark.parametrize("is_statement", [False, True])
+def test_a_segment_that_the_journal_cannot_keep_is_not_accepted(is_statement):
+    parties = Committee(update := np.zeros(300 if is_statement else 3))
+    journal, make = parties.journal, parties.statement if is_statement else parties.upload
+    first, second = (make(1, update, attempt=attempt) for attempt in (0, 1))
     journal.full = True
     with pytest.raises(StorageError):
         parties.deliver(first)
-    assert not parties.aggregator.uploads
+    assert not parties.aggregator.uploads | parties.aggregator.statements
     journal.full = False
     parties.deliver([first[1], *second])
     assert journal.segments == [
-        (Receipt(1, 0, 1, replaces=False), first[1]),
-        (Receipt(1, 1, 0, replaces=True), second[0]),
-        (Receipt(1, 1, 1, replaces=False), second[1]),
+        (Receipt(1, 0, 1, False, is_statement), first[1]),
+        (Receipt(1, 1, 0, True, is_statement), second[0]),
+        (Receipt(1, 1, 1, False, is_statement), second[1]),
     ]
 
 
@@ -78,8 +79,9 @@ def test_an_empty_journal_has_no_round_to_resume():
     assert KeyHolderRole.resume(Identity.generate(), MemoryJournal(), SumMemory(None)) is None
 
 
-def test_an_aggregator_refuses_a_journal_that_holds_another_round():
-    parties = Committee([0.0]).send(UPDATES[:3]).handed_over()
+@pytest.mark.parametrize("rule", [None, rules.NormClip()], ids=["uploads", "statements"])
+def test_an_aggregator_refuses_a_journal_that_holds_another_round(rule):
+    parties = Committee([0.0], rule=rule).send(UPDATES[:3]).handed_over()
     parties.holders = [parties.holder(h, parties.aggregator.proposal) for h in range(4)]
     parties.aggregator = parties.proposed()
     parties.aggregator.open(holder.offer for holder in parties.holders)

@@ -24,7 +24,7 @@ MISUSES = {
     "a model or a reference": lambda: propose(None),
     "negative variance": lambda: Parties(
         {"w": [1.0], "running_var": [1.0]}, rule=rules.NormClip()
-    ).upload(0, {"w": [1.0], "running_var": [-1e-6]}),
+    ).statement(0, {"w": [1.0], "running_var": [-1e-6]}),
     "label must": lambda: propose(label="text"),
     "if clients state them": lambda: propose(degrees=[1, 1, 1], max_degree=5),
     "only the weighted mean": lambda: propose(max_degree=5, rule=rules.NormClip()),
@@ -50,7 +50,9 @@ def test_misuse_of_a_committee_names_the_remedy():
     holders = dict(zip(parties.publics, parties.holders, strict=True))
     for call, words in [
         (aggregator.request, "each key holder in `panel`"),
-        (lambda: aggregator.finish(parties.holders[0].answer), "each key holder in `panel`"),
+        (lambda: aggregator.finish(parties.holders[0].answer), "in a dict"),
+        (lambda: aggregator.settle(parties.holders[0].answer), "in a dict"),
+        (lambda: aggregator.settle(holders), "`answer` method"),
         (lambda: aggregator.request(parties.roster[0]), "not in the `panel`"),
         (lambda: aggregator.accept({parties.roster[0]: []}), "not in the `panel`"),
         (lambda: aggregator.finish(holders), "`answer` method"),

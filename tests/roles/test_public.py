@@ -12,9 +12,9 @@ from secagg.errors import RoundError
 
 # A member that is added here is a promise to users, and belongs in the manual.
 MEMBERS = {
-    "Aggregator": "proposal announcement phase senders uploads rejected excluded outcomes result "
-    "panel open receive close request accept finish release abort",
-    "Client": "layout label states_degree segment_count upload result",
+    "Aggregator": "proposal announcement ranges phase awaited senders uploads rejected excluded "
+    "outcomes result panel open receive close request accept settle finish release abort",
+    "Client": "layout label states_degree segment_count statement upload result",
     "KeyHolder": "proposal offer phase answer abort",
 }
 
@@ -31,12 +31,12 @@ def test_a_public_class_has_exactly_the_documented_members(name):
 
 
 def test_uploads_show_each_clients_progress_and_cannot_be_changed():
-    parties = Parties(model(0)).send([None, None, model(1)])
+    parties = Parties(model(0)).ready([model(1)] * 3).send([None, None, model(1)])
     parties.deliver(parties.upload(0, model(1), attempt=4)[:1])
     aggregator = parties.aggregator
     seen = {client: (u.attempt, u.received, u.segments) for client, u in aggregator.uploads.items()}
     assert list(seen.items()) == [(0, (4, 1, 2)), (2, (0, 2, 2))]
-    assert parties.client(0).segment_count == 2
+    assert (parties.stated[0].segment_count, aggregator.awaited) == (2, [0, 1])
     aggregator.uploads.clear()
     aggregator.rejected[2] = "for no reason"
     with pytest.raises(AttributeError):
@@ -48,11 +48,13 @@ def test_a_round_that_is_only_proposed_has_nothing_to_show():
     aggregator = Parties([0.0]).proposed()
     shown = aggregator.phase, aggregator.announcement, aggregator.senders, aggregator.uploads
     assert (*shown, aggregator.result) == ("proposed", b"", [], {}, None)
+    assert (aggregator.ranges, aggregator.awaited) == (b"", [])
 
 
 def test_the_aggregator_and_the_result_agree_on_the_outcomes():
     parties = Committee([0.0], 7, rule=rules.MultiKrum(1))
-    result = parties.send([[1.0], [1.1], [1.2], [1.3], [50.0]]).send_integers(5, [2**50]).finish()
+    updates = [[1.0], [1.1], [1.2], [1.3], [50.0]]
+    result = parties.ready([*updates, [1.0]]).send(updates).send_integers(5, [2**50]).finish()
     expected = ["selected"] * 4 + ["outvoted", "rejected", "absent"]
     assert result.outcomes == parties.aggregator.outcomes == expected
     linear = Parties([0.0], min_clients=2).send([[1.0], None, [2.0]])
@@ -61,7 +63,8 @@ def test_the_aggregator_and_the_result_agree_on_the_outcomes():
 
 
 def test_a_round_that_fails_still_says_who_was_rejected():
-    parties = Committee([0.0], rule=rules.GeometricMedian(), min_clients=2).send([[1.0]])
+    parties = Committee([0.0], rule=rules.GeometricMedian(), min_clients=2)
+    parties.ready([[1.0]] * 2).send([[1.0]])
     with pytest.raises(RoundError, match="needs 2"):
         parties.send_integers(1, [2**50]).finish()
     assert parties.aggregator.outcomes == ["sent", "rejected", "absent"]

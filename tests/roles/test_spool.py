@@ -14,7 +14,8 @@ from secagg.roles.aggregator import spool
 
 
 def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path):
-    parties = Parties(model(0), min_clients=2, spool=tmp_path).send([model(1)])
+    parties = Parties(model(0), min_clients=2, spool=tmp_path)
+    parties.ready([model(1), model(2)]).send([model(1)])
     [folder] = tmp_path.iterdir()
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     segments = parties.upload(1, model(2))
@@ -30,17 +31,17 @@ def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path):
 @pytest.mark.parametrize("rule", [None, rules.NormClip()], ids=repr)
 @pytest.mark.slow
 def test_with_a_spool_no_party_holds_a_whole_upload(tmp_path, rule):
-    update = Weights(np.zeros(6_000_000, np.float16))
-    parties = Parties(update, rule=rule, spool=tmp_path, threads=1)
-    next(parties.client(0, threads=1).upload(update))  # so that compiling is not measured
+    update = Weights(np.ones(6_000_000, np.float16))
+    parties = Parties(update, rule=rule, spool=tmp_path, threads=1).ready([update] * 3)
+    client, ranges = parties.stated[0], parties.aggregator.ranges
+    next(client.upload(update, ranges=ranges))  # so that compiling is not measured
     tracemalloc.start()
     try:
-        for index in range(2):
-            parties.deliver(parties.client(index, threads=1).upload(update))
+        parties.deliver(client.upload(update, ranges=ranges))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < parties.aggregator._role._intake.uploads[0].size / 3
+    assert peak < parties.aggregator._role._uploads.intake.uploads[0].size / 3
 
 
 @pytest.mark.slow
@@ -48,7 +49,8 @@ def test_with_a_spool_no_party_holds_a_whole_upload(tmp_path, rule):
 def test_an_upload_above_2_gb_travels_in_segments(tmp_path):
     update = Weights(np.resize(np.arange(251, dtype=np.uint8), 62_000_000))
     parties = Parties(update, 1, max_degree=2**30, min_clients=1, spool=tmp_path)
-    for segment in parties.client(0).upload(update, degree=3):
+    parties.ready([update], [3])
+    for segment in parties.stated[0].upload(update, degree=3, ranges=parties.aggregator.ranges):
         assert len(segment) <= 4 * 2**20
         parties.aggregator.receive(segment)
     result = parties.finish()
@@ -71,6 +73,13 @@ def test_a_replaced_upload_leaves_the_spool(tmp_path):
     assert (kept.name, stat.S_IMODE(kept.stat().st_mode)) == ("0-1", 0o600)
 
 
+def test_the_statements_leave_the_spool_once_the_ranges_are_set(tmp_path):
+    parties = Parties(model(0, 300), spool=tmp_path).state([model(1, 300)] * 3)
+    assert len(list(tmp_path.glob("*/*"))) == 3
+    parties.settle()
+    assert not list(tmp_path.glob("*/*"))
+
+
 def test_a_round_waits_for_a_spool_that_cannot_be_read(tmp_path):
     parties = Parties(model(0, 3), spool=tmp_path / "spool").send([model(1.5, 3)] * 3)
     parties.handed_over()
@@ -79,6 +88,14 @@ def test_a_round_waits_for_a_spool_that_cannot_be_read(tmp_path):
         parties.finish()
     (tmp_path / "away").rename(tmp_path / "spool")
     assert mean_of(parties) == 1.5
+
+
+def test_a_round_can_be_aborted_whatever_has_become_of_its_spool(tmp_path):
+    parties = Parties(model(0, 3), spool=tmp_path / "spool").send([model(1.5, 3)] * 3)
+    (tmp_path / "spool").rename(tmp_path / "away")
+    (tmp_path / "spool").touch()
+    parties.aggregator.abort()
+    assert (parties.aggregator.phase, parties.aggregator._role._sealing_key) == ("failed", None)
 
 
 def test_a_spool_that_cannot_be_made_is_a_clear_error(tmp_path):
