@@ -13,6 +13,7 @@ polynomials. Each of a, u and w has that many too, and A is a square matrix of t
 """
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -31,12 +32,12 @@ from secagg.ring.dots import (
     spans_of,
 )
 from secagg.ring.modular import below, quotient_of, reduced, times
-from secagg.ring.ntt import forward_lazy
+from secagg.ring.ntt import forward_lazy, forward_ternary
 from secagg.ring.packing import ROWS
 from secagg.ring.params import MODULI, PRIMES, N, Residues, Words
 from secagg.ring.randomness import Stream
 from secagg.ring.samplers import STRIDE
-from secagg.ring.simd import LANES, WIDE, load, load_wide, narrow, splat, store
+from secagg.ring.simd import LANES, WIDE, aligned, load, load_wide, narrow, splat, store
 
 PROBES = 40  # an update that wraps the modulus passes each probe with probability ½ at most
 COIN_WORDS = PROBES * N // 32  # the random words that the directions use for each ciphertext
@@ -56,8 +57,8 @@ class Stripe:
     """A reusable buffer with a few consecutive ciphertexts of every client, unpacked."""
 
     def __init__(self, clients: int, ciphertexts: int) -> None:
-        self.rows = np.zeros((clients, min(ciphertexts, MOST_CIPHERTEXTS), 3, STRIDE), np.uint32)
-        self.scratch = np.zeros((rounded_up(clients, DOWN), STRIDE), np.uint32)
+        self.rows = aligned(clients, min(ciphertexts, MOST_CIPHERTEXTS), 3, STRIDE)
+        self.scratch = aligned(rounded_up(clients, DOWN), STRIDE)
         self.count = 0
 
     def fill(self, uploads: Iterable[Words], count: int) -> None:
@@ -92,13 +93,13 @@ class Sums:
         self._make_room()
         drawn = coins.words(len(a) * COIN_WORDS).view(np.uint32).reshape(len(a), PROBES, -1)
         sums = self._directions, self._polynomials
-        _add_directions(stripe.rows, a, drawn, root, ntt.tables()[0], stripe.scratch, *sums)
+        _add_directions(stripe.rows, a, drawn, root, ntt.ternary_tables(), stripe.scratch, *sums)
         self._directions %= _P
 
     def _make_room(self) -> None:
         if not self._polynomials.size:
             count = self._clients + PROBES + 1
-            self._polynomials = np.zeros((3, self._rank, count, N), np.uint32)
+            self._polynomials = aligned(3, self._rank, count, N)
 
     def merged(self, other: Self) -> Self:
         """Add the other sums to these in place, and return these."""
@@ -120,6 +121,7 @@ class Sums:
 
     def polynomials(self, rooted: bool) -> Residues:
         """Return each u and each w, as [rank, polynomial, prime, N]."""
+        self._polynomials %= MODULI[:, None, None, None]
         return self._polynomials[:, :, : self._clients + PROBES + rooted].transpose(1, 2, 0, 3)
 
 
@@ -140,25 +142,25 @@ def _add_pairs(rows: Residues, count: int, spans: Spans, left: Residues, out: Wo
 
 @inline
 def _project(row: Residues, factors: Residues, totals: Residues, at: int, p: int) -> None:
-    """Add conj(a)·row to each totals[rank, at], which stays below p."""
+    """Add conj(a)·row to each totals[rank, at], which stays below 2p."""
     for r in range(len(factors)):
         own, total = factors[r], totals[r, at]
         for i in range(0, N, WIDE):
             term = times(load_wide(row, i), load_wide(own, i), load_wide(own, STRIDE + i), p)
-            store(total, i, below(below(load_wide(total, i) + term, 2 * p), p))
+            store(total, i, below(load_wide(total, i) + term, 2 * p))
 
 
 @inline
-def _draw(coins: Residues, table: Residues, p: int, out: Residues) -> None:
-    """Write a transformed direction to `out`. Each coefficient is the difference of two coins."""
-    for word in range(ROWS // 16):
-        bits = load(coins, word * LANES)
-        for row in range(16 * word, 16 * word + 16):
-            store(out, row * LANES, (bits & 1) - (bits >> 1 & 1) + p)
-            bits = bits >> 2
-    forward_lazy(out, table, p)
-    for i in range(0, N, WIDE):
-        store(out, i, below(below(load_wide(out, i), 2 * p), p))
+def _regroup(coins: Residues, out: Residues) -> None:
+    """Bring one direction's coins from the order of spec §6 into that of `forward_ternary`."""
+    for half in range(2):
+        for t in range(16):
+            word = load(coins, 0) & 0
+            for m in range(16):
+                word = word | (load(coins, (2 * m + half) * LANES) >> 2 * t & 3) << 2 * m
+            # Two heads become two tails. Both mean 0, and fewer sums then need to stay cached.
+            both = word & word >> 1 & _EVEN_BITS
+            store(out, (16 * half + t) * LANES, word - both * 3)
 
 
 @kernel
@@ -167,15 +169,19 @@ def _add_directions(
     a: Residues,
     coins: Residues,
     root: Residues,
-    table: Residues,
+    tables: tuple[Residues, Residues],
     left: Residues,
     out: Words,
     polynomials: Residues,
 ) -> None:
     clients, rank = len(rows), a.shape[1]
     five, factors = np.zeros((ACROSS, STRIDE), np.uint32), np.empty((rank, 2, STRIDE), np.uint32)
+    work, regrouped = np.empty(N, np.uint32), np.empty_like(coins)
+    for c in range(len(a)):
+        for j in range(PROBES):
+            _regroup(coins[c, j], regrouped[c, j])
     for k in range(3):
-        p, totals = PRIMES[k], polynomials[k]
+        p, totals, sums, table = PRIMES[k], polynomials[k], tables[0][k], tables[1][k]
         for c in range(len(a)):
             for r in range(rank):
                 own = factors[r]
@@ -187,7 +193,7 @@ def _add_directions(
                 _project(rows[i, c, k], factors, totals, i, p)
             for first in range(0, PROBES, ACROSS):
                 for j in range(ACROSS):
-                    _draw(coins[c, first + j], table[k], p, five[j])
+                    forward_ternary(regrouped[c, first + j], sums, table, p, work, five[j])
                     _project(five[j], factors, totals, clients + first + j, p)
                 add_five(left, 0, clients, five, p, out[k], first)
             if len(root):
@@ -198,7 +204,7 @@ def _add_directions(
 
 @inline
 def _mix(coins: Residues, factors: Residues, pairs: Residues, out: Residues) -> None:
-    """Write the coefficients of Σ factor·ρ to `out`. The coins are in the order of `_draw`."""
+    """Write the coefficients of Σ factor·ρ to `out`. The coins are in the order of spec §6."""
     offset = np.uint32(factors.sum())
     for word in range(ROWS // 16):
         for j in range(PROBES):  # each pair of bits becomes its coefficient plus 1
@@ -241,9 +247,11 @@ def public_terms(runs: Iterable[Residues], coins: Stream, factors: Residues) -> 
     The `runs` are the segment's a, as [ciphertext, rank, prime, STRIDE]. The result is
     [rank, rank + 1, prime, N].
     """
-    totals = np.zeros(0, np.uint64)
-    for a in runs:
-        totals = totals if totals.size else np.zeros((a.shape[1], a.shape[1] + 1, 3, N), np.uint64)
+    rest = iter(runs)
+    first = next(rest)
+    rank = first.shape[1]
+    totals = np.zeros((rank, rank + 1, 3, N), np.uint64)
+    for a in chain([first], rest):
         drawn = coins.words(len(a) * COIN_WORDS).view(np.uint32).reshape(len(a), -1)
         _add_public_terms(a, drawn, factors, ntt.tables()[0], totals)
     return totals % _P[:, 0]

@@ -6,13 +6,16 @@ processor has. Arithmetic wraps. `load` and `store` check no bounds, so the Pyth
 kernel must check the shapes.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
+from numpy.typing import NDArray
 
 LANES = 8
 # How many 32-bit lanes the processor's registers have. Both widths give the same results.
@@ -149,6 +152,14 @@ def _call(builder: Any, name: str, result: Any, x: Any) -> Any:
     kind = ir.FunctionType(result, [x.type])
     function = cgutils.get_or_insert_function(builder.module, kind, name)
     return builder.call(function, [x])
+
+
+def aligned(*shape: int) -> NDArray[np.uint32]:
+    """Return zeros that start on a cache line. In NumPy's own arrays, vectors may straddle two."""
+    size = math.prod(shape)
+    room = np.zeros(size + 16, np.uint32)
+    start = -room.ctypes.data % 64 // 4
+    return room[start : start + size].reshape(shape)
 
 
 def picker(lanes: list[int]) -> Any:

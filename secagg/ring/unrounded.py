@@ -37,12 +37,12 @@ def _encrypt(
                 x = load(phases, n * N + i)
                 store(b, i, narrow(whole(x - rint(x * (1 / p)) * float(p))) + p)
             forward_lazy(b, table[k], p)
-            held = splat(0)
-            for row in range(ROWS):
-                i = row * LANES
-                x = reduced(load(b, i) + times(load(operand, i), load(s, i), load(s, N + i), p), p)
-                held = append_row(out, (3 * n + k) * RESIDUE_WORDS, row, PRIME_BITS, held, widen(x))
-                store(b, i, x)
+            for i in range(0, N, LANES):
+                mask = times(load(operand, i), load(s, i), load(s, N + i), p)
+                store(b, i, reduced(load(b, i) + mask, p))
+            held, start = splat(0), (3 * n + k) * RESIDUE_WORDS
+            for row in range(ROWS):  # a separate loop, since one long dependency chain would stall
+                held = append_row(out, start, row, PRIME_BITS, held, widen(load(b, row * LANES)))
             for r in range(len(u)):
                 add_projection(a[n * len(u) + r, k], b, u[r, k])
 

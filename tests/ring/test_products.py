@@ -1,11 +1,12 @@
 """A robust round's inner products, against Python's integers."""
 
 import numpy as np
+import pytest
 from scipy import stats
 from support import P, integers, residues
 
 from secagg.ring import ntt, packing, products, samplers, unrounded
-from secagg.ring.params import N
+from secagg.ring.params import PRIMES, N
 from secagg.ring.randomness import Stream
 from secagg.ring.samplers import Uniform
 from secagg.ring.symmetric import Key
@@ -62,3 +63,37 @@ def test_probes_have_independent_entries_of_the_right_distribution():
     assert np.abs(np.corrcoef(directions) - np.eye(products.PROBES)).max() < 7 / np.sqrt(N)
     for lag in (1, 8, 16, 128):
         assert abs((directions * np.roll(directions, lag, 1)).mean()) < 0.015
+
+
+@pytest.mark.parametrize("coin", [None, 0, 0x55555555, 0xAAAAAAAA, 0xFFFFFFFF])
+def test_the_ternary_transform_is_the_general_one(rng, coin):
+    coins = rng.integers(0, 2**32, 256) if coin is None else np.full(256, coin)
+    pairs = coins >> 2 * np.arange(16)[:, None]
+    expected = ntt.forward(residues(((pairs & 1) - (pairs >> 1 & 1)).ravel().tolist()))
+    work, out = np.empty(N, np.uint32), np.empty((1, 3, N), np.uint32)
+    for sums, table, p, row in zip(*ntt.ternary_tables(), PRIMES, out[0], strict=True):
+        ntt.forward_ternary(coins.astype(np.uint32), sums, table, p, work, row)
+    np.testing.assert_array_equal(out, expected)
+
+
+def test_the_lazy_transform_keeps_to_its_ranges(rng):
+    reduced = rng.integers(0, P, (20, 3, N))
+    reduced[0] = P - 1
+    lazy = (reduced + 7 * P).astype(np.uint32)
+    for n, k in np.ndindex(20, 3):
+        ntt.forward_lazy(lazy[n, k], ntt.tables()[0][k], PRIMES[k])
+    assert (lazy < 4 * P).all()
+    np.testing.assert_array_equal(ntt.inverse(lazy % P), reduced)
+
+
+def test_merged_sums_are_those_of_all_the_stripes(rng):
+    """The running polynomials are not fully reduced, but the results must be."""
+    stripe, (whole, *parts) = products.Stripe(2, 2), (products.Sums(2, True) for _ in range(3))
+    a, no_root = Uniform(SEED, 3).take(2)[:, None], np.zeros((0, 3, N), np.uint32)
+    for part in parts:
+        stripe.fill(rng.integers(0, 2**64, (2, 2 * unrounded.WORDS), np.uint64), 2)
+        for sums in (whole, part):
+            sums.add_directions(stripe, a, Stream(SEED), no_root)
+    assert (whole.polynomials(False) < P).all()
+    merged = parts[0].merged(parts[1])
+    np.testing.assert_array_equal(merged.polynomials(False), whole.polynomials(False))
