@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support import ROOT, run_python
 
-from secagg.ring.compiler import inline, kernel
+from secagg.ring.compiler import _CacheFiles, inline, kernel
 
 # The sampler, on words whose error is 21 heads less 20 tails.
 PROGRAM = """
@@ -33,6 +33,7 @@ def warm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("warm")
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(ROOT / "secagg", folder / "secagg", ignore=ignore)
+    (folder / "secagg" / "__init__.py").write_text("")  # the other layers only slow each process
     assert sample(folder) == (1, False)
     return folder
 
@@ -75,7 +76,7 @@ def test_a_reloaded_module_neither_reads_the_cache_nor_writes_it(installed):
 def test_nothing_is_cached_once_the_source_has_changed_under_a_process(installed):
     cached(installed)[0].unlink()
     edit = RELOAD.format(module="params", old="NOISE = 240.0", new="NOISE = 1.0")
-    assert sample(installed, "import secagg" + edit) == (1, False)
+    assert sample(installed, "import secagg.ring.randomness" + edit) == (1, False)
     assert not cached(installed)
 
 
@@ -85,21 +86,25 @@ def test_an_editors_lock_file_is_no_source(installed):
     assert sample(installed) == (1, True)
 
 
-DAMAGE = {
-    "empty": lambda data: b"",
-    "cut short": lambda data: data[: len(data) // 2],
-    "one bit of its machine code": lambda data: (
-        data[: (at := data.index(b"\x7fELF") + 200)] + bytes([data[at] ^ 1]) + data[at + 1 :]
-    ),
-}
-
-
 @pytest.mark.system
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_file_is_made_again(installed, damage):
+def test_a_file_with_one_wrong_bit_of_machine_code_is_made_again(installed):
     [path] = cached(installed)
-    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    data = bytearray(path.read_bytes())
+    data[data.index(b"\x7fELF") + 200] ^= 1
+    path.write_bytes(data)
     assert [sample(installed) for _ in range(2)] == [(1, False), (1, True)]
+
+
+def test_a_file_that_is_empty_or_cut_short_counts_as_missing(tmp_path):
+    files = _CacheFiles(tmp_path, "kernel")
+    files.save("signature", "code")
+    [path] = cached(tmp_path)
+    data = path.read_bytes()
+    for size in range(len(data)):
+        path.write_bytes(data[:size])
+        assert files.load("signature") is None
+    files.save("signature", "code")
+    assert files.load("signature") == "code"
 
 
 @pytest.mark.system
