@@ -9,6 +9,7 @@ It imports nothing from `secagg`. The modules follow the specification, and read
     shares, client, intake      section 5
     query, repeats              section 6
     holder, aggregator          sections 6 to 8, and 11
+    ranges                      section 12
     metrics                     section 10
     models, site                section 9
 

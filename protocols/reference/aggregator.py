@@ -1,7 +1,7 @@
-"""Sections 3 and 6 to 8, for the aggregator.
+"""Sections 3 and 6 to 8, and 12, for the aggregator.
 
 This is a checker, not a server. Its only rule weighs the clients that pass alike, its public
-update is zero, and it ends with each group's values, from which it makes no release. Where a
+update is zero, and it ends with each tensor's values, from which it makes no release. Where a
 repeat would expose a client, it fails the round, and looks for no other request.
 """
 
@@ -11,11 +11,24 @@ from collections import Counter
 
 import numpy as np
 
-from . import encoding, query, repeats, ring
-from .fields import Reader, Refusal, blob, flags, need, read_flags
+from . import encoding, query, ranges, repeats, ring
+from .fields import ZERO, Reader, Refusal, blob, flags, need, read_flags
 from .intake import Intake
-from .messages import ANNOUNCEMENT, ANSWER, QUERY, SHARES, SUM, digest, read_long, sign, write_long
-from .parameters import announced, offers_field, proposed
+from .messages import (
+    ANNOUNCEMENT,
+    ANSWER,
+    QUERY,
+    RANGES,
+    SHARES,
+    SUM,
+    UPLOAD,
+    digest,
+    parse,
+    read_long,
+    sign,
+    write_long,
+)
+from .parameters import amplitude, announced, offers_field, proposed, rounding
 from .primitives import ROW, K, dot, inner, pack, seal, secret, unpack
 from .ring import N, P
 from .shares import by_key, uploads_digest
@@ -29,8 +42,9 @@ def whole(residues):
 class Aggregator:
     """`key` and `sealing` are the private keys behind `proposal`."""
 
-    def __init__(self, key, sealing, proposal, description):
+    def __init__(self, key, sealing, proposal, description, reference=None):
         self.key, self.sealing, self.description = key, sealing, description
+        self.reference, self.ranges = reference, None
         self.proposal, self.state = proposed(proposal), "proposed"
         self.subject, self.requests = None, {}  # what is pending, and its messages by holder index
         self.rejected, self.values = set(), None
@@ -46,19 +60,31 @@ class Aggregator:
         need(len(offers) == len(by_holder) >= p.smallest_panel(p.robust), "round", "O2")
         field = offers_field([by_holder[holder] for holder in p.committee if holder in by_holder])
         announcement = sign(self.key, ANNOUNCEMENT, p.body + field + blob(self.description))
-        self.params, self.state = announced(announcement), "open"
+        self.round = self.params = announced(announcement)  # `params` is that of the present stage
+        self.state = "stating" if self.round.has_statements else "open"
+        if self.round.has_statements:
+            self.params = self.round.stating()
         self.intake = Intake(self.params, self.sealing)
         return announcement
 
     def upload(self, data):
-        need(self.state == "open", "round", "U1")
+        need(self.state in ("stating", "open"), "round", "U1")
+        need(
+            not self.ranges or parse(data, [UPLOAD]).round != self.round.at(ZERO).id, "round", "G3"
+        )
         return self.intake.receive(data)
 
     def close(self):
-        need(self.state == "open", "round", "T1")
+        need(self.state in ("stating", "open"), "round", "T1")
         params, clients = self.params, self.intake.complete()
         need(self.intake.are_enough(clients), "round", "U8")
-        self.clients, self.state = clients, "closed" if params.robust else "selected"
+        if self.state == "stating" and params.robust:
+            words = {i: int.from_bytes(self.intake.segments[i][0], "little") for i in clients}
+            chosen = ranges.for_robust(params, {i: min(word, 255) for i, word in words.items()})
+            self.rejected |= set(clients) - set(chosen.clients)
+            return self.set_ranges(chosen)
+        following = "closed" if params.robust else "selected"
+        self.clients, self.state = clients, "ranging" if self.state == "stating" else following
         bundles, bodies = [self.intake.bundle(client) for client in clients], {}
         for index in range(params.k):
             items = b"".join(
@@ -66,8 +92,15 @@ class Aggregator:
                 for commitment, encrypted_shares in bundles
             )
             counts = struct.pack("<BI", index, len(clients))
-            bodies[index] = offers_field(params.offers) + counts + items
+            bodies[index] = offers_field(params.offers) + blob(params.stage) + counts + items
         self.pend(SHARES, bodies)
+
+    def set_ranges(self, chosen):
+        stated = dict(zip(chosen.clients, self.intake.degrees(chosen.clients), strict=True))
+        self.ranges = sign(self.key, RANGES, chosen.body, self.round.id)
+        self.params = self.round.under(chosen)
+        self.intake = Intake(self.params, self.sealing, stated)
+        self.stop("open")
 
     def abort(self):
         self.stop("released" if self.state == "released" else "failed")
@@ -131,7 +164,7 @@ class Aggregator:
 
     def take_opened(self, answered):
         params, holders = self.params, self.remaining(answered)
-        self.rejected = set().union(*(answered[j][0] for j in holders))
+        self.rejected |= set().union(*(answered[j][0] for j in holders))
         self.earlier = set().union(*(answered[j][1] for j in holders))
         self.clients = [client for client in self.clients if client not in self.rejected]
         self.fail_unless(self.intake.are_enough(self.clients), "H8")
@@ -139,7 +172,11 @@ class Aggregator:
         if params.robust:
             self.ask(QUERY, holders, self.query())
         else:
-            self.choose(self.intake.degrees(self.clients), b"")
+            self.choose(degrees := self.intake.degrees(self.clients), b"")
+            if params.bits and params.stage != ZERO and params.sizes[0]:
+                w = params.segments[0].w
+                noise = rounding(w) * len(degrees) * params.S / sum(degrees)
+                self.fail_unless(2 * noise <= amplitude(w, params.n0), "G10")
 
     def choose(self, weights, stated):
         """Ask for the sum with these weights of the listed clients, which `stated` encodes."""
@@ -211,26 +248,58 @@ class Aggregator:
             return self.ask_sum(self.asked)
         s = by_key(params, sum(answered.values()) % P[: params.r])
         self.stop("failed")  # until every check has passed
-        self.values = self.robust_values(s) if params.robust else self.linear_values(s[0])
+        if params.stage == ZERO:
+            return self.set_ranges(self.linear_ranges(s[0]))
+        groups = self.robust_changes(s) if params.robust else self.linear_changes(s[0])
+        self.values = {x.name: encoding.old(x, self.reference) for x in params.stored}
+        for tensors, (change, noise) in zip(params.groups, groups, strict=True):
+            self.values |= encoding.results(params, tensors, change, noise, self.reference)
         self.state = "released"
 
-    def linear_values(self, s):
-        """Return each group's result, less x0."""
-        values, degrees = [[], []], self.intake.degrees(self.clients)
-        for segment in self.params.segments:
-            b = sum(self.intake.ciphertexts(client, segment) for client in self.clients)
-            values[segment.group].extend(encoding.decode(self.params, segment, b, s, degrees))
-        return values
+    def added(self, segment):
+        return sum(self.intake.ciphertexts(client, segment) for client in self.clients)
 
-    def robust_values(self, s):
-        """Return each group's z."""
-        params, W, values = self.params, self.weights, []
+    def linear_ranges(self, s):
+        params, count = self.params, len(self.clients)
+        parts = [encoding.decrypt(params, x, self.added(x), s, count) for x in params.segments]
+        levels = ranges.highest(params, np.concatenate([Y for Y, _ in parts]), parts[0][1])
+        degrees = dict(zip(self.clients, self.intake.degrees(self.clients), strict=True))
+        return ranges.for_linear(params, degrees, levels, self.reference)
+
+    def linear_changes(self, s):
+        """Return each group's changes, and the bound on the noise in each."""
+        params, degrees = self.params, self.intake.degrees(self.clients)
+        groups = [[np.zeros((2, 0))] for _ in params.groups]
+        for x in params.segments:
+            groups[x.group].append(encoding.decode(params, x, self.added(x), s, degrees))
+        return [np.concatenate(parts, axis=1) for parts in groups]
+
+    def robust_changes(self, s):
+        """Return the same for z. This checker does not invert the z of running statistics."""
+        params, W, groups = self.params, self.weights, [np.zeros((2, 0))] * 2
         for key, (a, b, G) in enumerate(zip(self.a, self.b, self.gram, strict=True)):
             y = (np.tensordot(W, b, 1) - dot(a, s[key])) % P[:3]
             y = ring.centre(np.concatenate([ring.untransform(x[:2]) for x in y]), ring.Q2)
             M = sum(w * G[i, i] ** 0.5 for i, w in enumerate(W) if w) ** 2
             excess = abs(y @ y - W @ G @ W) if params.all_pairs or W.sum() == 1 else y @ y - M
             need(excess <= 1e-9 * M, "round", "D4")
-            limit = 16 * params.sizes[1] ** 0.5 if key else params.limit
-            values.append(y[: params.sizes[key]] * limit / (2**36 * int(W.sum())))
-        return values
+            if key == 0 and params.reference == ZERO:
+                need(self.are_apart(G[np.ix_(W > 0, W > 0)].astype(float), y), "round", "G11")
+            unit, count = params.norms[key] / 2**36, int(W.sum())
+            z = y[: params.sizes[key]].astype(float) * unit / count
+            groups[key] = z, np.full(len(z), (8.1 * 2**10 / count**0.5 + 0.51) * unit)
+        return groups
+
+    def are_apart(self, G, y):
+        """Return whether [G11] holds. `G` covers the valid updates, and `y` is their plain sum."""
+        params, count, squares, V = self.params, len(G), np.diag(G), len(y) * 2**20
+        if count == 1:
+            return True
+        spread = squares.mean() - y @ y / count**2 - V * (1 - 1 / count)
+        if params.all_pairs:
+            halves = ((squares + squares[:, None]) / 2 - G)[~np.eye(count, dtype=bool)]
+            spread = max(spread, np.median(np.median(halves.reshape(count, -1), axis=1)) - V)
+        usual, floor, size = np.median(squares) - V, 2**13 * (8 * V) ** 0.5, params.sizes[0]
+        margin = 20 if params.is_limited else 200 * min(1, 3 * max(usual, 0) ** 0.5 / 2**36)
+        are_equal = spread <= floor and (size <= 2**14 or usual <= floor)
+        return are_equal or spread >= size * (margin * 2**10) ** 2

@@ -2,20 +2,21 @@
 
 import math
 import os
+import struct
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from . import encoding, private, query, repeats, shares
+from . import encoding, private, query, ranges, repeats, shares
 from .fields import ZERO, Reader, identity, need
 from .layout import DTYPES, read_values, reference_digest
 from .messages import RELEASE, UPLOAD, Series, sign
 from .parameters import TOTAL, announced
-from .primitives import K, seal
+from .primitives import K, seal, unpack
 
 PART = 4194048  # the bytes in a part of a release
 # The round parameters that [A9] compares with the client's configuration.
-CONFIGURED = ("mode", "limit", "declared", "degrees", "all_pairs", "rooted", "reducer", "f")
+CONFIGURED = ("mode", "limit", "bits", "declared", "degrees", "all_pairs", "rooted", "reducer", "f")
 
 
 def sealed(params, key, fresh, fields, segments):
@@ -39,13 +40,14 @@ class Client:
         self.key, self.own, self.aggregator, self.plan = key, own, aggregator, plan
         self.label = label
         self.rounds = {}  # by label. A deployment would keep these on disk
+        self.stated, self.levels, self.has_spoiled = None, [], False
 
     def check(self, announcement, reference=None):
         """Return the round's parameters, checked up to [A10]."""
         if self.label == b"":
             raise ValueError("a client that keeps state needs a label that is not empty")
         params, own = announced(announcement, self.aggregator), self.own
-        need(params.safeguarded, "version", "P16")
+        need(params.is_current, "version", "P16")
         need(params.has_committee(own["committee"], own["c"]), "policy", "A5")
         need(identity(self.key) in params.roster, "stranger", "A6")
         need(params.meets_minimum(own["min_clients"]), "policy", "A7")
@@ -61,20 +63,45 @@ class Client:
             need(self.rounds.setdefault(self.label, params.id) == params.id, "wrong-round", "A10")
         return params
 
-    def upload(
-        self, announcement, model, reference=None, degree=None, attempt=0, random=os.urandom
-    ):
-        params = self.check(announcement, reference)
+    def degree(self, params, degree):
         client = params.roster.index(identity(self.key))
         degree = params.degrees[client] if degree is None else degree
         need(params.allows(client, degree), "degree", "U3")
+        return degree
+
+    def statement(self, announcement, model, reference=None, degree=None, attempt=0):
+        """Return the messages of the update's statement, if the round takes any."""
+        params = self.check(announcement, reference)
+        if not params.has_statements:
+            return []
+        fields, stage = shares.FIELDS.pack(self.degree(params, degree), attempt), params.stating()
+        self.stated, self.levels = model, ranges.levels_of(params, model, reference)
+        if params.robust:
+            level = struct.pack("<Q", *self.levels)
+            return sealed(stage, self.key, X25519PrivateKey.generate(), fields, [level])
+        y = ranges.statement(stage, self.levels, os.urandom)
+        return upload(stage, self.key, [y], fields, os.urandom)
+
+    def upload(self, announcement, model, reference=None, degree=None, attempt=0, signed=None):
+        """Return the messages of an upload. `signed` is the ranges' message, after a statement."""
+        params, random = self.check(announcement, reference), os.urandom
+        degree = self.degree(params, degree)
+        if params.has_statements:
+            if model != self.stated:
+                raise ValueError("this is not the update that the client has stated")
+            agreed, client = ranges.read(params, signed), params.roster.index(identity(self.key))
+            need(client in agreed.clients and degree <= agreed.total, "round", "G8")
+            params = params.under(agreed)
+        fits = params.robust or params.noise or encoding.fits(params, model, reference)
+        if not fits and params.is_limited:
+            raise ValueError("a value is outside the round's range")
+        self.has_spoiled = not fits  # G9
         if params.noise:
             groups = [private.encode(params, model, reference, random)]
         else:
-            groups = [
-                encoding.encode(params, group, model, reference, degree, random) for group in (0, 1)
-            ]
-        return upload(params, self.key, groups, shares.FIELDS.pack(degree, attempt), random)
+            groups = encoding.encode(params, model, reference, degree, random)
+        fields = shares.FIELDS.pack(degree, attempt)
+        return upload(params, self.key, groups, fields, random, self.has_spoiled)
 
     def result(self, announcement, release):
         """Return the error bound and the result."""
@@ -94,20 +121,17 @@ class Client:
         return bound, read_values(stored, data)
 
 
-def upload(params, key, groups, fields, random):
+def upload(params, key, groups, fields, random, spoils=False):
     """Return the messages of an upload. `groups` has each group's coefficients."""
-    fresh, (keys, dealt) = (
-        X25519PrivateKey.from_private_bytes(random(32)),
-        shares.deal(params, random),
-    )
-    segments = []
+    fresh, segments = X25519PrivateKey.from_private_bytes(random(32)), []
+    keys, dealt = shares.deal(params, random)
+    keys = shares.expand(params, random(32)) if spoils else keys
     for segment in params.segments:
-        g = params.g[segment.group]
-        coefficients = groups[segment.group][g * segment.first : g * segment.end]
+        coefficients = groups[segment.group][segment.g * segment.first : segment.g * segment.end]
         segments.append(encoding.encrypt(params, segment, keys[segment.key], coefficients, random))
     projection = b""
     if params.robust:
-        b, u = [encoding.ciphertexts(params, data) for data in segments], []
+        b, u = [unpack(data, 3) for data in segments], []
         for i in range(params.keys):
             mine = np.concatenate([b[x.number] for x in params.segments if x.key == i])
             u.append(query.project(query.public(params, i), mine))

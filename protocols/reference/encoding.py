@@ -8,107 +8,126 @@ import numpy as np
 
 from . import ring
 from .fields import need
-from .layout import INTEGER, RUNNING_MEAN, RUNNING_VARIANCE, numbers, rounded
-from .parameters import TOTAL
-from .primitives import ROW, D, U, dot, gaussians, log, pack, unpack
-from .ring import N, P
+from .layout import DTYPES, INTEGER, RUNNING_MEAN, RUNNING_VARIANCE, numbers
+from .parameters import POINTS, TOTAL, amplitude, rounding
+from .primitives import ROW, D, U, dot, gaussians, pack, unpack
+from .ring import PRIMES, N, P
 
 EPSILON = 1e-5
-MODULI = tuple(2**26 - x for x in (1, 3, 5, 9, 11))
+MODULI = tuple(2**26 - x for x in (1, 3, 5, 9, 11, 15, 17, 21, 23, 27))
 
 
 def public(params, segment):
     """Return the a of each of a segment's ciphertexts: a row of R polynomials."""
     seed = D("a", params.id + struct.pack("<BI", segment.group, segment.number))
-    return U(seed, params.r, segment.ciphertexts * params.R).reshape(-1, params.R, params.r, N)
+    return U(seed, segment.r, segment.ciphertexts * params.R).reshape(-1, params.R, segment.r, N)
 
 
 def length(params, segment):
-    return segment.ciphertexts * (3 * ROW if params.robust else 512 * params.w)
+    return segment.ciphertexts * (3 * ROW if params.robust else 512 * segment.w)
 
 
-def bounds(params):
-    """Return the bound of each value of group 0."""
-    tensors = params.groups[0]
-    return np.repeat(
-        [params.bounds.get(x.name, params.limit) for x in tensors], [x.size for x in tensors]
-    )
+def old(tensor, reference):
+    return numbers(reference, tensor.name).astype(float) if reference else np.zeros(tensor.size)
 
 
-def differences(tensor, model, reference):
-    """Return x − x0, exactly."""
-    x = numbers(model, tensor.name).tolist()
-    x0 = numbers(reference, tensor.name).tolist() if reference else [0] * tensor.size
-    return [0 if a == b else Fraction(a) - Fraction(b) for a, b in zip(x, x0, strict=True)]
+def changes(tensor, model, reference):
+    x, x0 = numbers(model, tensor.name).astype(float), old(tensor, reference)
+    return np.subtract(x, x0, out=np.zeros(tensor.size), where=x != x0)
 
 
-def blur(params, tensor, model, reference, random):
-    """Return the noise that a client adds to each value of a tensor."""
-    unequal = params.robust or params.declared or len(set(params.degrees)) > 1
-    if not unequal or tensor.dtype in (2, 3):
-        return np.zeros(tensor.size)
-    x, place = numbers(model, tensor.name), 1 - 2**-7
-    x0 = rounded(numbers(reference, tensor.name), tensor.dtype) if reference else 0
-    if tensor.kind != INTEGER:
-        # The neighbour toward zero has the next lower bits. A mask is its own, as 0 is.
-        bits = np.frombuffer(model[tensor.name][1], "<u2") & 0x7FFF
-        bits = np.where(np.isfinite(x), bits, 0)
-        size, below = (
-            numbers({"": (tensor.dtype, y.tobytes())}, "").astype(float)
-            for y in (bits, bits - (bits > 0))
-        )
-        place = size - below
+def spacings(tensor, model, direction):
+    """Return the distance from each value to its neighbour toward zero (−1), or away (+1)."""
+    if tensor.kind == INTEGER:
+        return np.full(tensor.size, 1 - 2**-7)
+    size = DTYPES[tensor.dtype].itemsize
+    bits = np.frombuffer(model[tensor.name][1], f"<u{size}") & 2 ** (8 * size - 1) - 1
+    bits = bits * np.isfinite(numbers(model, tensor.name))
+    other = bits + 1 if direction > 0 else bits - (bits > 0)
+    a, b = (numbers({"": (tensor.dtype, x.tobytes())}, "").astype(float) for x in (bits, other))
+    return abs(a - b)
+
+
+def peaks(tensor, model, reference):
+    """Return a tensor's largest change, and its last place."""
+    change = abs(changes(tensor, model, reference))
+    return change.max(), min(change.max(), (spacings(tensor, model, 1) * (change > 0)).max())
+
+
+def blurred(params, tensor, model, reference, resolution, random):
+    """Return a tensor's changes with their blur."""
+    change, is_coarse = changes(tensor, model, reference), tensor.dtype not in (2, 3)
+    if not params.blurs or not (is_coarse or peaks(tensor, model, reference)[1] > resolution):
+        return change
     uniform = np.frombuffer(random(4 * tensor.size), "<u4") / 2**32 - 0.5
-    return uniform * place * (x != x0)
+    return change + uniform * spacings(tensor, model, -1) * (change != 0)
 
 
 def encode_robust(params, group, model, reference, random):
+    """Return a group's m. Under ranges, a norm above the limit is scaled down, by [G9]."""
     variances = {v.name: v.shape for v in params.stored if v.kind == RUNNING_VARIANCE}
-    z = []
+    z, limit = [], params.norms[group]
     for tensor in params.groups[group]:
-        x, variance = numbers(model, tensor.name).astype(float), tensor.name in variances
-        x0 = numbers(reference, tensor.name).astype(float) if reference else float(variance)
-        x += blur(params, tensor, model, reference, random)
-        if variance:
-            if (x < 0).any():
+        change = blurred(params, tensor, model, reference, 0 if group else limit / 2**26, random)
+        if tensor.name in variances:
+            if (numbers(model, tensor.name) < 0).any():
                 raise ValueError("a running variance is negative")
-            z.extend(np.log((x + EPSILON) / (x0 + EPSILON)))
+            x0 = old(tensor, reference)
+            z.extend(np.log((x0 + change + EPSILON) / ((x0 if reference else 1) + EPSILON)))
         elif tensor.kind == RUNNING_MEAN:
             name = tensor.name.removesuffix("mean") + "var"
             paired = reference and variances.get(name) == tensor.shape
             v = numbers(reference, name).astype(float) if paired else 1
-            z.extend(np.arcsinh((x - x0) / np.sqrt(v + EPSILON)))
+            z.extend(np.arcsinh(change / np.sqrt(v + EPSILON)))
         else:
-            z.extend(x - x0)
-    limit = 16 * math.sqrt(len(z)) if group else params.limit
-    if not math.hypot(*z) <= limit:
+            z.extend(change)
+    if not math.isfinite(norm := math.hypot(*z)) or (norm > limit and (group or params.is_limited)):
         raise ValueError("the update's norm is above the round's limit")
-    return [round(v * 2**36 / limit) for v in z]
+    return np.rint(np.array(z) * 2**36 / max(limit, norm)).astype(int) if z else z
 
 
-def encode(params, group, model, reference, degree, random):
-    """Return a group's coefficients: m in a robust round, and round(256·y) in a linear one."""
+def fits(params, model, reference):
+    """Return whether a linear round's update is within each B, and 0 where it is not sent."""
+    limits = params.B | dict.fromkeys(params.unsent, 0)
+    return all(abs(changes(x, model, reference)).max() <= B for x, B in limits.items())
+
+
+def by_value(params, function):
+    """Return `function` of the width at which each value of group 0 travels."""
+    own = [x for x in params.segments if x.group == 0]
+    return np.repeat([function(x.w) for x in own], [x.end - x.first for x in own])
+
+
+def encode_ranged(params, model, reference, degree, random):
+    """Return the y of group 0."""
+    A, y = by_value(params, lambda w: amplitude(w, params.n0)), []
+    for tensor in params.groups[0]:
+        B, own = params.B[tensor], A[len(y) : len(y) + tensor.size]
+        change = blurred(params, tensor, model, reference, 8 * params.n0 * B / own[0], random)
+        y.extend(np.clip(change / B, -1, 1) * own * degree / params.S)
+    return y
+
+
+def encode_fixed(params, group, model, reference, degree, random):
+    """Return the y of a group in fixed point."""
+    (whole, fraction), y = POINTS[group], []
+    for tensor in params.groups[group]:
+        if not abs(changes(tensor, model, reference)).max() <= 2**whole:
+            raise ValueError("a value is outside the round's range")
+        g, w = next((x.g, x.w) for x in params.segments if x.group == group)
+        change = blurred(params, tensor, model, reference, 0, random)
+        for v in np.clip(change, -(2.0**whole), 2.0**whole).tolist():
+            M = degree * round(v * 2.0**fraction)
+            y.extend(2**w * ring.centre(M, m) / m for m in MODULI[:g])
+    return y
+
+
+def encode(params, model, reference, degree, random):
+    """Return each group's coefficients: m in a robust round, and y in a linear one."""
     if params.robust:
-        return encode_robust(params, group, model, reference, random)
-    z = [v for tensor in params.groups[group] for v in differences(tensor, model, reference)]
-    limits = [2**40] * len(z) if group else bounds(params).tolist()
-    if any(abs(v) > limit for v, limit in zip(z, limits, strict=True)):
-        raise ValueError("a value is outside the round's range")
-    noise = [e for x in params.groups[group] for e in blur(params, x, model, reference, random)]
-    z = [
-        max(-limit, min(v + Fraction(e), limit)) if e else v
-        for v, e, limit in zip(z, noise, limits, strict=True)
-    ]
-    if group == 0:
-        scale = {b: 256 * degree * 2**params.w / (4 * Fraction(b) * params.S) for b in set(limits)}
-        return [round(v * scale[b]) for v, b in zip(z, limits, strict=True)]
-    scale = degree * Fraction(2) ** (36 + params.h - log(params.S))
-    wide = [round(v * scale) for v in z]
-    return [
-        nearest(256 * 2**params.w * ring.centre(M, m), m)
-        for M in wide
-        for m in MODULI[: params.g[1]]
-    ]
+        return [encode_robust(params, group, model, reference, random) for group in (0, 1)]
+    fixed = (encode_fixed(params, group, model, reference, degree, random) for group in POINTS)
+    return [encode_ranged(params, model, reference, degree, random), *fixed]
 
 
 def nearest(above, below):
@@ -129,49 +148,71 @@ def unpack_linear(data, w):
 
 def encrypt(params, segment, s, coefficients, random):
     """Return a segment's bytes. `coefficients` are that segment's, and `s` is its key."""
-    w, Q, padded = params.w, params.Q, np.zeros(segment.ciphertexts * N, object)
+    w, Q, s = segment.w, math.prod(PRIMES[: segment.r]), s[:, : segment.r]
+    padded = np.zeros(segment.ciphertexts * N, int if params.robust else float)
     padded[: len(coefficients)], data = coefficients, b""
-    for a, m in zip(public(params, segment), padded.reshape(-1, N), strict=True):
+    grid = {1: Fraction(Q, 2**w), 2: Fraction(2) ** (53 - w), 3: Fraction(256)}[segment.r]
+    for a, y in zip(public(params, segment), padded.reshape(-1, N), strict=True):
         if params.robust:
-            noisy = ring.transform(gaussians(N, 2**10, random) + m, 3)
+            noisy = ring.transform(gaussians(N, 2**10, random) + y, 3)
             data += pack((dot(a, s) + noisy) % P[:3])
             continue
         coins = (np.frombuffer(random(42 * N), "u1") & 1).reshape(2, N, 21).sum(axis=2, dtype=int)
         v = (ring.untransform(dot(a, s)) + coins[0] - coins[1]) % Q
-        data += pack_linear(nearest(256 * 2**w * v + m * Q, 256 * Q) % 2**w, w)
+        m = np.array(list(map(round, (y * float(grid)).tolist())), object)
+        above = 2**w * grid.numerator * v + m * (grid.denominator * Q)
+        data += pack_linear(nearest(above, grid.numerator * Q) % 2**w, w)
     return data
 
 
-def ciphertexts(params, data):
+def ciphertexts(params, segment, data):
     """Return a segment's b: polynomials in a robust round, and a row of numbers in a linear one."""
     if params.robust:
         return unpack(data, 3)
-    size = 512 * params.w
-    return np.concatenate(
-        [unpack_linear(data[i : i + size], params.w) for i in range(0, len(data), size)]
-    )
+    starts = range(0, len(data), size := 512 * segment.w)
+    return np.concatenate([unpack_linear(data[i : i + size], segment.w) for i in starts])
+
+
+def decrypt(params, segment, b, s, clients):
+    """Return a linear segment's Y without its padding, and ν, from Σb and Σs."""
+    w, Q, s = segment.w, math.prod(PRIMES[: segment.r]), s[:, : segment.r]
+    v = np.concatenate([ring.untransform(dot(a, s)) for a in public(params, segment)])
+    Y = (ring.centre(b * Q - 2**w * v, 2**w * Q) / Q).astype(float)
+    Y, padding = np.split(Y, [segment.g * (segment.end - segment.first)])
+    need((abs(padding) <= (nu := rounding(w, segment.r) * clients)).all(), "round", "D1")
+    return Y, nu
 
 
 def decode(params, segment, b, s, degrees):
-    """Return a linear segment's values, less x0, from Σb, Σs and the cohort's sample counts."""
-    w, Q, S, g = params.w, params.Q, params.S, params.g[segment.group]
-    v = np.concatenate([ring.untransform(dot(a, s)) for a in public(params, segment)])
-    Y = ring.centre(b * Q - 2**w * v, 2**w * Q)  # times Q, which keeps it an integer
-    E, nu = sum(degrees), 0.505 * len(degrees)
-    T, allowance = 1 if params.mode == TOTAL else E, 1 + 1e-12
-    Y, padding = np.split(Y, [g * (segment.end - segment.first)])
-    need((abs(padding) <= nu * Q).all(), "round", "D1")
+    """Return a linear segment's changes, and the bound on the noise in each."""
+    Y, nu = decrypt(params, segment, b, s, len(degrees))
+    w, E, allowance = segment.w, sum(degrees), 1 + 1e-12
+    T = 1 if params.mode == TOTAL else E
     if params.noise:
-        need((abs(Y) / Q <= (params.L * 2**params.beta * E + nu) * allowance).all(), "round", "D3")
-        return Y / Q * params.Delta / T
+        need((abs(Y) <= (64 * params.L * E + nu) * allowance).all(), "round", "D3")
+        return Y * 2 ** (params.beta - 6) * params.Delta / T, np.zeros(len(Y))
     if segment.group == 0:
-        need((abs(Y) / Q <= (2**w * E / (4 * S) + nu) * allowance).all(), "round", "D3")
-        return Y / Q * 4 * bounds(params)[segment.first : segment.end] * S / (2**w * T)
-    moduli, unit = np.array(MODULI[:g], object), 2**w * Q
-    scaled = Y.reshape(-1, g) * moduli
-    off = abs(ring.centre(scaled, unit)) / unit
-    need((off <= nu * 2 ** (26 - w) + 2**-12).all(), "round", "D2")
-    M = ring.centre(ring.combine(nearest(scaled, unit).T, MODULI[:g]), moduli.prod())
-    scale = 2.0 ** (36 + params.h - log(S))
-    need((abs(M) <= (2**40 * scale * E + len(degrees)) * allowance).all(), "round", "D3")
-    return M / (scale * T)
+        scale, tensors = amplitude(w, params.n0) / params.S, params.groups[0]
+        need((abs(Y) <= (scale * E + nu) * allowance).all(), "round", "D3")
+        B = np.repeat([params.B[x] for x in tensors], [x.size for x in tensors])
+        unit = B[segment.first : segment.end] / (scale * T)
+        return Y * unit, (nu + scale * E / 2**50) * unit
+    moduli, (whole, fraction) = MODULI[: segment.g], POINTS[segment.group]
+    scaled = Y.reshape(-1, segment.g) * moduli / 2**w
+    need((abs(scaled - np.rint(scaled)) <= nu * 2 ** (26 - w) + 2**-12).all(), "round", "D2")
+    M = ring.centre(ring.combine(np.rint(scaled).astype(int).T, moduli), math.prod(moduli))
+    need((abs(M) <= 2 ** (whole + fraction) * E * allowance).all(), "round", "D3")
+    return (M / (2**fraction * T)).astype(float), np.full(len(M), E / T / 2 ** (fraction + 1))
+
+
+def results(params, tensors, change, noise, reference):
+    """Return x0 + change by name, for tensors that lie end to end. Noise alone moves nothing."""
+    found, at = {}, 0
+    for tensor in tensors:
+        x0, own = old(tensor, reference), slice(at, at := at + tensor.size)
+        x = x0 + change[own]
+        if not (params.bits or params.noise):
+            x[abs(x) <= noise[own] + abs(x0) / 2**50] = 0
+            x = np.where((abs(change[own]) <= noise[own]) | np.isinf(x0), x0, x)
+        found[tensor.name] = x
+    return found

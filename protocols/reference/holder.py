@@ -9,7 +9,7 @@ from hashlib import sha256
 import numpy as np
 
 from . import metrics, query, repeats, shares
-from .fields import Reader, Refusal, flags, identity, need, read_flags
+from .fields import ZERO, Reader, Refusal, flags, identity, need, read_flags
 from .messages import (
     ANSWER,
     COMMITMENT,
@@ -39,7 +39,7 @@ class KeyHolder:
 
     def __init__(self, key, round_key, proposal, own, memory):
         p = self.proposal = proposed(proposal, [own["aggregator"]])
-        need(p.safeguarded, "version", "P16")
+        need(p.is_current, "version", "P16")
         need(identity(key) in p.committee, "stranger", "P10")
         need(p.has_committee(own["committee"], own["c"]), "policy", "P11")
         known = set(p.roster) <= set(own["known"])
@@ -47,7 +47,7 @@ class KeyHolder:
         need(own.get("allow_dominance") or not p.allow_dominance, "policy", "P17")
         need(set(p.may_reveal) <= set(own.get("may_reveal", ())), "policy", "P17")
         self.key, self.round_key, self.memory = key, round_key, memory
-        self.served = memory.setdefault(p.topic, []) if p.has_topic() else []
+        self.served = memory.setdefault(p.topic, []) if p.topic != ZERO else []
         self.served_before = len(self.served)
         self.offer = sign(key, OFFER, identity(round_key), p.id)
         self.params = self.measured = self.content = self.cohort = self.evaluated = None
@@ -71,7 +71,10 @@ class KeyHolder:
     def take_shares(self, head, r):
         params, items = Round(self.proposal, r), {}
         with r:
-            index = r.choice(params.k)
+            stage = r.take(r.uint(4))
+            has_stages = not params.is_limited and not (params.robust and stage == ZERO)
+            need(not stage or (len(stage) == 32 and has_stages), "malformed", "G2")
+            params, index = params.at(stage), r.choice(params.k)
             for _ in range(r.uint(4)):
                 m = parse(commitment := r.take(r.uint(4)), [COMMITMENT])
                 encrypted_share = r.take(r.uint(4))
@@ -80,7 +83,10 @@ class KeyHolder:
                 items[client] = commitment, encrypted_share
         mine = (params.holders[index], params.round_keys[index]) == self.proposal.offer(self.offer)
         need(head.round == params.id and mine, "wrong-round", "H3")
-        need(not self.measured and not self.content, "round", "H4")
+        before = self.params and self.params.stage
+        need(stage != ZERO or before in (None, ZERO), "round", "H4")
+        need(before == ZERO != stage or not (self.measured or self.content), "round", "H4")
+        self.content, self.answers = None, {}
         opened = {i: shares.open_share(params, index, self.round_key, *x) for i, x in items.items()}
         params.segments = cut_by_counts(params.counts)
         self.params, self.index = params, index
@@ -88,7 +94,8 @@ class KeyHolder:
         self.commitments = {
             client: parse(items[client][0], [COMMITMENT]).digest for client in self.shares
         }
-        return flags(self.shares, params.n) + repeats.sums_field(sorted(set().union(*self.served)))
+        earlier = set().union(*self.served) if params.has_topic() else ()
+        return flags(self.shares, params.n) + repeats.sums_field(sorted(earlier))
 
     def panel(self, head, r):
         params = self.params
@@ -211,7 +218,8 @@ class KeyHolder:
             if not own <= remembered:
                 self.served.append(own)
         self.content = content
-        self.cohort = [i for i, (_, W) in zip(clients, chosen[0], strict=True) if W]
+        if params.stage != ZERO:
+            self.cohort = [i for i, (_, W) in zip(clients, chosen[0], strict=True) if W]
         return self.masked(head, panel, np.array(value))
 
     def attest(self):

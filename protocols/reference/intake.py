@@ -3,17 +3,20 @@
 import numpy as np
 
 from . import encoding, shares
-from .fields import Reader, Refusal, need
+from .fields import ZERO, Reader, Refusal, need
 from .messages import COMMITMENT, UPLOAD, envelope
 from .primitives import K, seal, secret
 from .shares import FIELDS
 
 
 class Intake:
-    def __init__(self, params, sealing):
-        self.params, self.sealing = params, sealing
+    """It takes the statements or the uploads, by the stage of `params`."""
+
+    def __init__(self, params, sealing, stated=None):
+        """`stated` maps the clients that the ranges count to their sample counts."""
+        self.params, self.sealing, self.stated = params, sealing, stated
         self.lengths = [encoding.length(params, segment) for segment in params.segments]
-        self.lengths.append(sum(shares.bundle_lengths(params)))
+        self.lengths.append(sum(shares.bundle_lengths(params)) if params.segments else 8)
         # By client index: the upload's (degree, attempt, series), and its segments' bytes.
         self.uploads, self.segments = {}, {}
 
@@ -26,13 +29,14 @@ class Intake:
         upload = degree, attempt, _ = *FIELDS.unpack(fields), m.series
         need(self.lengths[m.index : m.index + 1] == [len(sealed)], "wrong-layout", "U2")
         need(params.allows(client, degree), "degree", "U3")
+        need(self.stated is None or self.stated.get(client) == degree, "degree", "G4")
         need(secret(self.sealing, m.series), "malformed", "U4")
         key = K("secagg upload 2", params.id, m.sender, self.sealing, m.series)
         content = seal(key, m.index, sealed)
-        if m.index == len(params.segments):
+        if 0 < m.index == len(params.segments):
             self.check_commitment(m, fields, content[: shares.bundle_lengths(params)[0]])
         before, held = self.uploads.get(client, upload), self.segments.get(client, {})
-        need(len(held) < len(self.lengths), "duplicate", "U6")
+        need(len(held) < len(self.lengths) or params.stage == ZERO, "duplicate", "U6")
         if upload != before:
             need(attempt > before[1], "attempt", "U7")
             held = {}
@@ -68,7 +72,7 @@ class Intake:
         return commitment, encrypted_shares
 
     def ciphertexts(self, client, segment):
-        return encoding.ciphertexts(self.params, self.segments[client][segment.number])
+        return encoding.ciphertexts(self.params, segment, self.segments[client][segment.number])
 
     def under_key(self, client, key):
         """Return all the ciphertexts of one of a client's keys."""

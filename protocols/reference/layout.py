@@ -56,14 +56,6 @@ def numbers(model, name):
     return (values.astype("<u4") << 16).view("<f4") if dtype == 1 else values
 
 
-def rounded(values, dtype):
-    """Return the nearest numbers that this dtype has."""
-    if dtype != 1:
-        return values.astype(DTYPES[dtype])
-    bits = values.astype("<f4").view("<u4")
-    return (bits + 0x7FFF + (bits >> 16 & 1) & 0xFFFF0000).view("<f4")
-
-
 def read_values(stored, data):
     """Return the model whose values are `data`, ordered as in a release."""
     order = sorted(stored, key=lambda x: -DTYPES[x.dtype].itemsize)

@@ -10,8 +10,8 @@ from .fields import ZERO, Reader, identity, need
 from .primitives import H
 
 PROPOSAL, ANNOUNCEMENT, UPLOAD, QUERY, RESERVED, SUM, RELEASE = range(7)
-OFFER, COMMITMENT, SHARES, ANSWER = range(7, 11)
-STANDING_ALONE, REQUESTS = (PROPOSAL, ANNOUNCEMENT, OFFER), (SHARES, QUERY, SUM)
+OFFER, COMMITMENT, SHARES, ANSWER, RANGES = range(7, 12)
+STANDING_ALONE, REQUESTS = (PROPOSAL, ANNOUNCEMENT, OFFER, RANGES), (SHARES, QUERY, SUM)
 PIECE = 4190208
 
 Message = namedtuple("Message", "subject round sender series index body digest")
@@ -44,7 +44,7 @@ def parse(data, subjects):
     with Reader(data) as r:
         need(r.take(4) == b"SAMG", "malformed", "E1")
         need(r.uint(1) == 2, "version", "E2")
-        subject = r.choice(11)
+        subject = r.choice(12)
         fields = r.take(32), r.take(32), r.take(32), r.uint(4), r.take(r.uint(8))
         r.take(64)
     need(subject in subjects, "unexpected", "E3")

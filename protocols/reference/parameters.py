@@ -2,6 +2,7 @@
 
 import math
 from collections import namedtuple
+from itertools import accumulate
 
 from .fields import ZERO, Reader, blob, need
 from .layout import INTEGER, PARAMETER, RUNNING_MEAN, RUNNING_VARIANCE, read_layout
@@ -11,7 +12,24 @@ from .ring import PRIMES, N
 
 MEAN, TOTAL, ROBUST = range(3)  # the modes. Mode sum is TOTAL, since SUM is a subject
 
-Segment = namedtuple("Segment", "number group key first end ciphertexts")
+LEVELS = 200  # of a tensor
+POINTS = {1: (40, 20), 2: (72, 120)}  # by group in fixed point, the bits before and after it
+
+# The values [first, end) of its group take g coefficients each, of w bits, over r primes.
+Segment = namedtuple("Segment", "number group key first end ciphertexts g w r")
+
+
+def primes(w):
+    return 1 + (w > 20) + (w > 45)
+
+
+def rounding(w, r=None):
+    """Return ρ, the steps of error that one client adds."""
+    return 0.501 + 21 * 2**w / PRIMES[0] if (r or primes(w)) == 1 else 0.505
+
+
+def amplitude(w, clients):
+    return 15 / 32 * 2**w - rounding(w) * clients
 
 
 def extensions(r, known=()):
@@ -23,20 +41,21 @@ def extensions(r, known=()):
 
 
 class Proposal:
-    """Reads a proposal's body, and checks it up to [P15]."""
+    """Reads a proposal's body, and checks it up to [P18]."""
 
     def __init__(self, r, aggregator):
         self.sealing, self.reference, self.plan, self.model = (r.take(32) for _ in range(4))
         self.keys, self.c = r.uint(1), r.uint(1)
         self.committee, self.label = [r.take(32) for _ in range(r.uint(1))], r.take(r.uint(4))
-        self.mode, self.limit = r.choice(3), float(r.array("<f8"))
+        self.mode, limit = r.choice(3), r.array("<f8")
+        self.limit, self.is_limited = float(limit), any(limit.tobytes())
         self.robust, self.min_clients, self.quorum = self.mode == ROBUST, r.uint(4), r.uint(4)
         self.declared, self.all_pairs, self.rooted = r.choice(), r.choice(), r.choice()
         self.reducer, self.f, self.n = r.choice(4), r.uint(4), r.uint(4)
         self.degrees = r.array("<u8", self.n).tolist()
         need(self.n <= (1024 if self.robust else 4096), "malformed", "P1")
         self.roster = [r.take(32) for _ in range(self.n)]
-        self.noise, found = None, extensions(r, [2, 3])
+        self.noise, found = None, extensions(r, [2, 3, 4])
         if 2 in found:
             with Reader(found[2]) as e:
                 self.noise = [e.array("<f8", 1).item(), e.uint(4)]
@@ -46,25 +65,24 @@ class Proposal:
             self.may_reveal = [e.take(32) for _ in range(e.uint(4))]
             self.counts = [e.uint(4) for _ in range(e.uint(1))]
         need(self.may_reveal == sorted(set(self.may_reveal)), "malformed", "P15")
+        self.is_current = self.safeguarded and 4 in found
+        with Reader(found.get(4, b"\3\0")) as e:
+            self.r, self.bits = e.uint(1), e.uint(1)
         self.R = (self.n + 299) // 166 if self.all_pairs else 1
         self.aggregator, self.body = aggregator, r.data[: r.at]
         self.id = D("proposal", aggregator + self.body)
         self.check()
-        self.r = 2 if not self.robust and self.w <= 45 else 3
-        self.Q = math.prod(PRIMES[: self.r])
+        self.blurs = self.robust or self.declared or len(set(self.degrees)) > 1
 
     def check(self):
         need(1 <= self.min_clients <= self.quorum <= self.n, "malformed", "P3")
-        need(1e-30 <= self.limit <= 1e30, "malformed", "P3")
+        need(1e-30 <= self.limit <= 1e30 or not self.is_limited, "malformed", "P3")
         most = 1 if self.mode == TOTAL else 2**40
         need(all(1 <= d <= most for d in self.degrees), "malformed", "P3")
         need(self.mode == MEAN or not self.declared, "malformed", "P3")
         measured = self.all_pairs or self.rooted or self.reducer or self.f
         need(self.robust or not measured, "malformed", "P3")
         need(len(set(self.roster)) == self.n, "malformed", "P4")
-        self.h = log(max(self.degrees)) if self.declared else 0
-        self.w, self.S = 27 + log(self.n) + self.h, sum(self.degrees)
-        need(self.robust or self.w <= 74, "malformed", "P5")
         need(1 <= len(set(self.committee)) == len(self.committee) <= 32, "malformed", "P6")
         need(len(self.committee) > (1 + self.robust) * self.c, "malformed", "P7")
         need(self.c or self.aggregator not in self.committee, "malformed", "P8")
@@ -74,9 +92,13 @@ class Proposal:
         if self.safeguarded:
             in_range = all(self.R < count <= 2**22 for count in self.counts)
             need(len(self.counts) == self.robust * self.keys and in_range, "malformed", "P15")
+        need(2 + self.robust <= self.r <= 3, "malformed", "P18")
+        if w := self.bits:
+            need(6 <= w <= 32 and not (self.robust or self.noise), "malformed", "P18")
+            need(4 * rounding(w) * self.n <= amplitude(w, self.n), "malformed", "P18")
 
     def make_private(self, z, t):
-        equal = not (self.robust or self.declared) and max(self.degrees) == 1
+        equal = not (self.robust or self.declared) and max(self.degrees) == 1 and self.is_limited
         need(equal and 0.01 <= z <= 1e4 and 1 <= t < self.min_clients, "malformed", "P13")
         sites = set(self.roster)
         server = self.aggregator in sites and self.aggregator not in self.committee
@@ -102,9 +124,6 @@ class Proposal:
 
     def smallest_panel(self, query):
         return max((len(self.committee) + self.c) // 2 + 1, 2 * self.c + 1 if query else 0)
-
-    def has_topic(self):
-        return self.topic != ZERO
 
     def allows(self, client, degree):
         """Return whether [U3] allows this sample count."""
@@ -150,10 +169,20 @@ class Round:
         self.k, in_order = len(offers), [h for h in self.committee if h in self.holders]
         enough = self.k >= self.smallest_panel(self.robust) or not self.safeguarded
         need(self.holders == in_order and enough, "malformed", "A1")
-        self.id = D("round", proposal.id + b"".join(map(b"".join, offers)))
+        self.id, self.stage = D("round", proposal.id + b"".join(map(b"".join, offers))), b""
 
     def __getattr__(self, name):
         return getattr(self.proposal, name)
+
+    def at(self, stage):
+        """Return a copy of the round that has this stage's id."""
+        other = object.__new__(Round)
+        vars(other).update(vars(self), stage=stage)
+        other.id = D("stage", self.id + stage) if stage else self.id
+        return other
+
+    def has_topic(self):
+        return self.topic != ZERO and self.stage != ZERO
 
     def waived(self):
         """Return the clients that a repeat may expose."""
@@ -166,51 +195,136 @@ class Round:
         with Reader(description) as r:
             self.stored = read_layout(r)
             listed = extensions(r, [1]).get(1)
-        kinds = [PARAMETER], [RUNNING_MEAN, RUNNING_VARIANCE] + [INTEGER] * (not self.robust)
-        self.groups = [[x for x in self.stored if x.kind in group] for group in kinds]
-        self.sizes = [sum(x.size for x in group) for group in self.groups]
-        need(self.sizes[0] if self.robust else sum(self.sizes), "malformed", "A3")
-        integers = self.robust and any(x.kind == INTEGER and x.size for x in self.stored)
-        need(not integers or self.reference != ZERO, "malformed", "A3")
+        parameters, integers = self.of_kind(PARAMETER), self.of_kind(INTEGER)
+        need(parameters if self.robust else any(x.size for x in self.stored), "malformed", "A3")
+        need(not (self.robust and integers) or self.reference != ZERO, "malformed", "A3")
         self.bounds = {}
         if listed is not None:
             with Reader(listed) as r:
-                self.bounds = {x.name: r.array("<f8", 1).item() for x in self.groups[0] if x.size}
+                self.bounds = {x.name: r.array("<f8", 1).item() for x in parameters}
             bounds = set(self.bounds.values())
             unlike = len(bounds) > 1 and all(1e-30 <= bound <= self.limit for bound in bounds)
             usual = not (self.robust or self.noise)
             need(unlike and self.limit in bounds and usual, "malformed", "A11")
+        small = 32 if self.bits else 2**14 if self.mode == TOTAL else 256
+        states_tensors = not (self.is_limited or self.robust)
+        self.stated = [x for x in self.stored if x.size > small and states_tensors]
+        self.has_statements = not self.is_limited and bool(self.robust or self.stated)
+        self.arrange(None)
         if self.noise:
-            sent = [x for x in self.stored if x.kind != INTEGER or self.mode == TOTAL]
-            self.groups, self.sizes = [sent, []], [sum(x.size for x in sent), 0]
-            whole = self.sizes[0] == sum(x.size for x in self.stored)
-            need(self.sizes[0] and (whole or self.reference != ZERO), "malformed", "A12")
+            has_all = self.mode == TOTAL or not integers or self.reference != ZERO
+            need(self.sizes[0] and has_all, "malformed", "A12")
+        if self.is_current:
+            need(self.robust or not self.is_limited or self.bounded() <= 74, "malformed", "P5")
+            need(self.r == self.key_primes(), "malformed", "A4")
         need(self.keys == 1 + (self.robust and self.sizes[1] > 0), "malformed", "A4")
-        self.cut()
         for key, count in enumerate(self.counts):
-            need(
-                count == sum(x.ciphertexts for x in self.segments if x.key == key),
-                "malformed",
-                "A4",
-            )
+            found = sum(x.ciphertexts for x in self.segments if x.key == key)
+            need(count == found, "malformed", "A4")
 
-    def cut(self):
-        """Cut the groups into segments, as section 4 describes."""
-        self.g = 1, 1 if self.robust else 3 + math.ceil(self.h / 26)
+    def of_kind(self, *kinds):
+        return [x for x in self.stored if x.kind in kinds and x.size]
+
+    def is_double(self, tensor):
+        precise = self.mode == TOTAL or tensor.dtype == 3
+        return precise and tensor.kind == PARAMETER and not self.bits
+
+    def bounded(self):
+        """Return the width under a limit."""
+        return (self.bits or 27 + log(self.n)) + (log(max(self.degrees)) if self.declared else 0)
+
+    def statement_width(self):
+        return 31 + log(len(self.stated) * (self.n + 1))
+
+    def key_primes(self):
+        if self.robust or any(map(self.is_double, self.stated)):
+            return 3
+        if self.is_limited:
+            return max(2, primes(self.bounded()))
+        return primes(self.statement_width()) if self.stated else 2
+
+    def stating(self):
+        """Return the stage of the statements. A robust statement has no ciphertexts."""
+        stage = self.at(ZERO)
+        stage.segments = []
+        if not self.robust:
+            stage.cut([(0, 0, LEVELS * len(self.stated), 1, self.statement_width())])
+        return stage
+
+    def under(self, ranges):
+        """Return the stage of the uploads."""
+        stage = self.at(D("ranges", ranges.body))
+        stage.arrange(ranges)
+        return stage
+
+    def arrange(self, ranges):
+        """Form the groups and their segments, as section 4 describes."""
+        self.n0 = len(ranges.clients) if ranges else self.n
+        self.S = ranges.total if ranges else sum(self.degrees)
+        if self.robust:
+            self.groups = self.of_kind(PARAMETER), self.of_kind(RUNNING_MEAN, RUNNING_VARIANCE)
+        elif self.noise:
+            self.groups = [self.of_kind(*range(INTEGER + (self.mode == TOTAL)))]
+        else:
+            self.group_linear(ranges)
+        self.sizes = [sum(x.size for x in group) for group in self.groups]
+        if self.robust:
+            norm = 2.0 ** (ranges.levels[0] - 128) if ranges else self.limit
+            self.norms = norm, 16 * math.sqrt(self.sizes[1])
+            self.cut([(group, 0, size, 1, 0) for group, size in enumerate(self.sizes)])
+        elif self.noise:
+            self.cut([(0, 0, self.sizes[0], 1, 33 + log(self.n) - self.beta)])
+        else:
+            self.cut(list(self.linear_runs()))
+
+    def group_linear(self, ranges):
+        """`B` and `widths` are by tensor of group 0, and `unsent` has the tensors of level 0."""
+        self.B, self.widths, self.unsent = {}, {}, []
+        for x in self.of_kind(PARAMETER) * self.is_limited:
+            self.B[x], self.widths[x] = self.bounds.get(x.name, self.limit), self.bounded()
+        entries = zip(self.stated, ranges.levels, ranges.widths, strict=True) if ranges else ()
+        for x, level, w in entries:
+            if w:
+                self.B[x], self.widths[x] = 2.0 ** (level - 128), w
+            self.unsent += [x] * (level == 0)
+        fixed = [x for x in self.of_kind(*range(4)) if x not in self.B and x not in self.unsent]
+        self.groups = (
+            sorted(self.B, key=lambda x: -self.widths[x]),
+            [x for x in fixed if x.kind == INTEGER],
+            [x for x in fixed if x.kind != INTEGER],
+        )
+
+    def linear_runs(self):
+        tensors, first = self.groups[0], 0
+        ends = zip(tensors, accumulate(x.size for x in tensors), strict=True)
+        for w, end in {self.widths[x]: end for x, end in ends}.items():
+            end = min(end + -end % N, self.sizes[0])
+            yield 0, first, end, 1, w
+            first = end
+        for group, point in POINTS.items():
+            g = math.ceil((sum(point) + log(sum(self.degrees)) + 2) / 26)
+            yield group, 0, self.sizes[group], g, 27 + log(self.n)
+
+    def cut(self, runs):
+        """Cut runs into segments. A run is a group, its first value, its end, g and w."""
         self.segments = []
-        for group, (size, g) in enumerate(zip(self.sizes, self.g, strict=True)):
-            key, alone = min(group, self.keys - 1), self.keys == 2 or not self.sizes[1 - group]
-            for first in range(0, size, 262144 // g):
-                end = min(first + 262144 // g, size)
-                filled = alone and size * g <= self.R * N
-                count = self.R + 1 if filled else math.ceil((end - first) * g / N)
-                self.segments.append(Segment(len(self.segments), group, key, first, end, count))
+        for group, start, stop, g, w in runs:
+            r = self.r if self.robust or self.noise else primes(w)
+            for first in range(start, stop, 262144 // g):
+                end, key = min(first + 262144 // g, stop), min(group, self.keys - 1)
+                place = len(self.segments), group, key, first, end
+                self.segments.append(Segment(*place, math.ceil((end - first) * g / N), g, w, r))
+        self.segments = self.segments or [Segment(0, 0, 0, 0, 0, 0, 1, 27 + log(self.n), 2)]
+        for key in {x.key for x in self.segments}:
+            own = [x for x in self.segments if x.key == key]
+            if sum(x.ciphertexts for x in own) <= self.R:
+                self.segments[own[0].number] = own[0]._replace(ciphertexts=self.R + 1)
 
 
 def cut_by_counts(counts):
     """Return a robust round's segments as a key holder knows them, which is without the values."""
     sizes = [(key, min(n - at, 64)) for key, n in enumerate(counts) for at in range(0, n, 64)]
-    return [Segment(i, key, key, None, None, size) for i, (key, size) in enumerate(sizes)]
+    return [Segment(i, key, key, None, None, size, 1, 0, 3) for i, (key, size) in enumerate(sizes)]
 
 
 def announced(data, aggregator=None):

@@ -1,10 +1,11 @@
 """Section 4, for a private round. The noise is by Canonne, Kamath and Steinke (2020)."""
 
-import math
 from fractions import Fraction
 from itertools import count
 
-from .encoding import differences
+import numpy as np
+
+from .encoding import changes
 
 
 def below(n, random):
@@ -32,12 +33,9 @@ def noise(sigma, random):
 
 
 def encode(params, model, reference, random):
-    """Return group 0's round(256·y)."""
-    try:
-        u = [v for tensor in params.groups[0] for v in differences(tensor, model, reference)]
-        scale = Fraction(
-            params.limit / max(math.sqrt(sum(v * v for v in u)), params.limit) / params.Delta
-        )
-    except (ValueError, OverflowError):  # NaN, or infinity
-        u, scale = [0] * params.sizes[0], 0
-    return [256 * (math.trunc(v * scale) + noise(2**params.beta, random)) for v in u]
+    """Return the y of group 0."""
+    u = np.concatenate([changes(tensor, model, reference) for tensor in params.groups[0]])
+    if not np.isfinite(norm := np.linalg.norm(u)):
+        u, norm = np.zeros(len(u)), 0
+    whole = np.trunc(u * (params.limit / max(norm, params.limit) / params.Delta))
+    return (whole + [noise(2**params.beta, random) for _ in u]) * 2.0 ** (6 - params.beta)

@@ -64,14 +64,18 @@ class Site(Connection):
         super().__init__(client.key, address, client.aggregator)
         self.client, self.rule = client, rule
 
-    def open_round(self):
-        """Wait for a round that takes this site's upload. Return its status, or None at the end."""
+    def wait(self, is_ready):
+        """Return the first status for which `is_ready` holds, or None if the federation ends."""
         status = json.loads(self.call("GET", "/v1/status"))
-        while status["phase"] != "open" or status["receipt"]:
+        while not is_ready(status):
             if status["phase"] == "finished":
                 return None
             status = json.loads(self.call("GET", f"/v1/status/{status['serial']}"))
         return status
+
+    def open_round(self):
+        """Wait for a round that takes this site's update. Return its status, or None at the end."""
+        return self.wait(lambda x: x["phase"] in ("stating", "open") and not x["receipt"])
 
     def model(self, number):
         parts = (self.call("GET", f"/v1/models/{number}/{part}") for part in itertools.count())
@@ -82,12 +86,22 @@ class Site(Connection):
         client, path = self.client, f"/v1/rounds/{status['round']}"
         client.label = f"round {status['round']}: {self.rule}".encode()
         reference = None if client.own["mode"] == TOTAL else model
-        attempt = status["upload"]["attempt"] + 1 if status["upload"] else 0
-        announcement = self.call("GET", f"{path}/announcement")
+        stated, begun = (
+            status[x]["attempt"] + 1 if status[x] else 0 for x in ("statement", "upload")
+        )
+        sending, ranges = (
+            (self.call("GET", f"{path}/announcement"), update, reference, degree),
+            None,
+        )
+        if statement := client.statement(*sending, stated):
+            for message in statement:
+                self.call("POST", f"{path}/uploads", message)
+            self.wait(lambda x: x["phase"] not in ("stating", "ranging"))
+            ranges = self.call("GET", f"{path}/ranges")
         if numbers:
-            params = client.check(announcement, reference)
+            params = client.check(sending[0], reference)
             self.call("POST", f"{path}/slip", metrics.write(params, self.key, numbers, degree or 1))
-        for message in client.upload(announcement, update, reference, degree, attempt):
+        for message in client.upload(*sending, begun, ranges):
             reply = self.call("POST", f"{path}/uploads", message)
         return json.loads(reply)["complete"]
 

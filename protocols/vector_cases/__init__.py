@@ -1,8 +1,31 @@
 """The cases from which `generate_vectors.py` writes the vectors, by section of spec.md."""
 
-from . import asking, holding, metrics, opening, private, repeats, rounds, safeguards, uploading
+from . import (
+    asking,
+    holding,
+    metrics,
+    opening,
+    private,
+    ranges,
+    repeats,
+    rounds,
+    safeguards,
+    statements,
+    uploading,
+)
 
-PARTS = opening, safeguards, uploading, holding, asking, repeats, private, metrics
+PARTS = (
+    opening,
+    safeguards,
+    uploading,
+    holding,
+    asking,
+    repeats,
+    private,
+    metrics,
+    ranges,
+    statements,
+)
 SECTIONS = [x for part in PARTS for x in part.SECTIONS]
 
 

@@ -6,6 +6,7 @@ holders' answers can state any total. Those answers are sealed as the vector is 
 
 import random
 import struct
+from itertools import zip_longest
 
 import numpy as np
 from reference import encoding, query, ring
@@ -132,24 +133,28 @@ def shares():
     x.case("H8", "no cohort is left", x.handed(spoiled={0: [0]}, **REFUSED), x.handed(**REFUSED))
 
 
-def linear(r, *steps):
+def numbered(r, client, rows, **options):
+    """Return a linear upload whose segments begin with these rows of numbers, and then are 0."""
+    contents = []
+    for segment, row in zip_longest(r.params.segments, rows, fillvalue=()):
+        b = np.array([*row, *[0] * (N - len(row))], object) % 2**segment.w
+        size = encoding.length(r.params, segment)
+        contents.append(encoding.pack_linear(b, segment.w).ljust(size, b"\0"))
+    return r.uploads(client, contents=contents, **options)
+
+
+def linear(r, *rows):
     """Close a round in which client 0 sent these numbers in each segment, and client 1 zeros."""
-    rows = [np.array([*row, *[0] * (N - len(row))], object) % 2**r.params.w for row in steps]
-    zeros = [bytes(512 * r.params.w * segment.ciphertexts) for segment in r.params.segments]
-    contents = [encoding.pack_linear(row, r.params.w) for row in rows]
-    contents = [
-        start.ljust(len(whole), b"\0") for start, whole in zip(contents, zeros, strict=True)
-    ]
-    return Closed(r, [*r.uploads(0, contents=contents), *r.uploads(1, contents=zeros)])
+    return Closed(r, [*numbered(r, 0, rows), *numbered(r, 1, [])])
+
+
+def remainders(r, group, M):
+    g, w = next((x.g, x.w) for x in r.params.segments if x.group == group)
+    return [encoding.nearest(2**w * ring.centre(M, m), m) for m in encoding.MODULI[:g]]
 
 
 def decoding():
-    r, moduli = Round(**ALONE), encoding.MODULI[:3]
-    most, wide = 2**r.params.w // 8, 2**75  # of Y and of ΣM, for two of four clients
-
-    def remainders(M):
-        return [encoding.nearest(2**r.params.w * ring.centre(M, m), m) for m in moduli]
-
+    r, most, wide = Round(**ALONE), 15 * 2**23, 2**61  # of Y and of ΣM, for two of four clients
     for label, name, first, second, values in [
         ("D1", "padding of one step", [0, 0, 1, -1], [0, 0, 0, 1], {"w": [0, 0], "x": [0]}),
         ("D1", "padding of two steps", [0, 0, 2], [], None),
@@ -159,13 +164,13 @@ def decoding():
         (
             "D3",
             "at the limits",
-            [most + 1, -most],
-            remainders(-wide),
+            [most, -most],
+            remainders(r, 1, -wide),
             {"w": [64, -64], "x": [-(2**40)]},
         ),
-        ("D3", "above the limit", [0, most + 2], [], None),
-        ("D3", "below the limit", [-most - 2], [], None),
-        ("D3", "above the limit of group 1", [], remainders(wide + 2**37), None),
+        ("D3", "above the limit", [0, most + 1], [], None),
+        ("D3", "below the limit", [-most - 1], [], None),
+        ("D3", "above the limit of group 1", [], remainders(r, 1, wide + 2**22), None),
     ]:
         x = linear(r, first, second)
         then = [x.stating([0], values=values)] if values else [x.stating([0], **REFUSED)] * 2
@@ -175,7 +180,7 @@ def decoding():
 
 
 def panels():
-    x, values = linear(Round(**FOUR), [2**20], []), {"w": [1, 0], "x": [0]}
+    x, values = linear(Round(**FOUR), [15 * 2**17], []), {"w": [1, 0], "x": [0]}
     first, second = x.handed(**pending(SUM, x.sum([0, 1, 2]))), pending(SUM, x.sum([0, 2, 3]))
     x.case(
         "S6",
@@ -199,10 +204,8 @@ def real():
     r, uploads = Round(degrees=[1, 3, 1, 1]), []
     for client, (w, count) in enumerate([((2, -8), 10), ((0, 0.5), -30)]):
         model = {"w": (2, struct.pack("<2f", *w)), "x": (8, struct.pack("<q", count))}
-        groups = [
-            encoding.encode(r.params, g, model, None, degree := r.params.degrees[client], unblurred)
-            for g in (0, 1)
-        ]
+        degree = r.params.degrees[client]
+        groups = encoding.encode(r.params, model, None, degree, unblurred)
         sent = upload(
             r.params,
             CLIENTS[client],
@@ -227,12 +230,18 @@ def signed(r, client, b):
     return r.commitment(client, projection=query.projection_digest([u]))
 
 
+def robust_upload(r, client, row):
+    """Return a robust upload whose m begins with these numbers, and then is 0."""
+    m = np.zeros((r.params.segments[0].ciphertexts, N), int)
+    m[0, : len(row)] = row
+    return r.uploads(client, contents=[pack(b := query.transformed(m)), signed(r, client, b)])
+
+
 def robust(changes, count):
     """Client 0 has sent (3, −4), in steps of 256 / 2^36, and the others zeros."""
-    r, m = Round(**ROBUST | changes), np.zeros((2, N), int)
-    zeros, m[0, :2] = pack([m[0]] * 6), (3 << 28, -4 << 28)
-    uploads = r.uploads(0, contents=[pack(b := query.transformed(m)), signed(r, 0, b)])
-    return Closed(r, [*uploads, *r.uploads(*range(1, count), contents=[zeros])])
+    r = Round(**ROBUST | changes)
+    others = r.uploads(*range(1, count), contents=[bytes(6 * ROW)])
+    return Closed(r, [*robust_upload(r, 0, [3 << 28, -4 << 28]), *others])
 
 
 def projections():

@@ -53,8 +53,9 @@ def sparse(number):
 class Held(Round):
     """A round as one key holder sees it. Each client has a share for this holder only."""
 
-    def __init__(self, holder=0, stated=(1, 1, 1, 1), **changes):
+    def __init__(self, holder=0, stated=(1, 1, 1, 1), stage=b"", **changes):
         super().__init__(**changes)
+        self.params = self.params.at(stage)
         params, self.setup = self.params, self.setup | ({"holder": holder} if holder else {})
         self.index = params.holders.index(identity(HOLDERS[holder]))
         self.items = [self.item(client, degree) for client, degree in enumerate(stated)]

@@ -78,7 +78,6 @@ def proposals():
         ("P3", "declared if robust", ROBUST | {"declared": 1}),
         *(("P3", f"linear with {x}", {x: 1}) for x in ("all_pairs", "rooted", "reducer", "f")),
         ("P4", "a client twice", {"roster": [*ROSTER, ROSTER[0]]}),
-        ("P5", "a width of 75", widest(129)),
         ("P6", "no key holders", {"committee": [], "c": 0}),
         ("P6", "33 key holders", {"committee": COMMITTEE + MANY[4:33]}),
         ("P6", "a key holder twice", {"committee": [*COMMITTEE[:3], COMMITTEE[0]]}),
@@ -92,6 +91,7 @@ def proposals():
         d, code = Draft(**changes), "version" if label == "P2" else "malformed"
         add(label, name, "key-holder", step("proposal", d.proposal, code=code))
         add(label, name, "client", step("announcement", d.announcement, code=code))
+    offered("- P5", "a width of 75", widest(129), "malformed")
     for label, name, changes in [
         ("P1", "4,096 clients", {"roster": MANY[:4096]}),
         ("P1", "1,024 robust clients", ROBUST | {"roster": MANY[:1024]}),

@@ -86,13 +86,13 @@ def announcements():
 
 
 def sums():
-    """κ is ½, so L is 11 and β is 21, and a deviation is 128·(1 + 2^-20)."""
+    """κ is ½, so L is 11 and β is 21, and a deviation is 64 steps, or 128·(1 + 2^-20)."""
     r = Round(**noisy(tensors=[W, MEAN], **ALONE))
     r.setup |= OWN
-    most, unit = 2 * 11 * 2**21, 128 * (1 + 2**-20)
-    values = {"w": [11 * unit, -11 * unit], "x.running_mean": [unit / 2]}
+    most, unit = 2 * 11 * 64, 128 * (1 + 2**-20)
+    values = {"w": [(11 + 1 / 128) * unit, -11 * unit], "x.running_mean": [unit / 2]}
     for name, steps, expect in [
-        ("private, at the limits", [most + 1, -most, 2**21], {"values": values}),
+        ("private, at the limits", [most + 1, -most, 64], {"values": values}),
         ("private, above the limit", [0, 0, most + 2], REFUSED),
     ]:
         x = linear(r, steps)

@@ -3,6 +3,7 @@
 Wherever any bits would do, the sealed bytes are zeros, so that the messages compress.
 """
 
+import copy
 import math
 import struct
 
@@ -22,7 +23,7 @@ from reference.messages import (
     sign,
     write_long,
 )
-from reference.primitives import D, H, K, seal
+from reference.primitives import D, H, K, log, seal
 from reference.ring import N
 
 from .suite import Suite, layout, step
@@ -44,9 +45,10 @@ DEFAULTS = {
     "committee": COMMITTEE[:3], "label": b"round 1", "mode": 0, "limit": 64.0, "min_clients": 2,
     "quorum": 2, "declared": 0, "all_pairs": 0, "rooted": 0, "reducer": 0, "f": 0, "degrees": None,
     "roster": ROSTER, "container": 0, "tensors": [W, COUNT], "described": b"\0",
-    "allow_dominance": 0, "may_reveal": [], "entries": [],
+    "allow_dominance": 0, "may_reveal": [], "entries": [], "bits": 0,
 }  # fmt: skip
 ROBUST = {"mode": 2, "limit": 256.0, "all_pairs": 1, "tensors": [W]}
+AUTOMATIC = {"limit": 0.0, "tensors": [(b"v", 2, 0, 0, (257,)), (b"w", 2, 0, 1, (2,))]}
 ALONE, FOUR = {"committee": COMMITTEE[:1], "c": 0}, {"committee": COMMITTEE}
 FIVE = {"committee": [*COMMITTEE, identity(STRANGER)]}
 THREE = {"min_clients": 3, "quorum": 3}  # clients, where ALONE, FOUR and FIVE count key holders
@@ -68,6 +70,11 @@ DOMINANCE = [
 ]
 SUITE = Suite([SERVER, *_KEYS], STRANGER)
 add, edit = SUITE.add, SUITE.edit
+
+
+def tensors(*forms):
+    """Return the changes for tensors named 0, 1, …. Each form is a dtype, a kind and a size."""
+    return {"tensors": [(b"%d" % i, *form, i, (size,)) for i, (*form, size) in enumerate(forms)]}
 
 
 def fields(changes):
@@ -97,6 +104,12 @@ def safeguards(p):
     return content + struct.pack(f"<B{len(counts)}I", len(counts), *counts)
 
 
+def format_of(p):
+    """Return the content of that extension. Unless `p` has others, the primes suit a limit."""
+    w = 27 + log(len(p["roster"])) + (log(max(p["degrees"])) if p["declared"] else 0)
+    return bytes([p.get("primes", 2 + (p["mode"] == 2 or w > 45)), p["bits"]])
+
+
 def extension(tag, content):
     return struct.pack("<H", tag) + blob(content)
 
@@ -121,7 +134,7 @@ PARTIES = {
 class Draft:
     """A proposal with its offers and its announcement, whether or not it is valid.
 
-    Its extensions are `entries` and then the safeguards, unless `extensions` has that whole field.
+    Its extensions are `entries`, the safeguards and the format, unless `extensions` has them all.
     """
 
     def __init__(self, **changes):
@@ -132,7 +145,7 @@ class Draft:
         rules = "mode limit min_clients quorum declared all_pairs rooted reducer f"
         body += blob(p["label"]) + struct.pack("<BdII4BI", *map(p.get, rules.split()))
         body += struct.pack(f"<I{len(p['roster'])}Q", len(p["roster"]), *p["degrees"])
-        entries = [*p["entries"], extension(3, safeguards(p))]
+        entries = [*p["entries"], extension(3, safeguards(p)), extension(4, format_of(p))]
         extensions = p.get("extensions", bytes([len(entries)]) + b"".join(entries))
         self.body = body + b"".join(p["roster"]) + extensions
         self.proposal, self.id = (
@@ -163,6 +176,7 @@ class Round(Draft):
             self.offers = offers(self)
             self.announcement = self.announce(self.offers)
         self.params, self.setup = parameters.announced(self.announcement), agreeing(changes)
+        self.whole = self.params  # `staged` replaces `params`, and not this
         self.proposed = step("propose", self.proposal, self.description)
         self.opened = step("offers", *self.offers, announcement=H(self.announcement).hex())
         self.openings = {
@@ -170,6 +184,12 @@ class Round(Draft):
             "aggregator": [self.proposed, self.opened],
             "key-holder": [step("proposal", self.proposal)],
         }
+
+    def staged(self, params, *steps):
+        """Return the round at the stage of `params`, to which these steps lead its aggregator."""
+        other, steps = copy.copy(self), [*self.openings["aggregator"], *steps]
+        other.params, other.openings = params, self.openings | {"aggregator": steps}
+        return other
 
     def add(self, label, name, role, *steps, **setup):
         add(label, name, role, *self.openings[role], *steps, **self.setup | setup)
@@ -196,13 +216,11 @@ class Round(Draft):
             start = start or self.commitment(client, degree, attempt, fresh)
         else:
             size = encoding.length(params, params.segments[index])
-        sealed = seal(
-            K("secagg upload 2", params.id, identity(key), fresh, params.sealing),
-            index,
-            start or b"",
-        )
-        body = sealed.ljust(size, b"\0") + shares.FIELDS.pack(degree, attempt)
-        return sign(key, UPLOAD, body, params.id, identity(fresh), index)
+        sealing = K("secagg upload 2", params.id, identity(key), fresh, params.sealing)
+        body = seal(sealing, index, start or b"").ljust(size, b"\0")
+        body += shares.FIELDS.pack(degree, attempt)
+        message = sign(key, UPLOAD, body, params.id, identity(fresh), index)
+        return SUITE.sealed(message, sealing, index, start) if start else message
 
     def uploads(self, *clients, contents=(), **options):
         last, starts = len(self.params.segments), dict(enumerate(contents))
@@ -234,9 +252,8 @@ class Round(Draft):
 
     def shares_body(self, index, items, offers=None):
         """Return the body of a request for shares. An item is a commitment and its share."""
-        body = parameters.offers_field(offers or self.offers) + struct.pack(
-            "<BI", index, len(items)
-        )
+        body = parameters.offers_field(offers or self.offers) + blob(self.params.stage)
+        body += struct.pack("<BI", index, len(items))
         return body + b"".join(
             blob(commitment) + blob(encrypted_share) for commitment, encrypted_share in items
         )

@@ -13,12 +13,12 @@ from reference import query
 from reference.fields import blob, identity
 from reference.messages import REQUESTS, RESERVED, STANDING_ALONE, UPLOAD, digest, sign
 from reference.parameters import cut_by_counts
-from reference.primitives import ROW, pack
+from reference.primitives import ROW, pack, seal
 
 FOLDER, OTHER = Path(__file__).parents[1] / "vectors", sha256(b"other").digest()
 SUBJECTS = (
     "proposal", "announcement", "upload", "query", None, "sum", "release", "offer",
-    "share commitment", "shares", "answer",
+    "share commitment", "shares", "answer", "ranges",
 )  # fmt: skip
 
 
@@ -44,6 +44,9 @@ def probes(round, seed, rank, counts, key):
 
 def expanded(piece):
     """Return the bytes that a piece of a stored message stands for."""
+    if isinstance(piece, dict) and "sealed" in piece:
+        content = b"".join(map(expanded, piece["sealed"]))
+        return seal(bytes.fromhex(piece["key"]), piece["index"], content)
     if isinstance(piece, dict):
         source = piece["round"], piece["seed"], piece["rank"], tuple(piece["counts"]), piece["key"]
         return probes(*source)[piece["direction"]][piece["x"]]
@@ -63,7 +66,7 @@ class Suite:
     """Collects the vectors. `keys` sign their messages, and `stranger` has no role in them."""
 
     def __init__(self, keys, stranger):
-        self.stranger, self.recipes = stranger, {}
+        self.stranger, self.recipes, self.seals = stranger, {}, {}
         self.keys, self.vectors = {identity(key): key for key in keys}, []
 
     def add(self, label, name, role, *steps, **setup):
@@ -86,6 +89,12 @@ class Suite:
         self.recipes[data := expanded(recipe)] = recipe
         return data
 
+    def sealed(self, message, key, index, content):
+        """Note that the body begins with this content, which would not compress once sealed."""
+        piece = {"key": key.hex(), "index": index, "sealed": literal(content)}
+        self.seals[message] = [message[:114].hex(), piece, *literal(message[114 + len(content) :])]
+        return message
+
     def pieces(self, data):
         """Yield a message's pieces. A w can only be a whole number of them before the signature."""
         start = 0
@@ -107,7 +116,7 @@ class Suite:
         yield "F1", "length of 2^63", patch(message, 106, struct.pack("<Q", 2**63)), "truncated"
         yield "F1", "body cut in a field", edit(message, body=message[114:117]), "truncated"
         yield "F2", "byte after the signature", message + b"\0", "malformed"
-        yield "F3", "subject 11", edit(message, subject=11), "malformed"
+        yield "F3", "subject 12", edit(message, subject=12), "malformed"
         yield "E1", "other magic", patch(message, 0, b"SAMH"), "malformed"
         yield "E2", "version 1", patch(message, 4, b"\1"), "version"
         other = UPLOAD if message[5] != UPLOAD else RESERVED
@@ -154,11 +163,13 @@ class Suite:
 
         @cache
         def name(data):
-            messages[key := sha256(data).hexdigest()[:8]] = list(self.pieces(data))
+            messages[key := sha256(data).hexdigest()[:8]] = self.seals.get(data) or [
+                *self.pieces(data)
+            ]
             return key
 
         lines = ",\n".join(json.dumps(vector, default=name) for vector in self.vectors)
-        head = f'"version": 3,\n"parties": {json.dumps(parties)}'
+        head = f'"version": 4,\n"parties": {json.dumps(parties)}'
         return f'{{{head},\n"vectors": [\n{lines}\n]}}\n', json.dumps(messages)
 
 

@@ -71,10 +71,12 @@ def lengths():
         "wide values in two segments": {"tensors": [(b"x", 8, 3, 0, (87382,))]},
         "a width of 45, two primes": {"declared": 1, "degrees": [2**16] * 4},
         "a width of 46, three primes": {"declared": 1, "degrees": [2**16 + 1] * 4},
-        "a width of 69, five moduli": {
+        "floats in eight moduli": {"tensors": [W, (b"x", 2, 1, 1, (512,))]},
+        "8 bits and the headroom": STATED | {"bits": 8},
+        "a width of 69, ten moduli": {
             "declared": 1,
             "degrees": [2**40] * 4,
-            "tensors": [(b"x", 8, 3, 0, (1639,))],
+            "tensors": [W, (b"x", 2, 1, 1, (410,)), (b"y", 8, 3, 2, (1025,))],
         },
     }.items():
         r = Round(**changes)

@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from reference import aggregator, client, holder, messages, metrics
 from reference.fields import ZERO, Reader, Refusal, identity
-from reference.layout import numbers
-from reference.parameters import proposed
+from reference.layout import numbers, read_values
+from reference.parameters import announced, proposed
 from reference.primitives import H
 from reference.repeats import read_sums
 
@@ -75,6 +75,9 @@ class Roles:
             "rejected": sorted(rejected),
         }
 
+    def settled(self, ranges, rejected):
+        return {"ranges": ranges[114:-64].hex(), "rejected": sorted(rejected)}
+
     def request(self, *request):
         answer = list(self.party.answer(request))
         reply = {"answer": H(b"".join(answer)).hex()}
@@ -108,6 +111,18 @@ class Reference(Roles):
         self.party.check(data, self.reference)
         self.announced = data
 
+    def statement(self, values):
+        self.update = read_values(announced(self.announced).stored, values)
+        sent = self.party.statement(*self.sending())
+        return {"lengths": list(map(len, sent)), "levels": self.party.levels}
+
+    def ranges(self, data):
+        sent = self.party.upload(*self.sending(), signed=data)
+        return {"lengths": list(map(len, sent)), "spoiled": self.party.has_spoiled}
+
+    def sending(self):
+        return self.announced, self.update, self.reference, self.own.get("degree")
+
     def release(self, *release):
         return listed(arrays(self.party.result(self.announced, release)[1]))
 
@@ -121,7 +136,7 @@ class Reference(Roles):
 
     def propose(self, proposal, description):
         sealing = X25519PrivateKey.from_private_bytes(self.sealing)
-        self.party = aggregator.Aggregator(self.key, sealing, proposal, description)
+        self.party = aggregator.Aggregator(self.key, sealing, proposal, description, self.reference)
 
     def offers(self, *offers):
         return {"announcement": H(self.party.open(offers)).hex()}
@@ -138,22 +153,20 @@ class Reference(Roles):
         return self.progress()
 
     def metrics(self, *sent):
-        self.collector = x = metrics.Collector(
-            self.party.params, self.key, self.party.sealing, sent
-        )
+        self.collector = x = metrics.Collector(self.party.round, self.key, self.party.sealing, sent)
         return self.pending(dict.fromkeys(x.panel, x.request[0]), [])
 
     def means(self, *items):
         return {"means": self.collector.means(by_holder(items))}
 
     def progress(self):
-        party, params, values = self.party, self.party.params, {}
-        if party.values is None:
-            heads = {params.holders[j]: request[0] for j, request in sorted(party.requests.items())}
-            return self.pending(heads, party.rejected)
-        for tensors, group in zip(params.groups, map(iter, party.values), strict=False):
-            values |= {x.name: [next(group) for _ in range(x.size)] for x in tensors}
-        return listed(values)
+        party, holders = self.party, self.party.params.holders
+        if party.values:
+            return listed(party.values)
+        if party.state == "open":
+            return self.settled(party.ranges, party.rejected)
+        heads = {holders[j]: request[0] for j, request in sorted(party.requests.items())}
+        return self.pending(heads, party.rejected)
 
 
 class Program:

@@ -6,8 +6,8 @@ from unittest import mock
 import numpy as np
 from adapters import Roles, by_holder, listed
 from reference.fields import Reader
-from reference.layout import DTYPES, numbers, read_layout
-from reference.parameters import proposed
+from reference.layout import DTYPES, numbers, read_layout, read_values
+from reference.parameters import announced, proposed
 from reference.primitives import H
 
 import secagg
@@ -27,6 +27,7 @@ from secagg.roles import (
     scheme_for,
 )
 from secagg.rules import reducers
+from secagg.weights.layout import Layout
 
 SAFEGUARDS = "min_clients", "allow_dominance", "may_reveal"
 
@@ -65,6 +66,10 @@ def laid_out(reference, layout):
     return {x.name: stored[x.owner] for x in layout.values()}
 
 
+def kinds_of(layout):
+    return {x.name: x.kind for x in layout.values()}
+
+
 class Secagg(Roles):
     def start(self, role, setup):
         super().start(role, setup)
@@ -90,24 +95,37 @@ class Secagg(Roles):
                 clip_norm=own["limit"], noise_multiplier=z, colluding_clients=t
             )
         else:
-            options |= {"bound": own.get("bounds") or own["limit"], "max_norm": own["limit"]}
+            limit, bits = own["limit"] or None, own["bits"] or None
+            options |= {"bound": own.get("bounds") or limit, "max_norm": limit, "bits": bits}
             degrees = tuple(own["degrees"])
             options |= {"max_degree": degrees[0]} if own["declared"] else {"degrees": degrees}
         options |= {name: own[name] for name in SAFEGUARDS}
         return Configuration.for_committee(committee, roster, **options)
 
     def announcement(self, data):
-        announced = Announcement.verified(data, self.own["aggregator"])
+        verified = Announcement.verified(data, self.own["aggregator"])
         self.party = ClientRole(
             secagg.Identity(self.key),
-            announced,
-            self.configuration(self.committee, announced.proposal.roster),
+            verified,
+            self.configuration(self.committee, verified.proposal.roster),
             self.committee,
-            reference=laid_out(self.reference, announced.parameters.layout),
+            reference=laid_out(self.reference, verified.parameters.layout),
             plan=self.plan or None,
             label=self.own["label"],
             journal=self.journal,
         )
+
+    def statement(self, values):
+        party = self.party
+        model = read_values(announced(party.announcement.message).stored, values)
+        layout, degree = party.parameters.layout, self.own.get("degree")
+        self.sending = secagg.Weights(laid_out(model, layout), kinds=kinds_of(layout)), degree
+        lengths = list(map(len, party.statement(*self.sending)))
+        return {"lengths": lengths, "levels": lengths and party._statement.levels}
+
+    def ranges(self, data):
+        _, sent = self.party.upload(*self.sending, ranges=data)
+        return {"lengths": list(map(len, sent)), "spoiled": bool(self.party.spoiled)}
 
     def release(self, *release):
         return listed(self.party.result(release))
@@ -128,7 +146,8 @@ class Secagg(Roles):
         configuration = self.configuration(
             committee := Committee.of(p.committee, p.c), p.roster, zeros
         )
-        scheme = scheme_for(configuration, secagg.Weights(zeros).layout, p.n, None)
+        layout = Layout.read(binary.Reader(description, "the description"))
+        scheme = scheme_for(configuration, layout, p.n, laid_out(self.reference, layout))
         with mock.patch("os.urandom", return_value=self.sealing):
             self.party = AggregatorRole(
                 secagg.Identity(self.key), configuration, scheme, committee, p.roster, label=p.label
@@ -163,4 +182,6 @@ class Secagg(Roles):
     def progress(self):
         if (party := self.party).result:
             return listed(party.result.weights)
+        if party.phase == "open":
+            return self.settled(party.ranges, party.rejected)
         return self.pending({h: next(party.request(h)) for h in party.panel}, party.rejected)

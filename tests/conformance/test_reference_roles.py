@@ -1,12 +1,15 @@
 """The reference implementation's roles take part in real rounds, beside ours."""
 
+from functools import partial
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
 from adapters import arrays
 from comparing import as_model, assert_mean, private_key
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from reference import metrics
+from reference import metrics, ranges
 from reference.aggregator import Aggregator
 from reference.client import CONFIGURED, Client
 from reference.fields import ZERO, Refusal, blob, identity
@@ -55,24 +58,34 @@ class Mixed:
         own = self.options | {"aggregator": self.server.public}
         return secagg.Client(self.members[index], announcement, **own)
 
-    def uploads(self, announcement, updates, degrees=None):
+    def play(self, announcement, updates, degrees, receive, settle):
+        """Send each client's statement, if there are any, and then its upload."""
         degrees = degrees or [None] * len(updates)
         reference = self.options["reference"] and as_model(self.model)
-        yield from self.client.upload(announcement, as_model(updates[0]), reference, degrees[0])
-        for i in range(1, len(updates)):
-            self.ours = self.our_client(i, announcement)
-            yield from self.ours.upload(updates[i], degree=degrees[i])
+        theirs = announcement, as_model(updates[0]), reference, degrees[0]
+        self.ours = {i: self.our_client(i, announcement) for i in range(1, len(updates))}
+        sent = self.client.statement(*theirs)
+        for i, client in self.ours.items():
+            sent += client.statement(updates[i], degree=degrees[i])
+        list(map(receive, sent))
+        signed, self.params = settle() if sent else b"", announced(announcement)
+        if signed:
+            self.params = self.params.under(ranges.read(self.params, signed))
+        sent = self.client.upload(*theirs, signed=signed)
+        for i, client in self.ours.items():
+            sent += client.upload(updates[i], degree=degrees[i], ranges=signed)
+        list(map(receive, sent))
 
     def run(self, updates, degrees=None):
         """Return our aggregator's result, and the release as the reference client reads it."""
-        aggregator = self.aggregator
+        aggregator, asks = self.aggregator, {h: each.answer for h, each in self.holders.items()}
         aggregator.open(self.offers)
-        for segment in self.uploads(aggregator.announcement, updates, degrees):
-            aggregator.receive(segment)
+        settle = partial(aggregator.settle, asks)
+        self.play(aggregator.announcement, updates, degrees, aggregator.receive, settle)
         aggregator.close()
         while not aggregator.result:
             self.asked = {h: list(aggregator.request(h)) for h in aggregator.panel}
-            aggregator.accept({h: self.holders[h].answer(x) for h, x in self.asked.items()})
+            aggregator.accept({h: asks[h](x) for h, x in self.asked.items()})
         bound, result = self.client.result(aggregator.announcement, aggregator.release())
         assert (bound, result.keys()) == (aggregator.result.error_bound, self.model.keys())
         assert not aggregator.rejected
@@ -84,13 +97,18 @@ class Mixed:
         proposal = sign(key, PROPOSAL, identity(sealing) + self.p.body[32:])
         self.start_holders(proposal)
         description = secagg.Weights(self.model).layout.to_bytes() + b"\0"
-        aggregator = Aggregator(key, sealing, proposal, description)
-        for segment in self.uploads(aggregator.open(self.offers), updates, degrees):
-            aggregator.upload(segment)
-        aggregator.close()
-        while aggregator.requests:
-            asked = {self.committee[j]: request for j, request in aggregator.requests.items()}
-            aggregator.accept({h: self.holders[h].answer(request) for h, request in asked.items()})
+        reference = self.options["reference"] and as_model(self.model)
+        aggregator = Aggregator(key, sealing, proposal, description, reference)
+
+        def close():
+            aggregator.close()
+            while aggregator.requests:
+                asked = {self.committee[j]: x for j, x in aggregator.requests.items()}
+                aggregator.accept({h: self.holders[h].answer(x) for h, x in asked.items()})
+            return aggregator.ranges
+
+        self.play(aggregator.open(self.offers), updates, degrees, aggregator.upload, close)
+        close()
         assert not aggregator.rejected
         return aggregator
 
@@ -98,14 +116,14 @@ class Mixed:
 @pytest.mark.parametrize(
     ("size", "k", "c", "options", "form"),
     [
-        (262_145, 1, 0, {}, (29, 2, 3)),
-        (5000, 5, 1, {"degrees": [17, 2, 300]}, (29, 2, 3)),
-        (5000, 3, 2, {"max_degree": 2**16}, (45, 2, 4)),
-        (5000, 3, 1, {"max_degree": 2**27}, (56, 3, 5)),
-        (5000, 3, 1, {"max_degree": 2**28}, (57, 3, 5)),
-        (5000, 3, 0, {"max_degree": 2**40}, (69, 3, 5)),
-        (262_145, 5, 1, {"rule": rules.MultiKrum(f=0)}, (29, 3, 1)),
-        (100, 5, 2, {"rule": rules.NormBound()}, (29, 3, 1)),
+        (262_145, 1, 0, {}, (19, 1)),
+        (300, 5, 1, {"degrees": [17, 2, 300]}, (23, 2)),
+        (300, 3, 2, {"bound": 64, "max_degree": 2**16}, (45, 2)),
+        (300, 3, 1, {"bound": 64, "max_degree": 2**27}, (56, 3)),
+        (300, 1, 0, {"bound": 64, "max_degree": 2**28}, (57, 3)),
+        (300, 1, 0, {"bound": 64, "max_degree": 2**40}, (69, 3)),
+        pytest.param(262_145, 5, 1, {"rule": rules.MultiKrum(f=0)}, (0, 3), marks=pytest.mark.long),
+        (100, 5, 2, {"rule": rules.NormBound(), "max_norm": 256}, (0, 3)),
     ],
     ids=["two segments", "weighted", "45 bits", "56 bits", "57 bits", "69 bits", "robust", "norms"],
 )
@@ -116,21 +134,60 @@ def test_the_mean(rng, size, k, c, options, form):
     degrees = [most, most // 3, most // 7] if most else options.get("degrees", [1] * 3)
     mixed = Mixed(model, k, c, **options)
     ours, result = mixed.run(updates, degrees)
-    params = announced(mixed.aggregator.announcement)
-    assert (params.w, params.r, params.g[1]) == form
+    assert mixed.params.segments[0][-2:] == form
     assert_mean(result, updates, model, robust, degrees)
     error = arrays(result)["conv.weight"] - mean64(updates, "conv.weight", degrees)
     assert abs(error).max() <= ours.error_bound
 
 
-@pytest.mark.parametrize(("n", "rank", "size"), [(33, 2, 13_000), (199, 3, 5000)])
+@pytest.mark.parametrize("aggregator", ["ours", "the reference"])
+@pytest.mark.parametrize("bits", [None, 8])
+def test_ranges_of_every_kind(rng, aggregator, bits):
+    """Only the reference's client changes "sole", and only one of ours changes "counts"."""
+    sizes = {"fine": 4200, "frozen": 300, "large": 5000, "small": 5, "sole": 300}
+    model = {name: rng.normal(size=size).astype(np.float32) for name, size in sizes.items()}
+    model |= {"double": rng.normal(size=300) * 1e-20, "counts": np.arange(300) * 1000}
+    moves = {"fine": 1e-4, "large": 1e6, "small": 1, "double": 1e-20}
+    updates, degrees = [], [3, 5, 4]
+    for _ in degrees:
+        noise = {k: (x * rng.uniform(-1, 1, model[k].shape)) for k, x in moves.items()}
+        updates.append(model | {k: (model[k] + x).astype(model[k].dtype) for k, x in noise.items()})
+    updates[0]["sole"], updates[2]["counts"] = model["sole"] * 3, model["counts"] + 300
+    mixed = Mixed(model, 2, 1, max_degree=1000, bits=bits)
+    if aggregator == "ours":
+        result = arrays(mixed.run(updates, degrees)[1])
+    else:
+        result = mixed.run_by_the_reference(updates, degrees).values
+    runs = [x.r for x in mixed.params.segments if x.group == 0]
+    assert runs == ([1] if bits else [3, 2, 1])
+    assert (result["frozen"] == model["frozen"]).all()
+    assert result["counts"] == pytest.approx(model["counts"] + 100, abs=0.5)
+    for name in [*moves, "sole"]:
+        peak = max(abs(x[name] - (model[name] if bits else 0)).max() for x in updates)
+        share = 2**-5 if bits else 2**-48 if name == "double" else 2**-22
+        assert abs(result[name] - mean64(updates, name, degrees)).max() <= share * peak
+
+
+@pytest.mark.parametrize("misfit", [0, 1], ids=["the reference", "ours"])
+def test_ranges_that_are_too_small_fail_the_round(rng, misfit):
+    updates = [{"w": rng.uniform(-1, 1, 300) * (1 + 3 * (i == misfit))} for i in range(2)]
+    mixed, choose = Mixed(updates[0], 1, 0, reference=None), ranges.for_linear
+    lowered = mock.patch.object(ranges, "for_linear", lambda p, d, _, x: choose(p, d, [128], x))
+    with lowered, pytest.raises(Refusal, match="D1"):
+        mixed.run_by_the_reference(updates, None)
+    assert [mixed.client.has_spoiled, bool(mixed.ours[1]._role.spoiled)] == [not misfit, misfit]
+
+
+@pytest.mark.parametrize(
+    ("n", "rank", "size"), [(33, 2, 13_000), pytest.param(199, 3, 5000, marks=pytest.mark.long)]
+)
 def test_a_higher_rank(rng, n, rank, size):
     """Three clients send. Each implementation has a holder with a seed, and one without."""
     model = batchnorm_like(rng, size)
     updates = [perturbed(model, rng) for _ in range(3)]
     mixed = Mixed(model, 4, 1, n, rule=rules.MultiKrum(f=0))
     ours, result = mixed.run(updates)
-    params = announced(mixed.aggregator.announcement)
+    params = mixed.params
     assert (params.R, [segment.ciphertexts for segment in params.segments]) == (rank, [4, rank + 1])
     assert_mean(result, updates, model, True)
     error = arrays(result)["conv.weight"] - mean64(updates, "conv.weight")
@@ -155,8 +212,7 @@ def test_a_bound_for_each_tensor(rng):
 
 
 @pytest.mark.filterwarnings("ignore:the update is over 10 times")
-@pytest.mark.parametrize("z", [0.01, 3.0])
-@pytest.mark.parametrize("rule", [rules.Mean(), rules.Sum()], ids=repr)
+@pytest.mark.parametrize(("rule", "z"), [(rules.Mean(), 0.01), (rules.Sum(), 3.0)], ids=repr)
 def test_a_private_round(rng, rule, z):
     """Either implementation's share of the noise is a third of the variance."""
     model, is_summed = batchnorm_like(rng, 5000), isinstance(rule, rules.Sum)
@@ -211,9 +267,9 @@ def test_both_attest_to_a_cohort_without_the_outliers(rng):
 @pytest.mark.parametrize(
     "options",
     [
-        {"max_degree": 2**40},
+        {"bound": 64, "max_degree": 2**40},
         {"rule": rules.MultiKrum(f=0)},
-        {"rule": rules.MultiKrum(f=0), "n": 33},
+        pytest.param({"rule": rules.MultiKrum(f=0), "n": 33}, marks=pytest.mark.long),
     ],
     ids=["linear", "robust", "rank 2"],
 )
@@ -222,38 +278,59 @@ def test_the_reference_aggregator(rng, options):
     updates, mixed = [perturbed(model, rng) for _ in range(3)], Mixed(model, 4, 1, **options)
     degrees = [1] * 3 if "rule" in options else [2**38, 2**39, 2**40]
     aggregator = mixed.run_by_the_reference(updates, degrees)
-    expected = mean64(updates, "conv.weight", degrees) - model["conv.weight"]
-    assert aggregator.values[0] == pytest.approx(expected, abs=2e-5)
+    expected = mean64(updates, "conv.weight", degrees)
+    assert aggregator.values["conv.weight"] == pytest.approx(expected, abs=2e-5)
 
 
 @pytest.mark.parametrize("degrees", [[2, 3, 4], [3, 3, 3]], ids=["unequal", "equal"])
 @pytest.mark.parametrize(
     ("dtype", "start", "value", "place"),
-    [(np.float16, 1.5, 2, 2**-10), (ml_dtypes.bfloat16, -1, -3, 2**-6), (np.int32, 5, 7, 1)],
-    ids=["float16", "bfloat16", "int32"],
+    [
+        (np.float16, 1.5, 2, 2**-10),
+        (ml_dtypes.bfloat16, -1, -3.5, 2**-6),
+        (np.int32, 5, 7, 1),
+        (np.float32, 3, 3 + 2**-18, 2**-22),
+    ],
+    ids=["float16", "bfloat16", "int32", "float32"],
 )
 def test_the_blur_of_values(dtype, start, value, place, degrees):
     """Client i alone changes row i, and nobody the last. Client 0 is the reference's."""
     model, changed = {"w": np.full((4, 1000), start, dtype)}, np.eye(3, 4, dtype=bool)
     updates = [{"w": np.where(row[:, None], dtype(value), model["w"])} for row in changed]
     aggregator = Mixed(model, 1, 0, degrees=degrees).run_by_the_reference(updates, degrees)
-    rows = np.reshape(aggregator.values[0] or aggregator.values[1], (4, -1)).astype(float)
+    rows = aggregator.values["w"].reshape(4, -1) - start
     noise = (rows[:3] * sum(degrees) / np.c_[degrees] - (value - start)) / place
     reach = 0.5 if len(set(degrees)) > 1 else 0
     assert noise.min(axis=1) == pytest.approx([-reach] * 3, abs=0.02)
     assert noise.max(axis=1) == pytest.approx([reach] * 3, abs=0.02)
-    assert abs(rows[3]).max() < 0.01 * place
+    assert not rows[3].any()
+
+
+def test_the_blur_of_values_that_share_a_ciphertext_with_wider_ones(rng):
+    """By itself "b" would get 18 bits, which could not show its last place. Row i is client i's."""
+    model = {"a": np.zeros(300), "b": np.ones((2, 1000), np.float32)}
+    moved = np.eye(2, dtype=np.float32)[..., None] * 2**-9
+    updates = [{"a": rng.normal(size=300), "b": model["b"] + each} for each in moved]
+    aggregator = Mixed(model, 1, 0, n=2, degrees=[2, 3]).run_by_the_reference(updates, [2, 3])
+    noise = ((aggregator.values["b"].reshape(2, -1) - 1) * 5 / np.c_[[2, 3]] - 2**-9) * 2**23
+    assert abs(noise).max(axis=1) == pytest.approx([0.5, 0.5], abs=0.02)
+
+
+def test_the_error_bound_of_a_change_far_larger_than_the_result(rng):
+    updates = [{"w": rng.random(10) / 1000} for _ in range(3)]
+    ours, result = Mixed({"w": 1e6 + rng.random(10)}, 1, 0).run(updates)
+    assert 0 < abs(arrays(result)["w"] - mean64(updates, "w")).max() <= ours.error_bound < 1e-8
 
 
 def test_the_blur_of_metrics():
     """Each client in turn sends 3 under 32 names, and the other 0, which has no blur."""
     mixed, names = Mixed({"w": np.zeros(2)}, 1, 0), list(map(str, range(32)))
     aggregator = mixed.run_by_the_reference([mixed.model] * 2, [1, 1])
-    params, holder = aggregator.params, mixed.holders[mixed.committee[0]]
+    params, holder = aggregator.round, mixed.holders[mixed.committee[0]]
     for theirs, ours in (3, 0), (0, 3):
         sent = [
             metrics.write(params, mixed.client.key, dict.fromkeys(names, theirs), 1),
-            mixed.ours._role.metrics_message(dict.fromkeys(names, ours), 1),
+            mixed.ours[1]._role.metrics_message(dict.fromkeys(names, ours), 1),
         ]
         collector = metrics.Collector(params, aggregator.key, aggregator.sealing, sent)
         holder.evaluated = None

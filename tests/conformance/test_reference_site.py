@@ -20,9 +20,9 @@ import secagg
 from secagg.audit.models import new_salt, signed_model
 
 # The round parameters of each rule, as a site would write them down from the federation file.
-LINEAR = {"mode": MEAN, "declared": 1, "degrees": [1000] * 3, "all_pairs": 0}
-KRUM = {"mode": ROBUST, "declared": 0, "degrees": [1] * 3, "all_pairs": 1}
-COMMON = {"c": 1, "min_clients": 3, "quorum": 3, "limit": 32.0, "rooted": 0, "reducer": 0, "f": 0}
+LINEAR = {"mode": MEAN, "declared": 1, "degrees": [1000] * 3, "all_pairs": 0, "limit": 0.0}
+KRUM = {"mode": ROBUST, "declared": 0, "degrees": [1] * 3, "all_pairs": 1, "limit": 32.0}
+COMMON = {"c": 1, "min_clients": 3, "quorum": 3, "bits": 0, "rooted": 0, "reducer": 0, "f": 0}
 
 
 @contextmanager
@@ -42,18 +42,23 @@ def serving(worker):
             served.result()
 
 
+def submit(trial, index, update, degree):
+    with trial.connect(trial.sites[index]) as ours:
+        return next(ours.rounds()).submit(update, degree=degree, metrics={"loss": index})
+
+
 @pytest.mark.system
 @pytest.mark.parametrize(
     ("rule", "own", "limits"),
     [
-        ("mean", LINEAR, {"bound": 32.0, "max_degree": 1000}),
+        ("mean", LINEAR, {"max_degree": 1000}),
         ("multi-krum(f=0)", KRUM, {"max_norm": 32.0}),
     ],
-    ids=["linear", "robust"],
+    ids=["linear, with statements", "robust, with a limit"],
 )
 def test_two_rounds_of_a_federation(tmp_path, rng, rule, own, limits):
     """Each panel needs all three sites, so no round ends without the reference's key holder."""
-    model, robust, counts = batchnorm_like(rng), own is KRUM, [5, 8, 15]
+    model, robust, counts = batchnorm_like(rng, 300), own is KRUM, [5, 8, 15]
     start = ["aggregator", "site-2", "site-3"]
     with Trial(
         tmp_path, model, rounds=2, holders="sites", start=start, rule=rule, **limits
@@ -75,11 +80,10 @@ def test_two_rounds_of_a_federation(tmp_path, rng, rule, own, limits):
                 updates = [perturbed(model, rng) for _ in range(3)]
                 degree = None if robust else counts[0]
                 metrics = {"loss": -2.0, "é": 1.0}  # the second has no cohort
-                assert site.upload(status, as_model(updates[0]), served, degree, metrics)
-                for i in (1, 2):
-                    with trial.connect(trial.sites[i]) as ours:
-                        current = next(ours.rounds())
-                        assert current.submit(updates[i], degree=counts[i], metrics={"loss": i})
+                with ThreadPoolExecutor(2) as pool:
+                    ours = [pool.submit(submit, trial, i, updates[i], counts[i]) for i in (1, 2)]
+                    assert site.upload(status, as_model(updates[0]), served, degree, metrics)
+                assert all(each.result() for each in ours)
 
                 record, result = trial.record(number), site.model(number)
                 assert_mean(result, updates, model, robust, None if robust else counts)
