@@ -13,6 +13,7 @@ from parsers import (  # noqa: F401
     messages,
     metrics,
     migrations,
+    ranges,
     repeats,
     requests,
 )

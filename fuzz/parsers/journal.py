@@ -1,7 +1,7 @@
 """What the roles read from their journals: a key holder's state, and the notes."""
 
 from parsers.common import HEAD, SITES, named, target
-from parsers.rounds import HOLDERS, LINEAR, PUBLICS, SINGLE, Notes
+from parsers.rounds import HOLDERS, LINEAR, PUBLICS, RANGED, SINGLE, Notes
 from secagg._util.binary import Reader, blob
 from secagg.protocol.messages.framing import flags
 from secagg.roles import STATE, KeyHolderRole, SumMemory
@@ -22,7 +22,7 @@ def unsealed(state):
     return blob(secret.rest()) + public.rest()
 
 
-@target(*map(unsealed, [*LINEAR.states[:2], SINGLE.states[1]]))
+@target(*map(unsealed, [*LINEAR.states[:2], SINGLE.states[1], RANGED.states[2]]))
 def state_fields(data):
     """The input is the secret part as a blob, and then the public one. They are sealed afresh."""
     reader, sealed = Reader(data, "it"), SealedJournal(HOLDERS[0], journal := Notes())

@@ -2,7 +2,7 @@
 
 import secagg
 from parsers.common import HEAD, SERVER, SITES, target
-from parsers.rounds import HOLDERS, LINEAR, ROBUST, body_of, key_holder
+from parsers.rounds import HOLDERS, LINEAR, RANGED, ROBUST, body_of, key_holder
 from secagg._util.binary import Reader, blob, pack, raw
 from secagg.errors import MessageError
 from secagg.protocol.messages.announcement import Announcement, Offer, description_of
@@ -79,14 +79,14 @@ def announced(number, played):
     return pack("B", number) + blob(description) + played.opening.proposal.body
 
 
-@target(announced(0, LINEAR), announced(1, ROBUST))
+@target(announced(0, LINEAR), announced(1, ROBUST), announced(2, RANGED))
 def announced_parameters(data):
     """The input chooses a round's client, and has a description and a proposal for it to read.
 
     The target puts the description's digest right, and makes the offers.
     """
     reader = Reader(data, "it")
-    played, description = reader.choice((LINEAR, ROBUST)), reader.blob()
+    played, description = reader.choice((LINEAR, ROBUST, RANGED)), reader.blob()
     proposal = bytearray(reader.rest())
     proposal[96:128] = digest_of("model", description)
     proposal_id = digest_of("proposal", SERVER.public, proposal)

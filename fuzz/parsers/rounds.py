@@ -3,7 +3,10 @@
 import copy
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import chain
 from types import SimpleNamespace
+
+import numpy as np
 
 import secagg
 from parsers.common import MODEL, ROSTER, SERVER, SITES
@@ -71,10 +74,14 @@ def fresh(holder):
 
 
 class Played:
-    """One round. Each of its `steps` has an exchange's messages, and the state before them."""
+    """One round. Each of its `steps` has an exchange's messages, and the state before them.
+
+    If the round has statements, `stating` is the same for their stage.
+    """
 
     def __init__(self, model, reference=None, min_clients=1, **options):
-        self._reference, self._journal, kept = reference, Notes(), Notes()
+        self._journal, kept = Notes(), Notes()
+        self._reference, self.model, self.degree = reference, model, options.get("max_degree")
         self._configuration = Configuration.for_committee(
             COMMITTEE, ROSTER, min_clients=min_clients, **options
         )
@@ -90,15 +97,34 @@ class Played:
         self.states = [kept.entries[STATE]]  # of the first holder
         aggregator.open(self.offers)
         self.announcement, self.sealing = aggregator.announcement, aggregator._sealing
-        self.opening = Announcement.verified(self.announcement, SERVER.public).opening
-        self.round_id = self.opening.round_id
-        for index in reversed(range(len(SITES))):
-            self.first = self.client(self.announcement, index)
-            self.upload = list(self.first.upload(model, options.get("max_degree"), clip=True)[1])
-            list(map(aggregator.receive, self.upload))
+        self._holders, self._kept = holders, kept
+        clients = [self.client(self.announcement, index) for index in range(len(SITES))]
+        self.first, self.ranges, self.stating = clients[0], b"", None
+        if self.first.has_statements:
+            self.stating = stating = copy.copy(self)
+            stating._collect([client.statement(model, self.degree) for client in clients])
+            self.ranges = aggregator.ranges
+        uploads = (
+            client.upload(model, self.degree, True, ranges=self.ranges) for client in clients
+        )
+        self._collect([segments for _, segments in uploads])
+        self.attestation = holders[0].attest(self.steps[-1].requests[PUBLICS[0]])
+        self.release = aggregator.release()
+
+    def _collect(self, uploads):
+        """Play one stage: take each client's segments, close, and run the exchanges."""
+        aggregator, holders, uploads = self._aggregator, self._holders, list(map(list, uploads))
+        intake = aggregator._stages[-1].intake
+        intake.forget = lambda: None
+        self.upload, self.opening, self.round_id = (
+            uploads[0],
+            intake.opening,
+            intake.opening.round_id,
+        )
+        list(map(aggregator.receive, chain(*uploads)))
         self._full, self.steps = self._now(), []
         aggregator.close()
-        while not aggregator.result:
+        while aggregator._exchange:
             self.steps.append(step := self._now())
             step.holders = list(map(fresh, holders))
             step.requests = {h: list(aggregator.request(h)) for h in aggregator.panel}
@@ -106,9 +132,8 @@ class Played:
                 h: list(holders[PUBLICS.index(h)].answer(r)) for h, r in step.requests.items()
             }
             aggregator.accept(step.answers)
-            self.states.append(kept.entries[STATE])
-        self.attestation = holders[0].attest(step.requests[PUBLICS[0]])
-        self.release, self.notes = aggregator.release(), dict(self._journal.entries)
+            self.states.append(self._kept.entries[STATE])
+        self.notes = dict(self._journal.entries)
 
     def _proposing(self, journal):
         own = self._configuration, self._scheme, COMMITTEE, ROSTER
@@ -117,7 +142,8 @@ class Played:
     def _now(self):
         now = self._aggregator
         findings = copy.deepcopy(now._findings)
-        return SimpleNamespace(phase=now.phase, exchange=now._exchange, findings=findings)
+        kept = {name: getattr(now, name) for name in ("phase", "_exchange", "_uploads", "scheme")}
+        return SimpleNamespace(kept=kept, exchange=now._exchange, findings=findings)
 
     def client(self, announcement, index=0, journal=None):
         own = Announcement.verified(announcement, SERVER.public), self._configuration, COMMITTEE
@@ -128,14 +154,14 @@ class Played:
         return self._proposing(Notes(self._seeds))
 
     def open(self):
-        """Return an aggregator that has no upload yet."""
+        """Return an aggregator that has no statement or upload yet."""
         (aggregator := self.proposed()).open(self.offers)
         return aggregator
 
     def before(self, step):
         """Return the aggregator, as it waits for this step's answers."""
         aggregator = self._aggregator
-        aggregator.phase, aggregator._exchange, aggregator.result = step.phase, step.exchange, None
+        vars(aggregator).update(step.kept, result=None)
         # The exchanges share this object, so it is restored in place.
         vars(aggregator._findings).update(vars(copy.deepcopy(step.findings)))
         return aggregator
@@ -151,8 +177,11 @@ class Played:
 
 
 FLOATS = {name: values for name, values in MODEL.items() if name != "n"}
-LINEAR = Played(FLOATS, max_degree=5, allow_dominance=True, may_reveal=ROSTER[:2])
-# Two keys, with a sum for each bucket.
+LINEAR = Played(FLOATS, bound=8.0, max_degree=5, allow_dominance=True, may_reveal=ROSTER[:2])
+# Statements of a parameter, a statistic and integers, beside a tensor that is too small for one.
+LARGE = {"w": np.ones(257, np.float32), "bn.running_var": np.ones(257), "n": np.zeros(257, int)}
+RANGED = Played(LARGE | {"é": MODEL["é"]}, max_degree=5)
+# Statements of norms, and two keys, with a sum for each bucket.
 ROBUST = Played(
     MODEL,
     secagg.Weights(MODEL),

@@ -15,10 +15,11 @@ EDGES = [0, 1, 2**31, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
 SIZED = dict.fromkeys(["segment", "layout", "payload", "cipher_payload"], 260) | {
     "envelope": 120,
     "long_body": 10,
-    "proposal": 522,
+    "proposal": 530,
     "safeguards": 102,
-    "announcement": 1451,
+    "announcement": 1459,
     "linear_shares": 1200,
+    "stage": 40,
     "query": 40,
     "robust_sum": 62,
     "sums": 190,
