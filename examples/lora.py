@@ -51,7 +51,8 @@ def notes():
 def loss_of(model, tokenizer, texts):
     batch = tokenizer(texts, padding=True, return_tensors="pt")
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    return model(**batch, labels=labels).loss
+    logits = model(**batch).logits[:, :-1].float()
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())
 
 
 @torch.no_grad()

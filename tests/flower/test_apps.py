@@ -72,7 +72,7 @@ def selected(result):
 
 
 def test_an_app_keeps_its_state(stateful):
-    assert selected(stateful.run(2)) == [4, 4]
+    assert selected(stateful.run(2, evaluates=True)) == [4, 4]
     assert stateful.grid.states[1]["calls"]["steps"] == ["train", "evaluate"] * 2
     assert [step_of(message) for message in stateful.grid.sent].count("hello") == 5
 
@@ -87,7 +87,7 @@ def test_a_node_whose_state_lacks_a_round_needs_all_nodes_consent(stateful, unev
     stateful.grid.lost = lambda m: (
         m.metadata.dst_node_id == 4 and step_of(m) == "train" and next(misses, False)
     )
-    assert selected(stateful.run(2)) == counts
+    assert selected(stateful.run(2, evaluates=True)) == counts
 
 
 def test_a_run_goes_on_after_all_replies_of_a_round_are_lost(stateful):
@@ -95,7 +95,7 @@ def test_a_run_goes_on_after_all_replies_of_a_round_are_lost(stateful):
     stateful.grid.arriving = lambda replies: (
         [] if step_of(stateful.grid.sent[-1]) == "train" and next(losses, False) else replies
     )
-    assert released(stateful.run(3)) == [0, 1, 1]
+    assert released(stateful.run(3, evaluates=True)) == [0, 1, 1]
 
 
 def test_a_handlers_changes_to_its_configurations_do_not_last(tmp_path):
@@ -107,7 +107,7 @@ def test_a_handlers_changes_to_its_configurations_do_not_last(tmp_path):
     setting = Setting(tmp_path)
     setting.grid.mods = dict.fromkeys(setting.configs, (secagg_mod, merging))
     setting.grid.run_configs = {node: {"lr": 1} for node in setting.configs}
-    assert selected(setting.run(2)) == [3, 3]
+    assert selected(setting.run(2, evaluates=True)) == [3, 3]
     assert "server-round" not in setting.configs[1]
 
 
@@ -144,7 +144,7 @@ def test_a_private_node_shows_no_failure_of_its_lifespan(tmp_path, caplog, when)
 def test_no_node_quotes_its_lifespan(tmp_path, when, count):
     setting = Setting(tmp_path, 4)
     setting.grid.app = failing_lifespan(when)
-    assert selected(setting.run()) == [count]
+    assert selected(setting.run(evaluates=True)) == [count]
     assert "Jane Doe" not in str(setting.errors())
 
 

@@ -36,7 +36,7 @@ def test_numbers_and_lists_have_their_weighted_means(tmp_path):
     setting = reporting(Setting(tmp_path), metrics_of)
     setting.agree(weighted_by="n")
     mean = np.average([1, 2, 3], weights=[1, 2, 3])
-    for means in both(setting.run(weighted_by_key="n")):
+    for means in both(setting.run(weighted_by_key="n", evaluates=True)):
         assert {name for name in means if "secagg" not in name} == {"a:b", "recall", "one"}
         assert means["a:b"] == pytest.approx(-mean, rel=NEAR)
         assert means["recall"] == pytest.approx(mean / np.arange(1, 13), rel=NEAR)
@@ -48,7 +48,7 @@ def test_what_cannot_be_sent_or_hidden_is_left_out_and_logged(tmp_path, caplog):
         unfit = {"long": [1.0] * 40, "nan": [1.0, np.nan], f"own-{k}": 1}
         return {"num-examples": 5, **unfit, "ragged": [2.0] * k}
 
-    for means in both(reporting(Setting(tmp_path), metrics_of).run()):
+    for means in both(reporting(Setting(tmp_path), metrics_of).run(evaluates=True)):
         assert {name: x for name, x in means.items() if "secagg" not in name} == {"ragged": [2]}
     for words in ("32 at most", "not one finite number", "node 1 has left out", "has no mean"):
         assert words in caplog.text
@@ -61,7 +61,7 @@ def test_a_robust_round_has_the_selected_nodes_metrics_and_needs_no_counts(tmp_p
     setting = reporting(Setting(tmp_path, 6), metrics_of)
     setting.agree(rule="multi-krum(f=1)")
     setting.configs[2]["fault"] = "poisons"
-    trained, _ = both(setting.run(rule=rules.MultiKrum(1)))
+    trained, _ = both(setting.run(rule=rules.MultiKrum(1), evaluates=True))
     assert sorted(trained["secagg-selected"]) == [1, 3, 4, 5, 6]
     assert trained["loss"] == pytest.approx(
         np.average([3, 4, 5, 6], weights=[3, 4, 5, 6]), rel=NEAR
@@ -70,7 +70,9 @@ def test_a_robust_round_has_the_selected_nodes_metrics_and_needs_no_counts(tmp_p
 
 def test_fixed_sample_counts_weigh_the_training_metrics_only(tmp_path):
     setting = reporting(Setting(tmp_path), lambda k: {"num-examples": k, "loss": k})
-    trained, evaluated = both(setting.run(degrees=setting.agree_on_degrees(3, 2, 1)))
+    trained, evaluated = both(
+        setting.run(degrees=setting.agree_on_degrees(3, 2, 1), evaluates=True)
+    )
     assert (trained["loss"], evaluated["loss"]) == pytest.approx((10 / 6, 14 / 6), rel=NEAR)
 
 
@@ -78,7 +80,7 @@ def test_one_name_serves_an_evaluation_and_the_next_rounds_training(tmp_path):
     """Both are about the same model, and have other nodes."""
     setting = reporting(Setting(tmp_path, 4), lambda k: {"num-examples": 1, "loss": k})
     setting.grid.lost = lambda m: m.metadata.dst_node_id == 4 and step_of(m) == "evaluate"
-    result = setting.run(2)
+    result = setting.run(2, evaluates=True)
     assert result.evaluate_metrics_clientapp[1]["loss"] == 2
     assert result.train_metrics_clientapp[2]["loss"] == 2.5
 
@@ -92,7 +94,7 @@ def test_the_metrics_do_without_a_key_holder_if_they_can(tmp_path, caplog, holde
         return step_of(message) == "metrics" and message.metadata.dst_node_id == asked[0] >= HOLDER
 
     setting.grid.lost = first_of_the_panel
-    result = setting.run(fraction_evaluate=0)
+    result = setting.run()
     assert released(result) == [1]
     assert ("loss" in result.train_metrics_clientapp[1]) == has_means
     assert ("there are no train metrics" in caplog.text) != has_means

@@ -31,7 +31,7 @@ def test_a_node_that_misses_its_hello_is_greeted_again(tmp_path, monkeypatch, no
 def test_a_node_that_stays_silent_holds_up_a_round_once(tmp_path):
     setting = Setting(tmp_path, 4)
     setting.grid.silent = lambda message: message.metadata.dst_node_id == 3
-    setting.run(2)
+    setting.run(2, evaluates=True)
     assert [step_of(m) for m in setting.grid.sent if m.metadata.dst_node_id == 3] == ["hello"] * 2
 
 
@@ -39,7 +39,7 @@ def test_a_sample_whose_degrees_hide_nobody_is_skipped(tmp_path, monkeypatch, to
     setting, samples = Setting(tmp_path, 4), iter([[1, 2, 3], [2, 3, 4]])
     monkeypatch.setattr("random.sample", lambda *_: next(samples))
     degrees = setting.agree_on_degrees(1, 5000, 4000, 5000)
-    result = setting.run(2, degrees=degrees, fraction_train=0.5, fraction_evaluate=0)
+    result = setting.run(2, degrees=degrees, fraction_train=0.5)
     assert released(result) == [0, 1]
     assert shift(result) == 0.03
     assert any("round 1 is skipped" in line and "Client 1 is node 2" in line for line in told)
@@ -66,7 +66,7 @@ def test_without_any_release_the_result_is_the_first_model(tmp_path):
 def test_the_superlinks_errors_name_the_right_node(tmp_path, told, node, step, words):
     setting = Setting(tmp_path, 4)
     setting.grid.lost = lambda m: m.metadata.dst_node_id == node and step_of(m) == step
-    setting.run()
+    setting.run(evaluates=True)
     assert any(words in line for line in told)
     assert not any("node 1" in line for line in told)
 
@@ -74,6 +74,6 @@ def test_the_superlinks_errors_name_the_right_node(tmp_path, told, node, step, w
 def test_a_bound_that_would_swamp_the_changes_is_refused(tmp_path, told):
     setting = Setting(tmp_path)
     setting.agree(bound=1e9)
-    assert released(setting.run(bound=1e9, fraction_evaluate=0)) == [0]
+    assert released(setting.run(bound=1e9)) == [0]
     assert "does not suit the round's limit" in setting.errors()[1]
     assert any("noise would swamp" in line and "leave out the strategy's" in line for line in told)

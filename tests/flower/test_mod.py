@@ -40,7 +40,7 @@ def test_flower_nodes_that_misbehave_are_left_out(tmp_path, caplog):
         5: [secagg_mod, altering(lambda content: content.update(more=arrays(START)))],
         6: [secagg_mod, altering(lambda content: content.update(metrics=MetricRecord()))],
     }
-    result = setting.run(fraction_evaluate=0, min_clients=3)
+    result = setting.run(min_clients=3)
     assert sorted(result.train_metrics_clientapp[1]["secagg-selected"]) == [1, 2, 7]
     assert result.train_metrics_clientapp[1]["secagg-rejected"] == [4, 5, 6]
     assert "exactly one ArrayRecord" in caplog.text
@@ -93,7 +93,7 @@ def test_a_nodes_remedies_name_flowers_settings(tmp_path, caplog):
     setting.configs[4]["secagg-engine"] = "fast"
     Identity.generate().save(tmp_path / "sealed.key", "a passphrase")
     setting.configs[5]["secagg-identity"] = str(tmp_path / "sealed.key")
-    setting.run(bound=1, fraction_evaluate=0)
+    setting.run(bound=1)
     told = setting.errors()
     assert {node: reason.partition("; ")[2] for node, reason in told.items()} == {
         3: "the node's log says more",
@@ -114,7 +114,7 @@ def test_a_node_that_sends_anothers_statement_or_upload_is_rejected(tmp_path, st
 
     setting.grid.mods |= {node: [altering(swap), secagg_mod] for node in (1, 2)}
     setting.grid.arriving = reversed  # so that the copy is not merely a duplicate
-    metrics = setting.run(fraction_evaluate=0).train_metrics_clientapp[1]
+    metrics = setting.run().train_metrics_clientapp[1]
     order = [m.metadata.dst_node_id for m in setting.grid.sent if step_of(m) == step]
     owner, copier = (node for node in order if node in (1, 2))
     assert sorted(metrics["secagg-selected"]) == [owner, 3, 4]
@@ -140,7 +140,7 @@ def test_a_key_holder_that_is_not_on_the_roster_does_not_train(tmp_path):
 def test_a_node_refuses_a_label_that_is_not_its_rounds(tmp_path, monkeypatch, label, words):
     monkeypatch.setattr(Label, "to_bytes", lambda _: label)
     setting = Setting(tmp_path)
-    assert released(setting.run(fraction_evaluate=0)) == [0]
+    assert released(setting.run()) == [0]
     assert words in setting.errors()[1]
 
 

@@ -17,7 +17,7 @@ from secagg.roles import AggregatorRole, Phase, UploadJournal
 
 def test_separate_key_holders_get_no_model_and_never_train(tmp_path):
     setting = Setting(tmp_path, holders=3)
-    assert shift(setting.run()) == 0.14 / 6
+    assert shift(setting.run(evaluates=True)) == 0.14 / 6
     to_holders = [m for m in setting.grid.sent if m.metadata.dst_node_id >= HOLDER]
     assert {step_of(m) for m in to_holders} == {"hello", "announce", "answer", "metrics", "abort"}
     assert not any("arrays" in m.content for m in to_holders)
@@ -36,7 +36,7 @@ def test_a_linear_round_outlives_a_node_that_holds_a_key(tmp_path, last_step):
         return message.metadata.dst_node_id == 4 and len(own) > last_step
 
     grid.lost = is_dead
-    result = setting.run(fraction_evaluate=0)
+    result = setting.run()
     has_uploaded = (
         "upload" in [step_of(m) for m in grid.sent if m.metadata.dst_node_id == 4][:last_step]
     )
@@ -82,17 +82,17 @@ def test_two_sites_must_ask_for_it(tmp_path):
 def test_a_dominant_node_needs_everyones_consent(tmp_path, caplog):
     setting = Setting(tmp_path)
     setting.configs[3]["k"] = 100
-    assert released(result := setting.run()) == [0]
+    assert released(result := setting.run(evaluates=True)) == [0]
     assert not result.evaluate_metrics_clientapp
     assert "allow_dominance=" in caplog.text
     assert " is node 3" in caplog.text
-    assert released(setting.run(allow_dominance=True)) == [0]
+    assert released(setting.run(allow_dominance=True, evaluates=True)) == [0]
     assert "secagg-allow-dominance" in setting.errors()[HOLDER]
     setting.configs[HOLDER]["secagg-allow-dominance"] = True
-    assert released(setting.run(allow_dominance=True)) == [0]
+    assert released(setting.run(allow_dominance=True, evaluates=True)) == [0]
     assert "secagg-allow-dominance" in setting.errors()[1]
     setting.agree(allow_dominance=True)
-    assert shift(result := setting.run(allow_dominance=True)) == 100.05 / 103
+    assert shift(result := setting.run(allow_dominance=True, evaluates=True)) == 100.05 / 103
     assert "score" in result.evaluate_metrics_clientapp[1]
 
 

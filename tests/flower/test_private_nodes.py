@@ -22,7 +22,7 @@ def setting(tmp_path):
 
 
 def test_the_noise_the_epsilon_and_no_metrics(setting):
-    result = setting.run(2, **OPTIONS)
+    result = setting.run(2, evaluates=True, **OPTIONS)
     moved = result.arrays["w"].numpy() - START["w"]
     assert moved.std() == pytest.approx(2 * 1.5**0.5 / 3 * 2**0.5, rel=0.05)
     epsilons = [row["secagg-epsilon"] for row in result.train_metrics_clientapp.values()]

@@ -16,8 +16,6 @@ from secagg.flower import SecureFedAvg, records
 from secagg.protocol.schemes import statements
 from secagg.torch import get_weights, set_weights
 
-TRAINS_ONLY = {"fraction_evaluate": 0}
-
 
 def steps_to(setting, node):
     return [step_of(m) for m in setting.grid.sent if m.metadata.dst_node_id == node]
@@ -42,7 +40,7 @@ def training(setting, trains):
 
 
 def trained(setting, first, rounds=1, **options):
-    strategy = SecureFedAvg(**setting.options | TRAINS_ONLY | options)
+    strategy = SecureFedAvg(**setting.options | {"fraction_evaluate": 0} | options)
     return records.weights_of(strategy.start(setting.grid, arrays(first), rounds).arrays)
 
 
@@ -52,7 +50,7 @@ def trained(setting, first, rounds=1, **options):
 )
 def test_only_training_without_a_limit_takes_a_second_message(tmp_path, limit, steps):
     (setting := Setting(tmp_path)).agree(**limit)
-    assert shift(setting.run(**limit)) == 0.14 / 6
+    assert shift(setting.run(evaluates=True, **limit)) == 0.14 / 6
     assert steps_to(setting, 1) == ["hello", *steps]
     assert not any("arrays" in m.content for m in setting.grid.sent if step_of(m) == "upload")
     assert not waiting(tmp_path)
@@ -73,7 +71,7 @@ def test_the_update_waits_in_no_place_in_clear(tmp_path):
 
 def test_an_update_is_uploaded_once_and_only_to_its_own_round(tmp_path):
     setting = Setting(tmp_path)
-    setting.run(**TRAINS_ONLY)
+    setting.run()
     old = next(m for m in setting.grid.sent if step_of(m) == "upload")
     again = Message(old.content, 1, "train")
     assert "has no update for the round" in setting.grid.call(again).error.reason
@@ -91,7 +89,7 @@ def test_ranges_that_are_not_the_rounds_get_no_upload(tmp_path, caplog):
             control["ranges"] = ranges[:-1] + bytes([ranges[-1] ^ 1])
 
     setting.grid.tamper = forge
-    assert shift(setting.run(**TRAINS_ONLY)) == 0.14 / 6
+    assert shift(setting.run()) == 0.14 / 6
     assert "cannot upload under these ranges" in setting.errors()[4]
     assert not waiting(tmp_path)
 
@@ -115,7 +113,7 @@ def test_an_update_that_nobody_fetches_is_deleted(tmp_path, until):
     setting = Setting(tmp_path, 4)
     if until == "the run ends":
         setting.grid.silent = lambda m: step_of(m) == "upload" and m.metadata.dst_node_id == 4
-        assert released(setting.run(**TRAINS_ONLY)) == [1]
+        assert released(setting.run()) == [1]
         assert [steps_to(setting, node)[-1] for node in (3, 4)] == ["upload", "abort"]
         assert not waiting(tmp_path)
         return
@@ -124,7 +122,7 @@ def test_an_update_that_nobody_fetches_is_deleted(tmp_path, until):
     if until == "its round has expired":
         os.utime(old, (0, 0))
         setting.grid.run_id = 2
-    setting.run(fraction_train=0)
+    setting.run(fraction_train=0, evaluates=True)
     assert waiting(tmp_path) == ([] if until == "its next round" else others)
 
 
@@ -141,7 +139,7 @@ def test_a_node_that_cannot_keep_its_update_states_nothing(tmp_path, caplog):
     own, server = (setting.identities[name].public.hex()[:8] for name in ("site-4", "aggregator"))
     (run := tmp_path / "site-4.state" / f"{own}-{server}" / "flower" / "1").mkdir(parents=True)
     (run / "update").touch()
-    assert shift(setting.run(**TRAINS_ONLY)) == 0.14 / 6
+    assert shift(setting.run()) == 0.14 / 6
     assert "cannot keep its update" in setting.errors()[4]
     assert "choose another folder with secagg-state" in caplog.text
 
@@ -158,7 +156,7 @@ def test_no_reply_shows_which_updates_are_beyond_too_small_ranges(tmp_path, monk
     training(
         setting, lambda model, k: {**model, "w": model["w"] + np.float32(0.005 + 0.025 * (k > 2))}
     )
-    assert released(setting.run(**TRAINS_ONLY)) == [0]
+    assert released(setting.run()) == [0]
     assert not setting.errors()
     replies = replies_to(setting, "upload")
     shapes = {(*reply.content, *map(len, records.carried(reply.content))) for reply in replies}
@@ -171,7 +169,7 @@ def test_a_huge_update_in_a_robust_round_is_rejected_without_an_upload(tmp_path)
     setting = Setting(tmp_path, 4)
     setting.agree(rule="geometric-median")
     setting.configs[4]["k"] = 10**4
-    result = setting.run(rule=rules.GeometricMedian(), **TRAINS_ONLY)
+    result = setting.run(rule=rules.GeometricMedian())
     assert result.train_metrics_clientapp[1]["secagg-rejected"] == [4]
     assert 0.015 < shift(result).expected < 0.025
     assert steps_to(setting, 4) == ["hello", "train", "abort"]

@@ -18,7 +18,7 @@ from secagg.flower import SecureFedAvg
 @pytest.mark.parametrize("holders", ["sites", 3, 1])
 def test_the_linear_result_is_stock_fedavgs_and_no_reply_is_plaintext(tmp_path, holders):
     setting = Setting(tmp_path, holders=holders)
-    ours = setting.run(2)
+    ours = setting.run(2, evaluates=True)
     stock = FedAvg().start(Grid({k: {"k": k} for k in (1, 2, 3)}, ()), arrays(START), 2)
     bound = sum(metrics["secagg-error-bound"] for metrics in ours.train_metrics_clientapp.values())
     assert bound < 5e-6
@@ -54,7 +54,7 @@ def test_a_poisoner_is_outvoted_and_a_nan_rejected(tmp_path, holders):
     setting = Setting(tmp_path, 6, holders=holders)
     setting.agree(rule="Multi Krum(f = 1)")
     setting.configs[2]["fault"], setting.configs[5]["fault"] = "poisons", "nan"
-    result = setting.run(rule=rules.MultiKrum(1))
+    result = setting.run(rule=rules.MultiKrum(1), evaluates=True)
     metrics = result.train_metrics_clientapp[1]
     assert sorted(metrics["secagg-selected"]) == [1, 3, 4, 6]
     assert (metrics["secagg-outvoted"], metrics["secagg-rejected"]) == ([2], [5])
@@ -169,5 +169,5 @@ def test_an_upload_from_a_node_that_was_never_greeted_is_rejected(tmp_path):
             yield reply
 
     setting.grid.arriving = relabelled
-    metrics = setting.run(fraction_evaluate=0).train_metrics_clientapp[1]
+    metrics = setting.run().train_metrics_clientapp[1]
     assert (sorted(metrics["secagg-selected"]), metrics["secagg-rejected"]) == ([1, 2, 4], [99])

@@ -40,7 +40,7 @@ def training(setting, trains=towards_own_optimum):
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_a_wrapped_strategy_equals_its_stock_self(tmp_path, name):
     (options, stretch), kind = STRATEGIES[name], getattr(stock, name)
-    options, setting = options | {"fraction_evaluate": 0}, Setting(tmp_path, holders="sites")
+    options, setting = options | {"fraction_evaluate": 0}, Setting(tmp_path)
     secure = training(setting).secure(kind(**options))
     ours = secure.start(setting.grid, arrays(MODEL), 3)
     unencrypted = Grid({k: {"k": k, "trains": towards_own_optimum} for k in (1, 2, 3)}, ())
@@ -86,9 +86,8 @@ def test_an_optimiser_leaves_a_model_that_the_next_round_can_start_from(tmp_path
 )
 def test_no_integer_wraps_in_an_optimiser(tmp_path, strategy, dtype, start, sent, expected):
     setting = training(Setting(tmp_path), lambda *_: {"w": np.array([sent], dtype)})
-    result = setting.secure(strategy()).start(
-        setting.grid, arrays({"w": np.array([start], dtype)}), 1
-    )
+    (own := strategy()).fraction_evaluate = 0
+    result = setting.secure(own).start(setting.grid, arrays({"w": np.array([start], dtype)}), 1)
     [values] = result.arrays.to_numpy_ndarrays()
     assert (values.dtype, values.tolist()) == (dtype, [expected])
 

@@ -144,8 +144,8 @@ class Setting:
     def errors(self):
         return {r.metadata.src_node_id: r.error.reason for r in self.grid.replies if r.has_error()}
 
-    def run(self, rounds=1, **options):
-        strategy = SecureFedAvg(**self.options | options)
+    def run(self, rounds=1, evaluates=False, **options):
+        strategy = SecureFedAvg(**self.options | {"fraction_evaluate": int(evaluates)} | options)
         return strategy.start(self.grid, arrays(START), rounds)
 
     def secure(self, strategy, **options):

@@ -174,6 +174,7 @@ def test_a_round_pins_the_plan():
 
 
 @pytest.mark.system
+@pytest.mark.long
 def test_site_processes_without_the_model_train_as_eager_torch_does():
     torch.manual_seed(0)
     shards = [(torch.randn(n, 784), torch.randint(10, (n,))) for n in (40, 70)]
