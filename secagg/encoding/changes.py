@@ -21,6 +21,7 @@ from secagg.weights.dtypes import Array, DType
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Tensor
 
+_FEW_PLACES = 2**10  # a change of fewer last places is blurred, whatever the ranges say
 _RUN = 2**18  # values at a time, which bounds the memory for casts
 # An integer's last place is a little short, so that one that all clients share stays what it is.
 _INTEGER_PLACE = 1 - 2.0**-7
@@ -48,7 +49,8 @@ class Peaks:
 
     def needs_blur(self, resolution: float) -> bool:
         """Return whether a sum that shows steps of this size could be split into its terms."""
-        return self.change > 0 and (self.is_coarse or self.last_place > resolution)
+        is_short = self.change < _FEW_PLACES * self.last_place
+        return self.change > 0 and (self.is_coarse or is_short or self.last_place > resolution)
 
 
 class Changes:
@@ -125,8 +127,8 @@ class Changes:
     def _coins(self, name: str, inside: slice) -> Array:
         """They depend only on the values' positions, so a norm can be checked with its blur."""
         first, count = inside.start, inside.stop - inside.start
-        stream = Stream(self._seed, (self.update.offset(name) + first // 8) * 2)
-        return stream.words(count // 4 + 3).view(np.int16)[first % 8 :][:count]
+        stream = Stream(self._seed, 2 * (self.update.offset(name) + first // 2))
+        return stream.words(count + 1).view(np.int64)[first % 2 :][:count]
 
 
 def _as_loaded(values: Array, base: Array, dtype: DType) -> Array:

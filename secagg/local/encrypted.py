@@ -1,6 +1,7 @@
 """Every role of an encrypted round, in this process and through the real wire bytes."""
 
 import tempfile
+from collections import Counter
 from concurrent.futures import Executor
 from dataclasses import replace
 
@@ -79,6 +80,7 @@ class EncryptedRound:
         self._aggregator.open(holder.offer for holder in self._holders.values())
         self._announcement = Announcement.verified(self._aggregator.announcement, server.public)
         self._asks = {public: holder.answer for public, holder in self._holders.items()}
+        self._norms: list[float] = []
         self._stated: dict[int, ClientRole] = {}
 
     def _client(self, index: int, update: Flat) -> ClientRole:
@@ -111,10 +113,15 @@ class EncryptedRound:
         checked, segments = client.upload(weights_over(update), clip=self._clip, ranges=ranges)
         for segment in segments:
             self._aggregator.receive(segment)
+        self._norms.append(checked.norm)
         return checked
 
     def finish(self) -> Result:
-        return self._aggregator.finish(self._asks)
+        result = self._aggregator.finish(self._asks)
+        are_equal = 2 * max(Counter(self._norms).values()) > len(self._norms)  # to the last bit
+        if (error := self._aggregator.too_near) and not are_equal:
+            raise error
+        return result
 
     def abort(self) -> None:
         self._aggregator.abort()

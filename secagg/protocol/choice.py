@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from secagg.encoding.base import PARAMETERS
-from secagg.errors import PrecisionWarning
+from secagg.errors import PrecisionWarning, RoundError
 from secagg.protocol import weighing
 from secagg.protocol.parameters import Parameters
 from secagg.ring.params import Floats
@@ -35,6 +35,7 @@ class Findings:
     rejected: dict[int, str] = field(default_factory=dict)
     choices: list[Choice] = field(default_factory=list)  # for each group that was measured
     excluded: dict[bytes, str] = field(default_factory=dict)  # the key holders left out, and why
+    too_near: RoundError | None = None  # if noise swamps the differences between the updates
 
     def warn_if_coarse(self) -> None:
         if any(choice.is_coarse for choice in self.choices):

@@ -21,6 +21,7 @@ NORM_LEVELS = 255
 _ONE = 128  # the level of 1
 # The promise, in bits below a tensor's largest magnitude, and below its largest change.
 _SINGLE, _DOUBLE, _OF_CHANGE = 24, 53, 14
+SWAMPED = 50  # a change that is less than this many times the bound on the noise is swamped
 OUTLIER = 8  # levels above the median norm's, beyond which a norm does not count
 
 
@@ -92,16 +93,18 @@ def linear_ranges(
     return Ranges(tuple(sorted(degrees)), sum(degrees.values()), tuple(levels), tuple(widths))
 
 
-def robust_ranges(parameters: Parameters, levels: Mapping[int, int], least: int) -> Ranges:
+def robust_ranges(
+    parameters: Parameters, levels: Mapping[int, int], least: int, *, may_scale: bool
+) -> Ranges:
     """Choose the limit on a norm: the largest that is within 256 times the median, or `least`.
 
-    A client above that is left out. If the rule cannot do without it, the limit is 256 times the
-    median, and it scales its update down to that. A norm of 0 counts as the smallest other one.
+    A norm of 0 counts as the smallest other one. A client above the limit is left out. If the rule
+    cannot do without it, and it `may_scale` its update down, the limit is 256 times the median.
     """
     lowest = min(filter(None, levels.values()), default=1)
     most = statistics.median_high(max(level, lowest) for level in levels.values()) + OUTLIER
     usual = {client: level for client, level in levels.items() if level <= max(most, least)}
-    if len(usual) < parameters.quorum:
+    if may_scale and len(usual) < parameters.quorum:
         usual = dict.fromkeys(levels, most)
     total = sum(parameters.degrees[client] for client in usual)
     return Ranges(tuple(sorted(usual)), total, (max(1, least, *usual.values()),))

@@ -59,7 +59,7 @@ def changes(values: Reals, base: Reals, limit: float, scale: float, out: Floats)
 @kernel
 def add_blur(
     values: Reals,
-    coins: NDArray[np.int16],
+    coins: NDArray[np.int64],
     spacing: tuple[float, float],
     limit: float,
     scale: float,
@@ -68,14 +68,15 @@ def add_blur(
     """Add up to half a last place to each of the `changes` in `out` that is not zero.
 
     `spacing` has the dtype's epsilon and its least last place. A float's last place is the distance
-    to its neighbour toward zero, and a float zero has none, so no value changes its sign.
+    to its neighbour toward zero, and a float zero has none, so no value changes its sign. The
+    noise has all of float64's bits, since a sum would show a coarser grid times each sample count.
     """
     epsilon, least = spacing
     for i in range(len(values)):
         size = _size(values[i])
         place = max(_float(max(size - 1, 0) & _EXPONENT) * epsilon, least)
         is_blurred = (out[i] != 0) & ((size != 0) | (epsilon == 0))
-        noise = (coins[i] + 0.5) * 2.0**-16 * place * scale if is_blurred else 0.0
+        noise = ((coins[i] >> 11) + 0.5) * 2.0**-53 * place * scale if is_blurred else 0.0
         out[i] = min(max(out[i] + noise, -limit * scale), limit * scale)
 
 

@@ -236,19 +236,22 @@ class ClientRole:
 
         If a client refused ranges that are too small for its statement, the aggregator could search
         for its levels. If all cut their values, it could read their signs from a weighted sum.
+
+        A robust client does refuse, since the aggregator has its level. If it scaled its update
+        down, two sums under different limits would differ by a multiple of that update.
         """
         if not checked.exceeded:
             return None
         name, statement = checked.exceeded[0], self._statement
-        if not (is_stated or (statement and statement.changes == checked.changes)):
-            raise RangeError(
-                f"tensor {name!r} is beyond the round's ranges, which were set for the update that "
-                "this client has stated",
-                tensor=name,
-                remedies=["send that update", "wait for the next round"],
-            )
-        if self.parameters.mode is Mode.ROBUST:  # it is an outlier, and is scaled down
+        is_robust = self.parameters.mode is Mode.ROBUST
+        if is_robust and not self.configuration.hides:
             return None
+        if is_robust or not (is_stated or (statement and statement.changes == checked.changes)):
+            raise RangeError(
+                f"tensor {name!r} is beyond the round's ranges",
+                tensor=name,
+                remedies=["send the update that this client has stated", "wait for the next round"],
+            )
         error = RoundError(
             f"the aggregator's range for tensor {name!r} is below what this client has stated, so "
             "the client has sent noise, and the round will fail; tell the coordinator",

@@ -9,11 +9,11 @@ from secagg.encoding.base import Checked
 from secagg.errors import RangeError
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import Parameters
+from secagg.protocol.ranges import SWAMPED
 from secagg.protocol.schemes import Scheme
 from secagg.weights.dtypes import Array
 from secagg.weights.flat import Flat
 
-_SWAMPED = 50  # a size that is less than this many times the bound on the noise is swamped
 _SAMPLE = 2**14  # the most values of a tensor that `_small_size` looks at
 _WASTEFUL = 2  # times the noise that an ε needs
 
@@ -37,7 +37,7 @@ def swamping(scheme: Scheme, update: Flat, checked: Checked, degree: int) -> Ran
     parameters, layout, changes = scheme.parameters, scheme.parameters.layout, checked.changes
     noises = {name: noise for name, noise in scheme.noise_bounds(degree).items() if changes[name]}
     by_peak = parameters.bits or not parameters.summed
-    ratio = 1 if parameters.bits else _SWAMPED  # `bits` asks for noise
+    ratio = 1 if parameters.bits else SWAMPED  # `bits` asks for noise
     swamped = [
         name
         for name, noise in noises.items()

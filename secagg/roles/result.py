@@ -63,8 +63,9 @@ class Result:
         rejected: The updates that are invalid or have a sample count of 0, with the reasons. An
             update that a robust rule has outvoted is not among them.
         error_bound: No parameter is further than this from the exact result of the rule's choices.
-            Noise may decide a near-tie, which Bulyan can meet in each coordinate. Where clients
-            blur their values, this holds if none is over twice the largest in the result's tensor.
+            Noise may decide a near-tie, which Bulyan can meet in each coordinate. It takes the
+            clients' values to have the result's dtype, and at most twice the largest in its tensor.
+            Others have a larger last place, and so may add a larger blur or rounding.
         upload_bytes: The size of one client's upload, with its statement.
         groups: In a robust round, "parameters" and any "statistics", each with every update's
             `norms`, `coefficients` and `scores`.

@@ -260,3 +260,17 @@ def test_too_few_bits_are_an_error_that_gives_enough(rng):
     with pytest.raises(UsageError, match=r"swamp.*raise bits= to 7"):
         secagg.aggregate(updates, bits=6)
     assert secagg.aggregate(updates, bits=7).error_bound <= 4 / 4
+
+
+def test_an_outvoted_client_cannot_bury_whole_models_unnoticed(rng):
+    model = rng.normal(0, 1, 5000)
+    updates = [model + rng.normal(0, 2e-3, model.size) for _ in range(6)]
+    assert secagg.aggregate(updates, rule=rules.MultiKrum(1)).error_bound < 1e-4
+    with pytest.raises(RoundError, match="reference="):
+        secagg.aggregate([*updates, 200 * model], rule=rules.MultiKrum(1))
+
+
+def test_equal_updates_need_no_reference(rng):
+    model = rng.normal(0, 1, 20_000)
+    result = secagg.aggregate([model] * 4 + [-model], rule=rules.MultiKrum(1))
+    assert np.abs(result.weights.unboxed() - model).max() <= result.error_bound < 1e-4

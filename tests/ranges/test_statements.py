@@ -1,21 +1,29 @@
 """What the statements reveal, and what an aggregator gains by announcing false ranges."""
 
 import itertools
+import math
+import operator
 from dataclasses import replace
+from functools import partialmethod
 
 import numpy as np
 import pytest
 from support import Parties, refused
 
 from secagg import rules
-from secagg.encoding.changes import Peaks
+from secagg.encoding.changes import Changes, Peaks
+from secagg.encoding.linear import FIXED_POINTS, FLOATS
 from secagg.errors import RangeError, RoundError
 from secagg.protocol.messages.ranges import signed_ranges, verified_ranges
 from secagg.protocol.ranges import LEVELS, level_of
 from secagg.protocol.schemes import statements
+from secagg.protocol.schemes.remainders import Remainders
 from secagg.ring.rounded import Rounded
 from secagg.roles import ClientRole
+from secagg.roles.aggregator import norms
 from secagg.roles.aggregator.share_exchange import ShareExchange
+from secagg.roles.uploading import Uploader
+from secagg.weights.flat import Flat
 
 DEGREES = [1009, 1733, 4051]
 
@@ -208,3 +216,79 @@ def test_the_blur_of_a_change_at_the_end_of_its_range_has_no_bias():
     [own] = parties.aggregator._role.scheme.encoding.ranges.values()
     assert own.limit >= 1.5 * 2.0**-10
     assert np.array_equal(parties.finish().weights.unboxed(), updates[0])
+
+
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_a_repeat_under_a_lower_limit_shows_no_update(rng, monkeypatch, is_guarded):
+    updates = [rng.normal(0, size, 2000) for size in (1, 1, 1, 1, 1.6)]
+    options = {"rule": lambda gram: np.full(5, 0.2), "reference": np.zeros(2000)}
+    parties, clients = stated(updates, **options)
+    first = uploaded(parties, clients, updates).finish().weights.unboxed()
+    honest = norms.robust_ranges
+    lower = (level_of(np.linalg.norm(updates[0])),)
+    monkeypatch.setattr(
+        norms, "robust_ranges", lambda *a, **k: replace(honest(*a, **k), levels=lower)
+    )
+    parties, clients = stated(updates, like=parties, **options)
+    if is_guarded:
+        with pytest.raises(RangeError, match="beyond the round's ranges"):
+            uploaded(parties, clients, updates)
+        return
+    monkeypatch.setattr(ClientRole, "_misfit", lambda *_: None)
+    difference = first - uploaded(parties, clients, updates).finish().weights.unboxed()
+    assert np.corrcoef(difference, updates[4])[0, 1] > 0.999
+
+
+def test_a_robust_round_that_needs_an_outlier_fails_and_names_it(rng):
+    updates = [rng.normal(0, size, 300) for size in (1, 1, 1e4, 1, 1)]
+    parties, _ = stated(updates, rule=rules.MultiKrum(1))
+    with pytest.raises(RoundError, match="Client 2: its norm is over 256 times the median"):
+        parties.aggregator.settle(parties.asks())
+    assert parties.aggregator.phase == "failed"
+
+
+def test_a_term_in_fixed_point_is_no_multiple_of_its_sample_count_or_of_its_last_bit():
+    remainders, degree = Remainders(FIXED_POINTS[FLOATS], 5000), 1009
+    moduli = [int(modulus) for modulus in remainders._moduli]
+    whole = math.prod(moduli)
+    units = [whole // m * pow(whole // m, -1, m) for m in moduli]
+    for dithers in False, True:
+        fractions = remainders.of(np.array([0.0] + [0.75] * 500), degree, dithers)
+        rows = np.rint(fractions * moduli).astype(int).tolist()
+        zero, *terms = (sum(map(operator.mul, row, units)) % whole for row in rows)
+        assert zero == 0
+        assert all(abs(term / (degree * 2**120) - 0.75) <= 2.0**-53 for term in terms)
+        for divisor in degree, 2**20:
+            assert (len({term % divisor for term in terms}) > 300) == dithers
+        assert (len({(term >> 67) % degree for term in terms}) > 300) == dithers
+
+
+def test_a_blur_has_no_grid_that_a_wide_sum_could_show():
+    update = Flat.of(np.ones(2000, np.float16))
+    Changes(update, None).write("0", slice(0, 2000), out := np.empty(2000), blurred=True)
+    assert np.mean(out * 2.0**50 % 2 == 0) < 0.2
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize("size", [1e-3, 1e4])
+def test_a_diverged_client_that_states_and_drops_out_cannot_erase_the_round(rng, size, bits):
+    updates = [rng.normal(0, each, 2000).astype("f4") for each in (1e-3, 1e-3, 1e-3, size)]
+    parties, clients = stated(updates, bits=bits)
+    uploaded(parties, clients[:3], updates[:3])
+    if size > 1:
+        with pytest.raises(RoundError, match="'0' was set by a client that is not in the sum"):
+            parties.finish()
+    else:
+        result = parties.finish()
+        assert np.abs(result.weights.unboxed() - np.mean(updates[:3], 0)).max() < 1e-4
+
+
+def test_a_statement_under_a_wrong_key_is_garbage_even_if_its_levels_fill_the_ciphertexts(
+    monkeypatch,
+):
+    updates = [{str(n): np.ones(33, "f4") for n in range(512)}] * 3
+    assert 512 * LEVELS % 4096 == 0
+    monkeypatch.setattr(Uploader, "encrypted", partialmethod(Uploader.encrypted, spoils=True))
+    parties, _ = stated(updates, bits=16)
+    with pytest.raises(RoundError, match="garbage"):
+        parties.aggregator.settle(parties.asks())

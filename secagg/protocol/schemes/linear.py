@@ -1,7 +1,7 @@
 """The scheme of a mean or a sum: each tensor has a range and a width, or is in fixed point."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate, groupby
 
 import numpy as np
@@ -11,7 +11,7 @@ from secagg.encoding.linear import FIXED_POINTS, LinearEncoding, Range
 from secagg.errors import RoundError
 from secagg.protocol.messages.release import Release
 from secagg.protocol.parameters import Parameters
-from secagg.protocol.ranges import Ranges, limit_of
+from secagg.protocol.ranges import SWAMPED, Ranges, limit_of
 from secagg.protocol.schemes.base import SEGMENT
 from secagg.protocol.schemes.remainders import Remainders
 from secagg.protocol.schemes.rounded import EachPiece, RoundedScheme, garbage, require_within
@@ -26,6 +26,7 @@ from secagg.ring.floats import FLOAT_ERROR
 from secagg.ring.params import Floats, N, ciphertexts_for
 from secagg.ring.rounded import Rounded
 from secagg.weights.flat import Flat
+from secagg.weights.ranges import peak_of
 
 _SPLITTABLE = 8  # times the clients' steps: a last place that is larger gets a blur
 Sent = Mapping[str, tuple[float, int]]  # the limit and the width of each tensor that has a range
@@ -99,7 +100,9 @@ class LinearScheme(RoundedScheme):
     def _message(self, values: Floats, piece: Block, degree: int) -> tuple[Floats, float]:
         if piece.group == PARAMETERS:
             return values, degree * self._scale(piece)
-        return self._fixed[piece.group].of(values, degree), 2.0 ** self.format(piece).width
+        return self._fixed[piece.group].of(values, degree, self.encoding.blurs), 2.0 ** self.format(
+            piece
+        ).width
 
     def _noise_share(self, degrees: Floats) -> float:
         """Return the bound on a mean's noise, as a share of the range, at the first width."""
@@ -126,10 +129,20 @@ class LinearScheme(RoundedScheme):
                 remedies=["start a new round", f"raise {{bits}} to {needed}"],
             )
 
+    def _clear(self, piece: Block, steps: Floats, clients: int) -> Iterator[str]:
+        """Yield the tensors that have moved by far more than the noise in this piece of a sum."""
+        noise = self.format(piece).rounding * clients
+        least = min(noise, 6 * math.sqrt(clients / 12)) if self.parameters.bits else SWAMPED * noise
+        for tensor, _, place in self.encoding.spans[PARAMETERS].pieces(piece.start, piece.stop):
+            if peak_of(steps[place]) > least:
+                yield tensor.name
+
     def decoded(self, each_piece: EachPiece, degrees: Floats) -> Release:
         result = self.encoding.assembly(self.parameters.result_layout)
         clients, total = int(np.count_nonzero(degrees)), float(degrees.sum())
         divisor = self.parameters.divisor(degrees)
+        has_dropouts = self.parameters.limit is None and clients < self._clients
+        clear = set[str]()
 
         def store(piece: Block, steps: Floats) -> None:
             rounded = self.format(piece)
@@ -137,6 +150,8 @@ class LinearScheme(RoundedScheme):
             if piece.group == PARAMETERS:
                 steps, scale = self._unpadded(piece, steps, clients), self._scale(piece)
                 require_within(steps, scale * total + noise)
+                if has_dropouts:
+                    clear.update(self._clear(piece, steps, clients))
                 noise += FLOAT_ERROR * scale * total
                 return self.encoding.store(result, piece, steps, 1 / (scale * divisor), noise)
             fixed, point, whole = (
@@ -148,8 +163,15 @@ class LinearScheme(RoundedScheme):
             if (sums := fixed.sums(steps / whole, noise / whole)) is None:
                 raise garbage("is off the grid of the values in fixed point")
             require_within(sums, point.limit * total)
-            rounding = total / divisor * 2.0 ** -(point.fraction + 1)
+            rounding = total / divisor * 2.0**-point.fraction  # with any dither
             return self.encoding.store(result, piece, sums / divisor, 1.0, rounding)
 
         each_piece(store)
+        if has_dropouts and (buried := self.encoding.ranges.keys() - clear):  # [G10]
+            raise RoundError(
+                f"the range of tensor {min(buried)!r} was set by a client that is not in the sum, "
+                "and is so wide that noise would swamp the others' changes",
+                tensor=min(buried),
+                remedies=["check that client's training, and start a new round without it"],
+            )
         return Release(result.values, self.encoding.error_bound(result))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from secagg.encoding.linear import FixedPoint
 from secagg.protocol.sizes import log2_up
-from secagg.ring import arithmetic
+from secagg.ring import arithmetic, randomness
 from secagg.ring.params import Floats
 
 MODULUS_BITS = 26
@@ -23,6 +23,10 @@ def _powers() -> NDArray[np.int64]:
     return np.array([[pow(2, shift, modulus) for modulus in _MODULI] for shift in range(256)])
 
 
+def _random_bits(count: int, bits: NDArray[np.int32] | int) -> NDArray[np.int64]:
+    return (randomness.words(count) >> np.uint64(1)).view(np.int64) >> 63 - bits
+
+
 class Remainders:
     def __init__(self, point: FixedPoint, total: int) -> None:
         """The moduli hold a sum with this `total` of sample counts, a sign, and a bit to spare."""
@@ -30,13 +34,24 @@ class Remainders:
         self.spread = -(-bits // MODULUS_BITS)
         self._moduli = np.array(_MODULI[: self.spread])
 
-    def of(self, values: Floats, degree: int) -> Floats:
-        """Return degree·values' remainders, nearest zero, as fractions of the moduli."""
+    def of(self, values: Floats, degree: int, dithers: bool) -> Floats:
+        """Return degree·values' remainders, nearest zero, as fractions of the moduli.
+
+        A term is a multiple of its sample count and of its value's last bit, and an exact sum would
+        show whose it is by that. So a client that `dithers` fills in the numbers between.
+        """
         numbers, moduli = np.rint(values * 2.0**self._fraction), self._moduli
-        shifts = np.maximum(np.frexp(numbers)[1] - 53, 0)
-        digits = np.ldexp(numbers, -shifts).astype(np.int64)[:, None]
-        factors = _powers()[:, : self.spread] * (degree % moduli) % moduli
-        fractions: Floats = digits % moduli * factors[shifts] % moduli / moduli
+        shifts, powers = np.maximum(np.frexp(numbers)[1] - 53, 0), _powers()[:, : self.spread]
+        terms = np.ldexp(numbers, -shifts).astype(np.int64)[:, None] % moduli * (degree % moduli)
+        low = np.zeros_like(terms)
+        if dithers:
+            is_sent = (values != 0)[:, None]
+            above = _random_bits(len(values), 63) % degree - degree // 2
+            terms += is_sent * above[:, None]
+            for at in range(0, int(shifts.max(initial=0)), 63):
+                bits = _random_bits(len(values), np.clip(shifts - at, 0, 63))
+                low += bits[:, None] % moduli * powers[at]
+        fractions: Floats = (terms % moduli * powers[shifts] + low) % moduli / moduli
         fractions -= np.rint(fractions)
         return fractions
 

@@ -132,7 +132,10 @@ class RobustDecryption:
         weights = np.array([[row.get(clients[place], 0) for place in valid] for row in rows], float)
         totals = weights.sum(axis=1)
         means = list(zip(weights / totals[:, None], squares / totals**2, strict=True))
-        norms.require_apart(self._scheme, self._matrices[PARAMETERS][np.ix_(valid, valid)], means)
+        gram = self._matrices[PARAMETERS][np.ix_(valid, valid)]
+        self._closed.findings.too_near = error = norms.too_near(self._scheme, gram, means)
+        if error and self._closed.configuration.hides:  # one process can see if they are equal
+            raise error
 
     def _decrypt_group(
         self, group: int, rows: list[dict[int, int]], residues: Residues, result: Assembly

@@ -188,18 +188,22 @@ class AggregatorRole:
             )
             senders = self._senders_at_close(stage, closed)
             if is_stating and mode is Mode.ROBUST:
-                words = loaded(stage.intake.stored(senders, 0))
-                levels = {
-                    c: min(int(w[0]), NORM_LEVELS) for c, w in zip(senders, words, strict=True)
-                }
-                self._set_ranges(
-                    norms.ranges_for(self.configuration, self.scheme, levels, self._findings)
-                )
+                self._set_ranges(self._stated_limit(stage, senders))
                 self.phase = after(following, Step.SET_RANGES)
                 return
             self._exchange, self.phase = ShareExchange(closed, senders), following
             while self._exchange is not None and (answers := self._exchange.recorded()) is not None:
                 self.accept(answers)
+
+    def _stated_limit(self, stage: Stage, senders: list[int]) -> Ranges:
+        """Read a robust round's statements. If too few are within the limit, the round fails."""
+        words = loaded(stage.intake.stored(senders, 0))
+        levels = {c: min(int(word[0]), NORM_LEVELS) for c, word in zip(senders, words, strict=True)}
+        try:
+            return norms.ranges_for(self.configuration, self.scheme, levels, self._findings)
+        except RoundError:
+            self.abort()
+            raise
 
     def _senders_at_close(self, stage: Stage, closed: ClosedRound) -> list[int]:
         """Record whose statements or uploads count, or recall that after a restart."""
@@ -379,6 +383,11 @@ class AggregatorRole:
     @property
     def rejected(self) -> dict[int, str]:
         return dict(self._findings.rejected)
+
+    @property
+    def too_near(self) -> RoundError | None:
+        """What a round in one process must raise, unless its updates are in fact equal."""
+        return self._findings.too_near
 
     @property
     def excluded(self) -> dict[bytes, str]:
