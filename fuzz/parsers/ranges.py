@@ -57,7 +57,7 @@ def statement(data):
     receive(STATING, *body, series=series, index=index)
 
 
-@target(b"".join(blob(pack("Q", level)) for level in (128, 0, 140)))
+@target(b"".join(blob(pack("Q", level)) for level in (128, 0, 135)))
 def stated_norms(data):
     """The input is each client's segment as a blob."""
     reader, aggregator = Reader(data, "it"), ROBUST.open()

@@ -8,6 +8,7 @@ repeat would expose a client, it fails the round, and looks for no other request
 import os
 import struct
 from collections import Counter
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -82,6 +83,7 @@ class Aggregator:
             words = {i: int.from_bytes(self.intake.segments[i][0], "little") for i in clients}
             chosen = ranges.for_robust(params, {i: min(word, 255) for i, word in words.items()})
             self.rejected |= set(clients) - set(chosen.clients)
+            self.fail_unless(len(chosen.clients) >= params.quorum, "G13")
             return self.set_ranges(chosen)
         following = "closed" if params.robust else "selected"
         self.clients, self.state = clients, "ranging" if self.state == "stating" else following
@@ -256,22 +258,27 @@ class Aggregator:
             self.values |= encoding.results(params, tensors, change, noise, self.reference)
         self.state = "released"
 
-    def added(self, segment):
-        return sum(self.intake.ciphertexts(client, segment) for client in self.clients)
+    def decrypted(self, segment, s):
+        b = sum(self.intake.ciphertexts(client, segment) for client in self.clients)
+        return encoding.decrypt(self.params, segment, b, s, len(self.clients))
 
     def linear_ranges(self, s):
-        params, count = self.params, len(self.clients)
-        parts = [encoding.decrypt(params, x, self.added(x), s, count) for x in params.segments]
+        params, parts = self.params, [self.decrypted(x, s) for x in self.params.segments]
         levels = ranges.highest(params, np.concatenate([Y for Y, _ in parts]), parts[0][1])
         degrees = dict(zip(self.clients, self.intake.degrees(self.clients), strict=True))
         return ranges.for_linear(params, degrees, levels, self.reference)
 
     def linear_changes(self, s):
         """Return each group's changes, and the bound on the noise in each."""
-        params, degrees = self.params, self.intake.degrees(self.clients)
+        params, degrees, clear = self.params, self.intake.degrees(self.clients), []
         groups = [[np.zeros((2, 0))] for _ in params.groups]
         for x in params.segments:
-            groups[x.group].append(encoding.decode(params, x, self.added(x), s, degrees))
+            Y, nu = self.decrypted(x, s)
+            groups[x.group].append(encoding.decode(params, x, Y, nu, degrees))
+            clear.extend(abs(Y) > (min(nu, (3 * len(degrees)) ** 0.5) if params.bits else 50 * nu))
+        if self.ranges and len(degrees) < params.n0:
+            ends = accumulate((x.size for x in params.groups[0]), initial=0)
+            need(all(any(clear[a:b]) for a, b in pairwise(ends)), "round", "G10")
         return [np.concatenate(parts, axis=1) for parts in groups]
 
     def robust_changes(self, s):
@@ -300,6 +307,8 @@ class Aggregator:
             halves = ((squares + squares[:, None]) / 2 - G)[~np.eye(count, dtype=bool)]
             spread = max(spread, np.median(np.median(halves.reshape(count, -1), axis=1)) - V)
         usual, floor, size = np.median(squares) - V, 2**13 * (8 * V) ** 0.5, params.sizes[0]
-        margin = 20 if params.is_limited else 200 * min(1, 3 * max(usual, 0) ** 0.5 / 2**36)
-        are_equal = spread <= floor and (size <= 2**14 or usual <= floor)
+        theta = min(1, 3 * max(usual, 0) ** 0.5 / 2**36)
+        margin = 20 if params.is_limited or size <= 256 else max(20, 200 * theta)
+        is_small = size <= 2**14 and (params.is_limited or theta > 1 / 4)
+        are_equal = spread <= floor and (is_small or usual <= floor)
         return are_equal or spread >= size * (margin * 2**10) ** 2

@@ -10,7 +10,7 @@ from . import ring
 from .fields import need
 from .layout import DTYPES, INTEGER, RUNNING_MEAN, RUNNING_VARIANCE, numbers
 from .parameters import POINTS, TOTAL, amplitude, rounding
-from .primitives import ROW, D, U, dot, gaussians, pack, unpack
+from .primitives import ROW, D, U, below, dot, gaussians, pack, uniform, unpack
 from .ring import PRIMES, N, P
 
 EPSILON = 1e-5
@@ -57,14 +57,14 @@ def peaks(tensor, model, reference):
 def blurred(params, tensor, model, reference, resolution, random):
     """Return a tensor's changes with their blur."""
     change, is_coarse = changes(tensor, model, reference), tensor.dtype not in (2, 3)
-    if not params.blurs or not (is_coarse or peaks(tensor, model, reference)[1] > resolution):
+    largest, place = peaks(tensor, model, reference)
+    if not params.blurs or not (is_coarse or place > min(resolution, largest / 2**10)):
         return change
-    uniform = np.frombuffer(random(4 * tensor.size), "<u4") / 2**32 - 0.5
-    return change + uniform * spacings(tensor, model, -1) * (change != 0)
+    return change + uniform(tensor.size, random) * spacings(tensor, model, -1) * (change != 0)
 
 
 def encode_robust(params, group, model, reference, random):
-    """Return a group's m. Under ranges, a norm above the limit is scaled down, by [G9]."""
+    """Return a group's m."""
     variances = {v.name: v.shape for v in params.stored if v.kind == RUNNING_VARIANCE}
     z, limit = [], params.norms[group]
     for tensor in params.groups[group]:
@@ -81,9 +81,11 @@ def encode_robust(params, group, model, reference, random):
             z.extend(np.arcsinh(change / np.sqrt(v + EPSILON)))
         else:
             z.extend(change)
-    if not math.isfinite(norm := math.hypot(*z)) or (norm > limit and (group or params.is_limited)):
+    is_within = math.hypot(*z) <= limit
+    need(is_within or group or params.is_limited, "round", "G8")
+    if not is_within:
         raise ValueError("the update's norm is above the round's limit")
-    return np.rint(np.array(z) * 2**36 / max(limit, norm)).astype(int) if z else z
+    return [round(v * 2**36 / limit) for v in z]
 
 
 def fits(params, model, reference):
@@ -117,7 +119,10 @@ def encode_fixed(params, group, model, reference, degree, random):
         g, w = next((x.g, x.w) for x in params.segments if x.group == group)
         change = blurred(params, tensor, model, reference, 0, random)
         for v in np.clip(change, -(2.0**whole), 2.0**whole).tolist():
-            M = degree * round(v * 2.0**fraction)
+            X = round(v * 2.0**fraction)
+            M, unit = degree * X, 2 ** max(X.bit_length() - 53, 0)
+            if params.blurs and v:
+                M += below(degree * unit, random) - degree // 2 * unit
             y.extend(2**w * ring.centre(M, m) / m for m in MODULI[:g])
     return y
 
@@ -183,9 +188,8 @@ def decrypt(params, segment, b, s, clients):
     return Y, nu
 
 
-def decode(params, segment, b, s, degrees):
+def decode(params, segment, Y, nu, degrees):
     """Return a linear segment's changes, and the bound on the noise in each."""
-    Y, nu = decrypt(params, segment, b, s, len(degrees))
     w, E, allowance = segment.w, sum(degrees), 1 + 1e-12
     T = 1 if params.mode == TOTAL else E
     if params.noise:
@@ -202,7 +206,7 @@ def decode(params, segment, b, s, degrees):
     need((abs(scaled - np.rint(scaled)) <= nu * 2 ** (26 - w) + 2**-12).all(), "round", "D2")
     M = ring.centre(ring.combine(np.rint(scaled).astype(int).T, moduli), math.prod(moduli))
     need((abs(M) <= 2 ** (whole + fraction) * E * allowance).all(), "round", "D3")
-    return (M / (2**fraction * T)).astype(float), np.full(len(M), E / T / 2 ** (fraction + 1))
+    return (M / (2**fraction * T)).astype(float), np.full(len(M), E / T / 2**fraction)
 
 
 def results(params, tensors, change, noise, reference):

@@ -15,8 +15,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from .fields import Reader, Refusal, blob, flags, identity, need
 from .messages import ANSWER, SUM, UPLOAD, digest, envelope, read_long, sign, write_long
 from .parameters import offers_field
-from .primitives import D, K
-from .private import below
+from .primitives import D, K, below
 from .ring import centre
 
 PRIME = 2**255 - 19

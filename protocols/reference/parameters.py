@@ -249,6 +249,9 @@ class Round:
         stage.segments = []
         if not self.robust:
             stage.cut([(0, 0, LEVELS * len(self.stated), 1, self.statement_width())])
+            last = stage.segments.pop()
+            is_full = last.end % N == 0
+            stage.segments.append(last._replace(ciphertexts=last.ciphertexts + is_full))
         return stage
 
     def under(self, ranges):

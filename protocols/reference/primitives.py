@@ -97,7 +97,17 @@ def lagrange(points, point, at, r):
     return np.array([[above * pow(below, -1, p) % p] for p in PRIMES[:r]])
 
 
+def below(n, random):
+    """Return an integer below n that is uniform to within 2^-128."""
+    return int.from_bytes(random(n.bit_length() // 8 + 17), "little") % n
+
+
+def uniform(count, random):
+    """Return floats from −½ to below ½, of 53 random bits each."""
+    return np.frombuffer(random(8 * count), "<u8") // 2**11 / 2**53 - 0.5
+
+
 def gaussians(count, deviation, random):
     """Return rounded Gaussians. `random(size)` gives that many random bytes."""
-    uniform = (np.frombuffer(random(8 * count), "<u8") // 2**12 + 0.5) / 2**52
-    return np.array(list(map(round, map(NormalDist(0, deviation).inv_cdf, uniform.tolist()))))
+    shares = (np.frombuffer(random(8 * count), "<u8") // 2**12 + 0.5) / 2**52
+    return np.array(list(map(round, map(NormalDist(0, deviation).inv_cdf, shares.tolist()))))

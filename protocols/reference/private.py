@@ -6,11 +6,7 @@ from itertools import count
 import numpy as np
 
 from .encoding import changes
-
-
-def below(n, random):
-    """Return an integer below n that is uniform to within 2^-128."""
-    return int.from_bytes(random(n.bit_length() // 8 + 17), "little") % n
+from .primitives import below
 
 
 def coin(gamma, random):

@@ -11,6 +11,7 @@ from .fields import Reader, flags, need, read_flags
 from .layout import PARAMETER, numbers
 from .messages import RANGES, envelope
 from .parameters import LEVELS, amplitude, rounding
+from .primitives import uniform
 
 Ranges = namedtuple("Ranges", "clients total levels widths body")
 
@@ -38,8 +39,7 @@ def levels_of(params, model, reference):
 def statement(params, levels, random):
     """Return the y of a linear round's statement."""
     reached = (np.arange(LEVELS) < np.c_[levels]).ravel()
-    uniform = np.frombuffer(random(8 * reached.size), "<u8") // 2**11 / 2**53 - 0.5
-    return uniform * reached * 2.0 ** params.segments[0].w
+    return uniform(reached.size, random) * reached * 2.0 ** params.segments[0].w
 
 
 def highest(params, Y, nu):
@@ -86,8 +86,6 @@ def for_robust(params, stated):
     lowest = min(filter(None, stated.values()), default=1)
     most = sorted(max(x, lowest) for x in stated.values())[len(stated) // 2] + 8
     usual = {client: x for client, x in stated.items() if x <= most}
-    if len(usual) < params.quorum:
-        usual = dict.fromkeys(stated, most)
     return make(params, {i: params.degrees[i] for i in usual}, [max(1, *usual.values())])
 
 

@@ -23,12 +23,14 @@ def twiddles(sign):
 
 
 def transform(coefficients, k):
-    a, p = (coefficients % P[:k]).astype(np.int64), P[:k, None]
+    """The sums grow by less than p at each level, so only the products need to be reduced."""
+    a = (coefficients % P[:k]).astype(np.int64)
     for m in (1 << level for level in range(12)):
-        low, high = np.split(a.reshape(k, m, -1), 2, axis=2)
-        high = high * twiddles(1)[:k, m : 2 * m, None]
-        a = np.concatenate([low + high, low - high], axis=2) % p
-    return a.reshape(k, N)
+        low, high = a.reshape(k, m, 2, -1).transpose(2, 0, 1, 3)
+        product = high * twiddles(1)[:k, m : 2 * m, None] % P[:k, None]
+        high[:] = low + (P[:k, None] - product)
+        low += product
+    return a % P[:k]
 
 
 def untransform(a):
@@ -52,13 +54,20 @@ def centre(x, q):
     return (x + q // 2) % q - q // 2
 
 
+def places(w):
+    """Return the word in which each of a lane's numbers begins, and its first bit there."""
+    word, bit = np.divmod(w * np.arange(512), 64)
+    return word, bit.astype("u8")[:, None]
+
+
 def pack(x, w):
-    bits = (np.asarray(x, np.int64).reshape(512, 8).T[..., None] >> np.arange(w) & 1).astype("u1")
-    words = np.packbits(bits.ravel(), bitorder="little").view("<u8")
-    return words.reshape(8, 8 * w).T.tobytes()
+    x, (word, bit) = np.asarray(x, "u8").reshape(512, 8), places(w)
+    lanes, at = np.zeros(8 * (8 * w + 1), "<u8"), (8 * word[:, None] + np.arange(8)).ravel()
+    np.add.at(lanes, at, (x << bit).ravel())
+    np.add.at(lanes, at + 8, (x >> 64 - bit).ravel())
+    return lanes[:-8].tobytes()
 
 
 def unpack(data, w):
-    lanes = np.frombuffer(data, "<u8").reshape(8 * w, 8).T.ravel()
-    bits = np.unpackbits(lanes.view("u1"), bitorder="little").reshape(8, 512, w)
-    return (bits @ (1 << np.arange(w))).T.ravel()
+    lanes, (word, bit) = np.frombuffer(data + bytes(64), "<u8").reshape(-1, 8), places(w)
+    return ((lanes[word] >> bit | lanes[word + 1] << 64 - bit) & 2**w - 1).astype(int).ravel()

@@ -196,7 +196,7 @@ def panels():
 
 def unblurred(size):
     """Return the random bytes from which the reference makes a blur of 0."""
-    return struct.pack("<I", 2**31) * (size // 4)
+    return (struct.pack("<Q", 2**63) * size)[:size]
 
 
 def real():

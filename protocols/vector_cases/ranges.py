@@ -137,6 +137,8 @@ def statements():
         ("a norm of 0", Stating([0], **NORM), [0]),
     ]:
         r.add("G1", f"levels, {name}", "client", r.stated(levels))
+    r = Stating([0] * 512, **AUTOMATIC | tensors(*[(0, 0, 33)] * 512) | {"bits": 8})
+    r.add("G1", "whole ciphertexts get one more", "client", r.stated())
     for name, size, changes in [
         ("a mean", 256, {}),
         ("a sum", 2**14, {"mode": 1}),
@@ -175,7 +177,8 @@ def messages():
     r.case("G6", "a norm's level of 0", r.ranges([0]), "malformed")
     r.case("G6", "a norm's level of 255", r.ranges([255]))
     r.case("F2", "a width for a norm", r.ranges([129], [20]), "malformed")
-    r.case("G9", "a norm above the limit", r.ranges([120]))
+    r.case("G8", "a norm at the limit", r.ranges([128]))
+    r.case("G8", "a norm above the limit", r.ranges([127]), "round")
 
 
 def widths():

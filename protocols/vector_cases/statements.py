@@ -137,12 +137,15 @@ def levels():
         ("the largest norm", {}, [120, 128, 120], 128, []),
         ("an outlier", {}, [120, 129, 120], 120, [1]),
         ("the higher median", {}, [100, 120, 128, 100], 128, []),
-        ("an outlier that the quorum needs", {"quorum": 3}, [120, 140, 120], 128, []),
         ("norms of 0", {}, [0, 0, 140], 140, []),
         ("no change at all", {}, [0, 0], 1, []),
         ("a word above 255", {}, [2**64 - 1, 256], 255, []),
     ]:
         limited(stating(**NORM | changes), stated, level, rejected).add("G1", name, ROLE)
+    r = stating(**NORM, quorum=3)
+    sent = [norm(r, *x) for x in enumerate([120, 129, 120])]
+    ended = step("close", **REFUSED), step("upload", *sent[0]["messages"], **REFUSED)
+    r.add("G13", "an outlier that the quorum needs", ROLE, *sent, *ended)
 
 
 def released(r, name, rows, values, degrees=(1, 1), label="D3"):
@@ -160,8 +163,12 @@ def results():
     values = {"0": [0] * 257, "1": [0.3125, -0.15625] + [0] * 255, "2": [7], "3": [-2.5]}
     released(r, "stated counts, and a client that does not upload", rows, values, (3, 5), "G12")
     for name, M, values in ("at", 2**195, {"3": [2**72]}), ("above", 2**195 + 2**160, None):
-        released(r, f"{name} the limit of group 2", [[], [], remainders(r, 2, M)], values, (3, 5))
+        released(r, f"{name} the limit of group 2", [[51], [], remainders(r, 2, M)], values, (3, 5))
     released(r, "off the grid of group 2", [[], [], [0] * 8 + [2]], None, (3, 5), "D2")
+    released(r, "within 50 times the noise, without a client", [[50, -50]], None, (3, 5), "G10")
+    r = settled(stating(**AUTOMATIC | tensors((*SINGLE, 33)), bits=8), [ONE], [128], [8], [1] * 3)
+    for Y, values in (1, None), (2, {"0": [3 / 118.497] + [0] * 32}):
+        released(r, f"8 bits, {Y} steps, without a client", [[Y]], values, label="G10")
     r = settled(stating(**AUTOMATIC | tensors((*SINGLE, 257))), [[]], [0], [0])
     released(r, "nothing has changed", [], {"0": [0] * 257}, label="D1")
     released(r, "nothing has changed, but the padding", [[2]], None, label="D1")
@@ -185,18 +192,22 @@ def results():
 def apart():
     """Two clients send updates with one value each, in steps. The others are zeros."""
     small, wide = ROBUST | tensors((*SINGLE, 64)), ROBUST | tensors((*SINGLE, 2**14 + 1))
-    r, own = Round(**ALONE | small), limited(stating(**small | {"limit": 0.0}), [130, 131], 131)
+    r, own = (
+        Round(**ALONE | small),
+        limited(stating(**NORM | tensors((*SINGLE, 257))), [131] * 2, 131),
+    )
     for name, y, first, second, value in [
         ("as good as equal", r, 2**17, 0, 2**-12),
         ("too near", r, 2**18, 0, None),
         ("far enough apart", r, 2**19, 0, 2**-10),
         ("too near, with a reference", referring(*[0] * 64, **small), 2**18, 0, 2**-11),
         ("large and equal", Round(**ALONE | wide), 2**30, 2**30, None),
-        ("too near, under ranges", own, 2**35 + 2**21, 2**35, None),
-        ("far enough apart, under ranges", own, 2**35 + 2**22, 2**35, 4 + 2**-12),
+        ("too near, under ranges", own, 2**35 + 2**22, 2**35, None),
+        ("far enough apart, under ranges", own, 2**35 + 2**23, 2**35, 4 + 2**-11),
+        ("equal, and far below the ranges", own, 2**32, 2**32, None),
     ]:
         x = Closed(y, [*robust_upload(y, 0, [first]), *robust_upload(y, 1, [second])])
-        expect = {"values": {"0": [value] + [0] * 63}} if value else REFUSED
+        expect = {"values": {"0": [value] + [0] * (y.params.sizes[0] - 1)}} if value else REFUSED
         x.case("G11", name, x.handed(subject=QUERY), x.stating([0]), x.stating([0], **expect))
 
 

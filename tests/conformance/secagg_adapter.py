@@ -12,7 +12,7 @@ from reference.primitives import H
 
 import secagg
 from secagg._util import binary
-from secagg.errors import MessageError, MismatchError, RoundError
+from secagg.errors import MessageError, MismatchError, RangeError, RoundError
 from secagg.protocol.repeats import read_sums
 from secagg.roles import (
     AggregatorRole,
@@ -83,7 +83,7 @@ class Secagg(Roles):
             return {"code": error.code}
         except MismatchError:
             return {"code": "mismatch"}
-        except RoundError:
+        except (RoundError, RangeError):
             return {"code": "round"}
 
     def configuration(self, committee, roster, zeros=None):

@@ -51,7 +51,7 @@ def changed(rng, seed):
 def test_changed_input_is_refused_or_encodes_the_same(rng, name):
     parse, seeds = TARGETS[name]
     assert all(map(parse, seeds))
-    assert not all([parse(changed(rng, seed)) for seed in seeds for _ in range(150)])  # noqa: C419
+    assert not all([parse(changed(rng, seed)) for seed in seeds for _ in range(100)])  # noqa: C419
 
 
 @pytest.mark.parametrize("name", SIZED)

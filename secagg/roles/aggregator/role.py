@@ -201,7 +201,7 @@ class AggregatorRole:
         levels = {c: min(int(word[0]), NORM_LEVELS) for c, word in zip(senders, words, strict=True)}
         try:
             return norms.ranges_for(self.configuration, self.scheme, levels, self._findings)
-        except RoundError:
+        except RoundError:  # [G13]
             self.abort()
             raise
 
