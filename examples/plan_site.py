@@ -45,7 +45,9 @@ def main(data, folder, digest, aggregator, key_holder, *degrees):
     run = plan.start()
     for start in range(0, len(y), 32):  # the last batch is shorter
         run(x[start : start + 32], y[start : start + 32])
-    send(*client.upload(run.state))
+    send(*client.statement(run.state))
+    (ranges,) = receive()
+    send(*client.upload(run.state, ranges=ranges))
 
 
 if __name__ == "__main__":
