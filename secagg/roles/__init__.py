@@ -6,6 +6,7 @@ here, and never from `secagg.protocol`. Users get the classes in `secagg.roles.p
 """
 
 from secagg.encoding.base import Checked
+from secagg.encoding.changes import Changes
 from secagg.protocol import accounting, agreement
 from secagg.protocol.cohort import FEWEST
 from secagg.protocol.committee import MOST_HOLDERS, Committee

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from secagg.encoding.changes import Changes
+from secagg.roles import Changes
 from secagg.weights import Weights, dtypes
 from secagg.weights.flat import Flat
 from secagg.weights.weights import flat_of, weights_over
