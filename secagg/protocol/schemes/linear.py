@@ -170,8 +170,8 @@ class LinearScheme(RoundedScheme):
         if has_dropouts and (buried := self.encoding.ranges.keys() - clear):  # [G10]
             raise RoundError(
                 f"the range of tensor {min(buried)!r} was set by a client that is not in the sum, "
-                "and is so wide that noise would swamp the others' changes",
+                "and noise would swamp any change that the others have made there",
                 tensor=min(buried),
-                remedies=["check that client's training, and start a new round without it"],
+                remedies=["start a new round without that client"],
             )
         return Release(result.values, self.encoding.error_bound(result))
