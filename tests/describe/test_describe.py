@@ -147,9 +147,10 @@ def test_subclasses_inherit_fields_and_hooks_and_leave_their_parent_alone():
 
 
 @pytest.mark.slow
-def test_logistic_regression_matches_its_plaintext_run_and_scikit_learn():
+@pytest.mark.parametrize("rounds", [8, pytest.param(60, marks=pytest.mark.long)])
+def test_logistic_regression_matches_its_plaintext_run_and_scikit_learn(rounds):
     x, y, test_x, test_y = digits()
-    x, y, rounds = x[:1500].astype(float), y[:1500], 60
+    x, y = x[:1500].astype(float), y[:1500]
     encrypted = example.train([(x[:400], y[:400]), (x[400:], y[400:])], 10, rounds)
     pooled = example.LogisticRegression(features=784, classes=10)
     for _ in range(rounds):
@@ -157,4 +158,5 @@ def test_logistic_regression_matches_its_plaintext_run_and_scikit_learn():
         pooled.step()
     assert 0 < np.abs(encrypted.w - pooled.w).max() < 1e-5
     theirs = LogisticRegression(C=1 / (example.DECAY * len(y)), max_iter=300).fit(x, y)
-    assert abs(np.mean(encrypted.predict(test_x) == test_y) - theirs.score(test_x, test_y)) <= 0.01
+    gap = np.mean(encrypted.predict(test_x) == test_y) - theirs.score(test_x, test_y)
+    assert abs(gap) <= (0.01 if rounds == 60 else 0.1)

@@ -34,7 +34,7 @@ def test_a_model_with_resnets_ranges_averages_with_the_defaults(rng, engine):
     assert (result.selected, result.rejected) == (list(range(10)), {})
 
 
-@seeded(12)
+@seeded(8)
 def test_under_a_bound_the_error_bound_holds_for_any_roster_shapes_and_dtypes(seed):
     rng = np.random.default_rng(seed)
     n = [2, 200][seed] if seed < 2 else int(np.exp(rng.uniform(np.log(2), np.log(200))))

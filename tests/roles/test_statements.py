@@ -132,7 +132,7 @@ def test_only_a_higher_attempt_replaces_a_statement(rule):
 def test_a_client_may_upload_another_update_only_if_it_fits_the_ranges(rule):
     parties = Parties(UPDATES[0], rule=rule).ready(UPDATES[::-1])
     for client in (parties.stated[0], parties.client(0)):  # the second has restarted
-        with pytest.raises(RangeError, match=r"beyond the round's ranges.*send that update"):
+        with pytest.raises(RangeError, match=r"beyond the round's ranges.*send the update that"):
             client.upload(100 * UPDATES[0], ranges=parties.aggregator.ranges)
     parties.stated.clear()
     assert parties.send(UPDATES).finish().weights.unboxed() == MEAN
