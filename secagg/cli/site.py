@@ -67,13 +67,14 @@ def _holding_keys(
 ) -> Iterator[KeyHolderWorker | None]:
     """Serve as a key holder if this site is one, since the ranges that it waits for need it.
 
-    The worker stands by if `secagg serve key-holder` runs on the same state folder.
+    The worker leaves that to any `secagg serve key-holder` of this site.
     """
     federation, own = aggregator.federation, aggregator.identity
     if not federation.configuration.sets_ranges or own.public not in federation.committee.members:
         yield None
         return
-    worker = KeyHolderWorker(Watched(federation), own, aggregator.folder(), threads).start()
+    file, folder = Watched(federation), aggregator.folder()
+    worker = KeyHolderWorker(file, own, folder, threads, is_reserve=True).start()
     try:
         yield worker
     finally:

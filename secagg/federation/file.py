@@ -4,7 +4,7 @@ import codecs
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -307,16 +307,16 @@ class Federation:
     def configuration_for(self, layout: Layout) -> Configuration:
         """Return the configuration for a model of this layout.
 
-        If a sum has bounds by tensor, a float tensor that has none travels like a running
-        statistic, whose range and precision suit sums of any size.
+        In a sum, a float tensor without a bound travels like a running statistic, in fixed point.
+        So each value is exact by itself, however large the tensor and its other values are, and no
+        error bound in a record tells of their size. A private round or `bits` asks for less.
         """
         own = self.configuration
-        if not own.summed or own.privacy or not isinstance(own.bound, Mapping):
+        if not own.summed or own.privacy or own.bits or isinstance(own.bound, float):
             return own
         floats = {tensor.name for tensor in layout.stored if is_float(tensor.dtype)}
-        unbounded = dict.fromkeys(
-            floats - set(layout.owners(own.bound, "bound")), Kind.RUNNING_MEAN
-        )
+        bounded = layout.owners(own.bound or {}, "bound")
+        unbounded = dict.fromkeys(floats - bounded.keys(), Kind.RUNNING_MEAN)
         return replace(own, kinds=unbounded | layout.owners(own.kinds or {}, "kinds"))
 
     def parameters(self, layout: Layout) -> Parameters:

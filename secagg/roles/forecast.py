@@ -9,6 +9,7 @@ from secagg.encoding.base import PARAMETERS, Checked
 from secagg.encoding.changes import Changes
 from secagg.errors import RangeError
 from secagg.protocol.committee import Committee
+from secagg.protocol.messages.framing import UPLOAD_FIELDS
 from secagg.protocol.ranges import LEVELS, Ranges, level_of, limit_of, linear_ranges
 from secagg.protocol.schemes import Scheme, scheme_of
 from secagg.protocol.schemes.robust import RobustScheme
@@ -22,6 +23,7 @@ from secagg.weights import dtypes
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind
 from secagg.weights.ranges import finite_peak
+from secagg.wire.envelope import OVERHEAD
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,6 +52,7 @@ def forecast(
     if has_statements(parameters):
         levels = None if changes is None else statement_of(scheme, changes, False, 1).levels
         ranges = _ranges(scheme, degrees, levels)
+        size = 8 + OVERHEAD + UPLOAD_FIELDS.size  # a robust statement is one word
         if not isinstance(scheme, RobustScheme):
             size = sum(StatementScheme(scheme).segment_bytes(committee))
         scheme = scheme_of(parameters, reference, ranges=ranges)

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from contextlib import closing, suppress
 from hashlib import sha256
 from pathlib import Path
@@ -13,7 +14,7 @@ from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.http.link import Link
-from secagg.net.http.status import TaskKind
+from secagg.net.http.status import TaskKind, TaskStatus
 from secagg.net.site.agreement import other_parties
 from secagg.net.site.routes import AggregatorRoutes
 from secagg.roles import LIFETIME, HolderConfiguration, KeyHolderRole, Phase, Proposal, SumMemory
@@ -22,6 +23,7 @@ from secagg.storage.store import InUseError, Store
 from secagg.wire.identity import Identity
 
 _PATIENCE = 0.5  # seconds. It is short so that `run`, between its tries, can delete an expired key
+_RESERVE_SECONDS = 1.5  # a running key holder makes its offer well within this time
 _DEADLINES = 6  # in a round at most: for the statements, the uploads, and four exchanges
 
 
@@ -29,8 +31,16 @@ class KeyHolderWorker:
     """If several workers share a folder, one serves, and the others stand by to take over."""
 
     def __init__(
-        self, file: Watched, identity: Identity, folder: Path, threads: int | None = None
+        self,
+        file: Watched,
+        identity: Identity,
+        folder: Path,
+        threads: int | None = None,
+        *,
+        is_reserve: bool = False,
     ) -> None:
+        """A worker that `is_reserve` leaves a round to one that runs on another folder."""
+        self._is_reserve, self._noticed = is_reserve, ("", 0.0)  # a task, and since when
         self._file, self._identity, self._folder, self._threads = file, identity, folder, threads
         self._stop, self._memory = threading.Event(), SumMemory.of(identity, folder.parent)
         self._aggregator = file.latest.aggregator
@@ -118,8 +128,16 @@ class KeyHolderWorker:
             raise
         self._seen = int(status["serial"])
         self._retire(status["proposal"])
-        if task := status["task"]:
+        if (task := status["task"]) and not self._leaves(task):
             self._work(bytes.fromhex(task["id"]), task["kind"])
+
+    def _leaves(self, task: TaskStatus) -> bool:
+        """Return whether a reserve leaves this request alone. It waits before it makes an offer."""
+        if not self._is_reserve or self._holder is not None:
+            return False
+        if self._noticed[0] != task["id"]:
+            self._noticed = task["id"], time.monotonic()
+        return task["kind"] != "offer" or time.monotonic() < self._noticed[1] + _RESERVE_SECONDS
 
     def _retire(self, proposal: str | None) -> None:
         """Delete the round's key, unless it is for the proposal with this digest."""
