@@ -46,7 +46,7 @@ def test_init_makes_a_federation_that_can_run(run, options, separate, min_client
     [served] = re.findall(r"for key in (\S+); do secagg serve key-holder", printed)
     assert {path.stem for path in Path("trial").glob(served)} == set(holders or sites)
     assert federation.configuration.min_clients == min_clients
-    assert "\nversion = 4\n" in text
+    assert "\nversion = 5\n" in text
     assert ("\nmin_clients" in text) == (min_clients == 2 or "usual" in (note or ""))
     assert note in printed if note else "Note" not in printed
     if note and "min_clients" in note:
@@ -115,14 +115,18 @@ def test_check_names_each_waiver(run):
     assert "may_reveal waives the rule on repeats for 'site-1'." in text
 
 
-def test_check_gives_the_error_of_small_sample_counts_and_warns_if_it_matters(run):
-    np.savez("first.npz", w=np.zeros(9, np.float32))
-    np.savez("trained.npz", w=np.full(9, 2e-5, np.float32))
+def test_check_gives_the_size_and_the_error_with_and_without_a_bound(run, rng):
+    first = rng.normal(0, 1, 200_000).astype(np.float32)
+    np.savez("first.npz", w=first), np.savez("trained.npz", w=first + np.float32(2e-5))
     run("init trial --sites 20 --model first.npz")
-    usual = run(f"{CHECK} trained.npz --degree 100 --json")
-    small = run(f"{CHECK} trained.npz --degree 1 --json")
-    assert small["error_bound"] == pytest.approx(100 * usual["error_bound"], rel=0.01)
-    assert usual["warning"] is None
-    assert "lower bound" in small["warning"]
-    Path(FILE).write_text(Path(FILE).read_text().replace("bound = 64", "bound = 1"))
-    assert run(f"{CHECK} trained.npz --degree 1 --json")["warning"] is None
+    assert "bound" not in Path(FILE).read_text()
+    most, tuned = run(f"{CHECK} --json"), run(f"{CHECK} trained.npz --json")
+    assert most["error_bound"] is None
+    assert tuned["upload_bytes"] < most["upload_bytes"] - first.size  # a byte a value less
+    assert tuned["error_bound"] < 2 * np.spacing(np.abs(first).max())
+    assert "a site waits for the others" in run(CHECK)
+    Path(FILE).write_text(Path(FILE).read_text().replace("[round]", "[round]\nbound = 64"))
+    assert "if the sites state sample counts of 100." in run(CHECK)
+    assert run(f"{CHECK} trained.npz --degree 1 --json")["error_bound"] > tuned["error_bound"]
+    Path(FILE).write_text(Path(FILE).read_text().replace("bound = 64", "bound = 1e4"))
+    assert "leave out bound" in run(f"{CHECK} trained.npz --degree 1", 2)

@@ -1,5 +1,4 @@
 import os
-import warnings
 from importlib import metadata
 
 import numpy as np
@@ -35,11 +34,14 @@ def test_aggregate_reads_and_writes_every_format(run, output):
 
 def test_aggregate_takes_the_number_of_key_holders(run):
     for k, value in enumerate([1, 1.1, 1.2, 1.3, 50]):
-        np.savez(f"{k}.npz", w=np.full(100_000, value / 100))
+        np.savez(f"{k}.npz", w=np.full(100_000, value / 100, "f4"))
     line = "aggregate 0.npz 1.npz 2.npz 3.npz 4.npz -o out.npz --key-holders"
     report = run(f"{line} 4 --json")
-    assert report["upload_bytes"] < 5 * 100_000
+    assert report["upload_bytes"] < 6 * 100_000
     assert np.abs(np.load("out.npz")["w"] - 0.1092).max() <= report["error_bound"]
+    coarse = run(f"{line} 4 --bits 8 --json")
+    assert coarse["upload_bytes"] < report["upload_bytes"] - 2 * 100_000
+    assert np.abs(np.load("out.npz")["w"] - 0.1092).max() <= coarse["error_bound"]
     report = run(f"{line} 5 --colluding 2 --rule multi-krum(f=1) --json")
     assert np.abs(np.load("out.npz")["w"] - 0.0115).max() <= report["error_bound"]
     refusal = " ".join(run(f"{line} 2 --rule multi-krum(f=1)", code=2).split())
@@ -68,14 +70,15 @@ class Boobytrap:
     [
         ("a.npz absent.npz", 5, "absent.npz does not exist"),
         ("a.npz a.csv", 2, "no known format"),
-        ("a.npz big.npz", 2, "in big.npz, tensor 'w' has a value beyond"),
+        ("a.npz big.npz --bound 64", 2, "in big.npz, tensor 'w' has a value beyond"),
+        ("a.npz a.npz --bits 3", 2, "6 to 32"),
         ("a.npz a.npz --degrees 1", 2, "1 degrees for 2 files"),
         ("a.npz a.npz --degrees x,y", 2, "whole numbers"),
         ("a.npz a.npz --rule krun", 2, "did you mean 'krum'"),
         ("a.npz trap.pt", 3, "more than tensors"),
         ("a.npz trap.npz", 3, "more than tensors"),
         ("a.npz cut.safetensors", 3, "damaged"),
-        ("a.npz big.npz --rule geometric-median", 4, "needs 2 valid"),
+        ("a.npz big.npz --rule geometric-median --max-norm 9", 4, "needs 2 valid"),
     ],
 )
 def test_a_failure_has_its_exit_code_and_keeps_the_old_output(run, tmp_path, line, code, text):
@@ -132,9 +135,9 @@ def test_init_refuses_to_overwrite_or_to_make_what_cannot_run(run):
 @pytest.mark.parametrize("rule", ["mean", "geometric-median"])
 @pytest.mark.system
 def test_check_foretells_a_round_and_the_site_commands_run_it(run, tmp_path, rule):
-    start = {"w": np.zeros(140_000, np.float32)}
+    start = {"w": np.zeros(5000, np.float32)}
     with Trial(tmp_path, start, 2, names=["[bold]Zürich[/]", "1e3"], rule=rule) as trial:
-        for name, value in {"one": 0.17, "two": 0.23, "bad": 100}.items():
+        for name, value in {"one": 0.17, "two": 0.23, "bad": np.nan}.items():
             np.savez(f"{name}.npz", w=start["w"] + value)
         assert "'w'" in run("check federation.toml bad.npz", 2)
         forecast = run("check federation.toml two.npz --json")
@@ -142,13 +145,13 @@ def test_check_foretells_a_round_and_the_site_commands_run_it(run, tmp_path, rul
         assert "no such round" in run("submit federation.toml one.npz -i site-1.key --round 2", 4)
         if rule == "mean":
             assert "--degree" in run("submit federation.toml one.npz -i site-1.key", 2)
+        role = trial.services["aggregator"].rounds.current.aggregator
+        trial.submit("site-2", dict(np.load("two.npz")), degree=100)
+        assert "Waiting for: [bold]Zürich[/]." in run("status federation.toml -i site-2.key")
         assert run("submit federation.toml one.npz -i site-1.key --degree 100 --json")["round"] == 1
-        upload = trial.services["aggregator"].rounds.current.aggregator._intake.uploads[0]
-        assert forecast["upload_bytes"] == upload.size
-        assert "Sent: [bold]Zürich[/]." in run("status federation.toml -i site-2.key")
-        run("submit federation.toml two.npz -i site-2.key --degree 100")
         run("fetch federation.toml -i site-1.key -o result.npz --after 1")
         np.testing.assert_allclose(np.load("result.npz")["w"], 0.2, atol=1e-4)
+        assert forecast["upload_bytes"] == role.result.upload_bytes
         [record] = run("status federation.toml -i aggregator.key --json")["records"]
         assert forecast["error_bound"] == pytest.approx(record["error_bound"], rel=0.1)
         table = run("status federation.toml -i aggregator.key").splitlines()
@@ -177,26 +180,25 @@ def test_remedies_name_the_commands_own_flags_and_leave_names_alone(run):
     name = "bound= clip=True {bound}"
     for file, value in {"tiny": 1e-7, "small": 1.0, "in-update-0": 1e3}.items():
         np.savez(f"{file}.npz", **{name: [value]})
-    assert run("aggregate small.npz in-update-0.npz -o out.npz --json", 2)["error"] == (
-        f"in in-update-0.npz, tensor '{name}' has a value beyond ±64; raise --bound, pass "
-        "--reference so that only differences count, or accept --clip"
+    assert run("aggregate small.npz in-update-0.npz -o out.npz --bound 64 --json", 2)["error"] == (
+        f"in in-update-0.npz, tensor '{name}' has a value beyond ±64; leave out --bound, raise "
+        "--bound, pass --reference so that only differences count, or accept --clip"
     )
-    robust = "in-update-0.npz -o out.npz --rule norm-clip --json"
-    remedies = "raise --max-norm, pass --reference, or accept --clip"
+    robust = "in-update-0.npz -o out.npz --rule norm-clip --max-norm 256 --json"
+    remedies = "pass --reference, leave out --max-norm, raise --max-norm, or accept --clip"
     assert run(f"aggregate small.npz small.npz {robust}")["rejected"]["2"].endswith(remedies)
     failure = run(f"aggregate small.npz {robust}", 4)["error"]
     assert "clients, or lower --min-clients. Client 1" in failure
     assert failure.endswith(remedies)
     assert "check --max-norm" in run("aggregate small.npz small.npz -o out.npz --max-norm 0", 2)
-    with warnings.catch_warnings(action="default"):
-        assert "lower --bound from 64" in run("aggregate tiny.npz tiny.npz -o out.npz")
+    assert "set --bound to 1e-06" in run("aggregate tiny.npz tiny.npz -o out.npz --bound 64", 2)
 
 
 @pytest.mark.system
 def test_a_site_is_told_what_it_can_do_with_the_command(run, tmp_path):
     np.savez("large.npz", w=[100.0])
-    in_the_file = "±64; raise bound in every party's federation file"
-    with Trial(tmp_path, {"w": [0.0]}):
+    in_the_file = "raise bound in every party's federation file"
+    with Trial(tmp_path, {"w": [0.0]}, bound=64):
         submit = "submit federation.toml large.npz -i site-1.key --degree 1"
         assert run(submit, 2).endswith(f"{in_the_file}, or accept --clip\n")
         assert run("check federation.toml large.npz", 2).endswith(

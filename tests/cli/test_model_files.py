@@ -126,9 +126,8 @@ def test_the_flags_take_bounds_kinds_and_a_degree_of_zero(run):
     for k in (1, 3, 50):
         np.savez(f"{k}.npz", np.r_[k * 1e-7], np.r_[k * 900.0])
     line = "aggregate 1.npz 3.npz 50.npz --degrees 1,1,0 -o out.npz"
-    assert "running_var with --kinds" in run(line, 2)
+    assert "running_var with --kinds" in run(f"{line} --bound 64", 2)
     line += " --kinds 1=running_var"
-    assert "noise swamps tensor 'arr_0'" in run(line)
     report = run(f"{line} --bound 0=1e-6 --key-holders 1 --json")
     assert list(report["rejected"]) == ["2"]
     assert [x.item() for x in np.load("out.npz").values()] == pytest.approx(

@@ -12,6 +12,7 @@ from dataclasses import replace
 from hashlib import sha256
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support import model, refused, unpacked
@@ -308,5 +309,42 @@ def test_a_salted_sum_and_a_key_holders_memory_of_it(stored, run):
         [memory] = trial.folder.glob("holder-1.state/*-sums")
         [[served]] = SumMemory(memory).recall(bytes.fromhex(next(memory.iterdir()).name))
         assert served.weights == dict.fromkeys(trial.federation.roster, 1)
-        assert trial.submit("site-2", {"counts": [1, 1]}) == 2
-        assert trial.result(2)["counts"].tolist() == [11, 21]
+        assert [trial.submit(name, {"counts": [5, 9]}) for name in trial.sites] == [3, 3]
+        assert trial.result(3)["counts"].tolist() == [10, 18]
+
+
+def test_a_bfloat16_study_with_the_limits_that_init_wrote(stored, run):
+    """By ff174e0: round 1 has released 2, and round 2 is open with one upload."""
+
+    def halves(value):
+        bfloat16 = np.full(300, value, ml_dtypes.bfloat16)
+        return {"w": bfloat16, "b": np.float32([value] * 2), "h": np.float16([value] * 2)}
+
+    with stored("bfloat16-study-ff174e0") as trial:
+        assert verdict(run, "confirmed", "models", options="--bundle audit.zip") == ([1], [0, 1])
+        assert trial.connect("site-2").fetch()["w"].dtype == ml_dtypes.bfloat16
+        assert "when the aggregator was upgraded" in trial.record(2)["reason"]
+        assert not list((trial.folder / "aggregator.state" / "uploads").glob("*"))
+        for name, value in zip(trial.sites, (2, 2 + 2**-6), strict=True):  # one step apart
+            assert trial.submit(name, halves(value), degree=10**6) == 3
+        result = trial.result(3)
+        assert {tensor.dtype.name for tensor in result.layout.values()} == {"float32"}
+        assert result["w"].mean() == pytest.approx(2 + 2**-7, abs=1e-3)  # the blur's mean is small
+        assert [trial.record(n)["terms"]["limit"] for n in (1, 3)] == [64, 64]
+        # The key holder must still know the sum that it served on the bfloat16 first model.
+        trial.edit("bound = 64.0", "")
+        run("rollback federation.toml -i aggregator.key --to 0")
+        for name, degree in zip(trial.sites, (1, 2), strict=True):
+            trial.submit(name, halves(1), degree=degree)
+        assert "may_reveal" in trial.record(5)["reason"]
+        assert verdict(run, "confirmed") == ([1, 3],)
+        run("report federation.toml -i site-1.key -o report.html")
+
+
+def test_a_round_that_has_set_its_ranges(stored, run):
+    """Round 1 has released 2. In round 2 the sites have stated 10 and 20, and one has uploaded."""
+    with stored("ranges-v3") as trial:
+        assert verdict(run, "confirmed", "models", options="--bundle audit.zip") == ([1], [0, 1])
+        assert trial.record(1)["terms"]["limit"] is None
+        assert trial.submit("site-2", model(20, 300)) == 2
+        assert level(trial.result(2)) == 15

@@ -73,7 +73,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         ("https://127.0.0.1:8470", "http://127.0.0.1:8470", "insecure = true"),
         ("https://127.0.0.1:8470", "127.0.0.1:8470", "https://host:port"),
         ("8470", "99999", "https://host:port"),
-        ("version = 1", "version = 5", "upgrade"),
+        ("version = 1", "version = 6", "upgrade"),
         ("models/first", "models\\first", "write / in place"),
         ('"007"', "“007”", "straight quotes"),
     ],
@@ -197,3 +197,35 @@ def test_a_study_names_its_optimiser_its_past_and_its_auditors():
 def test_a_mistake_in_a_study_is_named(text, match):
     with pytest.raises(UsageError, match=match):
         read(text)
+
+
+FIFTH = (FIXTURES / "federation-v5.toml").read_text("utf-8")
+
+
+def test_a_file_has_no_limits_unless_it_states_them():
+    configuration = read(FIFTH).configuration
+    assert (configuration.bound, configuration.max_norm, configuration.bits) == (None, None, 8)
+    assert read(THIRD).configuration.max_norm is None
+    for line, match in (("bits = 3", "6 to 32"), ('bits = 8\nrule = "norm-clip"', "leave out")):
+        with pytest.raises(UsageError, match=match):
+            read(FIFTH.replace("bits = 8", line))
+
+
+PRIVATE = "[privacy]\nclip_norm = 1\nnoise_multiplier = 5\nbudget = 8"
+
+
+@pytest.mark.parametrize(
+    ("version", "line", "limits"),
+    [
+        ("version = 4", "", (64, None)),
+        ("version = 4", 'rule = "norm-clip"', (None, 256)),
+        ("version = 4", PRIVATE, (None, None)),
+        ("version = 4", 'rule = "sum"', (None, None)),
+        ("", 'rule = "sum"', (None, None)),
+        ("version = 5", 'rule = "sum"', (64, 256)),
+    ],
+)
+def test_the_limits_that_init_once_wrote_keep_their_meaning(version, line, limits):
+    text = FIFTH.replace("bits = 8", f"bound = 64.0\nmax_norm = 256.0\n{line}")
+    configuration = read(text.replace("version = 5", version)).configuration
+    assert (configuration.bound, configuration.max_norm) == limits

@@ -1,8 +1,8 @@
 """A party that is killed with -9 at each moment that the file `NAME.plan` lists, and starts again.
 
-A moment is "before STEP" or "after STEP", and `NAME.deaths` has those that have passed. Each life
-is a fork of a process that has only loaded the code. Each key holder's answer to a request for a
-sum is noted in `decryptions`.
+A moment is "before STEP" or "after STEP", with "of statements" if a role is at those. `NAME.deaths`
+has the moments that have passed. Each life is a fork of a process that has only loaded the code.
+Each key holder's answer to a request for a sum is noted in `decryptions`.
 """
 
 import os
@@ -20,9 +20,11 @@ from secagg.net.server import routes  # noqa: F401
 from secagg.net.server.history import History
 from secagg.net.server.round import Round
 from secagg.net.server.rounds import Rounds
-from secagg.net.site import api, joining  # noqa: F401
+from secagg.net.site import api, joining, stating  # noqa: F401
+from secagg.net.site.routes import AggregatorRoutes
 from secagg.roles import AggregatorRole, KeyHolderRole
 from secagg.rules.optimisers import Optimiser
+from secagg.storage.journals import StatedUpdates
 from secagg.storage.ledger import FileLedger
 
 STEPS = {
@@ -31,11 +33,15 @@ STEPS = {
     "receive": (AggregatorRole, "receive"),
     "close": (AggregatorRole, "close"),
     "accept": (AggregatorRole, "accept"),
+    "ranges": (AggregatorRole, "_set_ranges"),
     "conclude": (AggregatorRole, "_conclude"),
     "end": (Rounds, "_end"),
     "answer": (KeyHolderRole, "answer"),
     "offer": (KeyHolderRole, "accept"),
     "join": (joining, "join"),
+    "mark": (StatedUpdates, "add"),
+    "segment": (AggregatorRoutes, "send_segment"),
+    "wait": (stating, "_wait"),
     "shares": (KeyHolderRole, "_take_shares"),
     "query": (KeyHolderRole, "_measure"),
     "sum": (KeyHolderRole, "_add_keys"),
@@ -64,15 +70,23 @@ def check(moment):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def stage(role):
+    is_stating = isinstance(role, AggregatorRole) and role.phase in ("stating", "ranging")
+    if isinstance(role, KeyHolderRole) and role._state.opening:
+        is_stating = role._state.opening.is_for_statements
+    return " of statements" * is_stating
+
+
 def arm(name, owner, attribute):
     real = getattr(owner, attribute)
 
     def armed(*arguments, **options):
-        check(f"before {name}")
+        role = arguments[0] if arguments else None
+        check(f"before {name}{(before := stage(role))}")
         result = real(*arguments, **options)
         if name == "sum":
             note("decryptions", arguments[1].round_id.hex(), arguments[0]._state.sum_pin.hex())
-        check(f"after {name}")
+        check(f"after {name}{stage(role) if isinstance(role, KeyHolderRole) else before}")
         if name in ("answer", "accept"):
             check(f"after it is {arguments[0].phase}")
         return result

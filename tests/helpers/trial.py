@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,7 @@ from secagg.modelfiles import modelfile
 from secagg.net.http import serving, tls
 from secagg.net.server.routes import AggregatorService
 from secagg.net.server.states import State
+from secagg.net.site import stating
 from secagg.net.site.key_holder_worker import KeyHolderWorker
 from secagg.wire.identity import folder_of
 
@@ -207,15 +209,15 @@ class Trial:
                 future.set_exception(error)
 
         def waits():
-            if (now := aggregator.routes.status())["phase"] == "stating" and now["awaited"]:
-                return now["statement"] != before and (now["statement"] or {}).get("receipt")
+            stack = traceback.walk_stack(sys._current_frames().get(thread.ident, sys._getframe()))
+            if any(frame.f_code is stating._wait.__code__ for frame, _ in stack):
+                return (now := aggregator.routes.status())["phase"] == "stating" and now["awaited"]
 
-        if not current._joined.client.has_statements:
+        if current._joined.client.has_statements:
+            (thread := threading.Thread(target=submit, daemon=True)).start()
+            wait_for(lambda: future.done() or waits())
+        else:
             submit()
-            return future
-        before = aggregator.routes.status().get("statement")
-        threading.Thread(target=submit, daemon=True).start()
-        wait_for(lambda: future.done() or waits())
         return future
 
     def hand_in(self, current, update, **options):

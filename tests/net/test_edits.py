@@ -70,7 +70,7 @@ def test_a_site_that_has_joined_under_a_new_file_does_not_go_back_to_the_old(tmp
         trial.path = tmp_path / "old.toml"
         trial.path.write_bytes(first.text)
         begin_anew("second")
-        with refused("policy", "the round has the limit 64"):
+        with refused("policy", "the round sets its own ranges"):
             next(site.rounds())
 
 

@@ -2,33 +2,31 @@
 
 import json
 import shutil
-import warnings
 
-import numpy as np
 import pytest
 from support import model
 from trial import Trial, wait_for
 
 import secagg
-from secagg._util.binary import raw
-from secagg.errors import PrecisionWarning, RoundError, UnreachableError, UsageError
+from secagg.errors import RangeError, RoundError, UnreachableError, UsageError
 from secagg.net.http.link import Link
+from secagg.roles.uploading import Uploader
 
 pytestmark = pytest.mark.system
 
 
 @pytest.mark.parametrize("size", [5000, 2**14], ids=["padded", "no padding"])
 def test_garbage_fails_the_round_and_the_model_stays(tmp_path, monkeypatch, size):
-    def garbled(data):
-        """The first segment's ciphertexts, before they are sealed and signed."""
-        return memoryview(bytes(raw(data))[::-1]) if next(first, False) else raw(data)
+    def garbled(uploader, index, data):
+        """The first upload's ciphertexts, before they are sealed and signed."""
+        is_upload = not uploader._opening.is_for_statements
+        data = bytes(data)[::-1] if is_upload and index == 0 and next(first, False) else data
+        return real(uploader, index, data)
 
-    first = iter([True])
+    first, real = iter([True]), Uploader.segment
+    monkeypatch.setattr(Uploader, "segment", garbled)
     with Trial(tmp_path, model(7, size)) as trial:
-        trial.send(8, 8, size=size)
-        with monkeypatch.context() as patch:
-            patch.setattr("secagg.roles.client.raw", garbled)
-            trial.submit("site-3", model(8, size))
+        trial.send(8, 8, 8, size=size)
         record = trial.record(1)
         assert record["outcome"] == "failed"
         assert ("not zero" if size == 5000 else "range") in record["reason"]
@@ -38,25 +36,11 @@ def test_garbage_fails_the_round_and_the_model_stays(tmp_path, monkeypatch, size
         assert trial.mean(2) == 9
 
 
-def test_sites_and_the_log_hear_when_the_model_cannot_move(tmp_path, caplog):
-    """The commands' tests show that `secagg check` says it too."""
-    with Trial(tmp_path, model(0, 5), rounds=2) as trial:
-        last = next(trial.connect("site-3").rounds())
-        with pytest.warns(PrecisionWarning, match="lower bound .*from 64") as caught:
-            trial.send(1e-7, 1e-7)
-        trial.edit("[round]", "[round]\nbound = 0.001")
-        with pytest.warns(PrecisionWarning):  # the open round keeps its parameters
-            last.submit(model(1e-7, 5), degree=1)
-        record, error = trial.record(1), np.abs(trial.result()["w"] - 1e-7).max()
-        assert len(caught) == 2
-        assert f"the error bound, {record['error_bound']:.1e}" in str(caught[0].message)
-        assert 1e-9 < error <= record["error_bound"]
-        wait_for(lambda: record["warning"] in caplog.text)
-        assert "lower bound" in record["warning"]
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", PrecisionWarning)
-            trial.send(1e-6, 1e-6, 1e-6)
-        assert trial.result(2)["w"] == pytest.approx([1e-6] * 5, rel=0.01)
+def test_an_update_that_the_files_bound_would_bury_is_refused(tmp_path):
+    with Trial(tmp_path, model(0, 5), bound=64) as trial:
+        with pytest.raises(RangeError, match=r"swamp.*leave out bound in every party's federation"):
+            trial.send(1e-7)
+        assert not trial.services["aggregator"].rounds.current.aggregator.uploads
 
 
 @pytest.mark.parametrize("size", [5, 1_100_000], ids=["small", "several segments"])
@@ -70,7 +54,7 @@ def test_of_two_submits_at_once_the_loser_is_refused(tmp_path, monkeypatch, size
         return real(link, method, path, body)
 
     with (
-        Trial(tmp_path, model(0, size), 2) as trial,
+        Trial(tmp_path, model(0, size), 2, bound=64) as trial,  # so that no site waits
         trial.connect("site-1") as slow,
     ):
         for value in others:
@@ -92,8 +76,8 @@ def test_a_lost_acknowledgement_is_no_defeat(tmp_path, monkeypatch):
         return real(link, method, path, body)
 
     monkeypatch.setattr(Link, "call", twice)
-    with Trial(tmp_path, model(0, 5), 2) as trial:
-        trial.send(1, 3)
+    with Trial(tmp_path, model(0, 300), 2) as trial:
+        trial.send(1, 3, size=300)
         assert trial.mean() == 2
 
 

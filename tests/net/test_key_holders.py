@@ -67,7 +67,7 @@ def test_a_site_refuses_a_round_that_differs_from_its_file_and_names_the_differe
     holder = f'[[key_holders]]\nname = "holder-3"\nidentity = "{keys["holder-3"]}"\n'
     with trial:
         for old, edited, cause in [
-            ("[round]", "[round]\nbound = 9", "has the limit 64.0, and by this party's"),
+            ("[round]", "[round]\nbound = 9", "sets its own ranges, and by this party's"),
             ("min_clients = 2", "min_clients = 3", "of 2 clients, and this party asks for 3"),
             ("min_clients = 2", "min_clients = 1", "min_clients or kinds differ"),
             ("[round]", "[round]\ncolluding = 2", "tolerates 1 colluding"),

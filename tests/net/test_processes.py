@@ -54,7 +54,6 @@ def test_five_sites_train_for_three_rounds_with_a_poisoner_and_a_death(tmp_path)
         )
 
 
-@pytest.mark.filterwarnings("ignore:the error bound")  # the others send no change
 def test_a_site_that_dies_for_good_is_left_out_at_the_deadline(tmp_path):
     model = training_site.new_model()
     with Trial(tmp_path, model.state_dict(), 5, rounds=2, rule="geometric-median") as trial:
@@ -62,6 +61,7 @@ def test_a_site_that_dies_for_good_is_left_out_at_the_deadline(tmp_path):
         for _ in range(2):
             for name in trial.sites[:4]:
                 trial.submit(name, model)
+            trial.finish()
         assert dying.wait(300) == -signal.SIGKILL
         trial.pass_the_deadline()
         record = trial.record(2)

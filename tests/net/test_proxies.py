@@ -109,7 +109,7 @@ def behind_nginx(folder, first, setting="", swap=("", ""), trusted=True, **optio
     "options",
     [
         {"holders": "sites"},
-        {"holders": "sites", "rule": "norm-bound(limit=1e4)", "max_norm": 1e4},
+        {"holders": "sites", "rule": "norm-bound(limit=1e4)"},
         {"swap": (":8470/;", ":8470;")},
         {"setting": "gzip on; gzip_types *; gzip_min_length 1; gzip_proxied any;"},
     ],
@@ -145,7 +145,7 @@ ONLY_UPLOADS = "if ($request_uri ~ uploads) {{ return {}; }}"
 )
 def test_a_proxys_setting_is_named(tmp_path, options, error, words):
     with (
-        behind_nginx(tmp_path, model(0, 500_000), **options) as trial,
+        behind_nginx(tmp_path, model(0, 500_000), bound=8, **options) as trial,  # so none waits
         trial.connect("site-1", patience=0) as site,
         pytest.raises(error, match=words),
     ):

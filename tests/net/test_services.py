@@ -26,7 +26,7 @@ pytestmark = pytest.mark.system
 
 @pytest.fixture
 def trial(tmp_path):
-    with Trial(tmp_path, model(0)) as running:
+    with Trial(tmp_path, model(0, 5)) as running:
         yield running
 
 
@@ -41,8 +41,8 @@ def test_each_result_is_the_next_reference(tmp_path):
                 state["w"][:] += step
                 current.submit(state, degree=degree)
 
-    states = [model(99), Weights(model(99))]
-    with Trial(tmp_path, model(0), 2, rounds=3, bound=6) as trial:
+    states = [model(99, 300), Weights(model(99, 300))]
+    with Trial(tmp_path, model(0, 300), 2, rounds=3) as trial:
         jobs = zip(trial.sites, (1, 5), (300, 100), states, strict=True)
         threads = [threading.Thread(target=site, args=job) for job in jobs]
         for action in (threading.Thread.start, threading.Thread.join):
@@ -199,7 +199,7 @@ def test_stalled_callers_hold_up_nobody(trial):
         )
         assert caller.code(caller.header(slow, *status), *status) == "busy"
         for number in (1, 2, 3):
-            trial.submit(f"site-{number}", model(number))
+            trial.submit(f"site-{number}", model(number, 5))
         assert mean_of(trial) == 2
 
 
@@ -216,7 +216,7 @@ def test_stalled_callers_are_cut_off(trial, monkeypatch):
 
 
 def test_an_upload_resumes_at_its_segment_after_a_restart(tmp_path):
-    with Trial(tmp_path, model(0), 2, start=["holder-1"]) as trial, ExitStack() as stack:
+    with Trial(tmp_path, model(0, 300), 2, start=["holder-1"]) as trial, ExitStack() as stack:
         stack.enter_context(trial.running("aggregator"))
 
         def restart(sent, total):
@@ -224,10 +224,10 @@ def test_an_upload_resumes_at_its_segment_after_a_restart(tmp_path):
                 stack.close()
                 stack.enter_context(trial.running("aggregator"))
 
-        with trial.connect("site-1") as site:
-            assert next(site.rounds()).submit(model(1), degree=1, progress=restart)
-            assert site.status()["upload"] == {"attempt": 0, "received": 2, "segments": 2}
-        trial.submit("site-2", model(2))
+        trial.submit("site-2", model(2, 300))
+        trial.hand_in(
+            next(trial.connect("site-1").rounds()), model(1, 300), degree=1, progress=restart
+        )
         assert mean_of(trial) == 1.5
 
 
@@ -236,12 +236,12 @@ def test_a_segment_that_cannot_be_stored_is_not_acknowledged(trial):
         current, uploads = next(site.rounds()), trial.folder / "aggregator.state" / "uploads"
         uploads.rmdir()
         with pytest.raises(UnreachableError, match="cannot write"):
-            current.submit(model(1), degree=1)
+            current.submit(model(1, 5), degree=1)
         assert site.status()["upload"] is None
         uploads.mkdir()
-        assert current.submit(model(1), degree=1)
+        assert current.submit(model(1, 5), degree=1)
         with pytest.raises(RoundError, match="already"):
-            current.submit(model(1), degree=1)
+            current.submit(model(1, 5), degree=1)
 
 
 def test_a_site_verifies_the_parameters_and_every_model(tmp_path):
@@ -249,7 +249,7 @@ def test_a_site_verifies_the_parameters_and_every_model(tmp_path):
         wait_for(lambda: trial.services["aggregator"].rounds.current)
         store, text = trial.services["aggregator"].store, trial.path.read_text()
         trial.path.write_text(text.replace("[round]", "[round]\nbound = 3"))
-        with refused("policy", "the limit 64.0.*the limit 3.0"):
+        with refused("policy", "sets its own ranges.*the limit 3.0"):
             next(trial.connect("site-1").rounds())
         trial.path.write_text(text)
         real = store.get("models/0/model")
@@ -270,7 +270,8 @@ NAMES = ["Zürich 病院", "007", '[red]a"b\\c}[/]', "../../x", "true"]
 
 
 def test_records_and_metrics_say_who_and_why(tmp_path, monkeypatch):
-    with Trial(tmp_path, model(0, 5), 6, names=[*NAMES, "last"], rule="multi-krum(f=1)") as trial:
+    options = {"rule": "multi-krum(f=1)", "max_norm": 256}  # a limit that the last site breaks
+    with Trial(tmp_path, model(0, 5), 6, names=[*NAMES, "last"], **options) as trial:
         for name, value in zip(trial.sites, [1, 1.1, 1.2, 1.3, 90], strict=False):
             trial.submit(name, model(value, 5))
         with trial.connect("site-6") as site:
@@ -302,13 +303,13 @@ def test_a_rounds_key_is_stored_encrypted_and_is_gone_after_the_release(trial):
         paths = (trial.folder / "holder-1.state").rglob("*")
         return b"".join(path.read_bytes() for path in paths if path.is_file())
 
-    trial.submit("site-1", model(1))
+    trial.submit("site-1", model(1, 5))
     worker = trial.services["holder-1"]
     key, sealed = worker._holder._state.key, worker._store.get_bytes("round")[9:69]
     assert len(key) == 32
     assert (key in on_disk(), sealed in on_disk()) == (False, True)
     for name in trial.sites[1:]:
-        trial.submit(name, model(1))
+        trial.submit(name, model(1, 5))
     assert mean_of(trial) == 1
     wait_for(lambda: worker._holder is None)
     assert sealed not in on_disk()
@@ -349,11 +350,11 @@ def test_a_site_takes_no_older_or_mislabelled_model(tmp_path):
 
 @pytest.mark.parametrize(("rule", "key"), [("mean", "bound"), ("geometric-median", "max_norm")])
 def test_a_site_is_told_only_of_what_it_can_change(tmp_path, rule, key):
-    with Trial(tmp_path, model(0, 5), rule=rule) as trial, trial.connect("site-1") as site:
-        current = next(site.rounds())
+    with Trial(tmp_path, model(0, 5), rule=rule, **{key: 64}) as trial:
+        current = next(trial.connect("site-1").rounds())
         with pytest.raises(RangeError) as caught:
             current.submit(model(1e3, 5), degree=1)
-        remedies = f"; raise {key} in every party's federation file, or accept clip=True"
+        remedies = f" raise {key} in every party's federation file, or accept clip=True"
         assert str(caught.value).endswith(remedies)
         assert (caught.value.option, caught.value.tensor) == (key, "w")
         with pytest.warns(LimitWarning, match=r"'w'.* in every party's federation file$"):
@@ -363,14 +364,14 @@ def test_a_site_is_told_only_of_what_it_can_change(tmp_path, rule, key):
 def test_the_service_words_its_refusals_for_sites(trial):
     with trial.connect("site-1") as site:
         current, link = next(site.rounds()), site._aggregator.link
-        link.call("POST", UPLOADS, next(segments_of(current, model(1))))
+        link.call("POST", UPLOADS, next(segments_of(current, model(1, 5))))
         with refused("attempt", "another upload; let that one finish$"):
-            link.call("POST", UPLOADS, next(segments_of(current, model(1))))
+            link.call("POST", UPLOADS, next(segments_of(current, model(1, 5))))
 
 
 def test_a_record_marks_a_site_that_sent_only_a_part(trial):
     with trial.connect("site-1") as site:
-        first = next(segments_of(next(site.rounds()), model(1)))
+        first = next(segments_of(next(site.rounds()), model(1, 5)))
         site._aggregator.link.call("POST", UPLOADS, first)
     trial.pass_the_deadline()
     sites = trial.record(1, "site-2")["sites"]

@@ -11,19 +11,22 @@ from secagg.net.server.states import TRANSITIONS, Event, State
 
 # A dot marks an event that cannot end that state.
 EXPECTED = """
-             DONE       PROPOSED   RESUMED WITHDRAWN CLOSED     ROLLBACK     FAILED    STOP
-PLANNING     IDLE       ANNOUNCING OPENING .         .          ROLLING_BACK .         STOPPED
-IDLE         PLANNING   .          .       .         .          .            .         .
-ANNOUNCING   OPENING    .          .       PLANNING  .          .            .         STOPPED
-OPENING      COLLECTING .          .       .         DECRYPTING .            RECORDING .
-COLLECTING   DECRYPTING .          .       .         .          ROLLING_BACK RECORDING STOPPED
-DECRYPTING   AVERAGING  .          .       .         .          ROLLING_BACK RECORDING STOPPED
-AVERAGING    RECORDING  .          .       .         .          ROLLING_BACK .         STOPPED
-RECORDING    PLANNING   .          .       .         .          .            .         .
-ROLLING_BACK PLANNING   .          .       .         .          .            .         .
-RECOVERING   PLANNING   .          .       .         .          .            .         .
-STOPPED      .          .          .       .         .          .            .         .
+             DONE       PROPOSED   RESUMED WITHDRAWN ROLLBACK     FAILED    STOP
+PLANNING     IDLE       ANNOUNCING OPENING .         ROLLING_BACK .         STOPPED
+IDLE         PLANNING   .          .       .         .            .         .
+ANNOUNCING   OPENING    .          .       PLANNING  .            .         STOPPED
+OPENING      COLLECTING .          .       .         .            RECORDING .
+STATING      RANGING    .          .       .         ROLLING_BACK RECORDING STOPPED
+RANGING      COLLECTING .          .       .         ROLLING_BACK RECORDING STOPPED
+COLLECTING   DECRYPTING .          .       .         ROLLING_BACK RECORDING STOPPED
+DECRYPTING   AVERAGING  .          .       .         ROLLING_BACK RECORDING STOPPED
+AVERAGING    RECORDING  .          .       .         ROLLING_BACK .         STOPPED
+RECORDING    PLANNING   .          .       .         .            .         .
+ROLLING_BACK PLANNING   .          .       .         .            .         .
+RECOVERING   PLANNING   .          .       .         .            .         .
+STOPPED      .          .          .       .         .            .         .
 """
+REPLAYED = {"UNSTATED": "STATING", "STATED": "RANGING", "CLOSED": "DECRYPTING"}  # from OPENING
 
 
 def test_every_pair_of_a_state_and_an_event():
@@ -31,6 +34,7 @@ def test_every_pair_of_a_state_and_an_event():
     expected = {name: dict(zip(events, row, strict=True)) for name, *row in rows}
     for name, row in expected.items():
         row["FAULT"] = "." if name == "STOPPED" else "RECOVERING"
+        row |= REPLAYED if name == "OPENING" else dict.fromkeys(REPLAYED, ".")
     for state, event in product(State, Event):
         following = TRANSITIONS.get((state, event))
         assert (following.name if following else ".") == expected[state.name][event.name]

@@ -133,7 +133,7 @@ EDITS = {
     "reordered": (swap, {2: "record of round 4", 4: "record of round 2"}),
     "passed off as old": (unsign, {2: "unsigned"}),
     "spoiled": (lambda r: r[1].update(sites=7), {1: "missing"}),
-    "a newer format": (lambda r: r[1]["seal"].update(version=3), {1: "upgrade"}),
+    "a newer format": (lambda r: r[1]["seal"].update(version=4), {1: "upgrade"}),
 }
 
 

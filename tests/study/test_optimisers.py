@@ -1,6 +1,7 @@
 """Server optimisers, against Flower's strategies."""
 
 import copy
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -67,10 +68,7 @@ def test_only_parameters_that_have_trained_move():
         "n": np.array(0),
     }
     update = first | {"w": first["w"] + 1, "bn.running_var": np.full(1, 3.0), "n": np.array(9)}
-    # `aggregate` would take the noise out of a tensor that nobody changes. A federation cannot.
-    nudged = update | {"frozen": np.nextafter(first["frozen"], np.float32(1))}
-    result = secagg.aggregate([update, nudged], reference=first, key_holders=1).weights
-    assert (result["frozen"] != first["frozen"]).any()
+    result = secagg.aggregate([update, update], reference=first, key_holders=1).weights
     model, state = optimisers.parse("yogi(lr=0.5)").step(secagg.Weights(first), result, None)
     assert model == secagg.Weights(update | {"w": np.full(3, 0.5 / 1.01, ml_dtypes.bfloat16)})
     _, again = optimisers.parse("yogi").step(model, result, state)
@@ -177,8 +175,7 @@ def test_an_edited_state_is_not_used(tmp_path, run):
 
 @pytest.mark.system
 def test_a_step_that_does_not_fit_fails_the_round_and_keeps_the_model(tmp_path):
-    with Study(
-        tmp_path, {"w": np.ones(2, np.float16)}, server_optimiser="momentum(lr=1e6)"
-    ) as study:
-        assert "'w' does not fit its dtype; lower its lr" in study.play(1, 1, 1)["reason"]
-        assert study.level() == 1
+    with Study(tmp_path, server_optimiser="momentum") as study:
+        with mock.patch.object(optimisers.Momentum, "_move", return_value=1e39):
+            assert "'w' does not fit its dtype; lower its lr" in study.play(1, 1, 1)["reason"]
+        assert study.level() == 0

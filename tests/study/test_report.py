@@ -39,7 +39,12 @@ def reports(tmp_path_factory):
             page == "edited"
         )
 
-    with Study(folder, sites=5, rounds=9, names=NAMES, may_reveal=NAMES[4:]) as study:
+    options = {
+        "names": NAMES,
+        "may_reveal": NAMES[4:],
+        "bound": 64,
+    }  # for the chart to draw
+    with Study(folder, sites=5, rounds=9, **options) as study:
         write("aggregator", "empty")
         for step, loss in ((0.1, 3), (0.1, 2), (6.4, 4)):
             study.play(*[step] * 5, metrics=[{"loss": loss, METRIC: 1}] * 5, degrees=degrees)

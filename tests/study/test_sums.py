@@ -38,7 +38,7 @@ def test_integers_are_exact_and_floats_of_any_size_are_fine(tmp_path, run):
                 for c, m in zip(counts, moments, strict=True)
             ]
             with pytest.raises(RangeError, match=r"'moments' has a value beyond.*larger units"):
-                rounds[0].submit(updates[0] | {"moments": [2e12, 0]})
+                rounds[0].submit(updates[0] | {"moments": [1e22, 0]})
             with pytest.raises(UsageError, match="convert it to integers"):
                 rounds[0].submit(updates[0] | {"counts": np.ones(3)})
             with pytest.raises(UsageError, match="masked"):
@@ -51,7 +51,7 @@ def test_integers_are_exact_and_floats_of_any_size_are_fine(tmp_path, run):
             total, same = (call.result(60) for call in waiting)
             assert total == same
             assert (total["counts"].tolist(), total["seen"].tolist()) == ([1, 2**41 + 199, -4], [3])
-            np.testing.assert_allclose(total["moments"], sum(moments), rtol=1e-15, atol=1e-10)
+            np.testing.assert_allclose(total["moments"], sum(moments), rtol=1e-15)
         assert run("verify federation.toml -i site-1.key --json")["confirmed"] == [1, 2]
         study.opened()[0].submit(updates[0]), study.pass_the_deadline(3), study.ended(3)
         with pytest.raises(RoundError, match="round 3 has no sum"):
@@ -62,6 +62,15 @@ def test_integers_are_exact_and_floats_of_any_size_are_fine(tmp_path, run):
         study.stop("aggregator")
         with pytest.raises(UsageError, match="between sums and training"):
             study.start("aggregator")
+
+
+def test_each_value_of_a_large_tensor_is_exact_and_no_record_tells_its_size(tmp_path, rng):
+    values = 10.0 ** rng.uniform(-9, 15, (2, 2**14 + 1))
+    with Study(tmp_path, {"h": values[0]}, 2, rule="sum") as study:
+        for current, own in zip(study.opened(), values, strict=True):
+            study.hand_in(current, {"h": own})
+        np.testing.assert_allclose(study.site(0).fetch()["h"], values.sum(axis=0), rtol=1e-15)
+        assert study.ended(1)["error_bound"] < 1e-300
 
 
 def test_a_bound_gives_a_tensor_of_floats_another_range(tmp_path):
