@@ -32,14 +32,23 @@ def encrypted_mean(server, sites, reference, updates):
     ]
     aggregator.open([holder.offer for holder in holders])
 
-    # Each site checks the announcement against its own options, and uploads its encrypted model.
-    for index, update in updates.items():
-        client = secagg.Client(sites[index], aggregator.announcement, **known, **options)
-        for segment in client.upload(update):
+    # Each site checks the announcement against its own options, and states its update's size.
+    clients = {
+        i: secagg.Client(sites[i], aggregator.announcement, **known, **options) for i in updates
+    }
+    for index, client in clients.items():
+        for segment in client.statement(updates[index]):
             aggregator.receive(segment)
 
-    # The key holders that are still up help the aggregator to decrypt the sum, and nothing else.
-    result = aggregator.finish({everyone[index]: holders[index].answer for index in updates})
+    # With the key holders that are still up, the aggregator sets the ranges. The sites then upload.
+    asks = {everyone[index]: holders[index].answer for index in updates}
+    ranges = aggregator.settle(asks)
+    for index, client in clients.items():
+        for segment in client.upload(updates[index], ranges=ranges):
+            aggregator.receive(segment)
+
+    # The key holders help the aggregator to decrypt the sum, and no single update.
+    result = aggregator.finish(asks)
     for holder in holders:
         holder.abort()  # this deletes the holder's key and its shares
     print(f"{len(result.selected)} sites, error at most {result.error_bound:.1e}", end=", ")
