@@ -5,6 +5,7 @@ needs the `cli` extra. Each site is a thread here, and would be a program at its
 """
 
 import tempfile
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -53,6 +54,9 @@ def run_site(file, key, x, y):
 
 
 def main():
+    # Opacus warns of its own hooks and of its search for a noise level, which are harmless. It also
+    # warns that `secure_mode` is off. That needs torchcsprng, and a real site should turn it on.
+    warnings.filterwarnings("ignore", "Full backward hook|Optimal order|Secure RNG")
     x, y, test_x, test_y = map(torch.from_numpy, datasets.digits())
     first, count = get_weights(new_model()), len(SITES)
     with tempfile.TemporaryDirectory() as name:
