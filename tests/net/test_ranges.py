@@ -145,7 +145,8 @@ def test_a_second_statement_that_comes_too_late_spoils_nothing(study, monkeypatc
 
 def test_a_statement_that_another_process_has_replaced_is_not_followed_by_its_upload(study):
     first, second, third = study.opened()
-    loser = study.begin(first, sized(1), degree=1)
+    state_and_crash(first, 2)  # so that the site knows of another statement of its own
+    loser = study.begin(first, sized(1e6), degree=1)
     study.hand_in(next(study.connect("site-1").rounds()), sized(3), degree=1)
     study.hand_in(second, sized(3), degree=1)
 

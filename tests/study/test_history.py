@@ -74,11 +74,13 @@ def test_a_site_is_served_only_the_models_since_it_joined(tmp_path, run):
 
 
 def test_a_site_that_joins_after_a_rollback_gets_no_undone_model(tmp_path, run):
-    with Study(tmp_path) as study:
+    with Study(tmp_path, top="keep_models = 2") as study:
         study.play(1, 1, 1), run(f"pause {COORDINATOR}"), run(f"rollback {COORDINATOR} --to 0")
         late = study.site(study.add_site())
         run(f"resume {COORDINATOR}"), study.play(1, 1, 1, 1)
         assert late.status()["kept"] == [2, 3]
+        study.stop("aggregator"), study.start("aggregator")  # which reads only the recent records
+        assert (late.status()["kept"], study.site(0).status()["kept"]) == ([2, 3], [1, 2, 3])
 
 
 def test_connected_sites_follow_a_rollback_and_the_numbers_go_on(tmp_path, run, caplog):
