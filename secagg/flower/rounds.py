@@ -30,6 +30,7 @@ from secagg.roles import (
     Outcome,
     Phase,
     hand_in,
+    precision,
     scheme_for,
 )
 from secagg.weights import Weights
@@ -226,6 +227,8 @@ class Rounds:
             metrics["secagg-epsilon"] = privacy.epsilon(self._announced)
         if result is None:
             return None, metrics
+        if warning := precision.of_noise(aggregator.parameters, len(result.selected), SPELLING):
+            log(WARNING, "secagg: in round %d, %s", number, warning)
         metrics["secagg-outvoted"] = sorted(by_outcome["outvoted"])
         metrics["secagg-coefficients"] = result.coefficients[result.selected].tolist()
         metrics["secagg-error-bound"] = result.error_bound

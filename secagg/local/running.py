@@ -108,10 +108,21 @@ def run_round(
     return replace(result, weights=weights_over(flat.under(flat.layout.named_like(notes.plainest))))
 
 
+def _too_many(most: int) -> UsageError:
+    return UsageError(
+        f"there are more updates than the {most} expected",
+        option="degrees",
+        remedies=["pass {degrees} with one for each", "sample fewer for each round"],
+    )
+
+
 def _hold(updates: Iterable[Any], configuration: Configuration, held: HeldUpdates) -> None:
     """Read an iterator, but no further than shows that it is too long."""
-    most, left_out = len(configuration.degrees or ()), configuration.left_out
-    for update in itertools.islice(updates, (most or configuration.mode.most_clients) + 1):
+    most = len(configuration.degrees or ()) or configuration.mode.most_clients
+    left_out = configuration.left_out
+    for update in updates:
+        if len(held) == most:
+            raise _too_many(most)
         if len(held) in left_out:
             held.skip()
         else:
@@ -167,11 +178,7 @@ def _feed(
     def send(item: tuple[int, Any]) -> None:
         index, update = item
         if index >= clients:
-            raise UsageError(
-                f"there are more updates than the {clients} expected",
-                option="degrees",
-                remedies=["pass {degrees} with one for each"],
-            )
+            raise _too_many(clients)
         if index in rejected:
             return
         try:
