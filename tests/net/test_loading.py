@@ -154,11 +154,11 @@ def test_a_federation_takes_bounds_kinds_and_a_mask(tmp_path, caplog):
     with trial, trial.connect("site-1") as site:
         current = next(site.rounds())
         with pytest.raises(RangeError, match=r"'fc\.small' has a value beyond ±1e-06"):
-            current.submit(state(1, 900), degree=10**6)
+            current.submit(state(2e-6, 900), degree=10**6)
         with pytest.raises(UsageError, match="clip must be True or False"):
-            current.submit(state(1, 900), degree=10**6, clip="no")
+            current.submit(state(2e-6, 900), degree=10**6, clip="no")
         with pytest.warns(LimitWarning) as caught:
-            current.submit(state(1, 900), degree=10**6, clip=True)
+            current.submit(state(2e-6, 900), degree=10**6, clip=True)
         last = next(trial.connect("site-2").rounds())
         trial.edit('kinds = {2 = "running_var"}', "")  # which the next round must forget
         last.submit(state(0, 1), degree=10**6)

@@ -187,20 +187,24 @@ def test_a_certificate_from_another_authority(tmp_path):
 
 
 def test_stalled_callers_hold_up_nobody(trial):
-    caller = Caller(trial)
+    caller, slow = (
+        Caller(trial),
+        trial.identities["aggregator"],
+    )  # the round needs none of its calls
     with ExitStack() as stack:
         for _ in range(50):
             stack.enter_context(socket.create_connection(caller.server.address))
         for _ in range(service.IN_FLIGHT):
-            stack.enter_context(caller.stalled(trial.identities["holder-1"], UPLOADS, 1000))
-        status, slow = ("GET", "/v1/status"), trial.identities["holder-1"]
+            stack.enter_context(caller.stalled(slow, UPLOADS, 1000))
+        status = "GET", "/v1/status"
         wait_for(
             lambda: trial.services["aggregator"].app._in_flight[slow.public] == service.IN_FLIGHT
         )
         assert caller.code(caller.header(slow, *status), *status) == "busy"
         for number in (1, 2, 3):
             trial.submit(f"site-{number}", model(number, 5))
-        assert mean_of(trial) == 2
+        assert trial.record(1, "site-1")["outcome"] == "released"
+    assert mean_of(trial) == 2
 
 
 def test_stalled_callers_are_cut_off(trial, monkeypatch):
