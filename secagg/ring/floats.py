@@ -65,7 +65,7 @@ def add_blur(
     scale: float,
     out: Floats,
 ) -> None:
-    """Add up to half a last place to each of the `changes` in `out` that is not zero.
+    """Add up to half a last place to each of the `changes` in `out` that is not zero or cut.
 
     `spacing` has the dtype's epsilon and its least last place. A float's last place is the distance
     to its neighbour toward zero, and a float zero has none, so no value changes its sign. The
@@ -75,7 +75,7 @@ def add_blur(
     for i in range(len(values)):
         size = _size(values[i])
         place = max(_float(max(size - 1, 0) & _EXPONENT) * epsilon, least)
-        is_blurred = (out[i] != 0) & ((size != 0) | (epsilon == 0))
+        is_blurred = (0 < abs(out[i]) < limit * scale) & ((size != 0) | (epsilon == 0))
         noise = ((coins[i] >> 11) + 0.5) * 2.0**-53 * place * scale if is_blurred else 0.0
         out[i] = min(max(out[i] + noise, -limit * scale), limit * scale)
 

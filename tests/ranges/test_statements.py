@@ -292,3 +292,11 @@ def test_a_statement_under_a_wrong_key_is_garbage_even_if_its_levels_fill_the_ci
     parties, _ = stated(updates, bits=16)
     with pytest.raises(RoundError, match="garbage"):
         parties.aggregator.settle(parties.asks())
+
+
+@pytest.mark.filterwarnings("ignore::secagg.errors.LimitWarning")
+def test_a_value_that_is_cut_gets_no_blur_that_would_bias_it():
+    parties = Parties(np.zeros(300, "f4"), degrees=DEGREES, bound=1e-6)
+    for index in range(3):
+        parties.deliver(parties.client(index).upload(np.ones(300, "f4"), clip=True))
+    np.testing.assert_allclose(parties.finish().weights.unboxed(), 1e-6, rtol=2e-7)

@@ -14,7 +14,7 @@ from secagg.net.site.agreement import is_less_private
 from secagg.net.site.joining import Participation
 from secagg.net.site.remote_aggregator import has_sent
 from secagg.net.site.stating import Stated, Waiting, another_process
-from secagg.roles import Checked, Mode, limits, no_metrics, upload_id
+from secagg.roles import Checked, limits, no_metrics, upload_id
 from secagg.weights.parts import Part
 from secagg.weights.weights import as_weights
 
@@ -160,10 +160,6 @@ def _warn(joined: Participation, update: Checked, clip: bool, spelling: Spelling
             warnings.warn(warning, LimitWarning, stacklevel=4)  # the caller of `Round.submit`
     if heavy := limits.of_norm(client.scheme, update.norm, "the update", spelling):
         log.warning("%s", heavy)
-    if update.exceeded and client.parameters.mode is Mode.ROBUST:
-        log.warning(
-            "the update is far longer than the others, and is scaled down; check the training"
-        )
     if update.changes and not any(update.changes.values()) and not client.parameters.summed:
         log.warning(
             "the update equals round %d's model; is it the one that trained?", joined.number
