@@ -28,7 +28,7 @@ _INTEGER_PLACE = 1 - 2.0**-7
 
 
 def _is_coarse(dtype: DType) -> bool:
-    return not dtypes.is_float(dtype) or dtype.itemsize == 2
+    return not dtypes.is_float(dtype) or dtypes.is_half(dtype)
 
 
 def _spacing(dtype: DType) -> tuple[float, float]:
@@ -80,9 +80,8 @@ class Changes:
         for each in (values, base):
             dtypes.require_exact(name, each)
         is_single = all(dtypes.working(each.dtype).itemsize == 4 for each in (values, base))
-        values, base = (
-            each.astype("f4" if is_single else "f8", copy=False) for each in (values, base)
-        )
+        dtype = np.float32 if is_single else np.float64
+        values, base = values.astype(dtype, copy=False), base.astype(dtype, copy=False)
         own = self._trained_as.get(name)
         if own is not None and len(base) and dtypes.is_float(own) and own.itemsize < base.itemsize:
             base = _as_loaded(values, base, own)
@@ -121,7 +120,7 @@ class Changes:
         peak = floats.changes(values, base, limit, scale, out)
         if blurred and self._may_blur:
             coins, spacing = self._coins(name, inside), _spacing(self._dtype(name))
-            floats.add_blur(values, coins, spacing, limit, scale, out)
+            floats.add_blur(values, base, coins, spacing, limit, scale, out)
         return peak
 
     def _coins(self, name: str, inside: slice) -> Array:

@@ -106,10 +106,8 @@ class EncryptedRound:
         return self._aggregator.rejected
 
     def add(self, index: int, update: Flat) -> Checked:
-        client, ranges = (
-            self._stated.pop(index, None) or self._client(index, update),
-            self._aggregator.ranges,
-        )
+        client = self._stated.pop(index, None) or self._client(index, update)
+        ranges = self._aggregator.ranges
         checked, segments = client.upload(weights_over(update), clip=self._clip, ranges=ranges)
         for segment in segments:
             self._aggregator.receive(segment)

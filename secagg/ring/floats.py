@@ -59,6 +59,7 @@ def changes(values: Reals, base: Reals, limit: float, scale: float, out: Floats)
 @kernel
 def add_blur(
     values: Reals,
+    base: Reals,
     coins: NDArray[np.int64],
     spacing: tuple[float, float],
     limit: float,
@@ -75,7 +76,7 @@ def add_blur(
     for i in range(len(values)):
         size = _size(values[i])
         place = max(_float(max(size - 1, 0) & _EXPONENT) * epsilon, least)
-        is_blurred = (0 < abs(out[i]) < limit * scale) & ((size != 0) | (epsilon == 0))
+        is_blurred = (0 < abs(_change(values, base, i)) <= limit) & ((size != 0) | (epsilon == 0))
         noise = ((coins[i] >> 11) + 0.5) * 2.0**-53 * place * scale if is_blurred else 0.0
         out[i] = min(max(out[i] + noise, -limit * scale), limit * scale)
 

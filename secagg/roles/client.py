@@ -191,14 +191,12 @@ class ClientRole:
         if noise and self._ledger is not None:
             self._ledger.charge(self.announcement.message, noise, self.announcement.proposal.label)
         engine, spoils = self.configuration.engine, bool(self.spoiled)
-        return checked, uploader.encrypted(
-            self.scheme, checked, engine, self._threads, spoils=spoils
-        )
+        segments = uploader.encrypted(self.scheme, checked, engine, self._threads, spoils=spoils)
+        return checked, segments
 
     def _uploader(self, opening: Opening, degree: int, attempt: int) -> Uploader:
-        return Uploader(
-            self._identity, opening, degree, whole("attempt", attempt, 0, _MOST_ATTEMPTS)
-        )
+        attempt = whole("attempt", attempt, 0, _MOST_ATTEMPTS)
+        return Uploader(self._identity, opening, degree, attempt)
 
     def _changes(self, update: Any, trained_as: TrainedAs) -> Changes:
         flat = self._conformed(as_weights(update))

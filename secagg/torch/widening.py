@@ -19,7 +19,7 @@ def widened(weights: Weights, loaded_from: Weights | None = None) -> Weights:
     since. The rounding on the way in would otherwise undo each change of under half a last place.
     """
     own = flat_of(weights, "the module")
-    narrow = {t.name: t.dtype for t, _ in own if dtypes.is_float(t.dtype) and t.dtype.itemsize == 2}
+    narrow = {t.name: t.dtype for t, _ in own if dtypes.is_half(t.dtype)}
     if not narrow:
         return weights
     tensors = own.layout.values()

@@ -182,7 +182,7 @@ def test_a_few_small_updates_under_a_limit_are_no_error():
         ([[1.0]], {}, "at least 2 clients"),
         ([[1.0]] * 2, {"degrees": [1]}, "1 degrees for 2"),
         (iter([[1.0]] * 2), {"degrees": [1, 1, 1]}, "3 degrees for 2"),
-        (iter([[1.0]] * 3), {"degrees": [1, 1]}, "2 degrees for 3"),
+        (iter([[1.0]] * 3), {"degrees": [1, 1]}, "more updates than the 2"),
         (iter([[1.0]] * 3), {"degrees": [1, 1], "bound": 1}, "more updates"),
         ([[1.0]] * 2, {"degrees": [1, -1]}, "degree must be"),
         ([[1.0]] * 2, {"degrees": [1, 0]}, "not 1 with a degree above 0"),

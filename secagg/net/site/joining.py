@@ -44,10 +44,8 @@ class Participation:
 
     def own_record(self) -> SiteRecord:
         """Return what the record of the round, which must have ended, says of this site."""
-        name, [record, *_] = (
-            self.aggregator.own_name(self.federation),
-            self.aggregator.records(self.number),
-        )
+        name = self.aggregator.own_name(self.federation)
+        record, *_ = self.aggregator.records(self.number)
         unlisted: SiteRecord = {"name": name, "outcome": "absent", "reason": None}
         return next((site for site in record["sites"] if site["name"] == name), unlisted)
 

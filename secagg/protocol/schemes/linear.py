@@ -100,9 +100,8 @@ class LinearScheme(RoundedScheme):
     def _message(self, values: Floats, piece: Block, degree: int) -> tuple[Floats, float]:
         if piece.group == PARAMETERS:
             return values, degree * self._scale(piece)
-        return self._fixed[piece.group].of(values, degree, self.encoding.blurs), 2.0 ** self.format(
-            piece
-        ).width
+        fractions = self._fixed[piece.group].of(values, degree, self.encoding.blurs)
+        return fractions, 2.0 ** self.format(piece).width
 
     def _noise_share(self, degrees: Floats) -> float:
         """Return the bound on a mean's noise, as a share of the range, at the first width."""
@@ -137,6 +136,14 @@ class LinearScheme(RoundedScheme):
             if peak_of(steps[place]) > least:
                 yield tensor.name
 
+    def _fixed_sums(self, piece: Block, steps: Floats, clients: int, total: float) -> Floats:
+        fixed, rounded = self._fixed[piece.group], self.format(piece)
+        steps, modulus = self._unpadded(piece, steps, clients, fixed.spread), 2.0**rounded.width
+        if (sums := fixed.sums(steps / modulus, rounded.rounding * clients / modulus)) is None:
+            raise garbage("is off the grid of the values in fixed point")
+        require_within(sums, FIXED_POINTS[piece.group].limit * total)
+        return sums
+
     def decoded(self, each_piece: EachPiece, degrees: Floats) -> Release:
         result = self.encoding.assembly(self.parameters.result_layout)
         clients, total = int(np.count_nonzero(degrees)), float(degrees.sum())
@@ -145,26 +152,17 @@ class LinearScheme(RoundedScheme):
         clear = set[str]()
 
         def store(piece: Block, steps: Floats) -> None:
-            rounded = self.format(piece)
-            noise = rounded.rounding * clients
-            if piece.group == PARAMETERS:
-                steps, scale = self._unpadded(piece, steps, clients), self._scale(piece)
-                require_within(steps, scale * total + noise)
-                if has_dropouts:
-                    clear.update(self._clear(piece, steps, clients))
-                noise += FLOAT_ERROR * scale * total
-                return self.encoding.store(result, piece, steps, 1 / (scale * divisor), noise)
-            fixed, point, whole = (
-                self._fixed[piece.group],
-                FIXED_POINTS[piece.group],
-                2**rounded.width,
-            )
-            steps = self._unpadded(piece, steps, clients, fixed.spread)
-            if (sums := fixed.sums(steps / whole, noise / whole)) is None:
-                raise garbage("is off the grid of the values in fixed point")
-            require_within(sums, point.limit * total)
-            rounding = total / divisor * 2.0**-point.fraction  # with any dither
-            return self.encoding.store(result, piece, sums / divisor, 1.0, rounding)
+            if piece.group != PARAMETERS:
+                means = self._fixed_sums(piece, steps, clients, total) / divisor
+                rounding = total / divisor * 2.0 ** -FIXED_POINTS[piece.group].fraction
+                return self.encoding.store(result, piece, means, 1.0, rounding)
+            steps, scale = self._unpadded(piece, steps, clients), self._scale(piece)
+            noise = self.format(piece).rounding * clients
+            require_within(steps, scale * total + noise)
+            if has_dropouts:
+                clear.update(self._clear(piece, steps, clients))
+            noise += FLOAT_ERROR * scale * total
+            return self.encoding.store(result, piece, steps, 1 / (scale * divisor), noise)
 
         each_piece(store)
         if has_dropouts and (buried := self.encoding.ranges.keys() - clear):  # [G10]

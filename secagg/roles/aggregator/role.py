@@ -80,7 +80,7 @@ class AggregatorRole:
             if configuration.hides
             else NOTHING
         )
-        self._proposal = Proposal(
+        self.proposed = Proposal(  # what the message `proposal` says
             aggregator=identity.public,
             sealing_key=self._sealing.public,
             committee=committee,
@@ -109,7 +109,7 @@ class AggregatorRole:
         self._exchange: Exchange[Any] | None = None  # the one that awaits its answers
         self._release: list[bytes] = []
         self.phase = Phase.PROPOSED
-        self.proposal = self._proposal.signed_by(identity)
+        self.proposal = self.proposed.signed_by(identity)
         self.announcement = self.ranges = b""
         self.result: Result | None = None
 
@@ -117,16 +117,14 @@ class AggregatorRole:
         """Announce the round with these offers (spec §3)."""
         with self._lock:
             step = Step.OPEN_STATEMENTS if has_statements(self.parameters) else Step.OPEN
-            opened, members = after(self.phase, step), self._proposal.committee.members
+            opened, members = after(self.phase, step), self.proposed.committee.members
             verified = sorted(map(self._offer, offers), key=lambda o: members.index(o.holder))
             try:
-                opening = Opening(self._proposal, tuple(verified))
+                opening = Opening(self.proposed, tuple(verified))
             except UsageError as error:  # [O2]
                 raise RoundError(error.cause, remedies=error.remedies) from None
-            self._opening, stage = (
-                opening,
-                (self.scheme, opening, self._spool, self._upload_journal),
-            )
+            self._opening = opening
+            stage = self.scheme, opening, self._spool, self._upload_journal
             if step is Step.OPEN:
                 self._uploads = Stage.of_uploads(*stage)
             else:
@@ -143,7 +141,7 @@ class AggregatorRole:
     def _offer(self, data: Bytes) -> Offer:
         sender = Message.parse(data, Subject.OFFER).sender
         try:
-            offer = Offer.verified(data, self._proposal)
+            offer = Offer.verified(data, self.proposed)
             self._sealing.require_valid(offer.key)  # [O1]: no client could encrypt a share for it
         except MessageError as error:
             error.party = sender
@@ -153,11 +151,7 @@ class AggregatorRole:
     def receive(self, segment: Bytes, *, sender: bytes | None = None) -> bool:
         """Take one segment of a statement or an upload. The costly checks run outside the lock."""
         intake = self._open_stage().intake
-        if (
-            self._statements
-            and self._statements.intake is not intake
-            and isinstance(segment, Bytes)
-        ):
+        if self._statements and self._uploads and isinstance(segment, Bytes):
             round_id = Message.parse(segment, Subject.UPLOAD).round_id
             if round_id == self._statements.intake.opening.round_id:
                 raise _too_late()
@@ -171,10 +165,8 @@ class AggregatorRole:
         """Stop taking statements, or uploads. After a restart, replay the exchanges on record."""
         with self._lock:
             is_stating, mode = self.phase is Phase.STATING, self.parameters.mode
-            following = after(
-                self.phase, Step.CLOSE_STATEMENTS if is_stating else closing_step(mode)
-            )
-            stage = self._open_stage()
+            step = Step.CLOSE_STATEMENTS if is_stating else closing_step(mode)
+            following, stage = after(self.phase, step), self._open_stage()
             closed = ClosedRound(
                 self._identity,
                 self.configuration,
@@ -349,11 +341,6 @@ class AggregatorRole:
     def attested(self, attestations: Mapping[bytes, bytes]) -> AttestedCohort:
         """Combine what `KeyHolderRole.attest` has returned, by key holder, for the record."""
         return AttestedCohort.gathered(self.proposal, attestations)
-
-    @property
-    def proposed(self) -> Proposal:
-        """What `proposal` says."""
-        return self._proposal
 
     @property
     def senders(self) -> list[int]:
