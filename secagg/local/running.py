@@ -38,6 +38,7 @@ from secagg.weights.weights import Weights, as_weights, conformed, flat_of, weig
 
 # The roster's size for an iterator of unknown length. Clients that send nothing drop out.
 _ROSTER = {Mode.LINEAR: 1024, Mode.ROBUST: 256}
+_OVERLAP = 2**17  # values, below which two clients would only wait for the GIL
 
 
 def run_round(
@@ -69,7 +70,8 @@ def run_round(
         if warning := limits.unused(configuration, clip, spelling):
             warnings.warn(warning, LimitWarning, stacklevel=3)  # the caller of `aggregate`
         # Encryption is so fast that a client's serial steps matter, so two clients overlap.
-        abreast = min(threads, 2) if isinstance(updates, list | tuple) and not plaintext else 1
+        overlap = isinstance(updates, list | tuple) and not plaintext and layout.size > _OVERLAP
+        abreast = min(threads, 2) if overlap else 1
         this_round: PlaintextRound | EncryptedRound
         if plaintext:
             this_round = PlaintextRound(configuration, scheme, clip)
