@@ -51,7 +51,9 @@ def party(role, pipes, folder, rule, report):
     roster, publics = [site.public for site in sites], [holder.public for holder in holders]
     is_holder = isinstance(role, int)
     reference = None if is_holder else secagg.Weights(distilgpt2())
-    model = {name: 1.01 * old for name, old in distilgpt2().items()} if role == "client" else None
+    model = distilgpt2() if role == "client" else {}
+    for array in model.values():
+        array *= 1.01  # in place, since the allocator would keep what a copy leaves free
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak that loading has caused
     options = {"key_holders": publics, "reference": reference, "rule": rule}
     if role == "aggregator":

@@ -67,10 +67,8 @@ class Assembly:
         names = {tensor.name for tensor in tensors}
         noises, peaks = dict[str, float](), dict[str, float]()
         for name, noise, peak in self._errors:
-            noises[name], peaks[name] = (
-                max(noise, noises.get(name, 0)),
-                max(peak, peaks.get(name, 0)),
-            )
+            noises[name] = max(noise, noises.get(name, 0))
+            peaks[name] = max(peak, peaks.get(name, 0))
         worst = 0.0
         for name in names & noises.keys():
             cast = dtypes.rounding_error(self.values.layout[name].dtype, peaks[name])

@@ -36,9 +36,7 @@ class PrivateEncoding(Encoding):
         """`kappa` is κ: `clip_norm` in units of the deviation of one client's noise."""
         super().__init__(layout, reference, travelling(layout, summed))
         room = _DEVIATIONS + math.ceil(kappa)
-        self.noise_bits = (
-            RANGE_BITS - (room - 1).bit_length()
-        )  # the deviation is 2^noise_bits steps
+        self.noise_bits = RANGE_BITS - (room - 1).bit_length()  # log2 of the deviation, in steps
         self.most_steps, self._clip_norm = room << self.noise_bits, clip_norm
         self.step = _MARGIN * clip_norm / kappa / 2**self.noise_bits
 

@@ -51,10 +51,8 @@ def checked_squares(query: Query, key: int, opening: Opening, threads: int) -> R
     factors = np.array([secrets.randbits(MIX_BITS) for _ in range(PROBES)], np.uint32)
 
     def terms(block: Block) -> Words:
-        a, coins = (
-            public_of(opening.round_id, block, shape.primes, shape.rank),
-            coins_of(seed, block),
-        )
+        a = public_of(opening.round_id, block, shape.primes, shape.rank)
+        coins = coins_of(seed, block)
         counts = (piece.count for piece in pieces(block, _PIECE))
         return public_terms((shape.split(a.take(n * shape.rank)) for n in counts), coins, factors)
 

@@ -25,10 +25,8 @@ class Uploader:
 
     def __init__(self, identity: Identity, opening: Opening, degree: int, attempt: int) -> None:
         self._identity, self._opening, self._degree = identity, opening, degree
-        self._fields, self._sealing = (
-            UPLOAD_FIELDS.pack(degree, attempt),
-            SealingKey(os.urandom(32)),
-        )
+        self._fields = UPLOAD_FIELDS.pack(degree, attempt)
+        self._sealing = SealingKey(os.urandom(32))
         context = opening.round_id, identity.public, UPLOAD_PURPOSE
         self._seal = self._sealing.agree(opening.proposal.sealing_key, *context)
 
