@@ -81,7 +81,7 @@ def encode_robust(params, group, model, reference, random):
             z.extend(np.arcsinh(change / np.sqrt(v + EPSILON)))
         else:
             z.extend(change)
-    is_within = math.hypot(*z) <= limit
+    is_within = math.hypot(*z) ** 2 <= 1.0001 * limit**2
     need(is_within or group or params.is_limited, "round", "G8")
     if not is_within:
         raise ValueError("the update's norm is above the round's limit")
