@@ -47,7 +47,7 @@ def test_with_a_spool_no_party_holds_a_whole_upload(tmp_path, rule):
 @pytest.mark.slow
 @pytest.mark.long
 def test_an_upload_above_2_gb_travels_in_segments(tmp_path):
-    update = Weights(np.resize(np.arange(251, dtype=np.uint8), 62_000_000))
+    update = Weights(np.resize(np.arange(251, dtype=np.uint8), 162_000_000))
     parties = Parties(update, 1, max_degree=2**30, min_clients=1, spool=tmp_path)
     parties.ready([update], [3])
     for segment in parties.stated[0].upload(update, degree=3, ranges=parties.aggregator.ranges):
