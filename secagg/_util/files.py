@@ -40,9 +40,17 @@ def create(path: PathLike, data: bytes, *, private: bool) -> None:
         raise StorageError(f"cannot write {path}: {error.strerror}") from error
 
 
-def read(path: PathLike) -> bytes:
-    with trying_to(f"read {path}"):
-        return Path(path).read_bytes()
+def read(path: PathLike, *, limit: int | None = None) -> bytes:
+    """Return the contents of a file or a pipe. Raise if it has more than `limit` bytes, which is
+    found by reading, because a device such as /dev/zero states no size."""
+    with trying_to(f"read {path}"), open(path, "rb") as file:
+        data = file.read(-1 if limit is None else limit + 1)
+    if limit is not None and len(data) > limit:
+        raise StorageError(
+            f"cannot read {path}: it is larger than {limit:,} bytes, which is the limit for such "
+            "a file; check that it is the right one"
+        )
+    return data
 
 
 def require_private(path: PathLike) -> None:
