@@ -50,6 +50,7 @@ class Store:
                 "journal_mode=TRUNCATE",
                 "journal_size_limit=0",
                 "secure_delete=ON",
+                "temp_store=MEMORY",  # a read-only container has no temporary folder
                 "synchronous=FULL",
                 "fullfsync=ON",  # for macOS
             ):
