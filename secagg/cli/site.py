@@ -33,7 +33,7 @@ from secagg.net.site.models import VerifiedModels
 from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.roles import usable
 from secagg.storage.journals import JoinedRound
-from secagg.weights import Weights, parts
+from secagg.weights import Weights
 
 Degree = Annotated[int | None, Option(help="The sample count, if the round asks for it.")]
 Metrics = Annotated[
@@ -206,9 +206,8 @@ def fetch(
             raise RoundError(summary(aggregator.status()))
         status = aggregator.status()
         is_sum = aggregator.federation.configuration.summed
-    if like and not (upcoming or is_sum):  # a site that trains in float32 needs every digit
-        model = parts.narrowed(model, modelfile.tensors_of(like))
-    modelfile.write(output, model, like)
+    # A site that goes on to train in float32 needs every digit.
+    modelfile.write(output, model, like, narrow=not (upcoming or is_sum))
     if as_json:
         return print_json({"round": number, "output": str(output)})
     what = f"the result of round {number}" if number else "the first model"

@@ -1,59 +1,28 @@
 """Torch checkpoints. Reading one takes only its tensors, and never runs code from the file."""
 
 import warnings
-import zipfile
-from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 
 from secagg.errors import UsageError
-from secagg.torch.adapters import as_tensor
-from secagg.weights import Weights, tree
+from secagg.modelfiles import limits
+from secagg.modelfiles.contents import Contents, Entry, described, slices
+from secagg.modelfiles.unpickling import SETTINGS, Checkpoint, Inert, parts
+from secagg.weights import Weights, dtypes
+from secagg.weights.dtypes import Array
 from secagg.weights.names import require_printable, some
 
-_SAFE = "2.10"  # older torch can run a file's code in spite of weights_only (CVE-2026-24747)
 _NESTS = ("state_dict", "model_state_dict", "model", "module", "net")
-_SETTINGS = ("argparse.Namespace", "types.SimpleNamespace")
 _LIGHTNING = ("pytorch-lightning_version", "hparams_name", "hyper_parameters")
+# Pages of a mapped file count as memory until it is unmapped. So the file is mapped anew for each
+# share of the model, or for each `_LEAST_SHARE` bytes if that is more.
+_SHARES, _LEAST_SHARE = 16, 2**24
 
-
-class _Inert:
-    """A stand-in that does nothing, for a class or a function that the file's pickle names."""
-
-    stands_for = ""
-    state: object = None
-
-    def __new__(cls, *args: object) -> Any:
-        # Torch's safe unpickler adds items only to a real dict or list.
-        if (name := cls.stands_for.lower()).endswith("dict"):
-            return OrderedDict()
-        return [] if name.endswith(("list", "deque")) else super().__new__(cls)
-
-    def __setstate__(self, state: object) -> None:
-        self.state = state
-
-
-def _has_tensors(value: object) -> bool:
-    held = (x for _, x in tree.leaves([value.state])) if isinstance(value, _Inert) else ()
-    return isinstance(value, torch.Tensor) or any(map(_has_tensors, held))
-
-
-def _load(path: Path) -> Any:
-    if torch.__version__ < _SAFE:
-        raise UsageError(
-            f"torch {torch.__version__} can be made to run a checkpoint's code; upgrade it to "
-            f"{_SAFE} or later, or use a .safetensors file"
-        )
-    is_listable = zipfile.is_zipfile(path)  # false for the format from before torch 1.6
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_listable else []
-    stand_ins: Any = [
-        (type("Inert", (_Inert,), {"stands_for": name}), name) for name in {*names, *_SETTINGS}
-    ]
-    with torch.serialization.safe_globals(stand_ins):
-        return torch.load(path, map_location="cpu", weights_only=True)
+Frame = tuple[list[str], dict[str, Any]]
 
 
 def _nest(checkpoint: Any) -> tuple[list[str], Mapping[Any, Any]]:
@@ -68,27 +37,71 @@ def _nest(checkpoint: Any) -> tuple[list[str], Mapping[Any, Any]]:
     return keys, state
 
 
-def read(path: Path) -> dict[Any, Any]:
-    _, state = _nest(_load(path))
-    tensors = {}
+def _is_settings(value: object) -> bool:
+    is_named_so = isinstance(value, Inert) and value.stands_for in SETTINGS
+    return is_named_so and not any(isinstance(x, torch.Tensor) for x in parts(value))
+
+
+def _claimed(value: object) -> int:
+    """Return the bytes that a value takes in an array, even if it is expanded or sparse."""
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.element_size()
+    return 4 * len(value) if isinstance(value, str | bytes | bytearray) else 8
+
+
+def _arrays(checkpoint: Checkpoint, path: Path) -> dict[str, Array]:
+    """Return the state_dict as arrays, which are views of its tensors wherever they can be."""
+    state = {k: v for k, v in _nest(checkpoint.load())[1].items() if not _is_settings(v)}
+    require_printable(state)
     for name, value in state.items():
-        if isinstance(value, _Inert) and value.stands_for in _SETTINGS and not _has_tensors(value):
-            continue
-        require_printable([name])
-        if isinstance(value, _Inert | Mapping) or value is None:
+        if isinstance(value, Inert | Mapping) or value is None:
             raise UsageError(
                 f"{name!r} is not a tensor, but may hold some; save a bare state_dict, or put "
                 f"it under one of the keys {', '.join(_NESTS)}",
                 tensor=name,
             )
-        tensors[name] = value
-    return tensors
+    limits.require_plausible(sum(map(_claimed, parts(state))), path)
+    if any(isinstance(value, list | tuple) for value in state.values()):
+        return dict(Weights(state))  # which stacks each list, or names its items
+    return {name: dtypes.as_array(name, value) for name, value in state.items()}
 
 
-def frame_of(path: Path) -> tuple[list[str], dict[str, Any]]:
+def _flat(array: Array, axes: Array) -> Any:
+    """Return a one-dimensional view of the array, with its axes in this order."""
+    array = array.transpose(axes)
+    return array.reshape(-1) if array.flags.c_contiguous else array.flat
+
+
+def contents(path: Path) -> Contents:
+    arrays = _arrays(checkpoint := Checkpoint(path), path)
+    owners, first = {}, dict[object, str]()
+    for name, array in sorted(arrays.items()):  # tensors are tied if they view the same memory
+        view = array.ctypes.data, array.shape, array.strides, array.dtype
+        owners[name] = first.setdefault(view if array.size else name, name)
+    tensors = {n: described(n, array.shape, array.dtype, owners[n]) for n, array in arrays.items()}
+
+    def copy_into(targets: Mapping[str, Array]) -> None:
+        nonlocal arrays
+        share = max(_LEAST_SHARE, sum(target.nbytes for target in targets.values()) // _SHARES)
+        copied = 0
+        for name, target in targets.items():
+            # Follow the order in which the file has the values, as for a transposed tensor.
+            axes = np.argsort(arrays[name].strides, kind="stable")[::-1]
+            for place in slices(target.size):
+                if copied > share and checkpoint.is_mapped:
+                    arrays, copied = _arrays(checkpoint, path), 0
+                _flat(target, axes)[place] = _flat(arrays[name], axes)[place]
+                copied += (place.stop - place.start) * target.itemsize
+            del arrays[name]
+        arrays = {}
+
+    return Contents(tensors, copy_into)
+
+
+def frame_of(path: Path) -> Frame:
     """Return the keys that lead to the state_dict, and the other entries that Lightning needs to
     load a model. The optimiser's state is left out, because it belongs to one site."""
-    keys, _ = _nest(checkpoint := _load(path))
+    keys, _ = _nest(checkpoint := Checkpoint(path).load())
     beside = {key: checkpoint[key] for key in _LIGHTNING if keys and key in checkpoint}
     lost = []
     if isinstance(given := beside.get("hyper_parameters"), Mapping):
@@ -104,18 +117,26 @@ def frame_of(path: Path) -> tuple[list[str], dict[str, Any]]:
 
 
 def _is_plain(value: object) -> bool:
-    if isinstance(value, Mapping):
-        value = list(value.items())
-    if isinstance(value, list | tuple | set):
-        return all(map(_is_plain, value))
-    return not isinstance(value, _Inert | type)
+    return not any(isinstance(part, Inert | type) for part in parts(value))
 
 
-def write(
-    file: BinaryIO, weights: Weights, frame: tuple[list[str], dict[str, Any]] | None = None
-) -> None:
-    own = {t.name: as_tensor(weights[t.name].copy()) for t in weights.layout.stored}
-    saved: dict[str, Any] = {name: own[t.owner] for name, t in weights.layout.items()}
+def _tensor(name: str, entry: Entry) -> torch.Tensor:
+    """Return the entry as a tensor, which shares its values unless they must be cast."""
+    values = entry.values
+    if values.dtype != entry.dtype or not values.size:  # an empty view has its neighbour's address
+        values = np.empty(values.shape, entry.dtype)
+        for place, piece in zip(slices(values.size), entry.pieces(name), strict=True):
+            values.reshape(-1)[place] = piece
+    with warnings.catch_warnings(action="ignore"):  # that the values are read-only
+        if values.dtype.name == "bfloat16":
+            return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(values)
+
+
+def write(file: BinaryIO, entries: Mapping[str, Entry], frame: Frame | None = None) -> None:
+    names = {entry: name for name, entry in entries.items()}
+    tensors = {entry: _tensor(name, entry) for entry, name in names.items()}
+    saved: dict[str, Any] = {name: tensors[entry] for name, entry in entries.items()}
     keys, beside = frame or ([], {})
     for key in reversed(keys):
         saved = {key: saved}

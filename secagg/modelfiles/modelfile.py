@@ -5,29 +5,23 @@ that model's metadata, its nesting, or its shards and configuration.
 """
 
 import json
-import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
 
 from secagg._util import extras, files
 from secagg.errors import MessageError, SecAggError, StorageError, UsageError
-from secagg.modelfiles import pretrained
+from secagg.modelfiles import limits, npz, pretrained, safetensor
+from secagg.modelfiles.contents import Contents, Entry
 from secagg.modelfiles.pretrained import Folder
 from secagg.weights import Layout, Weights, dtypes
 from secagg.weights.flat import Flat
-from secagg.weights.layout import Tensor, kind_of
-from secagg.weights.names import matched, require_printable, some, without_prefix
+from secagg.weights.layout import Tensor
+from secagg.weights.names import counterparts, matched, some, without_prefix
 from secagg.weights.weights import weights_over
 
 _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".tar")
-_CODES = "F16 BF16 F32 F64 BOOL I8 I16 I32 I64 U8 U16 U32 U64"
-_SAFETENSORS = dict(zip(_CODES.split(), dtypes.NAMES, strict=True))
-_METADATA = {"format": "pt"}  # some releases of transformers refuse a file without this
 
 
 def format_of(path: Path, like: Path | None = None) -> str:
@@ -56,8 +50,7 @@ def files_of(path: Path) -> list[Path]:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    with files.trying_to(f"read {path}"):
-        path.open("rb").close()
+    limits.require_file(path)
     try:
         yield
     except StorageError:
@@ -72,48 +65,22 @@ def _reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    from safetensors import safe_open
-
-    with _reading(path), safe_open(path, "np") as file:
-        yield file
-
-
-def _header(path: Path) -> Iterator[Tensor]:
-    with _opened(path) as file:
-        for name in sorted(file.keys()):
-            entry = file.get_slice(name)
-            if (code := entry.get_dtype()) not in _SAFETENSORS:
-                raise UsageError(
-                    f"tensor {name!r} is {code.replace('F8_', 'float8_').lower()} ({code}), which "
-                    "cannot be averaged; save it as bfloat16 or float32, with any scale applied",
-                    tensor=name,
-                )
-            require_printable([name])
-            dtype = dtypes.named(_SAFETENSORS[code])
-            yield Tensor(name, tuple(entry.get_shape()), dtype, kind_of(name, dtype), name)
-
-
-def _state(path: Path) -> Mapping[str, Any]:
-    """Return a file's tensors by name. For safetensors, return only the header's entries."""
-    if (kind := format_of(path)) == "safetensors":
-        return {tensor.name: tensor for tensor in _header(path)}
+def _contents(path: Path) -> Contents:
+    kind = format_of(path)
     with _reading(path):
-        if kind == "npz":
-            with np.load(path, allow_pickle=False) as archive:
-                return dict(archive)
-        from secagg.modelfiles import checkpoints
+        if kind == "torch":
+            from secagg.modelfiles import checkpoints
 
-        return checkpoints.read(path)
+            return checkpoints.contents(path)
+        return npz.contents(path) if kind == "npz" else safetensor.contents(path)
 
 
-def _shards(path: Path) -> dict[Path, Mapping[str, Any]]:
+def _shards(path: Path) -> dict[Path, Contents]:
     if format_of(path) != "folder":
-        return {path: _state(path)}
+        return {path: _contents(path)}
     folder = Folder.of(path)
-    shards = {shard: _state(shard) for shard in folder.shards}
-    found = {(name, shard.name) for shard, state in shards.items() for name in state}
+    shards = {shard: _contents(shard) for shard in folder.shards}
+    found = {(name, shard.name) for shard, held in shards.items() for name in held.tensors}
     if folder.index and (odd := sorted({name for name, _ in found ^ folder.places.items()})):
         raise UsageError(
             f"{folder.entry} and its shards disagree on {some(odd)}; save the model again",
@@ -127,25 +94,22 @@ def _shards(path: Path) -> dict[Path, Mapping[str, Any]]:
 def read(path: Path) -> Weights:
     """Return the model at `path`, without any wrapper's prefix that all of its names share."""
     shards = _shards(path)
-    state = {name: value for shard in shards.values() for name, value in shard.items()}
-    first = next(iter(shards))
-    with _reading(first):
-        names = dict(zip(state, without_prefix(list(state)), strict=True))
-        if format_of(first) != "safetensors":
-            return Weights({names[name]: value for name, value in state.items()})
-        flat = Flat(Layout(replace(t, name=names[n], owner=names[n]) for n, t in state.items()))
-    for shard, tensors in shards.items():
-        with _opened(shard) as file:
-            for name in tensors:
-                flat.shaped(names[name])[...] = file.get_tensor(name)
+    tensors = {name: t for held in shards.values() for name, t in held.tensors.items()}
+    names = dict(zip(tensors, without_prefix(list(tensors)), strict=True))
+    with _reading(next(iter(shards))):
+        flat = Flat(
+            Layout(replace(t, name=names[n], owner=names[t.owner]) for n, t in tensors.items())
+        )
+    for shard, held in shards.items():
+        stored = (name for name, tensor in held.tensors.items() if tensor.owner == name)
+        with _reading(shard):
+            held.copy_into({name: flat.shaped(names[name]) for name in stored})
     return weights_over(flat)
 
 
 def tensors_of(path: Path) -> Mapping[str, Tensor]:
-    """Describe the model at `path`. Of safetensors, this reads only the headers."""
-    if format_of(files_of(path)[0]) != "safetensors":
-        return read(path).layout
-    return {name: tensor for shard in _shards(path).values() for name, tensor in shard.items()}
+    """Describe the model at `path`, without reading its values if the format allows that."""
+    return {name: t for held in _shards(path).values() for name, t in held.tensors.items()}
 
 
 def require_writable(path: Path, like: Path | None) -> None:
@@ -161,24 +125,38 @@ def require_writable(path: Path, like: Path | None) -> None:
         raise StorageError(f"cannot write {path}: there is no such folder")
 
 
-def write(path: Path, weights: Weights, like: Path | None = None) -> None:
-    """Write the model in the format that `path` names, replacing any model that is there."""
-    if (kind := format_of(path, like)) == "folder":
+def write(path: Path, weights: Weights, like: Path | None = None, *, narrow: bool = False) -> None:
+    """Write the model in the format that `path` names, replacing any model that is there.
+
+    With `narrow`, the output has 16-bit floats wherever `like` has those.
+    """
+    entries = _entries(weights, tensors_of(like) if like and narrow else {})
+    if format_of(path, like) == "folder":
         require_writable(path, like)
         assert like is not None
-        return _write_folder(path, weights, like)
-    if kind == "npz" and any(t.dtype.name == "bfloat16" for t in weights.layout.stored):
+        return _write_folder(path, entries, like)
+    _write_file(path, entries, like and files_of(like)[0])
+
+
+def _entries(weights: Weights, like: Mapping[str, Tensor]) -> dict[str, Entry]:
+    layout, halves = weights.layout, {}
+    for name, theirs in counterparts(layout, like).items():
+        if dtypes.is_float(layout[name].dtype) and dtypes.is_half(like[theirs].dtype):
+            halves[layout[name].owner] = like[theirs].dtype
+    own = {t.name: Entry(weights[t.name], halves.get(t.name, t.dtype)) for t in layout.stored}
+    return {name: own[tensor.owner] for name, tensor in layout.items()}
+
+
+def _write_file(path: Path, entries: Mapping[str, Entry], like: Path | None) -> None:
+    kind = format_of(path)
+    if kind == "npz" and any(entry.dtype.name == "bfloat16" for entry in entries.values()):
         raise UsageError(f"{path} cannot hold bfloat16; write .safetensors or .pt")
-    source = like and files_of(like)[0]
-    if source and format_of(source) != kind:
-        source = None
+    source = like if like and format_of(like) == kind else None
     with files.atomic(path) as file:
         if kind == "npz":
-            _write_npz(file, weights)
+            npz.write(file, entries)
         elif kind == "safetensors":
-            from safetensors.numpy import save
-
-            file.write(save(dict(weights), _metadata(source)))
+            safetensor.write(file, entries, _metadata(source) if source else {})
         else:
             from secagg.modelfiles import checkpoints
 
@@ -186,41 +164,31 @@ def write(path: Path, weights: Weights, like: Path | None = None) -> None:
             if source and path.suffix.lower() == ".ckpt":
                 with _reading(source):
                     frame = checkpoints.frame_of(source)
-            checkpoints.write(file, weights, frame)
+            checkpoints.write(file, entries, frame)
 
 
-def _metadata(path: Path | None) -> dict[str, str]:
-    if path is None:
-        return _METADATA
-    with _opened(path) as file:
-        return _METADATA | dict(file.metadata() or {})
+def _metadata(path: Path) -> dict[str, str]:
+    with _reading(path):
+        return safetensor.metadata_of(path)
 
 
-def _write_folder(path: Path, weights: Weights, like: Path) -> None:
-    source, shards = Folder.of(like), _shards(like)
+def _write_folder(path: Path, entries: Mapping[str, Entry], like: Path) -> None:
+    source, shards = Folder.of(like), {p: held.tensors for p, held in _shards(like).items()}
     names = matched(
         [name for shard in shards.values() for name in shard],
-        weights,
+        entries,
         f"the model for {like}",
         whole=False,
     )
     parts = {shard: {name: names[name] for name in state} for shard, state in shards.items()}
-    parts[source.shards[-1]] |= {name: name for name in weights.keys() - names.values()}
+    parts[source.shards[-1]] |= {name: name for name in entries.keys() - names.values()}
     with pretrained.staged(path.parent if pretrained.is_index(path) else path) as stage:
         for shard, part in parts.items():
-            write(stage / shard.name, Weights({n: weights[own] for n, own in part.items()}), shard)
+            _write_file(stage / shard.name, {n: entries[own] for n, own in part.items()}, shard)
         if (index := source.index) is not None:
             places = {name: shard.name for shard, part in parts.items() for name in sorted(part)}
-            size = sum(values.nbytes for values in weights.values())
+            size = sum(entry.nbytes for entry in entries.values())
             metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
             index = index | {"metadata": metadata | {"total_size": size}, "weight_map": places}
             (stage / source.entry.name).write_text(json.dumps(index, indent=2) + "\n")
         source.copy_rest(stage)
-
-
-def _write_npz(file: BinaryIO, arrays: Mapping[str, dtypes.Array]) -> None:
-    """Do what np.savez does, which cannot save a tensor named 'file' or 'allow_pickle'."""
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)

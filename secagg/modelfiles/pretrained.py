@@ -1,18 +1,17 @@
 """Hugging Face folders: which files hold the model, and which others must be copied with it."""
 
-import json
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
-from secagg._util import files
 from secagg.errors import StorageError, UsageError
+from secagg.modelfiles import limits
 
 INDEX = ".index.json"
 # For each kind of model, its files in the order in which its library prefers them.
@@ -89,10 +88,9 @@ class Folder:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(document := json.loads(files.read(path)), dict):
-            return document
-    raise UsageError(f"{path} is not JSON, or is not a JSON object; save the model again")
+    if isinstance(document := limits.read_json(path), dict):
+        return document
+    raise UsageError(f"{path} is not a JSON object; save the model again")
 
 
 def require_one_scaling(models: Iterable[Path]) -> None:
