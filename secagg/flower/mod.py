@@ -140,7 +140,7 @@ def _take_part(
         return reply.content
 
     def send(update: Weights, count: int | None) -> Iterator[bytes]:
-        given = updates.for_client(client, update)
+        given = updates.for_client(client, update, reference)
         if not client.has_statements:
             return _warned(client, *client.upload(**given, degree=count, clip=clip), clip)
         statement = client.statement(**given, degree=count, clip=clip)
@@ -148,7 +148,7 @@ def _take_part(
         return statement
 
     if config.privacy:
-        return _carrying(message, _private_upload(client, call))
+        return _carrying(message, _private_upload(client, reference, call))
     try:
         content = call()
     except Exception as error:
@@ -179,7 +179,7 @@ def _upload(message: Message, config: NodeConfig) -> Message:
     client = config.join(announcement, stated.reference, stated.plan, MessageType.TRAIN)
     count = stated.count if client.parameters.declared else None
     try:
-        given = updates.for_client(client, stated.update)
+        given = updates.for_client(client, stated.update, stated.reference)
         upload = client.upload(**given, degree=count, clip=clip, ranges=ranges, is_stated=True)
         reply = _carrying(message, _warned(client, *upload, clip))
     except Exception as error:
@@ -232,13 +232,16 @@ def _encrypted(
     return reply
 
 
-def _private_upload(client: ClientRole, train: Callable[[], RecordDict]) -> Iterator[bytes]:
+def _private_upload(
+    client: ClientRole, reference: Weights, train: Callable[[], RecordDict]
+) -> Iterator[bytes]:
     """Train and encrypt. If training fails in any way, encrypt zero plus noise.
 
     The server must not learn of a failure, since it could choose a model that fails on some data.
     """
     try:
-        checked, upload = client.upload(**updates.for_client(client, updates.trained(train())))
+        given = updates.for_client(client, updates.trained(train()), reference)
+        checked, upload = client.upload(**given)
     except Exception:
         checked, upload = client.upload(None, degree=0)  # if the ledger refused, it does so again
         log(ERROR, "secagg: there is no update, so zero plus noise is sent", exc_info=True)

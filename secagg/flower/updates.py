@@ -22,7 +22,6 @@ from secagg.flower.config import NodeConfig
 from secagg.roles import LIFETIME, ClientRole
 from secagg.weights import Payload, Weights
 from secagg.weights.parts import part_of
-from secagg.weights.weights import conformed, weights_over
 from secagg.wire.identity import decrypt_stored, encrypt_stored
 
 _FOLDER = "update"  # within the run's
@@ -34,10 +33,9 @@ def trained(content: RecordDict) -> Weights:
     return records.weights_of(*arrays.values())
 
 
-def for_client(client: ClientRole, update: Weights) -> dict[str, Any]:
+def for_client(client: ClientRole, update: Weights, reference: Weights) -> dict[str, Any]:
     """Return the keywords that give a client this update, with its floats in the round's dtypes."""
-    layout = client.parameters.layout
-    part = part_of(weights_over(conformed(update, layout, "the update")), layout)
+    part = part_of(update, client.parameters.layout, reference=reference, whole=True)
     return {"update": part, "trained_as": part.trained_as}
 
 

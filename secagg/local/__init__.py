@@ -38,9 +38,8 @@ def aggregate(
     """Run one encrypted round over `updates`, with every role in this process.
 
     Args:
-        updates: `Weights`, or anything that makes them. An iterator is read one update at a time.
-            A round that sets its own ranges reads each twice, so it keeps those of an iterator: in
-            memory, and encrypted on disk once they are large.
+        updates: `Weights`, or anything that makes them. An iterator is read once, one update at a
+            time. Its updates are kept in memory, and encrypted on disk once they are large.
         degrees: Each update's sample count. By default all weigh the same. A count of 0 leaves its
             update out.
         reference: A public model, usually the last round's. Only differences from it are encrypted.

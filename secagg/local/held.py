@@ -1,4 +1,4 @@
-"""Updates from an iterator, kept so that a round can read them twice."""
+"""Updates from an iterator, kept so that a round can compare them and read them again."""
 
 import os
 import tempfile
@@ -39,6 +39,11 @@ class HeldUpdates(Sequence[Any]):
 
     def skip(self) -> None:
         self._entries.append(None)
+
+    def layout(self, index: int) -> Layout:
+        entry = self._entries[index]
+        assert entry is not None
+        return entry if isinstance(entry, Layout) else entry.layout
 
     def __len__(self) -> int:
         return len(self._entries)

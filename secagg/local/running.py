@@ -2,14 +2,12 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from secagg._util.files import PathLike
 from secagg._util.pool import mapped, thread_count
@@ -17,8 +15,9 @@ from secagg._util.remedies import KEYWORDS, Spelling
 from secagg._util.wording import located, worded
 from secagg.errors import LimitWarning, MismatchError, PrecisionWarning, RangeError, UsageError
 from secagg.local.encrypted import EncryptedRound
+from secagg.local.forms import Form
 from secagg.local.held import HeldUpdates
-from secagg.local.layouts import layout_of
+from secagg.local.layouts import layout_of, outlines
 from secagg.local.notes import Notes
 from secagg.roles import (
     Configuration,
@@ -31,13 +30,11 @@ from secagg.roles import (
     scheme_for,
 )
 from secagg.roles.plaintext import PlaintextRound
-from secagg.roles.result import Group
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
+from secagg.weights.parts import with_floats
 from secagg.weights.weights import Weights, as_weights, conformed, flat_of, weights_over
 
-# The roster's size for an iterator of unknown length. Clients that send nothing drop out.
-_ROSTER = {Mode.LINEAR: 1024, Mode.ROBUST: 256}
 _OVERLAP = 2**17  # values, below which two clients would only wait for the GIL
 
 
@@ -60,13 +57,12 @@ def run_round(
         raise UsageError("pass a list or an iterator of updates, one for each client")
     reference = None if reference is None else as_weights(reference)
     with ExitStack() as stack:
-        if configuration.sets_ranges and not (plaintext or isinstance(updates, Sequence)):
+        if not isinstance(updates, Sequence):
             stack.callback((held := HeldUpdates(spool)).clear)
             _hold(_shown(iter(updates), "reading", 0, progress), configuration, held)
             updates = held
-        known = len(updates) if isinstance(updates, Sized) else len(configuration.degrees or ())
-        layout, everyone = _layout_and_updates(updates, configuration, reference)
-        scheme = scheme_for(configuration, layout, known or _ROSTER[configuration.mode], reference)
+        form, layout = _form_and_layout(updates, configuration, reference)
+        scheme = scheme_for(configuration, layout, count := len(updates), form.reference)
         if warning := limits.unused(configuration, clip, spelling):
             warnings.warn(warning, LimitWarning, stacklevel=3)  # the caller of `aggregate`
         # Encryption is so fast that a client's serial steps matter, so two clients overlap.
@@ -81,31 +77,28 @@ def run_round(
             )
         stack.callback(this_round.abort)
         notes, rejected = Notes(scheme, layout), configuration.left_out
-        feed = partial(_feed, scheme=scheme, rejected=rejected, abreast=abreast, spelling=spelling)
+        feed = partial(
+            _feed, form=form, scheme=scheme, rejected=rejected, abreast=abreast, spelling=spelling
+        )
         if isinstance(stating := this_round, EncryptedRound) and has_statements(scheme.parameters):
-            count = feed(lambda index, _, flat: stating.state(index, flat), everyone)
+            feed(lambda index, _, flat: stating.state(index, flat), updates)
             scheme.parameters.require_quorum(count - len(rejected), rejected)
             rejected |= stating.settle()
-            everyone = iter(updates)
-        count = feed(
+        feed(
             lambda index, own, flat: notes.add(index, own, flat, this_round.add(index, flat)),
-            _shown(everyone, "aggregating", known, progress),
+            _shown(iter(updates), "aggregating", count, progress),
         )
-        if known and count != known:
-            raise UsageError(
-                f"there are {known} degrees for {count} updates; pass one for each",
-                option="degrees",
-            )
         scheme.parameters.require_quorum(count - len(rejected), rejected)
         if not plaintext:
             notes.require_clear()
-        result = _trimmed(this_round.finish(), count, rejected)
+        result = this_round.finish()
+    result = replace(result, rejected=dict(sorted((rejected | result.rejected).items())))
     if warning := notes.of_cut(spelling):
         warnings.warn(warning, LimitWarning, stacklevel=3)
     if warning := precision.of_noise(scheme.parameters, len(result.selected), spelling):
         warnings.warn(warning, PrecisionWarning, stacklevel=3)
     if reference is not None:
-        return result
+        return replace(result, weights=form.completed(result.weights))
     flat = flat_of(result.weights, "the result")
     return replace(result, weights=weights_over(flat.under(flat.layout.named_like(notes.plainest))))
 
@@ -132,26 +125,18 @@ def _hold(updates: Iterable[Any], configuration: Configuration, held: HeldUpdate
         del update  # before the iterator makes the next
 
 
-def _layout_and_updates(
-    updates: Iterable[Any], configuration: Configuration, reference: Weights | None
-) -> tuple[Layout, Iterator[Any]]:
-    """Look at the first update that counts. Return the round's layout, and all the updates."""
-    stream, left_out = iter(updates), configuration.left_out
-    skipped = next(index for index in itertools.count() if index not in left_out)
-    first = [as_weights(update) for update in itertools.islice(stream, skipped, skipped + 1)]
-    if not first:
-        counted = " with a degree above 0" if left_out else ""
+def _form_and_layout(
+    updates: Sequence[Any], configuration: Configuration, reference: Weights | None
+) -> tuple[Form, Layout]:
+    """Compare the updates that count, and return what the round makes of them."""
+    if not (layouts := outlines(updates, configuration.left_out)):
+        counted = " with a degree above 0" if configuration.left_out else ""
         raise UsageError(f"there are no updates{counted}; pass at least min_clients of them")
-    peers = updates if isinstance(updates, Sequence) else ()
-    counted_peers = (update for index, update in enumerate(peers) if index not in left_out)
-    layout = layout_of(first[0], counted_peers, reference, configuration.mode is Mode.ROBUST)
-    return layout, _chained(skipped, first, stream)
-
-
-def _chained(skipped: int, first: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
-    yield from [None] * skipped
-    yield first.pop()  # unlike itertools.chain, this lets go of it
-    yield from rest
+    form, first = Form(updates, layouts, reference), as_weights(updates[min(layouts)])
+    with suppress(UsageError):  # the round says so when it comes to this update
+        first = form.fitted(first)
+    is_robust = configuration.mode is Mode.ROBUST
+    return form, layout_of(first, layouts.values(), form.reference, is_robust)
 
 
 def _shown(updates: Iterator[Any], action: str, total: int, progress: bool) -> Iterable[Any]:
@@ -166,26 +151,26 @@ def _feed(
     take: Callable[[int, Layout, Flat], None],
     updates: Iterable[Any],
     *,
+    form: Form,
     scheme: Scheme,
     rejected: dict[int, str],
     abreast: int,
     spelling: Spelling,
-) -> int:
-    """Give `take` each update that is not `rejected`, with its own layout, and return their number.
+) -> None:
+    """Give `take` each update that is not `rejected`, with its own layout.
 
     A robust round adds those that are at fault to `rejected`.
     """
-    numbers, clients = itertools.count(), scheme.parameters.clients
+    numbers, layout = itertools.count(), scheme.parameters.layout
 
     def send(item: tuple[int, Any]) -> None:
         index, update = item
-        if index >= clients:
-            raise _too_many(clients)
         if index in rejected:
             return
         try:
             own = weights_over(flat_of(update, f"update {index}"))
-            take(index, own.layout, conformed(own, scheme.parameters.layout, "the update", "dtype"))
+            fitted = with_floats(form.fitted(own), layout)
+            take(index, own.layout, conformed(fitted, layout, "the update", "dtype"))
         except (RangeError, MismatchError) as error:
             # Without a reference, nothing says which of two layouts is the wrong one.
             at_fault = isinstance(error, RangeError) or scheme.encoding.reference is not None
@@ -195,18 +180,4 @@ def _feed(
 
     # Unlike `enumerate`, this lets go of an update before the iterator makes the next.
     numbered = map(lambda update: (next(numbers), update), updates)  # noqa: C417
-    return len(list(mapped(send, numbered, abreast)))
-
-
-def _trimmed(result: Result, count: int, rejected: dict[int, str]) -> Result:
-    """Return the result without the roster's unused end, and with the clients' own refusals."""
-    groups = {
-        name: Group(group.norms[:count], group.coefficients[:count], group.scores[:count])
-        for name, group in result.groups.items()
-    }
-    return replace(
-        result,
-        coefficients=np.array(result.coefficients[:count]),
-        rejected=dict(sorted((rejected | result.rejected).items())),
-        groups=groups,
-    )
+    list(mapped(send, numbered, abreast))

@@ -1,50 +1,33 @@
 """Read and write a module's state. A write is checked in full before anything changes."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from secagg._util.checks import flag
 from secagg.errors import MismatchError, UsageError
+from secagg.torch import saved, sharding, writing
+from secagg.torch.matching import Match
 from secagg.torch.state import (
     State,
     adapter_of,
     entries_of,
-    require_shaped,
+    require_held,
     require_unpacked,
     tensors_in,
 )
-from secagg.weights import dtypes
+from secagg.torch.state import as_tensor as as_tensor
+from secagg.weights import spare
 from secagg.weights.dtypes import Array
-from secagg.weights.names import counterparts, matched
+from secagg.weights.names import counterparts, matched, require_no_odd_names
+from secagg.weights.parts import SAME_AS_FIRST
 from secagg.weights.weights import Weights, flat_of
 
-_DTYPES = {getattr(torch, name): name for name in dtypes.NAMES}
-
-
-def _converted(name: str, value: Any, like: Tensor) -> Tensor:
-    """Check the shape, and return `value` on the CPU in the dtype of `like`, perhaps uncopied."""
-    array = dtypes.as_array(name, value)
-    if not nn.parameter.is_lazy(like) and array.shape != like.shape:
-        raise MismatchError(
-            f"tensor {name!r} has shape {array.shape}, and the module's has {tuple(like.shape)}",
-            tensor=name,
-        )
-    if like.dtype not in _DTYPES:
-        raise UsageError(
-            f"the module's tensor {name!r} is {like.dtype}, which is not supported", tensor=name
-        )
-    return as_tensor(dtypes.cast(name, array, dtypes.named(_DTYPES[like.dtype])))
-
-
-def as_tensor(array: Array) -> Tensor:
-    array = np.require(array, requirements=["C", "W"])
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+_TO_LOAD_PART = "pass partial=True to load only these weights, and keep the module's others"
+_TO_LOAD_LESS = "leave such tensors out, or build the module like the one that they came from"
 
 
 def _by_name(values: Any, names: Iterable[str], what: str) -> Mapping[str, Any]:
@@ -63,52 +46,70 @@ def _by_name(values: Any, names: Iterable[str], what: str) -> Mapping[str, Any]:
 
 def get_weights(module: nn.Module, *, trainable_only: bool = False) -> Weights:
     """Return a copy of the module's state, or of only its trainable parameters, as for LoRA."""
-    require_unpacked(entries := entries_of(module, trainable_only))
-    return Weights(require_shaped(tensors_in(entries)))
+    with sharding.opened(module):
+        require_unpacked(entries := entries_of(module, trainable_only))
+        return Weights(sharding.gathered(require_held(tensors_in(entries))))
 
 
-def set_weights(module: nn.Module, weights: Any, *, trainable_only: bool | None = None) -> None:
+def set_weights(
+    module: nn.Module, weights: Any, *, trainable_only: bool | None = None, partial: bool = False
+) -> None:
     """Copy `weights` into the module, which keeps its dtypes, devices and tied tensors.
 
     `weights` is the whole state, or exactly the trainable parameters, or a PEFT adapter's tensors.
-    `trainable_only=False` accepts only the first, and True only the other two. Names match whatever
-    prefixes wrappers such as DataParallel have added.
+    `trainable_only=False` accepts only the first, and True only the other two. With `partial`, it
+    may be any part of those, and the module keeps the rest, as FedBN needs. Names match whatever
+    prefixes wrappers such as DataParallel have added, and also as `save_pretrained` writes them.
     """
-    state = tensors_in(entries := entries_of(module, trainable_only))
-    named = _by_name(weights, state, "tensors")
-    if (trainable_only is None or trainable_only) and named.keys() != state.keys():
-        parts = adapter_of(module), entries_of(module, True)
-        if part := next((part for part in parts if _has_names(named, part)), None):
-            entries = state = part
-    require_unpacked(entries)
-    pairs = matched(state, named, "the weights")
-    _copy_in(state, {name: named[theirs] for name, theirs in pairs.items()})
+    takes_whole, takes_part = not flag("trainable_only", trainable_only), trainable_only is None
+    partial, takes_part = flag("partial", partial), takes_part or not takes_whole
+    with sharding.opened(module, writes=True):
+        state, trainable = tensors_in(entries := entries_of(module)), entries_of(module, True)
+        named = _by_name(weights, state if takes_whole else trainable, "tensors")
+        takes_part = takes_part and not (takes_whole and _has_names(named, state))
+        if takes_part and trainable and _has_names(named, trainable):
+            state = trainable  # the parameters themselves, whatever a hook makes of them
+        match = Match.of(module, state, named)
+        filled, extra = match.targets(named), match.unexpected(module, named)
+        if takes_part and _is_part(module, state, filled):
+            wanted = filled
+        elif takes_whole:
+            require_unpacked({} if partial else entries)
+            wanted = state.keys() - saved.ignored(module, state, "missing")
+        else:
+            places = set(map(sharding.place, (*trainable.values(), *adapter_of(module).values())))
+            wanted = {name for name, tensor in state.items() if sharding.place(tensor) in places}
+            extra |= filled - wanted
+        missing = set() if partial and filled else wanted - filled
+        remedy = _TO_LOAD_PART if missing else _TO_LOAD_LESS
+        require_no_odd_names(missing, extra, "the weights", remedy)
+        writing.write(state, lambda: match.values(named), module)
 
 
 def _has_names(named: Mapping[str, Any], state: State) -> bool:
     return len(named) == len(state) == len(counterparts(state, dict.fromkeys(map(str, named))))
 
 
-def _copy_in(state: Mapping[str, Tensor], named: Mapping[str, Any]) -> None:
-    tensors = {name: _converted(name, named[name], target) for name, target in state.items()}
-    first: dict[int, str] = {}
-    for name, target in state.items():
-        other = first.setdefault(id(target), name)
-        if other != name and not torch.allclose(tensors[name], tensors[other], 0, 0, True):
-            raise MismatchError(
-                f"the module ties {name!r} to {other!r}, but their values differ", tensor=name
-            )
-    with torch.no_grad():
-        for name in first.values():
-            if isinstance(lazy := state[name], nn.UninitializedParameter | nn.UninitializedBuffer):
-                lazy.materialize(tensors[name].shape)
-            state[name].copy_(tensors[name])
+def _is_part(module: nn.Module, state: State, filled: set[str]) -> bool:
+    """Return whether these are the trainable tensors or an adapter, with any saved base."""
+    places = {sharding.place(state[name]) for name in filled}
+    beside = {sharding.place(state[name]) for name in filled if spare.is_base_layer(name)}
+    if (adapter := adapter_of(module)) and (model := saved.pretrained_in(module)):
+        with suppress(NotImplementedError):  # PEFT saves a resized embedding
+            layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+            beside |= {sharding.place(p) for layer in layers for p in layer.parameters()}
+    parts = ({*map(sharding.place, part.values())} for part in (adapter, entries_of(module, True)))
+    return any(part and part <= places <= part | beside for part in parts)
 
 
-def load_part(state: State, weights: Mapping[str, Any]) -> None:
-    """Load a federation's model. If it has two copies of a tied tensor, use the first."""
-    first = {id(tensor): (name, tensor) for name, tensor in reversed(state.items())}
-    _copy_in(dict(first.values()), weights)
+def load_part(module: nn.Module, weights: Weights) -> None:
+    """Load a federation's model, which may be only a part of the module."""
+    with sharding.opened(module, writes=True):
+        match = Match.of(module, state := tensors_in(entries_of(module)), weights)
+        if missing := match.unexpected(module, weights) if match.used else set(weights):
+            extra = state.keys() - match.targets(weights)
+            require_no_odd_names(missing, extra, "the module", SAME_AS_FIRST)
+        writing.write(state, lambda: match.values(weights), module, has_noisy_ties=True)
 
 
 def update_weights(
@@ -121,8 +122,10 @@ def update_weights(
 def get_gradients(module: nn.Module) -> Weights:
     """Return a copy of each trainable parameter's gradient. A missing gradient is given as zeros,
     so that all sites have the same layout."""
-    parameters = require_shaped(entries_of(module, True)).items()
-    return Weights({n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in parameters})
+    with sharding.opened(module, gradients=True):
+        parameters = require_held(entries_of(module, True)).items()
+        found = {n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in parameters}
+        return Weights(sharding.gathered(found))
 
 
 def set_gradients(module: nn.Module, gradients: Any) -> None:
@@ -131,27 +134,44 @@ def set_gradients(module: nn.Module, gradients: Any) -> None:
     A sparse embedding gets a sparse gradient, without its rows of zeros. If a `Cipher` has
     decrypted the gradients, a tensor or such a row that holds only its noise counts as zero.
     """
-    parameters = require_shaped(entries_of(module, True))
+    with sharding.opened(module, writes=True, gradients=True):
+        _set_gradients(module, gradients)
+
+
+def _set_gradients(module: nn.Module, gradients: Any) -> None:
+    parameters = require_held(entries_of(module, True))
     named = _by_name(gradients, parameters, "trainable parameters")
     names = matched(parameters, named, "the gradients")
-    tensors = {
-        name: None if named[theirs] is None else _converted(name, named[theirs], parameters[name])
+    arrays = {
+        name: writing.checked(name, named[theirs], parameters[name])
         for name, theirs in names.items()
+        if named[theirs] is not None
     }
+    # FSDP's first version takes new values only into the gradients that it has.
+    is_flat = bool(sharding.flatteners(module))
+    for name, parameter in parameters.items() if is_flat else ():
+        if (parameter.grad is None) == (name in arrays):
+            cause = f"FSDP cannot add or clear the gradient of {name!r}; set it after backward()"
+            raise UsageError(cause, tensor=name)
     noise = {}
     if isinstance(gradients, Weights):
         known = flat_of(gradients, "the gradient").noise
         noise = {name: known.get(own, 0) for name, own in zip(named, gradients, strict=True)}
     sparse = _sparse(module)
-    for name, tensor in tensors.items():
-        parameter = parameters[name]
-        grad = None if tensor is None else torch.empty_like(parameter).copy_(tensor)
+    for name, parameter in parameters.items():
+        if name not in arrays:
+            parameter.grad = None
+            continue
+        values = writing.converted(name, arrays[name], parameter)
         is_sparse = id(parameter) in sparse
-        if grad is not None and (limit := noise.get(names[name])):
+        if limit := noise.get(names[name]):
             # Adam would take a full step along mere noise. The limit is cast as the values were.
-            is_noise = grad.abs() <= grad.new_tensor(1.01 * limit)
-            grad[is_noise.all(dim=1) if is_sparse else is_noise.all()] = 0
-        parameter.grad = grad.to_sparse(1) if grad is not None and is_sparse else grad
+            is_noise = values.abs() <= values.new_tensor(1.01 * limit)
+            values = values.masked_fill(is_noise.all(1, True) if is_sparse else is_noise.all(), 0)
+        grad = parameter.grad if is_flat else torch.empty_like(parameter)
+        assert grad is not None
+        grad.copy_(sharding.placed_like(values, parameter))
+        parameter.grad = grad.to_sparse(1) if is_sparse else grad
 
 
 def _sparse(module: nn.Module) -> set[int]:
@@ -175,9 +195,11 @@ class BaseModule(nn.Module):
         weights = get_weights(self, trainable_only=trainable_only)
         return list(weights.unboxed().values()) if flag("return_numpy", return_numpy) else weights
 
-    def set_weights(self, weights: Any, *, trainable_only: bool | None = None) -> None:
+    def set_weights(
+        self, weights: Any, *, trainable_only: bool | None = None, partial: bool = False
+    ) -> None:
         """Call the function `set_weights` on this module."""
-        set_weights(self, weights, trainable_only=trainable_only)
+        set_weights(self, weights, trainable_only=trainable_only, partial=partial)
 
     def update_weights(self, arrays: Iterable[Any], *, trainable_only: bool = False) -> None:
         """Call the function `update_weights` on this module."""

@@ -9,10 +9,9 @@ from torch import nn
 
 from secagg.errors import LimitWarning
 from secagg.weights import Kind, Layout, Weights
-from secagg.weights.flat import Flat
 from secagg.weights.layout import as_kinds
 from secagg.weights.names import counterparts, some
-from secagg.weights.weights import weights_over
+from secagg.weights.parts import assembled
 
 
 class Fixed:
@@ -45,16 +44,8 @@ class Fixed:
                 LimitWarning,
                 stacklevel=4,
             )
-        return _filled(self._sent, weights)
+        return assembled(self._sent, weights)
 
     def added_to(self, weights: Weights) -> Weights:
         """Return `weights` with the fixed tensors put back, at their first values."""
-        return _filled(self._first.layout, {**self._first, **weights})
-
-
-def _filled(layout: Layout, arrays: Mapping[str, Any]) -> Weights:
-    """Return the arrays as `Weights` with this layout, which preserves the ties and the kinds."""
-    flat = Flat(layout)
-    for tensor, values in flat:
-        values[:] = arrays[tensor.name].ravel()
-    return weights_over(flat)
+        return assembled(self._first.layout, {**self._first, **weights})

@@ -21,6 +21,7 @@ from secagg.rules import optimisers
 from secagg.rules.base import as_rule
 from secagg.torch.adapters import get_weights, set_weights
 from secagg.torch.fixed import Fixed
+from secagg.torch.sharding import is_under_fsdp
 from secagg.torch.widening import widened
 from secagg.weights import Weights
 from secagg.weights.names import counterparts
@@ -147,6 +148,11 @@ class TorchModel:
             raise UsageError("the keyword is spelt server_optimiser")
         optimiser = None if server_optimiser is None else optimisers.parse(server_optimiser)
         history, state, weights = History(self.model_fn()), None, None
+        if isinstance(history.model, nn.Module) and is_under_fsdp(history.model):
+            raise UsageError(
+                "fit copies the model for each site, which FSDP does not allow; have model_fn "
+                "return the module without FSDP"
+            )
         for number in tqdm(range(1, rounds + 1), "training", unit="round", disable=not progress):
             losses: list[float] = []
             reference = widened(get_weights(history.model, trainable_only=trainable_only), weights)

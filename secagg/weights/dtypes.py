@@ -1,6 +1,8 @@
 """The dtypes that a tensor may have, and conversions into and between them."""
 
+import math
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ DType = np.dtype[Any]
 NAMES: tuple[str, ...] = ("float16", "bfloat16", "float32", "float64", "bool")
 NAMES += ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 EXACT_INTEGERS = 2**53  # float64 holds every whole number up to here
+_RUN = 2**18  # values at a time, which bounds the memory for casts
 
 
 def named(name: str) -> DType:
@@ -44,10 +47,17 @@ def is_tensor(value: object) -> bool:
     return is_instance(value, "torch", "Tensor")
 
 
+def is_sharded(value: object) -> bool:
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
 def as_array(name: str, value: Any) -> Array:
     """Return an array, a torch tensor or nested numbers as an array, without a copy if possible."""
     if is_instance(value, "numpy.ma", "MaskedArray") and np.ma.is_masked(value):
         cause = f"tensor {name!r} has masked entries, whose mask would be lost; call .filled()"
+        raise UsageError(cause, tensor=name)
+    if is_sharded(value):
+        cause = f"tensor {name!r} is sharded; pass secagg.torch.get_weights(module) in its place"
         raise UsageError(cause, tensor=name)
     try:
         if is_tensor(value):
@@ -71,6 +81,15 @@ def as_array(name: str, value: Any) -> Array:
             tensor=name,
         )
     return array
+
+
+def dtype_of(name: str, value: Any) -> DType:
+    """Return the dtype that `as_array` gives, without fetching a tensor from its device."""
+    if is_tensor(value) and not value.is_meta and not is_sharded(value):
+        spelt = str(value.dtype).removeprefix("torch.")
+        if spelt in NAMES:
+            return named(spelt)
+    return as_array(name, value).dtype
 
 
 def working(dtype: DType) -> DType:
@@ -111,10 +130,44 @@ def require_exact(name: str, values: Array) -> None:
         raise RangeError(f"tensor {name!r} holds integers beyond 2^53; leave it out", tensor=name)
 
 
+def runs(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
+    """Yield indices that cut an array of this shape into small views."""
+    if math.prod(shape) <= _RUN:
+        yield (...,)
+    elif rows := _RUN // math.prod(shape[1:]):
+        yield from ((slice(at, at + rows),) for at in range(0, shape[0], rows))
+    else:
+        yield from ((row, *run) for row in range(shape[0]) for run in runs(shape[1:]))
+
+
+def _always_fits(source: DType, target: DType) -> bool:
+    is_wider = is_float(source) and is_float(target) and source.itemsize < target.itemsize
+    return is_wider or source == target
+
+
+def require_fit(name: str, values: Array, dtype: DType) -> None:
+    """Raise whatever `cast` would, without making the copy."""
+    for run in () if _always_fits(values.dtype, dtype) else runs(values.shape):
+        _rounded(name, values[run], dtype)
+
+
 def cast(name: str, values: Array, dtype: DType) -> Array:
     """Convert to `dtype`, rounding to nearest. Raise `RangeError` if a value does not fit."""
-    if values.dtype == dtype:
-        return values
+    if _always_fits(values.dtype, dtype):
+        return values.astype(dtype, copy=False)
+    cast_into(name, values, result := np.empty(values.shape, dtype))
+    return result
+
+
+def cast_into(name: str, values: Array, out: Array) -> None:
+    if _always_fits(values.dtype, out.dtype):
+        out[...] = values
+        return
+    for run in runs(values.shape):
+        out[run] = _rounded(name, values[run], out.dtype)
+
+
+def _rounded(name: str, values: Array, dtype: DType) -> Array:
     require_exact(name, values)
     exact = values.astype(np.float64)
     low, high = limits(dtype)

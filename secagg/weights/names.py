@@ -13,6 +13,7 @@ _PRIVATE = re.compile(
 _PARALLEL = re.compile(r"(?<![^.])module\.")  # DataParallel adds this, but it may be a real name
 # PEFT's files leave out the adapter's name, and np.savez numbers a list's arrays in its own way.
 _FILED = re.compile(r"(\.lora_\w+)\.default(?![^.])|\.modules_to_save\.default(?=\.)|^arr_(?=\d+$)")
+_SAME_MODEL = "build both from the same model, and save them in the same way"
 
 
 def _unwrapped(names: list[str]) -> list[str]:
@@ -28,6 +29,11 @@ def without_prefix(names: list[str]) -> list[str]:
     return names
 
 
+def plain(names: Iterable[str]) -> list[str]:
+    """Return the names as the module inside all the wrappers has them."""
+    return without_prefix(_unwrapped(list(names)))
+
+
 def _bare(names: list[str]) -> list[str]:
     return [
         _FILED.sub(r"\1", _PARALLEL.sub("", name)).replace("/", ".") for name in _unwrapped(names)
@@ -37,7 +43,7 @@ def _bare(names: list[str]) -> list[str]:
 # The strictest spelling comes first, so that a layer named `module` is not taken for a wrapper.
 _SPELLINGS: tuple[Callable[[list[str]], list[str]], ...] = (
     _unwrapped,
-    lambda names: without_prefix(_unwrapped(names)),
+    plain,
     _bare,
 )
 
@@ -71,17 +77,43 @@ def require_printable(names: Iterable[object]) -> None:
         raise UsageError("tensors' names must be printable strings")
 
 
-def require_no_odd_names(missing: Set[str], extra: Set[str], what: str) -> None:
-    if missing or extra:
-        faults = []
-        if missing:
-            faults.append(f"{some(sorted(missing))} missing from")
-        if extra:
-            faults.append(f"{some(sorted(extra, key=str))} not expected in")
-        raise MismatchError(
-            f"tensors match by name: {', and '.join(faults)} {what}",
-            tensor=min(missing or extra, key=str),
-        )
+def _tensors(names: Set[str]) -> str:
+    listed = some(sorted(names, key=str))
+    return f"tensor {listed} is" if len(names) == 1 else f"tensors {listed} are"
+
+
+def _renaming(missing: Set[str], extra: Set[str]) -> str:
+    """Return the remedy for tensors that may be the missing ones, under other names."""
+    if all(isinstance(name, str) for name in extra):
+        for short, long, remedy in (
+            (missing, extra, "remove the prefix {!r} from its names"),
+            (extra, missing, "add the prefix {!r} to its names"),
+        ):
+            end = "." + min(short)
+            for name in sorted(name for name in long if name.endswith(end)):
+                prefix = name.removesuffix(end) + "."
+                if all(prefix + each in long for each in short):
+                    return remedy.format(prefix)
+    return (
+        "if these are the same tensors, give them the same names, which a transformers model's "
+        "state_dict and its saved folder may not have"
+    )
+
+
+def require_no_odd_names(
+    missing: Set[str], extra: Set[str], what: str, remedy: str = _SAME_MODEL
+) -> None:
+    """Raise if `what` lacks tensors or has others. With both, the names may be at fault."""
+    if missing and extra:
+        cause = f"{_tensors(missing)} missing from {what}, and {_tensors(extra)} not expected there"
+        remedy = f"{_renaming(missing, extra)}; otherwise {remedy}"
+    elif missing:
+        cause = f"{_tensors(missing)} missing from {what}"
+    elif extra:
+        cause = f"{_tensors(extra)} not expected in {what}"
+    else:
+        return
+    raise MismatchError(f"{cause}; {remedy}", tensor=min(missing or extra, key=str))
 
 
 def matched(
@@ -89,6 +121,6 @@ def matched(
 ) -> dict[str, str]:
     """Return `counterparts`. Raise if a wanted name has none or, with `whole`, a found one."""
     pairs = counterparts(wanted, dict.fromkeys(name for name in found if isinstance(name, str)))
-    extra = set(found) - set(pairs.values()) if whole else set()
-    require_no_odd_names(set(wanted) - pairs.keys(), extra, what)
+    missing, extra = set(wanted) - pairs.keys(), set(found) - set(pairs.values())
+    require_no_odd_names(missing, extra if whole or missing else set(), what)
     return {name: pairs[name] for name in wanted}

@@ -78,7 +78,7 @@ def test_a_reference_may_have_a_tied_tensor_under_one_name():
     shared, reference = torch.ones(2), {"wte": np.zeros(2, "f4")}
     result = aggregate([{"head": shared, "wte": shared}] * 2, reference=reference)
     assert_same(result.weights.unboxed(), {"wte": np.ones(2, "f4")})
-    with pytest.raises(MismatchError, match="'head' not expected"):
+    with pytest.raises(MismatchError, match="'head' is not expected"):
         aggregate([{"head": shared.clone(), "wte": shared}] * 2, reference=reference)
 
 
@@ -241,7 +241,7 @@ def test_a_layer_that_is_called_module_is_not_taken_for_a_wrapper():
     own = ["w", "module.w"]
     assert counterparts(own, ["module.w", "module.module.w"]) == {n: f"module.{n}" for n in own}
     assert counterparts(["w"], ["a.w", "module.w", "_orig_mod.module.w"]) == {}
-    with pytest.raises(MismatchError, match=r"'module\.w' not expected"):
+    with pytest.raises(MismatchError, match=r"'module\.w' is not expected"):
         aggregate([{"w": [1.0]}, {"w": [1.0], "module.w": [1.0]}])
 
 

@@ -51,13 +51,16 @@ def test_invalid_updates_are_rejected_with_reasons(rng, plaintext, max_norm, lar
 
 
 def test_the_first_update_does_not_set_the_dtype():
-    updates = [np.ones(2, np.float16), *[np.ones(2, np.float32)] * 3]
+    updates = [np.ones(2, np.int32), *[np.ones(2, np.float32)] * 3]
     options = {"rule": rules.NormClip()}
     for given in (updates, iter(updates)):
         assert list(aggregate(given, reference=np.zeros(2, np.float32), **options).rejected) == [0]
     assert (
         aggregate(updates[::-1], reference=np.zeros(2), **options).weights.unboxed().dtype == "f4"
     )
+    updates[0] = np.ones(2)
+    result = aggregate(updates, reference=np.zeros(2), **options)
+    assert (result.weights.unboxed().dtype, result.rejected) == ("f4", {})
 
 
 def test_clip_scales_an_update_to_the_limit():

@@ -97,7 +97,7 @@ def test_an_array_that_the_loop_has_put_there_is_not_overwritten():
 
 def test_what_cannot_be_loaded_is_refused_before_anything_changes():
     tensor, weights = torch.zeros(1), Weights({"0": [1.0], "1": [2.0]})
-    with pytest.raises(MismatchError, match="'1' missing from the model"):
+    with pytest.raises(MismatchError, match="'1' is missing from the model"):
         Loader({"0": tensor}).load(weights)
     with pytest.raises(UsageError, match="'1' is in a tuple"):
         Loader((tensor, 0.0)).load(weights)
@@ -110,9 +110,9 @@ def test_an_update_may_have_more_keys_but_no_fewer():
     layout = Weights({"w": np.float32([0])}).layout
     update = Weights(update_of({"module.w": [0.5], "note": "text", "more": None}, layout))
     assert update == Weights({"w": np.float32([0.5])})
-    with pytest.raises(MismatchError, match="'w' missing from the update"):
+    with pytest.raises(MismatchError, match="'w' is missing from the update"):
         update_of({"v": [0.5]}, layout)
-    with pytest.raises(MismatchError, match="'1' not expected"):  # places would be a guess
+    with pytest.raises(MismatchError, match="'1' is not expected"):  # places would be a guess
         update_of([np.ones(1), np.ones(1)], Weights([np.ones(1)]).layout)
 
 

@@ -101,13 +101,6 @@ def test_a_refused_load_changes_nothing(change, error):
     assert target.get_weights() == Mixed(2).get_weights()
 
 
-def test_the_device_is_kept():
-    module = nn.Linear(2, 2, device="meta")
-    set_weights(module, get_weights(nn.Linear(2, 2)))
-    set_gradients(module, [np.ones((2, 2)), np.ones(2)])
-    assert module.weight.device.type == module.weight.grad.device.type == "meta"
-
-
 @pytest.mark.parametrize("rule", [None, rules.GeometricMedian()])
 def test_adam_does_not_move_a_parameter_that_no_site_has_a_gradient_for(rule):
     *sites, model = (nn.Linear(1, 500) for _ in range(4))

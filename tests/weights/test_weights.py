@@ -146,7 +146,7 @@ def test_tensors_match_by_name_in_any_order(form):
 @pytest.mark.parametrize(
     ("other", "match"),
     [
-        ({"a": np.ones(2), "c": np.ones(1)}, "'b' missing.*'c' not expected"),
+        ({"a": np.ones(2), "c": np.ones(1)}, "'b' is missing.*'c' is not expected"),
         ({"a": np.ones((2, 1)), "b": np.ones(1)}, r"'a'.*shape \(2, 1\)"),
         ({"a": np.ones(2), "b": np.ones(1, "f4")}, "'b'.*dtype float32"),
     ],
