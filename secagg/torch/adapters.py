@@ -48,7 +48,7 @@ def get_weights(module: nn.Module, *, trainable_only: bool = False) -> Weights:
     """Return a copy of the module's state, or of only its trainable parameters, as for LoRA."""
     with sharding.opened(module):
         require_unpacked(entries := entries_of(module, trainable_only))
-        return Weights(sharding.gathered(require_held(tensors_in(entries))))
+        return Weights(sharding.gathered(require_held(tensors_in(entries)), module))
 
 
 def set_weights(
@@ -125,7 +125,7 @@ def get_gradients(module: nn.Module) -> Weights:
     with sharding.opened(module, gradients=True):
         parameters = require_held(entries_of(module, True)).items()
         found = {n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in parameters}
-        return Weights(sharding.gathered(found))
+        return Weights(sharding.gathered(found, module))
 
 
 def set_gradients(module: nn.Module, gradients: Any) -> None:

@@ -73,7 +73,7 @@ def select(module: nn.Module, layout: Layout) -> State:
         match = Match.of(module, state := tensors_in(entries_of(module)), layout)
         needed = match.targets(layout)
         state = require_held({name: tensor for name, tensor in state.items() if name in needed})
-        state = sharding.gathered(state, copies=bool(sharding.flatteners(module)))
+        state = sharding.gathered(state, module)
     tensors: dict[str, Tensor] = {name: state[own] for name, own in match.pairs.items()}
     for conversion in match.conversions:
         tensors |= conversion.saved(state, _like(conversion, layout))

@@ -44,8 +44,12 @@ def opened(module: nn.Module, *, writes: bool = False, gradients: bool = False) 
         yield
 
 
-def gathered(values: Mapping[str, Any], *, copies: bool = False) -> dict[str, Any]:
-    """Return the values with each DTensor whole. With `copies`, all outlast an `opened` block."""
+def gathered(values: Mapping[str, Any], module: nn.Module | None = None) -> dict[str, Any]:
+    """Return the values with each DTensor whole, and apart from the memory that FSDP will free.
+
+    FSDP could not free the tensors of an `opened` module once NumPy had viewed them.
+    """
+    copies = module is not None and bool(flatteners(module))
     whole: dict[object, Tensor] = {}
     for value in values.values():
         if not isinstance(value, Tensor) or (key := place(value)) in whole:

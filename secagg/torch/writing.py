@@ -101,10 +101,10 @@ def write(
     """
     names = set(_check(state, values, has_noisy_ties))
     with torch.no_grad():
-        if module is not None and (foreign := names & _foreign(module, state)):
-            arrays = {n: dtypes.as_array(n, value) for n, value in values() if n in foreign}
-            _load_through_hooks(module, arrays)
-            names -= foreign
+        if module is not None and (hooked := names & (foreign := _foreign(module, state))):
+            arrays = {n: dtypes.as_array(n, value) for n, value in values() if n in hooked}
+            _load_through_hooks(module, state, foreign, arrays)
+            names -= hooked
         for name, value in values():
             if name in names:
                 _copy(name, dtypes.as_array(name, value), state[name])
@@ -126,17 +126,15 @@ def _local(name: str, tensor: Any) -> Array:
     return dtypes.as_array(name, tensor.to_local() if dtypes.is_sharded(tensor) else tensor)
 
 
-def _load_through_hooks(module: nn.Module, arrays: Mapping[str, Array]) -> None:
+def _load_through_hooks(
+    module: nn.Module, state: State, foreign: set[str], arrays: Mapping[str, Array]
+) -> None:
     """Call `load_state_dict` and read the state back. Undo that unless the values have arrived."""
-    entries = entries_of(module)
-    state = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
-    foreign = _foreign(module, state)
-    rest = {name: value for name, value in entries.items() if name not in foreign}
-    shown = {_memory(tensor) for name, tensor in state.items() if name not in foreign}
+    rest = {name: tensor for name, tensor in state.items() if name not in foreign}
+    shown = set(map(_memory, rest.values()))
     hidden = [t for t in (*module.parameters(), *module.buffers()) if _memory(t) not in shown]
     backup = [(t, t.to("cpu", copy=True) if is_plain(t) else t.clone()) for t in hidden]
-    old = {name: state[name].to("cpu", copy=True) for name in arrays if is_plain(state[name])}
-    old = {name: old[name] if name in old else state[name].clone() for name in arrays}
+    old = {n: state[n].clone() if n.endswith("_extra_state") else state[n] for n in arrays}
     coarse = {dtypes.named(_DTYPES[t.dtype]) for t in hidden if t.dtype in _DTYPES}
 
     def new(name: str) -> Any:

@@ -19,7 +19,7 @@ _OBSOLETE = re.compile(
     r"(?<![^.])(position_ids|rotary_emb\.inv_freq|h\.\d+\.attn\.(masked_)?bias"
     r"|decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight)$"
 )
-_EMBEDDING = re.compile(r"emb|wte|shared", re.IGNORECASE)
+_EMBEDDING = re.compile(r"embed|(?<![a-z])(emb|wte|shared)", re.IGNORECASE)
 _SAMPLE = 2**14  # values, which are enough to tell a copy from another tensor
 _DRIFT = 0.1  # rounds add their own noise to each copy, and unrelated tensors differ by about 1.4
 
@@ -55,11 +55,14 @@ def _sample(name: str, value: Any) -> Array:
     return sample
 
 
+def _undecoded(name: str) -> str:
+    """Return the other name of the bias in a head like BERT's."""
+    return name.replace(".decoder.bias", ".bias")
+
+
 def _is_copy(name: str, other: str, values: Mapping[str, Any]) -> bool:
     """Return whether two tensors are an embedding and its tied head, stored separately."""
-    is_bias = name.replace(".decoder.", ".") == other.replace(".decoder.", ".")  # as in BERT's head
-    if not (is_bias or _EMBEDDING.search(f"{name} {other}")):
-        return False
+    is_bias = _undecoded(name) == _undecoded(other)
     if getattr(values[name], "shape", None) != getattr(values[other], "shape", ()):
         return False
     ours, theirs = _sample(name, values[name]), _sample(other, values[other])
@@ -78,12 +81,14 @@ def twins(
     The model's `layout` shows the ties that it records, and its `values` show those of a head.
     """
     by_owner = {} if layout is None else {layout[name].owner: name for name in among}
-    found = {}
+    embeddings, found = [name for name in among if _EMBEDDING.search(name)], {}
+    biases = {_undecoded(name): [name] for name in among}
     for name in names:
         if layout is not None and layout[name].owner in by_owner:
             found[name] = by_owner[layout[name].owner]
         elif values is not None:
-            copies = (other for other in among if _is_copy(name, other, values))
+            others = among if _EMBEDDING.search(name) else biases.get(_undecoded(name), embeddings)
+            copies = (other for other in others if _is_copy(name, other, values))
             if (copy := next(copies, None)) is not None:
                 found[name] = copy
     return found

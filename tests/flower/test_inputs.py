@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from flower_grid import START, Setting, arrays, shift
 from flwr.serverapp.strategy import FedAdam, FedAvg
+from ml_dtypes import bfloat16
 
 from secagg.errors import LimitWarning, UsageError
 
@@ -75,3 +76,24 @@ def test_bounds_by_tensor_and_what_clip_has_cut(setting, caplog):
     assert "clip has cut values of 'w'" in caplog.text
     with pytest.warns(LimitWarning, match="max_norm has no effect"):
         setting.secure(FedAvg(), max_norm=1)
+
+
+def test_nodes_may_reply_in_different_float_widths(setting):
+    def train(model, k):
+        return {"w": (model["w"] + k).astype([np.float16, bfloat16, np.float64][k - 1])}
+
+    last = trained(setting, FedAvg(fraction_evaluate=0), {"w": np.float16([1, 2])}, train)
+    assert last["w"].dtype == "f4"
+    assert last["w"] == pytest.approx(np.add([1, 2], 14 / 6), abs=0.02)  # with bfloat16's blur
+
+
+def test_a_reply_may_differ_in_ties_and_unused_tensors_but_in_no_others(tmp_path, caplog):
+    def train(model, k):
+        table = model["wte.weight"] + k
+        return {"wte.weight": table} | [{}, {"lm_head.weight": table}, {}, {"x": -table}][k - 1]
+
+    first = {"wte.weight": np.float32([[1, 2]]), "position_ids": np.arange(2)}
+    last = trained(Setting(tmp_path, 4), FedAvg(fraction_evaluate=0), first, train)
+    assert last["wte.weight"] == pytest.approx(first["wte.weight"] + 14 / 6, abs=1e-4)
+    assert last["position_ids"].tolist() == [0, 1]
+    assert "tensor 'x' is not expected in the update" in caplog.text

@@ -63,6 +63,13 @@ def test_any_side_may_lack_a_tied_head(reference, forms):
     assert_has(result, dict.fromkeys(names, table(2)))
 
 
+def test_the_bias_of_a_head_like_berts_follows_its_twin():
+    names = ["cls.predictions.bias", "cls.predictions.decoder.bias"]
+    reference = {name: torch.zeros(2) for name in names}
+    result = aggregate([{names[0]: torch.ones(2)}] * 2, reference=reference, plaintext=True)
+    assert_has(result, dict.fromkeys(names, 1))
+
+
 def test_each_side_may_keep_another_name_of_a_tie():
     assert_has(aggregate([headless(1), {"lm_head.weight": table(3)}], reference=tied(0)), tied(2))
 

@@ -1,6 +1,7 @@
 """What a site hands to `rounds` and `submit`."""
 
 import threading
+import tracemalloc
 from contextlib import closing
 
 import numpy as np
@@ -15,6 +16,8 @@ from secagg import Weights
 from secagg.errors import LimitWarning, MismatchError, RangeError, UsageError
 from secagg.net.http.link import Link
 from secagg.net.site.loading import Loader, update_of
+from secagg.torch import get_weights
+from secagg.weights.weights import flat_of
 
 system = pytest.mark.system
 
@@ -114,6 +117,61 @@ def test_an_update_may_have_more_keys_but_no_fewer():
         update_of({"v": [0.5]}, layout)
     with pytest.raises(MismatchError, match="'1' is not expected"):  # places would be a guess
         update_of([np.ones(1), np.ones(1)], Weights([np.ones(1)]).layout)
+
+
+@pytest.mark.parametrize("form", [dict, Weights])
+def test_a_sum_refuses_a_statistic_that_its_model_lacks(form):
+    layout = Weights({"n": [0]}).layout
+    assert dict(update_of({"n": [3], "note": "text"}, layout, is_summed=True)) == {"n": [3]}
+    with pytest.raises(
+        MismatchError, match="'deaths' is not expected in the update; send"
+    ) as caught:
+        update_of(form({"n": [3], "deaths": [1]}), layout, is_summed=True)
+    assert caught.value.tensor == "deaths"
+
+
+@system
+def test_a_site_that_sent_a_statistic_too_many_can_send_again(tmp_path):
+    with Trial(tmp_path, {"n": np.int64([0])}, 2, rule="sum", bound=64) as trial:
+        current = next(trial.connect("site-1").rounds())
+        with pytest.raises(MismatchError, match="'deaths' is not expected"):
+            current.submit({"n": [3], "deaths": [1]})
+        assert current.submit({"n": [3]})
+
+
+def wide(dtype=torch.bfloat16):
+    """A module that is nearly all one tensor, of 8 million values."""
+    module = nn.Linear(2**12, 2**11, device="meta", dtype=dtype).to_empty(device="cpu")
+    module.load_state_dict({name: torch.zeros_like(x) for name, x in module.state_dict().items()})
+    return module
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "form", [lambda m: m, nn.Module.state_dict, get_weights, lambda m: get_weights(m).unboxed()]
+)
+def test_a_site_loads_and_hands_on_its_model_without_a_copy(form, dtype):
+    own, new = form(wide(dtype)), get_weights(wide(torch.float32))
+    new["weight"][-1] = 3
+    flat_of(new, "").buffer.flags.writeable = False
+    tracemalloc.start()  # it sees what NumPy allocates, and so every cast
+    try:
+        Loader(own).load(new)
+        update = update_of(own, new.layout)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < new["weight"].nbytes / 4
+    assert Weights(update) == new
+    assert not isinstance(own, nn.Module) or update.own["weight"] is own.weight
+
+
+@pytest.mark.parametrize("form", [dict, Weights, lambda x: {n: torch.tensor(x[n]) for n in x}])
+def test_a_value_that_does_not_fit_is_found_before_the_first_write(form):
+    own = form({"a": np.zeros(1, "f2"), "b": np.zeros(1, "f2")})
+    with pytest.raises(RangeError, match="'b' does not fit"):
+        Loader(own).load(Weights({"a": np.float32([1]), "b": np.float32([1e9])}))
+    assert own["a"] == 0
 
 
 @system

@@ -74,6 +74,7 @@ def test_one_of_two_processes_loads_its_shard_and_cannot_act_for_a_site(world, s
     set_weights(module, weights)
     for ours, theirs in zip(module.parameters(), expected.parameters(), strict=True):
         assert ours.to_local().equal(theirs.to_local()) if shard is second else ours.equal(theirs)
+    assert get_weights(module) == get_weights(expected)  # a fake group gathers no true values
     for use in (Loader, lambda model: update_of(model, weights.layout)):
         for model in (module, module.state_dict()) if shard is second else (module,):
             with pytest.raises(UsageError, match=r"over 2 processes.*set_weights"):

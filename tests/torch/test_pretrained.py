@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from safetensors.torch import load_file
+from trial import Trial
 
 from secagg import Weights, aggregate
 from secagg.errors import MismatchError
@@ -56,6 +57,21 @@ def test_a_saved_folder_and_its_module_convert_both_ways(name, tmp_path):
         assert_alike(module.state_dict(), source.state_dict())
     trained = built(name, 2)
     assert_alike(update_of(trained, first.layout), saved(trained, tmp_path))
+
+
+@pytest.mark.system
+def test_a_federation_starts_from_a_saved_folder_and_its_sites_train_the_module(tmp_path):
+    name = "ViTForImageClassification"
+    first = saved(built(name, 0), tmp_path / "first")
+    trial = Trial(tmp_path, [0.0], 2, bound=1)
+    trial.edit("model.safetensors", "first")
+    with trial:
+        for site, step in zip(trial.sites, (0.25, 0.75), strict=True):
+            current = next(trial.connect(site).rounds(module := built(name, 1)))
+            for parameter in module.parameters():
+                parameter.data += step
+            assert current.submit(module, degree=10**6)
+        assert_alike(trial.result(), {name: tensor + 0.5 for name, tensor in first.items()})
 
 
 def test_a_conversion_that_lacks_a_tensor_is_refused_and_changes_nothing(tmp_path):
@@ -112,10 +128,11 @@ def test_the_hubs_t5_small_is_a_first_model():
         update = update_of(model, first.layout, reference=first)
         assert (update[UNUSED] == first[UNUSED]).all()
         assert update["shared.weight"].equal(module.shared.weight)
-    result = aggregate([module.state_dict()] * 2, reference=first).weights
+    result = aggregate([module.state_dict()] * 2, reference=first)
     module.shared.weight.data.zero_()
-    set_weights(module, result)
-    assert_alike({"w": module.lm_head.weight}, {"w": first["shared.weight"] + 1})
+    set_weights(module, result.weights)
+    error = module.lm_head.weight.detach().numpy() - (first["shared.weight"] + 1)
+    assert abs(error).max() <= result.error_bound < 0.01
 
 
 def test_a_site_may_lack_a_head_that_the_first_model_has_as_a_copy(tmp_path):
