@@ -135,9 +135,12 @@ class Form:
         }
         for own, name in counterparts(extras, self._untrained).items():
             unchanged[own] = self._untrained[name]
+        extras -= unchanged.keys()
+        # What the result would take from the reference may be these, under other names.
+        renamed = self._kept.keys() - spare.untrained(self._kept, self._model) if extras else ()
         require_no_odd_names(
-            set(self._names) - sources.keys(),
-            extras - unchanged.keys(),
+            {*self._names, *renamed} - sources.keys(),
+            extras,
             "the update",
             "give every update the same tensors" + ", and the reference too" * bool(self._whole),
         )

@@ -105,6 +105,7 @@ def test_a_frozen_base_that_the_others_lack_is_left_out(reference):
         ([{"a": table(1)}] * 2, {"a": table(0), "b": table(0)}, "'b', which equals 'a'"),
         ([{"net.a": table(1)}] * 2, {"a": table(0)}, r"remove the prefix 'net\.'"),
         ([{"a": table(1)}] * 2, {"net.a": table(0)}, r"add the prefix 'net\.'"),
+        ([{"a": [1], "q": [2], "r": [2]}] * 2, {"a": [0], "query": [0]}, "'query' is.*same names"),
         ([[table(1)]] * 2, [table(0), table(5)], "'1' is"),
     ],
 )

@@ -168,10 +168,10 @@ def test_a_site_loads_and_hands_on_its_model_without_a_copy(form, dtype):
 
 @pytest.mark.parametrize("form", [dict, Weights, lambda x: {n: torch.tensor(x[n]) for n in x}])
 def test_a_value_that_does_not_fit_is_found_before_the_first_write(form):
-    own = form({"a": np.zeros(1, "f2"), "b": np.zeros(1, "f2")})
+    own = form({name: np.zeros(1, "f2") for name in "abc"})
     with pytest.raises(RangeError, match="'b' does not fit"):
-        Loader(own).load(Weights({"a": np.float32([1]), "b": np.float32([1e9])}))
-    assert own["a"] == 0
+        Loader(own).load(Weights({"a": [1.0], "b": [1e9], "c": [1.0]}))
+    assert own["a"] == own["c"] == 0
 
 
 @system

@@ -99,6 +99,8 @@ def test_gradients_under_fsdp_are_those_that_the_optimiser_uses(world, shard):
     gradients = get_gradients(module)
     assert gradients == get_gradients(plain)
     for model in (module, plain):
+        with torch.no_grad():
+            model(X)  # which leaves gathered copies in the module
         set_gradients(model, gradients * -2)
         torch.optim.SGD(model.parameters(), 1).step()
     assert get_weights(module) == get_weights(plain)
