@@ -26,7 +26,7 @@ from secagg.federation.watched import Watched
 from secagg.net.site.agreement import FileVersions
 from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.roles import Parameters
-from secagg.weights import Weights, parts
+from secagg.weights import Weights, parts, spare
 from secagg.weights.names import counterparts, some
 from secagg.wire.identity import Identity
 
@@ -54,11 +54,18 @@ def warn(text: object, *where: object) -> None:
     print(f"secagg: warning: {text}", file=sys.stderr)
 
 
-def update_in(path: Path, model: Weights, parameters: Parameters) -> Any:
-    """Return the federation's tensors from a model file, and warn of any others in it."""
+def update_in(
+    path: Path, model: Weights, parameters: Parameters, reference: Weights | None = None
+) -> Any:
+    """Return the federation's tensors from a model file, and warn of any others in it.
+
+    The round's `reference` stands in for the tied and untrained tensors that the file leaves out.
+    """
     layout = parameters.layout
-    update = parts.part_of(model, layout, widens=parameters.summed, spoils=bool(parameters.noise))
-    if rest := sorted(model.keys() - counterparts(layout, model).values()):
+    update = parts.part_of(
+        model, layout, reference=reference, widens=parameters.summed, spoils=bool(parameters.noise)
+    )
+    if rest := sorted(spare.essential(model, set(counterparts(layout, model).values()))):
         warn(as_text(f"the federation's model lacks {some(rest)} of {path}"))
     return update
 

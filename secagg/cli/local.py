@@ -1,6 +1,7 @@
 """The command that runs a round over files, with no service."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,12 +9,12 @@ from typer import Argument, Option
 
 from secagg import local
 from secagg._util.wording import located
-from secagg.cli.common import print_json, print_table, progress_bar, spelling_of
+from secagg.cli.common import as_text, print_json, print_table, progress_bar, spelling_of, warn
 from secagg.cli.options import AsJson, Clip, Output, Threads
 from secagg.errors import StorageError, UsageError
 from secagg.federation import rulespec
-from secagg.modelfiles import bytensor, modelfile, pretrained
-from secagg.roles import Configuration, Privacy, accounting, as_degrees
+from secagg.modelfiles import bytensor, modelfile, pretrained, screening
+from secagg.roles import Configuration, Mode, Privacy, Result, accounting, as_degrees
 from secagg.roles.result import explained_outcomes
 
 _AUTOMATIC = "set by the round"
@@ -38,6 +39,31 @@ def _can_shape(path: Path, kind: str) -> bool:
     """Return whether this model can be the template for an output in the format `kind`."""
     own = modelfile.format_of(path)
     return own == kind or (own, kind) == ("folder", "safetensors")
+
+
+def _misfits(files: list[Path], reference: Path | None, asked: Configuration) -> dict[int, str]:
+    """Return the files that a robust round goes on without. Raise for any that it cannot."""
+    counted = {index: path for index, path in enumerate(files) if index not in asked.left_out}
+    if asked.mode is not Mode.ROBUST:
+        screening.require_alike([*filter(None, [reference]), *counted.values()])
+        return {}
+    misfits = screening.misfits(counted, reference, asked.quorum)
+    for index, reason in misfits.items():
+        warn(as_text(f"the round goes on without {files[index]}: {reason}"))
+    return misfits
+
+
+def _template(files: list[Path], sources: list[Path], result: Result) -> Path | None:
+    """Return the one of the `sources` that the output takes after, unless that is the reference."""
+    admitted = {path for index, path in enumerate(files) if index not in result.rejected}
+    selected = {files[index] for index in result.selected}
+    sources = sorted((p for p in sources if p in admitted), key=lambda path: path not in selected)
+    if len(sources) < 3:  # too few to outvote one
+        sources = [path for path in sources if path in selected]
+    if not sources:
+        return None
+    # Under a robust rule, a site whose weights are good may still have a bad config.
+    return screening.most_usual(sources) if result.groups else screening.fullest(sources)
 
 
 def aggregate(
@@ -114,13 +140,12 @@ def aggregate(
     kind = modelfile.format_of(output, next(filter(pretrained.holds_model, inputs), None))
     sources = [path for path in inputs if _can_shape(path, kind)]
     if kind == "torch":  # a .ckpt output should take its nesting from a .ckpt input
-        sources.sort(key=lambda path: path.suffix != output.suffix)
+        sources = [path for path in sources if path.suffix == output.suffix] or sources
     modelfile.require_writable(output, next(iter(sources), None))
     if len(counts := _degrees(degrees) or [1] * len(files)) != len(files):
         raise UsageError(
             f"there are {len(counts)} degrees for {len(files)} files; give one for each"
         )
-    start = reference and modelfile.read(reference)
     configuration = Configuration(
         rule=rulespec.parse(rule),
         degrees=as_degrees(counts),
@@ -139,9 +164,14 @@ def aggregate(
             colluding_clients=colluding_clients,
         ),
     )
+    if misfits := _misfits(files, reference, configuration):
+        counts = [0 if index in misfits else count for index, count in enumerate(counts)]
+        configuration = replace(configuration, degrees=as_degrees(counts))
+    start = reference and modelfile.read(reference)
 
     with progress_bar() as bar:
-        updates = map(modelfile.read, bar.track(files, description="encrypting"))
+        counted = zip(bar.track(files, description="encrypting"), counts, strict=True)
+        updates = (modelfile.read(path) if count else None for path, count in counted)
         try:
             result = local.run_round(
                 updates,
@@ -155,10 +185,9 @@ def aggregate(
             if isinstance(error.party, int):
                 raise located(error, f"in {files[error.party]}, ") from None
             raise
-    # The config of a model that the rule has turned down must not reach the output.
-    trusted = {reference, *(files[index] for index in result.selected)}
-    pretrained.require_one_scaling(path for path in inputs if path in trusted)
-    modelfile.write(output, result.weights, next((p for p in sources if p in trusted), None))
+    result = replace(result, rejected={**result.rejected, **misfits})
+    like = reference if sources[:1] == [reference] else _template(files, sources, result)
+    modelfile.write(output, result.weights, like)
     norms = result.groups["parameters"].norms if result.groups else [math.nan] * len(files)
     columns = files, norms, result.coefficients, explained_outcomes(result)
     rows = [

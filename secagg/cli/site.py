@@ -26,6 +26,7 @@ from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.modelfiles import modelfile, pretrained
+from secagg.modelfiles.meaning import require_like_first
 from secagg.net.http.status import UNCLOSED
 from secagg.net.site import joining, sending, site_metrics
 from secagg.net.site.key_holder_worker import KeyHolderWorker
@@ -103,6 +104,7 @@ def submit(
 
     Unless the federation file sets a limit or privacy, this waits until the other sites submit too.
     """
+    require_like_first(model, Federation.load(federation_file).model)
     update = modelfile.read(model)
     with connected(federation_file, identity, patience, state) as aggregator, ExitStack() as stack:
         aggregator.own_name()  # raises unless the key is a site's
@@ -122,7 +124,7 @@ def submit(
                     f"it is trained from the current model, add --round {current}"
                 )
         joined = joining.join(VerifiedModels(aggregator), status, threads)
-        update = update_in(model, update, joined.client.parameters)
+        update = update_in(model, update, joined.client.parameters, joined.model)
         what = sending.Submission(update, degree, clip, _metrics(metrics) if metrics else None)
         with progress_bar() as bar:
             task = bar.add_task("uploading")
@@ -182,8 +184,8 @@ def fetch(
     ] = None,
 ) -> None:
     """Fetch the latest model, verify it, and write it to a file."""
+    first = Federation.load(federation_file).model
     if like is None:
-        first = Federation.load(federation_file).model
         like = next(filter(pretrained.holds_model, (output, first)), None)
         if output.suffix == first.suffix == ".ckpt" and first.exists():
             like = first
@@ -192,6 +194,8 @@ def fetch(
     elif not like.exists():
         raise StorageError(f"{like} does not exist")
     modelfile.require_writable(output, like)  # fail before the wait, and not after it
+    if like and like != first:
+        require_like_first(like, first)
     if bool(after) + upcoming + final + (round_number is not None) > 1:
         raise UsageError("give only one of --after, --next, --final and --round")
     with connected(federation_file, identity, patience, state) as aggregator:

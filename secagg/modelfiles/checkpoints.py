@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from secagg.errors import UsageError
-from secagg.modelfiles import limits
+from secagg.modelfiles import limits, settings
 from secagg.modelfiles.contents import Contents, Entry, described, slices
 from secagg.modelfiles.unpickling import SETTINGS, Checkpoint, Inert, parts
 from secagg.weights import Weights, dtypes
@@ -38,8 +38,15 @@ def _nest(checkpoint: Any) -> tuple[list[str], Mapping[Any, Any]]:
 
 
 def _is_settings(value: object) -> bool:
-    is_named_so = isinstance(value, Inert) and value.stands_for in SETTINGS
-    return is_named_so and not any(isinstance(x, torch.Tensor) for x in parts(value))
+    return isinstance(value, Inert) and value.stands_for in SETTINGS
+
+
+def _not_a_tensor(name: str) -> UsageError:
+    return UsageError(
+        f"{name!r} is not a tensor, but may hold some; save a bare state_dict, or put it under one "
+        f"of the keys {', '.join(_NESTS)}",
+        tensor=name,
+    )
 
 
 def _claimed(value: object) -> int:
@@ -51,16 +58,16 @@ def _claimed(value: object) -> int:
 
 def _arrays(checkpoint: Checkpoint, path: Path) -> dict[str, Array]:
     """Return the state_dict as arrays, which are views of its tensors wherever they can be."""
-    state = {k: v for k, v in _nest(checkpoint.load())[1].items() if not _is_settings(v)}
+    _, whole = _nest(checkpoint.load())
+    state = {name: value for name, value in whole.items() if not _is_settings(value)}
     require_printable(state)
     for name, value in state.items():
         if isinstance(value, Inert | Mapping) or value is None:
-            raise UsageError(
-                f"{name!r} is not a tensor, but may hold some; save a bare state_dict, or put "
-                f"it under one of the keys {', '.join(_NESTS)}",
-                tensor=name,
-            )
-    limits.require_plausible(sum(map(_claimed, parts(state))), path)
+            raise _not_a_tensor(name)
+    limits.require_plausible(sum(map(_claimed, parts(whole))), path)
+    for name in whole.keys() - state.keys():
+        if any(isinstance(part, torch.Tensor) for part in parts(whole[name])):
+            raise _not_a_tensor(name)
     if any(isinstance(value, list | tuple) for value in state.values()):
         return dict(Weights(state))  # which stacks each list, or names its items
     return {name: dtypes.as_array(name, value) for name, value in state.items()}
@@ -98,11 +105,27 @@ def contents(path: Path) -> Contents:
     return Contents(tensors, copy_into)
 
 
+def _within_limits(entries: dict[str, Any], path: Path) -> dict[str, Any]:
+    limits.require_plausible(sum(map(_claimed, parts(entries, of_objects=False))), path)
+    return entries
+
+
+def notes_of(path: Path) -> dict[str, Any]:
+    """Return the entries beside the state_dict that may say what its tensors mean."""
+    keys, _ = _nest(checkpoint := Checkpoint(path).load())
+    given = checkpoint.get("hyper_parameters")
+    entries = {**(given if isinstance(given, Mapping) else {}), **checkpoint} if keys else {}
+    notes = _within_limits({k: v for k, v in entries.items() if settings.is_note(k)}, path)
+    return {key: value for key, value in notes.items() if _is_plain(value)}
+
+
 def frame_of(path: Path) -> Frame:
     """Return the keys that lead to the state_dict, and the other entries that Lightning needs to
     load a model. The optimiser's state is left out, because it belongs to one site."""
     keys, _ = _nest(checkpoint := Checkpoint(path).load())
-    beside = {key: checkpoint[key] for key in _LIGHTNING if keys and key in checkpoint}
+    beside = _within_limits(
+        {k: checkpoint[k] for k in _LIGHTNING if keys and k in checkpoint}, path
+    )
     lost = []
     if isinstance(given := beside.get("hyper_parameters"), Mapping):
         beside["hyper_parameters"] = {k: v for k, v in given.items() if _is_plain(v)}

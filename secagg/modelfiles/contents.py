@@ -16,7 +16,7 @@ _PIECE = 2**18  # values
 
 @dataclass(frozen=True)
 class Contents:
-    """The tensors of one file. `copy_into` reads their values into arrays, given by name."""
+    """The tensors of one file. `copy_into` reads their values into arrays by name, only once."""
 
     tensors: Mapping[str, Tensor]
     copy_into: Callable[[Mapping[str, Array]], None]

@@ -42,7 +42,7 @@ def _too_nested() -> UsageError:
     )
 
 
-def parts(value: object) -> Iterator[object]:
+def parts(value: object, *, of_objects: bool = True) -> Iterator[object]:
     """Yield the value and everything in it, up to a limit.
 
     A pickle can name one list many times, so a kilobyte can stand for 2^40 numbers.
@@ -56,7 +56,7 @@ def parts(value: object) -> Iterator[object]:
                 inner += [*each.keys(), *each.values()]
             elif isinstance(each, list | tuple | set):
                 inner += each
-            elif isinstance(each, Inert):
+            elif isinstance(each, Inert) and of_objects:
                 inner.append(each.state)
             if count + len(inner) > _ITEMS:
                 raise _too_nested()

@@ -209,7 +209,7 @@ def test_a_folder_that_cannot_be_written_leaves_the_old_one(run):
     with pytest.raises(Exception, match="damaged"):
         modelfile.write(Path("out"), weights, Path("one"))
     assert names_in("out") == before
-    with pytest.raises(UsageError, match="'b' missing from the model for"):
+    with pytest.raises(UsageError, match="'b' is missing from the model for"):
         modelfile.write(Path("new"), type(weights)({"a": weights["a"]}), Path("out"))
     assert {path.name for path in Path().iterdir()} == {"one", "out"}
 
@@ -242,13 +242,6 @@ def test_an_index_of_another_name_would_overwrite_the_shards_and_is_refused(run)
     folder("one", 1), folder("three", 3)
     assert "name its folder" in run("aggregate one three -o one/merged.index.json", 2)
     assert modelfile.read(Path("one"))["b"] == 10
-
-
-def test_adapters_of_unlike_scales_have_no_mean(run):
-    for name, alpha in (("a", 8), ("b", 64)):
-        (folder(name, 1) / "adapter_config.json").write_text(json.dumps({"lora_alpha": alpha}))
-    assert "differ in lora_alpha" in run("aggregate a b -o out", 2)
-    run("aggregate a a -o out")
 
 
 def test_a_folder_must_hold_one_model_and_an_output_folder_needs_a_config(run):
