@@ -32,16 +32,21 @@ def raw(array: NDArray[Any]) -> memoryview:
 
 
 class Reader:
-    """Read fields in order. A stated size is checked against the data before any allocation."""
+    """Read fields in order. A stated size is checked against the data before any allocation.
 
-    def __init__(self, data: object, what: str) -> None:
+    `remedy` says what to do about damaged data. Give one for what a party has stored itself, which
+    it cannot get again.
+    """
+
+    def __init__(self, data: object, what: str, remedy: str | None = None) -> None:
         if not isinstance(data, Bytes):
             raise UsageError(f"{what} must be bytes, not {type(data).__name__}")
         self._rest = memoryview(data).cast("B")
-        self.what = what
+        self.what, self._remedies = what, [remedy] if remedy else []
 
     def malformed(self, reason: str) -> MessageError:
-        return MessageError("malformed", f"{self.what} is malformed: {reason}")
+        cause = f"{self.what} is malformed: {reason}"
+        return MessageError("malformed", cause, remedies=self._remedies)
 
     @contextmanager
     def checking(self) -> Iterator[None]:
@@ -66,7 +71,8 @@ class Reader:
 
     def take(self, size: int) -> memoryview:
         if size > len(self._rest):
-            raise MessageError("truncated", f"{self.what} is truncated; get it again")
+            remedies = self._remedies or ["get it again"]
+            raise MessageError("truncated", f"{self.what} is truncated", remedies=remedies)
         taken, self._rest = self._rest[:size], self._rest[size:]
         return taken
 

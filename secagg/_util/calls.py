@@ -10,10 +10,11 @@ from typing import Any
 from secagg.errors import UsageError
 
 Kinds = Mapping[str, Callable[..., Any]]  # dataclasses by name; a field `then` is not an option
+LONGEST = 200  # characters of a choice
 
 
 def unknown(what: str, word: str, known: Iterable[str]) -> UsageError:
-    known = list(known)
+    known, word = list(known), word[:LONGEST]
     close = [name for name in known if word.lower() in name.split("-")]  # "median" is not "mean"
     close = close or difflib.get_close_matches(word.lower(), known, 1)
     choices = ", ".join(known) or "none"
@@ -23,8 +24,14 @@ def unknown(what: str, word: str, known: Iterable[str]) -> UsageError:
     return UsageError(f"unknown {what} {word!r}; {hint}")
 
 
+def require_short(what: str, text: str) -> None:
+    if len(text) > LONGEST:
+        raise UsageError(f"the {what} is longer than {LONGEST} characters")
+
+
 def parse(what: str, text: str, kinds: Kinds, example: str) -> tuple[str, dict[str, Any]]:
     """Return the name and the options in `text`. Raise if `kinds` does not know them."""
+    require_short(what, text)
     if not (match := re.fullmatch(r"\s*([\w -]*?)\s*(?:\((.*)\))?\s*", text)):
         raise UsageError(f"cannot read the {what} {text.strip()!r}; write it like {example}")
     name = re.sub("[_ ]", "-", match[1].lower())

@@ -8,10 +8,14 @@ import numpy as np
 
 from secagg.errors import UsageError
 
+DIGITS = 18  # the most of a round's number, or of another count in text. SQLite can store those
+
 
 def shown(value: object) -> str:
     """Return a short repr for an error message, even of an integer too long for Python to print."""
     try:
+        if isinstance(value, int):
+            str(value)  # from Python 3.13 on, `reprlib` hides the error behind an address
         return reprlib.repr(value)
     except ValueError:
         return "so large a number"
@@ -29,10 +33,13 @@ def whole(
     """Return `value` as an int. Raise unless it is a whole number from `low` to `high`.
 
     `name` is the option's keyword. If it is a phrase instead, `option` may give the keyword.
+    Without a `high`, the number must fit 64 signed bits.
     """
     is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     if is_whole and isinstance(value, Real) and not isinstance(value, bool):
         number = int(math.floor(value))  # noqa: RUF046 (NumPy's integers stay NumPy's otherwise)
+        if high == math.inf and number >= 2**63:
+            high = 2**63 - 1
         if low <= number <= high:
             return number
     limits = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"

@@ -13,6 +13,7 @@ VERSION = 1
 Passphrase = str | bytes | None
 # How a front end that uses `environment_passphrase` spells the option in its messages.
 ENVIRONMENT = {"passphrase": "SECAGG_PASSPHRASE"}
+FILE_REMEDY = "check that this is the key's file, and restore it from a backup if it is"
 _NONCE = bytes(12)  # a fixed nonce is safe, because each salt gives a key that encrypts only once
 
 
@@ -35,8 +36,10 @@ def wrap(magic: bytes, body: bytes, passphrase: Passphrase) -> bytes:
     return head + salt + _cipher(passphrase, salt).encrypt(_NONCE, body, head)
 
 
-def unwrap(magic: bytes, data: bytes, passphrase: Passphrase, what: str) -> Reader:
-    reader = Reader(data, what)
+def unwrap(
+    magic: bytes, data: bytes, passphrase: Passphrase, what: str, remedy: str | None = None
+) -> Reader:
+    reader = Reader(data, what, remedy)
     reader.preamble(magic, VERSION)
     if not reader.flag():
         if passphrase is not None:
@@ -54,7 +57,7 @@ def unwrap(magic: bytes, data: bytes, passphrase: Passphrase, what: str) -> Read
         )
     cipher = _cipher(passphrase, reader.one("16s"))
     try:
-        return Reader(cipher.decrypt(_NONCE, reader.rest(), data[: len(magic) + 2]), what)
+        return Reader(cipher.decrypt(_NONCE, reader.rest(), data[: len(magic) + 2]), what, remedy)
     except InvalidTag:
         raise MessageError(
             "passphrase",

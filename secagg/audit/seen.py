@@ -12,6 +12,11 @@ from secagg.errors import StorageError
 
 _MAGIC, _VERSION = b"SASN", 1
 _ENTRY = "Q32s"  # a round's number, and its record's digest
+_LARGEST = 2**28  # bytes, which is room for six million rounds
+_REMEDY = (
+    "delete that file to go on. This party then accepts the history as it is now, so afterwards "
+    "compare the digest that `secagg verify` prints with another party's"
+)
 
 
 class SeenRecords:
@@ -34,7 +39,7 @@ class SeenRecords:
         if self._path is not None:
             self._digests = {}
             if os.path.exists(self._path):
-                reader = Reader(files.read(self._path), str(self._path))
+                reader = Reader(files.read(self._path, limit=_LARGEST), str(self._path), _REMEDY)
                 reader.preamble(_MAGIC, _VERSION)
                 entries = reader.take(reader.one("I") * struct.calcsize("<" + _ENTRY))
                 reader.end()

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from secagg._util import files, keywrap
-from secagg._util.binary import pack
+from secagg._util.binary import Reader, pack
 from secagg._util.checks import positive
 from secagg._util.files import PathLike
 from secagg._util.keywrap import Passphrase
@@ -86,7 +86,10 @@ class Cipher:
     @classmethod
     def from_bytes(cls, data: bytes, passphrase: Passphrase = None) -> Self:
         """Return the cipher that `to_bytes` serialised."""
-        reader = keywrap.unwrap(_MAGIC, data, passphrase, "the cipher")
+        return cls._read(keywrap.unwrap(_MAGIC, data, passphrase, "the cipher"))
+
+    @classmethod
+    def _read(cls, reader: Reader) -> Self:
         bound, engine, key = reader.one("d"), reader.choice(_ENGINES), PublicKey.read(reader)
         secret = SecretKey.read(reader) if reader.flag() else None
         reader.end()
@@ -103,7 +106,8 @@ class Cipher:
     @classmethod
     def load(cls, path: PathLike, passphrase: Passphrase = None) -> Self:
         """Return the cipher that `save` wrote to `path`."""
-        cipher = cls.from_bytes(files.read(path), passphrase)
+        data, what = files.read(path, limit=files.SMALL), f"the cipher in {path}"
+        cipher = cls._read(keywrap.unwrap(_MAGIC, data, passphrase, what, keywrap.FILE_REMEDY))
         if cipher.can_decrypt and passphrase is None:
             files.require_private(path)
         return cipher

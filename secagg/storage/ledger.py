@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from hashlib import sha256
 from pathlib import Path
 
-from secagg._util import files
+from secagg._util import files, jsontext
 from secagg._util.files import PathLike
 from secagg.errors import BudgetError, StorageError, UsageError
 from secagg.roles import Ledger, Noise, accounting
@@ -113,14 +113,14 @@ class FileLedger(Ledger):
 
 def _read(path: Path) -> Charge:
     try:
-        fields = json.loads(path.read_bytes())
-        if fields["version"] > VERSION:
-            raise StorageError(f"{path} is from a later release; upgrade secagg")
-        charge = Charge(**fields)
-        Noise(1, charge.noise_multiplier, 1)
-    except (OSError, LookupError, TypeError, ValueError):
+        fields = jsontext.parse(files.read(path, limit=2**16))
+        if fields["version"] <= VERSION:
+            charge = Charge(**fields)
+            Noise(1, charge.noise_multiplier, 1)
+            return charge
+    except (StorageError, LookupError, TypeError, ValueError):
         raise StorageError(
             f"the privacy ledger's entry {path} is missing or damaged, so what this site has spent "
             "is unknown; restore it, or put a copy of a round with no more noise in its place"
         ) from None
-    return charge
+    raise StorageError(f"{path} is from a later release; upgrade secagg")

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from cryptography.x509 import Certificate, CertificateBuilder
 
 _MAGIC = b"SAID"
+# The folders of /dev/stdin and of a process substitution, in which no state would last.
+_DESCRIPTORS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 
 
 class Identity:
@@ -48,7 +50,12 @@ class Identity:
     @classmethod
     def load(cls, path: PathLike, passphrase: Passphrase = None) -> Self:
         """Open what `save` wrote."""
-        reader = keywrap.unwrap(_MAGIC, files.read(path), passphrase, f"the identity in {path}")
+        return cls._opened(path, files.read(path, limit=files.SMALL), passphrase)
+
+    @classmethod
+    def _opened(cls, path: PathLike, data: bytes, passphrase: Passphrase) -> Self:
+        what = f"the identity in {path}"
+        reader = keywrap.unwrap(_MAGIC, data, passphrase, what, keywrap.FILE_REMEDY)
         private, public = reader.unpack("32s32s")
         reader.end()
         identity = cls(Ed25519PrivateKey.from_private_bytes(private))
@@ -68,13 +75,14 @@ class Identity:
 
 def load_identity(path: PathLike, passphrase: Passphrase = None) -> Identity:
     """Open a key file. If it needs a passphrase and none is given, use SECAGG_PASSPHRASE."""
+    data = files.read(path, limit=files.SMALL)  # a pipe can be read only once
     try:
-        return Identity.load(path, passphrase)
+        return Identity._opened(path, data, passphrase)
     except UsageError as error:
         if error.option != "passphrase" or passphrase is not None:
             raise
     with wording({"passphrase": "passphrase= or SECAGG_PASSPHRASE"}):
-        return Identity.load(path, keywrap.environment_passphrase())
+        return Identity._opened(path, data, keywrap.environment_passphrase())
 
 
 def has_file(identity: Identity) -> bool:
@@ -85,7 +93,7 @@ def state_folder(identity: Identity, chosen: PathLike | None) -> Path:
     """Return a party's state folder. The default is beside its key, where all processes see it."""
     if chosen is not None:
         return Path(chosen).absolute()
-    if identity._file is None:
+    if identity._file is None or identity._file.parent in _DESCRIPTORS:
         raise UsageError(
             f"{identity!r} has no key file, beside which to keep its state",
             option="state",

@@ -218,6 +218,6 @@ def test_a_site_that_works_with_files_sends_to_its_round_after_an_edit(run, tmp_
             run(f"submit federation.toml w.npz -i {name}.key --degree 9 --round 1")
         assert trial.mean() == 9
         assert run("fetch federation.toml -i site-1.key --next -o w.npz") == "2\n"
-        assert len(list(tmp_path.glob("site-1.state/*/agreed/*"))) == 1
+        assert len(list(tmp_path.glob("site-1.state/*/agreed/*.toml"))) == 1
         assert "1 has closed" in run("submit federation.toml w.npz -i site-1.key --round 1", 4)
         assert "no such folder" in run("fetch federation.toml -i site-1.key --final -o a/w.npz", 5)

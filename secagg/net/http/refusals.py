@@ -1,9 +1,8 @@
 """Turns a refusal by the aggregator, or by a proxy on the way, into an exception."""
 
-import json
-
 import httpx
 
+from secagg._util import jsontext
 from secagg.errors import MessageError, RoundError
 
 # The remedy for each status that comes from a proxy, and so without the aggregator's explanation.
@@ -34,7 +33,7 @@ def is_passing(status: int) -> bool:
 def refusal(response: httpx.Response, body: bytes, who: str) -> Exception:
     status = response.status_code
     try:
-        fields = json.loads(body)
+        fields = jsontext.parse(body)
         code, message = str(fields["code"]), str(fields["message"])
     except (ValueError, KeyError, TypeError):
         return _from_proxy(response, who)

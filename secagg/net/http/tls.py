@@ -7,15 +7,18 @@ caller trusts only the public identity in the federation file.
 import datetime
 import os
 import ssl
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.x509.oid import NameOID
 
-from secagg._util import files
+from secagg._util import files, keywrap
 from secagg.errors import StorageError
 from secagg.federation.parties import Server
 from secagg.wire.identity import Identity, sign_certificate
@@ -48,6 +51,7 @@ def _certificate(
 def client_context(server: Server) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if server.certificate is not None:
+        files.ordinary_size(server.certificate, limit=files.SMALL)  # each new link reads it again
         try:
             context.load_verify_locations(server.certificate)
         except OSError as error:
@@ -69,21 +73,38 @@ def server_context(
     identity: Identity, folder: Path, own: tuple[Path, Path] | None
 ) -> ssl.SSLContext:
     """Make a certificate, unless `own` names one from another authority and its key."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    if own is not None:
-        try:
-            context.load_cert_chain(*own)
-        except OSError as error:
-            raise StorageError(f"cannot load {own[0]} with the key {own[1]}: {error}") from None
-        return context
-    key = ec.generate_private_key(ec.SECP256R1())
+    if own is None:
+        key = ec.generate_private_key(ec.SECP256R1())
+        issuer = identity.public.hex()
+        return _context_with(
+            key, _certificate("service", key.public_key(), issuer, identity), folder
+        )
+    certificates, secret = (files.read(path, limit=files.SMALL) for path in own)
+    try:
+        chain = (each.public_bytes(_PEM) for each in x509.load_pem_x509_certificates(certificates))
+        return _context_with(_private_key(secret), b"".join(chain), folder)
+    except (ssl.SSLError, UnsupportedAlgorithm, ValueError) as error:
+        raise StorageError(f"cannot load {own[0]} with the key {own[1]}: {error}") from None
+
+
+def _private_key(pem: bytes) -> PrivateKeyTypes:
+    with suppress(TypeError):  # the key is encrypted
+        return serialization.load_pem_private_key(pem, None)
+    if (passphrase := keywrap.environment_passphrase()) is None:
+        raise ValueError("the key is under a passphrase; set SECAGG_PASSPHRASE")
+    return serialization.load_pem_private_key(pem, passphrase.encode())
+
+
+def _context_with(key: PrivateKeyTypes, chain: bytes, folder: Path) -> ssl.SSLContext:
     # The ssl module loads keys only from files, so this one has a password that stays in memory.
     password, path = os.urandom(32).hex(), folder / "tls.pem"
     locked = serialization.BestAvailableEncryption(password.encode())
-    pem = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, locked)
-    pem += _certificate("service", key.public_key(), identity.public.hex(), identity)
+    pem = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, locked) + chain
     path.unlink(missing_ok=True)
     files.create(path, pem, private=True)
-    context.load_cert_chain(path, password=password)
-    path.unlink()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(path, password=password)
+    finally:
+        path.unlink()
     return context
