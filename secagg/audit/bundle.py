@@ -5,7 +5,6 @@ Its maker signs the list of its members, since a reader cannot know what the mak
 
 import json
 import re
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 from blake3 import blake3
 
 from secagg._util import files
+from secagg.audit.archive import UNREADABLE, Archive, too_large
 from secagg.audit.chain import DETAILS, MISSHAPEN, Fault, canonical, view
 from secagg.audit.checkpoint import Checkpoint
 from secagg.audit.verdict import Verdict
@@ -25,9 +25,7 @@ from secagg.wire.identity import Identity, is_signed, sign
 VERSION = 2
 _MAGIC = b"SABU\1"
 _CONTENTS = "trail.json"
-_LARGEST = 2**26  # the most bytes of a member that are read
-# The last two come from a compression that Python lacks, and from a member with a password.
-_UNREADABLE = (BadZipFile, EOFError, zlib.error, NotImplementedError, RuntimeError)
+_MOST_MISSING = 10_000  # records. Each missing one is a fault of its own
 
 
 def _record_name(number: int) -> str:
@@ -75,29 +73,9 @@ def writing(path: Path, maker: Identity) -> Iterator[Writer]:
         yield Writer(archive, maker)
 
 
-def _member(archive: ZipFile, name: str) -> bytes | None:
-    """Return a member's content, or None if it is missing, or no bytes if it is damaged."""
+def _contents(archive: Archive, federations: Sequence[Federation]) -> dict[str, Any]:
     try:
-        with archive.open(name) as member:
-            return member.read(_LARGEST)
-    except KeyError:
-        return None
-    except _UNREADABLE:
-        return b""
-
-
-def _json(archive: ZipFile, name: str) -> Any:
-    if (data := _member(archive, name)) is None:
-        return None
-    try:
-        return json.loads(data)
-    except MISSHAPEN:
-        return {}
-
-
-def _contents(archive: ZipFile, federations: Sequence[Federation]) -> dict[str, Any]:
-    try:
-        contents = dict(_json(archive, _CONTENTS))
+        contents = dict(archive.json(_CONTENTS))
         if contents["version"] > VERSION:
             raise MessageError("version", "the bundle has a newer format; upgrade secagg")
         maker, signature = map(bytes.fromhex, (contents["maker"], contents.pop("signature")))
@@ -115,11 +93,11 @@ def _contents(archive: ZipFile, federations: Sequence[Federation]) -> dict[str, 
     return contents
 
 
-def _unlisted(archive: ZipFile, members: dict[str, str]) -> Iterator[Fault]:
+def _unlisted(archive: Archive, members: dict[str, str]) -> Iterator[Fault]:
     """Yield a fault for each member that the maker has not signed for, or that appears twice."""
     seen = set()
-    for name in (each.filename for each in archive.infolist() if not each.is_dir()):
-        digest = blake3(_member(archive, name) or b"").hexdigest()
+    for name in archive.names:
+        digest = blake3(archive.member(name) or b"").hexdigest()
         if name in seen or (name != _CONTENTS and digest != members.get(name)):
             if not (number := re.match(r"(?:records|models)/([0-9]{1,18})", name)):
                 raise MessageError("altered", f"{name!r} has been added to the bundle")
@@ -127,17 +105,21 @@ def _unlisted(archive: ZipFile, members: dict[str, str]) -> Iterator[Fault]:
         seen.add(name)
 
 
-def _verdict(archive: ZipFile, federations: Sequence[Federation]) -> Verdict:
+def _verdict(archive: Archive, federations: Sequence[Federation]) -> Verdict:
     contents, aggregator = _contents(archive, federations), federations[0].aggregator.identity
     checkpoint = Checkpoint.verified(contents["head"], aggregator)
-    records = [_json(archive, _record_name(number)) for number in range(1, checkpoint.ended + 1)]
+    if checkpoint.ended > len(archive.names) + _MOST_MISSING:
+        raise too_large(
+            f"it lacks over {_MOST_MISSING:,} of the {checkpoint.ended:,} records it states"
+        )
+    records = [archive.json(_record_name(number)) for number in range(1, checkpoint.ended + 1)]
     verdict = Verdict(federations, checkpoint, records, contents["sections"])
     if contents["later"] is not None:
         later = Checkpoint.verified(contents["later"], aggregator)
         since = contents.get("since", 0)
         for number in sorted(n for n in checkpoint.kept.keys() & later.kept if n >= since):
             messages: list[bytes] = []
-            while (message := _member(archive, _part_name(number, len(messages)))) is not None:
+            while (message := archive.member(_part_name(number, len(messages)))) is not None:
                 messages.append(message)
             verdict.check_model(number, messages)
     known = {fault.round for fault in verdict.faults}
@@ -146,9 +128,10 @@ def _verdict(archive: ZipFile, federations: Sequence[Federation]) -> Verdict:
 
 
 def verified(path: Path, federations: Sequence[Federation]) -> Verdict:
+    size = files.ordinary_size(path)
     try:
-        with files.trying_to(f"read {path}"), ZipFile(path) as archive:
-            return _verdict(archive, federations)
-    except (*_UNREADABLE, *MISSHAPEN) as error:
+        with files.trying_to(f"read {path}"), ZipFile(path) as file:
+            return _verdict(Archive(file, size), federations)
+    except (*UNREADABLE, *MISSHAPEN) as error:
         cause = f"{path} is no bundle ({error}); pass what `secagg verify --export` wrote"
         raise MessageError("malformed", cause) from None

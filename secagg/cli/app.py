@@ -1,11 +1,14 @@
 """The list of commands."""
 
+import re
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
+from typer.core import TyperCommand
 
+from secagg._util.checks import DIGITS, shown
 from secagg.cli import audit, check, local, orders, serve, setup, site, status
 from secagg.cli.common import reported
 
@@ -20,6 +23,16 @@ app = typer.Typer(
     rich_markup_mode="markdown",  # with None, some releases print backslashes before brackets
 )
 services = typer.Typer(help="Run the aggregator or a key holder.", no_args_is_help=True)
+
+
+class _Command(TyperCommand):
+    """Refuses a whole number that is too long to be a count, whichever option it is given to."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for word in args:
+            if re.fullmatch(rf"(--[\w-]+=)?[-+]?\d{{{DIGITS + 1},}}", word):
+                ctx.fail(f"{shown(word)} has more than {DIGITS} digits, which is the limit")
+        return super().parse_args(ctx, args)
 
 
 def _print_version(asked: bool) -> None:
@@ -45,7 +58,7 @@ for command in (
     *(site.submit, site.fetch, site.evaluate, status.status),
     *(orders.pause, orders.resume, orders.rollback, audit.verify, audit.report),
 ):
-    app.command()(reported(command))
+    app.command(cls=_Command)(reported(command))
 for service in (serve.aggregator, serve.key_holder):
-    services.command()(reported(service))
+    services.command(cls=_Command)(reported(service))
 app.add_typer(services, name="serve")

@@ -1,8 +1,6 @@
 """The federation file: who takes part, where the aggregator is, and how rounds are configured."""
 
-import codecs
 import re
-import tomllib
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,12 +11,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from secagg._util import files
 from secagg._util.checks import positive, whole
 from secagg._util.files import PathLike
 from secagg._util.wording import located, wording
 from secagg.errors import UsageError
-from secagg.federation import keys, rulespec
+from secagg.federation import keys, rulespec, tomltext
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.label import EVALUATION, Label
 from secagg.federation.parties import Member, Server, identity_of
@@ -46,16 +43,7 @@ _PARTY = re.compile(r"(?<![\w'\"])(?:client ([0-9]{1,4})|([0-9a-f]{8}))\b")
 
 
 def _document(data: bytes) -> dict[str, Any]:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        document = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
-    except UnicodeDecodeError:
-        raise UsageError("the text is not Unicode; save the file as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f"this is not TOML: {error}. Use straight quotes, ordinary spaces, LF or CRLF, "
-            "two brackets in [[sites]], and in paths / not \\"
-        ) from None
+    document = tomltext.parse(data)
     if isinstance(version := document.get("version"), int) and not 1 <= version <= keys.VERSION:
         raise UsageError(
             f"this release reads versions 1 to {keys.VERSION} of the file; upgrade secagg"
@@ -145,9 +133,10 @@ class Federation:
     def load(cls, path: PathLike, text: bytes | None = None) -> Self:
         """Read the file at `path`, unless the caller has read it already and passes its `text`."""
         whole_path = Path(path).absolute()
+        text = tomltext.read(path) if text is None else text
         try:
             with wording(FILE_KEYS):
-                parsed = cls.parse(files.read(path) if text is None else text, whole_path.parent)
+                parsed = cls.parse(text, whole_path.parent)
         except UsageError as error:
             raise located(error, f"in {path}: ") from None
         return replace(parsed, path=whole_path)
@@ -155,11 +144,12 @@ class Federation:
     @classmethod
     def load_past(cls, path: PathLike) -> Self:
         """Read a file only to verify past rounds, which may have run under looser defaults."""
+        text = tomltext.read(path)
         try:
-            return cls.load(path)
+            return cls.load(path, text)
         except UsageError as error:
             with suppress(UsageError):
-                return cls.parse(files.read(path), Path(path).absolute().parent, is_past=True)
+                return cls.parse(text, Path(path).absolute().parent, is_past=True)
             raise error
 
     @classmethod

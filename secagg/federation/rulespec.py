@@ -38,8 +38,7 @@ def _step(text: str, then: rules.Rule | None) -> rules.Rule:
 
 
 def parse(text: str) -> rules.Rule:
-    if len(text) > 200:
-        raise UsageError("the rule is longer than 200 characters")
+    calls.require_short("rule", text)
     *steps, last = re.split(r"\+(?!\d)", text)
     rule = _step(last, None)
     for step in reversed(steps):

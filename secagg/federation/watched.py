@@ -3,9 +3,9 @@
 import threading
 from collections.abc import Callable
 
-from secagg._util import files
 from secagg._util.logs import log
 from secagg.errors import SecAggError
+from secagg.federation import tomltext
 from secagg.federation.file import Federation
 
 
@@ -18,15 +18,16 @@ class Watched:
         self.checks: list[Callable[[Federation], None]] = []  # each may refuse a later version
         self._seen: bytes | None = federation.text
         self._lock = threading.Lock()
+        self._is_pipe = bool(federation.path and federation.path.is_fifo())  # it has one version
 
     def read(self) -> Federation:
         """Read the file again, and return its last usable version."""
         with self._lock:
-            if (path := self.latest.path) is None:
+            if (path := self.latest.path) is None or self._is_pipe:
                 return self.latest
             seen, self._seen = self._seen, None
             try:
-                self._seen = text = files.read(path)
+                self._seen = text = tomltext.read(path)
                 if text != seen:
                     self._take(Federation.load(path, text))
             except SecAggError as error:
