@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from secagg._util import files
+from secagg._util.checks import shown
 from secagg._util.logs import log
 from secagg._util.pool import thread_count
 from secagg.cli.common import load_identity
@@ -38,8 +39,8 @@ CertificateKey = Annotated[Path | None, Option(help="That certificate's key.")]
 
 def _address(option: str, text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
-    if not port.isdecimal():
-        raise UsageError(f"{option} takes HOST:PORT or PORT, not {text!r}")
+    if not port.isdecimal() or len(port) > 5:
+        raise UsageError(f"{option} takes HOST:PORT or PORT, not {shown(text)}")
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
@@ -73,7 +74,7 @@ def aggregator(
     ] = None,
 ) -> None:
     """Open rounds, collect the sites' uploads and serve the model."""
-    from secagg.net.http import serving, tls  # the other commands need no HTTP server
+    from secagg.net.http import connections, serving, tls  # only this command needs them
     from secagg.net.server.routes import AggregatorService
 
     with _until_stopped():
@@ -87,6 +88,7 @@ def aggregator(
             )
         service = AggregatorService(federation, party, folder, thread_count(threads), drop_round)
         context = tls.server_context(party, folder, own) if at.secure else None
+        connections.raise_file_limit()
         listener = serving.listen(*(_address("--listen", listen) if listen else at.address))
         _monitor(service.health, monitor)
         log.info("the aggregator serves %s, with its state in %s", at.url, folder)

@@ -5,6 +5,7 @@ import inspect
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 
 import prometheus_client as prometheus
 from starlette.concurrency import run_in_threadpool
@@ -13,6 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
+from secagg._util.checks import DIGITS
 from secagg._util.logs import log
 from secagg._util.wording import worded
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError
@@ -24,6 +26,7 @@ from secagg.net.http.health import Health
 IDLE_SECONDS = 60.0  # for each piece of a body, in either direction
 BODY_SECONDS = 300.0  # for a whole request body
 IN_FLIGHT = 8  # requests at a time from one caller, so that none can use up the memory or threads
+IN_USE = "in use"  # the server's context manager in a scope's state, which keeps a connection open
 _STATUS = {
     "unauthenticated": 401,
     "stale": 401,
@@ -39,6 +42,8 @@ _STATUS = {
     "storage": 507,
 }
 _PIECE = 2**17  # bytes of a response that are sent at a time
+_LONGEST_PATH = 200  # characters. The router would fail to convert a number of 4,301 digits
+_HUGE = f"a number in the request's path has more than {DIGITS} digits, which is the limit"
 
 
 async def _body(request: Request, limit: int) -> bytes:
@@ -70,6 +75,8 @@ def _route(
 
     async def endpoint(request: Request) -> Response:
         arguments = [request.scope["caller"], *request.path_params.values()]
+        if any(isinstance(each, int) and each >= 10**DIGITS for each in arguments):
+            raise MessageError("malformed", _HUGE)
         if limit:
             arguments.append(await _body(request, limit() if callable(limit) else limit))
         if inspect.iscoroutinefunction(handler):
@@ -147,11 +154,14 @@ class Service:
             header = Request(scope).headers.get("authorization", "")
             scope["caller"] = caller = self._gate.admit(header, scope["method"], scope["path"])
             self._require_allowed(caller, scope["path"])
+            if len(scope["path"]) > _LONGEST_PATH:
+                raise MessageError("malformed", _HUGE)
             if self._in_flight[caller] >= IN_FLIGHT:
                 raise MessageError("busy", "this caller has too many requests in flight")
             self._in_flight[caller] += 1
             try:
-                await self._router(scope, timed_receive, timed_send)
+                with scope.get("state", {}).get(IN_USE, nullcontext)():
+                    await self._router(scope, timed_receive, timed_send)
             finally:
                 self._in_flight[caller] -= 1
         except ClientDisconnect:
@@ -166,7 +176,6 @@ class Service:
             if code == "storage":
                 self._health.storage = message
             log.log(logging.ERROR if code == "storage" else logging.DEBUG, "refused: %s", message)
-            if not started:  # the connection closes, so that the rest of the body is never read
-                fields, close = {"code": code, "message": message}, {"connection": "close"}
-                response = JSONResponse(fields, _STATUS.get(code, 400), close)
+            if not started:
+                response = JSONResponse({"code": code, "message": message}, _STATUS.get(code, 400))
                 await response(scope, receive, timed_send)
