@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import sys
 import textwrap
 from contextlib import suppress
@@ -13,6 +12,7 @@ import numpy as np
 from typer import Argument, Option
 
 from secagg._util import files, keywrap
+from secagg.cli import trial
 from secagg.cli.common import load_identity, print_json
 from secagg.cli.options import AsJson
 from secagg.errors import StorageError, UsageError
@@ -52,15 +52,6 @@ identity = "{aggregator}"
 """
 _MEMBER = '\n[[{}]]\nname = "{}"\nidentity = "{}"\n'
 _SITES = 'key_holders = "sites"  # every site holds a share of every key\n'
-_COMMANDS = """\
-  cd {folder}
-  secagg serve aggregator federation.toml -i aggregator.key &
-  for key in {holder}-*.key; do secagg serve key-holder federation.toml -i $key & done
-  (for key in site-*.key; do secagg submit federation.toml {model} -i $key --degree 100 &
-  done; wait)
-  secagg fetch federation.toml -i site-1.key --after 1 -o result.safetensors
-  secagg status federation.toml -i site-1.key
-  kill $(jobs -p)"""
 
 
 def identity(
@@ -89,7 +80,11 @@ def _default_holders(sites: int, mode: Mode, colluding: int | None) -> tuple[str
         count, why = 3, "A robust rule needs 3 key holders"
     else:
         return "sites", None
-    return str(count), f"{why}, so the key holders are not the sites but {count} separate parties."
+    parties = "1 separate party" if count == 1 else f"{count} separate parties"
+    return str(count), (
+        f"{why}, so the key holders are not the sites but {parties}. For another number, run this "
+        "again with --key-holders."
+    )
 
 
 def _holder_names(choice: str, sites: list[str]) -> list[str]:
@@ -193,12 +188,10 @@ def init(
         party.save(folder / f"{name}.key", keywrap.environment_passphrase())
     modelfile.write(folder / first, weights, model)
     files.create(folder / "federation.toml", text.encode(), private=False)
+    advice = trial.prepare(folder, first, sites, sites_hold_keys=holders == members)
     for note in filter(None, (why_separate, caveat)):
         print(f"Note: {note}", file=sys.stderr if as_json else sys.stdout)
     if as_json:
         paths = {name: str(folder / f"{name}.key") for name in names}
         return print_json({"federation": str(folder / "federation.toml"), "identities": paths})
-    print(f"Made a federation of {sites} sites. These commands try one round. Each site sends the")
-    print("untrained first model, so expect warnings that nothing has changed.\n")
-    holder = "site" if holders == members else "key-holder"
-    print(_COMMANDS.format(folder=shlex.quote(str(folder)), holder=holder, model=first))
+    print(f"Made a federation of {sites} sites.", advice)
