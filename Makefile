@@ -5,7 +5,7 @@ PIP := -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
 # The tests that need neither torch, Flower nor Dask.
 CORE := tests/ring tests/ckks tests/conformance tests/local tests/protocol tests/roles \
-	tests/net/test_services.py tests/compatibility/test_stored_formats.py \
+	tests/limits tests/net/test_services.py tests/compatibility/test_stored_formats.py \
 	--ignore tests/roles/test_executors.py
 
 .PHONY: demo test test-long quick versions lint api bench
@@ -28,7 +28,8 @@ quick: .venv/.dev
 versions:
 	set -e; for python in $(PYTHONS); do \
 		$$python -m venv --clear out/venv; \
-		out/venv/bin/python $(PIP) --editable ".[net,privacy]" psutil pytest pytest-xdist scipy; \
+		out/venv/bin/python $(PIP) --editable ".[cli,privacy]" psutil pytest pytest-xdist scipy; \
+		out/venv/bin/python -m pip check; \
 		out/venv/bin/python $(PYTEST) -m "not long" $(CORE); \
 	done
 

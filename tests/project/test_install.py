@@ -3,10 +3,13 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from support import ROOT, run_python
 
 pytestmark = pytest.mark.system
@@ -64,6 +67,28 @@ def test_aggregate_runs_in_an_empty_folder(python, repository, tmp_path, source)
     assert list(python.parents[1].glob("lib/*/site-packages/secagg/py.typed"))
     command = subprocess.run([python.with_name("secagg")], capture_output=True, text=True)
     assert "'cli' extra" in command.stderr
+
+
+def test_the_privacy_extra_leaves_out_the_accountant_that_breaks_torch():
+    """dp-accounting 0.7.0 holds typing-extensions at 4.9, below what torch and pydantic need."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    [accountant] = map(Requirement, project["optional-dependencies"]["privacy"])
+    assert "0.7.0" not in accountant.specifier
+    assert metadata.version(accountant.name) in accountant.specifier
+    assert not [each for each in metadata.requires(accountant.name) if "typing" in each]
+
+
+@pytest.mark.long
+def test_extras_that_are_added_one_by_one_at_their_newest_versions(repository, tmp_path):
+    venv.create(tmp_path, with_pip=True)
+    own = {"python": tmp_path / "bin" / "python", "cwd": tmp_path, "env": {"PYTHONPATH": ""}}
+    install = "-m", "pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt"
+    for extras in ("torch", "cli", "privacy", "dask"):
+        run_python(*install, f"{repository}[{extras}]", timeout=1800, **own)
+        run_python("-m", "pip", "check", **own)
+    program = "import distributed, secagg.cli.app, secagg.torch; from secagg import Privacy; "
+    program += "print(round(Privacy(clip_norm=1, noise_multiplier=2).epsilon(1), 1))"
+    assert run_python("-c", program, **own).stdout == "2.0\n"
 
 
 def test_a_read_only_installation_runs(tmp_path):
