@@ -1,5 +1,6 @@
 """One file of tensors, in whichever format its suffix names."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -48,7 +49,7 @@ def contents(path: Path) -> Contents:
         return npz.contents(path) if kind == "npz" else safetensor.contents(path)
 
 
-def metadata_of(path: Path) -> dict[str, str]:
+def _metadata_of(path: Path) -> dict[str, str]:
     with reading(path):
         return safetensor.metadata_of(path) if of(path) == "safetensors" else {}
 
@@ -60,11 +61,27 @@ def notes_of(path: Path) -> dict[str, Any]:
 
         with reading(path):
             return checkpoints.notes_of(path)
-    notes: dict[str, Any] = {k: v for k, v in metadata_of(path).items() if settings.is_note(k)}
+    notes: dict[str, Any] = {k: v for k, v in _metadata_of(path).items() if settings.is_note(k)}
     for key, text in notes.items():
         with suppress(UsageError):  # metadata is text, which is often JSON
             notes[key] = limits.parsed(text.encode(), key)
     return notes
+
+
+def _frame_of(path: Path) -> tuple[list[str], dict[str, Any]]:
+    from secagg.modelfiles import checkpoints
+
+    with reading(path):
+        return checkpoints.frame_of(path)
+
+
+def inherited(path: Path) -> Mapping[Any, Any]:
+    """Return the metadata or the hyperparameters that `write` would take from this file."""
+    if path.suffix.lower() != ".ckpt":
+        return _metadata_of(path)
+    with warnings.catch_warnings(action="ignore"):  # `write` warns of what it leaves out
+        _, beside = _frame_of(path)
+    return given if isinstance(given := beside.get("hyper_parameters"), Mapping) else beside
 
 
 def write(path: Path, entries: Mapping[str, Entry], like: Path | None) -> None:
@@ -76,12 +93,9 @@ def write(path: Path, entries: Mapping[str, Entry], like: Path | None) -> None:
         if kind == "npz":
             npz.write(file, entries)
         elif kind == "safetensors":
-            safetensor.write(file, entries, metadata_of(source) if source else {})
+            safetensor.write(file, entries, _metadata_of(source) if source else {})
         else:
             from secagg.modelfiles import checkpoints
 
-            frame = None
-            if source and path.suffix.lower() == ".ckpt":
-                with reading(source):
-                    frame = checkpoints.frame_of(source)
-            checkpoints.write(file, entries, frame)
+            is_framed = path.suffix.lower() == ".ckpt"
+            checkpoints.write(file, entries, _frame_of(source) if source and is_framed else None)

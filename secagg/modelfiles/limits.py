@@ -51,11 +51,11 @@ def read_json(path: Path) -> Any:
     return parsed(read_small(path), path)
 
 
-def require_plausible(size: int, path: Path) -> None:
-    """Raise if `size` bytes of tensors are out of all proportion to the file that claims them."""
-    if size > (most := max(_ANY_FILE, _INFLATION * path.stat().st_size)):
+def require_plausible(size: int, *paths: Path) -> None:
+    """Raise if `size` bytes of tensors are out of all proportion to the files that claim them."""
+    if size > (most := max(_ANY_FILE, _INFLATION * sum(path.stat().st_size for path in paths))):
         raise UsageError(
-            f"the contents would take {size:,} bytes, and the limit for a file of this size is "
+            f"the contents would take {size:,} bytes, and the limit for files of this size is "
             f"{most:,}; save each tensor in full, without compression"
         )
 

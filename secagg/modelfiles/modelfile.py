@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from secagg.errors import StorageError, UsageError
-from secagg.modelfiles import formats, pretrained, shards
+from secagg.modelfiles import formats, limits, pretrained, shards
 from secagg.modelfiles.contents import Entry
 from secagg.modelfiles.pretrained import Component, Folder
 from secagg.weights import Layout, Weights, dtypes
-from secagg.weights.flat import Flat
+from secagg.weights.flat import Flat, byte_size
 from secagg.weights.layout import Tensor
 from secagg.weights.names import counterparts
 from secagg.weights.weights import weights_over
@@ -48,7 +48,9 @@ def opened(path: Path) -> tuple[Layout, list[shards.Shard]]:
         Folder.of(path).require_whole()
     found = shards.of(components_of(path))
     with formats.reading(found[0].path):
-        return Layout(shards.tensors_of(found).values()), found
+        layout = Layout(shards.tensors_of(found).values())
+        limits.require_plausible(byte_size(layout), *(shard.path for shard in found))
+    return layout, found
 
 
 def read(path: Path) -> Weights:

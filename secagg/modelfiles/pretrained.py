@@ -48,7 +48,8 @@ def is_entry(path: Path) -> bool:
 def _entries(folder: Path) -> list[list[Path]]:
     """Return, for each kind of model in the folder, its weight files and shard indexes."""
     paths = ([folder / (n + end) for n in names for end in ("", INDEX)] for names in _FAMILIES)
-    return [found for family in paths if (found := [path for path in family if path.exists()])]
+    # Unlike Path.exists, this does not raise in a folder that is closed, as lost+found is.
+    return [found for family in paths if (found := list(filter(os.path.exists, family)))]
 
 
 def holds_model(path: Path) -> bool:
@@ -122,7 +123,7 @@ class Folder:
         for prefix, module in self.modules.items():
             for path in sorted(set(module.glob("*")) - known):
                 name, is_bare = path.name.lower(), prefix not in with_weights
-                if _TRAINING.search(name) or (path / "trainer_state.json").is_file():
+                if _TRAINING.search(name) or os.path.isfile(path / "trainer_state.json"):
                     continue
                 if path.is_dir():
                     is_part = bool(_entries(path))

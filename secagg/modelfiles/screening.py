@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from secagg.errors import SecAggError, UsageError
 from secagg.modelfiles import companions, formats, limits, modelfile
@@ -36,6 +37,7 @@ def misfits(models: Mapping[int, Path], reference: Path | None, quorum: int) -> 
     for index, path in models.items():
         try:
             modelfile.opened(path)
+            _copied(path)  # which must not fail once the round is over
             meanings[index] = meaning_of(path)
         except SecAggError as error:
             faults[index] = error
@@ -60,15 +62,18 @@ def misfits(models: Mapping[int, Path], reference: Path | None, quorum: int) -> 
 
 def _copied(path: Path) -> dict[tuple[str, str], str]:
     """Return a digest of each thing that an output would take from this model, by file and key."""
-    found = {("", aspect): value for aspect, value in meaning_of(path).items()}
+    found, documents = {}, dict[str, Mapping[Any, Any]]()
     if modelfile.format_of(path) == "folder":
         for place, file in companions.of(Folder.of(path)).items():
-            if config := config_at(file) if place.endswith("config.json") else {}:
-                found |= {(place, key): digest(value) for key, value in config.items()}
-            else:
+            documents[place] = config_at(file) if place.endswith("config.json") else {}
+            if not documents[place]:
                 found[place, ""] = hashlib.sha256(limits.read_small(file)).hexdigest()
-    for file in modelfile.files_of(path):
-        found |= {("metadata", key): value for key, value in formats.metadata_of(file).items()}
+    for component in modelfile.components_of(path):
+        documents[f"{component.prefix}index"] = component.index or {}
+        for number, file in enumerate(component.shards):
+            documents[f"{component.prefix}{number}"] = formats.inherited(file)
+    for place, document in documents.items():
+        found |= {(place, str(key)): digest(value) for key, value in document.items()}
     return found
 
 

@@ -83,7 +83,7 @@ def _rows(names: Any) -> dict[str, str] | None:
     if not isinstance(names, Mapping):
         return None
     if not all(str(key).isdecimal() for key in names):
-        names = {row: name for name, row in names.items()}
+        names = {str(row): name for name, row in names.items()}
     rows = {str(row): str(name) for row, name in names.items()}
     return None if all(name == f"LABEL_{row}" for row, name in rows.items()) else rows
 

@@ -23,6 +23,7 @@ def _small_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "TEXT_BYTES", 10_000)
     monkeypatch.setattr(limits, "ITEMS", 1000)
     monkeypatch.setattr(limits, "_ANY_FILE", 100_000)
+    monkeypatch.setattr(limits, "_INFLATION", 10)
     monkeypatch.setattr(unpickling, "_ITEMS", 1000)
     monkeypatch.setattr(unpickling, "_INFLATED_PICKLE", 1000)
 
@@ -64,6 +65,16 @@ def test_nested_lists_beside_the_state_count_only_if_the_output_would_have_them(
     assert weights == Weights({"w": [1.0, 2.0]})
     with pytest.raises(UsageError, match="limit of 1,000 items"):
         modelfile.write(Path("b.ckpt"), weights, Path("a.ckpt"))
+
+
+def test_a_folders_shards_share_one_limit():
+    places = {name: f"{name}.bin" for name in "ab"}
+    for name, shard in places.items():
+        torch.save({name: torch.ones(1).expand(24_000)}, shard)
+    Path("a.index.json").write_text(json.dumps({"weight_map": places}))
+    assert modelfile.read(Path("a.bin")).layout.size == 24_000
+    with pytest.raises(UsageError, match="would take 192,000"):
+        modelfile.read(Path("a.index.json"))
 
 
 def npy(values):

@@ -176,9 +176,11 @@ def test_aggregate_refuses_before_it_reads_any_values(run, monkeypatch):
         (labelled("y", "x"), "rejected: bad and good differ in id2label"),
         ({"config.json": b"{"}, "rejected: bad/config.json is not JSON"),
         (labelled("x", "y", auto_map={"AutoModel": "own.Model"}) | {"own.py": b""}, "selected"),
+        ({"generation_config.json": b"{"}, "rejected: bad/generation_config.json is not JSON"),
+        ({"config.json": {"label2id": {"x": []}}}, "rejected: bad and good differ in id2label"),
         ({}, "selected"),
     ],
-    ids=["labels", "damaged", "code", "no config"],
+    ids=["labels", "damaged", "code", "damaged elsewhere", "nonsense", "no config"],
 )
 def test_one_bad_config_neither_stops_a_robust_round_nor_reaches_its_output(run, files, outcome):
     folder("bad", files), folder("good", labelled("x", "y"))
@@ -187,6 +189,14 @@ def test_one_bad_config_neither_stops_a_robust_round_nor_reaches_its_output(run,
     assert files_in("out") == files_in("good")
     assert Path("out/config.json").read_text() == Path("good/config.json").read_text()
     assert load_file("out/model.safetensors")["w"] == pytest.approx([17, 17], rel=1e-4)
+
+
+def test_hyperparameters_that_one_site_has_added_are_not_the_most_usual():
+    for name, more in (("bad", {"_instantiator": "own.code"}), ("good", {})):
+        given = {"width": 2} | more
+        torch.save({"state_dict": {"w": torch.ones(1)}, "hyper_parameters": given}, f"{name}.ckpt")
+    bad, good = Path("bad.ckpt"), Path("good.ckpt")
+    assert screening.most_usual([bad, good, good]) == good
 
 
 def test_in_a_robust_round_the_reference_decides_and_no_tie_is_broken_by_order():
