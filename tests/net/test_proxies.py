@@ -12,7 +12,7 @@ import pytest
 from support import model
 from trial import Trial, free_ports
 
-from secagg.errors import MessageError, UnreachableError
+from secagg.errors import MessageError, RoundError, UnreachableError
 from secagg.net.http import serving
 
 pytestmark = pytest.mark.system
@@ -160,3 +160,13 @@ def test_a_proxy_that_limits_the_rate_only_slows_a_round(tmp_path):
         trial.send(1, 2)
         assert trial.mean() == 1.5
     assert "limiting requests" in (tmp_path / "nginx.log").read_text()
+
+
+@needs_nginx
+def test_the_refusal_of_a_segment_passes_through_nginx(tmp_path):
+    with behind_nginx(tmp_path, model(0, 5)) as trial, trial.connect("site-1", patience=0) as site:
+        for _ in range(3):
+            with pytest.raises(RoundError, match="round 7 is not open"):
+                site._aggregator.routes.send_segment(7, bytes(2**22 - 1000))
+            with pytest.raises(MessageError, match="over the limit"):
+                site._aggregator.link.call("POST", "/v1/rounds/1/slip", bytes(2**22))
