@@ -5,6 +5,7 @@ import os
 import select
 import stat
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -149,6 +150,12 @@ def write_once(path: Path, data: bytes) -> None:
         file.write(data)
     if read(path) != data:
         raise StorageError(f"another process has just written {path}; try again")
+
+
+def temporary_folder() -> str:
+    """Return the system's folder for temporary files, which a read-only container lacks."""
+    with trying_to("spool", remedies=["name a folder with {spool}", "set TMPDIR to one"]):
+        return tempfile.gettempdir()
 
 
 def make_folder(folder: Path) -> None:

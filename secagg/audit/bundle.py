@@ -25,7 +25,7 @@ from secagg.wire.identity import Identity, is_signed, sign
 VERSION = 2
 _MAGIC = b"SABU\1"
 _CONTENTS = "trail.json"
-_MOST_MISSING = 10_000  # records. Each missing one is a fault of its own
+MOST_MISSING = 10_000  # records. Each missing one is a fault of its own
 
 
 def _record_name(number: int) -> str:
@@ -108,9 +108,9 @@ def _unlisted(archive: Archive, members: dict[str, str]) -> Iterator[Fault]:
 def _verdict(archive: Archive, federations: Sequence[Federation]) -> Verdict:
     contents, aggregator = _contents(archive, federations), federations[0].aggregator.identity
     checkpoint = Checkpoint.verified(contents["head"], aggregator)
-    if checkpoint.ended > len(archive.names) + _MOST_MISSING:
+    if checkpoint.ended > len(archive.names) + MOST_MISSING:
         raise too_large(
-            f"it lacks over {_MOST_MISSING:,} of the {checkpoint.ended:,} records it states"
+            f"it lacks over {MOST_MISSING:,} of the {checkpoint.ended:,} records it states"
         )
     records = [archive.json(_record_name(number)) for number in range(1, checkpoint.ended + 1)]
     verdict = Verdict(federations, checkpoint, records, contents["sections"])

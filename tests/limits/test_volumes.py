@@ -3,12 +3,12 @@
 import errno
 import fcntl
 import os
-import re
 import signal
 import stat
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -88,6 +88,12 @@ def test_a_read_only_disk_is_named(tmp_path, monkeypatch):
         pass
 
 
+def test_a_missing_temporary_folder_is_named(monkeypatch):
+    monkeypatch.setattr(tempfile, "gettempdir", failing(errno.ENOENT))
+    with pytest.raises(StorageError, match="name a folder with spool=, or set TMPDIR"):
+        files.temporary_folder()
+
+
 # In a mount namespace of its own, every file system becomes read-only, except the volume.
 CONTAINER = """
 set -e
@@ -120,7 +126,7 @@ def test_a_federation_runs_in_a_read_only_container_with_one_volume(run, tmp_pat
         pytest.skip("this system gives a user no mount namespace")
     run(f"init secrets --port {free_ports(1)[0]}")
     path = tmp_path / "secrets" / "federation.toml"
-    path.write_text(re.sub("(?m)^rounds =", "keep_models = 0\nrounds =", path.read_text()))
+    path.write_text("keep_models = 0\n" + path.read_text())  # so that models are deleted too
     (volume := tmp_path / "volume").mkdir()
     own = {"VOLUME": str(volume), "PYTHONPATH": str(ROOT)}
     own["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
