@@ -6,7 +6,7 @@ docs/reference/federation.md explains each key.
 
 import datetime
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from itertools import groupby
 from typing import Final, Literal, NotRequired, Required, TypedDict
@@ -20,6 +20,9 @@ RELEASED: Final = "released"
 FAILED: Final = "failed"
 ROLLED_BACK: Final = "rolled back"
 EVALUATED: Final = "evaluated"
+REFUSED: Final = "it refused the round: "  # begins the reason of a site that did
+# Sites tell such a round by this reason, so the text must stay as it is.
+REPLACED: Final = "more key holders came before any upload, so the next round takes its place"
 
 
 class SiteRecord(TypedDict, total=False):
@@ -147,9 +150,16 @@ def parameters_in(proposal: Proposal) -> RecordedParameters:
 
 
 def sites_of(
-    federation: Federation, aggregator: AggregatorRole, excused: Collection[bytes], fate: str
+    federation: Federation,
+    aggregator: AggregatorRole,
+    excused: Collection[bytes],
+    absences: Mapping[int, str],
+    fate: str,
 ) -> list[SiteRecord]:
-    """Return what became of each site's update. `fate` is the round's own outcome."""
+    """Return what became of each site's update.
+
+    `absences` says why sites have sent nothing, by index. `fate` is the round's own outcome.
+    """
     result, rejected, uploads = aggregator.result, aggregator.rejected, aggregator.uploads
     statements, sites = aggregator.statements, []
     for index, outcome in enumerate(aggregator.outcomes):
@@ -159,7 +169,9 @@ def sites_of(
             outcome, rejected[index] = "rejected", NO_SAMPLES
         elif outcome == "absent" and has_stated and not (is_excused or aggregator.ranges):
             outcome = "sent"  # it has sent all that the round asked for
-        absence = "its statement was incomplete" if index in statements else "it sent nothing"
+        absence = absences.get(index, "it sent nothing")
+        if index in statements:
+            absence = "its statement was incomplete"
         if has_stated:
             absence = f"it sent its statement, and {'then withdrew' if is_excused else 'no upload'}"
         reasons: dict[Outcome, str | None] = {
@@ -202,18 +214,26 @@ def excluded_of(federation: Federation, aggregator: AggregatorRole) -> list[Excl
     ]
 
 
-def evaluators_of(federation: Federation, senders: Collection[int]) -> list[SiteRecord]:
+def evaluators_of(
+    federation: Federation, senders: Collection[int], absences: Mapping[int, str]
+) -> list[SiteRecord]:
     """Return the sites of an evaluation. `senders` has the indices of those that sent metrics."""
+    reasons = {**absences, **dict.fromkeys(senders, "it evaluated the model")}
     return [
         {
             "name": site.name,
             "outcome": "sent" if index in senders else "absent",
-            "reason": "it evaluated the model" if index in senders else "it sent no metrics",
+            "reason": reasons.get(index, "it sent no metrics"),
             "receipt": None,
             "coefficient": 0.0,
         }
         for index, site in enumerate(federation.sites)
     ]
+
+
+def is_replaced(record: Record) -> bool:
+    """Return whether the next round takes the updates that were trained for this one."""
+    return (record["outcome"], record["reason"]) == (FAILED, REPLACED)
 
 
 def receipt_of(upload: Progress | None) -> str | None:

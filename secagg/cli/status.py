@@ -10,10 +10,13 @@ from secagg.cli.common import as_text, connected, print_json, print_table, warn
 from secagg.cli.options import AsJson, FederationFile, IdentityFile, Patience, State
 from secagg.net.http.status import RoundStatus, Status
 
+_REQUESTS = {"offer": "offers", "answer": "answers", "metrics": "sums of the metrics"}
+
 
 def summary(status: Status) -> str:
     if evaluation := status["evaluation"]:
-        return f"The federation has finished, and evaluates its model. {_progress(evaluation)}"
+        progress = _progress(evaluation, status)
+        return f"The federation has finished, and evaluates its model. {progress}"
     if status["phase"] == "finished":
         return f"The federation has finished, with {status['released']} results."
     if status["phase"] == "paused":
@@ -21,20 +24,33 @@ def summary(status: Status) -> str:
             f"The federation is paused until `secagg resume`. Results so far: {status['released']}."
         )
     if status["round"] is None:
-        return as_text(f"Round {status['ended'] + 1} has not opened yet. {status['problem'] or ''}")
-    return _progress(status) + (" The federation pauses after it." if status["paused"] else "")
+        return as_text(f"Round {status['ended'] + 1} has not opened yet.{_holders(status)}")
+    pause = " The federation pauses after it." if status["paused"] else ""
+    return _progress(status, status) + pause
 
 
-def _progress(status: Status | RoundStatus) -> str:
-    text, phase = f"Round {status['round']}", status["phase"]
-    left, awaited = f"{status['seconds_left']:,} more seconds", ", ".join(status["awaited"])
-    waiting = f" Waiting for: {awaited}." if awaited else ""
+def _holders(status: Status) -> str:
+    if not (status["request"] and (names := ", ".join(status["awaited_holders"]))):
+        return ""
+    return f" Waiting for the key holders' {_REQUESTS[status['request']]}: {names}."
+
+
+def _progress(current: Status | RoundStatus, status: Status) -> str:
+    phase, left = current["phase"], f"{current['seconds_left']:,} more seconds"
+    sent = f"Sent: {', '.join(current['sent']) or 'nobody yet'}."
     if phase == "stating":
-        return as_text(f"{text} takes statements for {left}.{waiting}")
-    if phase == "ranging":
-        return f"{text} has its statements, and sets its ranges with the key holders."
-    text += f" is open for {left}" if phase == "open" else f" is {phase}"
-    return as_text(f"{text}. Sent: {', '.join(status['sent']) or 'nobody yet'}.{waiting}")
+        text = f"takes statements for {left}."
+    elif phase == "ranging":
+        text = "has its statements, and sets its ranges with the key holders."
+    elif phase == "open" and not status["request"]:
+        text = f"is open for {left}. {sent}"
+    else:
+        text = f"has closed. {sent}"
+    if awaited := ", ".join(current["awaited"]):
+        text += f" Waiting for: {awaited}."
+    for name, why in current["refused"].items():
+        text += f" {name} has refused the round: {why}."
+    return as_text(f"Round {current['round']} {text}{_holders(status)}")
 
 
 def print_metrics(record: Record) -> None:
@@ -96,6 +112,7 @@ def status(
         _print_record(record)
     for line in spending.in_words(privacy) if privacy else ():
         print(line)
+    usual = now["problem"] if now and now["request"] == "offer" else None  # at any start
     for problem in now["health"] if now else ():
-        print(as_text(f"Unhealthy: {problem}"))
+        print(as_text(f"Note: {problem}." if problem == usual else f"Unhealthy: {problem}"))
     print(summary(now) if now else f"{ended} rounds have ended.")

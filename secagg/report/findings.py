@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from operator import mul
 from statistics import median
 
-from secagg.audit.records import FAILED, RELEASED, Record, ranges
+from secagg.audit.records import FAILED, REFUSED, RELEASED, Record, is_replaced, ranges
 
 _JUMP = 4  # a change is a jump if it is this many times the usual one
 _RECENT = 5  # only this many rounds say what is usual, since changes shrink as a model converges
@@ -84,11 +84,17 @@ def notes(records: list[Record], undone: set[int], jumps: dict[int, float]) -> l
         found.append(f"A rollback has undone {ranges(undone)}.")
     troubles = defaultdict[str, list[int]](list)
     for record in records:
-        failure = record["reason"] if record["outcome"] == FAILED else None
+        is_failure = record["outcome"] == FAILED and not is_replaced(record)
+        failure = record["reason"] if is_failure else None
         for kind, text in (
             ("failed", failure),
             ("had a warning", record.get("warning")),
             ("lacked some metrics", record.get("metrics_note")),
+            *(
+                (f"had nothing from {site['name']}", site["reason"])
+                for site in record["sites"]
+                if (site.get("reason") or "").startswith(REFUSED)
+            ),
             *(
                 (f"went on without key holder {holder['name']}", holder["reason"])
                 for holder in record.get("excluded", ())

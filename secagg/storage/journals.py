@@ -6,16 +6,22 @@ from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
 
+from blake3 import blake3
+
 from secagg._util import files
 from secagg._util.binary import Bytes
 from secagg._util.logs import log
-from secagg.errors import MessageError, StorageError
+from secagg.errors import MessageError, RoundError, StorageError
 from secagg.roles import AggregatorRole, Journal, Phase, Receipt, UploadJournal
 from secagg.storage.store import Store
 from secagg.wire.identity import Identity, sign
 
 STATEMENTS, UPLOADS = "statements", "uploads"  # the aggregator's folders of signed segments
-_STATED = b"SAST\1"
+_STATED, _DIGEST = b"SAST\1", b"SADG\1"
+
+
+class DamagedError(RoundError):
+    """A stored item is not what was written, so its round cannot go on. A retry cannot help."""
 
 
 class JoinedRound(Journal):
@@ -76,7 +82,8 @@ class StatedUpdates:
         return {path.name for path in self._folder.glob(f"{self._round}-*")}
 
     def add(self, mark: str) -> None:
-        files.write_once(self._folder / mark, _STATED)
+        if mark not in self.marks():  # only the name counts
+            files.write_once(self._folder / mark, _STATED)
         for path in self._folder.glob("[0-9a-f]*"):
             if not path.name.startswith(self._round):
                 path.unlink(missing_ok=True)
@@ -84,16 +91,53 @@ class StatedUpdates:
 
 class StoredJournal(Journal):
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self.store = store
 
     def read(self, name: str) -> bytes:
-        return self._store.get_bytes(name)
+        return self.store.get_bytes(name)
 
     def write(self, name: str, data: bytes) -> None:
-        self._store.put_bytes(name, data)
+        self.store.put_bytes(name, data)
 
 
-class SegmentJournal(StoredJournal, UploadJournal):
+class CheckedJournal(StoredJournal):
+    """It stores a digest beside each item, and raises `DamagedError` if the two no longer agree.
+
+    An item of an earlier release has no digest, and is taken as it is.
+    """
+
+    def read(self, name: str) -> bytes:
+        with self.store.lock:
+            data, digest = super().read(name), self.store.get_bytes(f"{name}/digest")
+        return _checked(name, data, digest)
+
+    def write(self, name: str, data: bytes) -> None:
+        with self.store.transaction():
+            super().write(name, data)
+            self.store.put(f"{name}/digest", [_digest(data)])
+
+    def read_parts(self, name: str) -> dict[int, bytes]:
+        with self.store.lock:
+            parts, digests = self.store.by_part(name), self.store.by_part(f"{name}/digest")
+        return {n: _checked(name, parts.get(n, b""), digests.get(n)) for n in parts | digests}
+
+    def write_part(self, name: str, part: int, data: bytes) -> None:
+        with self.store.transaction():
+            self.store.set_part(name, part, data)
+            self.store.set_part(f"{name}/digest", part, _digest(data))
+
+
+def _digest(data: bytes) -> bytes:
+    return _DIGEST + blake3(data).digest()
+
+
+def _checked(name: str, data: bytes, digest: bytes | None) -> bytes:
+    if digest and digest != _digest(data):
+        raise DamagedError(f"the stored item {name!r} is damaged; check the disk")
+    return data
+
+
+class SegmentJournal(CheckedJournal, UploadJournal):
     """The aggregator's journal. It keeps each signed segment as it came, in a file of its own."""
 
     def __init__(self, store: Store) -> None:
@@ -105,7 +149,7 @@ class SegmentJournal(StoredJournal, UploadJournal):
         if self._replaying:
             yield
             return
-        folder = self._store.folder / (STATEMENTS if receipt.is_statement else UPLOADS)
+        folder = self.store.folder / (STATEMENTS if receipt.is_statement else UPLOADS)
         path = folder / f"{receipt.client:04}-{receipt.attempt:010}-{receipt.index:06}"
         try:
             with files.atomic(path) as file:
@@ -121,12 +165,12 @@ class SegmentJournal(StoredJournal, UploadJournal):
 
     def replay(self, aggregator: AggregatorRole) -> None:
         """Give the aggregator what it had accepted in its present phase, before any site can."""
-        folder = self._store.folder / (STATEMENTS if aggregator.phase is Phase.STATING else UPLOADS)
+        folder = self.store.folder / (STATEMENTS if aggregator.phase is Phase.STATING else UPLOADS)
         self._replaying = True
         try:
             for name in (STATEMENTS, UPLOADS):
-                (self._store.folder / name).mkdir(0o700, exist_ok=True)
-            files.sync_folder(self._store.folder)
+                (self.store.folder / name).mkdir(0o700, exist_ok=True)
+            files.sync_folder(self.store.folder)
             for path in sorted(folder.glob("[0-9]*")):
                 try:
                     aggregator.receive(path.read_bytes())

@@ -24,6 +24,7 @@ from secagg.roles import AggregatorRole
 
 pytestmark = pytest.mark.system
 SIZE = 300  # the fewest values that get a statement, rounded up
+TOO_LATE = "it fetched the model, and sent nothing before the deadline"
 
 
 def sized(value):
@@ -85,7 +86,7 @@ def test_a_straggler_leaves_the_others_a_whole_deadline(study, caplog):
     with refused("policy", "only a site"):
         study.site("holder-1")._aggregator.routes.ranges(1)
     assert first.submit(sized(1), degree=1) & second.submit(sized(3), degree=1)
-    assert reasons(study.ended(1))[2] == ("absent", "it sent nothing")
+    assert reasons(study.ended(1))[2] == ("absent", TOO_LATE)
     assert study.level() == 2
 
 
@@ -95,7 +96,7 @@ def test_too_few_statements_fail_the_round_and_end_the_wait(study):
     assert waiting.result(30) is False
     assert reasons(study.ended(1))[:2] == [
         ("sent", "the round failed"),
-        ("absent", "it sent nothing"),
+        ("absent", TOO_LATE),
     ]
 
 

@@ -33,6 +33,7 @@ def test_every_pair_of_a_state_and_an_event():
     events, *rows = map(str.split, EXPECTED.strip().splitlines())
     expected = {name: dict(zip(events, row, strict=True)) for name, *row in rows}
     for name, row in expected.items():
+        row["REPLACED"] = "RECORDING" if name in ("STATING", "RANGING", "COLLECTING") else "."
         row["FAULT"] = "." if name == "STOPPED" else "RECOVERING"
         row |= REPLAYED if name == "OPENING" else dict.fromkeys(REPLAYED, ".")
     for state, event in product(State, Event):
@@ -94,7 +95,8 @@ def test_a_round_that_cannot_be_reopened_fails_and_the_next_opens(tmp_path):
     with Study(tmp_path) as study:
         study.opened()
         stored = study.store.get_bytes("open/federation")
-        study.store.put_bytes("open/federation", stored.replace(b"[round]", b"[round]\nbound = 3"))
+        edited = stored.replace(b"[round]", b"[round]\nbound = 3")
+        study.services["aggregator"].rounds.stored.write("open/federation", edited)
         study.stop("aggregator"), study.start("aggregator")
         assert "does not fit its parameters" in study.ended(1)["reason"]
         assert study.play(1, 1, 1)["round"] == 2

@@ -35,8 +35,15 @@ def edit_while_paused(study, run, line):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("rule", ["mean", "geometric-median"])
-@pytest.mark.parametrize("are_fixed", [False, True], ids=["stated", "fixed"])
+@pytest.mark.parametrize(
+    ("rule", "are_fixed"),
+    [
+        ("mean", False),
+        ("geometric-median", True),
+        pytest.param("mean", True, marks=pytest.mark.long),
+        pytest.param("geometric-median", False, marks=pytest.mark.long),
+    ],
+)
 def test_an_ordinary_consortium_notices_nothing(tmp_path, run, rng, rule, are_fixed):
     study = Study(tmp_path, model(0, 200), 5, rounds=9, holders="sites", rule=rule)
     for name, count in zip(study.sites, CONSORTIUM if are_fixed else (), strict=False):

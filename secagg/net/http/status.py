@@ -8,6 +8,16 @@ from typing import Literal, NotRequired, TypedDict
 TaskKind = Literal["offer", "answer", "metrics"]
 BEFORE_RANGES = ("stating", "ranging")  # the phases in which a site waits with its upload
 UNCLOSED = (*BEFORE_RANGES, "open")  # those in which a site may join
+# Why a site refuses a round. It sends only the key, so nothing of its own can reach the records.
+REFUSAL_CAUSES = {
+    "parties": "its federation file has other sites or key holders than the round",
+    "rule": "its federation file has another rule or server optimiser than the round",
+    "options": "its federation file has other options in [round] or [privacy] than the round",
+    "version": "it runs another release of secagg",
+    "budget": "its privacy budget does not allow the round",
+    "joined": "its state has another announcement under this round's number",
+    "history": "the model or the records are not what it has verified before",
+}
 
 
 class UploadStatus(TypedDict):
@@ -26,9 +36,10 @@ class RoundStatus(TypedDict):
 
     round: int
     phase: str  # a `Phase`
-    seconds_left: int
+    seconds_left: int  # the caller's own time to send, or else the longest of any awaited site
     sent: list[str]  # the sites' names
     awaited: list[str]  # those whose statements, or after the ranges whose uploads, are due
+    refused: dict[str, str]  # why sites have refused the round, by name
     seated: bool  # whether the round expects something of the caller
     rejection: str | None  # why the round has rejected the caller's update
     statement: StatementStatus | None  # the caller's own
@@ -49,12 +60,15 @@ class Status(TypedDict):
     evaluated: int | None
     paused: bool
     evaluation: RoundStatus | None  # an open evaluation, which leaves `round` at None
+    request: TaskKind | None  # what the key holders are being asked for
+    awaited_holders: list[str]  # the names of those whose answers to that are due
     problem: str | None  # what holds the round up
     health: list[str]
     serial: int  # a caller passes this back to wait for a change
     seconds_left: NotRequired[int]
     sent: NotRequired[list[str]]
     awaited: NotRequired[list[str]]
+    refused: NotRequired[dict[str, str]]
     seated: NotRequired[bool]
     rejection: NotRequired[str | None]
     statement: NotRequired[StatementStatus | None]

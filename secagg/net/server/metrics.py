@@ -4,17 +4,15 @@ from collections.abc import Collection
 
 from secagg.audit.records import RecordedMetrics
 from secagg.errors import RoundError, SecAggError
+from secagg.net.server.open_round import METRICS, OpenRound
 from secagg.net.server.request_queue import RequestQueue
 from secagg.roles import Means, MetricsCollector
-from secagg.storage.store import Store
 from secagg.weights.names import some
-
-_MESSAGES = "open/metrics"  # by client index
 
 
 class RoundMetrics:
-    def __init__(self, store: Store) -> None:
-        self._store, self._messages, self._is_open = store, store.by_part(_MESSAGES), False
+    def __init__(self, stored: OpenRound) -> None:
+        self._stored, self._messages, self.is_open = stored, stored.read_parts(METRICS), False
         self.degrees: dict[int, int] = {}  # the sample counts behind the means, by client index
         self.recorded: RecordedMetrics = {}
 
@@ -23,21 +21,21 @@ class RoundMetrics:
         return sorted(self._messages.copy())
 
     def open(self, collector: MetricsCollector) -> None:
-        self._collector, self._is_open = collector, True
+        self._collector, self.is_open = collector, True
 
     def receive(self, message: bytes, sender: bytes) -> None:
         """Check and store a site's metrics message, which replaces any earlier one of that site."""
         index = self._collector.check(message, sender)
-        with self._store.lock:
-            if not self._is_open:
+        with self._stored.store.lock:
+            if not self.is_open:
                 raise RoundError("the round takes no more metrics")
-            self._store.set_part(_MESSAGES, index, message)
+            self._stored.write_part(METRICS, index, message)
             self._messages[index] = message
 
     def close(self) -> None:
         """Fix the set of messages. Key holders answer for only one set, also after a restart."""
-        with self._store.lock:
-            self._is_open = False
+        with self._stored.store.lock:
+            self.is_open = False
 
     def average(self, requests: RequestQueue, counted: Collection[int], min_clients: int) -> None:
         """Set `recorded` to the means over the `counted` sites, and to why any mean is missing."""

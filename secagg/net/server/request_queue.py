@@ -6,8 +6,9 @@ Nothing here is stored. After a restart the round asks again, and the key holder
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Set
 from contextlib import closing, contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -21,6 +22,10 @@ from secagg.roles import AggregatorRole, Means, MetricsExchange, Phase, hand_in
 SILENCE = 10.0  # seconds of silence after which the health check names an idle key holder
 _MOST_PARTS = 256
 _TICK = 0.5
+_SHORT_SECONDS = 2.0  # a running key holder makes its offer within this time
+_HOW_TO_SERVE = (
+    "A key holder serves while secagg.connect is open, or with `secagg serve key-holder`"
+)
 
 
 @dataclass
@@ -35,9 +40,10 @@ class _Task:
     fetched: dict[bytes, float] = field(default_factory=dict)
     parts: dict[bytes, dict[int, bytes]] = field(default_factory=dict)
     answers: dict[bytes, list[bytes]] = field(default_factory=dict)
-    faults: dict[bytes, Exception] = field(default_factory=dict)
+    faults: dict[bytes, str] = field(default_factory=dict)
     given_up: set[bytes] = field(default_factory=set)  # those that another try cannot help
     is_stuck: bool = False  # whether the round cannot do without those that are missing
+    needed: int = 0  # how many offers the round needs
 
     @property
     def missing(self) -> list[bytes]:
@@ -59,10 +65,11 @@ class RequestQueue:
         self._grace = 0.0
         self.proposal: str | None = None  # the digest of the round's proposal
         self._task: _Task | None = None
-        self._started = time.monotonic()
-        self._first_wait: float | None = None
+        self._started = self._opened = time.monotonic()
+        self._gathering: float | None = None  # since when key holders have been starting up
         self._seen: dict[bytes, float] = {}
-        self._refused: dict[bytes, Exception] = {}  # why each made no offer for this round
+        self._refused: dict[bytes, str] = {}  # why each made no offer for this round
+        self._invited: set[bytes] = set()  # those that have had their chance to make an offer
 
     def serve(self, federation: Federation | None, proposal: bytes = b"") -> None:
         """Name the one round whose keys are needed. Key holders delete any other's."""
@@ -79,16 +86,44 @@ class RequestQueue:
         def accept(answers: Mapping[bytes, list[bytes]]) -> None:
             aggregator.open([offer for offer, *_ in answers.values()])
 
-        task, short_since = _Task("offer", list(self._names), lambda _: [aggregator.proposal]), 0.0
+        task = _Task("offer", list(self._names), lambda _: [aggregator.proposal], needed=needed)
+        short_since, asked = 0.0, task.began
         for now in self._waiting(task):
             if len(task.answers) < needed:
                 short_since = short_since or now
-                task.began, task.is_stuck = now, now > short_since + 2
+                task.began = now
+                if now > short_since + _SHORT_SECONDS:
+                    self._gathering = now  # the others may be a moment behind the last one needed
+                    was_stuck, task.is_stuck = task.is_stuck, True
+                    if not was_stuck and (problem := self.problem):
+                        log.info("%s", problem)
                 continue
             task.is_stuck = False
             if not self._expects(task, now) and self._handed_in(task, accept) is None:
-                self._refused = task.faults
+                self._refused, self._opened = task.faults, now
+                self._invited |= self._callers(asked) - task.answers.keys()
                 return
+
+    def is_worth_reopening(self, announced: Set[bytes], needed: int) -> bool:
+        """Return whether a round has no key holder to spare, and a new one would have more.
+
+        Until `forget_invitations`, each key holder is the cause of that only once. So one that
+        calls, and makes no offer in time, cannot keep the rounds from their end.
+        """
+        left = sum(not self.silence(holder) for holder in announced)
+        unasked = self._callers(self._opened) - announced - self._invited
+        new = {holder for holder in unasked if not self.silence(holder)}
+        if not (new and left <= needed <= left + len(new)):
+            return False
+        self._invited |= new
+        self._gathering = time.monotonic()
+        return True
+
+    def _callers(self, since: float) -> set[bytes]:
+        return {holder for holder in self._names if self._seen.get(holder, since) > since}
+
+    def forget_invitations(self) -> None:
+        self._invited = set()
 
     def conclude(self, aggregator: AggregatorRole, deadline: float) -> None:
         """Run the exchanges that lead to the round's ranges, or to its result.
@@ -107,7 +142,7 @@ class RequestQueue:
                         break
                     task.is_stuck = True
                 if error and aggregator.phase is Phase.FAILED:
-                    raise error
+                    raise copy(error)
                 if error and (not task.pending or now > task.began + deadline):
                     raise RoundError(f"{error.cause}: {self._listed(task)}")
 
@@ -151,23 +186,31 @@ class RequestQueue:
 
         It has one to fetch a request, and another to answer, unless it has been silent that long.
         """
-        first = self._first_wait = self._first_wait or now
+        since = self._gathering = self._gathering or now
+        heard = {holder: max(self._seen.get(holder, since), since) for holder in task.pending}
         return any(
-            now < min(self._seen.get(h, first), task.fetched.get(h, task.began)) + self._grace
-            for h in task.pending
+            now < min(last, task.fetched.get(holder, task.began)) + self._grace
+            for holder, last in heard.items()
         )
 
     def _handed_in(
         self, task: _Task, accept: Callable[[Mapping[bytes, list[bytes]]], None]
     ) -> RoundError | None:
-        """Give the answers to the role. Return the error if they are not enough."""
+        """Give the answers to the role. Return the error if they are not enough.
+
+        No traceback is kept, since its frames would keep the role alive after the round's end.
+        """
         with self._lock:
+            faults: dict[bytes, Exception] = {h: SecAggError(x) for h, x in task.faults.items()}
             answered = set(task.answers)
             try:
-                hand_in(task.answers, task.faults, accept)
+                hand_in(task.answers, faults, accept)
             except RoundError as error:
                 task.given_up |= answered - set(task.answers)
-                return error
+                return copy(error)
+            finally:
+                task.faults = {holder: str(fault) for holder, fault in faults.items()}
+                faults.clear()
             self._task = None
         if task.missing:
             log.warning("the round goes on without %s", self._listed(task))
@@ -182,22 +225,30 @@ class RequestQueue:
     @property
     def problem(self) -> str | None:
         """What holds the round up."""
-        if (task := self._task) is None or not task.is_stuck:
+        if (task := self._task) is None or not task.is_stuck or not (listed := self._listed(task)):
             return None
-        return (
-            f"the round waits for {self._listed(task)}. A key holder serves while secagg.connect "
-            "is open, or with `secagg serve key-holder`"
-        )
+        need = f", and opens once {task.needed} of the {len(task.panel)} are there"
+        return f"the round waits for {listed}{need * bool(task.needed)}. {_HOW_TO_SERVE}"
+
+    @property
+    def awaited(self) -> tuple[TaskKind | None, list[str]]:
+        """What the key holders are being asked for, and the names of those that have yet to say."""
+        if (task := self._task) is None:
+            return None, []
+        return task.kind, [name for holder, name in self._names.items() if holder in task.pending]
+
+    def silence(self, holder: bytes) -> float:
+        """Return for how many seconds a key holder has not called, or 0 if that is no concern."""
+        task, silence = self._task, time.monotonic() - self._seen.get(holder, self._started)
+        at_work = task is not None and holder in task.fetched and holder in task.pending
+        return silence if silence > (max(SILENCE, self._grace) if at_work else SILENCE) else 0
 
     def absences(self) -> Iterator[str]:
         """Yield a line of the health check for each key holder that has refused, or is silent."""
-        now, task = time.monotonic(), self._task
         for holder, name in self._names.items():
             if fault := self._refused.get(holder):
                 yield f"the round has opened without key holder {name!r} ({fault})"
-            at_work = task is not None and holder in task.fetched and holder in task.pending
-            silence = now - self._seen.get(holder, self._started)
-            if silence > (max(SILENCE, self._grace) if at_work else SILENCE):
+            if silence := self.silence(holder):
                 yield f"key holder {name!r} has not called for {silence:,.0f} seconds"
 
     def saw(self, caller: bytes) -> None:
@@ -238,7 +289,7 @@ class RequestQueue:
 
     def refuse(self, caller: bytes, task_id: str, is_final: int, reason: bytes) -> None:
         with self.while_due(caller, task_id) as task:
-            task.faults[caller] = SecAggError(f"it says: {reason.decode(errors='replace')[:500]!r}")
+            task.faults[caller] = f"it says: {reason.decode(errors='replace')[:500]!r}"
             if is_final:
                 task.given_up.add(caller)
             self.wake.set()

@@ -1,48 +1,28 @@
-"""One round at the aggregator's service: what is stored of it while it is open, and its record.
+"""One round at the aggregator's service: whom it waits for and how long, and its record.
 
-The store holds the round's federation file, seeds and announcement, which sites sit it out, whether
-it has closed, and the signed messages of the sites and key holders. A restart replays those through
-a new `AggregatorRole`.
+A restart replays the stored messages of the sites and key holders through a new `AggregatorRole`.
 """
 
 import math
-import shutil
 import time
 from base64 import b64encode
+from collections.abc import Set
 from decimal import ROUND_CEILING, Context
-from pathlib import Path
+from itertools import chain
 
 from secagg.audit import records
 from secagg.audit.records import EVALUATED, FAILED, RELEASED, Attestations, Draft, RoundOutcome
 from secagg.errors import MessageError, RangeError, RoundError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
+from secagg.net.http.status import REFUSAL_CAUSES, UNCLOSED
+from secagg.net.server.attendance import Attendance, indispensable
 from secagg.net.server.history import History, SpoiledStateError, Successor
 from secagg.net.server.metrics import RoundMetrics
-from secagg.roles import AggregatorRole, Phase, limits, precision
-from secagg.storage.journals import STATEMENTS, UPLOADS, SegmentJournal
-from secagg.storage.store import Store
+from secagg.net.server.open_round import ATTESTATIONS, REFUSALS, OpenRound
+from secagg.roles import AggregatorRole, Announcement, Phase, limits, precision
+from secagg.storage.journals import SegmentJournal
 from secagg.wire.identity import Identity
-
-_ATTESTATIONS = "open/words"  # by holder index
-
-
-def is_announced(store: Store) -> bool:
-    return bool(store.get("open/announcement", 0, 1))
-
-
-def stored_round(store: Store, folder: Path) -> tuple[Federation, bool] | None:
-    """Return any announced round's federation file, and whether the round is an evaluation."""
-    if not is_announced(store):
-        return None
-    federation = Federation.parse(store.get_bytes("open/federation"), folder)
-    return federation, bool(store.get("open/evaluation"))
-
-
-def sweep(store: Store) -> None:
-    """Delete the unsealed segments, and the sealed ones too unless their round is still open."""
-    for name in ("spool",) if is_announced(store) else ("spool", STATEMENTS, UPLOADS):
-        shutil.rmtree(store.folder / name, ignore_errors=True)
 
 
 class Round:
@@ -52,14 +32,16 @@ class Round:
         self,
         identity: Identity,
         federation: Federation,
-        store: Store,
+        stored: OpenRound,
         history: History,
+        attendance: Attendance,
         is_evaluation: bool,
         threads: int | None,
     ) -> None:
         self.federation = federation  # the round keeps this version, whatever is edited later
         self.number, self.is_evaluation = history.checkpoint.ended + 1, is_evaluation
-        self._store, self._history, self._journal = store, history, SegmentJournal(store)
+        self._stored, self._history, self._attendance = stored, history, attendance
+        self._journal = SegmentJournal(stored.store)
         self.aggregator = AggregatorRole(
             identity,
             federation.configuration_for(history.model.layout),
@@ -68,37 +50,46 @@ class Round:
             federation.roster,
             label=federation.label(self.number, is_evaluation=is_evaluation).to_bytes(),
             threads=threads,
-            spool=store.folder / "spool",
+            spool=stored.store.folder / "spool",
             journal=self._journal,
         )
-        self.metrics = RoundMetrics(store)
-        self.excused = frozenset(store.get("open/excused"))  # the sites that sit the round out
-        self.deadline = math.inf  # by time.monotonic()
+        self.metrics = RoundMetrics(stored)
+        self.excused = stored.excused  # the sites that sit the round out
+        self._refusals = {i: cause.decode() for i, cause in stored.read_parts(REFUSALS).items()}
+        self._attestations = stored.read_parts(ATTESTATIONS)
+        self._gone = attendance.gone and attendance.gone - indispensable(history, federation)
+        parameters = self.aggregator.parameters
+        # With fewer senders than this, the round waits for the sites that are gone too.
+        self._fewest = parameters.min_clients if is_evaluation else parameters.quorum
+        self.holders_needed = federation.committee.needed(parameters.mode)
+        self._since: float | None = None  # when it was announced, by time.time()
+        self._began = self.deadline = math.inf  # of the present wait, by time.monotonic()
+        self.holders: Set[bytes] = frozenset()  # the key holders whose offers are announced
+        self.missed: Set[bytes] = frozenset()  # the sites that it has waited for in vain
         self.failure: str | None = None
 
     def store_announcement(self) -> None:
-        with self._store.transaction():
-            self._store.put_bytes("open/federation", self.federation.text)
-            self._store.put("open/evaluation", [b"yes"] * self.is_evaluation)
-            self._store.put("open/announcement", [self.aggregator.announcement])
-            self._store.put_json("open/since", time.time())
+        self._stored.announce(self.federation, self.aggregator.announcement, self.is_evaluation)
 
     def replay(self) -> bool:
         """Open the round with what the sites have sent. Return whether it has closed."""
-        if self.aggregator.phase is Phase.PROPOSED:
+        role, self._since = self.aggregator, self._stored.since
+        if role.phase is Phase.PROPOSED:
             try:
-                self.aggregator.reopen(self._store.get_bytes("open/announcement"))
+                role.reopen(self._stored.announcement)
             except MessageError as error:  # sites accept no second announcement of one round
                 cause = f"its stored announcement does not fit its parameters ({error.cause})"
                 raise RoundError(cause) from None
+        announced = Announcement.verified(role.announcement, role.proposed.aggregator)
+        self.holders = frozenset(announced.opening.holders)
         if self.phase is Phase.STATING:
-            self._journal.replay(self.aggregator)
-            if self.aggregator.has_closed:
-                self.aggregator.close()
-        if self.aggregator.phase is Phase.OPEN:
-            self._journal.replay(self.aggregator)
-        self.metrics.open(self.aggregator.metrics_collector())
-        return bool(self._store.get("open/closed"))
+            self._journal.replay(role)
+            if role.has_closed:
+                role.close()
+        if role.phase is Phase.OPEN:
+            self._journal.replay(role)
+        self.metrics.open(role.metrics_collector())
+        return self._stored.is_closed
 
     @property
     def phase(self) -> Phase:
@@ -108,7 +99,8 @@ class Round:
 
     def allow_time(self) -> None:
         """Start the wait for the statements, or for the uploads. Each has a whole deadline."""
-        self.deadline = time.monotonic() + self.federation.deadline
+        self._began = time.monotonic()
+        self.deadline = self._began + self.federation.deadline
 
     def abort(self) -> None:
         """Take nothing more, since it would be stored as the next round's. A release stays."""
@@ -116,50 +108,143 @@ class Round:
         self.aggregator.abort()
 
     def close(self) -> None:
-        self.metrics.close()
+        """Take no more statements, or no more uploads."""
+        is_stating = self.phase is Phase.STATING
         if self.is_evaluation:
-            self._store.put("open/closed", [b"yes"])
+            self._stored.close_evaluation()
         else:
-            self.aggregator.close()  # the role notes the senders under the same name
+            self.aggregator.close()
+        if not is_stating:
+            self.metrics.close()
+
+    def try_to_close(self) -> bool:
+        """Close, unless the senders are no cohort while a site that is gone still has time left."""
+        phase, due, delivered = self.phase, self.due, self._delivered
+        overdue = {site for site in due if not self.seconds_left(site)}
+        self.missed |= overdue
+        try:
+            self.close()
+        except RoundError:
+            if self.phase is not phase or len(overdue) == len(due) or delivered < self._fewest:
+                raise
+            self._fewest = delivered + 1
+            return False
+        return True
+
+    def _require_open_to(self, site: bytes) -> None:
+        if self.phase not in UNCLOSED:
+            raise RoundError(f"round {self.number} is not open")
+        if site not in self.federation.roster:
+            raise MessageError("stranger", "only a site can sit a round out", party=site)
 
     def excuse(self, site: bytes) -> None:
         """Stop waiting for this site."""
-        with self._store.transaction():
-            if self.phase not in (Phase.STATING, Phase.RANGING, Phase.OPEN):
-                raise RoundError(f"round {self.number} is not open")
-            if site not in self.federation.roster:
-                raise MessageError("stranger", "only a site can sit a round out", party=site)
-            self._store.put("open/excused", sorted(excused := self.excused | {site}))
+        with self._stored.store.transaction():
+            self._require_open_to(site)
+            self._stored.excuse(excused := self.excused | {site})
             self.excused = excused
+
+    def note_refusal(self, site: bytes, cause: str) -> None:
+        """Keep why a site stays out. It may still join, once it has mended the cause."""
+        if cause not in REFUSAL_CAUSES:
+            raise MessageError("malformed", "a site's refusal must name one of the known causes")
+        with self._stored.store.transaction():
+            self._require_open_to(site)
+            index = self.federation.roster.index(site)
+            self._stored.write_part(REFUSALS, index, cause.encode())
+            self._refusals = self._refusals | {index: cause}
+            self._attendance.note_refusal(site)
+
+    @property
+    def refusals(self) -> dict[int, str]:
+        """Why sites have refused the round, by index, unless they have joined it since."""
+        roster, role = self.federation.roster, self.aggregator
+        active = {*role.statements, *role.uploads, *self.metrics.senders}
+        return {
+            index: REFUSAL_CAUSES[cause]
+            for index, cause in sorted(self._refusals.items())
+            if index not in active and roster[index] not in self._attendance.joined
+        }
 
     def store_attestation(self, holder: bytes, attestation: bytes) -> None:
         """Keep a cohort attestation, because a replay does not ask for it again."""
         index = self.federation.committee.members.index(holder)
-        self._store.set_part(_ATTESTATIONS, index, attestation)
+        self._stored.write_part(ATTESTATIONS, index, attestation)
+        self._attestations[index] = attestation
 
     @property
     def senders(self) -> list[int]:
-        return self.metrics.senders if self.is_evaluation else self.aggregator.senders
+        """This takes no lock, so that it answers while the round computes."""
+        if self.is_evaluation:
+            return self.metrics.senders
+        return [index for index, upload in self.aggregator.uploads.items() if upload.complete]
 
     @property
-    def awaited(self) -> list[int]:
-        """The sites that the round waits for, by index."""
+    def _delivered(self) -> int:
+        """How many sites have sent what the round now takes."""
+        if self.phase is Phase.STATING:
+            return sum(statement.complete for statement in self.aggregator.statements.values())
+        return len(self.senders)
+
+    @property
+    def due(self) -> list[bytes]:
+        """The sites from which the round would still take something."""
         roster, role = self.federation.roster, self.aggregator
         due = role.awaited
-        if self.is_evaluation:
+        if self.is_evaluation and self.metrics.is_open:
             due = sorted(set(range(len(roster))) - {*self.senders, *role.rejected})
-        return [index for index in due if roster[index] not in self.excused]
+        elif self.is_evaluation:
+            due = []
+        return [roster[index] for index in due if roster[index] not in self.excused]
+
+    def seconds_left(self, site: bytes) -> float:
+        """Return a site's time to send. It has a whole deadline from when it joined.
+
+        Otherwise a site that is late once would begin the next round late, and miss that too.
+        """
+        delay = self._attendance.joined.get(site, self._began) - self._began
+        deadline = self.deadline + min(max(delay, 0), self.federation.deadline)
+        return max(deadline - time.monotonic(), 0)
+
+    def _is_expected(self, site: bytes) -> bool:
+        """A site that was gone, and now waits for a round, has a grace period to join this one."""
+        attendance, grace = self._attendance, self.federation.grace
+        if site not in self._gone or site in attendance.joined:
+            return True
+        is_calling = attendance.called.get(site, -math.inf) > self._began - grace
+        has_refused = self.federation.roster.index(site) in self._refusals
+        return is_calling and not has_refused and time.monotonic() < self._began + grace
+
+    @property
+    def awaited(self) -> list[bytes]:
+        """The sites that the round waits for."""
+        due = [site for site in self.due if self.seconds_left(site)]
+        expected = list(filter(self._is_expected, due))
+        return expected if self._delivered + len(expected) >= self._fewest else due
+
+    def _absences(self) -> dict[int, str]:
+        """Return why sites have sent nothing, by index, as far as the aggregator knows."""
+        reasons = {}
+        for index, site in enumerate(self.federation.roster):
+            has_joined = site in self._attendance.joined
+            if self.failure == records.REPLACED:
+                reasons[index] = "the next round takes its update"
+            elif site in self.missed and has_joined:
+                reasons[index] = "it fetched the model, and sent nothing before the deadline"
+            elif site in self._gone and not (has_joined or site in self.missed):
+                reasons[index] = "it has missed a whole round before, and was not waited for"
+        return reasons | {i: records.REFUSED + why for i, why in self.refusals.items()}
 
     def draft(self, outcome: RoundOutcome, reason: str | None) -> Draft:
-        federation, role = self.federation, self.aggregator
+        federation, role, absences = self.federation, self.aggregator, self._absences()
         draft = records.draft_of(federation, self.number, outcome, reason)
         draft["terms"] = records.parameters_in(role.proposed)
-        if opened := self._store.get_json("open/since"):
-            draft["seconds"] = round(max(time.time() - opened, 0), 3)
+        if self._since:
+            draft["seconds"] = round(max(time.time() - self._since, 0), 3)
         if self.is_evaluation:
-            draft["sites"] = records.evaluators_of(federation, self.senders)
+            draft["sites"] = records.evaluators_of(federation, self.senders, absences)
         else:
-            draft["sites"] = records.sites_of(federation, role, self.excused, outcome)
+            draft["sites"] = records.sites_of(federation, role, self.excused, absences, outcome)
         if excluded := records.excluded_of(federation, role):
             draft["excluded"] = excluded
         for index, degree in self.metrics.degrees.items():
@@ -179,7 +264,7 @@ class Round:
         """Return the proposal that the key holders accepted, and what they say of the cohort."""
         if not self.aggregator.result:
             return {}
-        holders, stored = self.federation.committee.members, self._store.by_part(_ATTESTATIONS)
+        holders, stored = self.federation.committee.members, self._attestations
         attested = self.aggregator.attested({holders[i]: data for i, data in stored.items()})
         return {
             "proposal": b64encode(self.aggregator.proposal).decode(),
@@ -191,7 +276,7 @@ class Round:
         """Return the round's record, and the model that it leaves if it has a usable result."""
         failure, successor = self.failure, None
         if result := self.aggregator.result:
-            release = [self.aggregator.announcement, *self.aggregator.release()]
+            release = list(chain([self.aggregator.announcement], self.aggregator.release()))
             try:
                 successor = self._history.stepped(self.federation, result.weights, release)
             except RangeError as error:

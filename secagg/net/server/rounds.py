@@ -6,28 +6,44 @@ waits, and the table in states.py then gives the next state.
 
 import math
 import threading
-import time
 from collections.abc import Callable
 
 from secagg._util.logs import log
 from secagg._util.wording import worded
-from secagg.audit.records import FAILED, ROLLED_BACK, Attestations, Draft, Record, draft_of
-from secagg.errors import MessageError, RoundError, SecAggError
+from secagg.audit.records import (
+    FAILED,
+    REPLACED,
+    ROLLED_BACK,
+    Attestations,
+    Draft,
+    Record,
+    draft_of,
+    is_replaced,
+)
+from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.http.changes import Changes
+from secagg.net.server.attendance import Attendance
 from secagg.net.server.history import History, Successor
+from secagg.net.server.open_round import OpenRound
 from secagg.net.server.orders import Orders
 from secagg.net.server.request_queue import RequestQueue
-from secagg.net.server.round import Round, is_announced, stored_round, sweep
+from secagg.net.server.round import Round
 from secagg.net.server.states import TRANSITIONS, Event, State
 from secagg.roles import Phase
 from secagg.segments import DEFAULT_SIZE
 from secagg.storage import migrations
+from secagg.storage.journals import DamagedError
 from secagg.storage.store import Store
 from secagg.wire.identity import Identity
 
 _TICK = 1.0  # seconds between looks at the federation file
+_DOING = {Phase.STATING: "takes statements", Phase.OPEN: "takes uploads"}
+
+
+def _log_failure(record: Record) -> None:
+    log.warning("round %d failed: %s", record["round"], record["reason"])
 
 
 class _Interruption(Exception):
@@ -48,20 +64,22 @@ class Rounds:
         drop: int | None = None,
     ) -> None:
         """`observe` gets each new record. `drop` is an open round that must end with no result."""
-        self._file, self._identity, self._store = file, identity, store
-        self._observe, self._threads = observe, threads
+        self._file, self._identity, self.stored = file, identity, OpenRound(store)
+        self._threads = threads
         self._stop, self.wake, self.changes = threading.Event(), threading.Event(), Changes()
         self._fault: str | None = None
+        self._is_last_try = False  # whether the open round is replayed only in order to end it
         self.orders = Orders(store, self.rouse)
         self.history = History(store, identity, file.latest)
         self.requests = RequestQueue(self.changes, self._tick)
+        self.attendance = Attendance()
         self.proposed: Round | None = None
         self.current: Round | None = None  # the same round, once it is announced and replayed
         self.segment_limit = DEFAULT_SIZE  # it grows to the largest segment of any round
+        self._observe: Callable[[Record], None] = _log_failure  # until the service is set up
         if reason := migrations.why_open_round_is_lost(store, identity.public):
-            draft = draft_of(file.latest, self._number, FAILED, reason)
-            self.history.end(draft, {}, None, file.latest.keep_models)
-        self._drop = drop if drop == self._number and is_announced(store) else None
+            self._give_up(reason)
+        self._drop = drop if drop == self._number and self.stored.is_announced else None
         if drop != self._drop:
             text = "round %d is not open, so nothing is dropped; round %d is due"
             log.warning(text, drop, self._number)
@@ -69,6 +87,7 @@ class Rounds:
         self.state = State.PLANNING
         self.state = TRANSITIONS[self.state, self._plan()]
         self.history.begin()
+        self._observe = observe
 
     @property
     def rest(self) -> str | None:
@@ -87,6 +106,10 @@ class Rounds:
     @property
     def _number(self) -> int:
         return self.history.checkpoint.ended + 1
+
+    @property
+    def _how_to_drop(self) -> str:
+        return f". If that lasts, restart the aggregator with --drop-round {self._number}"
 
     @property
     def _rollback(self) -> int | None:
@@ -126,7 +149,7 @@ class Rounds:
         in_round = {
             State.ANNOUNCING: self._announce,
             State.OPENING: self._open,
-            State.STATING: self._collect_statements,
+            State.STATING: self._collect,
             State.RANGING: self._set_ranges,
             State.COLLECTING: self._collect,
             State.DECRYPTING: self._decrypt,
@@ -149,6 +172,8 @@ class Rounds:
                 return Event.FAILED
             if not self._stop.is_set():
                 self._fault = text or repr(error)
+                if self.state in in_round and self.state is not State.ANNOUNCING:
+                    self._fault += self._how_to_drop
                 log.error("%s", self._fault, exc_info=not is_ours)
             return Event.FAULT
 
@@ -163,6 +188,22 @@ class Rounds:
                 raise _Interruption(Event.WITHDRAWN)
         elif self.current and self._rollback is not None and self.current.aggregator.result is None:
             raise _Interruption(Event.ROLLBACK)  # a result that is in goes on record first
+        elif this and (self.state, Event.REPLACED) in TRANSITIONS and self._gives_way(this):
+            this.failure = REPLACED
+            raise _Interruption(Event.REPLACED)
+
+    def _gives_way(self, this: Round) -> bool:
+        """Return whether the next round should take this one's place, to have more key holders.
+
+        A site accepts one announcement under a number, so new offers need a new round. Until the
+        uploads begin, the sites still have their updates, and take them to that round.
+        """
+        role = this.aggregator
+        if role.ranges or role.uploads or this.is_evaluation:
+            return False
+        if this.federation != self._file.latest or not self._is_wanted(is_evaluation=False):
+            return False
+        return self.requests.is_worth_reopening(this.holders, this.holders_needed)
 
     def _is_wanted(self, is_evaluation: bool) -> bool:
         """Return whether an evaluation, or else a round of training, should open."""
@@ -174,16 +215,43 @@ class Rounds:
     def _plan(self) -> Event:
         self.wake.clear()
         self._tick()
-        sweep(self._store)
+        if not (is_open := self.stored.is_announced):
+            self.proposed = None  # a withdrawn round's role has buffers of the model's size
+        is_to_end = is_open and (self._drop == self._number or self._rollback is not None)
+        was_last_try, self._is_last_try = self._is_last_try, is_to_end
+        if is_to_end and was_last_try:  # its replay has met a fault since the order
+            self._give_up("the aggregator could not go on with it, and the coordinator ended it")
+            return self._propose()
+        try:
+            return self._propose()
+        except SecAggError as error:
+            if not (is_open or isinstance(error, DamagedError)):
+                raise
+            if isinstance(error, StorageError) and not is_to_end:  # a disk can be mended
+                raise StorageError(worded(error, FILE_KEYS) + self._how_to_drop) from error
+            self._give_up(f"the aggregator cannot resume it: {error.cause}")
+        return self._propose()
+
+    def _give_up(self, reason: str) -> None:
+        """End the open round as failed, without reading anything that is stored of it."""
+        self._end(draft_of(self._file.latest, self._number, FAILED, reason), {}, None)
+
+    def _propose(self) -> Event:
+        self.stored.sweep()
         latest = self._file.latest
-        stored = stored_round(self._store, latest.folder)
+        stored = self.stored.announced(latest.folder)
         federation, is_evaluation = stored or (latest, not self._is_due)
         if not (stored or self._is_wanted(is_evaluation)):
-            self.proposed = None
             self.requests.serve(None)
             return Event.DONE if self._rollback is None else Event.ROLLBACK
         self.proposed = this = Round(
-            self._identity, federation, self._store, self.history, is_evaluation, self._threads
+            self._identity,
+            federation,
+            self.stored,
+            self.history,
+            self.attendance,
+            is_evaluation,
+            self._threads,
         )
         sizes = this.aggregator.scheme.segment_bytes(federation.committee)
         self.segment_limit = max(self.segment_limit, *sizes)
@@ -196,8 +264,7 @@ class Rounds:
         return Event.DONE
 
     def _announce(self, this: Round) -> Event:
-        needed = this.federation.committee.needed(this.aggregator.parameters.mode)
-        self.requests.open(this.aggregator, needed)
+        self.requests.open(this.aggregator, this.holders_needed)
         this.store_announcement()
         return Event.DONE
 
@@ -205,9 +272,9 @@ class Rounds:
         is_closed = this.replay()
         if this.number == self._drop:
             raise RoundError("the coordinator dropped it")
+        this.allow_time()
         if is_closed:
             this.close()
-        this.allow_time()
         self.current, self._fault = this, None
         self._publish(this)
         events = {Phase.STATING: Event.UNSTATED, Phase.RANGING: Event.STATED}
@@ -215,21 +282,8 @@ class Rounds:
 
     def _publish(self, this: Round) -> None:
         self.changes.note()
-        log.info("round %d is %s", this.number, "evaluating" if this.is_evaluation else this.phase)
-
-    def _await_sites(self, this: Round) -> None:
-        """Wait for every site, or for the deadline. An evaluation gives way to more training."""
-        while this.awaited and (left := this.deadline - time.monotonic()) > 0:
-            if this.is_evaluation and self._is_due:
-                break
-            self.wake.wait(min(left, _TICK))
-            self.wake.clear()
-            self._tick()
-
-    def _collect_statements(self, this: Round) -> Event:
-        self._await_sites(this)
-        this.aggregator.close()
-        return Event.DONE
+        doing = "evaluates the last model" if this.is_evaluation else _DOING.get(this.phase)
+        log.info("round %d %s", this.number, doing or "goes on with the key holders")
 
     def _set_ranges(self, this: Round) -> Event:
         self.requests.conclude(this.aggregator, this.federation.deadline)
@@ -238,9 +292,15 @@ class Rounds:
         return Event.DONE
 
     def _collect(self, this: Round) -> Event:
-        self._await_sites(this)
-        this.close()
-        return Event.DONE
+        """Wait for the sites' statements or uploads. An evaluation gives way to more training."""
+        while True:
+            awaited = [] if this.is_evaluation and self._is_due else this.awaited
+            if awaited:
+                self.wake.wait(min(*map(this.seconds_left, awaited), _TICK))
+                self.wake.clear()
+                self._tick()
+            elif this.try_to_close():
+                return Event.DONE
 
     def _decrypt(self, this: Round) -> Event:
         if not this.is_evaluation:
@@ -272,7 +332,12 @@ class Rounds:
     def _end(self, draft: Draft, attestations: Attestations, successor: Successor | None) -> Event:
         record = self.history.end(draft, attestations, successor, self._file.latest.keep_models)
         self.orders.end_evaluation()
+        missed, holders = (this.missed, this.holders) if (this := self.proposed) else ((), ())
+        self.attendance.end_round(missed, set(filter(self.requests.silence, holders)))
+        if not is_replaced(record):
+            self.requests.forget_invitations()
         self.current = self._fault = None
+        self._is_last_try = False
         self.requests.serve(None)
         self._observe(record)
         self.proposed = None

@@ -5,7 +5,6 @@ A route's handler gets the caller's identity, then the parameters in the path, t
 
 import math
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -29,7 +28,7 @@ from secagg.net.http.status import (
     UploadStatus,
 )
 from secagg.net.server.gauges import Gauges
-from secagg.net.server.round import Round, sweep
+from secagg.net.server.round import Round
 from secagg.net.server.rounds import Rounds
 from secagg.roles import Phase
 from secagg.segments import DEFAULT_SIZE
@@ -74,11 +73,12 @@ class AggregatorService:
             post("/v1/orders/pause/{paused:int}", lambda _, on: rounds.orders.pause(bool(on))),
             post("/v1/orders/rollback/{to:int}/{id}", self._rollback),
             post("/v1/evaluation", self._evaluation),
-            get(in_round + "/announcement", lambda _, n: self._open(n).aggregator.announcement),
+            get(in_round + "/announcement", self._announcement),
             get(in_round + "/ranges", self._ranges),
             post(in_round + "/uploads", self._upload, lambda: rounds.segment_limit),
             post(in_round + "/slip", self._metrics, _METRICS_BYTES),
             post(in_round + "/abstention", self._abstention),
+            post(in_round + "/refusal/{cause}", self._refusal),
             get("/v1/duty/{seen:int}", self._key_holder_status),
             get(task, self._request),
             post(task + "/word", self._attestation, 2**13),
@@ -99,7 +99,7 @@ class AggregatorService:
                 self.rounds.stop()
                 thread.join(5)  # a round that is cut off here is replayed at the next start
                 with suppress(StorageError):
-                    sweep(self.store)
+                    self.rounds.stored.sweep()
 
     def _files(self) -> list[Federation]:
         """Return the latest version of the federation file, and the one that the round keeps."""
@@ -155,7 +155,10 @@ class AggregatorService:
 
     async def _status(self, caller: bytes, seen: int | None = None) -> Status:
         """This takes no lock, so that it answers while a round computes."""
+        if seen is not None:
+            self.rounds.attendance.note_call(caller)
         serial, rounds = await self.changes.after(seen), self.rounds
+        request, holders = rounds.requests.awaited
         rest, current, checkpoint = rounds.rest, rounds.current, rounds.history.checkpoint
         first = self._first_model(caller, checkpoint.model)
         status: Status = {
@@ -169,6 +172,8 @@ class AggregatorService:
             "rollback": checkpoint.rollback,
             "evaluation": None,
             "evaluated": checkpoint.evaluated,
+            "request": request,
+            "awaited_holders": holders,
             "problem": rounds.problem,
             "health": self.health.problems(),
             "serial": serial,
@@ -190,7 +195,14 @@ class AggregatorService:
                 f"round {number}'s model is from before this site joined; it gets the models "
                 f"from round {first}'s on"
             )
+        if (number, part) == (history.checkpoint.model, 0):
+            self.rounds.attendance.note_joining(caller)
         return history.part(number, part)
+
+    def _announcement(self, caller: bytes, number: int) -> bytes:
+        announcement = self._open(number).aggregator.announcement
+        self.rounds.attendance.note_joining(caller)
+        return announcement
 
     def _rollback(self, caller: bytes, to: int, order: str) -> None:
         self.rounds.history.order_rollback(to, order)
@@ -230,6 +242,10 @@ class AggregatorService:
         self._open(number).excuse(caller)
         self.rounds.wake.set()
 
+    def _refusal(self, caller: bytes, number: int, cause: str) -> None:
+        self._open(number).note_refusal(caller, cause)
+        self.rounds.wake.set()
+
     async def _key_holder_status(self, caller: bytes, seen: int) -> KeyHolderStatus:
         (requests := self.rounds.requests).saw(caller)
         serial = await self.changes.after(seen)
@@ -249,7 +265,8 @@ def _round_status(current: Round, caller: bytes) -> RoundStatus:
     uploads, sites, index = role.uploads, federation.sites, role.proposed.indices.get(caller, -1)
     statements, rejection = role.statements, role.rejected.get(index)
     own, statement = uploads.get(index), statements.get(index)
-    sent = [client for client, upload in uploads.items() if upload.complete]
+    awaited, names = current.awaited, {site.identity: site.name for site in sites}
+    timed = awaited if awaited and caller not in current.due else [caller]
     upload = own and UploadStatus(attempt=own.attempt, received=own.received, segments=own.segments)
     stated = statement and StatementStatus(attempt=statement.attempt, receipt=receipt_of(statement))
     is_counted = receipt_of(statement) and not rejection
@@ -257,9 +274,10 @@ def _round_status(current: Round, caller: bytes) -> RoundStatus:
     return {
         "round": current.number,
         "phase": phase,
-        "seconds_left": math.ceil(max(0, current.deadline - time.monotonic())),
-        "sent": [sites[i].name for i in (current.senders if current.is_evaluation else sent)],
-        "awaited": [sites[i].name for i in current.awaited],
+        "seconds_left": math.ceil(max(map(current.seconds_left, timed))),
+        "sent": [sites[i].name for i in current.senders],
+        "awaited": [names[site] for site in awaited],
+        "refused": {sites[i].name: why for i, why in current.refusals.items()},
         "seated": index >= 0 and caller not in current.excused and not is_left_behind,
         "rejection": rejection and federation.named(rejection),
         "statement": stated or None,

@@ -27,6 +27,7 @@ class Event(Enum):
     PROPOSED = auto()  # a new round is due
     RESUMED = auto()  # the store holds an announced round
     WITHDRAWN = auto()  # the file or the orders have changed since the round was proposed
+    REPLACED = auto()  # more key holders have come, and the next round is to have them
     UNSTATED = auto()  # the replayed round takes statements
     STATED = auto()  # it has closed those, and has no ranges yet
     CLOSED = auto()  # it has closed its uploads
@@ -53,14 +54,17 @@ TRANSITIONS = {
     (State.OPENING, Event.FAILED): State.RECORDING,
     (State.STATING, Event.DONE): State.RANGING,
     (State.STATING, Event.ROLLBACK): State.ROLLING_BACK,
+    (State.STATING, Event.REPLACED): State.RECORDING,
     (State.STATING, Event.FAILED): State.RECORDING,
     (State.STATING, Event.STOP): State.STOPPED,
     (State.RANGING, Event.DONE): State.COLLECTING,
     (State.RANGING, Event.ROLLBACK): State.ROLLING_BACK,
+    (State.RANGING, Event.REPLACED): State.RECORDING,
     (State.RANGING, Event.FAILED): State.RECORDING,
     (State.RANGING, Event.STOP): State.STOPPED,
     (State.COLLECTING, Event.DONE): State.DECRYPTING,
     (State.COLLECTING, Event.ROLLBACK): State.ROLLING_BACK,
+    (State.COLLECTING, Event.REPLACED): State.RECORDING,
     (State.COLLECTING, Event.FAILED): State.RECORDING,
     (State.COLLECTING, Event.STOP): State.STOPPED,
     (State.DECRYPTING, Event.DONE): State.AVERAGING,

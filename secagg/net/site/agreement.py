@@ -113,7 +113,7 @@ def _require_match(
     file = f"your {federation.path.name if federation.path else 'federation file'}"
     agreement.require_safeguards(proposal, federation.configuration.allow_dominance)
     if cause := other_parties(proposal, federation, file):
-        raise MessageError("policy", cause)
+        raise MessageError("policy", cause, option="roster")
     agreement.require_committee(proposal, federation.committee)
     label = Label.parse(proposal.label).require_round(number)
     if not (theirs.summed or proposal.reference == model_digest(model)):
@@ -123,7 +123,8 @@ def _require_match(
         cause = f"the round runs the rule {label.method!r}, and this federation file says {own!r}"
         raise MessageError("policy", cause, option="rule")
     if proposal.roster != federation.roster:
-        raise MessageError("policy", f"the round lists the sites in another order than {file}")
+        cause = f"the round lists the sites in another order than {file}"
+        raise MessageError("policy", cause, option="roster")
     if theirs != (ours := federation.parameters(model.layout)):
         # These checks name the difference, if they can.
         agreement.require_noise(theirs, ours.noise)

@@ -69,7 +69,10 @@ class Round:
             own, layout = self._joined.client.configuration, self._joined.client.parameters.layout
             update = update_of(model, layout, is_summed=own.summed, is_private=bool(own.privacy))
             what = Submission(update, degree, flag("clip", clip), metrics)
-            return submit(self._joined, what, progress, _SPELLING)
+            try:
+                return submit(self._joined, what, progress, _SPELLING)
+            finally:
+                self.number = self._joined.number  # another round may have taken this one's place
 
 
 class Site:
@@ -171,10 +174,11 @@ class Site:
             )
         last, loader = 0, Loader(model)
         while joined := self._join_next(last):
-            current, last = Round(joined), joined.number
+            current = Round(joined)
             self._has_joined = True
             loader.load(current.weights)
             yield current
+            last = joined.number
             if not current._is_attempted:  # noqa: SLF001
                 log.warning(
                     "this site has submitted nothing to round %d, which waits for it until the "

@@ -1,5 +1,8 @@
 """Joining a round: a site's checks before it trains, and the client role that it then plays."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -7,8 +10,8 @@ from secagg._util.logs import log
 from secagg.audit import spending
 from secagg.audit.chain import Fault
 from secagg.audit.models import recorded_digest
-from secagg.audit.records import SiteRecord
-from secagg.errors import MessageError, RoundError
+from secagg.audit.records import SiteRecord, is_replaced
+from secagg.errors import BudgetError, MessageError, RoundError, SecAggError
 from secagg.federation.file import Federation
 from secagg.net.http.status import UNCLOSED, Status
 from secagg.net.site.agreement import DisagreementError
@@ -18,16 +21,61 @@ from secagg.roles import ClientRole
 from secagg.storage.journals import AgreedFile, JoinedRound
 from secagg.weights import Weights
 
+# The cause that a site gives for a refusal, by the error's option or else its code.
+_CAUSES = {
+    "roster": "parties",
+    "key_holders": "parties",
+    "stranger": "parties",
+    "rule": "rule",
+    "policy": "options",
+    "version": "version",
+    "wrong-round": "joined",
+    "rewritten": "history",
+    "altered": "history",
+}
 
-@dataclass(frozen=True)
+
+@dataclass
 class Participation:
-    """A site's part in an open round that it has joined."""
+    """A site's part in an open round that it has joined, or in the one that has taken its place."""
 
-    aggregator: RemoteAggregator
+    models: VerifiedModels
+    threads: int | None
     number: int
     federation: Federation  # the version of the file that the round matches
     model: Weights
     client: ClientRole
+    deadline: float  # by time.monotonic()
+
+    @property
+    def aggregator(self) -> RemoteAggregator:
+        return self.models.aggregator
+
+    @property
+    def seconds_left(self) -> float:
+        """How long the site has until it must have submitted. Reading this makes no request."""
+        return max(self.deadline - time.monotonic(), 0.0)
+
+    def move_on(self) -> bool:
+        """If the round has given way to a later one, join that. Return whether this happened.
+
+        Call this only while no part of an upload has left, so that the update enters one round.
+        """
+        while status := successor_of(self.aggregator, self.number):
+            try:
+                later = join(self.models, status, self.threads)
+            except RoundError:
+                continue  # that one has ended too
+            except DisagreementError as error:
+                log.warning("this site keeps out of round %d: %s", status["round"], error)
+                break
+            own, theirs = self.client.announcement.proposal, later.client.announcement.proposal
+            if (own.reference, own.description) != (theirs.reference, theirs.description):
+                break
+            log.info("round %d has taken the place of round %d", later.number, self.number)
+            vars(self).update(vars(later))
+            return True
+        return False
 
     def stated(self, degree: int | None) -> int | None:
         """Return what the upload states as its sample count, given the caller's `degree`."""
@@ -58,6 +106,18 @@ class Participation:
         return True
 
 
+def successor_of(aggregator: RemoteAggregator, number: int) -> Status | None:
+    """Return the status of the open round that has taken the place of round `number`, if any."""
+    while (status := aggregator.status())["ended"] >= number:
+        records = aggregator.records(number)
+        if not (records and all(map(is_replaced, records))):
+            break
+        status = aggregator.wait(lambda now: now["phase"] != "waiting")
+        if status["ended"] <= records[-1]["round"]:
+            return status if status["phase"] in UNCLOSED and status["seated"] else None
+    return None
+
+
 def _is_zero(degree: object) -> bool:
     return isinstance(degree, Integral) and degree == 0
 
@@ -73,7 +133,35 @@ def join(
     aggregator, progress = models.aggregator, status["evaluation"] if is_evaluation else status
     if progress is None or (number := progress["round"]) is None:
         raise RoundError("no round is open")
-    (_, model, salt), folder = models.current(status["model"]), aggregator.folder()
+    with _refusal_told(aggregator, number):
+        federation, model, client = _accept(models, number, status["model"], threads, is_evaluation)
+    now, status = time.monotonic(), aggregator.routes.status()  # its time runs from its joining
+    own = status["evaluation"] or status
+    left = own["seconds_left"] if own["round"] == number else 0
+    return Participation(models, threads, number, federation, model, client, now + left)
+
+
+@contextmanager
+def _refusal_told(aggregator: RemoteAggregator, number: int) -> Iterator[None]:
+    """If the block refuses the round, tell the aggregator which kind of cause it has."""
+    try:
+        yield
+    except (BudgetError, MessageError) as error:
+        cause: str | None = "budget"
+        if isinstance(error, MessageError):
+            cause = _CAUSES.get(error.option or "") or _CAUSES.get(error.code)
+        if cause:
+            with suppress(SecAggError):
+                aggregator.routes.refuse(number, cause)
+        raise
+
+
+def _accept(
+    models: VerifiedModels, number: int, start: int, threads: int | None, is_evaluation: bool
+) -> tuple[Federation, Weights, ClientRole]:
+    """Check the round that starts from the model `start`, and note that the site has joined it."""
+    aggregator = models.aggregator
+    (_, model, salt), folder = models.current(start), aggregator.folder()
     announcement, federation = models.announced(number, model, is_evaluation=is_evaluation)
     _require_history(aggregator, number, recorded_digest(model, salt))
     journal, files = JoinedRound(folder, number), (federation, aggregator.federation)
@@ -90,16 +178,16 @@ def join(
             ledger=spending.ledger_of(aggregator.identity, aggregator.state, *files),
         )
     except MessageError as error:
-        if error.code != "wrong-round":
+        if error.code not in ("wrong-round", "malformed", "truncated", "version"):
             raise
         raise MessageError(
             "wrong-round",
-            f"this site has joined another announcement of round {number}, and two sums could "
-            "reveal its update. Ask the coordinator why. If the federation has begun anew, "
-            f"delete {journal.path.parent}",
+            f"this site has joined another announcement of round {number}, or its note of that is "
+            "damaged, and two sums could reveal its update. Ask the coordinator why; the site can "
+            f"join the next round. If the federation has begun anew, delete {journal.path.parent}",
         ) from None
     AgreedFile(folder, announcement.message).write(federation.text)
-    return Participation(aggregator, number, federation, model, client)
+    return federation, model, client
 
 
 def join_next(

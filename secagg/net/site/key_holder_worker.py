@@ -17,14 +17,23 @@ from secagg.net.http.link import Link
 from secagg.net.http.status import TaskKind, TaskStatus
 from secagg.net.site.agreement import other_parties
 from secagg.net.site.routes import AggregatorRoutes
-from secagg.roles import LIFETIME, HolderConfiguration, KeyHolderRole, Phase, Proposal, SumMemory
-from secagg.storage.journals import StoredJournal
+from secagg.roles import (
+    LIFETIME,
+    STATE,
+    HolderConfiguration,
+    KeyHolderRole,
+    Phase,
+    Proposal,
+    SumMemory,
+)
+from secagg.storage.journals import CheckedJournal, DamagedError
 from secagg.storage.store import InUseError, Store
 from secagg.wire.identity import Identity
 
 _PATIENCE = 0.5  # seconds. It is short so that `run`, between its tries, can delete an expired key
 _RESERVE_SECONDS = 1.5  # a running key holder makes its offer well within this time
-_DEADLINES = 6  # in a round at most: for the statements, the uploads, and four exchanges
+_DEADLINES = 7  # in a round at most: two for the statements, one for the uploads, four exchanges
+_PINS = "metrics"  # what the role's journal has besides its state
 
 
 class KeyHolderWorker:
@@ -98,22 +107,36 @@ class KeyHolderWorker:
             tell("the key holder stands by: %s", problem, exc_info=not ours)
         self.problem = problem
 
-    def _journal(self) -> StoredJournal:
+    def _journal(self) -> CheckedJournal:
         """Open the store and resume its round, the first time. The caller holds the lock."""
         if self._stop.is_set():
             raise RoundError("the key holder has stopped")
         if self._store is None:
             store = Store(self._folder, self._identity, patience=0.05)
             try:
-                journal = StoredJournal(store)
-                self._holder = KeyHolderRole.resume(
-                    self._identity, journal, self._memory, self._threads
-                )
+                self._holder = self._resumed(store)
             except BaseException:
                 store.close()
                 raise
             self._store = store
-        return StoredJournal(self._store)
+        return CheckedJournal(self._store)
+
+    def _resumed(self, store: Store) -> KeyHolderRole | None:
+        """Return the stored round's role. If its state is damaged, delete the key and go on.
+
+        Without the key, no share of that round opens here, so no pin is needed either.
+        """
+        journal = CheckedJournal(store)
+        store.get(STATE)  # a disk that cannot be read may recover, so that must raise from here
+        try:
+            journal.read(_PINS)
+            return KeyHolderRole.resume(self._identity, journal, self._memory, self._threads)
+        except (DamagedError, MessageError, StorageError) as error:
+            log.warning("the key holder gives up its round, and serves the next: %s", error.cause)
+        with store.transaction():
+            store.delete(STATE)
+            store.delete(_PINS)
+        return None
 
     def _poll(self) -> None:
         with self._lock:
@@ -158,6 +181,9 @@ class KeyHolderWorker:
             except SecAggError as error:
                 if self._stop.is_set():
                     return
+                if isinstance(error, DamagedError):
+                    with self._lock:
+                        self._holder = self._resumed(self._journal().store)
                 # Someone can mend a federation file or a disk, so those refusals are not final.
                 is_final = not (kind == "offer" or isinstance(error, StorageError))
                 refusal, self._refusal = error, self._worded(error)
@@ -179,12 +205,14 @@ class KeyHolderWorker:
                 self._holder = holder = self._accept(proposal, journal)
             return [holder.offer], None
         if holder is None:
-            raise RoundError("the key holder has no key for this round")
+            raise RoundError(
+                "the key holder has lost its key for this round, and can serve the next"
+            )
         if kind == "metrics":
             return list(holder.answer_metrics(request)), None
         return list(holder.answer(request)), holder.attest(request)
 
-    def _accept(self, proposal: bytes, journal: StoredJournal) -> KeyHolderRole:
+    def _accept(self, proposal: bytes, journal: CheckedJournal) -> KeyHolderRole:
         """Check a proposal against the file, and draw a key that overwrites the last round's."""
         configuration = (federation := self._file.read()).configuration
         try:

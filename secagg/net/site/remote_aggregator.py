@@ -1,5 +1,6 @@
 """A party's connection to the aggregator. The site API and the commands all work through it."""
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -73,11 +74,18 @@ class RemoteAggregator:
     def wait(self, ready: Callable[[Status], object]) -> Status:
         """Return the first status that is `ready`. Meanwhile, log what holds the rounds up."""
         logged, status = None, self.status()
+        quiet_until = time.monotonic() + self.federation.grace
         while not ready(status):
-            is_paused = status["phase"] == "paused"
-            problem = "the coordinator has paused it" if is_paused else status["problem"]
-            if problem not in (None, logged):
-                log.warning("the aggregator is held up: %s", logged := problem)
+            news, level = status["problem"], logging.WARNING
+            if status["phase"] == "paused":
+                news = "the coordinator has paused the federation, until `secagg resume`"
+            elif status["request"] == "offer" and time.monotonic() < quiet_until:
+                level = logging.INFO  # the parties never start at quite the same time
+            elif news and not status["request"]:
+                news = f"the aggregator reports a fault: {news}"
+            if news and (level, news) != logged:
+                logged = level, news
+                log.log(level, "%s", news)
             status = self.status(status["serial"])
         return status
 

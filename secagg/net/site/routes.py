@@ -48,6 +48,9 @@ class AggregatorRoutes:
     def abstain(self, number: int) -> None:
         self._post(f"/v1/rounds/{number}/abstention")
 
+    def refuse(self, number: int, cause: str) -> None:
+        self._post(f"/v1/rounds/{number}/refusal/{cause}")
+
     def request_evaluation(self) -> None:
         self._post("/v1/evaluation")
 

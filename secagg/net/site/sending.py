@@ -38,14 +38,32 @@ def submit(
 ) -> bool:
     """State an update if the round asks for that, and upload it with any metrics.
 
-    Return False if the round goes on without it. `waiting` is told for whom the site waits.
+    Return False if the round goes on without it. `waiting` is told for whom the site waits. If
+    another round has taken this one's place, `joined` becomes that one.
     """
     if what.metrics is not None and joined.federation.configuration.privacy:
         raise no_metrics()
+    while (is_taken := _submit_once(joined, what, progress, spelling, waiting)) is None:
+        if not joined.move_on():
+            stating.say_why_left_out(joined)
+            return False
+    return is_taken
+
+
+def _submit_once(
+    joined: Participation,
+    what: Submission,
+    progress: Progress,
+    spelling: Spelling,
+    waiting: Waiting | None,
+) -> bool | None:
+    """Return None if the round takes no upload from this site, before any of one has left."""
     aggregator, number = joined.aggregator, joined.number
     status, attempt = aggregator.status(), 0
     if status["ended"] < number:
         status = aggregator.settled()
+    if status["ended"] >= number and not joined.own_record().get("receipt"):
+        return None
     if status["round"] == number and (earlier := status["upload"]):
         if has_sent(status):
             raise RoundError(f"this site has sent its update for round {number} already")
@@ -59,7 +77,9 @@ def submit(
     update, degree = as_weights(what.update), joined.stated(what.degree)
     with _worded_for_sums(joined):
         stated = stating.state(joined, status, update, degree, what.clip, trained_as, waiting)
-        if stated is None or _lacks_privacy(joined):
+        if stated is None:
+            return None
+        if _lacks_privacy(joined):
             return False
         options = what.clip, attempt, trained_as
         try:
@@ -157,7 +177,7 @@ def _warn(joined: Participation, update: Checked, clip: bool, spelling: Spelling
         limits.of_cut(client.parameters, update.cut, "the update", spelling),
     ):
         if warning:
-            warnings.warn(warning, LimitWarning, stacklevel=4)  # the caller of `Round.submit`
+            warnings.warn(warning, LimitWarning, stacklevel=5)  # the caller of `Round.submit`
     if heavy := limits.of_norm(client.scheme, update.norm, "the update", spelling):
         log.warning("%s", heavy)
     if update.changes and not any(update.changes.values()) and not client.parameters.summed:

@@ -21,6 +21,7 @@ from secagg.weights import Weights
 from secagg.weights.names import some
 
 Waiting = Callable[[str], object]
+LATE = "If this site often needs that long, ask the coordinator to raise the deadline"
 QUIET_SECONDS = 5.0  # a shorter wait is logged as information, and not as a warning
 
 
@@ -50,7 +51,7 @@ def state(
 ) -> Stated | None:
     """State the update if the round still takes that, and wait for the ranges.
 
-    Return None if the round goes on without this site.
+    Return None if the round goes on without this site, or has ended.
     """
     aggregator, client = joined.aggregator, joined.client
     if not client.has_statements:
@@ -71,7 +72,6 @@ def state(
     status = _wait(joined, waiting)
     counted = status["statement"] if status["round"] == joined.number else None
     if not (counted and counted["receipt"]) or status["rejection"]:
-        _say_why_left_out(joined, status)
         return None
     is_counted = sent == counted["receipt"]
     if not (is_counted or before):
@@ -79,7 +79,6 @@ def state(
     try:
         ranges = aggregator.routes.ranges(joined.number)
     except RoundError:
-        _say_why_left_out(joined, aggregator.status())
         return None
     return Stated(copy(client), ranges, is_same=is_counted or is_repeat)
 
@@ -121,12 +120,14 @@ def _wait(joined: Participation, waiting: Waiting | None) -> Status:
     return joined.aggregator.wait(ready)
 
 
-def _say_why_left_out(joined: Participation, status: Status) -> None:
-    why = "the round has ended"
+def say_why_left_out(joined: Participation) -> None:
+    status, why = joined.aggregator.status(), "the round has ended"
     if status["round"] == joined.number:
         why = status["rejection"] or "the round has set its ranges without it"
     elif status["ended"] >= joined.number and (own := joined.own_record())["outcome"] == "rejected":
         why = own["reason"] or why
+    if why.startswith("the round has") and not joined.seconds_left:
+        why += f". {LATE}"
     log.warning("round %d goes on without this site's update: %s", joined.number, why)
 
 
