@@ -48,8 +48,10 @@ def without_the_last(study):
 
 def test_late_key_holders_are_taken_in_and_no_update_is_lost(tmp_path, run):
     """Four of six are needed. One site has stated its update by then, and one is training."""
-    with Study(tmp_path, model(0, 300), 6, holders="sites", start=(), grace=0.3) as study:
-        for name in ("aggregator", *study.sites[:4]):
+    with Study(tmp_path, model(0, 300), 6, holders="sites", start=()) as study:
+        requests = study.start("aggregator").rounds.requests
+        requests._grace = 0.1  # for this round only
+        for name in study.sites[:4]:
             study.start(name)
         loop = study.site(0).rounds()
         first, second = next(loop), next(study.site(1).rounds())
@@ -59,6 +61,7 @@ def test_late_key_holders_are_taken_in_and_no_update_is_lost(tmp_path, run):
         wait_for(lambda: awaited(study, 2) == study.sites[1:])
         study.hand_in(second, model(1, 300), degree=1)
         study.site(1)._worker.close(), study.stop("site-2")
+        requests._grace = 0.5
         send(study, 2, 2, 3, 4, 5)
         assert [site["outcome"] for site in study.ended(2)["sites"]] == ["selected"] * 6
         assert (study.level(), first.number, second.number) == (2.5, 2, 2)
@@ -199,6 +202,7 @@ def test_a_site_that_is_late_once_misses_one_round(tmp_path, caplog):
     with Study(tmp_path, sites=3, rounds=2, min_clients=2) as study:
         late = next(loop := study.site(2).rounds())
         assert 3500 < late._joined.seconds_left <= 3601
+        study.services["aggregator"].rounds.attendance.called.clear()  # as after a long time
         send(study, 1, 0, 1), study.pass_the_deadline(1), study.ended(1)
         send(study, 2, 0, 1)
         assert awaited(study, 2) == ["site-3"]  # which has not called since round 1 opened
@@ -223,7 +227,7 @@ def test_a_site_whose_key_holder_has_stopped_too_is_not_taken_for_late(tmp_path)
         requests, gone = study.services["aggregator"].rounds.requests, study.identities["site-4"]
         requests.silence = lambda holder: 60 * (holder == gone.public)
         send(study, 1, 0, 1, 2), study.pass_the_deadline(1)
-        assert awaited(study, 2) == study.sites[:3]
+        wait_for(lambda: awaited(study, 2) == study.sites[:3])
 
 
 def test_a_refusal_is_in_the_status_the_record_and_the_report(tmp_path, run):
