@@ -158,10 +158,11 @@ def sites_of(
 ) -> list[SiteRecord]:
     """Return what became of each site's update.
 
-    `absences` says why sites have sent nothing, by index. `fate` is the round's own outcome.
+    `absences` says why the round lacks sites, by index. `fate` is the round's own outcome.
     """
     result, rejected, uploads = aggregator.result, aggregator.rejected, aggregator.uploads
     statements, sites = aggregator.statements, []
+    ending = "the round failed" if fate == FAILED else f"the round was {fate}"
     for index, outcome in enumerate(aggregator.outcomes):
         has_stated = bool(receipt_of(statements.get(index)))
         is_excused = federation.roster[index] in excused
@@ -179,7 +180,7 @@ def sites_of(
             "outvoted": f"{federation.rule} gave it no share",
             "rejected": federation.named(rejected[index]) if index in rejected else None,
             "absent": "its upload was incomplete" if index in uploads else absence,
-            "sent": "the round failed" if fate == FAILED else f"the round was {fate}",
+            "sent": absences.get(index, ending),
         }
         site: SiteRecord = {
             "name": federation.sites[index].name,

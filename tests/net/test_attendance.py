@@ -57,7 +57,8 @@ def test_late_key_holders_are_taken_in_and_no_update_is_lost(tmp_path, run):
         first, second = next(loop), next(study.site(1).rounds())
         study.hand_in(first, model(0, 300), degree=1)
         study.start("site-5"), study.start("site-6")
-        assert study.ended(1)["reason"] == REPLACED
+        assert (record := study.ended(1))["reason"] == REPLACED
+        assert {site["reason"] for site in record["sites"]} == {"the next round takes its update"}
         wait_for(lambda: awaited(study, 2) == study.sites[1:])
         study.hand_in(second, model(1, 300), degree=1)
         study.site(1)._worker.close(), study.stop("site-2")

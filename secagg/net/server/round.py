@@ -223,7 +223,7 @@ class Round:
         return expected if self._delivered + len(expected) >= self._fewest else due
 
     def _absences(self) -> dict[int, str]:
-        """Return why sites have sent nothing, by index, as far as the aggregator knows."""
+        """Return why the round lacks sites, by index, as far as the aggregator knows."""
         reasons = {}
         for index, site in enumerate(self.federation.roster):
             has_joined = site in self._attendance.joined
