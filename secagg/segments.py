@@ -34,9 +34,22 @@ def _payload_id(digests: Iterable[bytes]) -> bytes:
 
 def split(data: Bytes, max_size: int = DEFAULT_SIZE) -> Iterator[bytes]:
     """Yield `data` as segments of at most `max_size` bytes each, headers included."""
-    step = whole("max_size", max_size, _OVERHEAD + 1) - _OVERHEAD
-    view = Reader(data, "the data").rest()
-    bodies = [view[start : start + step] for start in range(0, max(len(view), 1), step)]
+    return split_joined([data], max_size)
+
+
+def _bodies(chunks: Iterable[Bytes], step: int) -> list[Bytes]:
+    """Cut the joined chunks into bodies. Only one that spans two chunks is a copy."""
+    bodies: list[Bytes] = [b""]
+    for chunk in chunks:
+        view, room = Reader(chunk, "the data").rest(), step - len(bodies[-1])
+        bodies[-1] = b"".join([bodies[-1], view[:room]]) if bodies[-1] else view[:room]
+        bodies += (view[start : start + step] for start in range(room, len(view), step))
+    return bodies
+
+
+def split_joined(chunks: Iterable[Bytes], max_size: int = DEFAULT_SIZE) -> Iterator[bytes]:
+    """Do what `split` does with the joined chunks, without joining them."""
+    bodies = _bodies(chunks, whole("max_size", max_size, _OVERHEAD + 1) - _OVERHEAD)
     digests = [sha256(body).digest() for body in bodies]
     payload = _payload_id(digests)
 
@@ -90,3 +103,17 @@ def join(segments: Iterable[Bytes]) -> bytes:
     if _payload_id(segment.digest for segment in ordered) != payload[0]:
         raise MessageError("altered", "the segments do not add up to the payload that was sent")
     return b"".join(segment.body for segment in ordered)
+
+
+def join_in_order(segments: Iterable[Bytes]) -> bytearray:
+    """Join segments that come in order and once each, while holding only one of them at a time."""
+    data, digests, payload = bytearray(), list[bytes](), None
+    for position, segment in enumerate(segments):
+        parsed = _parse(segment, position)
+        if (parsed.payload, parsed.number) != (payload := payload or parsed.payload, position):
+            raise MessageError("order", f"the segment at position {position} is out of place")
+        data += parsed.body
+        digests.append(parsed.digest)
+    if payload != (_payload_id(digests), len(digests)):
+        raise MessageError("missing", "the segments do not add up to the payload that was sent")
+    return data

@@ -32,7 +32,7 @@ def long_body(data):
     head = bytes(reader.blob())
     while reader._rest:
         parts.append(bytes(reader.blob()))
-    messages, _ = signed_series(SERVER, Subject.SUM, NOTHING, head, parts)
+    messages = list(signed_series(SERVER, Subject.SUM, NOTHING, head, parts)[0])
     body = VerifiedBody.of(messages, SERVER.public, NOTHING, Subject.SUM).body
     digests = b"".join(map(digest, parts))
     assert pack("B", len(parts)) + digests + body == head + b"".join(parts)
@@ -137,10 +137,11 @@ def bundle(data):
 
 @target(b"".join(map(body_of, LINEAR.release)))
 def release(data):
-    messages, _ = signed_series(SERVER, Subject.RELEASE, LINEAR.round_id, data[:8], [data[8:]])
+    body = data[:8], [data[8:]]
+    messages = list(signed_series(SERVER, Subject.RELEASE, LINEAR.round_id, *body)[0])
     result = LINEAR.first.result(messages)
     parsed = Release(result._flat(), Reader(data, "it").one("d"))
-    assert parsed.signed_by(SERVER, LINEAR.round_id) == messages
+    assert list(parsed.signed_by(SERVER, LINEAR.round_id)) == messages
     secagg.Payload.from_bytes(result.for_remote().to_bytes()).to_bytes()
 
 

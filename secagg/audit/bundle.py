@@ -5,8 +5,9 @@ Its maker signs the list of its members, since a reader cannot know what the mak
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
@@ -45,9 +46,11 @@ class Writer:
         self._archive.writestr(name, data, compression)
         self._members[name] = blake3(data).hexdigest()
 
-    def model(self, number: int, messages: list[bytes]) -> None:
+    def model(self, number: int, messages: Iterable[bytes]) -> Iterator[bytes]:
+        """Yield each of a model's messages, once it is written."""
         for part, message in enumerate(messages):
             self._add(_part_name(number, part), message, ZIP_STORED)
+            yield message
 
     def audit_log(
         self, checkpoint: Any, records: list[Any], sections: Sequence[str], later: Any, since: int
@@ -105,6 +108,13 @@ def _unlisted(archive: Archive, members: dict[str, str]) -> Iterator[Fault]:
         seen.add(name)
 
 
+def _messages(archive: Archive, number: int) -> Iterator[bytes]:
+    for part in count():
+        if (message := archive.member(_part_name(number, part))) is None:
+            return
+        yield message
+
+
 def _verdict(archive: Archive, federations: Sequence[Federation]) -> Verdict:
     contents, aggregator = _contents(archive, federations), federations[0].aggregator.identity
     checkpoint = Checkpoint.verified(contents["head"], aggregator)
@@ -118,10 +128,7 @@ def _verdict(archive: Archive, federations: Sequence[Federation]) -> Verdict:
         later = Checkpoint.verified(contents["later"], aggregator)
         since = contents.get("since", 0)
         for number in sorted(n for n in checkpoint.kept.keys() & later.kept if n >= since):
-            messages: list[bytes] = []
-            while (message := archive.member(_part_name(number, len(messages)))) is not None:
-                messages.append(message)
-            verdict.check_model(number, messages)
+            verdict.check_model(number, _messages(archive, number))
     known = {fault.round for fault in verdict.faults}
     verdict.faults += (f for f in _unlisted(archive, contents["members"]) if f.round not in known)
     return verdict

@@ -4,7 +4,7 @@ The aggregator signs a new one with each record, so that neither the last record
 can go missing unnoticed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -24,7 +24,7 @@ def _layout(model: Weights) -> str:
     return blake3(model.layout.to_bytes()).hexdigest()
 
 
-def state_digest(segments: list[bytes]) -> str:
+def state_digest(segments: Iterable[bytes]) -> str:
     return blake3(b"".join(blake3(segment).digest() for segment in segments)).hexdigest()
 
 
@@ -36,11 +36,11 @@ class KeptModel:
     released: int  # how many results have led to this model
 
     @classmethod
-    def of(cls, model: Weights, messages: list[bytes], state: list[bytes], released: int) -> Self:
-        return cls(recorded_digest(model, messages), _layout(model), state_digest(state), released)
+    def of(cls, model: Weights, salt: list[bytes], state: Iterable[bytes], released: int) -> Self:
+        return cls(recorded_digest(model, salt), _layout(model), state_digest(state), released)
 
-    def is_of(self, model: Weights, messages: list[bytes]) -> bool:
-        return (self.digest, self.layout) == (recorded_digest(model, messages), _layout(model))
+    def is_of(self, model: Weights, salt: list[bytes]) -> bool:
+        return (self.digest, self.layout) == (recorded_digest(model, salt), _layout(model))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """The federation's models, as the aggregator stores and serves them."""
 
 import os
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 
 from blake3 import blake3
 
@@ -9,8 +11,8 @@ from secagg.errors import MessageError
 from secagg.federation.label import Label
 from secagg.roles import Announcement, Release, model_digest
 from secagg.storage import migrations
-from secagg.weights import Payload, Weights
-from secagg.weights.weights import weights_over
+from secagg.weights import Weights
+from secagg.weights.weights import from_segments, segments_of, weights_over
 from secagg.wire.identity import Identity, is_signed, sign
 
 _MAGIC, _VERSION = b"SAMD", 1
@@ -25,16 +27,17 @@ def new_salt() -> bytes:
     return _SALTED + os.urandom(32)
 
 
-def salt_in(messages: list[bytes]) -> list[bytes]:
-    """Return a model's salt message in a list, which is empty if the model has none."""
-    return [first for first in messages[:1] if first[:-32] == _SALTED]
+def salted(messages: Iterable[bytes]) -> tuple[list[bytes], Iterator[bytes]]:
+    """Return a model's salt message in a list, which is empty if it has none, and the others."""
+    first = list(islice(rest := iter(messages), 1))
+    return (first, rest) if first and first[0][:-32] == _SALTED else ([], chain(first, rest))
 
 
-def recorded_digest(model: Weights, messages: list[bytes]) -> str:
-    """Return the digest by which the records name a model. Only the first message matters."""
+def recorded_digest(model: Weights, salt: list[bytes]) -> str:
+    """Return the digest by which the records name a model."""
     digest = model_digest(model)
-    for salt in salt_in(messages):
-        digest = blake3(digest, key=salt[-32:]).digest()
+    for message in salt:
+        digest = blake3(digest, key=message[-32:]).digest()
     return digest.hex()
 
 
@@ -42,29 +45,28 @@ def _statement(number: int, model: Weights) -> bytes:
     return _MAGIC + pack("BQ", _VERSION, number) + model_digest(model) + model.layout.to_bytes()
 
 
-def signed_model(identity: Identity, number: int, model: Weights) -> list[bytes]:
-    """Return the messages of a model that is restored, or comes from a server optimiser."""
-    header = _MAGIC + pack("B", _VERSION) + sign(identity, _statement(number, model))
-    return [header, *Payload(model).to_segments()]
+def signed_model(identity: Identity, number: int, model: Weights) -> Iterator[bytes]:
+    """Yield the messages of a model that is restored, or comes from a server optimiser."""
+    yield _MAGIC + pack("B", _VERSION) + sign(identity, _statement(number, model))
+    yield from segments_of(model)
 
 
-def read_model(messages: list[bytes], aggregator: bytes, number: int) -> Weights:
+def read_model(messages: Iterable[bytes], aggregator: bytes, number: int) -> Weights:
     """Return the model after round `number`, if the aggregator has signed for it.
 
     The first model has no signature of its own: the checkpoint and the announcement name it.
     """
     if number == 0:
-        return Payload.from_segments(messages).weights
-    messages = messages[len(salt_in(messages)) :]
-    first, *rest = messages or [b""]
-    if first.startswith(_MAGIC):
+        return from_segments(messages)
+    _, rest = salted(messages)
+    if (first := next(rest, b"")).startswith(_MAGIC):
         (reader := Reader(first, "the model")).preamble(_MAGIC, _VERSION)
-        model = Payload.from_segments(rest).weights
+        model = from_segments(rest)
         if not is_signed(aggregator, bytes(reader.rest()), _statement(number, model)):
             raise MessageError("signature", f"the model is not signed as round {number}'s")
         return model
     if migrations.is_protocol_1(first):
-        return migrations.protocol_1_model(messages, aggregator, number)
+        return migrations.protocol_1_model([first, *rest], aggregator, number)
     announcement = Announcement.verified(first, aggregator)
     Label.parse(announcement.proposal.label).require_round(number)
     return weights_over(Release.verified(rest, announcement).values)

@@ -1,12 +1,13 @@
 """Verifies a whole audit log: its chain, its cohort attestations and its models."""
 
 from base64 import b64decode
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from secagg.audit.chain import MISSHAPEN, START, Chain, Fault
 from secagg.audit.checkpoint import Checkpoint
-from secagg.audit.models import read_model
+from secagg.audit.models import read_model, salted
 from secagg.audit.records import RELEASED, ROLLED_BACK, Record, SiteRecord, parameters_in
 from secagg.errors import SecAggError
 from secagg.federation import rulespec
@@ -142,17 +143,32 @@ class Verdict:
                 return None
         return f"too few of this federation file's key holders confirm its cohort; {_EARLIER}"
 
-    def check_model(self, number: int, messages: list[bytes] | None) -> None:
-        """Check one of the checkpoint's kept models. None stands for one that is missing."""
-        flaw = "its model is missing"
-        if messages:
-            flaw = "its model has been changed, or is another round's"
-            try:
-                model = read_model(messages, self.files[0].aggregator.identity, number)
-            except SecAggError as error:
-                flaw += f" ({error.cause})"
-            else:
-                kept = self.checkpoint.kept[number]
-                if kept.is_of(model, messages) and self._model_after(number) in (None, kept.digest):
-                    return self.models.append(number)
-        self.faults.append(Fault(number, flaw))
+    def check_model(self, number: int, messages: Iterable[bytes]) -> None:
+        """Check one of the checkpoint's kept models, as its `messages` arrive. It reads them all.
+
+        An error in fetching them is no fault of the model's, and is raised.
+        """
+        count, is_fetching, flaw = 0, False, "its model has been changed, or is another round's"
+
+        def fetched() -> Iterator[bytes]:
+            nonlocal count, is_fetching
+            is_fetching = True
+            for message in messages:
+                count, is_fetching = count + 1, False
+                yield message
+                is_fetching = True
+            is_fetching = False
+
+        salt, rest = salted(fetched())
+        try:
+            model = read_model(rest, self.files[0].aggregator.identity, number)
+        except SecAggError as error:
+            if is_fetching:
+                raise
+            flaw += f" ({error.cause})"
+            deque(rest, maxlen=0)
+        else:
+            kept = self.checkpoint.kept[number]
+            if kept.is_of(model, salt) and self._model_after(number) in (None, kept.digest):
+                return self.models.append(number)
+        self.faults.append(Fault(number, flaw if count else "its model is missing"))

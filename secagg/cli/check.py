@@ -9,10 +9,11 @@ from secagg.audit import spending
 from secagg.cli.common import as_text, load_identity, print_json, update_in, warn
 from secagg.cli.options import AsJson, FederationFile, State
 from secagg.errors import UsageError
-from secagg.federation import trust
+from secagg.federation import needs, trust
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.modelfiles import modelfile
+from secagg.modelfiles.meaning import require_like_first
 from secagg.roles import Mode, has_statements, limits, precision
 from secagg.roles.forecast import forecast
 from secagg.weights.weights import conformed
@@ -72,11 +73,13 @@ def _tried(
             f"{federation.model} is not here; get it with `secagg fetch`, "
             "and pass it as --reference"
         )
-    start = federation.start(modelfile.read(reference or federation.model))
+    start = modelfile.read(reference or federation.model)
+    first, start = start.layout, federation.start(start)
     scheme = federation.scheme(start)
     parameters, layout, update, trained_as = scheme.parameters, scheme.parameters.layout, None, None
     if model is not None:
-        part = update_in(model, modelfile.read(model), parameters)
+        require_like_first(model, reference or federation.model)
+        part = update_in(model, modelfile.read(model), parameters, start)
         update, trained_as = conformed(part, layout, "the model", "dtype"), part.trained_as
     found = forecast(scheme, federation.committee, degree, update, trained_as)
     if found.refusal:
@@ -105,6 +108,8 @@ def _tried(
     if parameters.noise and checked and not checked.cut:
         report["norm"] = checked.norm
         lines.append(f"Its norm is {checked.norm:.3g}, and clip_norm is {parameters.limit:g}.")
+    report["needs"] = needed = needs.figures(federation, scheme, first)
+    lines += needs.in_words(federation, needed)
     if warning:
         warn(warning)
     return report, lines

@@ -54,9 +54,7 @@ def warn(text: object, *where: object) -> None:
     print(f"secagg: warning: {text}", file=sys.stderr)
 
 
-def update_in(
-    path: Path, model: Weights, parameters: Parameters, reference: Weights | None = None
-) -> Any:
+def update_in(path: Path, model: Weights, parameters: Parameters, reference: Weights) -> Any:
     """Return the federation's tensors from a model file, and warn of any others in it.
 
     The round's `reference` stands in for the tied and untrained tensors that the file leaves out.

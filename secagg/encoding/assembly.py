@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,30 +10,48 @@ from secagg.ring import floats
 from secagg.ring.floats import FLOAT_ERROR
 from secagg.ring.params import Floats
 from secagg.weights import dtypes
+from secagg.weights.dtypes import RUN
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout, Tensor
 from secagg.weights.ranges import finite_peak
 
-_RUN = 2**18  # values of an unsent tensor that are cast at a time
+
+class Move(NamedTuple):
+    """How far a result is from the reference, in one piece of a tensor."""
+
+    tensor: str
+    square: float  # the squared norm
+    peak: float
 
 
 class Assembly:
     """Threads may store different pieces side by side."""
 
     def __init__(
-        self, layout: Layout, reference: Flat | None, unsent: Iterable[Tensor], *, snaps: bool
+        self,
+        layout: Layout,
+        reference: Flat | None,
+        unsent: Iterable[Tensor],
+        *,
+        snaps: bool,
+        in_place: bool = False,
     ) -> None:
-        """The `unsent` tensors stay as they are. With `snaps`, so does what only noise moves."""
-        self.values, self._reference, self._snaps = Flat(layout), reference, snaps
+        """The `unsent` tensors stay as they are. With `snaps`, so does what only noise moves.
+
+        A result `in_place` overwrites the reference, so `moves` records how the two differ.
+        """
+        self.values = reference.recycled(layout) if reference and in_place else Flat(layout)
+        self._reference, self._snaps, self._in_place = reference, snaps, in_place
+        self.moves: list[Move] = []
         self._errors: list[tuple[str, float, float]] = []  # each piece's tensor, error and peak
         for tensor in unsent:
             target = self.values[tensor.name]
             if reference is None or reference[tensor.name].dtype == target.dtype:
                 target[:] = 0 if reference is None else reference[tensor.name]
                 continue
-            for at in range(0, tensor.size, _RUN):
-                zeros = np.zeros(min(_RUN, tensor.size - at))
-                self.store(tensor, slice(at, at + _RUN), zeros, 1.0, 0.0)
+            for at in range(0, tensor.size, RUN):
+                zeros = np.zeros(min(RUN, tensor.size - at))
+                self.store(tensor, slice(at, at + RUN), zeros, 1.0, 0.0)
 
     def store(
         self, tensor: Tensor, inside: slice, moves: Floats, scale: float, noise: float
@@ -41,6 +60,7 @@ class Assembly:
         name, noise = tensor.name, noise * scale
         target = self.values[name][inside]
         base = target[:0] if self._reference is None else self._reference[name][inside]
+        base = base.copy() if self._in_place else base
         low, high = dtypes.limits(target.dtype)
         span = 0.0 if tensor.kind is Kind.RUNNING_VAR else float(low), float(high)
         threshold = noise if self._snaps else -1.0
@@ -54,6 +74,14 @@ class Assembly:
                 peak = finite_peak(exact)
             target[:] = exact if dtypes.is_float(target.dtype) else dtypes.nearest(exact)
         self._errors.append((name, noise * (1 + self._snaps), peak))
+        if self._in_place and len(base) and tensor.kind is Kind.PARAMETER:
+            self._measure(name, target, base)
+
+    def _measure(self, name: str, new: dtypes.Array, old: dtypes.Array) -> None:
+        dtype, changes = dtypes.working(new.dtype), np.empty(len(new))
+        operands = new.astype(dtype, copy=False), old.astype(dtype, copy=False)
+        peak = floats.changes(*operands, math.inf, 1.0, changes)
+        self.moves.append(Move(name, float(np.einsum("i,i", changes, changes)), peak))
 
     def allow(self, tensor: Tensor, change: float) -> None:
         """Count what float64 loses of a change, which may be far larger than the result."""

@@ -92,11 +92,11 @@ class Encoding(ABC):
     def check(self, changes: Changes, clip: bool = False, threads: int = 1) -> Checked:
         """Check a whole update. A value that is out of range raises, or is cut if `clip`."""
 
-    def assembly(self, layout: Layout) -> Assembly:
+    def assembly(self, layout: Layout, in_place: bool = False) -> Assembly:
         """Return a result that has only the tensors that are not sent. `store` adds the others."""
         sent = {tensor.name for span in self.spans for tensor in span.tensors}
         unsent = (tensor for tensor in layout.stored if tensor.name not in sent)
-        return Assembly(layout, self.reference, unsent, snaps=self.snaps)
+        return Assembly(layout, self.reference, unsent, snaps=self.snaps, in_place=in_place)
 
     @abstractmethod
     def store(

@@ -17,12 +17,11 @@ from secagg.ring import floats
 from secagg.ring.params import Floats
 from secagg.ring.randomness import Stream
 from secagg.weights import dtypes
-from secagg.weights.dtypes import Array, DType
+from secagg.weights.dtypes import RUN, Array, DType
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Tensor
 
 _FEW_PLACES = 2**10  # a change of fewer last places is blurred, whatever the ranges say
-_RUN = 2**18  # values at a time, which bounds the memory for casts
 # An integer's last place is a little short, so that one that all clients share stays what it is.
 _INTEGER_PLACE = 1 - 2.0**-7
 
@@ -90,8 +89,8 @@ class Changes:
     def peaks(self, tensors: Sequence[Tensor], threads: int = 1) -> dict[str, Peaks]:
         """Each tensor is measured once. `write` shows whether it has grown since."""
         new = (tensor for tensor in tensors if tensor.name not in self._measured)
-        runs = [(t.name, slice(at, at + _RUN)) for t in new for at in range(0, t.size, _RUN)]
-        threads = threads if self.update.layout.size > _RUN else 1
+        runs = [(t.name, slice(at, at + RUN)) for t in new for at in range(0, t.size, RUN)]
+        threads = threads if self.update.layout.size > RUN else 1
         found: dict[str, list[tuple[float, float]]] = {name: [] for name, _ in runs}
         measured = mapped(lambda run: floats.peaks(*self._operands(*run)), runs, threads)
         for (name, _), pair in zip(runs, measured, strict=True):

@@ -59,6 +59,12 @@ class RobustEncoding(Encoding):
         super().__init__(layout, reference, *spans_of(layout))
         self.limits = max_norm, _STATISTIC_RMS * math.sqrt(self.spans[STATISTICS].size)
         self._is_automatic, self.blurs = is_automatic, blurs
+        # These are copies, since a result may overwrite a variance before it comes to its mean.
+        self._variances = {
+            tensor.name: reference[tensor.name].astype(float) + _EPSILON
+            for tensor in layout.span(Kind.RUNNING_VAR).tensors
+            if reference is not None
+        }
 
     def _baseline(self, tensor: Tensor, inside: slice) -> tuple[Floats | float, Floats | float]:
         """Return how far a statistic's centre is from the reference, and the variance there plus ε.
@@ -72,7 +78,7 @@ class RobustEncoding(Encoding):
         if is_variance:
             partner = tensor
         if partner and (partner.kind, partner.shape) == (Kind.RUNNING_VAR, tensor.shape):
-            return 0.0, self.reference[partner.name][inside].astype(float) + _EPSILON
+            return 0.0, self._variances[partner.owner][inside]
         return 0.0, 1 + _EPSILON
 
     def _values(

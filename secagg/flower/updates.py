@@ -66,7 +66,7 @@ class StatedUpdate:
                 taken = path.rename(path.with_name(os.urandom(8).hex()))
             except FileNotFoundError:
                 raise MessageError("wrong-round", "this node has no update for the round") from None
-            reader = Reader(taken.read_bytes(), "the stated update")
+            reader = Reader(taken.read_bytes(), "the stated update", "wait for the next round")
             taken.unlink()
             files.sync_folder(path.parent)
 

@@ -1,11 +1,10 @@
 """Every role of an encrypted round, in this process and through the real wire bytes."""
 
-import tempfile
 from collections import Counter
 from concurrent.futures import Executor
 from dataclasses import replace
 
-from secagg._util.files import PathLike
+from secagg._util.files import PathLike, temporary_folder
 from secagg.roles import (
     AggregatorRole,
     Announcement,
@@ -53,7 +52,7 @@ class EncryptedRound:
         if has_statements(scheme.parameters) and configuration.mode is Mode.LINEAR:
             size = byte_size(self._layout)  # about what the ranges will give
         if spool is None and size * len(roster) > _IN_MEMORY:
-            spool = tempfile.gettempdir()
+            spool = temporary_folder()
         self._aggregator = AggregatorRole(
             server,
             configuration,

@@ -1,14 +1,13 @@
 """Updates from an iterator, kept so that a round can compare them and read them again."""
 
 import os
-import tempfile
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from secagg._util.binary import raw
-from secagg._util.files import PathLike
+from secagg._util.files import PathLike, temporary_folder
 from secagg.roles.aggregator.spool import DiskSpool, loaded
 from secagg.weights.flat import Flat, byte_size
 from secagg.weights.layout import Layout
@@ -32,7 +31,7 @@ class HeldUpdates(Sequence[Any]):
         if self._size <= _IN_MEMORY:
             self._entries.append(weights_over(flat.copy() if isinstance(update, Weights) else flat))
             return
-        self._spool = self._spool or DiskSpool(self._folder or tempfile.gettempdir())
+        self._spool = self._spool or DiskSpool(self._folder or temporary_folder())
         whole = np.pad(flat.buffer, (0, odd)) if (odd := -flat.buffer.size % 8) else flat.buffer
         self._spool.put((index, 0), 0, apply_seal(self._key, index, raw(whole)))
         self._entries.append(flat.layout)

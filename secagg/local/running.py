@@ -29,11 +29,19 @@ from secagg.roles import (
     precision,
     scheme_for,
 )
+from secagg.roles.fingerprints import Fingerprints, outvoted, reason_for
 from secagg.roles.plaintext import PlaintextRound
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Layout
 from secagg.weights.parts import with_floats
-from secagg.weights.weights import Weights, as_weights, conformed, flat_of, weights_over
+from secagg.weights.weights import (
+    Weights,
+    as_weights,
+    conformed,
+    fingerprints_of,
+    flat_of,
+    weights_over,
+)
 
 _OVERLAP = 2**17  # values, below which two clients would only wait for the GIL
 
@@ -57,10 +65,13 @@ def run_round(
         raise UsageError("pass a list or an iterator of updates, one for each client")
     reference = None if reference is None else as_weights(reference)
     with ExitStack() as stack:
-        if not isinstance(updates, Sequence):
+        if isinstance(updates, Sequence):
+            bases = list(map(fingerprints_of, updates))
+        else:
             stack.callback((held := HeldUpdates(spool)).clear)
-            _hold(_shown(iter(updates), "reading", 0, progress), configuration, held)
+            bases = _hold(_shown(iter(updates), "reading", 0, progress), configuration, held)
             updates = held
+        rejected = configuration.left_out | _on_other_bases(bases, configuration)
         form, layout = _form_and_layout(updates, configuration, reference)
         scheme = scheme_for(configuration, layout, count := len(updates), form.reference)
         if warning := limits.unused(configuration, clip, spelling):
@@ -76,7 +87,7 @@ def run_round(
                 configuration, scheme, clip, threads, abreast, spool, executor
             )
         stack.callback(this_round.abort)
-        notes, rejected = Notes(scheme, layout), configuration.left_out
+        notes = Notes(scheme, layout)
         feed = partial(
             _feed, form=form, scheme=scheme, rejected=rejected, abreast=abreast, spelling=spelling
         )
@@ -111,10 +122,30 @@ def _too_many(most: int) -> UsageError:
     )
 
 
-def _hold(updates: Iterable[Any], configuration: Configuration, held: HeldUpdates) -> None:
+def _on_other_bases(bases: Sequence[Fingerprints], configuration: Configuration) -> dict[int, str]:
+    """Return the updates that a robust round rejects for their frozen tensors. Any other raises."""
+    left_out = configuration.left_out
+    lost = outvoted({index: own for index, own in enumerate(bases) if index not in left_out})
+    is_few = 2 * len(lost) < len(bases) - len(left_out)
+    if lost and not (configuration.mode is Mode.ROBUST and is_few):
+        index, (phrase, *_) = min(lost.items())
+        raise MismatchError(
+            f"update {index} differs from others in {phrase}, so its weights do not fit theirs",
+            party=index,
+            remedies=[
+                "build every module from the same base",
+                "if each site has its own such layer, name it in get_weights(local=...)",
+            ],
+        )
+    return {index: reason_for(phrases) for index, phrases in lost.items()}
+
+
+def _hold(
+    updates: Iterable[Any], configuration: Configuration, held: HeldUpdates
+) -> list[Fingerprints]:
     """Read an iterator, but no further than shows that it is too long."""
     most = len(configuration.degrees or ()) or configuration.mode.most_clients
-    left_out = configuration.left_out
+    left_out, bases = configuration.left_out, list[Fingerprints]()
     for update in updates:
         if len(held) == most:
             raise _too_many(most)
@@ -122,7 +153,9 @@ def _hold(updates: Iterable[Any], configuration: Configuration, held: HeldUpdate
             held.skip()
         else:
             held.add(update)
+        bases.append(fingerprints_of(update))
         del update  # before the iterator makes the next
+    return bases
 
 
 def _form_and_layout(

@@ -1,7 +1,7 @@
 """Which of a round's model files can be averaged, and which of them the output takes after."""
 
 import hashlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from secagg.errors import SecAggError, UsageError
 from secagg.modelfiles import companions, formats, limits, modelfile
 from secagg.modelfiles.meaning import Meaning, differences, digest, disagreement, meaning_of
 from secagg.modelfiles.pretrained import Folder, config_at
+from secagg.roles.fingerprints import outvoted
 
 _REMEDY = "train every model from the same first one, with its labels, tokenizer and config"
 
@@ -41,14 +42,11 @@ def misfits(models: Mapping[int, Path], reference: Path | None, quorum: int) -> 
             meanings[index] = meaning_of(path)
         except SecAggError as error:
             faults[index] = error
-    votes = defaultdict[str, Counter[str]](Counter)
-    for own in meanings.values():
-        for aspect, value in own.items():
-            votes[aspect][value] += 1
+    lost = outvoted(meanings)
     for index, own in meanings.items():
         other, odd = reference, differences(own, standard)
         if not odd:
-            odd = [a for a in own if a not in standard and 2 * votes[a][own[a]] <= votes[a].total()]
+            odd = [aspect for aspect in lost.get(index, ()) if aspect not in standard]
             unlike = (
                 i for i, theirs in meanings.items() if odd and odd[0] in differences(own, theirs)
             )

@@ -36,9 +36,11 @@ from secagg.protocol.sizes import has_statements
 from secagg.roles import precision
 from secagg.roles.journal import Journal, Ledger, SealedJournal
 from secagg.roles.uploading import Uploader
-from secagg.weights.dtypes import DType
+from secagg.weights.dtypes import DType, is_wider
 from secagg.weights.flat import Flat
 from secagg.weights.layout import unlike
+from secagg.weights.names import counterparts
+from secagg.weights.parts import with_floats
 from secagg.weights.weights import Weights, as_weights, flat_of, weights_over
 from secagg.wire.envelope import Message, Subject
 from secagg.wire.identity import Identity, own_identity
@@ -199,7 +201,12 @@ class ClientRole:
         return Uploader(self._identity, opening, degree, attempt)
 
     def _changes(self, update: Any, trained_as: TrainedAs) -> Changes:
-        flat = self._conformed(as_weights(update))
+        weights, layout = as_weights(update), self.parameters.layout
+        own = {n: weights.layout[its].dtype for n, its in counterparts(layout, weights).items()}
+        narrow = {name: dtype for name, dtype in own.items() if is_wider(layout[name].dtype, dtype)}
+        if narrow and not weights.is_encrypted:  # no value can make this cast fail
+            weights, trained_as = with_floats(weights, {n: layout[n] for n in narrow}), narrow
+        flat = self._conformed(weights)
         return Changes(flat, self.scheme.encoding.reference, trained_as)
 
     def _opening_under(self, signed: Bytes, degree: int) -> Opening:

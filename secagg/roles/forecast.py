@@ -48,15 +48,13 @@ def forecast(
     parameters, reference = scheme.parameters, scheme.encoding.reference
     degrees = [min(degree, most) if parameters.declared else most for most in parameters.degrees]
     changes = None if update is None else Changes(update, reference, trained_as)
-    size, ranges = 0, None
+    ranges = None
     if has_statements(parameters):
         levels = None if changes is None else statement_of(scheme, changes, False, 1).levels
-        ranges = _ranges(scheme, degrees, levels)
-        size = 8 + OVERHEAD + UPLOAD_FIELDS.size  # a robust statement is one word
-        if not isinstance(scheme, RobustScheme):
-            size = sum(StatementScheme(scheme).segment_bytes(committee))
-        scheme = scheme_of(parameters, reference, ranges=ranges)
-    size += sum(scheme.segment_bytes(committee))
+        scheme = scheme_of(
+            parameters, reference, ranges=(ranges := _ranges(scheme, degrees, levels))
+        )
+    size = sum(_messages(scheme, committee))
     if changes is None:
         start = Flat(parameters.layout) if reference is None else reference
         error = _error_bound(scheme, None, degree, start) if parameters.limit else None
@@ -64,6 +62,30 @@ def forecast(
     checked = scheme.encoding.check(changes)
     refusal = precision.swamping(scheme, changes.update, checked, degree)
     return Forecast(size, _error_bound(scheme, ranges, degree, changes.update), checked, refusal)
+
+
+def largest_upload(scheme: Scheme, committee: Committee) -> list[int]:
+    """Return the size of each message that a client sends, if the round takes the most bits.
+
+    That is when the changes are far larger than the values, and the sample counts most unlike.
+    """
+    parameters, degrees = scheme.parameters, list(scheme.parameters.degrees)
+    if has_statements(parameters):
+        if parameters.declared:
+            degrees[: parameters.quorum] = [1] * parameters.quorum
+        ranges = _ranges(scheme, degrees, None)
+        scheme = scheme_of(parameters, scheme.encoding.reference, ranges=ranges)
+    return _messages(scheme, committee)
+
+
+def _messages(scheme: Scheme, committee: Committee) -> list[int]:
+    """Return the size of each message of any statement, and of the upload."""
+    statement = [8 + OVERHEAD + UPLOAD_FIELDS.size]  # a robust one is one word
+    if not has_statements(scheme.parameters):
+        statement = []
+    elif not isinstance(scheme, RobustScheme):
+        statement = StatementScheme(scheme).segment_bytes(committee)
+    return statement + scheme.segment_bytes(committee)
 
 
 def _ranges(scheme: Scheme, degrees: list[int], levels: Sequence[int] | None) -> Ranges:

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from hashlib import sha256
+from pathlib import Path
 
 from secagg._util.binary import Bytes, Reader, blob, pack
 from secagg.protocol.privacy import Noise
@@ -18,6 +19,11 @@ from secagg.wire.identity import Identity, decrypt_stored, encrypt_stored
 STATE = "round"
 _SEED = "open/seed/{}"
 _MAGIC, _NOTE, _VERSION = b"SAKH", b"SANT", 1
+_DAMAGED_NOTE = "it counts only for its round, so wait for the next, or have this one dropped"
+_DAMAGED_STATE = (
+    "it counts only for its round, so stop the key holder, and delete the state.sqlite in its "
+    "folder once that round has ended"
+)
 
 
 class Journal(ABC):
@@ -49,9 +55,14 @@ class UploadJournal(Journal):
     The driver must empty it when the round ends, or the next round would have the same secrets.
     """
 
+    has_files = False  # whether each segment is a file, from which the role can read it again
+
     @abstractmethod
-    def keeping(self, receipt: Receipt, segment: Bytes) -> AbstractContextManager[None]:
-        """Store a valid segment on entry. If the block raises, the segment was not accepted."""
+    def keeping(self, receipt: Receipt, segment: Bytes) -> AbstractContextManager[Path | None]:
+        """Store a valid segment on entry, and give its file if the journal `has_files`.
+
+        If the block raises, the segment was not accepted.
+        """
 
 
 class Ledger(ABC):
@@ -96,7 +107,7 @@ class SealedJournal:
     def recall(self, name: str) -> Reader | None:
         if self._journal is None or not (data := self._journal.read(name)):
             return None
-        reader = Reader(data, f"the journal's entry {name!r}")
+        reader = Reader(data, f"the journal's entry {name!r}", _DAMAGED_NOTE)
         reader.preamble(_NOTE, _VERSION)
         return reader
 
@@ -111,7 +122,7 @@ class SealedJournal:
         """Return readers of the public part and of the secret that `save` has kept."""
         if self._journal is None or not (data := self._journal.read(STATE)):
             return None
-        reader = Reader(data, "the key holder's state")
+        reader = Reader(data, "the key holder's state", _DAMAGED_STATE)
         reader.preamble(_MAGIC, _VERSION)
         sealed, public = bytes(reader.blob()), reader.rest()
         secret = decrypt_stored(self._identity, sealed, sha256(public).digest())

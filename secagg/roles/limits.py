@@ -1,25 +1,21 @@
 """Warnings about a round's limit on an update, and how near a result came to that limit."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Collection, Iterable
 from typing import NotRequired, TypedDict
 
-import numpy as np
-
 from secagg._util.remedies import Spelling, advice
+from secagg.encoding.assembly import Move
 from secagg.encoding.base import Checked
-from secagg.encoding.changes import Changes
 from secagg.protocol.configuration import Configuration
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import Parameters
 from secagg.protocol.schemes import Scheme
 from secagg.roles.client import ClientRole
-from secagg.roles.result import Result
 from secagg.weights.names import some
-from secagg.weights.weights import flat_of
 
 _HEAVY = 10  # times the clipping norm, beyond which an update is more likely a mistake
 _MOST_NAMES = 64  # of tensors in one warning
-_RUN = 2**17  # values at a time
 
 
 def unused(configuration: Configuration, clip: bool, spelling: Spelling) -> str | None:
@@ -99,21 +95,14 @@ class Change(TypedDict):
     option: NotRequired[str]  # the option that sets the limit
 
 
-def change_of(scheme: Scheme, result: Result) -> Change | None:
-    reference, parameters = scheme.encoding.reference, scheme.parameters
-    if reference is None or not (span := parameters.layout.parameters).size:
+def change_of(parameters: Parameters, moves: Collection[Move]) -> Change | None:
+    if not parameters.layout.parameters.size:
         return None
-    changes, square = Changes(flat_of(result.weights, "the result"), reference), 0.0
-    for start in range(0, span.size, _RUN):
-        for tensor, inside, _ in span.pieces(start, min(start + _RUN, span.size)):
-            changes.write(tensor.name, inside, values := np.empty(inside.stop - inside.start))
-            square += float(np.einsum("i,i", values, values))
-    norm, size = square**0.5, square**0.5
+    norm = size = math.sqrt(math.fsum(move.square for move in moves))
     if (limit := parameters.limit) is None:
         return {"norm": norm}
     option = "clip_norm" if parameters.noise else parameters.mode.limit_option
     if option == "bound":
-        peaks = changes.peaks(span.tensors).items()
-        pairs = ((found.change, parameters.bounds.get(name, limit)) for name, found in peaks)
+        pairs = ((move.peak, parameters.bounds.get(move.tensor, limit)) for move in sorted(moves))
         size, limit = max(pairs, key=lambda pair: pair[0] / pair[1])
     return {"norm": norm, "size": size, "limit": limit, "option": option}

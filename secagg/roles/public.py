@@ -7,6 +7,7 @@ the protocol is in the role that each one wraps, which is what the drivers use.
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
+from copy import copy
 from typing import Any
 
 from secagg._util.binary import Bytes
@@ -120,6 +121,7 @@ class Aggregator:
             spool=spool,
             executor=executor,
         )
+        self._release: list[bytes] = []
         if warning := limits.unused(configuration, False, KEYWORDS):
             warnings.warn(warning, LimitWarning, stacklevel=2)
 
@@ -227,7 +229,7 @@ class Aggregator:
         """
         given = answer.items() if isinstance(answer, Mapping) else [(None, answer)]
         self._role.accept({self._named(h): each for h, each in given if each is not None})
-        self._warn_of_noise()
+        self._conclude()
 
     def settle(self, ask: Ask | Mapping[bytes, Ask]) -> bytes:
         """Close the statements, and return the `ranges` that follow from them.
@@ -251,12 +253,12 @@ class Aggregator:
         while self.result is None and not isinstance(ask, Mapping):  # its errors are the round's
             self._role.accept({self._named(None): ask(self.request())})
         result = self._role.finish(asks)
-        self._warn_of_noise()
+        self._conclude()
         return result
 
     def release(self) -> list[bytes]:
         """Return the signed result, for `Client.result`."""
-        return self._role.release()
+        return list(self._release or self._role.release())
 
     def abort(self) -> None:
         """Delete the uploads. Unless the round has released a result, it never will."""
@@ -282,8 +284,11 @@ class Aggregator:
             )
         return panel[0]
 
-    def _warn_of_noise(self) -> None:
-        senders = len(self.result.selected) if self.result else 0
+    def _conclude(self) -> None:
+        """Sign any result before the caller can change its weights, and warn of its noise."""
+        if self.result is None:
+            return
+        self._release, senders = self.release(), len(self.result.selected)
         if warning := precision.of_noise(self._role.parameters, senders, KEYWORDS):
             warnings.warn(warning, PrecisionWarning, stacklevel=3)
 
@@ -403,6 +408,8 @@ class Client:
         clip, role = flag("clip", clip), self._role
         if role.is_left_out(degree):
             return iter(())
+        if role.parameters.noise and isinstance(update, Weights):  # its norm must stay as it is
+            update = copy(update)
         checked, segments = role.upload(update, degree, clip, attempt, ranges=ranges)
         for warning in limits.of_upload(role, checked, clip, KEYWORDS):
             warnings.warn(warning, LimitWarning, stacklevel=2)

@@ -6,6 +6,7 @@ They follow Flower's FedAvgM, FedAdam and FedYogi, and move only the parameters.
 from abc import ABC, abstractmethod
 from collections.abc import Container
 from dataclasses import dataclass, fields
+from itertools import product
 from typing import ClassVar
 
 import numpy as np
@@ -13,8 +14,10 @@ import numpy as np
 from secagg._util import calls
 from secagg._util.checks import positive, shown
 from secagg.errors import UsageError
-from secagg.weights import Weights, dtypes
-from secagg.weights.dtypes import Array
+from secagg.weights import Layout, Weights, dtypes
+from secagg.weights.dtypes import RUN, Array
+from secagg.weights.flat import Flat
+from secagg.weights.layout import Tensor, kind_of
 from secagg.weights.weights import flat_of, weights_over
 
 _STEPS, _KIND = "steps", "kind"  # a state's keys, beside the moments "0/<tensor>" and "1/<tensor>"
@@ -49,27 +52,47 @@ class Optimiser(ABC):
         result: Weights,
         state: Weights | None,
         buffers: Container[str] = (),
+        *,
+        in_place: bool = False,
     ) -> tuple[Weights, Weights]:
         """Return the next model and the next state. A state from another optimiser is ignored.
 
         `buffers` names tensors that are sent as parameters but are not trained, so are not stepped.
+        A step `in_place` may overwrite `result` and `state`.
         """
-        kind = np.frombuffer(self.name.encode(), np.uint8)
-        earlier = state if state is not None and np.array_equal(state[_KIND], kind) else {}
-        count = int(earlier.get(_STEPS, 0)) + 1
-        model, following = flat_of(result, "the result").copy(), {_KIND: kind, _STEPS: count}
+        model = flat_of(result if in_place else Weights(result), "the result")
         start = flat_of(reference, "the reference").aligned(model.layout, "the reference")
-        for tensor in (t for t in model.layout.parameters.tensors if t.name not in buffers):
-            name, names = tensor.name, [f"{i}/{tensor.name}" for i in range(self.moments)]
-            old = start[name].astype(np.float64)
-            change = np.zeros(tensor.size)  # the same infinity in both is no change
-            np.subtract(model[name], old, out=change, where=model[name] != old)
-            moments = [np.array(earlier.get(n, np.zeros(tensor.size)), np.float64) for n in names]
-            new = old + self._move(change, moments, count)
-            model[name][:] = dtypes.cast(name, new, tensor.dtype)
-            for key, moment in zip(names, moments, strict=True):
-                following[key] = dtypes.cast(name, moment, dtypes.working(tensor.dtype))
-        return weights_over(model), Weights(following)
+        tensors = [t for t in model.layout.parameters.tensors if t.name not in buffers]
+        following = self._following(tensors, state, in_place)
+        following[_STEPS][:] += 1
+        runs = ((t.name, slice(at, at + RUN)) for t in tensors for at in range(0, t.size, RUN))
+        for name, run in runs:
+            new, old = model[name][run], start[name][run].astype(np.float64)
+            change = np.zeros(len(old))  # the same infinity in both is no change
+            np.subtract(new, old, out=change, where=new != old)
+            stored = [following[f"{i}/{name}"][run] for i in range(self.moments)]
+            moments = [moment.astype(np.float64) for moment in stored]
+            moved = old + self._move(change, moments, int(following[_STEPS][0]))
+            for target, values in zip([new, *stored], [moved, *moments], strict=True):
+                target[:] = dtypes.cast(name, values, target.dtype)
+        return weights_over(model), weights_over(following)
+
+    def _following(self, tensors: list[Tensor], state: Weights | None, in_place: bool) -> Flat:
+        """Return a state to update, which has the moments so far, or zeros."""
+        kind = np.frombuffer(self.name.encode(), np.uint8)
+        earlier = state if state is not None and np.array_equal(state[_KIND], kind) else None
+        shapes: dict[str, tuple[tuple[int, ...], dtypes.DType]]
+        shapes = {_KIND: (kind.shape, kind.dtype), _STEPS: ((), np.dtype("i8"))}
+        for tensor, index in product(tensors, range(self.moments)):
+            shapes[f"{index}/{tensor.name}"] = (tensor.size,), dtypes.working(tensor.dtype)
+        layout = Layout(Tensor(n, s, d, kind_of(n, d), n) for n, (s, d) in shapes.items())
+        if in_place and earlier is not None and earlier.layout == layout:
+            return flat_of(earlier, "the state")
+        following = Flat(layout)
+        for tensor, values in following:
+            values[:] = 0 if earlier is None else earlier.get(tensor.name, 0)
+        following[_KIND][:] = kind
+        return following
 
 
 @dataclass(frozen=True)

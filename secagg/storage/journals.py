@@ -140,21 +140,23 @@ def _checked(name: str, data: bytes, digest: bytes | None) -> bytes:
 class SegmentJournal(CheckedJournal, UploadJournal):
     """The aggregator's journal. It keeps each signed segment as it came, in a file of its own."""
 
+    has_files = True
+
     def __init__(self, store: Store) -> None:
         super().__init__(store)
-        self._replaying = False
+        self._replaying: Path | None = None
 
     @contextmanager
-    def keeping(self, receipt: Receipt, segment: Bytes) -> Iterator[None]:
+    def keeping(self, receipt: Receipt, segment: Bytes) -> Iterator[Path]:
         if self._replaying:
-            yield
+            yield self._replaying
             return
         folder = self.store.folder / (STATEMENTS if receipt.is_statement else UPLOADS)
         path = folder / f"{receipt.client:04}-{receipt.attempt:010}-{receipt.index:06}"
         try:
             with files.atomic(path) as file:
                 file.write(segment)
-            yield
+            yield path
         except StorageError:
             path.unlink(missing_ok=True)
             raise
@@ -166,12 +168,12 @@ class SegmentJournal(CheckedJournal, UploadJournal):
     def replay(self, aggregator: AggregatorRole) -> None:
         """Give the aggregator what it had accepted in its present phase, before any site can."""
         folder = self.store.folder / (STATEMENTS if aggregator.phase is Phase.STATING else UPLOADS)
-        self._replaying = True
         try:
             for name in (STATEMENTS, UPLOADS):
                 (self.store.folder / name).mkdir(0o700, exist_ok=True)
             files.sync_folder(self.store.folder)
             for path in sorted(folder.glob("[0-9]*")):
+                self._replaying = path
                 try:
                     aggregator.receive(path.read_bytes())
                 except MessageError as error:
@@ -179,4 +181,4 @@ class SegmentJournal(CheckedJournal, UploadJournal):
         except OSError as error:
             raise StorageError(f"cannot use {folder}: {error.strerror}") from error
         finally:
-            self._replaying = False
+            self._replaying = None

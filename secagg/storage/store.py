@@ -5,6 +5,7 @@ import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -119,6 +120,13 @@ class Store:
             query = "SELECT data FROM items WHERE name = ? AND part >= ? ORDER BY part LIMIT ?"
             return [data for (data,) in self._db.execute(query, (name, start, count))]
 
+    def each(self, name: str) -> Iterator[bytes]:
+        """Yield what `get` returns, one part at a time. Others may use the store in between."""
+        for part in count():
+            if not (found := self.get(name, part, 1)):
+                return
+            yield found[0]
+
     def by_part(self, name: str, start: int = 0, stop: int = 2**62) -> dict[int, bytes]:
         with self._translated():
             query = "SELECT part, data FROM items WHERE name = ? AND part >= ? AND part < ?"
@@ -128,11 +136,16 @@ class Store:
         with self.transaction():
             self._db.execute("REPLACE INTO items VALUES (?, ?, ?)", (name, part, data))
 
-    def delete(self, prefix: str) -> None:
+    def delete(self, prefix: str, *, is_secret: bool = True) -> None:
+        """To overwrite what `is_secret`, SQLite first copies all of it into its journal."""
         with self.transaction():
-            self._db.execute(
-                "DELETE FROM items WHERE substr(name, 1, ?) = ?", (len(prefix), prefix)
-            )
+            self._db.execute(f"PRAGMA secure_delete={is_secret}")
+            try:
+                self._db.execute(
+                    "DELETE FROM items WHERE substr(name, 1, ?) = ?", (len(prefix), prefix)
+                )
+            finally:
+                self._db.execute("PRAGMA secure_delete=ON")
 
     def put_bytes(self, name: str, data: bytes) -> None:
         """Store bytes of any length, in parts, because SQLite limits a value to a gigabyte."""

@@ -10,6 +10,7 @@ from torch import nn
 from secagg._util.checks import flag
 from secagg.errors import MismatchError, UsageError
 from secagg.torch import saved, sharding, writing
+from secagg.torch.frozen import FrozenBase
 from secagg.torch.matching import Match
 from secagg.torch.state import (
     State,
@@ -19,7 +20,6 @@ from secagg.torch.state import (
     require_unpacked,
     tensors_in,
 )
-from secagg.torch.state import as_tensor as as_tensor
 from secagg.weights import spare
 from secagg.weights.dtypes import Array
 from secagg.weights.names import counterparts, matched, require_no_odd_names
@@ -44,11 +44,20 @@ def _by_name(values: Any, names: Iterable[str], what: str) -> Mapping[str, Any]:
     return dict(zip(names, values, strict=True))
 
 
-def get_weights(module: nn.Module, *, trainable_only: bool = False) -> Weights:
-    """Return a copy of the module's state, or of only its trainable parameters, as for LoRA."""
+def get_weights(
+    module: nn.Module, *, trainable_only: bool = False, local: Iterable[str] = ()
+) -> Weights:
+    """Return a copy of the module's state, or of only its trainable parameters, as for LoRA.
+
+    `aggregate` refuses trainable parameters that come from different frozen ones. `local` names the
+    frozen parameters or submodules that may differ, because each site has its own.
+    """
     with sharding.opened(module):
         require_unpacked(entries := entries_of(module, trainable_only))
-        return Weights(sharding.gathered(require_held(tensors_in(entries)), module))
+        weights = Weights(sharding.gathered(require_held(tensors_in(entries)), module))
+    if trainable_only:
+        weights._fingerprints = FrozenBase(local).fingerprints(module)
+    return weights
 
 
 def set_weights(

@@ -9,8 +9,6 @@ from secagg.weights import Weights, dtypes
 from secagg.weights.flat import Flat
 from secagg.weights.weights import flat_of, weights_over
 
-_RUN = 2**18  # values at a time
-
 
 def widened(weights: Weights, loaded_from: Weights | None = None) -> Weights:
     """Return a module's weights with its 16-bit floats as float32.
@@ -33,8 +31,8 @@ def widened(weights: Weights, loaded_from: Weights | None = None) -> Weights:
     model.layout.require(own.layout, "the trained module")
     changes = Changes(own, model, narrow)
     for name in narrow:
-        for at in range(0, own.layout[name].size, _RUN):
-            base = model[name][run := slice(at, at + _RUN)]
+        for at in range(0, own.layout[name].size, dtypes.RUN):
+            base = model[name][run := slice(at, at + dtypes.RUN)]
             changes.write(name, run, change := np.empty(len(base)))
             np.add(base, change, out=wide[name][run], where=np.isfinite(change))
     return weights_over(wide)

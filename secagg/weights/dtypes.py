@@ -18,7 +18,7 @@ DType = np.dtype[Any]
 NAMES: tuple[str, ...] = ("float16", "bfloat16", "float32", "float64", "bool")
 NAMES += ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 EXACT_INTEGERS = 2**53  # float64 holds every whole number up to here
-_RUN = 2**18  # values at a time, which bounds the memory for casts
+RUN = 2**18  # values at a time, for work that would otherwise copy a whole tensor
 
 
 def named(name: str) -> DType:
@@ -132,17 +132,21 @@ def require_exact(name: str, values: Array) -> None:
 
 def runs(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
     """Yield indices that cut an array of this shape into small views."""
-    if math.prod(shape) <= _RUN:
+    if math.prod(shape) <= RUN:
         yield (...,)
-    elif rows := _RUN // math.prod(shape[1:]):
+    elif rows := RUN // math.prod(shape[1:]):
         yield from ((slice(at, at + rows),) for at in range(0, shape[0], rows))
     else:
         yield from ((row, *run) for row in range(shape[0]) for run in runs(shape[1:]))
 
 
+def is_wider(dtype: DType, than: DType) -> bool:
+    """Return whether both are floats, and the first has more bytes."""
+    return is_float(dtype) and is_float(than) and dtype.itemsize > than.itemsize
+
+
 def _always_fits(source: DType, target: DType) -> bool:
-    is_wider = is_float(source) and is_float(target) and source.itemsize < target.itemsize
-    return is_wider or source == target
+    return source == target or is_wider(target, source)
 
 
 def require_fit(name: str, values: Array, dtype: DType) -> None:

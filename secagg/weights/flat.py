@@ -7,17 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from secagg._util.binary import Reader
+from secagg._util.binary import Bytes, Reader
 from secagg.errors import MismatchError, StorageError, UsageError
 from secagg.ring.params import Floats
 from secagg.weights import dtypes, labels, tree
-from secagg.weights.dtypes import Array, DType
+from secagg.weights.dtypes import RUN, Array, DType
 from secagg.weights.layout import Kind, Layout, Span, Tensor, kind_of
 from secagg.weights.names import require_printable
 from secagg.weights.tree import Tree
 
 
-def _places(layout: Layout, working: bool) -> tuple[dict[str, tuple[slice, DType]], int]:
+def places_of(layout: Layout, working: bool) -> tuple[dict[str, tuple[slice, DType]], int]:
     """Return each stored tensor's byte range and dtype, and the buffer's size. Wider dtypes come
     first, so that every tensor is aligned without padding."""
     held = [(t, dtypes.working(t.dtype) if working else t.dtype) for t in layout.stored]
@@ -29,7 +29,7 @@ def _places(layout: Layout, working: bool) -> tuple[dict[str, tuple[slice, DType
 
 
 def byte_size(layout: Layout, working: bool = False) -> int:
-    return _places(layout, working)[1]
+    return places_of(layout, working)[1]
 
 
 def _nested(values: Any) -> tuple[dict[str, Any], str]:
@@ -65,6 +65,18 @@ def _owners(named: dict[str, Any]) -> dict[str, str]:
     return owners
 
 
+def described(values: Any) -> tuple[Layout, dict[str, Array]]:
+    """Return the layout of what `Flat.of` takes, and its arrays, which are not copies."""
+    is_nested = tree.is_nested(values)
+    named, container = _nested(values) if is_nested else _named(values)
+    arrays = {name: dtypes.as_array(name, value) for name, value in named.items()}
+    owners, tensors = _owners(named), []
+    for name, array in arrays.items():
+        kind, axes = kind_of(owners[name], array.dtype), labels.labels_of(named[name])
+        tensors.append(Tensor(name, array.shape, array.dtype, kind, owners[name], axes))
+    return Layout(tensors, container, Tree.of(values) if is_nested else None), arrays
+
+
 class Flat:
     """The values of a layout's tensors, in one buffer.
 
@@ -78,7 +90,7 @@ class Flat:
     def __init__(self, layout: Layout, working: bool = False, buffer: Array | None = None) -> None:
         self.layout = layout
         self.working = working and any(dtypes.working(t.dtype) != t.dtype for t in layout.stored)
-        self._places, size = _places(layout, self.working)
+        self._places, size = places_of(layout, self.working)
         try:
             self.buffer = np.empty(size, np.uint8) if buffer is None else buffer
         except MemoryError:
@@ -87,22 +99,21 @@ class Flat:
     @classmethod
     def of(cls, values: Any, kinds: Mapping[Any, str] | None = None) -> Self:
         """Copy one array, or a possibly nested mapping or list of arrays, into a new buffer."""
-        is_nested = tree.is_nested(values)
-        named, container = _nested(values) if is_nested else _named(values)
-        arrays = {name: dtypes.as_array(name, value) for name, value in named.items()}
-        owners, tensors = _owners(named), []
-        for name, array in arrays.items():
-            kind, axes = kind_of(owners[name], array.dtype), labels.labels_of(named[name])
-            tensors.append(Tensor(name, array.shape, array.dtype, kind, owners[name], axes))
-        layout = Layout(tensors, container, Tree.of(values) if is_nested else None)
+        layout, arrays = described(values)
         flat = cls(layout.with_kinds(kinds))
         for tensor in flat.layout.stored:
             flat.shaped(tensor.name)[...] = arrays[tensor.name]
         return flat
 
     @classmethod
-    def read(cls, reader: Reader, layout: Layout, working: bool = False) -> Self:
-        flat = cls(layout, working, reader.array(np.uint8, byte_size(layout, working)))
+    def read(
+        cls, reader: Reader, layout: Layout, working: bool = False, into: Bytes | None = None
+    ) -> Self:
+        """The values are copied `into` the start of this memory, which may be the reader's own."""
+        values = np.frombuffer(reader.take(byte_size(layout, working)), np.uint8)
+        buffer = None if into is None else np.frombuffer(into, np.uint8)[: len(values)]
+        flat = cls(layout, working, buffer)
+        flat.buffer[:] = values
         for _, values in flat:
             if values.dtype.kind == "b" and values.view(np.uint8).max(initial=0) > 1:
                 raise reader.malformed("a boolean is neither 0 nor 1")
@@ -116,6 +127,11 @@ class Flat:
     def __iter__(self) -> Iterator[tuple[Tensor, Array]]:
         return ((tensor, self[tensor.name]) for tensor in self.layout.stored)
 
+    def runs(self, name: str) -> Iterator[Array]:
+        """Yield a tensor's values in short views, so that work on each needs little memory."""
+        values = self[name]
+        return (values[at : at + RUN] for at in range(0, len(values), RUN))
+
     def offset(self, name: str) -> int:
         """Return where a tensor's bytes begin in the buffer."""
         return self._places[self.layout[name].owner][0].start  # type: ignore[no-any-return]
@@ -126,12 +142,17 @@ class Flat:
     def is_like(self, other: Self) -> bool:
         return self.working == other.working and self.layout == other.layout
 
-    def copy(self) -> Self:
-        flat = type(self)(self.layout, self.working, self.buffer.copy())
+    def copy(self) -> "Flat":
+        flat = Flat(self.layout, self.working, self.buffer.copy())
         flat.noise = self.noise
         return flat
 
-    def under(self, layout: Layout) -> Self:
+    def recycled(self, layout: Layout) -> "Flat":
+        """Return a `Flat` to fill. It has this buffer if `layout` has each tensor in its place."""
+        is_alike = places_of(layout, working=False)[0] == self._places
+        return Flat(layout, buffer=self.buffer if is_alike else None)
+
+    def under(self, layout: Layout) -> "Flat":
         """Return these values under a layout that differs only in names, kinds or labels."""
         if layout is self.layout:
             return self
@@ -139,13 +160,13 @@ class Flat:
         is_sorted_alike = [self.layout[old[t.name]].owner for t in layout.stored] == [
             t.name for t in self.layout.stored
         ]
-        flat = type(self)(layout, self.working, self.buffer if is_sorted_alike else None)
+        flat = Flat(layout, self.working, self.buffer if is_sorted_alike else None)
         for tensor, values in () if is_sorted_alike else flat:
             values[:] = self[old[tensor.name]]
         flat.noise = {n: self.noise[was] for n, was in old.items() if was in self.noise}
         return flat
 
-    def aligned(self, layout: Layout, what: str, *, leads: bool = False) -> Self:
+    def aligned(self, layout: Layout, what: str, *, leads: bool = False) -> "Flat":
         """Return these values under the names of `layout`, in the order of its pandas labels.
 
         With `leads`, a tensor that has no labels in `layout` keeps its own order. The result has no
@@ -167,7 +188,7 @@ class Flat:
                 values[...] = ordered
         return flat
 
-    def _without_spare_ties(self, layout: Layout) -> Self:
+    def _without_spare_ties(self, layout: Layout) -> "Flat":
         """Drop tied names that `layout` lacks. A safetensors file keeps only one name of a tie."""
         ours = self.layout
         if len(ours) <= len(layout):
@@ -176,16 +197,16 @@ class Flat:
         if any(tensor.owner not in owners for tensor in ours.values()):
             return self
         kept = (replace(t, owner=owners[t.owner]) for name, t in ours.items() if name in layout)
-        flat = type(self)(Layout(kept), self.working)
+        flat = Flat(Layout(kept), self.working)
         for tensor, values in flat:
             values[:] = self[tensor.name]
         return flat
 
-    def settled(self) -> Self:
+    def settled(self) -> "Flat":
         """Return these values in the layout's own dtypes, in place of the working ones."""
         if not self.working:
             return self
-        flat = type(self)(self.layout)
+        flat = Flat(self.layout)
         for tensor, values in flat:
             values[:] = dtypes.cast(tensor.name, self[tensor.name], tensor.dtype)
         flat.noise = self.noise

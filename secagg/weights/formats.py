@@ -16,7 +16,8 @@ _FLAT, _NESTED = 1, 2  # format versions; only a nested model is written in the 
 _FORMS = ("plaintext", "working", "cipher", "tenseal")  # indices are stored, so only append
 
 
-def to_bytes(layout: Layout, store: Store, degree: int) -> bytes:
+def to_chunks(layout: Layout, store: Store, degree: int) -> list[Bytes]:
+    """Return the bytes in pieces, of which the values are not copies."""
     chunks: list[Bytes]
     if isinstance(store, Flat):
         form, chunks = "working" if store.working else "plaintext", [raw(store.buffer)]
@@ -24,10 +25,13 @@ def to_bytes(layout: Layout, store: Store, degree: int) -> bytes:
         form, chunks = "tenseal" if isinstance(store, StockVector) else "cipher", store.chunks()
     version, nesting = (_FLAT, b"") if layout.tree is None else (_NESTED, layout.tree.to_bytes())
     head = _MAGIC + pack("BBQ", version, _FORMS.index(form), degree)
-    return b"".join([head, layout.to_bytes(), nesting, *chunks])
+    return [head, layout.to_bytes(), nesting, *chunks]
 
 
-def from_bytes(data: bytes, cipher: AnyCipher | None) -> tuple[Layout, Store, int]:
+def from_bytes(
+    data: Bytes, cipher: AnyCipher | None, *, reuses: bool = False
+) -> tuple[Layout, Store, int]:
+    """If this `reuses` the data, which must then be a bytearray, plaintext values stay in it."""
     reader = Reader(data, "the payload")
     version = reader.preamble(_MAGIC, _FLAT, _NESTED)
     form, degree, layout = reader.choice(_FORMS), reader.one("Q"), Layout.read(reader)
@@ -48,7 +52,7 @@ def from_bytes(data: bytes, cipher: AnyCipher | None) -> tuple[Layout, Store, in
     elif cipher is not None:
         raise MessageError("plaintext", "the payload is not encrypted; its sender must encrypt it")
     else:
-        store = Flat.read(reader, layout, form == "working")
+        store = Flat.read(reader, layout, form == "working", data if reuses else None)
         if form == "working" and not store.working:
             raise reader.malformed("it is marked as widened, but has no dtype that widens")
     reader.end()

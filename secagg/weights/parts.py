@@ -51,6 +51,16 @@ class Part(Mapping[str, Any]):
                 raise
             return np.full(array.shape, np.nan if dtypes.is_float(dtype) else 2**62, dtype)
 
+    @property
+    def widened(self) -> dict[str, DType]:
+        """The dtype of each tensor whose cast only widens its floats, and so cannot fail."""
+        return {
+            name: dtype
+            for name, own in self.trained_as.items()
+            if dtypes.is_wider(dtype := self._layout[name].dtype, own)
+            and not labels_of(self.own[name])
+        }
+
     def __contains__(self, name: object) -> bool:
         return name in self.own
 

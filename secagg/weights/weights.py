@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from numbers import Real
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -47,6 +48,8 @@ class Weights(Mapping[str, Array]):
     """
 
     __array_ufunc__ = None  # makes NumPy leave `scalar * weights` to __rmul__
+    # Digests of the frozen tensors that a module's other ones were trained on. No format has them.
+    _fingerprints: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, values: Any, *, kinds: Mapping[Any, str] | None = None) -> None:
         self._store: Store
@@ -129,7 +132,7 @@ class Weights(Mapping[str, Array]):
             raise UsageError("TenSEAL's vectors cannot be pickled; use for_remote()")
         cipher = None if isinstance(self._store, Flat) else self._store.cipher
         axes = {name: tensor.labels for name, tensor in self._layout.items() if tensor.labels}
-        return _restore, (formats.to_bytes(self._layout, self._store, 1), cipher, axes)
+        return _restore, (b"".join(formats.to_chunks(self._layout, self._store, 1)), cipher, axes)
 
     def __deepcopy__(self, memo: object = None) -> Self:
         store = self._store  # encrypted vectors never change, so they are shared
@@ -297,6 +300,10 @@ def conformed(values: Any, layout: Layout, what: str, *aspects: str, leads: bool
     return flat
 
 
+def fingerprints_of(values: Any) -> Mapping[str, str]:
+    return values._fingerprints if isinstance(values, Weights) else {}
+
+
 def weights_over(flat: Flat) -> Weights:
     """Return `Weights` that share this buffer."""
     return Weights._over(flat.layout, flat)
@@ -319,10 +326,13 @@ class Payload:
 
     def to_bytes(self) -> bytes:
         """Return the whole payload as one byte string."""
+        return b"".join(self._chunks())
+
+    def _chunks(self) -> list[Bytes]:
         for name, tensor in self.weights.layout.items():
             if not labels.are_alike(tensor.labels, ()):
                 raise labels.refusal(name, "that a payload does not carry")
-        return formats.to_bytes(self.weights.layout, self.weights._store, self._degree)
+        return formats.to_chunks(self.weights.layout, self.weights._store, self._degree)
 
     @classmethod
     def from_bytes(cls, data: bytes, *, cipher: AnyCipher | None = None) -> Self:
@@ -332,7 +342,7 @@ class Payload:
 
     def to_segments(self, max_size: int = segment_layer.DEFAULT_SIZE) -> list[bytes]:
         """Return the payload as byte strings of at most `max_size` bytes each."""
-        return list(segment_layer.split(self.to_bytes(), max_size))
+        return list(segment_layer.split_joined(self._chunks(), max_size))
 
     @classmethod
     def from_segments(cls, segments: Iterable[Bytes], *, cipher: AnyCipher | None = None) -> Self:
@@ -341,3 +351,14 @@ class Payload:
 
     def __repr__(self) -> str:
         return f"<Payload of degree {self._degree}: {self.weights!r}>"
+
+
+def segments_of(weights: Weights) -> Iterator[bytes]:
+    """Return a payload's segments one at a time. The weights must not change meanwhile."""
+    return segment_layer.split_joined(Payload(weights)._chunks())
+
+
+def from_segments(segments: Iterable[Bytes]) -> Weights:
+    """Read what `segments_of` has made, in no more memory than the values take."""
+    layout, store, _ = formats.from_bytes(segment_layer.join_in_order(segments), None, reuses=True)
+    return Weights._over(layout, store)

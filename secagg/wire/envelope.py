@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from typing import Self
 
 from blake3 import blake3
@@ -20,7 +21,8 @@ from secagg.wire.identity import Identity, is_signed, sign
 VERSION = 2
 _MAGIC = b"SAMG"
 _FIELDS = "32s32s32sIQ"  # the round, the sender, the series, the index and the body's length
-OVERHEAD = 6 + struct.calcsize("<" + _FIELDS) + 64
+HEADER = 6 + struct.calcsize("<" + _FIELDS)  # bytes before the body
+OVERHEAD = HEADER + 64
 NOTHING = bytes(32)  # the specification's ZERO
 MAX_BODY = 2**22 - 256  # bytes, so that a whole message stays within 4 MiB
 
@@ -191,10 +193,10 @@ def signed_series(
     head: bytes,
     parts: Iterable[Bytes],
     answers: bytes = NOTHING,
-) -> tuple[list[bytes], bytes]:
+) -> tuple[Iterator[bytes], bytes]:
     """Return a series' messages and its head's digest. `answers` is the digest of a request."""
     message = partial(signed, identity, subject, round_id)
     first = message(head, series=answers)
     series = Message.parse(first, subject).digest
     rest = (message(part, series=series, index=index) for index, part in enumerate(parts, 1))
-    return [first, *rest], series
+    return chain([first], rest), series

@@ -40,9 +40,14 @@ class SealingKey:
         return HKDF(SHA256(), 32, None, info).derive(self._secret(peer))
 
 
-def apply_seal(key: bytes, index: int, data: Bytes) -> Words:
-    """Seal or unseal segment `index`. The counter's upper half keeps the segments apart."""
-    stream = Cipher(algorithms.AES(key), modes.CTR(index.to_bytes(8, "big") + bytes(8))).encryptor()
+def apply_seal(key: bytes, index: int, data: Bytes, start: int = 0) -> Words:
+    """Seal or unseal segment `index`, from its byte `start` on.
+
+    The counter's upper half keeps the segments apart.
+    """
+    counter = index.to_bytes(8, "big") + (start // 16).to_bytes(8, "big")
+    stream = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
+    stream.update(bytes(start % 16))
     out = np.empty(len(data) // 8 + 2, np.uint64)  # update_into asks for a block to spare
     stream.update_into(data, out.view(np.uint8).data)
     return out[:-2]

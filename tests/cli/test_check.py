@@ -43,7 +43,10 @@ def test_init_makes_a_federation_that_can_run(run, options, separate, min_client
     assert [member.hex() for member in federation.committee.members] == [
         run(f"identity trial/{name}.key").strip() for name in holders or sites
     ]
-    [served] = re.findall(r"for key in (\S+); do secagg serve key-holder", printed)
+    pattern = r"for key in (\S+); do secagg serve key-holder"
+    [served] = re.findall(pattern, printed) or re.findall(
+        r'glob\("(.*)"\)', Path("trial/sites.py").read_text()
+    )
     assert {path.stem for path in Path("trial").glob(served)} == set(holders or sites)
     assert federation.configuration.min_clients == min_clients
     assert "\nversion = 5\n" in text

@@ -168,7 +168,8 @@ def test_lora_on_an_embedding_averages_with_or_without_its_base_layer(peft, run,
 def federated(run, tmp_path, first, folders):
     """Run one round through `init`, `check`, `submit` and `fetch`, which writes the folder out."""
     run(f"init trial --model {first} --key-holders 1")
-    assert "The model fits" in run("check trial/federation.toml")
+    for own in folders:
+        assert "The model fits" in run(f"check trial/federation.toml {own}")
     trial = Trial(tmp_path, [0.0], len(folders), bound=1)
     trial.edit("model.safetensors", "trial/model")
     with trial:

@@ -98,7 +98,7 @@ def test_errors_name_their_cause_and_change_nothing():
         model.w = np.ones(2)
     with pytest.raises(MismatchError, match="'b' has shape"):
         model.set_weights({"w": np.ones((2, 2)), "b": np.ones(3)})
-    with pytest.raises(MismatchError, match="'v' not expected"):
+    with pytest.raises(MismatchError, match="'v' is not expected"):
         model.set_weights(model.get_weights(moments=True))
     with pytest.raises(RangeError, match="'b' does not fit"):
         model.b = 1e300

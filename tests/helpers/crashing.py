@@ -50,7 +50,7 @@ STEPS = {
     "restore": (History, "restored"),
     "commit": (History, "end"),
     "charge": (FileLedger, "charge"),
-    "link": (os, "link"),  # by which a whole file gets its name
+    "link": (os, "rename"),  # by which a whole file gets its name
     "checkpoint": (Checkpoint, "signed_by"),  # in a round's transaction, after all else
 }
 

@@ -213,3 +213,9 @@ def test_submit_and_fetch_compare_with_the_first_model(run, tmp_path):
     us = "federation.toml -i site-1.key --patience 0"
     for line in (f"submit {us} own", f"fetch {us} -o out --like own", f"fetch {us} -o own"):
         assert "own and the first model" in run(line, 2)
+
+
+def test_check_compares_with_the_first_model(run):
+    folder("first", labelled("x", "y")), folder("own", labelled("y", "x"))
+    run("init trial --model first")
+    assert "differ in id2label" in run("check trial/federation.toml own", 2)

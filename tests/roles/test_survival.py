@@ -154,10 +154,10 @@ def test_every_party_can_start_again_at_each_step(options):
     ranges = parties.aggregator.ranges
     stage(parties.upload, lambda: parties.aggregator.close())
     assert parties.aggregator.ranges == ranges
-    release = parties.aggregator.release()
+    release = list(parties.aggregator.release())
     restart()
     parties.aggregator.close()
-    assert parties.aggregator.release() == release
+    assert list(parties.aggregator.release()) == release
     assert parties.client(0).result(release).unboxed() == MEAN
 
 

@@ -1,6 +1,5 @@
 """A caller's connection to the aggregator: TLS, signed requests, and retries with back-off."""
 
-import json
 import random
 import re
 import ssl
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 
 import httpx
 
+from secagg._util import jsontext
 from secagg._util.logs import log
 from secagg.errors import MessageError, UnreachableError, UsageError
 from secagg.federation.parties import Server
@@ -155,6 +155,7 @@ class Link:
 
     def json(self, path: str) -> Any:
         try:
-            return json.loads(self.call("GET", path))
+            return jsontext.parse(self.call("GET", path))
         except ValueError as error:
-            raise MessageError("malformed", f"the answer to {path} is not JSON") from error
+            cause = f"the answer to {path} is not JSON, or is past a limit: {error}"
+            raise MessageError("malformed", cause) from None

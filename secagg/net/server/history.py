@@ -3,9 +3,11 @@
 A record, its model, the server optimiser's state and the checkpoint change in one transaction.
 """
 
+import gc
 import hashlib
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,14 +17,16 @@ from secagg._util.logs import log
 from secagg.audit import chain
 from secagg.audit.checkpoint import Checkpoint, KeptModel, state_digest
 from secagg.audit.membership import Membership
-from secagg.audit.models import new_salt, read_model, salt_in, signed_model
+from secagg.audit.models import new_salt, read_model, salted, signed_model
 from secagg.audit.records import RELEASED, Attestations, Draft, Record, ranges
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
 from secagg.federation.file import Federation
 from secagg.modelfiles import modelfile
 from secagg.storage import migrations
+from secagg.storage.progress import note_progress, require_progress
 from secagg.storage.store import Store
-from secagg.weights import Payload, Weights
+from secagg.weights import Weights
+from secagg.weights.weights import from_segments, segments_of
 from secagg.wire.identity import Identity
 
 
@@ -32,11 +36,11 @@ class SpoiledStateError(RoundError):
 
 @dataclass(frozen=True, repr=False)
 class Successor:
-    """The model that a round leaves."""
+    """The model that a round leaves. Its messages are made one at a time, as they are stored."""
 
     model: Weights
-    messages: list[bytes]  # the model as it is served
-    state: list[bytes]  # the server optimiser's, if there is one
+    messages: Iterable[bytes]  # the model as it is served
+    state: Iterable[bytes]  # the server optimiser's, if there is one
     kept: KeptModel
 
 
@@ -59,16 +63,20 @@ class History:
         with store.transaction():
             if earlier := migrations.take_version_1_history(store):
                 self._adopt(*earlier)
-        self._is_stored = bool(store.get("head") or store.get("records", 0, 1))
+        self._unstored: Weights | None = None  # the first model, until `begin`
         self.membership = Membership(())
-        if not self._is_stored:
-            self.model = federation.start(modelfile.read(self._first))
-            first = KeptModel.of(self.model, [], [], 0)
+        self._model: Weights | None = None
+        self._is_lent = False  # whether a round may have overwritten it
+        if not (store.get("head") or store.get("records", 0, 1)):
+            require_progress(store.folder, None)
+            self._model = self._unstored = federation.start(modelfile.read(self._first))
+            first = KeptModel.of(self._model, [], [], 0)
             self.checkpoint = Checkpoint(kept={0: first}, is_summed=federation.configuration.summed)
             return
         try:
             self.checkpoint = Checkpoint.verified(self.signed_checkpoint(), identity.public)
-            self.model = self._read(self.checkpoint.model)
+            require_progress(store.folder, self.checkpoint.ended)
+            self._model = self._read(self.checkpoint.model)
         except (MessageError, SpoiledStateError) as error:
             raise StorageError(f"in the state in {store.folder}, {error}") from None
         self.membership = Membership(reversed(list(self._recent_records())))
@@ -106,13 +114,33 @@ class History:
 
     def begin(self) -> None:
         """Store the first model. Call this once it is known to suit the configuration."""
-        if not self._is_stored:
+        if self._unstored is not None:
             with self._store.transaction():
                 self._store.upgrade()
-                self._store.put("models/0/model", Payload(self.model).to_segments())
+                self._store.put("models/0/model", segments_of(self._unstored))
                 self._store.put("model/source", _digest(self._first))
                 self._save(self.checkpoint)
-            self._is_stored = True
+            self._unstored = None
+        self._note_progress()
+
+    def _note_progress(self) -> None:
+        try:
+            note_progress(self._store.folder, self.checkpoint.ended)
+        except StorageError as error:  # the store has what matters, so the rounds go on
+            log.warning("%s", error)
+
+    def lend_model(self) -> Weights:
+        """Return the current model to a round, which may write its result over it."""
+        number = self.checkpoint.model
+        kept, salt = self.checkpoint.kept[number], self._salt(number) if self._is_lent else []
+        if self._is_lent and self._model and not kept.is_of(self._model, salt):
+            self._model = None
+            gc.collect()  # an error's traceback may still hold the round that has overwritten it
+        self._model, self._is_lent = self._model or self._read(number), True
+        return self._model
+
+    def _salt(self, number: int) -> list[bytes]:
+        return salted(self._store.each(f"models/{number}/model"))[0]
 
     def require_suitable(self, federation: Federation) -> None:
         if federation.configuration.summed != self.checkpoint.is_summed:
@@ -147,21 +175,21 @@ class History:
         raise RoundError(f"round {number} {why}; there are models of {ranges(latest.kept)}")
 
     def _read(self, number: int) -> Weights:
-        messages = self._store.get(f"models/{number}/model")
+        salt, messages = salted(self._store.each(f"models/{number}/model"))
         with suppress(MessageError):
             model = read_model(messages, self._identity.public, number)
-            if self.checkpoint.kept[number].is_of(model, messages):
+            if self.checkpoint.kept[number].is_of(model, salt):
                 return model
         raise SpoiledStateError(f"round {number}'s stored model is changed or missing")
 
-    def _state(self, number: int) -> list[bytes]:
-        state = self._store.get(f"models/{number}/state")
-        if state_digest(state) != self.checkpoint.kept[number].state:
+    def _state(self, number: int) -> Iterator[bytes]:
+        name = f"models/{number}/state"
+        if state_digest(self._store.each(name)) != self.checkpoint.kept[number].state:
             raise SpoiledStateError(
                 f"the server optimiser's stored state of round {number} is changed or missing; "
                 "roll back to another round"
             )
-        return state
+        return self._store.each(name)
 
     def order_rollback(self, to: int, order: str) -> None:
         """Store the order to go back to round `to`. A repeat with the same `order` does nothing."""
@@ -180,28 +208,31 @@ class History:
                 self._save(latest)
             self.checkpoint = latest
 
-    def stepped(self, federation: Federation, result: Weights, release: list[bytes]) -> Successor:
-        """Return the model that follows from a round's result, after any server optimiser."""
-        released = self.checkpoint.released + 1
+    def stepped(
+        self, federation: Federation, result: Weights, release: Iterable[bytes]
+    ) -> Successor:
+        """Return the model that follows from a round's result, which any optimiser overwrites."""
+        released, current = self.checkpoint.released + 1, self.checkpoint.model
         if federation.optimiser is None:
-            messages = [new_salt(), *release] if self.checkpoint.is_summed else release
-            return Successor(result, messages, [], KeptModel.of(result, messages, [], released))
-        stored = self._state(self.checkpoint.model)
-        earlier = Payload.from_segments(stored).weights if stored else None
-        model, following = federation.optimiser.step(self.model, result, earlier)
-        state = Payload(following).to_segments()
-        return self._successor(model, [], state, KeptModel.of(model, [], state, released))
+            salt = [new_salt()] if self.checkpoint.is_summed else []
+            kept = KeptModel.of(result, salt, [], released)
+            return Successor(result, itertools.chain(salt, release), [], kept)
+        stored, has_state = self._state(current), self._store.get(f"models/{current}/state", 0, 1)
+        state = from_segments(stored) if has_state else None
+        model, state = federation.optimiser.step(self._read(current), result, state, in_place=True)
+        kept = KeptModel.of(model, [], segments_of(state), released)
+        return self._successor(model, [], segments_of(state), kept)
 
     def restored(self, number: int) -> Successor:
+        self._model = None
         model, state = self._read(number), self._state(number)
-        salt = salt_in(self._store.get(f"models/{number}/model", 0, 1))
-        return self._successor(model, salt, state, self.checkpoint.kept[number])
+        return self._successor(model, self._salt(number), state, self.checkpoint.kept[number])
 
     def _successor(
-        self, model: Weights, salt: list[bytes], state: list[bytes], kept: KeptModel
+        self, model: Weights, salt: list[bytes], state: Iterable[bytes], kept: KeptModel
     ) -> Successor:
-        messages = salt + signed_model(self._identity, self.checkpoint.ended + 1, model)
-        return Successor(model, messages, state, kept)
+        messages = signed_model(self._identity, self.checkpoint.ended + 1, model)
+        return Successor(model, itertools.chain(salt, messages), state, kept)
 
     def end(
         self, draft: Draft, attestations: Attestations, successor: Successor | None, past: int
@@ -218,16 +249,20 @@ class History:
             record = chain.signed_record(draft, latest.digest, self._identity, **attestations)
             latest = latest.after(record, new).keeping(past)
             with store.transaction():
-                for dropped in self.checkpoint.kept.keys() - latest.kept.keys():
-                    store.delete(f"models/{dropped}/")
                 if successor:
                     store.put(f"models/{number}/model", successor.messages)
                     store.put(f"models/{number}/state", successor.state)
+                # This comes second, or the journal would need a copy of each page that is reused.
+                for dropped in self.checkpoint.kept.keys() - latest.kept.keys():
+                    store.delete(f"models/{dropped}/", is_secret=False)
                 store.set_part("records", number, json.dumps(record).encode())
                 self._save(latest)
                 store.delete("open/")
             self.membership.add(record)
-            self.model, self.checkpoint = successor.model if successor else self.model, latest
+            self.checkpoint = latest
+            if successor:
+                self._model, self._is_lent = successor.model, False
+        self._note_progress()
         return record
 
     def signed_checkpoint(self) -> Any:

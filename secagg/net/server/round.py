@@ -20,7 +20,7 @@ from secagg.net.server.attendance import Attendance, indispensable
 from secagg.net.server.history import History, SpoiledStateError, Successor
 from secagg.net.server.metrics import RoundMetrics
 from secagg.net.server.open_round import ATTESTATIONS, REFUSALS, OpenRound
-from secagg.roles import AggregatorRole, Announcement, Phase, limits, precision
+from secagg.roles import AggregatorRole, Announcement, Phase, precision
 from secagg.storage.journals import SegmentJournal
 from secagg.wire.identity import Identity
 
@@ -41,17 +41,17 @@ class Round:
         self.federation = federation  # the round keeps this version, whatever is edited later
         self.number, self.is_evaluation = history.checkpoint.ended + 1, is_evaluation
         self._stored, self._history, self._attendance = stored, history, attendance
-        self._journal = SegmentJournal(stored.store)
+        self._journal, model = SegmentJournal(stored.store), history.lend_model()
         self.aggregator = AggregatorRole(
             identity,
-            federation.configuration_for(history.model.layout),
-            federation.scheme(history.model),
+            federation.configuration_for(model.layout),
+            federation.scheme(model),
             federation.committee,
             federation.roster,
             label=federation.label(self.number, is_evaluation=is_evaluation).to_bytes(),
             threads=threads,
-            spool=stored.store.folder / "spool",
             journal=self._journal,
+            in_place=True,
         )
         self.metrics = RoundMetrics(stored)
         self.excused = stored.excused  # the sites that sit the round out
@@ -254,7 +254,7 @@ class Round:
             rounded_up = Context(3, ROUND_CEILING).create_decimal(result.error_bound)
             draft["error_bound"] = float(rounded_up)
             draft["warning"] = precision.of_noise(role.parameters, len(result.selected), FILE_KEYS)
-            draft["change"] = limits.change_of(role.scheme, result)
+            draft["change"] = role.change
         draft = {**draft, **self.metrics.recorded}
         if note := draft["metrics_note"]:
             draft["metrics_note"] = federation.named(note)
@@ -276,7 +276,7 @@ class Round:
         """Return the round's record, and the model that it leaves if it has a usable result."""
         failure, successor = self.failure, None
         if result := self.aggregator.result:
-            release = list(chain([self.aggregator.announcement], self.aggregator.release()))
+            release = chain([self.aggregator.announcement], self.aggregator.release())
             try:
                 successor = self._history.stepped(self.federation, result.weights, release)
             except RangeError as error:

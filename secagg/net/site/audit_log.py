@@ -62,6 +62,9 @@ class AuditLog:
         sections = sections_for(files[0], reader)
         checkpoint = Checkpoint.verified(signed := self._routes.checkpoint(), self._aggregator)
         records = self._routes.records(1)[: checkpoint.ended]
+        if checkpoint.ended - len(records) > bundle.MOST_MISSING:
+            cause = f"the aggregator states {checkpoint.ended:,} records and has {len(records):,}"
+            raise MessageError("too-large", f"{cause}; ask the coordinator why")
         records += [None] * (checkpoint.ended - len(records))
         verdict, later, gone = Verdict(files, checkpoint, records, sections), None, []
         site = None if reader == self._aggregator else files[0].site_of(reader)
@@ -69,19 +72,18 @@ class AuditLog:
         if with_models:
             since = membership.first_model(site, checkpoint.model) if site else 0
             for number in sorted(n for n in checkpoint.kept if n >= since):
+                messages = self._routes.model(number)
                 try:
-                    messages = self._routes.model(number)
+                    verdict.check_model(
+                        number, export.model(number, messages) if export else messages
+                    )
                 except RoundError:
                     gone.append(number)
-                    continue
-                verdict.check_model(number, messages)
-                if export:
-                    export.model(number, messages)
             now = Checkpoint.verified(later := self._routes.checkpoint(), self._aggregator)
             if site:  # a round that opened before the site joined may have ended meanwhile
                 since = membership.first_model(site, now.model)
             for number in (n for n in gone if n in now.kept and n >= since):
-                verdict.check_model(number, None)
+                verdict.check_model(number, ())
         for number in verdict.unconfirmed:  # sites note only the rounds that key holders attest
             if self._folder and JoinedRound(self._folder, number).path.exists():
                 text = "this site joined it, so its key holders' attestations have been left out"

@@ -1,10 +1,11 @@
 """The federation's models, which a site fetches and verifies before it uses them."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 from secagg.audit.checkpoint import KeptModel
-from secagg.audit.models import read_model, salt_in
+from secagg.audit.models import read_model, salted
 from secagg.errors import MessageError, RoundError, UsageError
 from secagg.federation.file import Federation
 from secagg.net.site.remote_aggregator import RemoteAggregator, has_sent
@@ -28,24 +29,29 @@ class VerifiedModels:
 
     def __init__(self, aggregator: RemoteAggregator) -> None:
         self.aggregator = aggregator
+        self.newest_number: int | None = None  # of the current model, when this site last had it
+        # This is called before a newer model is fetched, so that the site need not hold both.
+        self.make_room: Callable[[], None] = lambda: None
         self._newest: Fetched | None = None
 
-    @property
-    def newest_number(self) -> int | None:
-        """The number of the current model, as of the last time that this site fetched it."""
-        return self._newest.number if self._newest else None
+    def forget(self) -> None:
+        """Stop caching the current model, which then belongs to whoever has it."""
+        self._newest = None
 
     def _read(self, number: int) -> Fetched:
-        messages = self.aggregator.routes.model(number)
-        model = read_model(messages, self.aggregator.public, number)
-        return Fetched(number, model, salt_in(messages))
+        salt, messages = salted(self.aggregator.routes.model(number))
+        return Fetched(number, read_model(messages, self.aggregator.public, number), salt)
 
     def current(self, number: int) -> Fetched:
         """Return the cached current model, which the caller must not change."""
-        if (newest := self._newest) is None or newest.number < number:
-            self._newest = newest = self._read(number)
-        if newest.number > number:
+        if number < (self.newest_number or 0):
             raise MessageError("wrong-round", "the aggregator offers an older model than it did")
+        if number != self.newest_number:
+            self.forget()
+            self.make_room()
+        if (newest := self._newest) is None:
+            self._newest = newest = self._read(number)
+            self.newest_number = number
         return newest
 
     def announced(
@@ -62,7 +68,7 @@ class VerifiedModels:
         return aggregator.files.matching(signed, number, model, stored, is_evaluation)
 
     def latest(self) -> tuple[int, Weights]:
-        """Return the current model's number, and a copy of that model."""
+        """Return the current model's number, and that model as it is cached."""
         while True:
             with suppress(RoundError):  # a round has ended meanwhile
                 if number := self.aggregator.status()["model"]:
@@ -70,7 +76,7 @@ class VerifiedModels:
                     checkpoint = self.aggregator.audit_log().checkpoint()
                     if checkpoint.model <= number or number in checkpoint.kept:
                         fetched.require_on_record(checkpoint.kept.get(number))
-                        return number, Weights(fetched.model)
+                        return number, fetched.model
                     continue
                 # The first model is unsigned. An announcement or the checkpoint vouches for it.
                 if (status := self.aggregator.settled())["model"]:
@@ -78,7 +84,7 @@ class VerifiedModels:
                 if status["round"] is None:
                     return 0, self.past(0)
                 self.announced(status["round"], model := self.current(0).model)
-                return 0, Weights(model)
+                return 0, model
 
     def latest_sum(self) -> tuple[int, Weights]:
         """Like `latest`, but wait for the sum that has this site's last statistics."""

@@ -1,6 +1,7 @@
 """A typed client of the aggregator's HTTP routes. It checks nothing that they return."""
 
 import os
+from collections.abc import Iterator
 from itertools import count, takewhile
 from typing import Any, cast
 
@@ -29,9 +30,9 @@ class AggregatorRoutes:
     def checkpoint(self) -> Any:
         return self.link.json("/v1/head")
 
-    def model(self, number: int) -> list[bytes]:
+    def model(self, number: int) -> Iterator[bytes]:
         parts = (self.link.call("GET", f"/v1/models/{number}/{part}") for part in count())
-        return list(takewhile(len, parts))
+        return takewhile(len, parts)
 
     def announcement(self, number: int) -> bytes:
         return self.link.call("GET", f"/v1/rounds/{number}/announcement")

@@ -15,8 +15,8 @@ from secagg.net.site.joining import Participation
 from secagg.net.site.remote_aggregator import has_sent
 from secagg.net.site.stating import Stated, Waiting, another_process
 from secagg.roles import Checked, limits, no_metrics, upload_id
+from secagg.weights.borrowed import borrowed
 from secagg.weights.parts import Part
-from secagg.weights.weights import as_weights
 
 Progress = Callable[[int, int], object] | None
 
@@ -74,7 +74,7 @@ def _submit_once(
         log.info("this site's sample count is 0, so it is left out of round %d", number)
         return joined.abstain()
     trained_as = what.update.trained_as if isinstance(what.update, Part) else None
-    update, degree = as_weights(what.update), joined.stated(what.degree)
+    update, degree = borrowed(what.update), joined.stated(what.degree)
     with _worded_for_sums(joined):
         stated = stating.state(joined, status, update, degree, what.clip, trained_as, waiting)
         if stated is None:

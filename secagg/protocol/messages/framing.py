@@ -51,7 +51,8 @@ class SignedBody:
         body = memoryview(b"".join(chunks))
         rest = [body[start : start + _PIECE] for start in range(_PIECE, len(body), _PIECE)]
         head = b"".join([pack("B", len(rest)), *map(digest, rest), body[:_PIECE]])
-        return cls(*signed_series(identity, subject, round_id, head, rest, answers))
+        messages, bound = signed_series(identity, subject, round_id, head, rest, answers)
+        return cls(list(messages), bound)
 
 
 @dataclass(frozen=True, repr=False)

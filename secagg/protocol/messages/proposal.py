@@ -36,9 +36,10 @@ def reference_digest(reference: Flat | None, layout: Layout) -> bytes:
         return NOTHING
     state = blake3()
     for tensor in layout.stored:
-        values = reference[tensor.name]
-        state.update(text(tensor.name) + pack("BQ", NAMES.index(values.dtype.name), values.size))
-        state.update(raw(values))
+        dtype = reference.layout[tensor.name].dtype
+        state.update(text(tensor.name) + pack("BQ", NAMES.index(dtype.name), tensor.size))
+        for run in reference.runs(tensor.name):
+            state.update(raw(run.astype(dtype, copy=False)))
     return state.digest()
 
 

@@ -17,6 +17,7 @@ from secagg.protocol.schemes.linear import LinearScheme
 from secagg.protocol.schemes.private import PrivateScheme
 from secagg.protocol.schemes.robust import RobustScheme
 from secagg.protocol.schemes.statements import norm_level
+from secagg.weights.dtypes import Array
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Layout
 from secagg.weights.weights import conformed
@@ -78,6 +79,12 @@ def root_level(configuration: Configuration, scheme: Scheme) -> int:
     return norm_level(root.norm) if (root := checked_root(configuration, scheme)) else 0
 
 
+def _is_invalid(kind: Kind, values: Array) -> bool:
+    if kind is Kind.PARAMETER:  # an infinity may be a mask
+        return bool(np.isnan(values).any())
+    return bool(not np.isfinite(values).all() or (kind is Kind.RUNNING_VAR and (values < 0).any()))
+
+
 def _checked_reference(reference: Any, parameters: Parameters) -> Flat | None:
     """The aggregator checks the reference, so that no client is blamed for a fault in it."""
     if reference is None:
@@ -87,10 +94,7 @@ def _checked_reference(reference: Any, parameters: Parameters) -> Flat | None:
     if parameters.summed:
         raise UsageError("a sum has no reference; leave it out", option="reference")
     for tensor in parameters.layout.stored:
-        values = flat[tensor.name]
-        negative = tensor.kind is Kind.RUNNING_VAR and (values < 0).any()
-        may_be_mask = tensor.kind is Kind.PARAMETER
-        if negative or (np.isnan(values) if may_be_mask else ~np.isfinite(values)).any():
+        if any(_is_invalid(tensor.kind, run) for run in flat.runs(tensor.name)):
             raise RangeError(
                 f"tensor {tensor.name!r} of the reference holds NaN, an infinite statistic or a "
                 "negative variance",

@@ -144,8 +144,8 @@ class LinearScheme(RoundedScheme):
         require_within(sums, FIXED_POINTS[piece.group].limit * total)
         return sums
 
-    def decoded(self, each_piece: EachPiece, degrees: Floats) -> Release:
-        result = self.encoding.assembly(self.parameters.result_layout)
+    def decoded(self, each_piece: EachPiece, degrees: Floats, in_place: bool = False) -> Release:
+        result = self.encoding.assembly(self.parameters.result_layout, in_place)
         clients, total = int(np.count_nonzero(degrees)), float(degrees.sum())
         divisor = self.parameters.divisor(degrees)
         has_dropouts = self.parameters.limit is None and clients < self._clients
@@ -172,4 +172,4 @@ class LinearScheme(RoundedScheme):
                 tensor=min(buried),
                 remedies=["start a new round without that client"],
             )
-        return Release(result.values, self.encoding.error_bound(result))
+        return Release(result.values, self.encoding.error_bound(result), result.moves)

@@ -37,8 +37,8 @@ class PrivateScheme(RoundedScheme):
     def _message(self, values: Floats, piece: Block, degree: int) -> tuple[Floats, float]:
         return values, self._scale
 
-    def decoded(self, each_piece: EachPiece, degrees: Floats) -> Release:
-        result = self.encoding.assembly(self.parameters.result_layout)
+    def decoded(self, each_piece: EachPiece, degrees: Floats, in_place: bool = False) -> Release:
+        result = self.encoding.assembly(self.parameters.result_layout, in_place)
         clients, divisor = int(np.count_nonzero(degrees)), self.parameters.divisor(degrees)
 
         def store(piece: Block, steps: Floats) -> None:
@@ -48,4 +48,4 @@ class PrivateScheme(RoundedScheme):
             self.encoding.store(result, piece, steps, 1 / (self._scale * divisor), noise)
 
         each_piece(store)
-        return Release(result.values, self.encoding.error_bound(result))
+        return Release(result.values, self.encoding.error_bound(result), result.moves)

@@ -99,5 +99,10 @@ class RoundedScheme(Scheme):
         """Return a piece's coefficients, and the factor that takes them to steps."""
 
     @abstractmethod
-    def decoded(self, each_piece: EachPiece, degrees: Floats) -> Release | Ranges:
-        """Read the decrypted sum. Raise unless uploads with these sample counts can give it."""
+    def decoded(
+        self, each_piece: EachPiece, degrees: Floats, in_place: bool = False
+    ) -> Release | Ranges:
+        """Read the decrypted sum. Raise unless uploads with these sample counts can give it.
+
+        A result `in_place` overwrites the reference.
+        """

@@ -85,7 +85,7 @@ class StatementScheme(RoundedScheme):
     def _message(self, values: Floats, piece: Block, degree: int) -> tuple[Floats, float]:
         return values, 2.0 ** self.format(piece).width
 
-    def decoded(self, each_piece: EachPiece, degrees: Floats) -> Ranges:
+    def decoded(self, each_piece: EachPiece, degrees: Floats, in_place: bool = False) -> Ranges:
         """Read each tensor's highest level ([G12]), and choose the widths."""
         counts = {int(client): int(degrees[client]) for client in np.flatnonzero(degrees)}
         is_reached = np.empty(len(self._tensors) * LEVELS, bool)

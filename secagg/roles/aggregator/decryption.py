@@ -87,7 +87,7 @@ class LinearDecryption:
             totals = _deferred(map(task, everything), closed.executor)
             each(work, zip(everything, totals, strict=True), scheme.useful_threads(closed.threads))
 
-        return scheme.decoded(each_piece, self._degrees)
+        return scheme.decoded(each_piece, self._degrees, closed.in_place)
 
 
 class RobustDecryption:
@@ -116,7 +116,7 @@ class RobustDecryption:
 
     def decrypt(self, keys: Residues) -> Release:
         encoding, keys = self._scheme.encoding, self._scheme.secrets.split(keys)
-        result = encoding.assembly(self._closed.parameters.result_layout)
+        result = encoding.assembly(self._closed.parameters.result_layout, self._closed.in_place)
         for group, rows in enumerate(self.request.rows()):
             own, keys = keys[: len(rows)], keys[len(rows) :]
             squares = self._decrypt_group(group, rows, own, result)
@@ -124,7 +124,7 @@ class RobustDecryption:
                 self._require_predicted(square, row, self._matrices[group])
             if group == PARAMETERS and encoding.reference is None:
                 self._require_apart(squares, rows)
-        return Release(result.values, encoding.error_bound(result))
+        return Release(result.values, encoding.error_bound(result), result.moves)
 
     def _require_apart(self, squares: Floats, rows: list[dict[int, int]]) -> None:
         clients, rejected = self.request.listing.clients, self._closed.findings.rejected

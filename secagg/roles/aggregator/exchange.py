@@ -49,6 +49,7 @@ class ClosedRound:
     journal: SealedJournal
     threads: int
     executor: Executor | None
+    in_place: bool  # whether the result overwrites the reference
 
     @property
     def parameters(self) -> Parameters:
@@ -82,7 +83,7 @@ class ClosedRound:
     def stored(self, clients: list[int], piece: Block) -> list[Stored]:
         """Return a piece of each client's upload."""
         whole, words = self.intake.stored(clients, piece.index), self.scheme.words(piece)
-        return [spool.sliced(item, piece.first * words, piece.count * words) for item in whole]
+        return [spool.sliced(item, piece.first, piece.count, words) for item in whole]
 
 
 class Exchange(ABC, Generic[Part]):

@@ -11,7 +11,7 @@ from secagg.protocol.messages.announcement import Opening
 from secagg.protocol.messages.framing import UPLOAD_FIELDS, UPLOAD_PURPOSE
 from secagg.protocol.messages.shares import ShareBundle, ShareCommitment
 from secagg.ring.params import Words
-from secagg.roles.aggregator.spool import Spool, Stored
+from secagg.roles.aggregator.spool import Journaled, Spool, Stored, checksums
 from secagg.roles.journal import Receipt, UploadJournal
 from secagg.roles.result import Progress
 from secagg.wire.envelope import Message, Subject
@@ -28,15 +28,18 @@ class Upload:
     received: set[int] = field(default_factory=set, compare=False)
     size: int = field(default=0, compare=False)  # bytes received
     commitment: ShareCommitment | None = field(default=None, compare=False, repr=False)
+    journaled: dict[int, Journaled] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True, repr=False)
 class Arrival:
-    """A segment that is verified and unsealed."""
+    """A segment that is verified. It has either its unsealed `words`, or its `checksums`."""
 
     upload: Upload
     index: int
-    words: Words
+    seal: bytes
+    words: Words | None = None
+    checksums: Words | None = None
 
 
 class Intake:
@@ -44,23 +47,26 @@ class Intake:
         self,
         opening: Opening,
         sizes: Sequence[int],
+        counts: Sequence[int],
         spool: Spool,
         journal: UploadJournal | None,
         stated: Mapping[int, int] | None = None,
     ) -> None:
         """An upload has one segment for each of the `sizes`, which count words.
 
-        After statements, only the `stated` clients may upload, with the sample counts there.
+        `counts` has the ciphertexts in each segment but the last. After statements, only the
+        `stated` clients may upload, with the sample counts there.
         """
         self.stated = stated
         self.opening, self._spool, self._journal = opening, spool, journal
+        self._counts, self._has_files = [*counts, 1], journal is not None and journal.has_files
         self._sizes, self._offsets = sizes, [0, *accumulate(sizes)]
         self._seals: dict[int, tuple[bytes, bytes]] = {}  # each client's last series, and its key
         self.segments = len(sizes)
         self.uploads: dict[int, Upload] = {}
 
     def check(self, segment: Bytes, sender: bytes | None, key: SealingKey) -> Arrival:
-        """Verify and unseal a segment. This keeps nothing, so threads may do it side by side."""
+        """Verify a segment. This keeps nothing, so threads may do it side by side."""
         if not isinstance(segment, Bytes):
             found = type(segment).__name__
             raise UsageError(f"an aggregator takes the bytes from Client.upload(), never {found}")
@@ -83,11 +89,14 @@ class Intake:
         if self.stated is not None and self.stated.get(client) != degree:  # [G4]
             cause = f"the round's ranges count no statement of client {client} with this degree"
             raise MessageError("degree", cause, party=client)
-        words = apply_seal(self._seal(message, client, key), index, sealed)
+        seal = self._seal(message, client, key)
         upload = Upload(client, attempt, degree, message.series)
         if 0 < index == self.segments - 1:  # a robust statement is one segment, with no keys
-            upload.commitment = self._commitment(raw(words), message.sender, upload)
-        return Arrival(upload, index, words)
+            bundle = raw(apply_seal(seal, index, sealed))
+            upload.commitment = self._commitment(bundle, message.sender, upload)
+        if self._has_files:
+            return Arrival(upload, index, seal, checksums=checksums(sealed, self._counts[index]))
+        return Arrival(upload, index, seal, words=apply_seal(seal, index, sealed))
 
     def _seal(self, message: Message, client: int, key: SealingKey) -> bytes:
         series, seal = self._seals.get(client, (b"", b""))
@@ -109,14 +118,23 @@ class Intake:
         raise MessageError("malformed", cause, party=upload.client)
 
     def add(self, arrival: Arrival, segment: Bytes) -> bool:
-        """Keep a checked segment, and return whether its upload is now complete."""
+        """Keep a checked segment, and return whether its upload is now complete.
+
+        Threads may do this side by side for different clients.
+        """
         index, earlier = arrival.index, self.uploads.get(arrival.upload.client)
         upload = self._upload_for(arrival, earlier)
         replaced = None if earlier is upload else earlier
         place = upload.client, upload.attempt, index
         receipt = Receipt(*place, replaced is not None, self.opening.is_for_statements)
-        with nullcontext() if self._journal is None else self._journal.keeping(receipt, segment):
-            self._spool.put((upload.client, upload.attempt), self._offsets[index], arrival.words)
+        with self._journal.keeping(receipt, segment) if self._journal else nullcontext() as path:
+            if arrival.words is not None:
+                self._spool.put(place[:2], self._offsets[index], arrival.words)
+            else:
+                assert path is not None
+                assert arrival.checksums is not None
+                extent = path, 0, self._sizes[index]
+                upload.journaled[index] = Journaled(*extent, arrival.seal, index, arrival.checksums)
         if replaced is not None:
             self._spool.drop((replaced.client, replaced.attempt))
         self.uploads[upload.client] = upload
@@ -156,10 +174,12 @@ class Intake:
         return len(upload.received) == self.segments
 
     def complete(self) -> list[int]:
-        return sorted(client for client, u in self.uploads.items() if self._is_complete(u))
+        return [client for client, progress in self.progress().items() if progress.complete]
 
     def stored(self, clients: list[int], index: int) -> list[Stored]:
         """Return segment `index` of each of these clients' uploads."""
+        if self._has_files:
+            return [self.uploads[client].journaled[index] for client in clients]
         extent = self._offsets[index], self._sizes[index]
         return [self._spool.get((c, self.uploads[c].attempt), *extent) for c in clients]
 
@@ -173,4 +193,5 @@ class Intake:
     def forget(self) -> None:
         self._seals = {}
         for upload in self.uploads.values():
+            upload.journaled.clear()
             self._spool.drop((upload.client, upload.attempt))

@@ -1,6 +1,7 @@
 """The aggregator's role: it opens a round, collects the uploads, and decrypts their sum."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any
@@ -39,6 +40,7 @@ from secagg.roles.aggregator.share_exchange import ShareExchange
 from secagg.roles.aggregator.spool import DiskSpool, MemorySpool, loaded
 from secagg.roles.aggregator.stage import Stage
 from secagg.roles.journal import SealedJournal, UploadJournal
+from secagg.roles.limits import Change, change_of
 from secagg.roles.result import Outcome, Progress, Result, outcome_of, result_of
 from secagg.wire.envelope import NOTHING, Message, Subject, messages_of
 from secagg.wire.identity import Identity, own_identity, public_identities
@@ -62,16 +64,20 @@ class AggregatorRole:
         spool: PathLike | None = None,
         executor: Executor | None = None,
         journal: UploadJournal | None = None,
+        in_place: bool = False,
     ) -> None:
         """Propose a round. `scheme` comes from `scheme_for`.
 
-        With a `journal` that holds a round, this proposes that same round again.
+        With a `journal` that holds a round, this proposes that same round again. With `in_place`,
+        the role takes the reference for its own and writes the result over it, which halves the
+        memory. A round that fails may then leave it half overwritten.
         """
         if not isinstance(label, bytes):
             raise UsageError("label must be bytes", option="label")
         self._identity = own_identity(identity)
         self.configuration, self.scheme, self.parameters = configuration, scheme, scheme.parameters
         self._threads, self._executor = thread_count(threads), executor
+        self._in_place = in_place
         self._upload_journal, self._journal = journal, SealedJournal(identity, journal)
         self._sealing_key: SealingKey | None = SealingKey(self._journal.seed("sealing"))
         reference = scheme.encoding.reference
@@ -103,11 +109,12 @@ class AggregatorRole:
         self._left_out = configuration.left_out
         self._findings = Findings(np.zeros(self.parameters.clients), dict(self._left_out))
         self._lock = threading.RLock()
+        self._adding = defaultdict[int, threading.Lock](threading.Lock)  # by client
         self._opening: Opening | None = None  # from `open` on
         self._statements: Stage | None = None
         self._uploads: Stage | None = None
         self._exchange: Exchange[Any] | None = None  # the one that awaits its answers
-        self._release: list[bytes] = []
+        self._release: Release | None = None
         self.phase = Phase.PROPOSED
         self.proposal = self.proposed.signed_by(identity)
         self.announcement = self.ranges = b""
@@ -149,7 +156,7 @@ class AggregatorRole:
         return offer
 
     def receive(self, segment: Bytes, *, sender: bytes | None = None) -> bool:
-        """Take one segment of a statement or an upload. The costly checks run outside the lock."""
+        """Take one segment of a statement or an upload. Clients do not wait for each other."""
         intake = self._open_stage().intake
         if self._statements and self._uploads and isinstance(segment, Bytes):
             round_id = Message.parse(segment, Subject.UPLOAD).round_id
@@ -159,11 +166,27 @@ class AggregatorRole:
         with self._lock:
             if self._open_stage().intake is not intake:
                 raise _too_late()
-            return arrival.upload.client not in self._left_out and intake.add(arrival, segment)
+            (adding := self._adding[client := arrival.upload.client]).acquire()
+        try:
+            return client not in self._left_out and intake.add(arrival, segment)
+        finally:
+            adding.release()
+
+    def _await_additions(self) -> None:
+        """Wait for the segments that are being stored. The caller's lock keeps new ones out."""
+        for adding in self._adding.values():
+            with adding:
+                pass
+
+    def reject(self, client: int, reason: str) -> None:
+        """Close without this client, for a reason that only the driver knows of."""
+        with self._lock:
+            self._findings.rejected.setdefault(client, reason)
 
     def close(self) -> None:
         """Stop taking statements, or uploads. After a restart, replay the exchanges on record."""
         with self._lock:
+            self._await_additions()
             is_stating, mode = self.phase is Phase.STATING, self.parameters.mode
             step = Step.CLOSE_STATEMENTS if is_stating else closing_step(mode)
             following, stage = after(self.phase, step), self._open_stage()
@@ -177,6 +200,7 @@ class AggregatorRole:
                 self._journal,
                 self._threads,
                 self._executor,
+                self._in_place,
             )
             senders = self._senders_at_close(stage, closed)
             if is_stating and mode is Mode.ROBUST:
@@ -199,7 +223,7 @@ class AggregatorRole:
 
     def _senders_at_close(self, stage: Stage, closed: ClosedRound) -> list[int]:
         """Record whose statements or uploads count, or recall that after a restart."""
-        complete = stage.intake.complete()
+        complete = [c for c in stage.intake.complete() if c not in self._findings.rejected]
         self.parameters.require_quorum(len(complete), self._findings.rejected)  # [U8]
         if (senders := stage.recorded_close(self._journal)) is None:
             if self.parameters.mode is Mode.LINEAR:  # [U8]: without a cohort, the round stays open
@@ -247,6 +271,8 @@ class AggregatorRole:
             try:
                 following = exchange.follow(parts)
             except StorageError:  # a disk can be mended, and the same answers given again
+                if self._in_place and exchange.step is Step.RELEASE:  # but not to half a reference
+                    self.abort()
                 raise
             except Exception as error:
                 # So can an executor or a root update, while no key holder has been given a query.
@@ -307,21 +333,29 @@ class AggregatorRole:
         hand_in(answers, faults, self.accept)
 
     def _conclude(self, release: Release) -> None:
-        assert self._opening is not None
-        self._release = release.signed_by(self._identity, self._opening.round_id)
+        self._release = release
         size = sum(stage.intake.uploads[self.senders[0]].size for stage in self._stages)
         privacy = self.configuration.privacy
         epsilon = privacy.epsilon() if privacy else None
         self.result = result_of(release.values, release.error_bound, self._findings, size, epsilon)
         self._forget()
 
-    def release(self) -> list[bytes]:
-        if self.result is None:
+    def release(self) -> Iterator[bytes]:
+        """Sign the result's weights, one message at a time."""
+        if self._release is None or self._opening is None:
             raise RoundError(f"there is no release in the phase '{self.phase}'")
-        return list(self._release)
+        return self._release.signed_by(self._identity, self._opening.round_id)
+
+    @property
+    def change(self) -> Change | None:
+        """How far a result `in_place` has moved the parameters from the reference."""
+        if self._release is None or not self._in_place or self.scheme.encoding.reference is None:
+            return None
+        return change_of(self.parameters, self._release.moves)
 
     def abort(self) -> None:
         with self._lock:
+            self._await_additions()
             self.phase = after(self.phase, Step.FAIL)
             self._forget()
 

@@ -1,4 +1,4 @@
-"""Where the aggregator keeps uploads until the round ends: in memory, or in a private folder."""
+"""Where the aggregator keeps uploads until the round ends: in memory, or on disk."""
 
 import os
 import shutil
@@ -6,14 +6,16 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from secagg._util.binary import raw
+from secagg._util.binary import Bytes, raw
 from secagg._util.files import PathLike, trying_to
 from secagg.ring.params import Words
+from secagg.wire.envelope import HEADER
+from secagg.wire.sealing import apply_seal
 
 Key = tuple[int, int]  # a client's index and its attempt
 
@@ -27,28 +29,54 @@ class Extent:
     size: int
 
 
-Stored = Words | Extent
+@dataclass(frozen=True, repr=False)
+class Journaled:
+    """Ciphertexts that are still sealed, in the journal's file of the message that brought them."""
+
+    path: Path
+    offset: int  # in words, like the next
+    size: int
+    seal: bytes
+    index: int
+    checksums: Words  # one for each ciphertext. A flipped bit could change the result unseen
 
 
-def sliced(stored: Stored, start: int, size: int) -> Stored:
-    if isinstance(stored, Extent):
-        return Extent(stored.path, stored.offset + start, size)
-    return stored[start : start + size]
+Stored = Words | Extent | Journaled
+
+
+def checksums(sealed: Bytes, ciphertexts: int) -> Words:
+    sums: Words = np.frombuffer(sealed, np.uint64).reshape(ciphertexts, -1).sum(axis=1)
+    return sums
+
+
+def sliced(stored: Stored, first: int, count: int, words: int) -> Stored:
+    """Return some of a segment's ciphertexts, each of which has this many `words`."""
+    if isinstance(stored, np.ndarray):
+        return stored[first * words :][: count * words]
+    part = replace(stored, offset=stored.offset + first * words, size=count * words)
+    if isinstance(part, Journaled):
+        return replace(part, checksums=part.checksums[first:][:count])
+    return part
 
 
 def loaded(items: list[Stored]) -> Iterator[Words]:
     """Load items of one size. They share a buffer, so each lasts until the next is taken."""
-    buffer = np.empty(items[0].size if isinstance(items[0], Extent) else 0, np.uint64)
-    return (_read(item, buffer) if isinstance(item, Extent) else item for item in items)
+    buffer = np.empty(0 if isinstance(items[0], np.ndarray) else items[0].size, np.uint64)
+    return (item if isinstance(item, np.ndarray) else _read(item, buffer) for item in items)
 
 
-def _read(stored: Extent, out: Words) -> Words:
-    path, ending = stored.path, "; every worker must see the spool folder under the same path"
+def _read(stored: Extent | Journaled, out: Words) -> Words:
+    path, is_sealed = stored.path, isinstance(stored, Journaled)
+    ending = "" if is_sealed else "; every worker must see the spool folder under the same path"
     with trying_to(f"read the spooled upload {path}", ending), path.open("rb") as file:
-        file.seek(8 * stored.offset)
+        file.seek(HEADER * is_sealed + 8 * stored.offset)
         if file.readinto(raw(out)) != out.nbytes:
             raise OSError(0, "it is too short")
-    return out
+        if isinstance(stored, Extent):
+            return out
+        if not np.array_equal(checksums(raw(out), len(stored.checksums)), stored.checksums):
+            raise OSError(0, "it has changed since it was written")
+    return apply_seal(stored.seal, stored.index, raw(out), 8 * stored.offset)
 
 
 class MemorySpool:

@@ -30,11 +30,12 @@ class Stage:
         may_drop_out: bool,
     ) -> Self:
         """Statements are checked as uploads are ([G1]). A robust one is only one sealed word."""
-        sizes = [1]
+        sizes, counts = [1], []
         if scheme.parameters.mode is Mode.LINEAR:
             scheme = StatementScheme(scheme, may_drop_out)
             sizes = scheme.sizes(len(opening.offers), opening.colluding)
-        return cls(scheme, Intake(opening.at(STATEMENTS), sizes, spool, journal))
+            counts = [block.count for block in scheme.blocks]
+        return cls(scheme, Intake(opening.at(STATEMENTS), sizes, counts, spool, journal))
 
     @classmethod
     def of_uploads(
@@ -46,7 +47,8 @@ class Stage:
         stated: Mapping[int, int] | None = None,
     ) -> Self:
         sizes = scheme.sizes(len(opening.offers), opening.colluding)
-        return cls(scheme, Intake(opening, sizes, spool, journal, stated))
+        counts = [block.count for block in scheme.blocks]
+        return cls(scheme, Intake(opening, sizes, counts, spool, journal, stated))
 
     @property
     def _name(self) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from secagg.errors import UsageError
-from secagg.torch import adapters
+from secagg.torch import state
 from secagg.weights import dtypes
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in dtypes.NAMES}
@@ -109,4 +109,4 @@ def is_array(value: object) -> bool:
 
 def as_tensor(name: str, value: Any) -> torch.Tensor:
     """Return a contiguous copy on the CPU. A traced `view` relies on contiguous strides."""
-    return adapters.as_tensor(np.array(dtypes.as_array(name, value), order="C"))
+    return state.as_tensor(np.array(dtypes.as_array(name, value), order="C"))
