@@ -26,7 +26,7 @@ from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.modelfiles import modelfile, pretrained
-from secagg.modelfiles.meaning import require_like_first
+from secagg.modelfiles.meaning import START_ALIKE, meaning_of, require_like_first
 from secagg.net.http.status import UNCLOSED
 from secagg.net.site import joining, sending, site_metrics
 from secagg.net.site.key_holder_worker import KeyHolderWorker
@@ -105,7 +105,7 @@ def submit(
     Unless the federation file sets a limit or privacy, this waits until the other sites submit too.
     """
     require_like_first(model, Federation.load(federation_file).model)
-    update = modelfile.read(model)
+    update, meaning = modelfile.read(model), meaning_of(model)
     with connected(federation_file, identity, patience, state) as aggregator, ExitStack() as stack:
         aggregator.own_name()  # raises unless the key is a site's
         worker = stack.enter_context(_holding_keys(aggregator, threads))
@@ -125,7 +125,8 @@ def submit(
                 )
         joined = joining.join(VerifiedModels(aggregator), status, threads)
         update = update_in(model, update, joined.client.parameters, joined.model)
-        what = sending.Submission(update, degree, clip, _metrics(metrics) if metrics else None)
+        numbers = _metrics(metrics) if metrics else None
+        what = sending.Submission(update, degree, clip, numbers, meaning, [START_ALIKE])
         with progress_bar() as bar:
             task = bar.add_task("uploading")
 

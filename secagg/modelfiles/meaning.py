@@ -26,6 +26,7 @@ from secagg.modelfiles.settings import Stated
 
 Meaning = dict[str, str]
 
+START_ALIKE = "start from the first model, with its labels, tokenizer and config"
 _MOST_ASPECTS = 4096
 _MODULE_CONFIG = re.compile(r"((sentence_bert|router|cnn|lstm|scheduler)_)?config\.json")
 
@@ -97,8 +98,5 @@ def require_like_first(path: Path, first: Path) -> None:
         if odd:
             raise UsageError(
                 disagreement(path, f"the first model, {first},", odd),
-                remedies=[
-                    "start from the first model, with its labels, tokenizer and config",
-                    "name that model with {like}",
-                ],
+                remedies=[START_ALIKE, "name that model with {like}"],
             )

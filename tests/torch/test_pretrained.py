@@ -171,3 +171,18 @@ def test_an_adapter_on_an_embedding_or_the_head(targets, tmp_path):
     set_weights(module, mean)
     assert_alike(update_of(module, first.layout), mean)
     assert aggregate([first] * 2, reference=trainable[0]).weights.keys() == trainable[0].keys()
+
+
+@pytest.mark.system
+def test_sites_send_back_the_tensor_that_no_module_reads(tmp_path):
+    name = "T5ForConditionalGeneration"
+    first = saved(built(name, 0), tmp_path / "first") | {UNUSED: torch.ones(3)}
+    with Trial(tmp_path, first, 2, bound=1) as trial:
+        for site, step in zip(trial.sites, (0.25, 0.75), strict=True):
+            module = built(name, 1)
+            own = module if step < 0.5 else module.state_dict()
+            current = next(trial.connect(site).rounds(own))
+            for parameter in module.parameters():
+                parameter.data += step
+            assert current.submit(own, degree=10**6)
+        assert_alike(trial.result(), {n: x + 0.5 * (n != UNUSED) for n, x in first.items()})

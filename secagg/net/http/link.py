@@ -83,6 +83,10 @@ class Link:
     def close(self) -> None:
         self._http.close()
 
+    @property
+    def is_closed(self) -> bool:
+        return self._http.is_closed
+
     @contextmanager
     def _response(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
         statuses = []  # only httpcore's trace has a proxy's answer to CONNECT as a number

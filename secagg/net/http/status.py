@@ -18,6 +18,12 @@ REFUSAL_CAUSES = {
     "joined": "its state has another announcement under this round's number",
     "history": "the model or the records are not what it has verified before",
 }
+MOST_FINGERPRINTS = 1024  # of a site's, in one round
+
+
+def is_phrase(text: object) -> bool:
+    """Return whether a fingerprint may have this name or digest. A record may quote the name."""
+    return isinstance(text, str) and text.isprintable() and len(text.encode()) <= 200
 
 
 class UploadStatus(TypedDict):

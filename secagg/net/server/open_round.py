@@ -12,6 +12,7 @@ from secagg.federation.file import Federation
 from secagg.storage.journals import STATEMENTS, UPLOADS, CheckedJournal
 
 METRICS, REFUSALS = "open/metrics", "open/refusals"  # by client index
+FINGERPRINTS = "open/fingerprints"  # likewise
 ATTESTATIONS = "open/words"  # by holder index
 _IDENTITY = 32  # bytes
 

@@ -17,6 +17,7 @@ from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.net.http.status import REFUSAL_CAUSES, UNCLOSED
 from secagg.net.server.attendance import Attendance, indispensable
+from secagg.net.server.fingerprints import RoundFingerprints
 from secagg.net.server.history import History, SpoiledStateError, Successor
 from secagg.net.server.metrics import RoundMetrics
 from secagg.net.server.open_round import ATTESTATIONS, REFUSALS, OpenRound
@@ -54,6 +55,7 @@ class Round:
             in_place=True,
         )
         self.metrics = RoundMetrics(stored)
+        self.fingerprints = RoundFingerprints(stored, self.aggregator)
         self.excused = stored.excused  # the sites that sit the round out
         self._refusals = {i: cause.decode() for i, cause in stored.read_parts(REFUSALS).items()}
         self._attestations = stored.read_parts(ATTESTATIONS)
@@ -85,7 +87,7 @@ class Round:
         if self.phase is Phase.STATING:
             self._journal.replay(role)
             if role.has_closed:
-                role.close()
+                self.fingerprints.close_round()
         if role.phase is Phase.OPEN:
             self._journal.replay(role)
         self.metrics.open(role.metrics_collector())
@@ -105,7 +107,7 @@ class Round:
     def abort(self) -> None:
         """Take nothing more, since it would be stored as the next round's. A release stays."""
         self.metrics.close()
-        self.aggregator.abort()
+        self.fingerprints.abort_round()
 
     def close(self) -> None:
         """Take no more statements, or no more uploads."""
@@ -113,7 +115,7 @@ class Round:
         if self.is_evaluation:
             self._stored.close_evaluation()
         else:
-            self.aggregator.close()
+            self.fingerprints.close_round()
         if not is_stating:
             self.metrics.close()
 

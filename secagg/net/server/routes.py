@@ -36,6 +36,7 @@ from secagg.storage.store import Store
 from secagg.wire.identity import Identity
 
 _RECORDS_A_PAGE = 10
+_FINGERPRINTS_BYTES = 2**19  # enough for the most that a site may send
 _METRICS_BYTES = 2**16  # enough for the most metrics and the most key holders
 
 
@@ -76,6 +77,7 @@ class AggregatorService:
             get(in_round + "/announcement", self._announcement),
             get(in_round + "/ranges", self._ranges),
             post(in_round + "/uploads", self._upload, lambda: rounds.segment_limit),
+            post(in_round + "/fingerprints", self._fingerprints, _FINGERPRINTS_BYTES),
             post(in_round + "/slip", self._metrics, _METRICS_BYTES),
             post(in_round + "/abstention", self._abstention),
             post(in_round + "/refusal/{cause}", self._refusal),
@@ -233,6 +235,9 @@ class AggregatorService:
         if complete:
             self.rounds.wake.set()
         return {"complete": complete}
+
+    def _fingerprints(self, caller: bytes, number: int, body: bytes) -> None:
+        self._open(number).fingerprints.receive(body, caller)
 
     def _metrics(self, caller: bytes, number: int, message: bytes) -> None:
         self._open(number).metrics.receive(message, caller)

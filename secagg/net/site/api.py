@@ -1,6 +1,7 @@
 """The site API, which `secagg.connect` returns: fetch the verified model, train, and submit."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, Self
 
 from secagg._util.checks import flag, whole
@@ -15,7 +16,7 @@ from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.http.status import Status
-from secagg.net.site import site_metrics
+from secagg.net.site import fingerprints, site_metrics
 from secagg.net.site.agreement import FileVersions
 from secagg.net.site.joining import Participation, join_next
 from secagg.net.site.key_holder_worker import KeyHolderWorker
@@ -29,13 +30,42 @@ from secagg.wire.identity import Identity, state_folder
 _SPELLING = FILE_KEYS | keywords("clip", "degree", "state")
 
 
-class Round:
-    """An open round. `number` is its number, and `weights` is its verified model."""
+_SAME_BASE = [
+    "load the same base as the other sites",
+    "if this layer is the site's own, name it in site.rounds(local=...)",
+]
 
-    def __init__(self, joined: Participation) -> None:
-        self._joined, self._is_attempted = joined, False
+
+class Round:
+    """An open round. `number` is its number."""
+
+    def __init__(self, joined: Participation, loader: Loader) -> None:
+        self._joined: Participation | None = joined  # until the site fetches a later model
+        self._loader, self._models, self._start = loader, joined.models, joined.models.newest_number
+        self._is_attempted = self._awaits_comparison = False
         self.number = joined.number
-        self.weights = Weights(joined.model)
+
+    @cached_property
+    def weights(self) -> Weights:
+        """A copy of the round's verified model, which is made when it is first read.
+
+        If that is only after the loop has gone on, the model is fetched again.
+        """
+        if joined := self._joined:
+            return Weights(joined.model)
+        if self._start is None or self._models.aggregator.link.is_closed:
+            raise UsageError(
+                f"round {self.number}'s model is no longer held; read round.weights in the loop"
+            )
+        return self._models.past(self._start)
+
+    @property
+    def seconds_left(self) -> float:
+        """How long this site has until it must have submitted."""
+        return joined.seconds_left if (joined := self._joined) else 0.0
+
+    def _let_go(self) -> None:
+        self._joined = None
 
     def submit(
         self,
@@ -49,7 +79,8 @@ class Round:
         """Encrypt the trained model and send it. Return False if the round goes on without it.
 
         Unless the federation file sets a limit or privacy, this first states the update's size, and
-        waits until the other sites have stated theirs. It logs which sites it waits for.
+        waits until the other sites have stated theirs. It logs which sites it waits for. The model
+        is read where it is, so it must not change until this returns.
 
         Args:
             model: A module or dict may hold more tensors than the federation's model, and its
@@ -65,14 +96,21 @@ class Round:
         leaves the site: with 0, the site sends zero plus noise.
         """
         self._is_attempted = True
+        if (joined := self._joined) is None:
+            log.warning("round %d has ended, so this update is not sent", self.number)
+            return False
         with wording(_SPELLING):
-            own, layout = self._joined.client.configuration, self._joined.client.parameters.layout
-            update = update_of(model, layout, is_summed=own.summed, is_private=bool(own.privacy))
-            what = Submission(update, degree, flag("clip", clip), metrics)
+            own, layout = joined.client.configuration, joined.client.parameters.layout
+            kind = {"is_summed": own.summed, "is_private": bool(own.privacy)}
+            update = update_of(model, layout, reference=joined.model, **kind)
+            base = self._loader.fingerprints(model, update)
+            what = Submission(update, degree, flag("clip", clip), metrics, base, _SAME_BASE)
             try:
-                return submit(self._joined, what, progress, _SPELLING)
+                is_taken = submit(joined, what, progress, _SPELLING)
             finally:
-                self.number = self._joined.number  # another round may have taken this one's place
+                self.number = joined.number  # another round may have taken this one's place
+        self._awaits_comparison = is_taken and bool(base)
+        return is_taken
 
 
 class Site:
@@ -149,15 +187,26 @@ class Site:
         """
         if round is not None:
             return self._models.past(whole("round", round, 0))
+        return Weights(self._latest())
+
+    def _latest(self) -> Weights:
         is_summed = self._file.latest.configuration.summed
-        _, model = self._models.latest_sum() if is_summed else self._models.latest()
-        return model
+        return (self._models.latest_sum() if is_summed else self._models.latest())[1]
 
-    def _join_next(self, last: int) -> Participation | None:
-        with wording(_SPELLING):
-            return join_next(self._models, last, self._threads, is_running=last > 0)
+    def _after(self, last: Round | None, loader: Loader) -> Round | None:
+        """Join the round after the `last`, and load its model, or else the final one."""
+        models, number = self._models, last.number if last else 0
+        with wording(_SPELLING), models.making_room(last._let_go if last else None):  # noqa: SLF001
+            joined = join_next(models, number, self._threads, is_running=number > 0)
+            if last and last._awaits_comparison:  # noqa: SLF001
+                fingerprints.require_alike(self._aggregator, last.number, _SAME_BASE)
+            loader.load(joined.model if joined else self._latest())
+        if joined is None:
+            return None
+        self._has_joined = True
+        return Round(joined, loader)
 
-    def rounds(self, model: Any = None) -> Iterator[Round]:
+    def rounds(self, model: Any = None, *, local: Iterable[str] = ()) -> Iterator[Round]:
         """Yield each round as it opens, after loading that round's weights into `model`.
 
         `model` is a torch module, `Weights`, or dicts and lists of tensors or arrays. It is written
@@ -166,25 +215,23 @@ class Site:
         has this site's update already. It raises `BudgetError` at a round that the site's privacy
         budget does not allow. If the aggregator has announced ranges that were too small for this
         site's statement, the site logs an error, and the loop raises `RoundError` at its end.
+
+        The frozen parameters of a module must be those of the other sites, or the site raises
+        `MismatchError`. `local` names the parameters or submodules that may differ.
         """
         if model is not None and self._file.latest.configuration.summed:
             raise UsageError(
                 "the last sum would overwrite this site's statistics; call rounds() with no model, "
                 "pass them to submit, and get the sum with fetch()"
             )
-        last, loader = 0, Loader(model)
-        while joined := self._join_next(last):
-            current = Round(joined)
-            self._has_joined = True
-            loader.load(current.weights)
+        loader, current = Loader(model, local), None
+        while current := self._after(current, loader):
             yield current
-            last = joined.number
             if not current._is_attempted:  # noqa: SLF001
                 log.warning(
                     "this site has submitted nothing to round %d, which waits for it until the "
                     "deadline; call submit(model) in the loop, or pass degree=0 to sit it out",
-                    joined.number,
+                    current.number,
                 )
-        loader.load(self.fetch())
         if spoiled := self._aggregator.spoiled:  # to stop earlier would tell the aggregator
             raise spoiled

@@ -1,7 +1,7 @@
 """Load a round's model into whatever a site trains, and take the update out of it again."""
 
-from collections.abc import Collection, Iterator, Mapping, MutableMapping, MutableSequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, MutableSequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from secagg._util.extras import is_instance
 from secagg.errors import UsageError
 from secagg.weights import Layout, Weights, dtypes, parts, spare, tree
 from secagg.weights.names import counterparts, require_no_odd_names
+
+if TYPE_CHECKING:
+    from secagg.torch.frozen import FrozenBase
 
 
 def _is_module(model: object) -> bool:
@@ -105,13 +108,15 @@ def _rows(name: str, values: Any, slot: parts.Slot | None) -> Iterator[tuple[str
 class Loader:
     """Loads weights into a site's tensors in place, because a learner may hold on to those."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, local: Iterable[str] = ()) -> None:
+        """`local` names the frozen layers that this site need not share with the others."""
         if not (model is None or _is_module(model) or isinstance(model, Mapping | list | tuple)):
             raise UsageError(
                 "the model must be a torch module, Weights, or a dict or a list of arrays"
             )
         _require_one_process(model)
-        self._model = model
+        self._model, self._local = model, local
+        self._base: FrozenBase | None = None
         # Only these arrays are written to. One that the site adds later may have other uses.
         held = () if isinstance(model, Weights) else parts.slots(model, ()).values()
         self._arrays = {id(s.value): s.value for s in held if isinstance(s.value, np.ndarray)}
@@ -121,10 +126,22 @@ class Loader:
             from secagg.torch.adapters import load_part
 
             load_part(model, weights)
+            if self._base is None:  # this shows later which frozen layers the site has changed
+                self.fingerprints(model, None)
         elif isinstance(model, Weights):
             _overwrite(model, weights)
         elif model is not None:
             self._fill(weights)
+
+    def fingerprints(self, submitted: Any, update: Any) -> dict[str, str]:
+        """Return those of the frozen tensors outside the update, if the site has a module."""
+        if not _is_module(module := submitted if _is_module(submitted) else self._model):
+            return {}
+        from secagg.torch.frozen import FrozenBase
+
+        self._base = self._base or FrozenBase(self._local)
+        sent = update.own.values() if isinstance(update, parts.Part) else ()
+        return self._base.fingerprints(module, sent)
 
     def _fill(self, model: Weights) -> None:
         found = parts.slots(self._model, model)

@@ -1,7 +1,7 @@
 """The federation's models, which a site fetches and verifies before it uses them."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from secagg.audit.checkpoint import KeptModel
@@ -30,13 +30,17 @@ class VerifiedModels:
     def __init__(self, aggregator: RemoteAggregator) -> None:
         self.aggregator = aggregator
         self.newest_number: int | None = None  # of the current model, when this site last had it
-        # This is called before a newer model is fetched, so that the site need not hold both.
-        self.make_room: Callable[[], None] = lambda: None
+        self._make_room: Callable[[], None] | None = None
         self._newest: Fetched | None = None
 
-    def forget(self) -> None:
-        """Stop caching the current model, which then belongs to whoever has it."""
-        self._newest = None
+    @contextmanager
+    def making_room(self, let_go: Callable[[], None] | None) -> Iterator[None]:
+        """In this block, call `let_go` before fetching a newer model, so as not to hold both."""
+        self._make_room = let_go
+        try:
+            yield
+        finally:
+            self._make_room = None
 
     def _read(self, number: int) -> Fetched:
         salt, messages = salted(self.aggregator.routes.model(number))
@@ -47,8 +51,9 @@ class VerifiedModels:
         if number < (self.newest_number or 0):
             raise MessageError("wrong-round", "the aggregator offers an older model than it did")
         if number != self.newest_number:
-            self.forget()
-            self.make_room()
+            self._newest = None
+            if self._make_room:
+                self._make_room()
         if (newest := self._newest) is None:
             self._newest = newest = self._read(number)
             self.newest_number = number

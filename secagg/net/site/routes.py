@@ -1,10 +1,13 @@
 """A typed client of the aggregator's HTTP routes. It checks nothing that they return."""
 
+import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count, takewhile
 from typing import Any, cast
 
+from secagg.errors import RoundError
 from secagg.net.http.link import Link
 from secagg.net.http.status import KeyHolderStatus, Status
 
@@ -42,6 +45,11 @@ class AggregatorRoutes:
 
     def send_segment(self, number: int, segment: bytes) -> None:
         self._post(f"/v1/rounds/{number}/uploads", segment)
+
+    def send_fingerprints(self, number: int, fingerprints: dict[str, str]) -> None:
+        body = json.dumps(fingerprints, ensure_ascii=False).encode()
+        with suppress(RoundError):  # the round has ended, as the site's next step will find
+            self._post(f"/v1/rounds/{number}/fingerprints", body)
 
     def send_metrics(self, number: int, message: bytes) -> None:
         self._post(f"/v1/rounds/{number}/slip", message)

@@ -1,7 +1,7 @@
 """A site's upload, and the check that it is the upload which the round counts."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 from secagg._util.logs import log
 from secagg._util.remedies import Spelling
 from secagg.errors import LimitWarning, MessageError, MismatchError, RangeError, RoundError
-from secagg.net.site import site_metrics, stating
+from secagg.net.site import fingerprints, site_metrics, stating
 from secagg.net.site.agreement import is_less_private
 from secagg.net.site.joining import Participation
 from secagg.net.site.remote_aggregator import has_sent
 from secagg.net.site.stating import Stated, Waiting, another_process
 from secagg.roles import Checked, limits, no_metrics, upload_id
+from secagg.roles.fingerprints import Fingerprints
 from secagg.weights.borrowed import borrowed
 from secagg.weights.parts import Part
 
@@ -27,6 +28,8 @@ class Submission:
     degree: int | None
     clip: bool
     metrics: object
+    fingerprints: Fingerprints
+    remedies: Sequence[str]  # for a rejection because of those
 
 
 def submit(
@@ -45,6 +48,8 @@ def submit(
         raise no_metrics()
     while (is_taken := _submit_once(joined, what, progress, spelling, waiting)) is None:
         if not joined.move_on():
+            if what.fingerprints:
+                fingerprints.require_alike(joined.aggregator, joined.number, what.remedies)
             stating.say_why_left_out(joined)
             return False
     return is_taken
@@ -75,6 +80,7 @@ def _submit_once(
         return joined.abstain()
     trained_as = what.update.trained_as if isinstance(what.update, Part) else None
     update, degree = borrowed(what.update), joined.stated(what.degree)
+    fingerprints.send(joined, what.fingerprints)
     with _worded_for_sums(joined):
         stated = stating.state(joined, status, update, degree, what.clip, trained_as, waiting)
         if stated is None:
