@@ -9,6 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from secagg.audit.records import is_replaced
 from secagg.cli.common import as_text, connected, print_json, progress_bar, update_in, warn
 from secagg.cli.options import (
     AsJson,
@@ -110,8 +111,10 @@ def submit(
         aggregator.own_name()  # raises unless the key is a site's
         worker = stack.enter_context(_holding_keys(aggregator, threads))
         current = (status := aggregator.settled())["round"]
-        if round_number in range(1, status["ended"] + 1):
-            raise RoundError(f"round {round_number} has closed. {summary(status)}")
+        if round_number and round_number <= status["ended"]:
+            if not (successor := joining.successor_of(aggregator, round_number)):
+                raise RoundError(f"round {round_number} has closed. {summary(status)}")
+            current = round_number = (status := successor)["round"]
         if status["phase"] not in UNCLOSED or round_number not in (None, current):
             raise RoundError(f"there is no such round to send to. {summary(status)}")
         if round_number is None:  # a rollback may have come since this site fetched its model
@@ -207,6 +210,7 @@ def fetch(
             number, model = _result(models, after, final)
         elif joined := joining.join_next(models, 0, is_running=True):
             number, model = joined.number, joined.model
+            _say(f"this site has {joined.seconds_left:,.0f} seconds to submit to round {number}")
         else:
             raise RoundError(summary(aggregator.status()))
         status = aggregator.status()
@@ -229,6 +233,8 @@ def _result(models: VerifiedModels, after: int, final: bool) -> tuple[int, Weigh
     )
     if status["model"] < after:
         records = aggregator.records(after)
+        if records and is_replaced(records[0]):
+            return _result(models, after + 1, final)
         reason = records[0]["reason"] if records else "it never opened"
         raise RoundError(
             f"round {after} has no result: {as_text(reason)}. To go on whatever becomes of a "

@@ -211,13 +211,13 @@ def test_a_site_is_told_what_it_can_do_with_the_command(run, tmp_path):
 def test_a_site_that_works_with_files_sends_to_its_round_after_an_edit(run, tmp_path):
     with Trial(tmp_path, {"w": [0.0]}, 2, rounds=2) as trial:
         for name in trial.sites:
-            assert run(f"fetch federation.toml -i {name}.key --next -o w.npz") == "1\n"
+            assert "1" in run(f"fetch federation.toml -i {name}.key --next -o w.npz").splitlines()
         trial.edit("[round]", "[round]\nbound = 3")
         np.savez("w.npz", w=[9.0])
         for name in trial.sites:
             run(f"submit federation.toml w.npz -i {name}.key --degree 9 --round 1")
         assert trial.mean() == 9
-        assert run("fetch federation.toml -i site-1.key --next -o w.npz") == "2\n"
+        assert "2" in run("fetch federation.toml -i site-1.key --next -o w.npz").splitlines()
         assert len(list(tmp_path.glob("site-1.state/*/agreed/*.toml"))) == 1
         assert "1 has closed" in run("submit federation.toml w.npz -i site-1.key --round 1", 4)
         assert "no such folder" in run("fetch federation.toml -i site-1.key --final -o a/w.npz", 5)

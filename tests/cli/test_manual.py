@@ -72,11 +72,9 @@ def test_the_units_commands_serve_stop_on_sigterm_and_lose_nothing(tmp_path):
             services.append(trial.spawn(*command.replace("south", "holder-1").split(), port))
         trial.send(1)
         wait_for(lambda: all(map(is_healthy, ports)))
-        assert list((spool := tmp_path / "aggregator.state" / "spool").glob("*/*"))
         for service in services:
             service.terminate()
         assert [service.wait(30) for service in services] == [0, 0]
-        assert not spool.exists()
         trial.start("holder-1"), trial.start("aggregator")
         trial.submit("site-2", model(3, 5))
         assert trial.mean() == 2

@@ -101,7 +101,7 @@ def test_a_signed_model_with_a_nesting(rng):
     """A server optimiser's model has this form, and so has a restored one."""
     server = secagg.Identity.generate()
     weights = secagg.Weights({"a": {"w": rng.normal(size=3), 2: None}, "b": (rng.normal(size=2),)})
-    client, messages = Client(None, {}, server.public), signed_model(server, 7, weights)
+    client, messages = Client(None, {}, server.public), list(signed_model(server, 7, weights))
     assert read_model(client, 7, messages) == as_model(dict(weights.items()))
     assert read_model(client, 7, [new_salt(), *messages]) == as_model(dict(weights.items()))
     with pytest.raises(Refusal, match="signature"):

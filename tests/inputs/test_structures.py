@@ -283,3 +283,11 @@ def test_a_library_that_another_thread_is_importing_is_not_touched(monkeypatch):
     for name in ("numpy.ma", "torch", "pandas"):
         monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
     assert Weights({"w": np.ones(2)})["w"].tolist() == [1, 1]
+
+
+def test_a_client_widens_floats_that_are_narrower_than_the_rounds():
+    updates = [{"w": np.full(3, x, dtype)} for x, dtype in ((1, "f2"), (2, "f4"), (6, "f8"))]
+    result = Parties({"w": np.zeros(3)}).send(updates).finish()
+    np.testing.assert_allclose(result.weights["w"], 3)
+    with pytest.raises(MismatchError, match="dtype float64"):  # that would lose digits
+        Parties({"w": np.zeros(3, "f4")}).send(updates)

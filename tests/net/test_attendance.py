@@ -70,6 +70,17 @@ def test_late_key_holders_are_taken_in_and_no_update_is_lost(tmp_path, run):
         assert "failed" not in run(f"report {COORDINATOR} -o report.html")
 
 
+def test_the_commands_follow_a_round_that_has_been_replaced(tmp_path, run):
+    np.savez(tmp_path / "mine.npz", **model(1, 5))
+    start, us = ["aggregator", "holder-1", "holder-2", "holder-3"], "federation.toml -i site-1.key"
+    with Study(tmp_path, sites=2, holders=4, start=start, grace=0.3) as study:
+        assert "seconds to submit to round 1" in run(f"fetch {us} --next -o w.npz")
+        study.start("holder-4"), study.ended(1)
+        assert run(f"submit {us} mine.npz --degree 1 --round 1 --json")["round"] == 2
+        study.submit("site-2", model(3, 5))
+        assert run(f"fetch {us} --after 1 -o w.npz --json")["round"] == 2
+
+
 def test_a_round_gives_way_only_before_its_uploads_and_on_the_same_model(tmp_path):
     start = ["aggregator", "holder-1", "holder-2", "holder-3"]
     with Study(tmp_path, sites=2, rounds=2, holders=4, start=start, grace=0.3) as study:

@@ -76,7 +76,7 @@ def restarted(study, tmp_path, order=None):
             history.order_rollback(0, "once")
         for _ in range(20):
             if rounds.state is State.ANNOUNCING and history.checkpoint.rollback is None:
-                return history.records(2, 9, ()), float(history.model["w"].mean())
+                return history.records(2, 9, ()), float(history._model["w"].mean())
             rounds.state = TRANSITIONS[rounds.state, rounds._work()]
             if rounds.state in (State.PLANNING, State.RECOVERING):
                 rounds.current = None

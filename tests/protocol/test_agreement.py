@@ -127,7 +127,7 @@ def test_a_client_checks_the_parties_the_reference_and_the_plan():
     with pytest.raises(UsageError, match="label must be bytes"):
         parties.client(0, label="round 7")
     with pytest.raises(MismatchError, match="dtype"):
-        parties.client(0).upload(np.float32([0]))
+        parties.client(0).upload(np.int64([0]))
     parties.members[0] = other
     with refused("stranger", "roster"):
         parties.client(0)
