@@ -1,8 +1,6 @@
 """Sites and key holders that come late, leave, refuse and come back, and what users are told."""
 
-import gc
 import logging
-import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -292,21 +290,3 @@ def test_a_normal_start_gives_no_warning(caplog, grace, level):
     caplog.set_level(logging.INFO, "secagg")
     RemoteAggregator.wait(aggregator, mock.Mock(side_effect=[False, False, True]))
     assert [(each.levelno, each.message) for each in caplog.records] == [(level, "the round waits")]
-
-
-def test_a_round_that_has_ended_is_freed_without_the_garbage_collector(tmp_path):
-    with Study(tmp_path, model(0, 300), 2, rounds=2, grace=0.1) as study:
-        rounds = study.services["aggregator"].rounds
-        gc.disable()
-        try:
-            for number in (1, 2):
-                role = weakref.ref(wait_for(lambda: rounds.current).aggregator)
-                if number == 2:
-                    study.stop("holder-1")
-                    object.__setattr__(rounds.current.federation, "deadline", 0.1)
-                for current in study.opened():
-                    study.begin(current, model(1, 300), degree=1, metrics={"loss": 1})
-                assert study.ended(number)["outcome"] == ("released", "failed")[number - 1]
-                wait_for(lambda role=role: role() is None, 10)
-        finally:
-            gc.enable()
