@@ -82,7 +82,7 @@ def run(values, dtype, rounds, options):
 
         def watch():
             nonlocal most
-            while not done.wait(0.02):
+            while not done.wait(0.5):
                 most = max(most, disk_use(trial.folder / "aggregator.state"))
 
         check = [sys.executable, "-m", "secagg.cli", "check", trial.path, "--json"]

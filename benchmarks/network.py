@@ -15,7 +15,7 @@ from scale import perturbed, resnet18, seconds
 import secagg
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
-from trial import Trial, wait_for
+from trial import Trial
 
 REPEATS = 5
 
@@ -31,8 +31,7 @@ def one_round(trial, sites, train):
     with ThreadPoolExecutor(len(sites)) as pool:
         assert all(pool.map(lambda current, update: current.submit(update), rounds, updates))
     uploaded = time.perf_counter() - start
-    wait_for(lambda: sites[0].records(rounds[0].number))
-    result, finished = sites[0].fetch(), time.perf_counter() - start
+    result, finished = sites[0].fetch(rounds[0].number), time.perf_counter() - start
     slack = 2 * expected.error_bound
     assert all(np.abs(result[name] - expected.weights[name]).max() <= slack for name in result)
     return len(sites) * expected.upload_bytes / 1e6, uploaded, finished, local, finished / local

@@ -152,7 +152,8 @@ def _always_fits(source: DType, target: DType) -> bool:
 def require_fit(name: str, values: Array, dtype: DType) -> None:
     """Raise whatever `cast` would, without making the copy."""
     for run in () if _always_fits(values.dtype, dtype) else runs(values.shape):
-        _rounded(name, values[run], dtype)
+        if not _is_well_within(values[run], dtype):
+            _rounded(name, values[run], dtype)
 
 
 def cast(name: str, values: Array, dtype: DType) -> Array:
@@ -171,7 +172,17 @@ def cast_into(name: str, values: Array, out: Array) -> None:
         out[run] = _rounded(name, values[run], out.dtype)
 
 
+def _is_well_within(values: Array, dtype: DType) -> bool:
+    """Return whether these are finite floats in the range of a float dtype. This is quick."""
+    if not (values.dtype.char in "fd" and is_float(dtype)):
+        return False
+    low, high = limits(dtype)
+    return low <= float(values.min(initial=0)) and float(values.max(initial=0)) <= high
+
+
 def _rounded(name: str, values: Array, dtype: DType) -> Array:
+    if _is_well_within(values, dtype):
+        return values.astype(dtype)
     require_exact(name, values)
     exact = values.astype(np.float64)
     low, high = limits(dtype)
