@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
-from support import MemoryJournal
+from support import MemoryJournal, Parties
 
 from secagg import Identity, Privacy, Weights, roles, rules
 from secagg.errors import RangeError, RoundError, StorageError
@@ -163,3 +163,10 @@ def test_a_private_update_that_grows_during_its_upload_is_not_sent(rng):
     update["w"][7] += 1
     with pytest.raises(RangeError, match="'w' has changed during the upload"):
         next(segments)
+
+
+def test_the_public_client_keeps_a_private_update_as_it_was_given():
+    parties = Parties(np.zeros(9), privacy=Privacy(clip_norm=1, noise_multiplier=1))
+    segments = parties.client(0).upload(update := Weights(np.zeros(9)))
+    update[0][:] = 5
+    assert parties.deliver(segments)[-1]

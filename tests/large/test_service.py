@@ -9,7 +9,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from studying import Study
-from support import model
+from support import FIXTURES, model
 
 from secagg.encoding.assembly import Assembly
 from secagg.errors import RoundError, StorageError, UsageError
@@ -149,4 +149,4 @@ def test_the_aggregator_refuses_a_database_that_has_lost_its_rounds(tmp_path):
         (folder / "progress.json").write_text("damaged")  # the signed store counts
         study.start("aggregator")
         assert study.play(1, 1, 1)["round"] == 2
-    assert (folder / "progress.json").read_text() == '{"version": 1, "ended": 2}\n'
+    assert (folder / "progress.json").read_bytes() == (FIXTURES / "progress-v1.json").read_bytes()
