@@ -25,10 +25,15 @@ from secagg.wire.identity import Identity, is_signed
 
 _PROPOSAL, _ANNOUNCEMENT, _RELEASE = 0, 1, 6  # subjects
 _HEADER = 114  # bytes
+_FROM_BACKUP = "have the aggregator's state folder restored from a backup"
 
 
 def is_protocol_1(message: bytes) -> bool:
     return message.startswith(b"SAMG\1")
+
+
+def _reader(data: Bytes) -> Reader:
+    return Reader(data, "the stored result", _FROM_BACKUP)
 
 
 def _opened(data: Bytes, subject: int, sender: bytes, *place: object) -> tuple[Reader, bytes]:
@@ -36,7 +41,7 @@ def _opened(data: Bytes, subject: int, sender: bytes, *place: object) -> tuple[R
 
     `place` is the round's id, the series and the index, or as many of those as must match.
     """
-    reader = Reader(data, "the stored result")
+    reader = _reader(data)
     reader.preamble(b"SAMG", 1)
     found, round_id, _, series, index, length = reader.unpack("B32s32s32sIQ")
     body, signature = reader.take(length), reader.one("64s")
@@ -45,7 +50,7 @@ def _opened(data: Bytes, subject: int, sender: bytes, *place: object) -> tuple[R
     is_in_place = (found, round_id, series, index)[: 1 + len(place)] == (subject, *place)
     if not (is_in_place and is_signed(sender, signature, signed)):
         raise MessageError("signature", f"{reader.what} is altered, or is another federation's")
-    return Reader(body, reader.what), sha256(signed).digest()
+    return _reader(body), sha256(signed).digest()
 
 
 def protocol_1_model(messages: list[bytes], aggregator: bytes, number: int) -> Weights:
@@ -54,7 +59,7 @@ def protocol_1_model(messages: list[bytes], aggregator: bytes, number: int) -> W
     The key holder signed those, and the aggregator signed the proposal that names the key holder.
     """
     announcement, head, *parts = messages + [b""] * (2 - len(messages))
-    (outer := Reader(announcement, "the stored result")).take(_HEADER)
+    (outer := _reader(announcement)).take(_HEADER)
     proposal, _ = _opened(outer.blob(), _PROPOSAL, aggregator)
     key_holder, _, label = proposal.one("32s"), proposal.take(96), proposal.blob()
     if label != b"round %d" % number:

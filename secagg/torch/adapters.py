@@ -10,7 +10,7 @@ from torch import nn
 from secagg._util.checks import flag
 from secagg.errors import MismatchError, UsageError
 from secagg.torch import saved, sharding, writing
-from secagg.torch.frozen import FrozenBase
+from secagg.torch.frozen import FrozenBase, note_start
 from secagg.torch.matching import Match
 from secagg.torch.state import (
     State,
@@ -93,6 +93,8 @@ def set_weights(
         remedy = _TO_LOAD_PART if missing else _TO_LOAD_LESS
         require_no_odd_names(missing, extra, "the weights", remedy)
         writing.write(state, lambda: match.values(named), module)
+        if partial:
+            note_start(module, (state[name] for name in filled))
 
 
 def _has_names(named: Mapping[str, Any], state: State) -> bool:
@@ -119,6 +121,7 @@ def load_part(module: nn.Module, weights: Weights) -> None:
             extra = state.keys() - match.targets(weights)
             require_no_odd_names(missing, extra, "the module", SAME_AS_FIRST)
         writing.write(state, lambda: match.values(weights), module, has_noisy_ties=True)
+        note_start(module, (state[name] for name in match.targets(weights)))
 
 
 def update_weights(

@@ -94,6 +94,14 @@ def test_a_round_gives_way_only_before_its_uploads_and_on_the_same_model(tmp_pat
             assert not first._joined.move_on()
 
 
+@pytest.mark.parametrize("offered", [3, 6, 7])
+def test_an_update_moves_on_only_to_the_round_that_follows(offered):
+    status = {"ended": 5, "round": offered, "phase": "open", "seated": True}
+    record = {"round": 5, "outcome": "failed", "reason": REPLACED}
+    aggregator = mock.Mock(status=lambda: status, records=lambda _: [record], wait=lambda _: status)
+    assert joining.successor_of(aggregator, 5) == (status if offered == 6 else None)
+
+
 @pytest.fixture
 def queue(monkeypatch):
     """Six key holders with a grace of 30 seconds. `queue.clock.now` is the time."""

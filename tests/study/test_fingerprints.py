@@ -10,7 +10,7 @@ from studying import Study
 from support import refused
 from torch import nn
 
-from secagg.errors import MismatchError
+from secagg.errors import MismatchError, UsageError
 from secagg.modelfiles import modelfile
 from secagg.net.site.routes import AggregatorRoutes
 from secagg.weights import Weights
@@ -60,6 +60,22 @@ def test_sites_that_all_differ_are_all_refused(tmp_path):
         errors = train(study, [network(seed) for seed in range(3)])
         assert study.ended(1)["outcome"] == "failed"
     assert all(isinstance(error, MismatchError) for error in errors)
+
+
+def test_a_site_that_sends_no_update_has_no_vote(tmp_path):
+    with Study(tmp_path, sites=4) as study:
+        *senders, absent = study.opened()
+        for index, digest in ((0, "a"), (3, "b")):
+            study.site(index)._aggregator.routes.send_fingerprints(1, {"labels": digest})
+        absent.submit(absent.weights, degree=0)
+        for current in senders:
+            study.begin(current, current.weights, degree=10)
+        assert [site["outcome"] for site in study.ended(1)["sites"]][:3] == ["selected"] * 3
+
+
+def test_a_mistake_in_local_shows_before_the_site_trains(tmp_path):
+    with Study(tmp_path, head_of(network(9))) as study, pytest.raises(UsageError, match="'bas'"):
+        next(study.site(0).rounds(network(0), local=["bas"]))
 
 
 def train_the_base(module):

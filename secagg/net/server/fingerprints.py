@@ -38,11 +38,14 @@ class RoundFingerprints:
                 self._sites[index] = found
 
     def close_round(self) -> None:
-        """Close what the role has open, without the sites that differ from most others."""
+        """Close what the role has open, without the sites that differ from most other senders."""
+        role = self._role
         with self._lock:
-            for index, phrases in outvoted(self._sites).items():
-                self._role.reject(index, reason_for(phrases))
-            self._role.close()
+            sent = role.statements or role.uploads
+            voters = {i: own for i, own in self._sites.items() if i in sent and sent[i].complete}
+            for index, phrases in outvoted(voters).items():
+                role.reject(index, reason_for(phrases))
+            role.close()
 
     def abort_round(self) -> None:
         with self._lock:

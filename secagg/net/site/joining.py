@@ -113,8 +113,9 @@ def successor_of(aggregator: RemoteAggregator, number: int) -> Status | None:
         if not (records and all(map(is_replaced, records))):
             break
         status = aggregator.wait(lambda now: now["phase"] != "waiting")
-        if status["ended"] <= records[-1]["round"]:
-            return status if status["phase"] in UNCLOSED and status["seated"] else None
+        if status["ended"] <= (last := records[-1]["round"]):
+            is_next = status["round"] == last + 1 and status["phase"] in UNCLOSED
+            return status if is_next and status["seated"] else None
     return None
 
 

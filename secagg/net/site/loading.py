@@ -1,6 +1,7 @@
 """Load a round's model into whatever a site trains, and take the update out of it again."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, MutableSequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -116,18 +117,22 @@ class Loader:
             )
         _require_one_process(model)
         self._model, self._local = model, local
-        self._base: FrozenBase | None = None
         # Only these arrays are written to. One that the site adds later may have other uses.
         held = () if isinstance(model, Weights) else parts.slots(model, ()).values()
         self._arrays = {id(s.value): s.value for s in held if isinstance(s.value, np.ndarray)}
+
+    @cached_property
+    def _base(self) -> "FrozenBase":
+        from secagg.torch.frozen import FrozenBase
+
+        return FrozenBase(self._local)
 
     def load(self, weights: Weights) -> None:
         if _is_module(model := self._model):
             from secagg.torch.adapters import load_part
 
             load_part(model, weights)
-            if self._base is None:  # this shows later which frozen layers the site has changed
-                self.fingerprints(model, None)
+            self._base.marked(model)  # a mistake in `local` shows before the site has trained
         elif isinstance(model, Weights):
             _overwrite(model, weights)
         elif model is not None:
@@ -137,9 +142,6 @@ class Loader:
         """Return those of the frozen tensors outside the update, if the site has a module."""
         if not _is_module(module := submitted if _is_module(submitted) else self._model):
             return {}
-        from secagg.torch.frozen import FrozenBase
-
-        self._base = self._base or FrozenBase(self._local)
         sent = update.own.values() if isinstance(update, parts.Part) else ()
         return self._base.fingerprints(module, sent)
 
