@@ -137,7 +137,9 @@ def aggregate(
     if missing := [path for path in files if not path.exists()]:
         raise StorageError(f"{missing[0]} does not exist")
     inputs = [*filter(None, [reference]), *files]
-    kind = modelfile.format_of(output, next(filter(pretrained.holds_model, inputs), None))
+    if not (folder := next(filter(pretrained.holds_model, inputs), None)):
+        modelfile.components_of(files[0])  # a folder with no model is at fault, and not the output
+    kind = modelfile.format_of(output, folder)
     sources = [path for path in inputs if _can_shape(path, kind)]
     if kind == "torch":  # a .ckpt output should take its nesting from a .ckpt input
         sources = [path for path in sources if path.suffix == output.suffix] or sources

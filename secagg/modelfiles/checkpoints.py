@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,7 +12,7 @@ import torch
 from secagg.errors import UsageError
 from secagg.modelfiles import limits, settings
 from secagg.modelfiles.contents import Contents, Entry, described, slices
-from secagg.modelfiles.unpickling import SETTINGS, Checkpoint, Inert, parts
+from secagg.modelfiles.unpickling import SETTINGS, Checkpoint, Inert, parts, texts_of
 from secagg.weights import Weights, dtypes
 from secagg.weights.dtypes import Array
 from secagg.weights.names import require_printable, some
@@ -21,6 +22,7 @@ _LIGHTNING = ("pytorch-lightning_version", "hparams_name", "hyper_parameters")
 # Pages of a mapped file count as memory until it is unmapped. So the file is mapped anew for each
 # share of the model, or for each `_LEAST_SHARE` bytes if that is more.
 _SHARES, _LEAST_SHARE = 16, 2**24
+_SETTINGS_DEPTH, _SETTINGS_WIDTH = 4, 2**16  # how far nested settings are searched
 
 Frame = tuple[list[str], dict[str, Any]]
 
@@ -110,12 +112,31 @@ def _within_limits(entries: dict[str, Any], path: Path) -> dict[str, Any]:
     return entries
 
 
+def _nested_names(entries: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return the lists of names within settings such as `args`, each under its path with dots."""
+    found, level = {}, [(k, v) for k, v in entries.items() if k not in _NESTS or _is_settings(v)]
+    for _ in range(_SETTINGS_DEPTH):
+        opened = ((path, each.state if _is_settings(each) else each) for path, each in level)
+        mappings = ((path, each) for path, each in opened if isinstance(each, Mapping))
+        inner = ((path, key, each[key]) for path, each in mappings for key in each)
+        level = []
+        for path, key, value in islice(inner, _SETTINGS_WIDTH):
+            if settings.is_list_of_names(key):
+                found[f"{path}.{key}"] = value
+            elif isinstance(key, str):
+                level.append((f"{path}.{key}", value))
+    return found
+
+
 def notes_of(path: Path) -> dict[str, Any]:
     """Return the entries beside the state_dict that may say what its tensors mean."""
     keys, _ = _nest(checkpoint := Checkpoint(path).load())
     given = checkpoint.get("hyper_parameters")
     entries = {**(given if isinstance(given, Mapping) else {}), **checkpoint} if keys else {}
-    notes = _within_limits({k: v for k, v in entries.items() if settings.is_note(k)}, path)
+    entries.pop("hyper_parameters", None)
+    noted = {key: value for key, value in entries.items() if settings.is_note(key)}
+    rest = {k: v for k, v in entries.items() if isinstance(k, str) and k not in noted}
+    notes = _within_limits({k: texts_of(v) for k, v in (noted | _nested_names(rest)).items()}, path)
     return {key: value for key, value in notes.items() if _is_plain(value)}
 
 

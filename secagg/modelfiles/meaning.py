@@ -8,6 +8,7 @@ import hashlib
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from secagg.modelfiles import (
     bases,
     companions,
     formats,
+    limits,
     modelfile,
     pretrained,
     settings,
@@ -26,7 +28,10 @@ from secagg.modelfiles.settings import Stated
 
 Meaning = dict[str, str]
 
-START_ALIKE = "start from the first model, with its labels, tokenizer and config"
+START_ALIKE = (
+    "start from the first model, with its labels, tokenizer and config, which the coordinator has "
+    "and `fetch` does not bring"
+)
 _MOST_ASPECTS = 4096
 _MODULE_CONFIG = re.compile(r"((sentence_bert|router|cnn|lstm|scheduler)_)?config\.json")
 
@@ -47,6 +52,15 @@ def meaning_of_config(config: Mapping[str, Any], place: str = "config.json") -> 
     return _meaning(settings.of_config(config), place)
 
 
+def _names_in(path: Path) -> dict[str, str] | None:
+    """Read a file such as labels.txt. No library loads it, so it may as well hold anything else."""
+    with suppress(SecAggError):
+        if path.suffix == ".json":
+            return settings.listed_names(limits.read_json(path))
+        return settings.listed_names(vocabulary.lines_of(path))
+    return None
+
+
 def _of_module(folder: Path, saved: list[Path], prefix: str) -> Meaning:
     meaning: Meaning = {}
     for path in saved:
@@ -56,6 +70,9 @@ def _of_module(folder: Path, saved: list[Path], prefix: str) -> Meaning:
             listed = pretrained.listed_modules(folder)
             kinds = [str(module.get("type")).rpartition(".")[2] for module in listed]
             meaning[f"the modules in {prefix}modules.json"] = digest(kinds)
+    for path in filter(settings.is_label_file, sorted(folder.glob("*"))):
+        if rows := _names_in(path):
+            meaning[f"the names in {prefix}{path.name}"] = digest(rows)
     where = f" of {prefix[:-1]}" if prefix else ""
     return meaning | {a + where: digest(tokens) for a, tokens in vocabulary.of(folder, saved)}
 

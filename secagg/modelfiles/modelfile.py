@@ -71,9 +71,10 @@ def tensors_of(path: Path) -> Mapping[str, Tensor]:
 
 def require_writable(path: Path, like: Path | None) -> None:
     """Raise if `write` cannot use this path. Call it before computing the model to write."""
-    if format_of(path, like) == "folder" and not (like and pretrained.holds_model(like)):
+    is_folder = not path.suffix or format_of(path, like) == "folder"
+    if is_folder and not (like and pretrained.holds_model(like)):
         raise UsageError(
-            f"{path} is a folder, and there is no Hugging Face folder to take its config from",
+            f"{path} names a folder, and there is no Hugging Face folder to take its config from",
             remedies=["name one with {like}", "write a .safetensors file"],
         )
     if (

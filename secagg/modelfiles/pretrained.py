@@ -107,8 +107,8 @@ class Folder:
                 components.append(Component.at(found[0][0], prefix))
         if not components:
             raise UsageError(
-                f"{path} has no model.safetensors, adapter_model.safetensors or index of shards; "
-                "name the model's file"
+                f"{path} has no model.safetensors, adapter_model.safetensors or index of shards",
+                remedies=_ways_to_a_model(root),
             )
         return cls(modules, components)
 
@@ -140,6 +140,15 @@ class Folder:
                         f"{path} holds weights that would be left out of the model; move it out "
                         "of the folder, and aggregate it by itself if the model needs it"
                     )
+
+
+def _ways_to_a_model(root: Path) -> list[str]:
+    """Return the remedies for a folder in which its library would find no weights by default."""
+    if variant := next(root.glob("*/*model.*.safetensors"), None):
+        return [f"it has {variant.relative_to(root)}, so save the pipeline with no variant"]
+    if inner := next(filter(holds_model, sorted(root.glob("*"))), None):
+        return [f"name the subfolder that has the model, such as {inner}"]
+    return ["name the model's file"]
 
 
 def _modules(root: Path) -> dict[str, Path]:

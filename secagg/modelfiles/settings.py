@@ -7,6 +7,7 @@ its name. One that has none of these words is not compared.
 import json
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 Stated = Iterator[tuple[str, Any]]
@@ -35,10 +36,14 @@ _HARMLESS = _words(
     "task_specific_params max_window_layers (custom|mamba)_kernels beam cutoff"
 )
 _NAMES = re.compile(  # of a classifier's rows, or of a table's columns
-    r"(id2label|label2id|labels|label_(names|list|map)|classes|class_(names|to_idx)|idx_to_class"
-    r"|categories|target_names|feature_names|features|columns|vocab(ulary)?)_?"
+    r"(?i)((id|idx|index)(2|_to_)(label|class|word|token|char|tag)|itos|stoi"
+    r"|(label|class|word|token|char|tag)(2|_to_)(id|idx|index)|labels|classes|categories"
+    r"|(label|class|target|feature|column)_(names|list|map(ping)?)|features|columns|vocab(ulary)?)_?"
 )
 _NOTED = re.compile(r"(lora|(ss_)?network)_alpha|(modelspec\.)?(architecture|prediction_type)")
+_SHAPING = re.compile(
+    r"(n|num)_?(attention_)?heads?|activation(_fn|_function)?|hidden_act|rope_theta"
+)
 _ADAPTER_DEFAULTS = {  # what PEFT assumes if an older config lacks them
     "use_rslora": False,
     "use_dora": False,
@@ -138,30 +143,64 @@ def of_adapter(config: Mapping[str, Any]) -> Stated:
         yield "init_lora_weights", [way for way in _CHANGES_BASE if start.startswith(way)]
 
 
+def is_list_of_names(key: object) -> bool:
+    return isinstance(key, str) and bool(_NAMES.fullmatch(key))
+
+
 def is_note(key: object) -> bool:
     """Return whether `of_notes` has any use for this entry."""
-    is_config = key in ("config", "lora_adapter_metadata")
+    is_config = key in ("config", "lora_adapter_metadata", "names")
     return is_config or (isinstance(key, str) and any(p.fullmatch(key) for p in (_NAMES, _NOTED)))
+
+
+def is_label_file(path: Path) -> bool:
+    is_text = path.suffix in (".txt", ".json") and bool(_NAMES.fullmatch(path.stem))
+    return is_text and bool(re.search("(?i)label|class|categories", path.stem))
+
+
+def listed_names(value: Any, *, takes_numbers: bool = True) -> dict[str, str] | None:
+    """Return the name of each row, unless this looks like a site's data, such as samples' labels.
+
+    A list of classes may have a few repeats, as ImageNet's has.
+    """
+    if not (rows := _rows(value)):
+        return None
+    items = [*value.keys(), *value.values()] if isinstance(value, Mapping) else value
+    if not all(isinstance(item, str | int) for item in items):
+        return None
+    if all(name.lstrip("-").isdecimal() for name in rows.values()):
+        return rows if takes_numbers and len({*rows.values()}) == len(rows) else None
+    return rows if len({*rows.values()}) > 0.75 * len(rows) else None
 
 
 def of_notes(notes: Mapping[str, Any]) -> Stated:
     """Yield the settings among a safetensors file's metadata or a checkpoint's other entries.
 
-    Most of those describe a training run, so few names count.
+    Most of those describe a training run, so few names count. One with a dot is from a nested
+    entry, where numbered classes may be only those that the site has samples of.
     """
     for key, value in notes.items():
-        if _NAMES.fullmatch(key):
+        if is_list_of_names(key.rpartition(".")[2]) or (key == "names" and isinstance(value, dict)):
             if isinstance(value, str):
                 value = [name.strip() for name in value.split(",")] if "," in value else None
-            if rows := _rows(value):
+            if rows := listed_names(value, takes_numbers="." not in key):
                 yield "id2label" if key == "label2id" else key, rows
         elif _NOTED.fullmatch(key):
             yield key, value
         elif key == "config" and isinstance(value, Mapping):
-            yield from of_config(value, "config.")
+            yield from _of_saved_config(value)
         elif key == "lora_adapter_metadata" and isinstance(value, Mapping):  # as in unet.lora_alpha
             scaling = ("lora_alpha", "alpha_pattern", "use_rslora")
             yield key, {k: v for k, v in value.items() if str(k).endswith(scaling) and v}
+
+
+def _of_saved_config(config: Mapping[str, Any]) -> Stated:
+    """Unless transformers has made it, a config is a script's own, and mostly about training."""
+    if "transformers_version" in config:
+        yield from of_config(config, "config.")
+        return
+    yield from of_config({k: v for k, v in config.items() if _SHAPING.fullmatch(str(k))}, "config.")
+    yield from of_notes({f"config.{k}": v for k, v in config.items() if is_list_of_names(k)})
 
 
 def as_text(value: Any) -> str:

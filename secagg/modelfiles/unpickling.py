@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
 
 from secagg.errors import UsageError
@@ -33,6 +34,19 @@ class Inert:
 
     def __setstate__(self, state: object) -> None:
         self.state = state
+
+
+def texts_of(value: object) -> object:
+    """Return a pickled NumPy vector of strings as a list, and any other value as it is."""
+    if not (isinstance(value, Inert) and value.stands_for.endswith("multiarray._reconstruct")):
+        return value
+    match value.state:
+        case (_, (_,), _, _, list(objects)):
+            return objects
+        case (_, (int(count),), Inert(state=(_, "<", _, _, _, int(width), *_)), _, bytes(data)):
+            if width > 0 and width % 4 == 0 and len(data) == count * width:
+                return np.frombuffer(data, f"<U{width // 4}").tolist()
+    return value
 
 
 def _too_nested() -> UsageError:

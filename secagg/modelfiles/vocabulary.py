@@ -19,13 +19,17 @@ def _inverted(rows: dict[str, Any]) -> Tokens:
     return {str(row): token for token, row in rows.items()}
 
 
-def _listed(path: Path) -> Tokens:
-    if path.suffix == ".json":
-        return _inverted(config_at(path))
+def lines_of(path: Path) -> list[str]:
     text = limits.read_small(path).decode("utf-8-sig", "replace").replace("\r\n", "\n")
     if text.count("\n") > limits.ITEMS:
         raise UsageError(f"{path} has more than the limit of {limits.ITEMS:,} lines")
-    return {str(row): token for row, token in enumerate(text.rstrip("\n").split("\n"))}
+    return text.rstrip("\n").split("\n")
+
+
+def _listed(path: Path) -> Tokens:
+    if path.suffix == ".json":
+        return _inverted(config_at(path))
+    return {str(row): token for row, token in enumerate(lines_of(path))}
 
 
 def _tokenizer(folder: Path) -> tuple[Tokens, Tokens] | None:

@@ -1,6 +1,7 @@
 """Files that disagree on what a row or a tensor means, and differences that do no harm."""
 
 import json
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +77,8 @@ def module(kind, **settings):
         ),
         (module("st.Pooling"), module("st.Normalize"), "the modules in modules.json"),
         (metadata(labels='["a", "b"]'), metadata(labels="b,a"), "labels in the metadata"),
+        ({"labels.txt": b"a\nb\n"}, {"labels.txt": b"b\na\n"}, "the names in labels.txt"),
+        ({"label_map.json": {"a": 0, "b": 1}}, {"label_map.json": ["b", "a"]}, "the names in"),
         (metadata(ss_network_alpha="1"), metadata(ss_network_alpha="16"), "ss_network_alpha"),
     ],
 )
@@ -119,6 +122,9 @@ HARMLESS = {
             module("st.models.Pooling", pooling_mode_mean_tokens=True),
             module("st.modules.pooling.Pooling", pooling_mode="mean"),
         ),
+        ({"labels.txt": b"\xef\xbb\xbfa\r\nb\r\n\r\n"}, {"labels.txt": b"a\nb"}),
+        ({"labels.txt": b"a\nb\na\na\n"}, {"labels.txt": b"b\nb\na\n"}),
+        ({"labels.json": b"{"}, {"labels.json": ["a", "b"]}),
         (metadata(site="a", labels='["a","b"]'), metadata(site="b", labels='["a", "b"]')),
     ],
 )
@@ -149,6 +155,67 @@ def test_checkpoints_state_their_classes():
     torch.save(state | {"hyper_parameters": {"class_to_idx": {"x": 1, "y": 0}}}, "b.ckpt")
     with pytest.raises(UsageError, match="differ in class_to_idx"):
         screening.require_alike([Path("a.pt"), Path("b.ckpt")])
+
+
+def stated_beside(name, entries):
+    torch.save({"state_dict": {"w": torch.ones(1)}} | entries, name)
+    return meaning_of(Path(name))
+
+
+@pytest.mark.parametrize(
+    ("beside", "aspect"),
+    [
+        (lambda names: {"args": Namespace(classes=names)}, "args.classes"),
+        (lambda names: {"hyper_parameters": {"cfg": {"data": {"classes": names}}}}, "cfg.data."),
+        (lambda names: {"datamodule_hyper_parameters": {"columns": names}}, "datamodule_hyper"),
+        (lambda names: {"meta": {"CLASSES": tuple(names)}}, "meta.CLASSES"),
+        (lambda names: {"config": {"classes": names}}, "config.classes"),
+        (lambda names: {"config": {"activation": names[0]}}, "config.activation"),
+        (lambda names: {"config": {"transformers_version": "5", "eps": names}}, "config.eps"),
+        (lambda names: {"classes_": np.array(names)}, "classes_"),
+        (lambda names: {"columns": np.array(names, object)}, "columns"),
+        (lambda names: {"names": dict(enumerate(names))}, "names"),
+        (lambda names: {"stoi": {name: row for row, name in enumerate(names)}}, "stoi"),
+    ],
+)
+def test_names_count_wherever_a_checkpoint_usually_has_them(beside, aspect):
+    ours, theirs = (stated_beside("a.pt", beside(list(names))) for names in ("xy", "yx"))
+    [found] = differences(ours, theirs)
+    assert found.startswith(aspect)
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        {"labels": [1, 1, 0]},
+        {"labels": ["cat", "dog", "cat", "cat"]},
+        {"features": [0.25, 0.5]},
+        {"args": Namespace(classes=[3, 4])},
+        {"config": {"wandb_group": "north", "eps": 1e-8, "clip_norm": 1, "layer_decay": 0.7}},
+        {"labels": np.arange(3)},
+        {"features": np.ones(3, "f4")},
+        {"names": ["first.png", "second.png"]},
+    ],
+    ids=str,
+)
+def test_a_sites_own_data_beside_the_state_means_nothing(entries):
+    assert stated_beside("a.pt", entries) == {}
+
+
+def test_settings_that_contain_themselves_are_searched_only_so_far():
+    wide = {}
+    wide |= {f"key {number}": wide for number in range(1000)}
+    assert stated_beside("a.pt", {"args": wide}) == {}
+
+
+def test_a_folder_without_a_model_is_told_what_it_has(run):
+    folder("named", {"model.safetensors": None, "site/adapter_model.safetensors": {}})
+    assert "such as named/site" in run("aggregate named named -o out", 2)
+    half = "unet/diffusion_pytorch_model.fp16.safetensors"
+    folder("half", {"model.safetensors": None, half: {}, "model_index.json": {"unet": ["a", "b"]}})
+    assert "save the pipeline with no variant" in run("aggregate half half -o out", 2)
+    run("init trial --model " + str(folder("a") / "model.safetensors"))
+    assert "--like" in run("fetch trial/federation.toml -i trial/site-1.key -o new", 2)
 
 
 def test_a_config_is_a_regular_file_with_a_limited_number_of_settings(monkeypatch):
