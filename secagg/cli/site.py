@@ -22,14 +22,14 @@ from secagg.cli.options import (
     Threads,
 )
 from secagg.cli.status import print_metrics, summary
-from secagg.errors import RoundError, StorageError, UsageError
+from secagg.errors import MismatchError, RoundError, StorageError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.modelfiles import modelfile, pretrained
 from secagg.modelfiles.meaning import START_ALIKE, meaning_of, require_like_first
 from secagg.net.http.status import UNCLOSED
-from secagg.net.site import joining, sending, site_metrics
+from secagg.net.site import fingerprints, joining, sending, site_metrics
 from secagg.net.site.key_holder_worker import KeyHolderWorker
 from secagg.net.site.models import VerifiedModels
 from secagg.net.site.remote_aggregator import RemoteAggregator
@@ -137,11 +137,14 @@ def submit(
                 bar.update(task, completed=sent, total=total)
 
             accepted = sending.submit(joined, what, show, FILE_KEYS, _say)
+        has_failed = not accepted and joined.failure()
         if worker and worker.is_needed and joined.client.has_statements:
             _say(f"this site is a key holder, and stays until round {joined.number} has ended")
             aggregator.wait(lambda now: now["ended"] >= joined.number)
     if aggregator.spoiled:
         raise aggregator.spoiled
+    if has_failed:
+        raise RoundError(f"round {joined.number} has no result; submit {model} to the next round")
     if not accepted:
         raise RoundError(
             f"round {joined.number} does not have this update; fetch its result and train again"
@@ -204,6 +207,8 @@ def fetch(
         raise UsageError("give only one of --after, --next, --final and --round")
     with connected(federation_file, identity, patience, state) as aggregator:
         models = VerifiedModels(aggregator)
+        if like and like != first:
+            _warn_if_outvoted(aggregator, like)
         if round_number is not None:
             number, model = round_number, models.past(round_number)
         elif not upcoming:
@@ -223,6 +228,16 @@ def fetch(
     is_interim = status["phase"] != "finished" and round_number is None
     more = " The federation has not finished." if is_interim else ""
     print(number if upcoming else f"Wrote {what} to {output}.{more}")
+
+
+def _warn_if_outvoted(aggregator: RemoteAggregator, like: Path) -> None:
+    """Without the first model, a site knows only from a rejection that its settings are wrong."""
+    if aggregator.federation.site_of(aggregator.identity.public) and meaning_of(like):
+        try:
+            if last := JoinedRound.last(aggregator.folder()):
+                fingerprints.require_alike(aggregator, last, [])
+        except MismatchError as error:
+            warn(f"{error.cause}. The output takes its settings from {like}, so correct them there")
 
 
 def _result(models: VerifiedModels, after: int, final: bool) -> tuple[int, Weights]:

@@ -39,7 +39,7 @@ from secagg.weights.parts import with_dtypes
 from secagg.wire.identity import Identity
 
 # How a role refers to a party: by its index, or its identity's first digits. A quote begins a name.
-_PARTY = re.compile(r"(?<![\w'\"])(?:client ([0-9]{1,4})|([0-9a-f]{8}))\b")
+_PARTY = re.compile(r"(?<![\w'\"/\\-])(?:client ([0-9]{1,4})|([0-9a-f]{8}))\b")
 
 
 def _document(data: bytes) -> dict[str, Any]:

@@ -205,7 +205,8 @@ class ClientRole:
         own = {n: weights.layout[its].dtype for n, its in counterparts(layout, weights).items()}
         narrow = {name: dtype for name, dtype in own.items() if is_wider(layout[name].dtype, dtype)}
         if narrow and not weights.is_encrypted:  # no value can make this cast fail
-            weights, trained_as = with_floats(weights, {n: layout[n] for n in narrow}), narrow
+            weights = with_floats(weights, {name: layout[name] for name in narrow})
+            trained_as = narrow | dict(trained_as or {})
         flat = self._conformed(weights)
         return Changes(flat, self.scheme.encoding.reference, trained_as)
 

@@ -1,6 +1,7 @@
 """A party's SQLite store. Whatever a method here has written survives a crash."""
 
 import json
+import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,21 @@ _CHUNK = 2**22
 
 class InUseError(StorageError):
     """Another process, or another object, holds the store."""
+
+
+class CorruptError(StorageError):
+    """The store's file is no longer a database."""
+
+
+def erase(folder: Path) -> None:
+    """Overwrite and delete a store that no process holds, as `Store.delete` would its secrets."""
+    with files.trying_to(f"delete the state in {folder}"):
+        for path in folder.glob("state.sqlite*"):
+            with path.open("r+b") as file:
+                file.write(bytes(path.stat().st_size))
+                file.flush()
+                os.fsync(file.fileno())
+            path.unlink()
 
 
 class Store:
@@ -91,9 +107,13 @@ class Store:
                 yield
         except sqlite3.Error as error:
             # The low byte is the primary code. Errors of the Python module itself have none.
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
+            if (code := getattr(error, "sqlite_errorcode", 0) & 0xFF) == sqlite3.SQLITE_BUSY:
                 raise InUseError(f"another process is using the state in {self.folder}") from error
-            raise StorageError(f"cannot use the state in {self.folder}: {error}") from error
+            cause = f"cannot use the state in {self.folder}: {error}"
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                remedy = "check the disk, and restore the folder from a backup"
+                raise CorruptError(cause, remedies=[remedy]) from error
+            raise StorageError(cause) from error
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

@@ -172,6 +172,7 @@ def test_a_roles_text_gets_the_files_names():
     assert read(SECOND).named(text) == (
         "site '東京病院''s tensor 'client 2', client 7, key holder 'Auditor', '007' and 99999999"
     )
+    assert read(SECOND).named(path := "in state/22222222-55555555") == path
 
 
 def test_a_study_names_its_optimiser_its_past_and_its_auditors():

@@ -94,6 +94,31 @@ def test_a_round_gives_way_only_before_its_uploads_and_on_the_same_model(tmp_pat
             assert not first._joined.move_on()
 
 
+def test_submit_says_that_a_round_has_failed(tmp_path, run, caplog):
+    with Study(tmp_path, model(0, 300), rounds=2) as study:
+        np.savez("own.npz", **model(1, 300))
+        for current in study.opened()[1:]:
+            current.submit(current.weights, degree=0)
+        said = run("submit federation.toml own.npz -i site-1.key --degree 1", 4)
+    assert "round 1 has no result; submit own.npz to the next round" in said
+    assert "round 1 has failed: the round needs 3 valid updates" in said + caplog.text
+
+
+def test_an_upload_that_has_begun_moves_to_no_other_round(tmp_path):
+    def cut_off(*_):
+        raise OSError("the link is down")
+
+    with Study(tmp_path, sites=2, rounds=2) as study:
+        first, _ = study.opened()
+        with pytest.raises(OSError, match="link"):
+            first.submit(model(1, 5), degree=1, progress=cut_off)
+        rounds = study.services["aggregator"].rounds
+        with mock.patch.object(rounds, "_gives_way", lambda this: this.number == 1):
+            rounds.rouse()
+            assert study.ended(1)["reason"] == REPLACED
+        assert (first.submit(model(1, 5), degree=1), first.number) == (False, 1)
+
+
 @pytest.mark.parametrize("offered", [3, 6, 7])
 def test_an_update_moves_on_only_to_the_round_that_follows(offered):
     status = {"ended": 5, "round": offered, "phase": "open", "seated": True}

@@ -172,6 +172,57 @@ def test_rounds_go_on_after_damage_at_every_party(tmp_path, rng, caplog):
         assert (study.level(), caplog.text.count("gives up its round")) == (4, 2)
 
 
+@pytest.mark.parametrize("index", [0, -1], ids=["values", "key shares"])
+def test_a_segment_that_is_damaged_later_is_not_blamed_on_a_key_holder(tmp_path, index):
+    with Study(tmp_path, model(0, SIZE), 2, rounds=2, bound=8) as study:
+        first, second = study.opened()
+        assert first.submit(model(1, SIZE), degree=1)
+        path = sorted(tmp_path.glob("aggregator.state/uploads/*"))[index]
+        data = bytearray(path.read_bytes())
+        data[len(data) // 2] ^= 1
+        path.write_bytes(data)
+        assert second.submit(model(3, SIZE), degree=1)
+        record = study.ended(1)
+        assert (record["outcome"], "key holder" in record["reason"]) == ("failed", False)
+        assert study.play(1, 3)["outcome"] == "released"
+
+
+def test_an_optimiser_steps_from_the_model_in_memory(tmp_path, rng):
+    with Study(tmp_path, model(0, SIZE), 2, rounds=2, server_optimiser="momentum") as study:
+        rounds = study.opened()
+        flip(study.store, "models/0/model", 0, rng)
+        for current in rounds:
+            study.begin(current, model(2, SIZE), degree=1)
+        assert (study.ended(1)["outcome"], study.level()) == ("released", 2)
+
+
+def test_a_database_whose_pages_are_damaged_has_a_remedy(stopped, tmp_path):
+    shutil.copytree(stopped.folder / "aggregator.state", state := tmp_path / "state")
+    data = (state / "state.sqlite").read_bytes()
+    (state / "state.sqlite").write_bytes(data[:100] + bytes(len(data) - 100))
+    with pytest.raises(StorageError, match=r"malformed.*restore the folder from a backup"):
+        AggregatorService(stopped.federation, stopped.identities["aggregator"], state)
+
+
+@pytest.mark.parametrize("kept", [slice(5000), slice(1, None)], ids=["truncated", "no database"])
+def test_a_key_holder_replaces_a_database_that_cannot_be_read(tmp_path, kept):
+    with Study(tmp_path, model(0, SIZE), 2, rounds=3) as study:
+        study.play(1, 1)
+        rounds = study.opened()
+        study.stop("holder-1")
+        [path] = tmp_path.glob("holder-1.state/*/state.sqlite")
+        path.write_bytes(path.read_bytes()[kept])
+        sums = sorted(tmp_path.glob("holder-1.state/*-sums/**/*"))
+        (link := tmp_path / "link").hardlink_to(path)
+        study.start("holder-1")
+        for current in rounds:
+            study.begin(current, model(9, SIZE), degree=1)
+        assert "has lost its key for this round" in study.ended(2)["reason"]
+        assert sums == sorted(tmp_path.glob("holder-1.state/*-sums/**/*")) != []
+        assert not any(link.read_bytes())
+        assert study.play(1, 3)["outcome"] == "released"
+
+
 def test_only_the_name_of_a_statements_mark_counts(tmp_path):
     stated = StatedUpdates(tmp_path, Identity.generate(), bytes(32))
     stated.add(mark := stated.mark(b"an update"))

@@ -120,3 +120,10 @@ def test_a_client_blurs_what_the_sum_would_show_too_precisely(dtype, bound, plac
     values = checked.values(parties.scheme.blocks[0]) * encoding.ranges["w"].limit
     noise = values - (sent[0]["w"].astype(float) - start["w"].astype(float))
     assert 0.99 * place / 2 <= np.abs(noise).max() <= place / 2
+
+
+def test_a_tensor_that_the_role_widens_leaves_the_others_as_coarse_as_they_were_trained():
+    start = {"half": np.zeros(5, "f4"), "wide": np.zeros(3, "f8")}
+    client = Committee(start, 4, 3, reference=start, degrees=COUNTS, bound=4).client_role(0)
+    changes = client._changes(start | {"wide": np.ones(3, "f4")}, {"half": np.dtype("f2")})
+    assert [changes._dtype(name) for name in start] == ["f2", "f4"]

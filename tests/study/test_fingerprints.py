@@ -131,3 +131,5 @@ def test_submit_compares_a_folder_with_the_other_sites(tmp_path, run):
         said = run("submit federation.toml own -i site-1.key --degree 10", 2)
         assert "it differs from other sites in id2label in config.json; start from" in said
         assert study.ended(1)["outcome"] == "released"
+        assert "takes its settings from own" in run("fetch federation.toml -i site-1.key -o own")
+        assert "settings" not in run("fetch federation.toml -i site-2.key -o own")

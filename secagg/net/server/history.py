@@ -129,15 +129,18 @@ class History:
         except StorageError as error:  # the store has what matters, so the rounds go on
             log.warning("%s", error)
 
-    def lend_model(self) -> Weights:
-        """Return the current model to a round, which may write its result over it."""
+    def lend_model(self, federation: Federation) -> Weights:
+        """Return the current model to a round, which may write its result over it.
+
+        A server optimiser needs the model beside the result, so its round gets a copy.
+        """
         number = self.checkpoint.model
         kept, salt = self.checkpoint.kept[number], self._salt(number) if self._is_lent else []
         if self._is_lent and self._model and not kept.is_of(self._model, salt):
             self._model = None
             gc.collect()  # an error's traceback may still hold the round that has overwritten it
-        self._model, self._is_lent = self._model or self._read(number), True
-        return self._model
+        self._model, self._is_lent = self._model or self._read(number), not federation.optimiser
+        return self._model if self._is_lent else Weights(self._model)
 
     def _salt(self, number: int) -> list[bytes]:
         return salted(self._store.each(f"models/{number}/model"))[0]
@@ -219,7 +222,8 @@ class History:
             return Successor(result, itertools.chain(salt, release), [], kept)
         stored, has_state = self._state(current), self._store.get(f"models/{current}/state", 0, 1)
         state = from_segments(stored) if has_state else None
-        model, state = federation.optimiser.step(self._read(current), result, state, in_place=True)
+        assert self._model is not None
+        model, state = federation.optimiser.step(self._model, result, state, in_place=True)
         kept = KeptModel.of(model, [], segments_of(state), released)
         return self._successor(model, [], segments_of(state), kept)
 

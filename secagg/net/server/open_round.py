@@ -62,6 +62,6 @@ class OpenRound(CheckedJournal):
         self.write("open/excused", b"".join(sorted(sites)))
 
     def sweep(self) -> None:
-        """Delete the unsealed segments, and the sealed ones too unless their round is open."""
+        """Delete the segments of an ended round, and any that an earlier release left unsealed."""
         for name in ("spool",) if self.is_announced else ("spool", STATEMENTS, UPLOADS):
             shutil.rmtree(self.store.folder / name, ignore_errors=True)

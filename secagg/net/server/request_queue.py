@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 from secagg._util.logs import log
-from secagg.errors import MessageError, RoundError, SecAggError
+from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.file import Federation
 from secagg.net.http.changes import Changes
 from secagg.net.http.status import TaskKind, TaskStatus
@@ -43,6 +43,7 @@ class _Task:
     faults: dict[bytes, str] = field(default_factory=dict)
     given_up: set[bytes] = field(default_factory=set)  # those that another try cannot help
     is_stuck: bool = False  # whether the round cannot do without those that are missing
+    damage: str | None = None  # why the aggregator could not read what a request is made of
     needed: int = 0  # how many offers the round needs
 
     @property
@@ -175,6 +176,10 @@ class RequestQueue:
             while True:
                 self.wake.clear()
                 self._tick()
+                if (
+                    task.damage
+                ):  # the key holders are not at fault, so it is no use to wait for them
+                    raise StorageError(task.damage)
                 yield time.monotonic()
                 self.wake.wait(min(_TICK, self._grace))
         finally:
@@ -271,7 +276,12 @@ class RequestQueue:
 
     def request(self, caller: bytes, task_id: str) -> list[bytes]:
         with self.while_due(caller, task_id) as task:
-            messages = list(task.request(caller))
+            try:
+                messages = list(task.request(caller))
+            except StorageError as error:
+                task.damage = str(error)
+                self.wake.set()
+                raise
             task.fetched.setdefault(caller, time.monotonic())
             self.saw(caller)
             return messages

@@ -42,7 +42,7 @@ class Round:
         self.federation = federation  # the round keeps this version, whatever is edited later
         self.number, self.is_evaluation = history.checkpoint.ended + 1, is_evaluation
         self._stored, self._history, self._attendance = stored, history, attendance
-        self._journal, model = SegmentJournal(stored.store), history.lend_model()
+        self._journal, model = SegmentJournal(stored.store), history.lend_model(federation)
         self.aggregator = AggregatorRole(
             identity,
             federation.configuration_for(model.layout),

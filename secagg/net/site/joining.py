@@ -10,7 +10,7 @@ from secagg._util.logs import log
 from secagg.audit import spending
 from secagg.audit.chain import Fault
 from secagg.audit.models import recorded_digest
-from secagg.audit.records import SiteRecord, is_replaced
+from secagg.audit.records import FAILED, SiteRecord, is_replaced
 from secagg.errors import BudgetError, MessageError, RoundError, SecAggError
 from secagg.federation.file import Federation
 from secagg.net.http.status import UNCLOSED, Status
@@ -46,6 +46,7 @@ class Participation:
     model: Weights
     client: ClientRole
     deadline: float  # by time.monotonic()
+    has_uploaded: bool = False  # whether any part of an upload has left
 
     @property
     def aggregator(self) -> RemoteAggregator:
@@ -59,9 +60,9 @@ class Participation:
     def move_on(self) -> bool:
         """If the round has given way to a later one, join that. Return whether this happened.
 
-        Call this only while no part of an upload has left, so that the update enters one round.
+        A site that has begun its upload stays, whatever the aggregator says that it has received.
         """
-        while status := successor_of(self.aggregator, self.number):
+        while not self.has_uploaded and (status := successor_of(self.aggregator, self.number)):
             try:
                 later = join(self.models, status, self.threads)
             except RoundError:
@@ -96,6 +97,13 @@ class Participation:
         record, *_ = self.aggregator.records(self.number)
         unlisted: SiteRecord = {"name": name, "outcome": "absent", "reason": None}
         return next((site for site in record["sites"] if site["name"] == name), unlisted)
+
+    def failure(self) -> str | None:
+        """Return why the round has failed, if it has. One that was replaced has not."""
+        if self.aggregator.status()["ended"] < self.number:
+            return None
+        record, *_ = self.aggregator.records(self.number)
+        return record["reason"] if record["outcome"] == FAILED and not is_replaced(record) else None
 
     def abstain(self) -> bool:
         """Tell the round not to wait for this site. Return False if it has closed already."""

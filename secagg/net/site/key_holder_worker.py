@@ -27,7 +27,7 @@ from secagg.roles import (
     SumMemory,
 )
 from secagg.storage.journals import CheckedJournal, DamagedError
-from secagg.storage.store import InUseError, Store
+from secagg.storage.store import CorruptError, InUseError, Store, erase
 from secagg.wire.identity import Identity
 
 _PATIENCE = 0.5  # seconds. It is short so that `run`, between its tries, can delete an expired key
@@ -66,7 +66,10 @@ class KeyHolderWorker:
         with closing(self._routes.link):
             while not self._stop.is_set():
                 try:
-                    self._poll()
+                    try:
+                        self._poll()
+                    except CorruptError as error:
+                        self._start_afresh(error)
                     self.problem = self._refusal
                 except Exception as error:
                     if not self._stop.is_set():
@@ -137,6 +140,15 @@ class KeyHolderWorker:
             store.delete(STATE)
             store.delete(_PINS)
         return None
+
+    def _start_afresh(self, error: CorruptError) -> None:
+        """Replace a store that cannot be read. It held only one round's key, with its pins."""
+        with self._lock:
+            if self._store is not None:
+                self._store.close()
+            self._store = self._holder = None
+            erase(self._folder)
+        log.warning("the key holder gives up its round, and serves the next: %s", error.cause)
 
     def _poll(self) -> None:
         with self._lock:

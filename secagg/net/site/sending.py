@@ -115,6 +115,7 @@ def _lacks_privacy(joined: Participation) -> bool:
 def _upload(
     joined: Participation, stated: Stated, segments: Iterator[bytes], progress: Progress
 ) -> bool:
+    joined.has_uploaded = True
     for sent, segment in enumerate(segments, 1):
         try:
             is_taken = _send(joined, segment)

@@ -126,6 +126,8 @@ def say_why_left_out(joined: Participation) -> None:
         why = status["rejection"] or "the round has set its ranges without it"
     elif status["ended"] >= joined.number and (own := joined.own_record())["outcome"] == "rejected":
         why = own["reason"] or why
+    elif failure := joined.failure():
+        return log.warning("round %d has failed: %s", joined.number, failure)
     if why.startswith("the round has") and not joined.seconds_left:
         why += f". {LATE}"
     log.warning("round %d goes on without this site's update: %s", joined.number, why)
