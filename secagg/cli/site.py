@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -232,10 +232,12 @@ def fetch(
 
 def _warn_if_outvoted(aggregator: RemoteAggregator, like: Path) -> None:
     """Without the first model, a site knows only from a rejection that its settings are wrong."""
-    if aggregator.federation.site_of(aggregator.identity.public) and meaning_of(like):
+    last = 0
+    with suppress(UsageError):  # the party has no folder
+        last = JoinedRound.last(aggregator.folder())
+    if last and aggregator.federation.site_of(aggregator.identity.public) and meaning_of(like):
         try:
-            if last := JoinedRound.last(aggregator.folder()):
-                fingerprints.require_alike(aggregator, last, [])
+            fingerprints.require_alike(aggregator, last, [])
         except MismatchError as error:
             warn(f"{error.cause}. The output takes its settings from {like}, so correct them there")
 
