@@ -27,7 +27,7 @@ def digits():
     return datasets.digits()
 
 
-@pytest.mark.parametrize("attack", ["sign-flip", "gaussian"])
+@pytest.mark.parametrize("attack", ["sign-flip", pytest.param("gaussian", marks=pytest.mark.long)])
 @pytest.mark.slow
 def test_robust_rules_learn_where_the_mean_fails(digits, attack):
     def final(rule):

@@ -65,5 +65,6 @@ def test_the_encrypted_sum_gives_the_kernel_of_the_whole_records(table):
 
 
 @pytest.mark.slow
+@pytest.mark.long  # the manual runs the same example
 def test_four_parties_classify_digits():
     assert nngp_kernel.main() >= 0.925
