@@ -6,7 +6,7 @@ PYTEST := -m pytest --numprocesses 2 --dist worksteal
 # The tests that need neither torch, Flower nor Dask.
 CORE := tests/ring tests/ckks tests/conformance tests/local tests/protocol tests/roles \
 	tests/limits tests/net/test_services.py tests/compatibility/test_stored_formats.py \
-	--ignore tests/roles/test_executors.py
+	--ignore tests/roles/test_executors.py --ignore tests/local/test_forms.py
 
 .PHONY: demo test test-long quick versions lint api bench
 

@@ -317,7 +317,7 @@ def test_a_rounds_key_is_stored_encrypted_and_is_gone_after_the_release(trial):
     assert mean_of(trial) == 1
     wait_for(lambda: worker._holder is None)
     assert sealed not in on_disk()
-    wait_for(lambda: [p.name for p in (trial.folder / "aggregator.state").rglob("0*")] == [])
+    wait_for(lambda: not list(trial.folder.glob("aggregator.state/*/????-*")))
 
 
 def test_a_missing_key_holder_shows_in_the_health_and_then_heals(tmp_path):

@@ -5,7 +5,6 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 from committee import Committee
 from support import FIXTURES, Parties, mean64, refused, seeded
 
@@ -129,6 +128,8 @@ def test_a_newcomer_to_a_repeat_waits_for_the_next_model():
 
 
 def test_neither_the_names_nor_the_order_nor_the_ties_make_another_topic():
+    torch = pytest.importorskip("torch")  # only its tensors can be tied
+
     def topic(model, **options):
         options = options or {"reference": model}
         return Committee(model, 3, 3, like=first, **options).opening.proposal.topic
