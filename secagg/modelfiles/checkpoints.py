@@ -1,5 +1,6 @@
 """Torch checkpoints. Reading one takes only its tensors, and never runs code from the file."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from itertools import islice
@@ -22,7 +23,11 @@ _LIGHTNING = ("pytorch-lightning_version", "hparams_name", "hyper_parameters")
 # Pages of a mapped file count as memory until it is unmapped. So the file is mapped anew for each
 # share of the model, or for each `_LEAST_SHARE` bytes if that is more.
 _SHARES, _LEAST_SHARE = 16, 2**24
-_SETTINGS_DEPTH, _SETTINGS_WIDTH = 4, 2**16  # how far nested settings are searched
+# Only these are searched for nested names. The keys of other entries may be a site's own data.
+_SETTINGS_KEY = re.compile(
+    r"(\w+_)?(args|opts?|options|cfg|meta|hparams|hyper_parameters|settings)"
+)
+_SETTINGS_DEPTH, _SETTINGS_WIDTH, _LONGEST_KEY = 4, 2**16, 100
 
 Frame = tuple[list[str], dict[str, Any]]
 
@@ -114,7 +119,7 @@ def _within_limits(entries: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def _nested_names(entries: Mapping[Any, Any]) -> dict[str, Any]:
     """Return the lists of names within settings such as `args`, each under its path with dots."""
-    found, level = {}, [(k, v) for k, v in entries.items() if k not in _NESTS or _is_settings(v)]
+    found, level = {}, list(entries.items())
     for _ in range(_SETTINGS_DEPTH):
         opened = ((path, each.state if _is_settings(each) else each) for path, each in level)
         mappings = ((path, each) for path, each in opened if isinstance(each, Mapping))
@@ -123,7 +128,7 @@ def _nested_names(entries: Mapping[Any, Any]) -> dict[str, Any]:
         for path, key, value in islice(inner, _SETTINGS_WIDTH):
             if settings.is_list_of_names(key):
                 found[f"{path}.{key}"] = value
-            elif isinstance(key, str):
+            elif isinstance(key, str) and len(key) <= _LONGEST_KEY:
                 level.append((f"{path}.{key}", value))
     return found
 
@@ -131,12 +136,14 @@ def _nested_names(entries: Mapping[Any, Any]) -> dict[str, Any]:
 def notes_of(path: Path) -> dict[str, Any]:
     """Return the entries beside the state_dict that may say what its tensors mean."""
     keys, _ = _nest(checkpoint := Checkpoint(path).load())
-    given = checkpoint.get("hyper_parameters")
-    entries = {**(given if isinstance(given, Mapping) else {}), **checkpoint} if keys else {}
-    entries.pop("hyper_parameters", None)
+    beside = {key: value for key, value in checkpoint.items() if keys and isinstance(key, str)}
+    given = beside.get("hyper_parameters")
+    entries = {**(given if isinstance(given, Mapping) else {}), **beside}
     noted = {key: value for key, value in entries.items() if settings.is_note(key)}
-    rest = {k: v for k, v in entries.items() if isinstance(k, str) and k not in noted}
-    notes = _within_limits({k: texts_of(v) for k, v in (noted | _nested_names(rest)).items()}, path)
+    nested = _nested_names({k: v for k, v in beside.items() if _SETTINGS_KEY.fullmatch(k)})
+    # Lightning's own level is among the `entries`, where it matches other checkpoints' names.
+    nested = {k: v for k, v in nested.items() if k.removeprefix("hyper_parameters.") not in noted}
+    notes = _within_limits({k: texts_of(v) for k, v in (noted | nested).items()}, path)
     return {key: value for key, value in notes.items() if _is_plain(value)}
 
 

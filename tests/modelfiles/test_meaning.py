@@ -166,7 +166,7 @@ def stated_beside(name, entries):
     ("beside", "aspect"),
     [
         (lambda names: {"args": Namespace(classes=names)}, "args.classes"),
-        (lambda names: {"hyper_parameters": {"cfg": {"data": {"classes": names}}}}, "cfg.data."),
+        (lambda names: {"hyper_parameters": {"cfg": {"data": {"classes": names}}}}, "hyper_par"),
         (lambda names: {"datamodule_hyper_parameters": {"columns": names}}, "datamodule_hyper"),
         (lambda names: {"meta": {"CLASSES": tuple(names)}}, "meta.CLASSES"),
         (lambda names: {"config": {"classes": names}}, "config.classes"),
@@ -193,6 +193,7 @@ def test_names_count_wherever_a_checkpoint_usually_has_them(beside, aspect):
         {"args": Namespace(classes=[3, 4])},
         {"config": {"wandb_group": "north", "eps": 1e-8, "clip_norm": 1, "layer_decay": 0.7}},
         {"labels": np.arange(3)},
+        {"results": {"patient 17": {"labels": ["asthma", "gout"]}}},
         {"features": np.ones(3, "f4")},
         {"names": ["first.png", "second.png"]},
     ],

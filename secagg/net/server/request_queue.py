@@ -176,9 +176,7 @@ class RequestQueue:
             while True:
                 self.wake.clear()
                 self._tick()
-                if (
-                    task.damage
-                ):  # the key holders are not at fault, so it is no use to wait for them
+                if task.damage:  # no key holder is at fault, so waiting cannot help
                     raise StorageError(task.damage)
                 yield time.monotonic()
                 self.wake.wait(min(_TICK, self._grace))
