@@ -66,6 +66,7 @@ def test_lora_ends_with_an_adapter_that_loads_and_a_lower_loss(tmp_path, dtype):
 @pytest.mark.filterwarnings(
     "ignore:Secure RNG", "ignore:Full backward hook", "ignore:Optimal order"
 )
+@pytest.mark.long
 def test_opacus_modules_go_straight_into_the_site_api():
     import patient_privacy
 

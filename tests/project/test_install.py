@@ -91,7 +91,15 @@ def test_extras_that_are_added_one_by_one_at_their_newest_versions(repository, t
     assert run_python("-c", program, **own).stdout == "2.0\n"
 
 
-def test_a_read_only_installation_runs(tmp_path):
+@pytest.mark.parametrize(
+    "call",
+    [
+        "changes(3 * x, x, 9.0, 1.0, x.copy())",
+        pytest.param("secagg.aggregate([x, 3 * x]).weights[0][0].round(5)", marks=pytest.mark.long),
+    ],
+    ids=["one kernel", "a round"],
+)
+def test_a_read_only_installation_runs(tmp_path, call):
     """Files where the cache folders would go stop even root from writing."""
     shutil.copytree(
         ROOT / "secagg", tmp_path / "secagg", ignore=shutil.ignore_patterns("__pycache__")
@@ -99,11 +107,10 @@ def test_a_read_only_installation_runs(tmp_path):
     for blocked in (tmp_path / "secagg" / "ring" / "__pycache__", tmp_path / "home"):
         blocked.touch()
     home = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(tmp_path / "home"))
-    program = (
-        "import secagg; print(secagg.__file__, secagg.aggregate([[1.], [3.]]).weights[0].round(5))"
-    )
+    program = "import numpy, secagg; from secagg.ring.floats import changes; x = numpy.ones(1); "
+    program += f"print(secagg.__file__, {call})"
     path, result = run_python("-B", "-c", program, cwd=tmp_path, env=home).stdout.split()
-    assert (Path(path).parents[1], result) == (tmp_path, "[2.]")
+    assert (Path(path).parents[1], result) == (tmp_path, "2.0")
     assert not list(tmp_path.rglob("*.nbc"))
 
 

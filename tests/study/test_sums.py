@@ -112,6 +112,7 @@ def test_a_reader_of_the_records_cannot_confirm_a_guess_of_a_sum(tmp_path, run):
                 study.site(0).fetch(1)
 
 
+@pytest.mark.long
 def test_the_example_equals_numpy_on_a_real_table_and_then_trains():
     import pooled_statistics
 
