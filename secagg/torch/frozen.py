@@ -91,11 +91,10 @@ def _parameters(module: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
 
 
 def note_start(module: nn.Module, loaded: Iterable[Tensor]) -> None:
-    """Remember the rest of a module when a part is first loaded, to see later what has trained."""
-    if module not in _START:
-        shared = set(map(id, loaded))
-        rest = ((n, p) for n, _, p in _parameters(module) if id(p) not in shared)
-        _START[module] = {name: _Sight.of(name, p) for name, p in rest if _is_readable(p)}
+    """Remember the rest of a module when a part is loaded, to see later what has trained."""
+    shared = set(map(id, loaded))
+    rest = ((n, p) for n, _, p in _parameters(module) if id(p) not in shared)
+    _START[module] = {name: _Sight.of(name, p) for name, p in rest if _is_readable(p)}
 
 
 class FrozenBase:

@@ -99,6 +99,14 @@ def test_a_base_that_is_frozen_or_narrowed_after_the_loading_is_compared():
     assert odd_ones(*modules) == odd_ones(*(module.half() for module in modules)) == [2]
 
 
+def test_a_base_that_is_swapped_between_two_loadings_is_compared():
+    module = loaded(0)
+    module.load_state_dict(network(1).state_dict())
+    set_weights(module, heads([network(9)])[0], partial=True)
+    module.base.requires_grad_(False)
+    assert odd_ones(network(0), network(0), module) == [2]
+
+
 @pytest.mark.parametrize("is_loaded", [True, False], ids=["it has changed", "it has gradients"])
 def test_a_layer_that_is_trained_and_then_frozen_is_not_compared(is_loaded):
     module = loaded(0) if is_loaded else network(0).requires_grad_(True)
