@@ -152,6 +152,15 @@ def write_once(path: Path, data: bytes) -> None:
         raise StorageError(f"another process has just written {path}; try again")
 
 
+def erase(path: Path) -> None:
+    """Overwrite a small file with zeros on the disk, and then delete it."""
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+        file.flush()
+        _sync(file.fileno())
+    path.unlink()
+
+
 def temporary_folder() -> str:
     """Return the system's folder for temporary files, which a read-only container lacks."""
     with trying_to("spool", remedies=["name a folder with {spool}", "set TMPDIR to one"]):

@@ -22,7 +22,7 @@ from secagg.cli.options import (
     Threads,
 )
 from secagg.cli.status import print_metrics, summary
-from secagg.errors import MismatchError, RoundError, StorageError, UsageError
+from secagg.errors import RoundError, StorageError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
@@ -235,11 +235,9 @@ def _warn_if_outvoted(aggregator: RemoteAggregator, like: Path) -> None:
     last = 0
     with suppress(UsageError):  # the party has no folder
         last = JoinedRound.last(aggregator.folder())
-    if last and aggregator.federation.site_of(aggregator.identity.public) and meaning_of(like):
-        try:
-            fingerprints.require_alike(aggregator, last, [])
-        except MismatchError as error:
-            warn(f"{error.cause}. The output takes its settings from {like}, so correct them there")
+    has_joined = last and aggregator.federation.site_of(aggregator.identity.public)
+    if has_joined and (cause := fingerprints.rejection(aggregator, last)) and meaning_of(like):
+        warn(f"{cause}. The output takes its settings from {like}, so correct them there")
 
 
 def _result(models: VerifiedModels, after: int, final: bool) -> tuple[int, Weights]:

@@ -38,7 +38,8 @@ from secagg.weights.dtypes import is_float, working
 from secagg.weights.parts import with_dtypes
 from secagg.wire.identity import Identity
 
-# How a role refers to a party: by its index, or its identity's first digits. A quote begins a name.
+# How a role refers to a party: by its index, or its identity's first digits. A quote begins a name,
+# and digits after a slash or a hyphen are part of a path.
 _PARTY = re.compile(r"(?<![\w'\"/\\-])(?:client ([0-9]{1,4})|([0-9a-f]{8}))\b")
 
 

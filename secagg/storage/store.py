@@ -1,7 +1,6 @@
 """A party's SQLite store. Whatever a method here has written survives a crash."""
 
 import json
-import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
@@ -31,11 +30,7 @@ def erase(folder: Path) -> None:
     """Overwrite and delete a store that no process holds, as `Store.delete` would its secrets."""
     with files.trying_to(f"delete the state in {folder}"):
         for path in folder.glob("state.sqlite*"):
-            with path.open("r+b") as file:
-                file.write(bytes(path.stat().st_size))
-                file.flush()
-                os.fsync(file.fileno())
-            path.unlink()
+            files.erase(path)
 
 
 class Store:

@@ -45,7 +45,7 @@ def _digests(name: str, tensor: Tensor) -> Iterator[tuple[str, str]]:
         yield phrase, blake3(raw(signs)).hexdigest(16)
 
 
-class _Sight(NamedTuple):
+class _Snapshot(NamedTuple):
     """A parameter as it was at one time."""
 
     dtype: torch.dtype
@@ -62,7 +62,7 @@ class _Sight(NamedTuple):
         return bool(self.digests.items() & other.digests.items())
 
 
-_START = WeakKeyDictionary[nn.Module, dict[str, _Sight]]()
+_START = WeakKeyDictionary[nn.Module, dict[str, _Snapshot]]()
 
 
 def _is_readable(parameter: Tensor) -> bool:
@@ -94,7 +94,7 @@ def note_start(module: nn.Module, loaded: Iterable[Tensor]) -> None:
     """Remember the rest of a module when a part is loaded, to see later what has trained."""
     shared = set(map(id, loaded))
     rest = ((n, p) for n, _, p in _parameters(module) if id(p) not in shared)
-    _START[module] = {name: _Sight.of(name, p) for name, p in rest if _is_readable(p)}
+    _START[module] = {name: _Snapshot.of(name, p) for name, p in rest if _is_readable(p)}
 
 
 class FrozenBase:
@@ -106,7 +106,7 @@ class FrozenBase:
 
     def __init__(self, local: Iterable[str] = ()) -> None:
         self._local = local if isinstance(local, str) else list(local)
-        self._first: dict[str, _Sight] = {}
+        self._first: dict[str, _Snapshot] = {}
         self._own = set[str]()
 
     def marked(self, module: nn.Module) -> set[str]:
@@ -133,7 +133,7 @@ class FrozenBase:
                 self._own.add(name)
             if name in self._own or not _is_readable(parameter):
                 continue
-            now = _Sight.of(name, parameter)
+            now = _Snapshot.of(name, parameter)
             if now.is_like(self._first.setdefault(name, now)):
                 found |= now.digests
             else:

@@ -19,13 +19,17 @@ def send(joined: Participation, fingerprints: Fingerprints) -> None:
         )
 
 
-def require_alike(aggregator: RemoteAggregator, number: int, remedies: Iterable[str]) -> None:
-    """Raise if the round has rejected this site's update for its fingerprints."""
+def rejection(aggregator: RemoteAggregator, number: int) -> str | None:
+    """Return the cause if the round has rejected this site's update for its fingerprints."""
     status, own = aggregator.status(), aggregator.own_name()
     reasons = [status["rejection"]] if status["round"] == number else []
     if status["ended"] >= number:
         sites = (site for record in aggregator.records(number)[:1] for site in record["sites"])
         reasons = [site["reason"] for site in sites if site["name"] == own]
-    for reason in filter(is_reason, reasons):
-        cause = f"round {number} has rejected this site's update, because {reason}"
+    reason = next(filter(is_reason, reasons), None)
+    return reason and f"round {number} has rejected this site's update, because {reason}"
+
+
+def require_alike(aggregator: RemoteAggregator, number: int, remedies: Iterable[str]) -> None:
+    if cause := rejection(aggregator, number):
         raise MismatchError(cause, remedies=remedies)
