@@ -1,6 +1,7 @@
 """Sites and key holders that come late, leave, refuse and come back, and what users are told."""
 
 import logging
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -95,7 +96,13 @@ def test_a_round_gives_way_only_before_its_uploads_and_on_the_same_model(tmp_pat
 
 
 def test_submit_says_that_a_round_has_failed(tmp_path, run, caplog):
+    def slow_record(*args):  # the site asks for the status between the failure and its record
+        rounds.changes.note(), time.sleep(0.3)
+        return end(*args)
+
     with Study(tmp_path, model(0, 300), rounds=2) as study:
+        rounds = study.services["aggregator"].rounds
+        end, rounds.history.end = rounds.history.end, slow_record
         np.savez("own.npz", **model(1, 300))
         for current in study.opened()[1:]:
             current.submit(current.weights, degree=0)

@@ -183,6 +183,8 @@ class AggregatorService:
         if current is None or current.number <= checkpoint.ended:
             return status
         own = _round_status(current, caller)
+        if own["phase"] == Phase.FAILED:  # its record follows in a moment, and says why
+            return status
         return {**status, "evaluation": own} if current.is_evaluation else {**status, **own}
 
     def _records(self, caller: bytes, first: int) -> list[Any]:

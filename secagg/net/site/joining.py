@@ -98,9 +98,14 @@ class Participation:
         unlisted: SiteRecord = {"name": name, "outcome": "absent", "reason": None}
         return next((site for site in record["sites"] if site["name"] == name), unlisted)
 
+    def status(self) -> Status:
+        """Return a status in which this round is either open or on record."""
+        number = self.number
+        return self.aggregator.wait(lambda now: now["round"] == number or now["ended"] >= number)
+
     def failure(self) -> str | None:
         """Return why the round has failed, if it has. One that was replaced has not."""
-        if self.aggregator.status()["ended"] < self.number:
+        if self.status()["ended"] < self.number:
             return None
         record, *_ = self.aggregator.records(self.number)
         return record["reason"] if record["outcome"] == FAILED and not is_replaced(record) else None

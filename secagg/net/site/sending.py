@@ -154,9 +154,7 @@ def _send(joined: Participation, segment: bytes) -> bool:
 
 def _receipt(joined: Participation) -> str | None:
     """Return the id of the complete upload that the round has from this site, if it has one."""
-    aggregator, number = joined.aggregator, joined.number
-    status = aggregator.wait(lambda now: now["round"] == number or now["ended"] >= number)
-    if status["round"] == number:
+    if (status := joined.status())["round"] == joined.number:
         return status["receipt"]
     return joined.own_record().get("receipt")
 

@@ -121,7 +121,7 @@ def _wait(joined: Participation, waiting: Waiting | None) -> Status:
 
 
 def say_why_left_out(joined: Participation) -> None:
-    status, why = joined.aggregator.status(), "the round has ended"
+    status, why = joined.status(), "the round has ended"
     if status["round"] == joined.number:
         why = status["rejection"] or "the round has set its ranges without it"
     elif status["ended"] >= joined.number and (own := joined.own_record())["outcome"] == "rejected":
