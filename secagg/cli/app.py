@@ -9,7 +9,7 @@ from typer import Option
 from typer.core import TyperCommand
 
 from secagg._util.checks import DIGITS, shown
-from secagg.cli import audit, check, local, orders, serve, setup, site, status
+from secagg.cli import audit, changes, check, local, orders, roster, serve, setup, site, status
 from secagg.cli.common import reported
 
 app = typer.Typer(
@@ -55,6 +55,7 @@ def _options(
 
 for command in (
     *(local.aggregate, setup.init, setup.identity, check.check),
+    *(roster.create, roster.add, roster.remove, changes.accept, changes.force),
     *(site.submit, site.fetch, site.evaluate, status.status),
     *(orders.pause, orders.resume, orders.rollback, audit.verify, audit.report),
 ):

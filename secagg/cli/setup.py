@@ -1,9 +1,7 @@
-"""Commands that make identities and federation files."""
+"""Commands that make an identity, and a whole trial federation."""
 
-import json
 import os
 import sys
-import textwrap
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -12,46 +10,17 @@ import numpy as np
 from typer import Argument, Option
 
 from secagg._util import files, keywrap
-from secagg.cli import trial
+from secagg.cli import template, trial
 from secagg.cli.common import load_identity, print_json
 from secagg.cli.options import AsJson
 from secagg.errors import StorageError, UsageError
-from secagg.federation import keys, rulespec
+from secagg.federation import rulespec
 from secagg.federation.file import Federation
 from secagg.modelfiles import modelfile
 from secagg.roles import MOST_HOLDERS, Committee, Configuration, Mode
 from secagg.rules import Rule
 from secagg.weights import Weights
 from secagg.wire.identity import Identity
-
-_TEMPLATE = """\
-# Every party holds a copy of this file. It has no secrets. Paths are relative to it.
-version = {version}
-model = {model}  # the first model, which only the aggregator reads
-rounds = {rounds}  # how many results to make; leave this out to go on without end
-{key_holders}
-[round]
-rule = {rule}  # or "geometric-median", "multi-krum(f=1)", ...
-{note}min_clients = {min_clients}  # the fewest updates that a result may combine
-# allow_dominance = true  # lets one site have nearly all samples, and the others see its update
-# may_reveal = ["site-1"]  # lets a repeated round go on without this site, and reveal its update
-colluding = {colluding}  # the most key holders that may collude with the aggregator
-deadline = 3600  # seconds until a round closes without the sites that are late
-# bits = 8  # for the mean: smaller uploads, at less than full precision
-engine = "{configuration.engine}"  # or "seal": the same encryption by Microsoft SEAL, far slower
-# server_optimiser = "momentum(beta=0.5)"  # or "adam(lr=0.01)", "yogi"
-
-# [privacy]  # for differential privacy; secagg check then says what it costs
-# clip_norm = 1.0
-# noise_multiplier = 4.5
-# budget = 8  # the most epsilon that a site will spend
-
-[aggregator]
-url = "https://127.0.0.1:{port}"
-identity = "{aggregator}"
-"""
-_MEMBER = '\n[[{}]]\nname = "{}"\nidentity = "{}"\n'
-_SITES = 'key_holders = "sites"  # every site holds a share of every key\n'
 
 
 def identity(
@@ -142,7 +111,7 @@ def init(
     """Make a whole trial federation on this machine: identities, a first model and the TOML file.
 
     The aggregator derives its TLS certificate from its identity. In a real federation, every party
-    makes its own identity with `secagg identity`.
+    makes its own identity with `secagg identity`, and the coordinator runs `secagg create`.
     """
     if folder.exists() and (not folder.is_dir() or os.listdir(folder)):
         raise StorageError(f"{folder} is not an empty folder; choose a new one")
@@ -161,23 +130,18 @@ def init(
     min_clients, caveat = _min_clients(parsed, sites, usual)
     kind = modelfile.format_of(model) if model else "safetensors"
     first = {"torch": "model.pt", "folder": "model"}.get(kind, "model.safetensors")
-    text = _TEMPLATE.format(
-        version=keys.VERSION,
-        model=json.dumps(first),
+    text = template.federation_text(
+        url=f"https://127.0.0.1:{port}",
+        aggregator=publics["aggregator"],
+        sites=[(name, publics[name]) for name in members],
+        holders=[(name, publics[name]) for name in holders if holders != members],
+        model=first,
         rounds=rounds,
-        key_holders=_SITES if holders == members else "",
-        rule=json.dumps(rule),
-        note="".join(f"# {line}\n" for line in textwrap.wrap(caveat or "", 98))
-        + "# " * (min_clients == usual),  # left to the default, it grows as sites are added
-        min_clients=min_clients,
+        rule=rule,
+        min_clients=None if min_clients == usual else min_clients,
         colluding=committee.colluding,
-        configuration=Configuration(),
-        port=port,
-        aggregator=publics["aggregator"].hex(),
+        note=caveat,
     )
-    if holders != members:
-        text += "".join(_MEMBER.format("key_holders", h, publics[h].hex()) for h in holders)
-    text += "".join(_MEMBER.format("sites", name, publics[name].hex()) for name in members)
     random = np.random.default_rng().standard_normal((10, 784), np.float32) / 28
     weights = modelfile.read(model) if model else Weights({"weight": random})
     federation = Federation.parse(text.encode(), folder)

@@ -52,6 +52,10 @@ class Server:
         return str(parts.hostname), parts.port or (443 if self.secure else 80)
 
 
+def normal_name(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip())
+
+
 @dataclass(frozen=True)
 class Member:
     """A site, a key holder or an auditor."""
@@ -64,7 +68,7 @@ class Member:
     @classmethod
     def parse(cls, where: str, table: object, keys: dict[str, Any]) -> Self:
         values = section(where, table, keys)
-        name = unicodedata.normalize("NFC", values["name"].strip())
+        name = normal_name(values["name"])
         one_line = not any(unicodedata.category(c) in ("Cc", "Zl", "Zp") for c in name)
         if not (one_line and 0 < len(name) <= 100):
             raise UsageError(f"name in {where} must be one line of 1 to 100 characters")
@@ -79,7 +83,7 @@ def identity_of(entry: object, sites: tuple[Member, ...]) -> bytes:
     """Return the identity that an entry of may_reveal stands for."""
     if not isinstance(entry, str):
         raise UsageError(f"may_reveal takes sites' names in quotes, not {shown(entry)}")
-    name = unicodedata.normalize("NFC", entry.strip())
+    name = normal_name(entry)
     if name in (identities := {site.name: site.identity for site in sites}):
         return identities[name]
     if re.fullmatch("[0-9a-fA-F]{64}", name):

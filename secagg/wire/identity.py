@@ -23,7 +23,7 @@ from secagg.errors import StorageError, UsageError
 if TYPE_CHECKING:
     from cryptography.x509 import Certificate, CertificateBuilder
 
-_MAGIC = b"SAID"
+KEY_FILE_MAGIC = b"SAID"
 # The folders of /dev/stdin and of a process substitution, in which no state would last.
 _DESCRIPTORS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 
@@ -43,7 +43,7 @@ class Identity:
 
     def save(self, path: PathLike, passphrase: Passphrase = None) -> None:
         """Write a new file that its owner alone can read."""
-        data = keywrap.wrap(_MAGIC, self._key.private_bytes_raw() + self.public, passphrase)
+        data = keywrap.wrap(KEY_FILE_MAGIC, self._key.private_bytes_raw() + self.public, passphrase)
         files.create(path, data, private=True)
         self._file = self._file or Path(path).absolute()
 
@@ -55,7 +55,7 @@ class Identity:
     @classmethod
     def _opened(cls, path: PathLike, data: bytes, passphrase: Passphrase) -> Self:
         what = f"the identity in {path}"
-        reader = keywrap.unwrap(_MAGIC, data, passphrase, what, keywrap.FILE_REMEDY)
+        reader = keywrap.unwrap(KEY_FILE_MAGIC, data, passphrase, what, keywrap.FILE_REMEDY)
         private, public = reader.unpack("32s32s")
         reader.end()
         identity = cls(Ed25519PrivateKey.from_private_bytes(private))

@@ -1,0 +1,271 @@
+"""Changes to a federation file that each party holds its own copy of: joining and leaving."""
+
+import json
+import shutil
+from base64 import b64decode
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from apart import Apart
+from studying import COORDINATOR, Study
+from support import ROOT, model, refused
+from trial import kill, wait_for
+from typer.testing import CliRunner
+
+from secagg.cli import changes
+from secagg.cli.app import app
+from secagg.errors import RoundError, UsageError
+from secagg.federation.file import Federation
+from secagg.federation.watched import Watched
+from secagg.net.http.replacement import FILE_CHANGED, UNATTENDED
+from secagg.net.server import round as server_round
+from secagg.net.server.approval import ApprovedFile
+from secagg.net.site.consent import Consent
+from secagg.storage.store import Store
+
+pytestmark = pytest.mark.system
+BOUND = "[round]", "[round]\nbound = 30"
+PRIVACY = "[[auditors]]", "[privacy]\nclip_norm = 1\nnoise_multiplier = 2\nbudget = 9\n[[auditors]]"
+
+
+def open_round(study, number):
+    own = study.site("aggregator")
+    return wait_for(lambda: (now := own.status())["round"] == number and now)
+
+
+def lose_the_aggregators_state(study):
+    """The aggregator then runs under its present file, whatever the sites have seen before."""
+    study.stop("aggregator")
+    shutil.rmtree(study.folder / "aggregator.state")
+    study.start("aggregator")
+
+
+def test_a_site_joins_and_no_site_misses_a_round_or_a_sum(tmp_path, run, caplog):
+    with Apart(tmp_path, rounds=4, holders="sites", start=["aggregator"]) as study:
+        study.play(1, 1, 1)
+        first, late = study.fingerprint, study.add_site()
+        with ThreadPoolExecutor() as pool:
+            coming = pool.submit(next, study.site(late).rounds())
+            try:
+                assert "site 'site-4' is added" in study.accept(run, "site-1")
+                assert "It waits for: site-2, site-3." in run(f"status {COORDINATOR}")
+                study.play_among(range(3), 1), study.restart("site-1")
+                study.play_among(range(3), 1)
+                assert study.each(lambda site, _: site.sum(1, name="three"), range(3)) == [3] * 3
+                assert (study.standing()["in_effect"], coming.done()) == (first, False)
+                wait_for(lambda: "this party waits until the change" in caplog.text)
+                with refused("pending"):
+                    study.site(late).records()
+                with refused("pending"):
+                    next(study.site(late)._aggregator.routes.model(3))
+                assert "not a member yet" in run("status site-4.toml -i site-4.key")
+                training = [next(study.site(index).rounds()) for index in range(3)]
+            finally:
+                told = study.accept(run, "site-2", "site-3")
+            assert "This version is in effect." in told
+            training.append(coming.result(60))
+        for current in training:
+            study.hand_in(current, model(7, 5), degree=100)
+        assert [study.ended(n)["reason"] for n in range(1, 6)] == [None] * 3 + [FILE_CHANGED, None]
+        assert [site["outcome"] for site in study.ended(5)["sites"]] == ["selected"] * 4
+        assert study.sum(1, 1, 1, 1) == [4] * 4
+        assert study.site(late).status()["kept"] == [3, 5]
+        assert run("verify site-2.toml -i site-2.key --earlier site-2.1.toml --json")["verified"]
+    for name in ("site-2", "site-3"):
+        assert (
+            caplog.text.count(f"this party; to see what has changed, run `secagg accept {name}")
+            == 1
+        )
+
+
+def test_nothing_is_accepted_without_the_prompt_or_the_fingerprint(tmp_path, run, monkeypatch):
+    with Apart(tmp_path) as study:
+        own, accept = study.copy("site-1"), "accept site-1.toml -i site-1.key"
+        assert "is up to date" in run(accept)
+        before = own.read_bytes()
+        study.edit("[round]", "[round]\nmin_clients = 2"), study.edit("Board", "B\u202eoard")
+        told = run(accept, 2)
+        assert "protection:\n  - min_clients goes from 3 to 2." in told
+        assert f"Fingerprint: {study.fingerprint}" in told
+        assert told.replace("\n", "").isprintable()
+        assert run(f"{accept} --json", 2)["fingerprint"] == study.fingerprint
+        run(f"{accept} --fingerprint {study.fingerprint_at('site-1')}", 3)
+        shutil.copy(study.path, "mailed.toml"), run("status mailed.toml -i site-1.key")
+        assert "min_clients goes" in run("accept mailed.toml -i site-1.key", 2)
+        assert CliRunner().invoke(app, accept.split(), input="y\n").exit_code == 2  # a pipe
+        monkeypatch.setattr(
+            changes, "sys", SimpleNamespace(stdin=SimpleNamespace(isatty=lambda: 1))
+        )
+        assert CliRunner().invoke(app, accept.split(), input="\n").exit_code == 2
+        assert (own.read_bytes(), "site-1" in study.standing()["awaited"]) == (before, True)
+        assert CliRunner().invoke(app, accept.split(), input="y\n").exit_code == 0
+        assert study.standing()["awaited"] == ["site-2", "site-3", "holder-1"]
+        assert study.fingerprint_at("site-1") == study.fingerprint
+        assert Path("site-1.1.toml").read_bytes() == before
+
+
+def test_an_acceptance_counts_only_for_the_version_that_was_accepted(tmp_path, run):
+    with Apart(tmp_path, rounds=2) as study:
+        study.edit(*BOUND), study.accept(run, "site-1", "holder-1")
+        accepted = study.fingerprint
+        study.edit("bound = 30", "bound = 40"), study.edit("rounds = 2", "rounds = 1")
+        with pytest.raises(RoundError, match="another fingerprint"):
+            study.site(1)._aggregator.routes.accept_file(accepted)
+        study.accept(run, "site-2", "site-3")
+        assert study.standing()["awaited"] == ["site-1", "holder-1"]
+        assert study.play(1, 1, 1)["outcome"] == "released"  # under the first version
+        assert study.site(0).status()["phase"] == "finished"  # `rounds` waits for nobody
+
+
+def test_a_leaver_is_not_asked_and_is_shut_out_once_the_others_have_accepted(tmp_path, run):
+    with Apart(tmp_path, sites=4, holders="sites", start=["aggregator"]) as study:
+        leaver = study.site(3)
+        study.opened(), run("remove federation.toml site-4")
+        assert "removes this party" in run("accept site-4.toml -i site-4.key", 2)
+        assert study.sum(1, 1, 1, 1) == [4] * 4
+        study.accept(run, "site-1", "site-2", "site-3")
+        assert [site["name"] for site in study.play_among(range(3), 1)["sites"]] == study.sites[:3]
+        with refused("stranger"):
+            leaver.status()
+
+
+def test_only_the_coordinator_forces_and_a_stale_site_is_told_what_to_run(tmp_path, run, caplog):
+    with Apart(tmp_path) as study:
+        study.opened(), study.edit(*BOUND), study.accept(run, "site-1", "site-2", "holder-1")
+        assert "only the coordinator" in run("force site-1.toml -i site-1.key", 2)
+        with refused("policy", "only the aggregator's identity"):
+            study.site(0)._aggregator.routes.force_file(study.fingerprint)
+        assert "lacks the change" in run("force site-3.toml -i aggregator.key", 2)
+        assert "until they run `secagg accept`: site-3." in run(f"force {COORDINATOR}")
+        with refused("policy", "with `secagg accept`"):
+            next(study.site(2).rounds())
+        assert "to get that version, run `secagg accept site-3.toml -i KEY`" in caplog.text
+        assert "is not the version in effect" in run("status site-3.toml -i site-3.key")
+        study.accept(run, "site-3")
+        assert study.play(1, 1, 1)["terms"]["limit"] == 30
+
+
+def test_a_round_that_has_an_upload_ends_under_its_own_version(tmp_path, run):
+    with Apart(tmp_path, rounds=2) as study:
+        assert next(study.site(0).rounds()).submit(model(3, 5), degree=1)
+        study.edit(*BOUND), study.accept(run, "site-1", "holder-1", "site-2", "site-3")
+        np.savez("own.npz", **model(3, 5))
+        for name in ("site-2", "site-3"):  # each has seen the change in effect before it joins
+            assert run(f"submit {name}.toml own.npz -i {name}.key --degree 1 --json")["round"] == 1
+        assert (study.ended(1)["outcome"], study.play(1, 1, 1)["terms"]["limit"]) == (
+            "released",
+            30,
+        )
+
+
+def test_a_copy_by_hand_accepts_and_the_update_in_hand_moves_to_the_new_round(tmp_path):
+    with Study(tmp_path) as study:
+        training = study.opened()
+        study.edit("[round]", "[round]\nbound = { w = 30 }\nkinds = { w = 'running_mean' }")
+        own = study.site("aggregator")._aggregator.routes
+        study.site(1).status(), study.site(2).status()
+        wait_for(lambda: own.file_status()["awaited"] == ["site-1"])
+        rounds = study.services["aggregator"].rounds
+        wait_for(lambda: rounds.state.name == "COLLECTING")
+        for current in training:  # the first of these calls is the last acceptance
+            assert current.submit(model(2, 5), degree=1)
+        assert (study.ended(2)["outcome"], study.level()) == (
+            "released",
+            pytest.approx(2, abs=1e-3),
+        )
+
+
+@pytest.mark.parametrize("party", ["site-1", "holder-1"])
+def test_a_party_that_has_seen_the_change_in_effect_never_goes_back(tmp_path, run, party):
+    with Apart(tmp_path, min_clients=2) as study:
+        stricter = "min_clients = 2", "min_clients = 3"
+        study.edit(*stricter), study.accept(run, party)
+        run(f"force {COORDINATOR}")
+        holder = party == "holder-1"
+        if holder:
+            open_round(study, study.site("aggregator")._aggregator.settled()["round"])
+        else:
+            study.site(0).status(), study.restart(party)
+        study.edit(*reversed(stricter)), lose_the_aggregators_state(study)
+        study.edit(*stricter)  # and now it is said to be a mere proposal again
+        if holder:
+            assert "min_clients" in wait_for(
+                lambda: "it says" in study.problems() and study.problems()
+            )
+        else:
+            aggregator = study.site(0)._aggregator
+            status = aggregator.wait(lambda now: now["round"] and now["file"]["proposed"])
+            assert aggregator.files.versions() == [aggregator.federation]
+            assert status["file"]["in_effect"] != aggregator.federation.fingerprint
+
+
+def test_a_sites_own_edit_holds_at_once(tmp_path):
+    with Apart(tmp_path, min_clients=2) as study:
+        study.site(0).status(), study.restart("site-1")
+        own = study.copy("site-1")
+        own.write_text(own.read_text().replace("min_clients = 2", "min_clients = 3"))
+        with refused("policy", "min_clients"):
+            next(study.site(0).rounds())
+
+
+def test_a_site_that_has_accepted_privacy_sends_nothing_without_and_waits(tmp_path, run, caplog):
+    with Apart(tmp_path) as study, ThreadPoolExecutor() as pool:
+        open_round(study, 1), study.edit(*PRIVACY)
+        assert "sends nothing until the change takes effect" in study.accept(run, "site-1")
+        coming = pool.submit(next, study.site(0).rounds())
+        try:
+            wait_for(lambda: coming.done() or "keeps out of round 1" in caplog.text)
+            assert study.site(0)._aggregator.files.versions() == [study.site(0)._file.latest]
+        finally:
+            study.accept(run, "site-2", "site-3", "holder-1")
+        assert coming.result(60)._joined.federation.configuration.privacy
+
+
+def test_the_version_in_effect_and_the_acceptances_survive_a_kill(tmp_path, run):
+    with Apart(tmp_path, False, start=()) as study:
+        process, first = study.serve("aggregator"), study.fingerprint
+        assert study.standing()["proposed"] is None
+        study.edit(*BOUND), study.accept(run, "site-1", "holder-1")
+        kill(process), study.start("aggregator")
+        standing = study.standing()
+        assert (standing["in_effect"], standing["awaited"]) == (first, ["site-2", "site-3"])
+        study.accept(run, "site-2", "site-3"), study.stop("aggregator")
+        second = study.fingerprint
+        study.edit(*reversed(BOUND)), study.start("aggregator")
+        assert (study.standing()["in_effect"], study.standing()["proposed"]) == (second, first)
+
+
+def test_a_version_that_cannot_run_does_not_keep_the_aggregator_down(tmp_path, run):
+    typo = "[round]", "[round]\nbound = { typo = 1 }"
+    with Apart(tmp_path, start=()) as study:
+        study.edit(*typo)
+        with pytest.raises(UsageError, match="typo"):
+            study.start("aggregator")
+        study.edit(*reversed(typo)), study.start("aggregator")
+        study.edit(*typo), run(f"force {COORDINATOR}"), study.stop("aggregator")
+        study.edit(*reversed(typo)), study.start("aggregator")
+        assert study.standing()["in_effect"] == study.fingerprint
+
+
+def test_a_round_waits_for_its_first_site_and_lapses_without_blame(tmp_path, monkeypatch):
+    with Study(tmp_path, min_clients=2) as study:
+        rounds = study.services["aggregator"].rounds
+        assert open_round(study, 1)["joined"] is False
+        current = rounds.current
+        shift = min(7200, current._began - 1)  # the monotonic clock may be young
+        object.__setattr__(current.federation, "deadline", shift / 2)
+        current._began, current.deadline = current._began - shift, current._began - shift / 2
+        assert open_round(study, 1)["awaited"] == study.sites
+        next(study.site(0).rounds())
+        assert open_round(study, 1)["joined"]
+        assert current.seconds_left(current.federation.roster[1]) <= shift / 2
+        assert current.awaited == list(current.federation.roster)
+        study.pass_the_deadline(1), study.ended(1), open_round(study, 2)
+        rounds.attendance.gone = frozenset()
+        rounds.current._since -= server_round.LONGEST_UNATTENDED
+        rounds.rouse()
+        assert study.ended(2)["reason"] == UNATTENDED
+        assert (open_round(study, 3)["awaited"], rounds.attendance.gone) == (study.sites, set())
