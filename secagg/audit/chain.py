@@ -27,9 +27,13 @@ MISSHAPEN = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 class Fault(NamedTuple):
     round: int
     text: str
+    of: str = "round"  # or "sum", for a fault in the chain of sums
 
     def __str__(self) -> str:
-        return f"round {self.round}: {self.text}"
+        return f"{self.of} {self.round}: {self.text}"
+
+    def to_json(self) -> dict[str, object]:
+        return {self.of: self.round, "text": self.text}
 
 
 def canonical(value: object) -> bytes:
@@ -90,7 +94,7 @@ def signed_record(
     return record
 
 
-def _flaw(record: Any, number: int, aggregator: bytes) -> str | None:
+def _flaw(record: Any, number: int, aggregator: bytes, of: str) -> str | None:
     if record is None:
         return "its record is missing"
     seal = record["seal"]
@@ -99,8 +103,8 @@ def _flaw(record: Any, number: int, aggregator: bytes) -> str | None:
     statement = _MAGIC + bytes.fromhex(digest_of(record))
     if record["signed"] and not is_signed(aggregator, bytes.fromhex(seal["signature"]), statement):
         return "its record has been changed, or is another aggregator's: the signature is wrong"
-    if record["round"] != number:
-        return f"its place has the record of round {record['round']:d}"
+    if (record["round"], kind := "sum" if "sum" in record else "round") != (number, of):
+        return f"its place has the record of {kind} {record['round']:d}"
     if view(record, salts := seal["salts"]) != record or any(
         _commitment(record, section, salt) != seal["commitments"][section]
         for section, salt in salts.items()
@@ -112,17 +116,20 @@ def _flaw(record: Any, number: int, aggregator: bytes) -> str | None:
 class Chain:
     """Checks JSON that claims to be the records from round `first` on, with None for a gap."""
 
-    def __init__(self, records: Sequence[Any], first: int, aggregator: bytes) -> None:
-        self.last = first + len(records) - 1
+    def __init__(
+        self, records: Sequence[Any], first: int, aggregator: bytes, of: str = "round"
+    ) -> None:
+        """`of` is "round" or "sum". Each has a chain of its own."""
+        self.last, self.of = first + len(records) - 1, of
         self.sound: dict[int, Record] = {}  # those that are valid, apart from their links
         self.faults: list[Fault] = []
         for number, record in enumerate(records, first):
             try:
-                flaw = _flaw(record, number, aggregator)
+                flaw = _flaw(record, number, aggregator, of)
             except MISSHAPEN:
                 flaw = "its record cannot be read"
             if flaw:
-                self.faults.append(Fault(number, flaw))
+                self.faults.append(Fault(number, flaw, of))
             else:
                 self.sound[number] = record
         self.digests = {number: digest_of(record) for number, record in self.sound.items()}
@@ -136,8 +143,8 @@ class Chain:
         digests, is_begun = {0: START} | self.digests, False
         for number, record in self.sound.items():
             if is_begun and not record["signed"]:
-                yield Fault(number, "its record is unsigned, after signed ones")
+                yield Fault(number, "its record is unsigned, after signed ones", self.of)
             is_begun = is_begun or record["signed"]
             if number - 1 in digests and record["seal"].get("previous") != digests[number - 1]:
-                text = f"its record, or an earlier one, is not what round {number} follows from"
-                yield Fault(number - 1, text)
+                text = f"its record, or an earlier one, is not what {self.of} {number} follows from"
+                yield Fault(number - 1, text, self.of)

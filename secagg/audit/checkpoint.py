@@ -4,9 +4,9 @@ The aggregator signs a new one with each record, so that neither the last record
 can go missing unnoticed.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from blake3 import blake3
 
@@ -17,6 +17,7 @@ from secagg.errors import MessageError
 from secagg.weights import Weights
 from secagg.wire.identity import Identity, is_signed, sign
 
+T = TypeVar("T")
 _MAGIC = b"SAHD\1"
 
 
@@ -49,7 +50,7 @@ class Checkpoint:
     digest: str = START  # of that round's record
     model: int = 0  # the last round that released, or was rolled back
     kept: Mapping[int, KeptModel] = field(default_factory=dict)  # the current model, and past ones
-    is_summed: bool = False
+    is_summed: bool = False  # whether its rounds were sums, as an earlier release allowed
     rollback: int | None = None  # the round to go back to, while that is ordered and not done
     evaluated: int | None = None  # the round that has evaluated the current model
     failures: int = 0  # how many rounds in a row have just failed
@@ -58,7 +59,12 @@ class Checkpoint:
     @property
     def released(self) -> int:
         """The number of results so far, without those that a rollback has undone."""
-        return self.kept[self.model].released
+        return self.kept[self.model].released if self.kept else 0
+
+    @property
+    def trains(self) -> bool:
+        """Whether there is a model from which a round can start."""
+        return bool(self.kept) and not self.is_summed
 
     @property
     def problem(self) -> str | None:
@@ -92,16 +98,26 @@ class Checkpoint:
 
     @classmethod
     def verified(cls, signed: Any, aggregator: bytes) -> Self:
-        try:
-            fields = dict(signed)
-            signature = bytes.fromhex(fields.pop("signature"))
-            if fields["version"] > VERSION:
-                raise MessageError("version", "the audit log has a newer format; upgrade secagg")
-            if is_signed(aggregator, signature, _MAGIC + canonical(fields)):
-                del fields["version"]
-                fields["kept"] = {int(n): KeptModel(**each) for n, each in fields["kept"].items()}
-                return cls(**fields)
-        except MISSHAPEN:
-            pass
-        cause = "the audit log's checkpoint is missing or changed, or is another aggregator's"
-        raise MessageError("signature", cause)
+        def build(kept: dict[str, Any], **fields: Any) -> Any:
+            return cls(kept={int(n): KeptModel(**each) for n, each in kept.items()}, **fields)
+
+        checkpoint: Self = signed_fields(signed, aggregator, _MAGIC, VERSION, build)
+        return checkpoint
+
+
+def signed_fields(
+    signed: Any, aggregator: bytes, magic: bytes, version: int, build: Callable[..., T]
+) -> T:
+    """Return what `build` makes of a checkpoint's fields, if the aggregator has signed them."""
+    try:
+        fields = dict(signed)
+        signature = bytes.fromhex(fields.pop("signature"))
+        if fields["version"] > version:
+            raise MessageError("version", "the audit log has a newer format; upgrade secagg")
+        if is_signed(aggregator, signature, magic + canonical(fields)):
+            del fields["version"]
+            return build(**fields)
+    except MISSHAPEN:
+        pass
+    cause = "the audit log's checkpoint is missing or changed, or is another aggregator's"
+    raise MessageError("signature", cause)

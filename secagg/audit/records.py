@@ -6,10 +6,11 @@ docs/reference/federation.md explains each key.
 
 import datetime
 import math
+from base64 import b64encode
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from itertools import groupby
-from typing import Final, Literal, NotRequired, Required, TypedDict
+from typing import Any, Final, Literal, NotRequired, Required, TypedDict
 
 from secagg.federation.file import Federation
 from secagg.roles import NO_SAMPLES, AggregatorRole, Outcome, Progress, Proposal
@@ -78,7 +79,8 @@ class Draft(RecordedMetrics, total=False):
     restored: int | None
     change: Change | None
     reference: str
-    model: str
+    model: str  # a digest. For a sum, that of its result
+    sum: dict[str, Any]  # only in the chain of sums: what the sites have asked for
 
 
 class Attestations(TypedDict, total=False):
@@ -215,6 +217,18 @@ def excluded_of(federation: Federation, aggregator: AggregatorRole) -> list[Excl
     ]
 
 
+def attestations_of(aggregator: AggregatorRole, signed: Mapping[bytes, bytes]) -> Attestations:
+    """Return the proposal that the key holders accepted, and what they say of the cohort."""
+    if not aggregator.result:
+        return {}
+    attested = aggregator.attested(signed)
+    return {
+        "proposal": b64encode(aggregator.proposal).decode(),
+        "cohort": attested.digits,
+        "words": {holder.hex(): each.hex() for holder, each in attested.signatures.items()},
+    }
+
+
 def evaluators_of(
     federation: Federation, senders: Collection[int], absences: Mapping[int, str]
 ) -> list[SiteRecord]:
@@ -242,11 +256,11 @@ def receipt_of(upload: Progress | None) -> str | None:
     return upload.series.hex() if upload and upload.complete else None
 
 
-def ranges(numbers: Iterable[int]) -> str:
+def ranges(numbers: Iterable[int], noun: str = "round") -> str:
     """Return round numbers as text for a message, such as "rounds 1 to 3, 5"."""
     ordered = sorted(set(numbers))
     runs = ([n for _, n in run] for _, run in groupby(enumerate(ordered), lambda x: x[1] - x[0]))
     text = ", ".join(
         f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs
     )
-    return text and f"round{'s' * (len(ordered) > 1)} {text}"
+    return text and f"{noun}{'s' * (len(ordered) > 1)} {text}"

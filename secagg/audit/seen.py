@@ -50,10 +50,12 @@ class SeenRecords:
         """Return the first difference from what was seen. Every later digest differs with it."""
         for number, digest in sorted(self._digests.items()):
             if number > chain.last:
-                return [Fault(number, "this party has seen its record, which is gone now")]
+                return [
+                    Fault(number, "this party has seen its record, which is gone now", chain.of)
+                ]
             if chain.digests.get(number, digest) != digest:
                 text = "its record, or an earlier one, is not what this party has seen before"
-                return [Fault(number, text)]
+                return [Fault(number, text, chain.of)]
         return []
 
     def keep(self, chain: Chain) -> None:

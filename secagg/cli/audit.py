@@ -32,7 +32,7 @@ def _outcome(verdict: Verdict) -> dict[str, Any]:
         "verified": not verdict.faults,
         "rounds": verdict.checkpoint.ended,
         "head": verdict.checkpoint.digest,
-        "faults": [fault._asdict() for fault in sorted(verdict.faults)],
+        "faults": [fault.to_json() for fault in sorted(verdict.faults)],
         "confirmed": verdict.confirmed,
         "unconfirmed": verdict.unconfirmed,
         "unsigned": verdict.unsigned,

@@ -42,10 +42,10 @@ def check(
     report: dict[str, Any] = trust.figures(federation)
     lines = trust.in_words(federation)
     # Only the aggregator has the first model, but every party should be able to check the rest.
-    if reference or model or federation.model.exists():
+    if reference or model or (federation.model and federation.model.exists()):
         figures, about_model = _tried(federation, model, reference, degree)
         report, lines = report | figures, about_model + lines
-    else:
+    elif federation.model:
         lines.append(f"The first model, {federation.model}, is not here, so it is not checked.")
     if (certificate := federation.aggregator.certificate) and not certificate.exists():
         lines.append(f"The certificate {certificate} is missing, and the sites need it.")
@@ -68,17 +68,17 @@ def _tried(
     federation: Federation, model: Path | None, reference: Path | None, degree: int
 ) -> tuple[dict[str, Any], list[str]]:
     """Return a round's size and error, as figures and as sentences. Raise unless the model fits."""
-    if reference is None and model is not None and not federation.model.exists():
+    if not (source := reference or federation.model) or not (reference or source.exists()):
         raise UsageError(
-            f"{federation.model} is not here; get it with `secagg fetch`, "
+            f"{source or 'the first model'} is not here; get it with `secagg fetch`, "
             "and pass it as --reference"
         )
-    start = modelfile.read(reference or federation.model)
+    start = modelfile.read(source)
     first, start = start.layout, federation.start(start)
     scheme = federation.scheme(start)
     parameters, layout, update, trained_as = scheme.parameters, scheme.parameters.layout, None, None
     if model is not None:
-        require_like_first(model, reference or federation.model)
+        require_like_first(model, source)
         part = update_in(model, modelfile.read(model), parameters, start)
         update, trained_as = conformed(part, layout, "the model", "dtype"), part.trained_as
     found = forecast(scheme, federation.committee, degree, update, trained_as)

@@ -60,9 +60,7 @@ def update_in(path: Path, model: Weights, parameters: Parameters, reference: Wei
     The round's `reference` stands in for the tied and untrained tensors that the file leaves out.
     """
     layout = parameters.layout
-    update = parts.part_of(
-        model, layout, reference=reference, widens=parameters.summed, spoils=bool(parameters.noise)
-    )
+    update = parts.part_of(model, layout, reference=reference, spoils=bool(parameters.noise))
     if rest := sorted(spare.essential(model, set(counterparts(layout, model).values()))):
         warn(as_text(f"the federation's model lacks {some(rest)} of {path}"))
     return update

@@ -64,10 +64,7 @@ def rollback(
         return print_json({"round": number, "restored": to, "released": status["released"]})
     what = f"round {to}'s model" if to else "the first model"
     print(f"Round {number} has gone back to {what}. {summary(status)}")
-    if (
-        not (configuration := aggregator.federation.configuration).privacy
-        and not configuration.summed
-    ):
+    if not aggregator.federation.configuration.privacy:
         print(
             "The next round needs the same sites and sample counts as the earlier result from that "
             "model, because the difference between two results could reveal an update. "

@@ -193,8 +193,8 @@ def fetch(
     """Fetch the latest model, verify it, and write it to a file."""
     first = Federation.load(federation_file).model
     if like is None:
-        like = next(filter(pretrained.holds_model, (output, first)), None)
-        if output.suffix == first.suffix == ".ckpt" and first.exists():
+        like = next(filter(pretrained.holds_model, filter(None, (output, first))), None)
+        if first and output.suffix == first.suffix == ".ckpt" and first.exists():
             like = first
         elif output.suffix == ".ckpt":
             warnings.warn(f"{output} will be a bare state; for Lightning, add --like", stacklevel=1)
@@ -219,9 +219,8 @@ def fetch(
         else:
             raise RoundError(summary(aggregator.status()))
         status = aggregator.status()
-        is_sum = aggregator.federation.configuration.summed
     # A site that goes on to train in float32 needs every digit.
-    modelfile.write(output, model, like, narrow=not (upcoming or is_sum))
+    modelfile.write(output, model, like, narrow=not upcoming)
     if as_json:
         return print_json({"round": number, "output": str(output)})
     what = f"the result of round {number}" if number else "the first model"
@@ -255,8 +254,7 @@ def _result(models: VerifiedModels, after: int, final: bool) -> tuple[int, Weigh
             f"round {after} has no result: {as_text(reason)}. To go on whatever becomes of a "
             "round, use --next and --final"
         )
-    is_sum = aggregator.federation.configuration.summed and not after
-    return models.latest_sum() if is_sum else models.latest()
+    return models.latest()
 
 
 def evaluate(

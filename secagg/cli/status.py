@@ -106,7 +106,7 @@ def status(
     if faults:
         warn(as_text(audit_log.explained(faults[0])))
     if as_json:
-        told = {"records": records, "faults": [f._asdict() for f in faults], "privacy": privacy}
+        told = {"records": records, "faults": [f.to_json() for f in faults], "privacy": privacy}
         return print_json({"ended": ended, "released": released, **(now or {}), **told})
     for record in records:
         _print_record(record)

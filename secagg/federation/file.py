@@ -9,8 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from secagg._util.checks import positive, whole
 from secagg._util.files import PathLike
 from secagg._util.wording import located, wording
@@ -33,7 +31,7 @@ from secagg.roles import (
 from secagg.rules import optimisers
 from secagg.storage import migrations
 from secagg.storage.ledger import Budget
-from secagg.weights import Kind, Layout, Weights
+from secagg.weights import Layout, Weights
 from secagg.weights.dtypes import is_float, working
 from secagg.weights.parts import with_dtypes
 from secagg.wire.identity import Identity
@@ -112,7 +110,7 @@ def _widened(layout: Layout) -> Layout:
 class Federation:
     """One version of a federation file, checked."""
 
-    model: Path  # the first model, which only the aggregator reads
+    model: Path | None  # the first model, which only the aggregator reads
     rounds: int | None  # how many results to make, or None to go on without end
     rule: str  # as it was typed
     deadline: float
@@ -156,6 +154,7 @@ class Federation:
     @classmethod
     def parse(cls, data: bytes, folder: Path, *, is_past: bool = False) -> Self:
         document, is_migrated = migrations.with_key_holders(_document(data))
+        document = migrations.without_rule_sum(document)
         top = keys.section("the file", document, keys.TOP)
         options = keys.section("[round]", top["round"], keys.ROUND)
         sites = tuple(
@@ -192,11 +191,12 @@ class Federation:
         configuration = migrations.without_idle_limits(configuration, top["version"])
         if options["min_clients"] is None:
             _require_sites_for(configuration.min_clients, len(sites))
-        if not configuration.summed:
-            configuration = configuration.for_training(max_degree)
+        if configuration.summed:
+            raise UsageError("sums need no rule, since site.sum makes them; leave out rule")
+        configuration = configuration.for_training(max_degree)
         optimiser, auditors = options["server_optimiser"], enumerate(top["auditors"], 1)
         return cls(
-            model=keys.path_in(folder, top["model"]),
+            model=None if top["model"] is None else keys.path_in(folder, top["model"]),
             rounds=top["rounds"],
             rule=options["rule"],
             deadline=options["deadline"],
@@ -226,11 +226,6 @@ class Federation:
         _require_distinct("identity", (identity.hex() for identity in self.roster))
         _require_distinct("identity", (auditor.identity.hex() for auditor in self.auditors))
         self.committee.require_distrust(self.aggregator.identity)
-        if self.configuration.summed:
-            if self.optimiser is not None:
-                raise UsageError("a sum is no model; leave out server_optimiser")
-            if max(self.configuration.degrees or [1]) > 1:
-                raise UsageError("a sum is not weighted; leave out the sites' degrees")
         try:
             noise = self.any_parameters().noise
         except UsageError as error:  # the rule lacks sites, or a site's fixed count dominates
@@ -282,38 +277,12 @@ class Federation:
         return Label(number, rulespec.canonical(self.configuration.rule), optimiser)
 
     def start(self, first: Weights) -> Weights:
-        """Return model 0, given the contents of the file that `model` names.
-
-        Its floats have 32 bits at least. For sums, that file gives only the layout, and may hold a
-        site's true values. So model 0 is then zeros, in dtypes that hold any sum.
-        """
-        if not self.configuration.summed:
-            return with_dtypes(first, _widened(first.layout))
-        wide = {name: "f8" if is_float(t.dtype) else "i8" for name, t in first.layout.items()}
-        return Weights({name: np.zeros(t.shape, wide[name]) for name, t in first.layout.items()})
-
-    def reference(self, model: Weights) -> Weights | None:
-        return None if self.configuration.summed else model
-
-    def configuration_for(self, layout: Layout) -> Configuration:
-        """Return the configuration for a model of this layout.
-
-        In a sum, a float tensor without a bound travels like a running statistic, in fixed point.
-        So each value is exact by itself, however large the tensor and its other values are, and no
-        error bound in a record tells of their size. A private round or `bits` asks for less.
-        """
-        own = self.configuration
-        if not own.summed or own.privacy or own.bits or isinstance(own.bound, float):
-            return own
-        floats = {tensor.name for tensor in layout.stored if is_float(tensor.dtype)}
-        bounded = layout.owners(own.bound or {}, "bound")
-        unbounded = dict.fromkeys(floats - bounded.keys(), Kind.RUNNING_MEAN)
-        return replace(own, kinds=unbounded | layout.owners(own.kinds or {}, "kinds"))
+        """Return model 0, given the contents of the file that `model` names."""
+        return with_dtypes(first, _widened(first.layout))
 
     def parameters(self, layout: Layout) -> Parameters:
         """Return the parameters of a round that starts from a model of this layout."""
-        layout = _widened(layout)
-        return self.configuration_for(layout).parameters(layout.unmarked(), len(self.sites))
+        return self.configuration.parameters(_widened(layout).unmarked(), len(self.sites))
 
     def any_parameters(self) -> Parameters:
         """Return round parameters for a one-value model, for questions that any model answers."""
@@ -326,8 +295,8 @@ class Federation:
         A stored model may have 16-bit floats. It stays the reference as it is, so that the records
         and the key holders know it, and the result is wider.
         """
-        configuration, layout = self.configuration_for(model.layout), _widened(model.layout)
-        return scheme_for(configuration, layout.unmarked(), len(self.sites), self.reference(model))
+        layout = _widened(model.layout).unmarked()
+        return scheme_for(self.configuration, layout, len(self.sites), model)
 
     def require_aggregator(self, identity: Identity) -> None:
         if identity.public != self.aggregator.identity:

@@ -8,12 +8,12 @@ from secagg._util.checks import shown
 from secagg.errors import UsageError
 from secagg.roles import DEFAULT_MAX_DEGREE, Configuration, Privacy
 
-VERSION = 5
+VERSION = 6
 _REQUIRED: Any = object()
 _NUMBER, _BOUND, _HOLDERS, _NAMES = (int, float), (int, float, dict), (str, list), (list,)
 TOP = {
     "version": (int, 4),  # a file that states none may be from before version 5
-    "model": (str, _REQUIRED),
+    "model": (str, None),
     "rounds": (int, None),
     "keep_models": (int, 5),
     "round": (dict, {}),

@@ -74,7 +74,7 @@ def _noise(federation: Federation) -> str | None:
     sites = len(federation.sites)
     excess = precision.excess_noise(federation.any_parameters(), sites)
     deviation = excess * privacy.noise_multiplier * privacy.clip_norm
-    deviation /= 1 if federation.configuration.summed else sites
+    deviation /= sites
     return (
         f"Epsilon holds even if the aggregator colludes with "
         f"{_count(privacy.colluding_clients, 'site')}. If all sites send, each value of a result "
@@ -122,7 +122,7 @@ def _outvoting(federation: Federation) -> str:
 
 def _dominance(federation: Federation) -> str:
     configuration = federation.configuration
-    weighs_updates = configuration.mode is Mode.LINEAR and not configuration.summed
+    weighs_updates = configuration.mode is Mode.LINEAR
     if configuration.allow_dominance:
         return (
             "allow_dominance waives the rule on sample counts. If one site has nearly all samples, "
@@ -138,8 +138,6 @@ def _dominance(federation: Federation) -> str:
 def _repeats(federation: Federation) -> str:
     configuration = federation.configuration
     line = "After a rollback, the next round needs the same sites and sample counts as before"
-    if configuration.summed:
-        line = "Each further sum needs the same sites as the earlier ones"
     line += ", since the difference between two results could reveal an update. "
     more = min(configuration.min_clients, FEWEST) - 1
     if _senders(federation) - 1 - more >= federation.any_parameters().quorum:

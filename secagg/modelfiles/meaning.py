@@ -105,9 +105,9 @@ def disagreement(first: object, second: object, aspects: list[str]) -> str:
     return f"{first} and {second} differ in {listed}, so their tensors do not mean the same"
 
 
-def require_like_first(path: Path, first: Path) -> None:
+def require_like_first(path: Path, first: Path | None) -> None:
     """Raise if a model disagrees with a federation's first model, where a site has that."""
-    if (own := meaning_of(path)) and first.exists():
+    if (own := meaning_of(path)) and first and first.exists():
         try:
             odd = differences(own, meaning_of(first))
         except SecAggError as error:  # a site does not need the first model

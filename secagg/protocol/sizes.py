@@ -21,7 +21,7 @@ _BITS = 27  # for each client's share of a bounded value, or of a remainder
 _FILL = 15 / 32  # of the modulus, on each side of zero. Garbage shows in what is left
 # A tensor of up to this many values travels in fixed point. Its level would tell too much of one
 # site's statistic, and the statistics in a sum may have unlike sizes.
-_SMALL, _SMALL_SUM, _SMALL_WITH_BITS = 256, 2**14, 32
+_SMALL, SMALL_SUM, _SMALL_WITH_BITS = 256, 2**14, 32
 _MISS_BITS = 31  # a round misses a client's level with a probability below 2⁻³⁰
 
 
@@ -75,7 +75,7 @@ def stated_tensors(parameters: Parameters) -> list[Tensor]:
     """Return the tensors for which the clients of a linear round state a level."""
     if parameters.limit is not None or parameters.mode is Mode.ROBUST:
         return []
-    small = _SMALL_WITH_BITS if parameters.bits else _SMALL_SUM if parameters.summed else _SMALL
+    small = _SMALL_WITH_BITS if parameters.bits else SMALL_SUM if parameters.summed else _SMALL
     return [tensor for tensor in parameters.layout.stored if tensor.size > small]
 
 

@@ -26,8 +26,9 @@ from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import MAX_DEGREE, Parameters, read_fields
 from secagg.protocol.phases import Phase
 from secagg.protocol.privacy import Noise, Privacy, checked_epsilon, multiplier_for, no_metrics
+from secagg.protocol.repeats import LINEAR, RepeatRule, ServedSum
 from secagg.protocol.schemes import Scheme, scheme_for
-from secagg.protocol.sizes import has_statements
+from secagg.protocol.sizes import SMALL_SUM, has_statements
 from secagg.roles.aggregator.metrics import MetricsCollector, MetricsExchange
 from secagg.roles.aggregator.polling import hand_in
 from secagg.roles.aggregator.role import AggregatorRole

@@ -94,7 +94,7 @@ class ClientRole:
         agreed = agreement.agreed_reference(proposal, layout, reference)
         agreement.require_parameters(parameters, configuration)
         if configuration.hides:
-            agreement.require_topic(proposal, parameters, agreed)
+            agreement.require_topic(proposal, parameters, agreed, configuration.sum_name)
         self.scheme = self._unranged = scheme_of(parameters, agreed, configuration.hides)
         # Every party has the reference's values in one order, so its row labels hold for all.
         self._labelled = layout if reference is None else layout.like(reference.layout)

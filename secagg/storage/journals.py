@@ -90,14 +90,15 @@ class StatedUpdates:
 
 
 class StoredJournal(Journal):
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, prefix: str = "") -> None:
+        """With a `prefix` for their names, several journals can share a store."""
+        self.store, self._prefix = store, prefix
 
     def read(self, name: str) -> bytes:
-        return self.store.get_bytes(name)
+        return self.store.get_bytes(self._prefix + name)
 
     def write(self, name: str, data: bytes) -> None:
-        self.store.put_bytes(name, data)
+        self.store.put_bytes(self._prefix + name, data)
 
 
 class CheckedJournal(StoredJournal):
@@ -108,20 +109,22 @@ class CheckedJournal(StoredJournal):
 
     def read(self, name: str) -> bytes:
         with self.store.lock:
-            data, digest = super().read(name), self.store.get_bytes(f"{name}/digest")
+            data, digest = super().read(name), super().read(f"{name}/digest")
         return _checked(name, data, digest)
 
     def write(self, name: str, data: bytes) -> None:
         with self.store.transaction():
             super().write(name, data)
-            self.store.put(f"{name}/digest", [_digest(data)])
+            super().write(f"{name}/digest", _digest(data))
 
     def read_parts(self, name: str) -> dict[int, bytes]:
+        name = self._prefix + name
         with self.store.lock:
             parts, digests = self.store.by_part(name), self.store.by_part(f"{name}/digest")
         return {n: _checked(name, parts.get(n, b""), digests.get(n)) for n in parts | digests}
 
     def write_part(self, name: str, part: int, data: bytes) -> None:
+        name = self._prefix + name
         with self.store.transaction():
             self.store.set_part(name, part, data)
             self.store.set_part(f"{name}/digest", part, _digest(data))

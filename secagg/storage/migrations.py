@@ -81,7 +81,8 @@ def why_open_round_is_lost(store: Store, aggregator: bytes) -> str | None:
     if is_protocol_1(announcement := store.get_bytes("open/announcement")):
         return "it was open under protocol 1 when the aggregator was upgraded"
     with suppress(MessageError):  # no round is open, or its replay will report the damage
-        if not Announcement.verified(announcement, aggregator).proposal.is_current:
+        proposal = Announcement.verified(announcement, aggregator).proposal
+        if proposal.parameters.summed or not proposal.is_current:
             return "it was open when the aggregator was upgraded"
     return None
 
@@ -95,19 +96,29 @@ def earlier_defaults(committee: Committee, roster: Collection[bytes]) -> dict[st
 def without_idle_limits(configuration: Configuration, version: int) -> Configuration:
     """Drop the limits that a federation file of up to version 4 has, but that had no effect.
 
-    `secagg init` wrote both defaults into each file. In a sum, a bound of 64 stood for none.
+    `secagg init` wrote both defaults into each file.
     """
     if version > 4:
         return configuration
-    used = (
-        None if configuration.summed or configuration.privacy else configuration.mode.limit_option
-    )
+    used = None if configuration.privacy else configuration.mode.limit_option
     idle: dict[str, Any] = {
         name: None
         for name, default in (("bound", 64), ("max_norm", 256))
         if name != used and getattr(configuration, name) == default
     }
     return replace(configuration, **idle)
+
+
+def without_rule_sum(document: dict[str, Any]) -> dict[str, Any]:
+    """Rewrite a federation of sums, which files of up to version 5 had, as one with no model."""
+    options, version = document.get("round"), document.get("version", 4)
+    if not (isinstance(options, dict) and version in range(6)):
+        return document
+    if "".join(str(options.get("rule")).split()).lower() not in ("sum", "sum()"):
+        return document
+    for_sums = "rule", "bound", "max_norm", "bits", "kinds"
+    top = {key: value for key, value in document.items() if key not in ("model", "rounds")}
+    return top | {"round": {key: value for key, value in options.items() if key not in for_sums}}
 
 
 def take_version_1_history(store: Store) -> tuple[dict[int, Any], list[bytes]] | None:

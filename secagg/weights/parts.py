@@ -33,14 +33,13 @@ class Part(Mapping[str, Any]):
     `own` has the site's tensors themselves, uncast and uncopied, and `trained_as` their dtypes.
     """
 
-    def __init__(self, own: dict[str, Any], layout: Layout, widens: bool, spoils: bool) -> None:
-        self.own, self._layout, self._widens, self._spoils = own, layout, widens, spoils
+    def __init__(self, own: dict[str, Any], layout: Layout, spoils: bool) -> None:
+        self.own, self._layout, self._spoils = own, layout, spoils
         self.trained_as = {name: dtypes.dtype_of(name, value) for name, value in own.items()}
 
     def __getitem__(self, name: str) -> Any:
         value, own, dtype = self.own[name], self.trained_as[name], self._layout[name].dtype
-        is_widened = self._widens and np.can_cast(own, dtype, "same_kind")
-        is_cast = own != dtype and (is_widened or all(map(dtypes.is_float, (own, dtype))))
+        is_cast = own != dtype and all(map(dtypes.is_float, (own, dtype)))
         if not is_cast or labels_of(value):
             return value
         array = dtypes.as_array(name, value)
@@ -49,7 +48,7 @@ class Part(Mapping[str, Any]):
         except RangeError:
             if not self._spoils:
                 raise
-            return np.full(array.shape, np.nan if dtypes.is_float(dtype) else 2**62, dtype)
+            return np.full(array.shape, np.nan, dtype)
 
     @property
     def widened(self) -> dict[str, DType]:
@@ -90,7 +89,6 @@ def part_of(
     layout: Layout,
     *,
     reference: Mapping[str, Any] | None = None,
-    widens: bool = False,
     spoils: bool = False,
     whole: bool = False,
 ) -> Any:
@@ -99,9 +97,8 @@ def part_of(
     A tied tensor that `model` lacks is its twin, and an untrained one is that of `reference`, the
     round's model. With `whole`, `model` may have no other tensors than such ones.
 
-    `widens` is for a sum, which takes exactly its own statistics, and also casts integers of any
-    width. `spoils` is for a private round, where no value may cause an error. A tensor that does
-    not fit its dtype is then filled with an out-of-range value, which the round replaces.
+    `spoils` is for a private round, where no value may cause an error. A tensor that does not fit
+    its dtype is then filled with NaN, which the round replaces.
     """
     if not isinstance(model, Mapping) and not tree.children(model):
         return model
@@ -113,11 +110,6 @@ def part_of(
     pairs = counterparts(layout, found)
     own = {name: found[theirs] for name, theirs in pairs.items()}
     lacking, rest = layout.keys() - own.keys(), found.keys() - pairs.values()
-    if widens:
-        rest = {name for name in rest if not isinstance(found[name], str | bytes)}
-        remedy = "send exactly the statistics that the federation's model has, or change that model"
-        require_no_odd_names(lacking, rest, "the update", remedy)
-        return Part({name: own[name] for name in layout}, layout, widens, spoils)
     if is_named := isinstance(model, Mapping):
         own |= {name: own[to] for name, to in spare.twins(lacking, own, layout, reference).items()}
         if reference is not None:
@@ -127,7 +119,7 @@ def part_of(
     missing = layout.keys() - own.keys()
     extra = rest if missing or whole or not is_named else set()
     require_no_odd_names(missing, extra, "the update", SAME_AS_FIRST)
-    return Part({name: own[name] for name in layout}, layout, widens, spoils)
+    return Part({name: own[name] for name in layout}, layout, spoils)
 
 
 def assembled(layout: Layout, arrays: Mapping[str, dtypes.Array]) -> Weights:

@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 from base64 import b64decode, b64encode
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from hashlib import sha256
@@ -61,6 +62,12 @@ def stored(tmp_path, monkeypatch):
 def verdict(run, *keys, options="-i site-1.key", code=0):
     found = run(f"verify federation.toml {options} --json", code)
     return tuple(found[key] for key in keys)
+
+
+def summed(trial, *values, name):
+    with ThreadPoolExecutor() as pool:
+        sites = map(trial.connect, trial.sites)
+        return next(pool.map(lambda site, own: site.sum(own, name=name), sites, values))
 
 
 def level(weights):
@@ -294,11 +301,9 @@ def test_sums_under_the_earlier_defaults(stored, run, tmp_path):
         assert trial.connect("site-2").fetch()["counts"].tolist() == [4, 7]
         assert "when the aggregator was upgraded" in trial.record(2)["reason"]
         assert not list((tmp_path / "aggregator.state" / "uploads").glob("*"))
-        assert [trial.submit(name, {"counts": [10, 20]}) for name in trial.sites] == [3, 3]
-        assert trial.result(3)["counts"].tolist() == [20, 40]
-        run("rollback federation.toml -i aggregator.key --to 1")
+        assert "has no model" in run("rollback federation.toml -i aggregator.key --to 0", 4)
         options = "-i site-1.key --earlier stored.toml"
-        assert verdict(run, "confirmed", "models", options=options) == ([1, 3], [0, 1, 3, 4])
+        assert verdict(run, "confirmed", "models", options=options) == ([1], [0, 1])
 
 
 def test_a_salted_sum_and_a_key_holders_memory_of_it(stored, run):
@@ -309,8 +314,14 @@ def test_a_salted_sum_and_a_key_holders_memory_of_it(stored, run):
         [memory] = trial.folder.glob("holder-1.state/*-sums")
         [[served]] = SumMemory(memory).recall(bytes.fromhex(next(memory.iterdir()).name))
         assert served.weights == dict.fromkeys(trial.federation.roster, 1)
-        assert [trial.submit(name, {"counts": [5, 9]}) for name in trial.sites] == [3, 3]
-        assert trial.result(3)["counts"].tolist() == [10, 18]
+        assert "when the aggregator was upgraded" in trial.record(2)["reason"]
+        assert summed(trial, [5, 9], [1, 2], name="counts").tolist() == [6, 11]
+        run("fetch federation.toml -i site-1.key --round 1 -o sum.npz")
+        assert np.load("sum.npz")["counts"].tolist() == [4, 7]
+        with pytest.raises(UsageError, match=r"no model to train; .*site\.sum"):
+            next(trial.connect("site-1").rounds())
+        trial.edit('rule = "sum"', 'rule = "mean"')
+        wait_for(lambda: "a sum is no model" in trial.problems())
 
 
 def test_a_bfloat16_study_with_the_limits_that_init_wrote(stored, run):

@@ -1,5 +1,4 @@
 import codecs
-import re
 from pathlib import Path
 
 import pytest
@@ -73,7 +72,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         ("https://127.0.0.1:8470", "http://127.0.0.1:8470", "insecure = true"),
         ("https://127.0.0.1:8470", "127.0.0.1:8470", "https://host:port"),
         ("8470", "99999", "https://host:port"),
-        ("version = 1", "version = 6", "upgrade"),
+        ("version = 1", "version = 7", "upgrade"),
         ("models/first", "models\\first", "write / in place"),
         ('"007"', "“007”", "straight quotes"),
     ],
@@ -157,7 +156,7 @@ def test_a_rule_has_one_name_on_the_wire(typed, on_the_wire):
 
 
 THIRD = (FIXTURES / "federation-v3.toml").read_text("utf-8")
-SUMS = re.sub(r"degree = \d+", "", SECOND).replace("geometric-median", "sum")
+SIXTH = (FIXTURES / "federation-v6.toml").read_text("utf-8")
 
 
 def test_waivers_name_sites_by_name_or_by_identity():
@@ -190,8 +189,7 @@ def test_a_study_names_its_optimiser_its_past_and_its_auditors():
         (THIRD.replace("keep_models = 7", "keep_models = -1"), "keep_models must"),
         (THIRD.replace("[[auditors]]", "[auditors]"), r"a list of \[\[sections"),
         (THIRD + THIRD[THIRD.index("[[auditors]]") :], "two parties have the identity"),
-        (SUMS.replace("[round]", '[round]\nserver_optimiser = "yogi"'), "a sum is no model"),
-        (SECOND.replace("geometric-median", "sum"), "leave out the sites' degrees"),
+        (SIXTH.replace("[round]", '[round]\nrule = "sum"'), "site.sum makes them"),
     ],
     ids=lambda value: value if len(value) < 50 else "",
 )
@@ -212,6 +210,18 @@ def test_a_file_has_no_limits_unless_it_states_them():
             read(FIFTH.replace("bits = 8", line))
 
 
+def test_a_federation_needs_no_model():
+    assert (federation := read(SIXTH)).model is None
+    assert [site.name for site in federation.sites] == ["Zürich", "東京病院", "007"]
+
+
+@pytest.mark.parametrize("version", ["", "version = 5"])
+@pytest.mark.parametrize("rule", ["sum", " Sum ( ) "])
+def test_a_federation_of_sums_reads_as_one_without_a_model(version, rule):
+    text = FIFTH.replace("bits = 8", f'bits = 8\nbound = 5\nrule = "{rule}"')
+    assert read(text.replace("version = 5", f"{version}\nrounds = 3")) == read(SIXTH)
+
+
 PRIVATE = "[privacy]\nclip_norm = 1\nnoise_multiplier = 5\nbudget = 8"
 
 
@@ -221,9 +231,7 @@ PRIVATE = "[privacy]\nclip_norm = 1\nnoise_multiplier = 5\nbudget = 8"
         ("version = 4", "", (64, None)),
         ("version = 4", 'rule = "norm-clip"', (None, 256)),
         ("version = 4", PRIVATE, (None, None)),
-        ("version = 4", 'rule = "sum"', (None, None)),
-        ("", 'rule = "sum"', (None, None)),
-        ("version = 5", 'rule = "sum"', (64, 256)),
+        ("version = 5", "", (64, 256)),
     ],
 )
 def test_the_limits_that_init_once_wrote_keep_their_meaning(version, line, limits):

@@ -1,5 +1,7 @@
 """A trial federation whose sites stay connected, and take each round in turn."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 from support import model
 from trial import Trial, wait_for
@@ -13,7 +15,11 @@ class Study(Trial):
     def __init__(
         self, folder, first=None, sites=3, rounds=1, holders=1, top="", privacy=None, **options
     ):
-        first = model(0, 5) if first is None else first
+        """With `first=False`, the federation has no model."""
+        has_model, first = (
+            first is not False,
+            model(0, 5) if first is None or first is False else first,
+        )
         super().__init__(folder, first, sites, rounds, holders=holders, **options)
         (auditor := secagg.Identity.generate()).save(self.folder / "auditor.key")
         self.identities["auditor"], self._connected = auditor, {}
@@ -21,6 +27,8 @@ class Study(Trial):
         if privacy:
             section += "[privacy]\n" + "".join(f"{key} = {x}\n" for key, x in privacy.items())
         self.path.write_text(f"{top}\n{self.path.read_text('utf-8')}{section}", "utf-8")
+        if not has_model:
+            self.edit('model = "model.safetensors"', "")
 
     def site(self, name):
         name = self.sites[name] if isinstance(name, int) else name
@@ -40,6 +48,26 @@ class Study(Trial):
     @property
     def store(self):
         return self.services["aggregator"].store
+
+    def each(self, action, sites=None):
+        """Call `action(site, index)` at these sites at once. Return each result or error."""
+
+        def attempt(index):
+            try:
+                return action(self.site(index), index)
+            except secagg.SecAggError as error:
+                return error
+
+        indices = range(len(self.sites)) if sites is None else sites
+        pool = ThreadPoolExecutor(len(indices))
+        try:
+            return list(pool.map(attempt, indices, timeout=90))
+        finally:
+            pool.shutdown(wait=False)
+
+    def sum(self, *values, name="total", **options):
+        """Each site enters its own of the values. Return what each gets."""
+        return self.each(lambda site, index: site.sum(values[index], name=name, **options))
 
     def opened(self):
         return [next(self.site(name).rounds()) for name in self.sites]

@@ -300,10 +300,10 @@ def test_a_refusal_is_in_the_status_the_record_and_the_report(tmp_path, run):
 
 
 def test_the_status_says_which_key_holders_a_round_waits_for(tmp_path):
-    def held(worker, task, kind):
+    def held(worker, held, task, kind):
         if kind != "offer" or not told:
             told.append(summary(study.site("aggregator").status()))
-        real(worker, task, kind)
+        return real(worker, held, task, kind)
 
     told, real = [], KeyHolderWorker._work
     with (

@@ -142,8 +142,8 @@ def test_a_key_holder_gives_up_a_round_whose_state_is_damaged(stopped, tmp_path,
             if row:
                 flip(store, *row, rng)
         worker = KeyHolderWorker(Watched(stopped.federation), identity, folder)
-        with closing(worker._routes.link), closing(worker._journal().store) as store:
-            return found, worker._holder, rows(store, "round%")
+        with closing(worker._routes.link), closing(worker._opened()) as store:
+            return found, worker._round.role, rows(store, "round%")
 
     identity, folder = stopped.identities["holder-1"], tmp_path / "holder"
     [original] = stopped.folder.glob("holder.copy/*/state.sqlite")

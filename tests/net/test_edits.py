@@ -113,7 +113,7 @@ def test_a_key_holder_that_was_removed_while_away_deletes_its_key(tmp_path):
         wait_for(lambda: (proposed := rounds.proposed) and proposed.number == 2)
         worker = trial.start("holder-1")
         assert "may not call" in wait_for(lambda: worker.problem)
-        assert worker._holder is None
+        assert worker._round.role is None
 
 
 def replace_key(trial, name):

@@ -189,9 +189,9 @@ def test_a_key_holder_names_the_site_in_which_its_file_differs(tmp_path):
 
 def test_the_commands_threads_reach_a_new_and_a_resumed_key_holder(tmp_path, run, monkeypatch):
     def until_it_has_a_key(worker):
-        while worker._holder is None:
+        while worker._round.role is None:
             worker._poll()
-        threads.append(worker._holder._threads)
+        threads.append(worker._round.role._threads)
 
     threads = []
     monkeypatch.setattr(KeyHolderWorker, "run", until_it_has_a_key)

@@ -119,26 +119,6 @@ def test_an_update_may_have_more_keys_but_no_fewer():
         update_of([np.ones(1), np.ones(1)], Weights([np.ones(1)]).layout)
 
 
-@pytest.mark.parametrize("form", [dict, Weights])
-def test_a_sum_refuses_a_statistic_that_its_model_lacks(form):
-    layout = Weights({"n": [0]}).layout
-    assert dict(update_of({"n": [3], "note": "text"}, layout, is_summed=True)) == {"n": [3]}
-    with pytest.raises(
-        MismatchError, match="'deaths' is not expected in the update; send"
-    ) as caught:
-        update_of(form({"n": [3], "deaths": [1]}), layout, is_summed=True)
-    assert caught.value.tensor == "deaths"
-
-
-@system
-def test_a_site_that_sent_a_statistic_too_many_can_send_again(tmp_path):
-    with Trial(tmp_path, {"n": np.int64([0])}, 2, rule="sum", bound=64) as trial:
-        current = next(trial.connect("site-1").rounds())
-        with pytest.raises(MismatchError, match="'deaths' is not expected"):
-            current.submit({"n": [3], "deaths": [1]})
-        assert current.submit({"n": [3]})
-
-
 def wide(dtype=torch.bfloat16):
     """A module that is nearly all one tensor, of 8 million values."""
     module = nn.Linear(2**12, 2**11, device="meta", dtype=dtype).to_empty(device="cpu")

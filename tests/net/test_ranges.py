@@ -285,7 +285,7 @@ def test_the_command_leaves_a_round_to_the_key_holder_in_another_folder(tmp_path
 
         def slowly(worker, *task):  # so that the command's worker sees each request first
             time.sleep(0.3 * (worker is trial.services["site-1"]))
-            real(worker, *task)
+            return real(worker, *task)
 
         with mock.patch.object(KeyHolderWorker, "_work", slowly):
             run("submit federation.toml mine.npz -i site-1.key --degree 1 --state elsewhere")

@@ -309,13 +309,13 @@ def test_a_rounds_key_is_stored_encrypted_and_is_gone_after_the_release(trial):
 
     trial.submit("site-1", model(1, 5))
     worker = trial.services["holder-1"]
-    key, sealed = worker._holder._state.key, worker._store.get_bytes("round")[9:69]
+    key, sealed = worker._round.role._state.key, worker._store.get_bytes("round")[9:69]
     assert len(key) == 32
     assert (key in on_disk(), sealed in on_disk()) == (False, True)
     for name in trial.sites[1:]:
         trial.submit(name, model(1, 5))
     assert mean_of(trial) == 1
-    wait_for(lambda: worker._holder is None)
+    wait_for(lambda: worker._round.role is None)
     assert sealed not in on_disk()
     wait_for(lambda: not list(trial.folder.glob("aggregator.state/*/????-*")))
 

@@ -45,14 +45,6 @@ def test_the_model_gets_the_clipped_mean_and_the_noise(tmp_path, run, caplog):
         assert run(f"verify {SITE} --json")["confirmed"] == [1]
 
 
-def test_a_sum_of_counts(tmp_path):
-    counts, options = {"n": np.zeros(2, int)}, {"clip_norm": 5, "noise_multiplier": 0.01}
-    with private(tmp_path, counts, rule="sum", privacy=options | {"budget": 1e4}) as study:
-        for current, own in zip(study.opened(), ([30, 40], [1, 0], [9, 9]), strict=True):
-            assert current.submit({"n": np.array(own)}, degree=0 if own == [9, 9] else None)
-        assert study.site(0).fetch()["n"].tolist() == [4, 4]
-
-
 def test_a_site_stops_at_its_own_budget_and_failed_rounds_count(tmp_path, run):
     with private(tmp_path, rounds=5, min_clients=2) as study:
         own = tmp_path / "own.toml"

@@ -7,7 +7,7 @@ from support import model, refused
 from trial import wait_for
 
 from secagg import connect
-from secagg.errors import MessageError, RoundError
+from secagg.errors import MessageError
 from secagg.protocol.messages.shares import ShareCommitment
 
 pytestmark = pytest.mark.system
@@ -131,22 +131,6 @@ def test_a_larger_federation_finds_a_cohort_by_itself(tmp_path):
         assert all(site["reason"] for site in record["sites"] if site["outcome"] == "rejected")
         selected = np.equal(outcomes(record), "selected")
         assert study.level() == pytest.approx(steps[selected].mean(), abs=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [({}, "needs 4 valid updates and has 3"), ({"min_clients": 3}, "'site-4'.*")],
-    ids=["by default", "with a lower min_clients"],
-)
-def test_a_site_that_misses_the_second_of_two_sums_is_not_exposed(tmp_path, options, reason):
-    with Study(tmp_path, {"n": np.int64([0])}, 4, rounds=2, rule="sum", **options) as study:
-        assert all(each.submit({"n": [n]}) for n, each in enumerate(study.opened(), 1))
-        study.ended(1)
-        assert all(each.submit({"n": [n]}) for n, each in enumerate(study.opened()[:3], 1))
-        study.pass_the_deadline(2)
-        with pytest.raises(RoundError, match=f"round 2 has no sum: .*{reason}"):
-            study.site(0).fetch()
-        assert study.site(3).fetch()["n"] == [10]
 
 
 def test_a_round_that_failed_before_its_sum_can_be_repeated_with_other_sites(tmp_path):

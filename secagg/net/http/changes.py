@@ -13,7 +13,7 @@ class Changes:
         self._serials = count(secrets.randbits(48))  # so that a restart is a change too
         self.serial = next(self._serials)
         self._waiting: set[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = set()
-        self._closed = False
+        self.is_closed = False
 
     def note(self) -> None:
         """Wake the waiting requests. Call this from any thread, after making the change."""
@@ -23,14 +23,14 @@ class Changes:
                 loop.call_soon_threadsafe(event.set)
 
     def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         self.note()
 
     async def after(self, seen: int | None) -> int:
         """Return the serial number once it differs from `seen`, or after HOLD_SECONDS."""
         self._waiting.add(waiter := (asyncio.get_running_loop(), asyncio.Event()))
         try:
-            if seen == self.serial and not self._closed:
+            if seen == self.serial and not self.is_closed:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(waiter[1].wait(), HOLD_SECONDS)
         finally:

@@ -157,9 +157,10 @@ class Link:
     def messages(self, path: str) -> list[bytes]:
         return self._call("GET", path, b"", lambda chunks: list(frames.unframed(chunks)))
 
-    def json(self, path: str) -> Any:
+    def json(self, path: str, body: bytes = b"") -> Any:
+        """Return the answer to a GET, or to a POST if there is a `body`."""
         try:
-            return jsontext.parse(self.call("GET", path))
+            return jsontext.parse(self.call("POST" if body else "GET", path, body))
         except ValueError as error:
             cause = f"the answer to {path} is not JSON, or is past a limit: {error}"
             raise MessageError("malformed", cause) from None

@@ -65,6 +65,9 @@ class Status(TypedDict):
     rollback: int | None
     evaluated: int | None
     paused: bool
+    trains: bool  # whether the federation has a model
+    sums: int  # how many sums are done
+    sum: str | None  # what the sites' calls for a sum wait for, if there are any
     evaluation: RoundStatus | None  # an open evaluation, which leaves `round` at None
     request: TaskKind | None  # what the key holders are being asked for
     awaited_holders: list[str]  # the names of those whose answers to that are due
@@ -88,9 +91,23 @@ class TaskStatus(TypedDict):
     word: bool  # whether a cohort attestation is wanted with the answer
 
 
-class KeyHolderStatus(TypedDict):
-    """The answer of /v1/duty."""
-
-    serial: int
+class Duty(TypedDict):
     proposal: str | None  # the SHA-256 of the only proposal whose keys are still needed
     task: TaskStatus | None
+
+
+class KeyHolderStatus(Duty):
+    """The answer of /v1/duty: what is due for the rounds of training, and for the sums."""
+
+    serial: int
+    sums: Duty
+
+
+class SumStatus(TypedDict):
+    """The answer to a site's call for a sum. It is "open" while the site's upload is due."""
+
+    state: Literal["waiting", "open", "done", "conflict", "failed"]
+    sum: int | None  # its number, if it is open or done
+    attempt: int  # of the upload that is due
+    awaited: list[str]  # the sites that have not asked for it, or have not sent to it
+    problem: str | None  # what holds it up, or has ended the call

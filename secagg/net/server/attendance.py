@@ -60,7 +60,7 @@ def indispensable(history: History, federation: Federation) -> set[bytes]:
     for number in range(checkpoint.ended, 0, -1):
         if not (record := history.records(number, 1, ())[0]):
             return set(federation.roster)
-        is_same = configuration.summed or record.get("reference") == reference
+        is_same = record.get("reference") == reference
         if is_same:
             names |= {s["name"] for s in record["sites"] if s["outcome"] in ("selected", "sent")}
         if record["outcome"] == RELEASED and (is_same or number == checkpoint.model):

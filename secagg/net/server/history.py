@@ -5,7 +5,6 @@ A record, its model, the server optimiser's state and the checkpoint change in o
 
 import gc
 import hashlib
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,7 +16,7 @@ from secagg._util.logs import log
 from secagg.audit import chain
 from secagg.audit.checkpoint import Checkpoint, KeptModel, state_digest
 from secagg.audit.membership import Membership
-from secagg.audit.models import new_salt, read_model, salted, signed_model
+from secagg.audit.models import read_model, salted, signed_model
 from secagg.audit.records import RELEASED, Attestations, Draft, Record, ranges
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
 from secagg.federation.file import Federation
@@ -44,11 +43,11 @@ class Successor:
     kept: KeptModel
 
 
-def _digest(path: Path) -> list[bytes]:
+def _digest(path: Path | None) -> list[bytes]:
     """Return the digests of a model's files, or none if they cannot be read."""
     digests = []
     try:
-        for part in modelfile.files_of(path):
+        for part in modelfile.files_of(path) if path else ():
             with part.open("rb") as file:
                 digests.append(hashlib.file_digest(file, "sha256").digest())
     except (OSError, SecAggError):
@@ -64,19 +63,18 @@ class History:
             if earlier := migrations.take_version_1_history(store):
                 self._adopt(*earlier)
         self._unstored: Weights | None = None  # the first model, until `begin`
+        self._is_begun = False
         self.membership = Membership(())
         self._model: Weights | None = None
         self._is_lent = False  # whether a round may have overwritten it
         if not (store.get("head") or store.get("records", 0, 1)):
             require_progress(store.folder, None)
-            self._model = self._unstored = federation.start(modelfile.read(self._first))
-            first = KeptModel.of(self._model, [], [], 0)
-            self.checkpoint = Checkpoint(kept={0: first}, is_summed=federation.configuration.summed)
+            self.checkpoint = Checkpoint()
             return
         try:
             self.checkpoint = Checkpoint.verified(self.signed_checkpoint(), identity.public)
             require_progress(store.folder, self.checkpoint.ended)
-            self._model = self._read(self.checkpoint.model)
+            self._model = self._read(self.checkpoint.model) if self.checkpoint.kept else None
         except (MessageError, SpoiledStateError) as error:
             raise StorageError(f"in the state in {store.folder}, {error}") from None
         self.membership = Membership(reversed(list(self._recent_records())))
@@ -112,16 +110,27 @@ class History:
     def _save(self, checkpoint: Checkpoint) -> None:
         self._store.put_json("head", checkpoint.signed_by(self._identity))
 
+    def take_first(self, federation: Federation) -> None:
+        """Read the file's model, if the federation has none yet. It may get one at any time."""
+        if self._unstored is not None or not self.checkpoint.kept:
+            self._model = self._unstored = None
+            self.checkpoint = Checkpoint()
+            if federation.model:
+                self._model = self._unstored = federation.start(modelfile.read(federation.model))
+                self.checkpoint = Checkpoint(kept={0: KeptModel.of(self._model, [], [], 0)})
+
     def begin(self) -> None:
-        """Store the first model. Call this once it is known to suit the configuration."""
-        if self._unstored is not None:
+        """Store any first model. Call this once it is known to suit the configuration."""
+        if self._unstored is not None or not self._is_begun:
             with self._store.transaction():
-                self._store.upgrade()
-                self._store.put("models/0/model", segments_of(self._unstored))
-                self._store.put("model/source", _digest(self._first))
-                self._save(self.checkpoint)
-            self._unstored = None
-        self._note_progress()
+                if self._unstored is not None:
+                    self._store.put("models/0/model", segments_of(self._unstored))
+                    self._store.put("model/source", _digest(self._first))
+                if self._unstored is not None or not self._store.get("head"):
+                    self._store.upgrade()
+                    self._save(self.checkpoint)
+            self._unstored, self._is_begun = None, True
+            self._note_progress()
 
     def _note_progress(self) -> None:
         try:
@@ -135,31 +144,32 @@ class History:
         A server optimiser needs the model beside the result, so its round gets a copy.
         """
         number = self.checkpoint.model
-        kept, salt = self.checkpoint.kept[number], self._salt(number) if self._is_lent else []
-        if self._is_lent and self._model and not kept.is_of(self._model, salt):
+        if (
+            self._is_lent
+            and self._model
+            and not self.checkpoint.kept[number].is_of(self._model, [])
+        ):
             self._model = None
             gc.collect()  # an error's traceback may still hold the round that has overwritten it
         self._model, self._is_lent = self._model or self._read(number), not federation.optimiser
         return self._model if self._is_lent else Weights(self._model)
 
-    def _salt(self, number: int) -> list[bytes]:
-        return salted(self._store.each(f"models/{number}/model"))[0]
-
     def require_suitable(self, federation: Federation) -> None:
-        if federation.configuration.summed != self.checkpoint.is_summed:
+        if federation.model and self.checkpoint.is_summed:
             raise UsageError(
-                "a federation cannot change between sums and training, since a sum is no model; "
-                "give the other one a file and an aggregator's identity of its own"
+                "this aggregator's rounds were sums, and a sum is no model; leave out model, or "
+                "train in a federation that has an aggregator's identity of its own"
             )
 
-    def notice(self, first: Path) -> None:
+    def notice(self, first: Path | None) -> None:
         """Warn if the federation file has been edited to name another first model."""
         if first != self._first:
             self._first = first
             self._warn_if_unused(first)
 
-    def _warn_if_unused(self, first: Path) -> None:
-        if _digest(first) not in ([], self._store.get("model/source")):
+    def _warn_if_unused(self, first: Path | None) -> None:
+        has_model = self.checkpoint.kept and self._unstored is None
+        if has_model and _digest(first) not in ([], self._store.get("model/source")):
             log.warning(
                 "the model %s is not used: the federation goes on from the one in %s. To begin "
                 "anew from it, every party needs a new --state",
@@ -170,6 +180,8 @@ class History:
     def require_kept(self, number: int) -> None:
         if number in (latest := self.checkpoint).kept:
             return
+        if not latest.kept:
+            raise RoundError("this federation has no model")
         why = "has left no model"
         if number > latest.ended:
             why = "has not ended"
@@ -201,6 +213,8 @@ class History:
                 return
             if (pending := self.checkpoint.rollback) is not None:
                 raise RoundError(f"the rollback to round {pending} is under way; wait for it")
+            if not self.checkpoint.trains:
+                raise RoundError("this federation has no model, so it cannot go back to one")
             self.require_kept(to)
             if self.checkpoint.kept[to] == self.checkpoint.kept[self.checkpoint.model]:
                 raise RoundError(f"round {to}'s model is the current one; name an earlier round")
@@ -217,26 +231,22 @@ class History:
         """Return the model that follows from a round's result, which any optimiser overwrites."""
         released, current = self.checkpoint.released + 1, self.checkpoint.model
         if federation.optimiser is None:
-            salt = [new_salt()] if self.checkpoint.is_summed else []
-            kept = KeptModel.of(result, salt, [], released)
-            return Successor(result, itertools.chain(salt, release), [], kept)
+            return Successor(result, release, [], KeptModel.of(result, [], [], released))
         stored, has_state = self._state(current), self._store.get(f"models/{current}/state", 0, 1)
         state = from_segments(stored) if has_state else None
         assert self._model is not None
         model, state = federation.optimiser.step(self._model, result, state, in_place=True)
         kept = KeptModel.of(model, [], segments_of(state), released)
-        return self._successor(model, [], segments_of(state), kept)
+        return self._successor(model, segments_of(state), kept)
 
     def restored(self, number: int) -> Successor:
         self._model = None
         model, state = self._read(number), self._state(number)
-        return self._successor(model, self._salt(number), state, self.checkpoint.kept[number])
+        return self._successor(model, state, self.checkpoint.kept[number])
 
-    def _successor(
-        self, model: Weights, salt: list[bytes], state: Iterable[bytes], kept: KeptModel
-    ) -> Successor:
+    def _successor(self, model: Weights, state: Iterable[bytes], kept: KeptModel) -> Successor:
         messages = signed_model(self._identity, self.checkpoint.ended + 1, model)
-        return Successor(model, itertools.chain(salt, messages), state, kept)
+        return Successor(model, messages, state, kept)
 
     def end(
         self, draft: Draft, attestations: Attestations, successor: Successor | None, past: int
@@ -277,15 +287,21 @@ class History:
 
     def records(self, first: int, count: int, sections: tuple[str, ...]) -> list[Any]:
         """Return unchecked records. None stands for a missing one, so that a reader can name it."""
-        numbers = range(max(first, 1), min(max(first, 1) + count, self.checkpoint.ended + 1))
-        stored = self._store.by_part("records", numbers.start, numbers.stop) if numbers else {}
-        return [_viewed(stored.get(number, b""), sections) for number in numbers]
+        return page_of(self._store, "records", first, count, self.checkpoint.ended, sections)
 
     def part(self, number: int, part: int) -> bytes:
         """Return one message of a kept model, or no bytes after the last."""
         with self._store.lock:
             self.require_kept(number)
             return b"".join(self._store.get(f"models/{number}/model", min(part, 2**62), 1))
+
+
+def page_of(
+    store: Store, name: str, first: int, count: int, last: int, sections: tuple[str, ...]
+) -> list[Any]:
+    numbers = range(max(first, 1), min(max(first, 1) + count, last + 1))
+    stored = store.by_part(name, numbers.start, numbers.stop) if numbers else {}
+    return [_viewed(stored.get(number, b""), sections) for number in numbers]
 
 
 def _viewed(data: bytes, sections: tuple[str, ...]) -> Any:

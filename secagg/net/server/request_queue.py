@@ -16,7 +16,7 @@ from secagg._util.logs import log
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.file import Federation
 from secagg.net.http.changes import Changes
-from secagg.net.http.status import TaskKind, TaskStatus
+from secagg.net.http.status import Duty, TaskKind, TaskStatus
 from secagg.roles import AggregatorRole, Means, MetricsExchange, Phase, hand_in
 
 SILENCE = 10.0  # seconds of silence after which the health check names an idle key holder
@@ -262,6 +262,12 @@ class RequestQueue:
         if (task := self._task) is None or caller not in task.pending:
             return None
         return {"id": task.id, "kind": task.kind, "word": task.kind == "answer"}
+
+    def duty(self, caller: bytes) -> Duty:
+        return {"proposal": self.proposal, "task": self.due(caller)}
+
+    def has(self, task_id: str) -> bool:
+        return (task := self._task) is not None and task.id == task_id
 
     @contextmanager
     def while_due(self, caller: bytes, task_id: str) -> Iterator[_Task]:

@@ -5,7 +5,6 @@ A restart replays the stored messages of the sites and key holders through a new
 
 import math
 import time
-from base64 import b64encode
 from collections.abc import Set
 from decimal import ROUND_CEILING, Context
 from itertools import chain
@@ -45,7 +44,7 @@ class Round:
         self._journal, model = SegmentJournal(stored.store), history.lend_model(federation)
         self.aggregator = AggregatorRole(
             identity,
-            federation.configuration_for(model.layout),
+            federation.configuration,
             federation.scheme(model),
             federation.committee,
             federation.roster,
@@ -263,16 +262,8 @@ class Round:
         return draft
 
     def attestations(self) -> Attestations:
-        """Return the proposal that the key holders accepted, and what they say of the cohort."""
-        if not self.aggregator.result:
-            return {}
         holders, stored = self.federation.committee.members, self._attestations
-        attested = self.aggregator.attested({holders[i]: data for i, data in stored.items()})
-        return {
-            "proposal": b64encode(self.aggregator.proposal).decode(),
-            "cohort": attested.digits,
-            "words": {holder.hex(): each.hex() for holder, each in attested.signatures.items()},
-        }
+        return records.attestations_of(self.aggregator, {holders[i]: x for i, x in stored.items()})
 
     def ending(self) -> tuple[Draft, Successor | None]:
         """Return the round's record, and the model that it leaves if it has a usable result."""

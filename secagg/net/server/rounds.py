@@ -86,7 +86,6 @@ class Rounds:
         # Planning here makes a configuration that cannot work stop the service at once.
         self.state = State.PLANNING
         self.state = TRANSITIONS[self.state, self._plan()]
-        self.history.begin()
         self._observe = observe
 
     @property
@@ -118,7 +117,8 @@ class Rounds:
     @property
     def _is_due(self) -> bool:
         """Whether the federation file asks for more results than there are."""
-        return self.history.checkpoint.released < (self._file.latest.rounds or math.inf)
+        checkpoint = self.history.checkpoint
+        return checkpoint.trains and checkpoint.released < (self._file.latest.rounds or math.inf)
 
     def stop(self) -> None:
         self._stop.set()
@@ -210,7 +210,7 @@ class Rounds:
         if self.orders.is_paused or self._rollback is not None or is_evaluation == self._is_due:
             return False
         is_asked_for = self.orders.wants_evaluation and self.history.checkpoint.evaluated is None
-        return not is_evaluation or is_asked_for
+        return not is_evaluation or (is_asked_for and self.history.checkpoint.trains)
 
     def _plan(self) -> Event:
         self.wake.clear()
@@ -238,10 +238,11 @@ class Rounds:
 
     def _propose(self) -> Event:
         self.stored.sweep()
-        latest = self._file.latest
+        self.history.take_first(latest := self._file.latest)
         stored = self.stored.announced(latest.folder)
         federation, is_evaluation = stored or (latest, not self._is_due)
         if not (stored or self._is_wanted(is_evaluation)):
+            self.history.begin()
             self.requests.serve(None)
             return Event.DONE if self._rollback is None else Event.ROLLBACK
         self.proposed = this = Round(
@@ -253,6 +254,7 @@ class Rounds:
             is_evaluation,
             self._threads,
         )
+        self.history.begin()
         sizes = this.aggregator.scheme.segment_bytes(federation.committee)
         self.segment_limit = max(self.segment_limit, *sizes)
         self.requests.serve(federation, this.aggregator.proposal)

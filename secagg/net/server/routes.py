@@ -28,8 +28,11 @@ from secagg.net.http.status import (
     UploadStatus,
 )
 from secagg.net.server.gauges import Gauges
+from secagg.net.server.request_queue import RequestQueue
 from secagg.net.server.round import Round
 from secagg.net.server.rounds import Rounds
+from secagg.net.server.sum_routes import READABLE, SumRoutes
+from secagg.net.server.sums import Sums
 from secagg.roles import Phase
 from secagg.segments import DEFAULT_SIZE
 from secagg.storage.store import Store
@@ -57,6 +60,7 @@ class AggregatorService:
         self.store = Store(folder, identity)
         try:
             self.rounds = Rounds(self._file, identity, self.store, self._observe, threads, drop)
+            self.sums = Sums(self._file, identity, self.store, self.rounds.changes, threads)
         except BaseException:
             self.store.close()
             raise
@@ -84,22 +88,27 @@ class AggregatorService:
             get("/v1/duty/{seen:int}", self._key_holder_status),
             get(task, self._request),
             post(task + "/word", self._attestation, 2**13),
-            post(task + "/answer/{part:int}/{count:int}", rounds.requests.answer, DEFAULT_SIZE),
-            post(task + "/refusal/{final:int}", rounds.requests.refuse, 2**12),
+            post(task + "/answer/{part:int}/{count:int}", self._answer, DEFAULT_SIZE),
+            post(task + "/refusal/{final:int}", self._holders_refusal, 2**12),
+            *SumRoutes(self.sums, self._file, self.changes).routes,
         ]
         gate = auth.Gate(identity.public, self._may_call)
         self.app = Service(gate, self._require_allowed, routes, self.health, self.changes)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        thread = threading.Thread(target=self.rounds.run, name="rounds", daemon=True)
-        thread.start()
+        series: dict[str, Rounds | Sums] = {"rounds": self.rounds, "sums": self.sums}
+        threads = [threading.Thread(target=x.run, name=n, daemon=True) for n, x in series.items()]
+        for thread in threads:
+            thread.start()
         with closing(self.store):
             try:
                 yield
             finally:
-                self.rounds.stop()
-                thread.join(5)  # a round that is cut off here is replayed at the next start
+                for each in series.values():
+                    each.stop()
+                for thread in threads:
+                    thread.join(5)  # a round that is cut off here is replayed at the next start
                 with suppress(StorageError):
                     self.rounds.stored.sweep()
 
@@ -129,7 +138,7 @@ class AggregatorService:
         return caller in (latest := self._file.read()).parties or latest.is_auditor(caller)
 
     def _require_allowed(self, caller: bytes, path: str) -> None:
-        if not (self._is_party(caller) or path.startswith(("/v1/records/", "/v1/head"))):
+        if not (self._is_party(caller) or path.startswith(("/v1/records/", "/v1/head", *READABLE))):
             raise MessageError("policy", "an auditor may read the records, and nothing else")
         if path.startswith("/v1/orders/") and caller != self._file.latest.aggregator.identity:
             raise MessageError("policy", "only the aggregator's identity may order that")
@@ -140,7 +149,8 @@ class AggregatorService:
     def _problems(self) -> list[str | None]:
         rounds = self.rounds
         absences = rounds.requests.absences() if rounds.proposed else ()
-        return [rounds.problem, *absences, rounds.history.checkpoint.problem, self._file.fault]
+        others = rounds.history.checkpoint.problem, self._file.fault, self.sums.problem
+        return [rounds.problem, *absences, *others]
 
     def _observe(self, record: Record) -> None:
         self.health.storage = None
@@ -171,6 +181,9 @@ class AggregatorService:
             "model": checkpoint.model,
             "kept": [] if first is None else sorted(n for n in checkpoint.kept if n >= first),
             "paused": rounds.orders.is_paused,
+            "trains": checkpoint.trains,
+            "sums": len(self.sums.history.done),
+            "sum": self.sums.summary,
             "rollback": checkpoint.rollback,
             "evaluation": None,
             "evaluated": checkpoint.evaluated,
@@ -254,16 +267,29 @@ class AggregatorService:
         self.rounds.wake.set()
 
     async def _key_holder_status(self, caller: bytes, seen: int) -> KeyHolderStatus:
-        (requests := self.rounds.requests).saw(caller)
+        rounds, sums = self.rounds.requests, self.sums.requests
+        rounds.saw(caller)
+        sums.saw(caller)
         serial = await self.changes.after(seen)
-        return {"serial": serial, "proposal": requests.proposal, "task": requests.due(caller)}
+        return {"serial": serial, **rounds.duty(caller), "sums": sums.duty(caller)}
+
+    def _queue_of(self, task: str) -> RequestQueue:
+        return self.sums.requests if self.sums.requests.has(task) else self.rounds.requests
 
     def _request(self, caller: bytes, task: str) -> Response:
-        return StreamingResponse(frames.framed(self.rounds.requests.request(caller, task)))
+        return StreamingResponse(frames.framed(self._queue_of(task).request(caller, task)))
+
+    def _answer(self, caller: bytes, task: str, part: int, count: int, message: bytes) -> None:
+        self._queue_of(task).answer(caller, task, part, count, message)
+
+    def _holders_refusal(self, caller: bytes, task: str, is_final: int, reason: bytes) -> None:
+        self._queue_of(task).refuse(caller, task, is_final, reason)
 
     def _attestation(self, caller: bytes, task: str, attestation: bytes) -> None:
-        with self.rounds.requests.while_due(caller, task):
-            if this := self.rounds.current:
+        with (queue := self._queue_of(task)).while_due(caller, task):
+            if queue is self.sums.requests and (open_sum := self.sums.current):
+                open_sum.attestations[caller] = attestation
+            elif queue is self.rounds.requests and (this := self.rounds.current):
                 this.store_attestation(caller, attestation)
 
 

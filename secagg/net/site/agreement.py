@@ -40,6 +40,10 @@ class FileVersions:
             self.latest = latest
             self._on_change()
 
+    def versions(self) -> list[Federation]:
+        """Return the versions under which the site takes part in a sum, latest first."""
+        return [self.latest]
+
     def matching(
         self, signed: bytes, number: int, model: Weights, stored: bytes | None, is_evaluation: bool
     ) -> tuple[Announcement, Federation]:
@@ -116,7 +120,7 @@ def _require_match(
         raise MessageError("policy", cause, option="roster")
     agreement.require_committee(proposal, federation.committee)
     label = Label.parse(proposal.label).require_round(number)
-    if not (theirs.summed or proposal.reference == model_digest(model)):
+    if proposal.reference != model_digest(model):
         raise MessageError("altered", "the model is not the one that the round has announced")
     if label != (expected := federation.label(number, is_evaluation=is_evaluation)):
         own = expected.method if federation.optimiser else federation.rule
@@ -130,5 +134,5 @@ def _require_match(
         agreement.require_noise(theirs, ours.noise)
         agreement.require_min_clients(proposal, ours.min_clients)
         if theirs.layout == ours.layout:
-            agreement.require_parameters(theirs, federation.configuration_for(model.layout))
+            agreement.require_parameters(theirs, federation.configuration)
         raise MessageError("policy", f"the round's min_clients or kinds differ from {file}'s")

@@ -1,5 +1,6 @@
 """The site API, which `secagg.connect` returns: fetch the verified model, train, and submit."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -16,7 +17,7 @@ from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.http.status import Status
-from secagg.net.site import fingerprints, site_metrics
+from secagg.net.site import fingerprints, site_metrics, summing
 from secagg.net.site.agreement import FileVersions
 from secagg.net.site.joining import Participation, join_next
 from secagg.net.site.key_holder_worker import KeyHolderWorker
@@ -24,6 +25,7 @@ from secagg.net.site.loading import Loader, update_of
 from secagg.net.site.models import VerifiedModels
 from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.net.site.sending import Submission, submit
+from secagg.sums.summand import Summand
 from secagg.weights import Weights
 from secagg.wire.identity import Identity, state_folder
 
@@ -101,8 +103,7 @@ class Round:
             return False
         with wording(_SPELLING):
             own, layout = joined.client.configuration, joined.client.parameters.layout
-            kind = {"is_summed": own.summed, "is_private": bool(own.privacy)}
-            update = update_of(model, layout, reference=joined.model, **kind)
+            update = update_of(model, layout, reference=joined.model, is_private=bool(own.privacy))
             base = self._loader.fingerprints(model, update)
             what = Submission(update, degree, flag("clip", clip), metrics, base, _SAME_BASE)
             try:
@@ -128,7 +129,7 @@ class Site:
             state_folder(identity, state)  # raises now, and not after the site has trained
         self._file, self._threads = Watched(federation), thread_count(threads)
         self._worker: KeyHolderWorker | None = None
-        self._has_joined = False
+        self._has_joined, self._summing = False, threading.Lock()
         files = FileVersions(self._file, self._hold_keys)
         self._aggregator = RemoteAggregator(files, identity, patience, state)
         self._models = VerifiedModels(self._aggregator)
@@ -167,6 +168,25 @@ class Site:
         """
         return self._aggregator.records(first)
 
+    def sum(self, values: Any, *, name: str, clip_norm: float | None = None) -> Any:
+        """Return the sum of every site's `values`. No party learns more than that sum.
+
+        Every site makes the same calls in the same order, and each call waits for all of them. It
+        raises `MismatchError`, which says who asked for what, if their names or shapes differ.
+
+        Args:
+            values: A number, an array, a tensor, a pandas Series or DataFrame, or dicts and lists
+                of those. The sum has the same form and labels, with int64 or float64 values, and
+                NumPy arrays in place of tensors. Keys and labels may be in any order.
+            name: It stands for this sum for good, so a script that is started again gets the sums
+                that are done. Other values under a used name raise `UsageError`.
+            clip_norm: A private federation needs this, and no other takes it. A site scales its
+                values down to this norm, as one vector, and adds its share of the noise.
+        """
+        with wording(_SPELLING), self._summing:
+            summand = Summand(values, name, clip_norm)
+            return summing.add_up(self._aggregator, summand, self._threads)
+
     def evaluate(
         self, metrics: Mapping[str, Any], *, degree: int | None = None
     ) -> dict[str, float]:
@@ -183,15 +203,11 @@ class Site:
 
         With `round`, return the model that this round made, if the aggregator still keeps it. The
         first model is 0. If that round is open and has this site's update, the call waits for it
-        to end. In a federation of sums, it waits for such a round even without `round`.
+        to end.
         """
         if round is not None:
             return self._models.past(whole("round", round, 0))
-        return Weights(self._latest())
-
-    def _latest(self) -> Weights:
-        is_summed = self._file.latest.configuration.summed
-        return (self._models.latest_sum() if is_summed else self._models.latest())[1]
+        return Weights(self._models.latest()[1])
 
     def _after(self, last: Round | None, loader: Loader) -> Round | None:
         """Join the round after the `last`, and load its model, or else the final one."""
@@ -200,7 +216,7 @@ class Site:
             joined = join_next(models, number, self._threads, is_running=number > 0)
             if last and last._awaits_comparison:  # noqa: SLF001
                 fingerprints.require_alike(self._aggregator, last.number, _SAME_BASE)
-            loader.load(joined.model if joined else self._latest())
+            loader.load(joined.model if joined else models.latest()[1])
         if joined is None:
             return None
         self._has_joined = True
@@ -211,19 +227,14 @@ class Site:
 
         `model` is a torch module, `Weights`, or dicts and lists of tensors or arrays. It is written
         in place, may hold more than the federation's model, and has the last result when the loop
-        ends. A federation of sums takes no `model`. After a restart, the loop skips a round that
-        has this site's update already. It raises `BudgetError` at a round that the site's privacy
-        budget does not allow. If the aggregator has announced ranges that were too small for this
-        site's statement, the site logs an error, and the loop raises `RoundError` at its end.
+        ends. After a restart, the loop skips a round that has this site's update already. It raises
+        `BudgetError` at a round that the site's privacy budget does not allow. If the aggregator
+        has announced ranges that were too small for this site's statement, the site logs an error,
+        and the loop raises `RoundError` at its end.
 
         The frozen parameters of a module must be those of the other sites, or the site raises
         `MismatchError`. `local` names the parameters or submodules that may differ.
         """
-        if model is not None and self._file.latest.configuration.summed:
-            raise UsageError(
-                "the last sum would overwrite this site's statistics; call rounds() with no model, "
-                "pass them to submit, and get the sum with fetch()"
-            )
         loader, current = Loader(model, local), None
         while current := self._after(current, loader):
             yield current

@@ -44,7 +44,7 @@ class AuditLog:
         return records
 
     def explained(self, fault: Fault) -> str:
-        return f"the federation's history has been rewritten at {fault}. {self.seen.remedy}"
+        return _explained(fault, self.seen)
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint.verified(self._routes.checkpoint(), self._aggregator)
@@ -94,3 +94,27 @@ class AuditLog:
         if export:
             export.audit_log(signed, records, sections, later, since)
         return verdict
+
+
+class SumsLog:
+    """The audit log's chain of sums."""
+
+    def __init__(self, routes: AggregatorRoutes, aggregator: bytes, seen: SeenRecords) -> None:
+        self._routes, self._aggregator, self.seen = routes, aggregator, seen
+
+    def record(self, number: int) -> Record:
+        """Return one sum's record. Raise unless the log continues what this party has seen."""
+        known = self.seen.recall()
+        first = max(min(number, known or number), 1)
+        chain = Chain(self._routes.sum_records(first, number), first, self._aggregator, "sum")
+        faults = [*chain.faults, *(f for f in self.seen.faults(chain) if f.round <= number)]
+        if not faults and not (number in chain.sound and chain.sound[number]["signed"]):
+            faults = [Fault(number, "its record is withheld, or unsigned", "sum")]
+        if faults:
+            raise MessageError("rewritten", _explained(min(faults), self.seen))
+        self.seen.keep(chain)
+        return chain.sound[number]
+
+
+def _explained(fault: Fault, seen: SeenRecords) -> str:
+    return f"the federation's history has been rewritten at {fault}. {seen.remedy}"

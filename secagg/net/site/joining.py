@@ -11,7 +11,7 @@ from secagg.audit import spending
 from secagg.audit.chain import Fault
 from secagg.audit.models import recorded_digest
 from secagg.audit.records import FAILED, SiteRecord, is_replaced
-from secagg.errors import BudgetError, MessageError, RoundError, SecAggError
+from secagg.errors import BudgetError, MessageError, RoundError, SecAggError, UsageError
 from secagg.federation.file import Federation
 from secagg.net.http.status import UNCLOSED, Status
 from secagg.net.site.agreement import DisagreementError
@@ -183,9 +183,9 @@ def _accept(
         client = ClientRole(
             aggregator.identity,
             announcement,
-            federation.configuration_for(model.layout),
+            federation.configuration,
             federation.committee,
-            reference=federation.reference(model),
+            reference=model,
             threads=threads,
             label=federation.label(number, is_evaluation=is_evaluation).to_bytes(),
             journal=journal,
@@ -202,6 +202,17 @@ def _accept(
         ) from None
     AgreedFile(folder, announcement.message).write(federation.text)
     return federation, model, client
+
+
+def require_model(status: Status) -> None:
+    if not status["trains"]:
+        raise UsageError(
+            "this federation has no model to train",
+            remedies=[
+                "add up statistics with site.sum(values, name=...)",
+                "have the coordinator name a model in the federation file",
+            ],
+        )
 
 
 def join_next(
@@ -225,6 +236,7 @@ def join_next(
         return (status["round"] or 0) > last and not has_sent(status) and status["seated"]
 
     aggregator.own_name()
+    require_model(aggregator.status())
     while (status := aggregator.wait(ready))["phase"] != "finished":
         try:
             return join(models, status, threads)

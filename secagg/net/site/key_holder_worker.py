@@ -4,7 +4,6 @@ import random
 import threading
 import time
 from contextlib import closing, suppress
-from hashlib import sha256
 from pathlib import Path
 from typing import Self
 
@@ -14,26 +13,16 @@ from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.http.link import Link
-from secagg.net.http.status import TaskKind, TaskStatus
-from secagg.net.site.agreement import other_parties
+from secagg.net.http.status import KeyHolderStatus, TaskKind, TaskStatus
+from secagg.net.site.held_round import HeldRound
 from secagg.net.site.routes import AggregatorRoutes
-from secagg.roles import (
-    LIFETIME,
-    STATE,
-    HolderConfiguration,
-    KeyHolderRole,
-    Phase,
-    Proposal,
-    SumMemory,
-)
-from secagg.storage.journals import CheckedJournal, DamagedError
+from secagg.roles import SumMemory
+from secagg.storage.journals import DamagedError
 from secagg.storage.store import CorruptError, InUseError, Store, erase
 from secagg.wire.identity import Identity
 
 _PATIENCE = 0.5  # seconds. It is short so that `run`, between its tries, can delete an expired key
 _RESERVE_SECONDS = 1.5  # a running key holder makes its offer well within this time
-_DEADLINES = 7  # in a round at most: two for the statements, one for the uploads, four exchanges
-_PINS = "metrics"  # what the role's journal has besides its state
 
 
 class KeyHolderWorker:
@@ -49,14 +38,17 @@ class KeyHolderWorker:
         is_reserve: bool = False,
     ) -> None:
         """A worker that `is_reserve` leaves a round to one that runs on another folder."""
-        self._is_reserve, self._noticed = is_reserve, ("", 0.0)  # a task, and since when
-        self._file, self._identity, self._folder, self._threads = file, identity, folder, threads
-        self._stop, self._memory = threading.Event(), SumMemory.of(identity, folder.parent)
+        self._is_reserve = is_reserve
+        self._noticed: dict[HeldRound, tuple[str, float]] = {}  # a task, and since when
+        self._file, self._identity, self._folder = file, identity, folder
+        self._stop, memory = threading.Event(), SumMemory.of(identity, folder.parent)
+        self._round = HeldRound("", file, identity, memory, threads)
+        self._sum = HeldRound("sums/", file, identity, memory, threads)
+        self._held = self._round, self._sum
         self._aggregator = file.latest.aggregator
         self._routes = AggregatorRoutes(Link(self._aggregator, identity, _PATIENCE, self._stop))
-        self._lock = threading.RLock()  # guards the store and the role
+        self._lock = threading.RLock()  # guards the store and the roles
         self._store: Store | None = None
-        self._holder: KeyHolderRole | None = None
         self._seen = 0
         self._refusal: str | None = None  # why it refused its last request, if it did
         self.problem: str | None = None
@@ -84,7 +76,7 @@ class KeyHolderWorker:
     @property
     def is_needed(self) -> bool:
         """Whether this worker, and not another on its folder, has the key of a round."""
-        return self._store is not None and self._holder is not None
+        return self._store is not None and self._round.role is not None
 
     def close(self) -> bool:
         """Stop, and return whether a round may still need this key holder."""
@@ -93,11 +85,11 @@ class KeyHolderWorker:
             if (store := self._store) is None:
                 return False
             with closing(store), suppress(SecAggError):
-                if self._holder is not None:  # the round may have ended a moment ago
+                if self._round.role or self._sum.role:  # the round may have ended a moment ago
                     with closing(Link(self._aggregator, self._identity, 0, timeout=2)) as link:
-                        self._retire(AggregatorRoutes(link).key_holder_status()["proposal"])
+                        self._retire(AggregatorRoutes(link).key_holder_status())
             self._store = None
-            return self._holder is not None
+            return self._round.role is not None
 
     def _worded(self, error: SecAggError) -> str:
         return self._file.latest.named(worded(error, FILE_KEYS))
@@ -110,51 +102,35 @@ class KeyHolderWorker:
             tell("the key holder stands by: %s", problem, exc_info=not ours)
         self.problem = problem
 
-    def _journal(self) -> CheckedJournal:
-        """Open the store and resume its round, the first time. The caller holds the lock."""
+    def _opened(self) -> Store:
+        """Open the store and resume its rounds, the first time. The caller holds the lock."""
         if self._stop.is_set():
             raise RoundError("the key holder has stopped")
         if self._store is None:
             store = Store(self._folder, self._identity, patience=0.05)
             try:
-                self._holder = self._resumed(store)
+                for held in self._held:
+                    held.resume(store)
             except BaseException:
                 store.close()
                 raise
             self._store = store
-        return CheckedJournal(self._store)
-
-    def _resumed(self, store: Store) -> KeyHolderRole | None:
-        """Return the stored round's role. If its state is damaged, delete the key and go on.
-
-        Without the key, no share of that round opens here, so no pin is needed either.
-        """
-        journal = CheckedJournal(store)
-        store.get(STATE)  # a disk that cannot be read may recover, so that must raise from here
-        try:
-            journal.read(_PINS)
-            return KeyHolderRole.resume(self._identity, journal, self._memory, self._threads)
-        except (DamagedError, MessageError, StorageError) as error:
-            log.warning("the key holder gives up its round, and serves the next: %s", error.cause)
-        with store.transaction():
-            store.delete(STATE)
-            store.delete(_PINS)
-        return None
+        return self._store
 
     def _start_afresh(self, error: CorruptError) -> None:
-        """Replace a store that cannot be read. It held only one round's key, with its pins."""
+        """Replace a store that cannot be read. It held only the keys of open rounds, and pins."""
         with self._lock:
             if self._store is not None:
                 self._store.close()
-            self._store = self._holder = None
+            self._store = self._round.role = self._sum.role = None
             erase(self._folder)
         log.warning("the key holder gives up its round, and serves the next: %s", error.cause)
 
     def _poll(self) -> None:
         with self._lock:
-            self._journal()
-            if self._holder is not None and self._holder.phase is Phase.FAILED:
-                self._holder = None  # its key has expired
+            self._opened()
+            for held in self._held:
+                held.expire()
         try:
             status = self._routes.key_holder_status(self._seen)
         except MessageError as error:
@@ -162,40 +138,44 @@ class KeyHolderWorker:
                 self._retire(None)
             raise
         self._seen = int(status["serial"])
-        self._retire(status["proposal"])
-        if (task := status["task"]) and not self._leaves(task):
-            self._work(bytes.fromhex(task["id"]), task["kind"])
+        self._retire(status)
+        refusals = []
+        for held, duty in zip(self._held, (status, status["sums"]), strict=True):
+            if (task := duty["task"]) and not self._leaves(held, task):
+                refusals.append(self._work(held, bytes.fromhex(task["id"]), task["kind"]))
+        for refusal in filter(None, refusals):  # only now, so that it holds up no other request
+            raise refusal
 
-    def _leaves(self, task: TaskStatus) -> bool:
+    def _leaves(self, held: HeldRound, task: TaskStatus) -> bool:
         """Return whether a reserve leaves this request alone. It waits before it makes an offer."""
-        if not self._is_reserve or self._holder is not None:
+        if not self._is_reserve or held.role is not None:
             return False
-        if self._noticed[0] != task["id"]:
-            self._noticed = task["id"], time.monotonic()
-        return task["kind"] != "offer" or time.monotonic() < self._noticed[1] + _RESERVE_SECONDS
+        if self._noticed.get(held, ("", 0))[0] != task["id"]:
+            self._noticed[held] = task["id"], time.monotonic()
+        is_early = time.monotonic() < self._noticed[held][1] + _RESERVE_SECONDS
+        return task["kind"] != "offer" or is_early
 
-    def _retire(self, proposal: str | None) -> None:
-        """Delete the round's key, unless it is for the proposal with this digest."""
+    def _retire(self, status: KeyHolderStatus | None) -> None:
+        """Delete the keys that the aggregator no longer needs."""
         with self._lock:
-            holder = self._holder if self._store else None  # `close` may have come first
-            if holder is not None and sha256(holder.proposal).hexdigest() != proposal:
-                holder.abort()
-                self._holder = None
+            if self._store is not None:  # `close` may have come first
+                self._round.retire(status and status["proposal"])
+                self._sum.retire(status and status["sums"]["proposal"])
 
-    def _work(self, task: bytes, kind: TaskKind) -> None:
-        """Answer one request, or tell the aggregator why not and raise."""
+    def _work(self, held: HeldRound, task: bytes, kind: TaskKind) -> SecAggError | None:
+        """Answer one request, or tell the aggregator why not and return that error."""
         refusal = None
         with suppress(RoundError):  # the aggregator has gone on meanwhile
             request = self._routes.request_of(task)
             try:
                 with self._lock:
-                    answer, attestation = self._answer(request, kind)
+                    answer, attestation = held.answer(request, kind, self._opened())
             except SecAggError as error:
                 if self._stop.is_set():
-                    return
+                    return None
                 if isinstance(error, DamagedError):
                     with self._lock:
-                        self._holder = self._resumed(self._journal().store)
+                        held.resume(self._opened())
                 # Someone can mend a federation file or a disk, so those refusals are not final.
                 is_final = not (kind == "offer" or isinstance(error, StorageError))
                 refusal, self._refusal = error, self._worded(error)
@@ -205,48 +185,4 @@ class KeyHolderWorker:
                 if attestation:  # it goes first, because the answer may end the round
                     self._routes.send_attestation(task, attestation)
                 self._routes.send_answer(task, answer)
-        if refusal is not None:
-            raise refusal
-
-    def _answer(self, request: list[bytes], kind: TaskKind) -> tuple[list[bytes], bytes | None]:
-        """Return the answer, and the cohort attestation if the request is for the sum."""
-        journal, holder = self._journal(), self._holder
-        if kind == "offer":
-            proposal = b"".join(request)
-            if holder is None or holder.proposal != proposal or holder.phase is not Phase.OPEN:
-                self._holder = holder = self._accept(proposal, journal)
-            return [holder.offer], None
-        if holder is None:
-            raise RoundError(
-                "the key holder has lost its key for this round, and can serve the next"
-            )
-        if kind == "metrics":
-            return list(holder.answer_metrics(request)), None
-        return list(holder.answer(request)), holder.attest(request)
-
-    def _accept(self, proposal: bytes, journal: CheckedJournal) -> KeyHolderRole:
-        """Check a proposal against the file, and draw a key that overwrites the last round's."""
-        configuration = (federation := self._file.read()).configuration
-        try:
-            return KeyHolderRole.accept(
-                self._identity,
-                proposal,
-                HolderConfiguration(
-                    aggregator=federation.aggregator.identity,
-                    roster=federation.roster,
-                    committee=federation.committee,
-                    min_clients=configuration.min_clients,
-                    allow_dominance=configuration.allow_dominance,
-                    may_reveal=configuration.may_reveal,
-                ),
-                self._memory,
-                lifetime=LIFETIME + _DEADLINES * federation.deadline,
-                threads=self._threads,
-                journal=journal,
-            )
-        except MessageError as error:
-            if error.option not in ("key_holders", "roster"):
-                raise
-            proposed = Proposal.verified(proposal, federation.aggregator.identity)
-            cause = other_parties(proposed, federation, "this key holder's federation file")
-            raise MessageError(error.code, f"{cause}; get the consortium's current file") from None
+        return refusal

@@ -33,7 +33,6 @@ def update_of(
     layout: Layout,
     *,
     reference: Mapping[str, Any] | None = None,
-    is_summed: bool = False,
     is_private: bool = False,
 ) -> Any:
     """Return the part of the site's model that the federation's layout names, as a `Part`.
@@ -42,19 +41,18 @@ def update_of(
     """
     _require_one_process(model)
     if _is_module(model):
-        from secagg.torch import get_weights
         from secagg.torch.matching import select
         from secagg.torch.saved import ignored
 
-        module, model = model, get_weights(model) if is_summed else select(model, layout)
-        if reference is not None and not is_summed:
+        module, model = model, select(model, layout)
+        if reference is not None:
             unused = ignored(module, layout.keys() - model.keys(), "unexpected")
             model |= {name: reference[name] for name in unused}
     elif isinstance(model, dict) and any(map(dtypes.is_sharded, model.values())):
         from secagg.torch.sharding import gathered
 
         model = gathered(model)
-    return parts.part_of(model, layout, reference=reference, widens=is_summed, spoils=is_private)
+    return parts.part_of(model, layout, reference=reference, spoils=is_private)
 
 
 def _narrow(new: dtypes.Array, old: Any) -> dtypes.DType:

@@ -86,20 +86,12 @@ class VerifiedModels:
                 # The first model is unsigned. An announcement or the checkpoint vouches for it.
                 if (status := self.aggregator.settled())["model"]:
                     continue
+                if not status["kept"]:
+                    raise UsageError("this federation has no model; site.sum returns its sums")
                 if status["round"] is None:
                     return 0, self.past(0)
                 self.announced(status["round"], model := self.current(0).model)
                 return 0, model
-
-    def latest_sum(self) -> tuple[int, Weights]:
-        """Like `latest`, but wait for the sum that has this site's last statistics."""
-        aggregator, status = self.aggregator, self.aggregator.status()
-        sent = (has_sent(status) and status["round"]) or aggregator.last_sent
-        if aggregator.wait(lambda now: now["ended"] >= sent)["model"] >= max(sent, 1):
-            return self.latest()
-        if not sent:
-            raise RoundError("there is no sum yet; send this site's statistics first")
-        raise RoundError(f"round {sent} has no sum: {aggregator.records(sent)[0]['reason']}")
 
     def past(self, number: int) -> Weights:
         """Return a model that the aggregator still keeps, checked against its signed checkpoint."""

@@ -15,7 +15,7 @@ from secagg.federation.file import Federation
 from secagg.net.http.link import Link
 from secagg.net.http.status import Status
 from secagg.net.site.agreement import FileVersions
-from secagg.net.site.audit_log import AuditLog
+from secagg.net.site.audit_log import AuditLog, SumsLog
 from secagg.net.site.routes import AggregatorRoutes
 from secagg.wire.identity import Identity, folder_of
 
@@ -33,7 +33,6 @@ class RemoteAggregator:
         self.identity, self.patience, self.state = identity, patience, state
         self.public = files.latest.aggregator.identity  # the aggregator's; a change takes a restart
         self.files = files
-        self.last_sent = 0  # the last round that got an update through this connection
         self.spoiled: RoundError | None = None  # why the site has sent noise, if it ever has
         self._seen_in_memory = SeenRecords(None)
         self.link = Link(files.latest.aggregator, identity, patience)
@@ -61,6 +60,11 @@ class RemoteAggregator:
         with suppress(UsageError):  # the party has no folder
             return AuditLog(self.routes, self.public, SeenRecords(self.folder()), self.folder())
         return AuditLog(self.routes, self.public, self._seen_in_memory, None)
+
+    def sums_log(self) -> SumsLog:
+        with suppress(UsageError):  # the party has no folder
+            return SumsLog(self.routes, self.public, SeenRecords(self.folder() / "sums"))
+        return SumsLog(self.routes, self.public, SeenRecords(None))
 
     def records(self, first: int) -> list[Record]:
         return self.audit_log().records(first)

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from secagg.errors import RoundError
 from secagg.net.http.link import Link
-from secagg.net.http.status import KeyHolderStatus, Status
+from secagg.net.http.status import KeyHolderStatus, Status, SumStatus
 
 
 class AggregatorRoutes:
@@ -68,6 +68,30 @@ class AggregatorRoutes:
 
     def order_rollback(self, to: int) -> None:
         self._post(f"/v1/orders/rollback/{to}/{os.urandom(16).hex()}")  # the id makes retries safe
+
+    def call_sum(self, call: str, description: bytes) -> SumStatus:
+        """Ask for a sum, and wait a moment for news. The same `call` asks again."""
+        return cast(SumStatus, self.link.json(f"/v1/sums/calls/{call}", description))
+
+    def sum_announcement(self, number: int) -> bytes:
+        return self.link.call("GET", f"/v1/sums/{number}/announcement")
+
+    def send_sum_segment(self, number: int, segment: bytes) -> None:
+        self._post(f"/v1/sums/{number}/uploads", segment)
+
+    def sum_result(self, number: int) -> list[bytes]:
+        return self.link.messages(f"/v1/sums/{number}/result")
+
+    def sum_records(self, first: int, last: int) -> list[Any]:
+        records: list[Any] = []
+        while (due := first + len(records)) <= last:
+            if not (page := self.link.json(f"/v1/sums/records/{due}")):
+                break
+            records += page
+        return records[: last + 1 - first]
+
+    def sums_checkpoint(self) -> Any:
+        return self.link.json("/v1/sums/head")
 
     def key_holder_status(self, seen: int = 0) -> KeyHolderStatus:
         return cast(KeyHolderStatus, self.link.json(f"/v1/duty/{seen:d}"))

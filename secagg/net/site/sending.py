@@ -2,13 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from secagg._util.logs import log
 from secagg._util.remedies import Spelling
-from secagg.errors import LimitWarning, MessageError, MismatchError, RangeError, RoundError
+from secagg.errors import LimitWarning, MessageError, RangeError, RoundError
 from secagg.net.site import fingerprints, site_metrics, stating
 from secagg.net.site.agreement import is_less_private
 from secagg.net.site.joining import Participation
@@ -81,21 +80,20 @@ def _submit_once(
     trained_as = what.update.trained_as if isinstance(what.update, Part) else None
     update, degree = borrowed(what.update), joined.stated(what.degree)
     fingerprints.send(joined, what.fingerprints)
-    with _worded_for_sums(joined):
-        stated = stating.state(joined, status, update, degree, what.clip, trained_as, waiting)
-        if stated is None:
-            return None
-        if _lacks_privacy(joined):
-            return False
-        options = what.clip, attempt, trained_as
-        try:
-            checked, segments = stated.client.upload(
-                update, degree, *options, ranges=stated.ranges, is_stated=stated.is_same
-            )
-        except (RangeError, RoundError):
-            if stated.is_same:
-                raise
-            return stating.withdraw(joined)
+    stated = stating.state(joined, status, update, degree, what.clip, trained_as, waiting)
+    if stated is None:
+        return None
+    if _lacks_privacy(joined):
+        return False
+    options = what.clip, attempt, trained_as
+    try:
+        checked, segments = stated.client.upload(
+            update, degree, *options, ranges=stated.ranges, is_stated=stated.is_same
+        )
+    except (RangeError, RoundError):
+        if stated.is_same:
+            raise
+        return stating.withdraw(joined)
     _warn(joined, checked, what.clip, spelling)
     if what.metrics is not None:  # these go first, because the last segment may close the round
         site_metrics.send(joined, what.metrics, what.degree)
@@ -128,7 +126,6 @@ def _upload(
             return False
         if progress:
             progress(sent, stated.client.segment_count)
-    joined.aggregator.last_sent = joined.number
     return True
 
 
@@ -159,22 +156,6 @@ def _receipt(joined: Participation) -> str | None:
     return joined.own_record().get("receipt")
 
 
-@contextmanager
-def _worded_for_sums(joined: Participation) -> Iterator[None]:
-    """In a sum, give an error about the update the remedies that suit statistics."""
-    try:
-        yield
-    except MismatchError as error:
-        if not joined.federation.configuration.summed or error.aspect != "dtype":
-            raise
-        remedies = ["convert it to integers", "make it floats in the federation's model"]
-        raise MismatchError(error.cause, tensor=error.tensor, remedies=remedies) from None
-    except RangeError as error:
-        if not joined.federation.configuration.summed or error.option or not error.remedies:
-            raise
-        raise RangeError(error.cause, tensor=error.tensor, remedies=["use larger units"]) from None
-
-
 def _warn(joined: Participation, update: Checked, clip: bool, spelling: Spelling) -> None:
     client = joined.client
     for warning in (
@@ -185,7 +166,7 @@ def _warn(joined: Participation, update: Checked, clip: bool, spelling: Spelling
             warnings.warn(warning, LimitWarning, stacklevel=5)  # the caller of `Round.submit`
     if heavy := limits.of_norm(client.scheme, update.norm, "the update", spelling):
         log.warning("%s", heavy)
-    if update.changes and not any(update.changes.values()) and not client.parameters.summed:
+    if update.changes and not any(update.changes.values()):
         log.warning(
             "the update equals round %d's model; is it the one that trained?", joined.number
         )

@@ -8,7 +8,7 @@ from secagg._util.logs import log
 from secagg.audit.records import Record
 from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
 from secagg.net.http.status import Status
-from secagg.net.site.joining import Participation, join
+from secagg.net.site.joining import Participation, join, require_model
 from secagg.net.site.models import VerifiedModels
 from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.roles import MAX_DEGREE, no_metrics, usable
@@ -55,6 +55,7 @@ def evaluate(
         cause = "this federation weighs sites by their sample counts"
         raise UsageError(cause, option="degree", remedies=["pass {degree}"])
     number, status, give_up = None, aggregator.status(), time.monotonic() + aggregator.patience
+    require_model(status)
     while (evaluated := status["evaluated"]) is None:
         if number and status["ended"] >= number:
             [record, *_] = aggregator.records(number)

@@ -43,7 +43,9 @@ def reference_digest(reference: Flat | None, layout: Layout) -> bytes:
     return state.digest()
 
 
-def topic_of(parameters: Parameters, aggregator: bytes, reference: Flat | None) -> bytes:
+def topic_of(
+    parameters: Parameters, aggregator: bytes, reference: Flat | None, sum_name: str = ""
+) -> bytes:
     """Return what rounds have in common if their clients may send the same updates (spec §6).
 
     It is NOTHING if nothing shows that, or if the noise of a private round makes it harmless. It
@@ -52,7 +54,7 @@ def topic_of(parameters: Parameters, aggregator: bytes, reference: Flat | None) 
     if parameters.noise:
         return NOTHING
     if parameters.summed:
-        return digest_of("statistics", aggregator)
+        return digest_of("statistics", aggregator, sum_name.encode())
     if reference is None:
         return NOTHING
     tensors = {digest(raw(reference[tensor.name])) for tensor in parameters.layout.stored}

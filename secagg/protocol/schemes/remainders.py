@@ -23,6 +23,12 @@ def _powers() -> NDArray[np.int64]:
     return np.array([[pow(2, shift, modulus) for modulus in _MODULI] for shift in range(256)])
 
 
+def _parts(numbers: Floats) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+    """Return m and s, such that each of these whole numbers is m·2^s."""
+    shifts = np.maximum(np.frexp(numbers)[1] - 53, 0)
+    return np.ldexp(numbers, -shifts).astype(np.int64), shifts
+
+
 def _random_bits(count: int, bits: NDArray[np.int32] | int) -> NDArray[np.int64]:
     return (randomness.words(count) >> np.uint64(1)).view(np.int64) >> 63 - bits
 
@@ -40,9 +46,9 @@ class Remainders:
         A term is a multiple of its sample count and of its value's last bit, and an exact sum would
         show whose it is by that. So a client that `dithers` fills in the numbers between.
         """
-        numbers, moduli = np.rint(values * 2.0**self._fraction), self._moduli
-        shifts, powers = np.maximum(np.frexp(numbers)[1] - 53, 0), _powers()[:, : self.spread]
-        terms = np.ldexp(numbers, -shifts).astype(np.int64)[:, None] % moduli * (degree % moduli)
+        mantissas, shifts = _parts(np.rint(values * 2.0**self._fraction))
+        moduli, powers = self._moduli, _powers()[:, : self.spread]
+        terms = mantissas[:, None] % moduli * (degree % moduli)
         low = np.zeros_like(terms)
         if dithers:
             is_sent = (values != 0)[:, None]
@@ -61,5 +67,14 @@ class Remainders:
         nearest = np.rint(remainders)
         if np.abs(remainders - nearest).max() > noise * 2**MODULUS_BITS + 2.0**-12:  # [D2]
             return None
-        rows = (nearest.astype(np.int64) % self._moduli).astype(np.uint32).T[None]
-        return arithmetic.lift(rows, _MODULI).reshape(-1) * 2.0**-self._fraction
+        # A lift is off by a few last places, which would turn 7 into 6.999999999999999. So what it
+        # has left over is lifted too.
+        whole = nearest.astype(np.int64)
+        rough = self._lifted(whole)
+        mantissas, shifts = _parts(rough)
+        rest = whole - mantissas[:, None] % self._moduli * _powers()[shifts, : self.spread]
+        return (rough + self._lifted(rest)) * 2.0**-self._fraction
+
+    def _lifted(self, remainders: NDArray[np.int64]) -> Floats:
+        rows = (remainders % self._moduli).astype(np.uint32).T[None]
+        return arithmetic.lift(rows, _MODULI).reshape(-1)

@@ -1,0 +1,144 @@
+"""A site's part in a sum: it asks for one, sends its values once all have asked, and reads it."""
+
+import logging
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from secagg._util.logs import log
+from secagg._util.wording import worded
+from secagg.audit import spending
+from secagg.audit.sums import description_in, read_sum
+from secagg.errors import MessageError, MismatchError, RoundError
+from secagg.federation.file import Federation
+from secagg.federation.keys import FILE_KEYS
+from secagg.net.http.status import SumStatus
+from secagg.net.site.agreement import DisagreementError, other_parties
+from secagg.net.site.remote_aggregator import RemoteAggregator
+from secagg.net.site.stating import QUIET_SECONDS
+from secagg.roles import Announcement, ClientRole
+from secagg.sums import limbs
+from secagg.sums.description import Description, differences, label_of
+from secagg.sums.entries import Entry
+from secagg.sums.summand import Summand
+from secagg.weights.names import some
+
+_SAME = "run the same script at every site, and reindex pandas objects to the same labels"
+
+
+def add_up(aggregator: RemoteAggregator, summand: Summand, threads: int | None) -> Any:
+    """Return the sum over all sites, in the form of this site's summand."""
+    aggregator.status()  # this notices a change to the federation file
+    aggregator.own_name()
+    description, call = summand.description, os.urandom(16).hex()
+    description.configuration(aggregator.federation)  # raises before the others wait for this site
+    entry = Entry(aggregator.folder() / "sums", aggregator.identity, summand)
+    entry.earlier()
+    quiet_until, told = time.monotonic() + QUIET_SECONDS, None
+    while (status := aggregator.routes.call_sum(call, description.to_bytes()))["state"] != "done":
+        if status["state"] == "conflict":
+            raise MismatchError(
+                f"the sites have asked for different sums: {status['problem']}", remedies=[_SAME]
+            )
+        if status["state"] == "failed":
+            raise RoundError(
+                f"the sum {description.name!r} has failed: {status['problem']}. Once that is "
+                "mended, every site can ask for it again"
+            )
+        if status["state"] == "open":
+            _send(aggregator, status, description, entry, threads)
+            continue
+        aggregator.status()
+        news = status["problem"] or (
+            status["awaited"] and f"it waits for {some(status['awaited'])}"
+        )
+        level = logging.WARNING if time.monotonic() > quiet_until else logging.INFO
+        if news and (level, news) != told:
+            told = level, news
+            log.log(level, "the sum %r is not done: %s", description.name, news)
+    return _fetch(aggregator, int(status["sum"] or 0), summand)
+
+
+def _send(
+    aggregator: RemoteAggregator,
+    status: SumStatus,
+    description: Description,
+    entry: Entry,
+    threads: int | None,
+) -> None:
+    """Send the site's values, unless this try ends meanwhile."""
+    number, routes = int(status["sum"] or 0), aggregator.routes
+    try:
+        announcement = Announcement.verified(routes.sum_announcement(number), aggregator.public)
+    except RoundError:
+        return
+    federation, client = _joined(aggregator, announcement, description, number, threads)
+    try:
+        vector = entry.enter(announcement.proposal)
+    except RoundError as error:
+        raise RoundError(federation.named(worded(error, FILE_KEYS)), option=error.option) from None
+    tensors = limbs.tensors(vector, description.limbs)
+    checked, segments = client.upload(tensors, attempt=status["attempt"])
+    if checked.cut:  # only a private round takes such values
+        log.warning("the sum %r has NaN or an infinity, so this site adds zero", description.name)
+    with suppress(RoundError):
+        for segment in segments:
+            try:
+                routes.send_sum_segment(number, segment)
+            except MessageError as error:
+                if error.code in ("attempt", "wrong-round"):  # another process, or another try
+                    return
+                if error.code != "duplicate":  # the acknowledgement of an earlier try was lost
+                    raise
+
+
+def _joined(
+    aggregator: RemoteAggregator,
+    announcement: Announcement,
+    description: Description,
+    number: int,
+    threads: int | None,
+) -> tuple[Federation, ClientRole]:
+    """Check an announced sum against the site's own description, and its own federation file."""
+    proposal, errors = announcement.proposal, []
+    for federation in aggregator.files.versions():
+        try:
+            if cause := other_parties(proposal, federation, "your federation file"):
+                raise MessageError("policy", cause, option="roster")
+            files = federation, aggregator.federation
+            client = ClientRole(
+                aggregator.identity,
+                announcement,
+                description.configuration(federation),
+                federation.committee,
+                plan=description.digest,
+                label=label_of(number),
+                threads=threads,
+                ledger=spending.ledger_of(aggregator.identity, aggregator.state, *files),
+            )
+            # The site applies the rule on repeats too, so the waivers must be its own.
+            if not proposal.require_safeguards().may_reveal <= {*client.configuration.may_reveal}:
+                cause = "the sum has a site in may_reveal that your federation file does not"
+                raise MessageError("policy", cause, option="may_reveal")
+            return federation, client
+        except MessageError as error:
+            if error.code not in ("policy", "stranger"):
+                raise
+            errors.append(error)
+    first, remedy = errors[0], "get the consortium's current file"
+    raise DisagreementError(first.code, first.cause, option=first.option, remedies=[remedy])
+
+
+def _fetch(aggregator: RemoteAggregator, number: int, summand: Summand) -> Any:
+    own, record = summand.description, aggregator.sums_log().record(number)
+    if (theirs := description_in(record)) != own:
+        asked = differences({"the sites then": theirs, aggregator.own_name(): own})
+        raise MismatchError(
+            f"the sum {own.name!r} is done, and is not what this site asks for: {asked}",
+            remedies=["pass a new name= at every site", "ask for the same"],
+        )
+    proposal, result = read_sum(aggregator.routes.sum_result(number), aggregator.public, record)
+    if aggregator.identity.public not in proposal.roster:
+        log.warning("the sum %r is from before this site joined, and lacks its values", own.name)
+    return summand.total(result)
