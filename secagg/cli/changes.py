@@ -91,8 +91,8 @@ def accept(
             _warn_if_sitting_out(consent, new, told)
     if as_json:
         outcome = {"accepted": is_due, "in_effect": told["in_effect"] == new.fingerprint}
-        outcome |= {"awaited": told["awaited"], "earlier": earlier and str(earlier)}
-        return print_json(as_figures(new, changes) | outcome)
+        others = {"awaited": told["awaited"], "earlier": earlier and str(earlier)}
+        return print_json({**as_figures(new, changes), **outcome, **others})
     print(as_text(_outcome(federation_file, is_due, earlier)), as_text(_progress(new, told)))
 
 
@@ -111,8 +111,7 @@ def _confirm(new: Federation, changes: list[Change], as_json: bool) -> None:
 def _announce(aggregator: RemoteAggregator, consent: Consent, new: Federation) -> FileStatus:
     """Tell the aggregator of the acceptance, and return what then holds."""
     consent.note_proposed(new)
-    if new.parties & {aggregator.identity.public}:  # an auditor only updates its copy
-        aggregator.routes.accept_file(new.fingerprint)
+    aggregator.routes.accept_file(new.fingerprint)
     if (told := aggregator.routes.file_status())["in_effect"] == new.fingerprint:
         consent.note_in_effect(new, told["earlier_round"])
     return told

@@ -9,7 +9,7 @@ from secagg.audit import spending
 from secagg.cli.common import as_text, load_identity, print_json, update_in, warn
 from secagg.cli.options import AsJson, FederationFile, State
 from secagg.errors import UsageError
-from secagg.federation import needs, trust
+from secagg.federation import listing, needs, trust
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.modelfiles import modelfile
@@ -17,6 +17,7 @@ from secagg.modelfiles.meaning import require_like_first
 from secagg.roles import Mode, has_statements, limits, precision
 from secagg.roles.forecast import forecast
 from secagg.weights.weights import conformed
+from secagg.wire.identity import Identity
 
 
 def check(
@@ -33,13 +34,21 @@ def check(
         int, Option(min=1, help="A usual sample count, which matters under a bound.")
     ] = 100,
     identity: Annotated[
-        Path | None, Option("--identity", "-i", help="A site's key, to read its ledger.")
+        Path | None, Option("--identity", "-i", help="Your key, to check that it is a member.")
     ] = None,
     state: State = None,
 ) -> None:
-    """Say whom a federation trusts, whether a model fits it, and what a round will cost."""
+    """List a federation's members and its fingerprint, and say whom it trusts.
+
+    It also says whether a model fits the federation, and what a round will cost.
+    """
     federation = Federation.load(federation_file)
-    report: dict[str, Any] = trust.figures(federation)
+    report: dict[str, Any] = listing.figures(federation) | trust.figures(federation)
+    listed, site = listing.in_words(federation), None
+    if identity:
+        report["member"] = member = _member(federation, identity, site := load_identity(identity))
+        name = f" {member['name']!r}" if member["name"] else ""
+        listed.append(f"{identity} is the {' and '.join(member['roles'])}{name}.")
     lines = trust.in_words(federation)
     # Only the aggregator has the first model, but every party should be able to check the rest.
     if reference or model or (federation.model and federation.model.exists()):
@@ -49,7 +58,6 @@ def check(
         lines.append(f"The first model, {federation.model}, is not here, so it is not checked.")
     if (certificate := federation.aggregator.certificate) and not certificate.exists():
         lines.append(f"The certificate {certificate} is missing, and the sites need it.")
-    site = load_identity(identity) if identity else None
     report["privacy"] = privacy = spending.figures(federation, identity=site, state=state)
     lines += spending.in_words(privacy) if privacy else ()
     for warning in (
@@ -61,7 +69,16 @@ def check(
             warn(warning)
     if as_json:
         return print_json(report)
-    print("\n".join(map(as_text, lines)))
+    print("\n".join(map(as_text, [*listed, "", *lines])))
+
+
+def _member(federation: Federation, path: Path, party: Identity) -> dict[str, Any]:
+    if not (roles := listing.roles(federation, party.public)):
+        raise UsageError(
+            f"in {federation.path}, no member has the identity of {path}, {party.public.hex()}; "
+            "check that this is the right key, or send that identity to the coordinator"
+        )
+    return {"name": federation.name_of(party.public), "roles": roles}
 
 
 def _tried(

@@ -24,6 +24,7 @@ from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.site.agreement import FileVersions
+from secagg.net.site.consent import consent_of
 from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.roles import Parameters
 from secagg.weights import Weights, parts, spare
@@ -44,10 +45,17 @@ def load_identity(path: Path) -> Identity:
 
 
 def connected(
-    federation_file: Path, identity: Path, patience: float, state: Path | None = None
+    federation_file: Path,
+    identity: Path,
+    patience: float,
+    state: Path | None = None,
+    *,
+    takes_part: bool = False,
 ) -> closing[RemoteAggregator]:
+    """A command that `takes_part` under a proposed file accepts it, unlike one that only looks."""
     party, file = load_identity(identity), Watched(Federation.load(federation_file))
-    return closing(RemoteAggregator(FileVersions(file), party, patience, state))
+    consent = consent_of(file, party, state) if takes_part else None
+    return closing(RemoteAggregator(FileVersions(file, consent), party, patience, state))
 
 
 def warn(text: object, *where: object) -> None:

@@ -12,14 +12,14 @@ from secagg.errors import UsageError
 from secagg.net.site.remote_aggregator import RemoteAggregator
 
 
-def _require_coordinator(aggregator: RemoteAggregator) -> None:
+def require_coordinator(aggregator: RemoteAggregator) -> None:
     if aggregator.identity.public != aggregator.public:
         raise UsageError("only the coordinator can order that; pass the aggregator's key with -i")
 
 
 def _pause(file: Path, identity: Path, patience: float, as_json: bool, *, is_paused: bool) -> None:
     with connected(file, identity, patience) as aggregator:
-        _require_coordinator(aggregator)
+        require_coordinator(aggregator)
         aggregator.routes.order_pause(is_paused=is_paused)
         status = aggregator.wait(lambda now: now["phase"] != "waiting" or now["problem"])
     print_json(status) if as_json else print(summary(status))
@@ -54,7 +54,7 @@ def rollback(
 ) -> None:
     """Go on from a past model. This ends the open round, and the undone rounds no longer count."""
     with connected(federation_file, identity, patience) as aggregator:
-        _require_coordinator(aggregator)
+        require_coordinator(aggregator)
         before = aggregator.status()["ended"]
         aggregator.routes.order_rollback(to)
         status = aggregator.wait(lambda now: now["rollback"] is None)

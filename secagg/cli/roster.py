@@ -179,18 +179,19 @@ def remove(
         raise unknown(role.noun if role else "party", name, dict.fromkeys(m.name for m in members))
     if len(leavers) > 1:
         raise UsageError(f"two parties have the name {name!r}; say which with --role")
+    [leaver] = leavers
     if role:
         _require_listed(editor, role)
     for each in roles:
         identities = [member.identity for member in each.members(old)]
-        if leavers & {*identities} and isinstance(editor.values.get(each.section), list):
+        if leaver in identities and isinstance(editor.values.get(each.section), list):
             if len(identities) == 1 and each is not Role.AUDITOR:
                 raise UsageError(f"{name!r} is the only {each.noun}; add another one first")
-            editor.remove(each.section, identities.index(*leavers))
+            editor.remove(each.section, identities.index(leaver))
     # A waiver still counts for the rounds that the site was in, so its identity replaces its name.
     for index, entry in enumerate(value_in(editor.values, ("round", "may_reveal")) or ()):
-        if Role.SITE in roles and (waived := identity_of(entry, old.sites)) in leavers:
-            editor.set(("round", "may_reveal", index), waived.hex())
+        if Role.SITE in roles and identity_of(entry, old.sites) == leaver:
+            editor.set(("round", "may_reveal", index), leaver.hex())
     advice = "A party that leaves need not accept."
     _write(federation_file, old, editor, min_clients, colluding, as_json, advice)
 

@@ -18,6 +18,8 @@ from secagg.cli.signals import Terminated
 from secagg.errors import UsageError
 from secagg.federation.file import Federation
 from secagg.federation.watched import Watched
+from secagg.net.site.agreement import FileVersions
+from secagg.net.site.consent import consent_of
 from secagg.net.site.key_holder_worker import KeyHolderWorker
 from secagg.storage import migrations
 from secagg.wire.identity import folder_of, state_folder
@@ -108,11 +110,11 @@ def key_holder(
 
     with _until_stopped():
         federation, party = Federation.load(federation_file), load_identity(identity)
-        if party.public not in federation.committee.members:
+        file, at = Watched(federation), federation.aggregator
+        if not FileVersions(file, consent_of(file, party, state)).holds_keys(party.public):
             raise UsageError(
                 f"{party!r} is not among the key holders that the federation file names"
             )
-        file, at = Watched(federation), federation.aggregator
         files.make_folder(folder := folder_of(party, at.identity, state))
         migrations.forget_protocol_1_key(party, state_folder(party, state))
         with closing(KeyHolderWorker(file, party, folder, thread_count(threads))) as worker:

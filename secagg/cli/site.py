@@ -9,7 +9,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from secagg.audit.records import is_replaced
 from secagg.cli.common import as_text, connected, print_json, progress_bar, update_in, warn
 from secagg.cli.options import (
     AsJson,
@@ -28,6 +27,7 @@ from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.modelfiles import modelfile, pretrained
 from secagg.modelfiles.meaning import START_ALIKE, meaning_of, require_like_first
+from secagg.net.http.replacement import is_replaced
 from secagg.net.http.status import UNCLOSED
 from secagg.net.site import fingerprints, joining, sending, site_metrics
 from secagg.net.site.key_holder_worker import KeyHolderWorker
@@ -71,8 +71,9 @@ def _holding_keys(
 
     The worker leaves that to any `secagg serve key-holder` of this site.
     """
-    federation, own = aggregator.federation, aggregator.identity
-    if not federation.configuration.sets_ranges or own.public not in federation.committee.members:
+    federation, own, files = aggregator.federation, aggregator.identity, aggregator.files
+    sets_ranges = any(version.configuration.sets_ranges for version in files.versions())
+    if not (sets_ranges and files.holds_keys(own.public)):
         yield None
         return
     file, folder = Watched(federation), aggregator.folder()
@@ -107,7 +108,10 @@ def submit(
     """
     require_like_first(model, Federation.load(federation_file).model)
     update, meaning = modelfile.read(model), meaning_of(model)
-    with connected(federation_file, identity, patience, state) as aggregator, ExitStack() as stack:
+    with (
+        connected(federation_file, identity, patience, state, takes_part=True) as aggregator,
+        ExitStack() as stack,
+    ):
         aggregator.own_name()  # raises unless the key is a site's
         worker = stack.enter_context(_holding_keys(aggregator, threads))
         current = (status := aggregator.settled())["round"]
@@ -205,7 +209,7 @@ def fetch(
         require_like_first(like, first)
     if bool(after) + upcoming + final + (round_number is not None) > 1:
         raise UsageError("give only one of --after, --next, --final and --round")
-    with connected(federation_file, identity, patience, state) as aggregator:
+    with connected(federation_file, identity, patience, state, takes_part=True) as aggregator:
         models = VerifiedModels(aggregator)
         if like and like != first:
             _warn_if_outvoted(aggregator, like)
@@ -275,7 +279,7 @@ def evaluate(
     values, faults = usable(_metrics(metrics or []))
     if len(values) < len(metrics or []):  # a model is evaluated only once, so mend a typo first
         raise UsageError("; ".join(["nothing is sent", *faults, "write each as --metric loss=0.3"]))
-    with connected(federation_file, identity, patience, state) as aggregator:
+    with connected(federation_file, identity, patience, state, takes_part=True) as aggregator:
         record = site_metrics.evaluate(VerifiedModels(aggregator), values, degree, round_number)
     if as_json:
         keys = "round", "metrics", "metric_sites", "metrics_note"

@@ -8,7 +8,10 @@ from secagg.audit import spending
 from secagg.audit.records import Record
 from secagg.cli.common import as_text, connected, print_json, print_table, warn
 from secagg.cli.options import AsJson, FederationFile, IdentityFile, Patience, State
-from secagg.net.http.status import RoundStatus, Status
+from secagg.errors import MessageError
+from secagg.federation.file import Federation
+from secagg.net.http.status import FileStatus, RoundStatus, Status
+from secagg.net.site.consent import accept_command
 
 _REQUESTS = {"offer": "offers", "answer": "answers", "metrics": "sums of the metrics"}
 
@@ -38,7 +41,9 @@ def _holders(status: Status) -> str:
 def _progress(current: Status | RoundStatus, status: Status) -> str:
     phase, left = current["phase"], f"{current['seconds_left']:,} more seconds"
     sent = f"Sent: {', '.join(current['sent']) or 'nobody yet'}."
-    if phase == "stating":
+    if not current["joined"]:
+        text = "is open. Its deadline runs from when the first site joins."
+    elif phase == "stating":
         text = f"takes statements for {left}."
     elif phase == "ranging":
         text = "has its statements, and sets its ranges with the key holders."
@@ -51,6 +56,27 @@ def _progress(current: Status | RoundStatus, status: Status) -> str:
     for name, why in current["refused"].items():
         text += f" {name} has refused the round: {why}."
     return as_text(f"Round {current['round']} {text}{_holders(status)}")
+
+
+def _of_the_file(told: FileStatus, own: Federation) -> list[str]:
+    """Say whether a change to the file waits, and whether the caller's copy is out of date."""
+    lines, command = [], accept_command(own)
+    if proposed := told["proposed"]:
+        lines.append(
+            f"A change to the federation file, with the fingerprint {proposed}, has not taken "
+            f"effect. It waits for: {', '.join(told['awaited'])}."
+        )
+        if told["awaits_caller"]:
+            lines.append(f"To see what has changed, and to accept it, run {command}.")
+    elif own.fingerprint != told["in_effect"]:
+        lines.append(f"Your federation file is not the version in effect; run {command}.")
+    return [as_text(line) for line in lines]
+
+
+def _print_pending(told: FileStatus, own: Federation, as_json: bool) -> None:
+    if as_json:
+        return print_json({"file": told})
+    print(*_of_the_file(told, own), "This party is not a member yet.", sep="\n")
 
 
 def print_metrics(record: Record) -> None:
@@ -92,13 +118,19 @@ def status(
     """Show the open round, and the last ones' metrics and what became of each site's update."""
     with connected(federation_file, identity, patience, state) as aggregator:
         audit_log, own, now = aggregator.audit_log(), aggregator.identity.public, None
-        if own not in aggregator.federation.parties and aggregator.federation.is_auditor(own):
-            checkpoint = audit_log.checkpoint()  # an auditor may not read the status
-            ended, released = checkpoint.ended, checkpoint.released
-        else:
-            now = aggregator.status()
-            ended, released = now["ended"], now["released"]
-        federation, first = aggregator.federation, ended - last + 1
+        federation, file = aggregator.federation, aggregator.routes.file_status()
+        try:
+            if own not in federation.parties and federation.is_auditor(own):
+                checkpoint = audit_log.checkpoint()  # an auditor may not read the status
+                ended, released = checkpoint.ended, checkpoint.released
+            else:
+                now = aggregator.routes.status()
+                ended, released = now["ended"], now["released"]
+        except MessageError as error:
+            if error.code != "pending":
+                raise
+            return _print_pending(file, federation, as_json)
+        first = ended - last + 1
         records, faults = audit_log.inspect(1 if federation.configuration.privacy else first)
     past = spending.Past(records, ended, released)
     privacy = spending.figures(federation, past, aggregator.identity, state)
@@ -107,7 +139,9 @@ def status(
         warn(as_text(audit_log.explained(faults[0])))
     if as_json:
         told = {"records": records, "faults": [f.to_json() for f in faults], "privacy": privacy}
-        return print_json({"ended": ended, "released": released, **(now or {}), **told})
+        return print_json(
+            {"ended": ended, "released": released, "file": file, **(now or {}), **told}
+        )
     for record in records:
         _print_record(record)
     for line in spending.in_words(privacy) if privacy else ():
@@ -115,4 +149,6 @@ def status(
     usual = now["problem"] if now and now["request"] == "offer" else None  # at any start
     for problem in now["health"] if now else ():
         print(as_text(f"Note: {problem}." if problem == usual else f"Unhealthy: {problem}"))
+    for line in _of_the_file(file, federation):
+        print(line)
     print(summary(now) if now else f"{ended} rounds have ended.")

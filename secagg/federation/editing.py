@@ -85,7 +85,7 @@ class Editor:
             self.set(key, value_in(theirs, key))
 
     def append(self, section: str, values: Mapping[str, object]) -> None:
-        """Add an entry straight after the last one, since any comment there is about what follows."""
+        """Add an entry straight after the last one, and before any comment on what follows."""
         document, end = self._document(), ""
         if (entries := document.get(section)) is None:
             end = section_text(section, values)

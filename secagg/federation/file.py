@@ -14,6 +14,7 @@ from secagg._util.files import PathLike
 from secagg._util.wording import located, wording
 from secagg.errors import UsageError
 from secagg.federation import keys, rulespec, tomltext
+from secagg.federation.fingerprint import fingerprint_of
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.label import EVALUATION, Label
 from secagg.federation.parties import Member, Server, identity_of
@@ -245,6 +246,11 @@ class Federation:
     @cached_property
     def parties(self) -> frozenset[bytes]:
         return frozenset({self.aggregator.identity, *self.committee.members, *self.roster})
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """What people compare, to see that their copies agree."""
+        return fingerprint_of(self)
 
     def name_of(self, identity: bytes) -> str | None:
         members = (*self.sites, *self.auditors, *self.holders)

@@ -8,12 +8,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from hashlib import sha256
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from secagg._util.checks import shown
 from secagg.errors import UsageError
 from secagg.federation import rulespec
-from secagg.federation.file import Federation
+
+if TYPE_CHECKING:
+    from secagg.federation.file import Federation
 
 # The coordinator could search for two files with one fingerprint, which takes half of the bits.
 _DIGITS = 32
@@ -25,7 +27,7 @@ def _by_tensor(option: object) -> object:
     return option
 
 
-def settings(federation: Federation) -> dict[str, Any]:
+def settings(federation: "Federation") -> dict[str, Any]:
     """Return the settings on which the parties must agree, with the defaults filled in."""
     own, optimiser = federation.configuration, federation.optimiser
     return {
@@ -44,7 +46,7 @@ def settings(federation: Federation) -> dict[str, Any]:
     }
 
 
-def fingerprint_of(federation: Federation) -> str:
+def fingerprint_of(federation: "Federation") -> str:
     """Return 128 bits as eight groups of four hexadecimal digits.
 
     The order of the sites and of the key holders counts, because it gives them their indices.

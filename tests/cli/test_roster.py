@@ -143,7 +143,7 @@ def test_a_wrong_entry_is_refused_and_nothing_is_written():
         (("d", HEX["d"][:-1]), "64 hexadecimal digits"),
         (("d", HEX["d"] + "0"), "64 hexadecimal digits"),
         (("d", f"{HEX['d']} {HEX['e']}"), "one public identity"),
-        (("d", "00" * 32), "has a wrong digit"),
+        (("d", "ff" * 32), "has a wrong digit"),
         (("d\x1b[2J", HEX["d"]), "one line"),
         (("\udcff", HEX["d"]), "not Unicode"),
         (("a", HEX["d"]), "'a' has this name already"),

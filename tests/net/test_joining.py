@@ -1,8 +1,6 @@
 """Changes to a federation file that each party holds its own copy of: joining and leaving."""
 
-import json
 import shutil
-from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,20 +9,15 @@ import numpy as np
 import pytest
 from apart import Apart
 from studying import COORDINATOR, Study
-from support import ROOT, model, refused
+from support import model, refused
 from trial import kill, wait_for
 from typer.testing import CliRunner
 
 from secagg.cli import changes
 from secagg.cli.app import app
 from secagg.errors import RoundError, UsageError
-from secagg.federation.file import Federation
-from secagg.federation.watched import Watched
 from secagg.net.http.replacement import FILE_CHANGED, UNATTENDED
 from secagg.net.server import round as server_round
-from secagg.net.server.approval import ApprovedFile
-from secagg.net.site.consent import Consent
-from secagg.storage.store import Store
 
 pytestmark = pytest.mark.system
 BOUND = "[round]", "[round]\nbound = 30"

@@ -32,6 +32,7 @@ _STATUS = {
     "stale": 401,
     "replay": 401,
     "stranger": 403,
+    "pending": 403,
     "policy": 403,
     "timeout": 408,
     "duplicate": 409,

@@ -37,12 +37,23 @@ class StatementStatus(TypedDict):
     receipt: str | None  # names the statement, once it is complete
 
 
+class FileStatus(TypedDict):
+    """Where the aggregator's federation file stands. A version is named by its fingerprint."""
+
+    in_effect: str
+    proposed: str | None  # a change that has not taken effect yet
+    awaited: list[str]  # the names of the parties that have yet to accept it
+    awaits_caller: bool
+    earlier_round: int | None  # the open round, if it keeps an earlier version
+
+
 class RoundStatus(TypedDict):
     """An announced round, as one caller sees it."""
 
     round: int
     phase: str  # a `Phase`
     seconds_left: int  # the caller's own time to send, or else the longest of any awaited site
+    joined: bool  # False until a site joins, and so starts the round's time
     sent: list[str]  # the sites' names
     awaited: list[str]  # those whose statements, or after the ranges whose uploads, are due
     refused: dict[str, str]  # why sites have refused the round, by name
@@ -73,8 +84,10 @@ class Status(TypedDict):
     awaited_holders: list[str]  # the names of those whose answers to that are due
     problem: str | None  # what holds the round up
     health: list[str]
+    file: FileStatus
     serial: int  # a caller passes this back to wait for a change
     seconds_left: NotRequired[int]
+    joined: NotRequired[bool]
     sent: NotRequired[list[str]]
     awaited: NotRequired[list[str]]
     refused: NotRequired[dict[str, str]]
@@ -101,6 +114,7 @@ class KeyHolderStatus(Duty):
 
     serial: int
     sums: Duty
+    file: FileStatus
 
 
 class SumStatus(TypedDict):

@@ -62,7 +62,7 @@ class ApprovedFile(Watched):
         return fields["fingerprint"], frozenset(map(bytes.fromhex, fields["parties"]))
 
     def begin(self) -> None:
-        """Store the first version. Call this once it is known to work, so that a typo is not kept."""
+        """Store the first version. Call this once it is known to work, so as to keep no typo."""
         with self._lock:
             self._save(self.latest, self._accepted)
 

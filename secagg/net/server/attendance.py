@@ -21,6 +21,7 @@ class Attendance:
 
     def __init__(self) -> None:
         self.joined: dict[bytes, float] = {}  # when each site first fetched the due round's model
+        self.first_joined: float | None = None  # the earliest of those times
         self.called: dict[bytes, float] = {}  # when each last asked to hear of a change
         self.gone: Set[bytes] = frozenset()
 
@@ -28,11 +29,13 @@ class Attendance:
         self.called[site] = time.monotonic()
 
     def note_joining(self, site: bytes) -> None:
-        self.joined.setdefault(site, time.monotonic())
+        joined = self.joined.setdefault(site, time.monotonic())
+        self.first_joined = self.first_joined or joined
 
     def note_refusal(self, site: bytes) -> None:
         self.joined.pop(site, None)
         self.called.pop(site, None)
+        self.first_joined = min(self.joined.copy().values(), default=None)
 
     def end_round(self, missed: Iterable[bytes], stopped: Set[bytes]) -> None:
         """Go on to the next round. The last one has waited in vain for the `missed` sites.
@@ -40,7 +43,7 @@ class Attendance:
         One of those that had joined may still be training, so the next round expects it, unless it
         is known to have `stopped`.
         """
-        joined, self.joined = self.joined.copy(), {}
+        joined, self.joined, self.first_joined = self.joined.copy(), {}, None
         lost = {site for site in missed if site not in joined or site in stopped}
         self.gone = (self.gone - joined.keys()) | lost
 

@@ -1,4 +1,4 @@
-"""The routes by which parties fetch and accept the federation file, and the coordinator forces it."""
+"""The routes for fetching the federation file, and for accepting or forcing a change to it."""
 
 import re
 

@@ -14,15 +14,20 @@ from secagg.audit.records import EVALUATED, FAILED, RELEASED, Attestations, Draf
 from secagg.errors import MessageError, RangeError, RoundError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
+from secagg.net.http.replacement import FILE_CHANGED
 from secagg.net.http.status import REFUSAL_CAUSES, UNCLOSED
 from secagg.net.server.attendance import Attendance, indispensable
 from secagg.net.server.fingerprints import RoundFingerprints
 from secagg.net.server.history import History, SpoiledStateError, Successor
 from secagg.net.server.metrics import RoundMetrics
 from secagg.net.server.open_round import ATTESTATIONS, REFUSALS, OpenRound
-from secagg.roles import AggregatorRole, Announcement, Phase, precision
+from secagg.roles import LIFETIME, AggregatorRole, Announcement, Phase, precision
 from secagg.storage.journals import SegmentJournal
 from secagg.wire.identity import Identity
+
+# Seconds that a round waits for its first site. The key holders' keys last for LIFETIME, besides
+# the round's deadlines.
+LONGEST_UNATTENDED = LIFETIME * 3 / 7
 
 
 class Round:
@@ -65,6 +70,7 @@ class Round:
         self.holders_needed = federation.committee.needed(parameters.mode)
         self._since: float | None = None  # when it was announced, by time.time()
         self._began = self.deadline = math.inf  # of the present wait, by time.monotonic()
+        self._is_under_way = False  # whether that wait counts from its start, and not from a join
         self.holders: Set[bytes] = frozenset()  # the key holders whose offers are announced
         self.missed: Set[bytes] = frozenset()  # the sites that it has waited for in vain
         self.failure: str | None = None
@@ -102,6 +108,36 @@ class Round:
         """Start the wait for the statements, or for the uploads. Each has a whole deadline."""
         self._began = time.monotonic()
         self.deadline = self._began + self.federation.deadline
+        self._is_under_way = self.is_evaluation or self.has_received or bool(self.excused)
+
+    @property
+    def has_received(self) -> bool:
+        """Whether any site has sent a part of a statement or of an upload."""
+        role = self.aggregator
+        return bool(role.statements or role.uploads or role.ranges)
+
+    @property
+    def is_joined(self) -> bool:
+        return self._is_under_way or self._attendance.first_joined is not None
+
+    @property
+    def _unattended(self) -> float:
+        """For how many seconds the present wait has stood still, until the first site joined."""
+        if self._is_under_way:
+            return 0
+        until = self._attendance.first_joined or time.monotonic()
+        return min(max(until - self._began, 0), LONGEST_UNATTENDED)
+
+    def has_lapsed(self, is_wanted: bool) -> bool:
+        """Return whether a round that no site has joined should end.
+
+        Its age counts across restarts, as that of its keys does. One that a pause or the end of the
+        federation waits for lasts only one deadline.
+        """
+        if self.is_joined or self.has_received or self._since is None:
+            return False
+        is_old = time.time() - self._since > LONGEST_UNATTENDED
+        return is_old or (not is_wanted and self.deadline < time.monotonic())
 
     def abort(self) -> None:
         """Take nothing more, since it would be stored as the next round's. A release stays."""
@@ -203,8 +239,9 @@ class Round:
 
         Otherwise a site that is late once would begin the next round late, and miss that too.
         """
-        delay = self._attendance.joined.get(site, self._began) - self._began
-        deadline = self.deadline + min(max(delay, 0), self.federation.deadline)
+        began = self._began + (unattended := self._unattended)
+        delay = self._attendance.joined.get(site, began) - began
+        deadline = self.deadline + unattended + min(max(delay, 0), self.federation.deadline)
         return max(deadline - time.monotonic(), 0)
 
     def _is_expected(self, site: bytes) -> bool:
@@ -228,7 +265,7 @@ class Round:
         reasons = {}
         for index, site in enumerate(self.federation.roster):
             has_joined = site in self._attendance.joined
-            if self.failure == records.REPLACED:
+            if self.failure in (records.REPLACED, FILE_CHANGED):
                 reasons[index] = "the next round takes its update"
             elif site in self.missed and has_joined:
                 reasons[index] = "it fetched the model, and sent nothing before the deadline"

@@ -18,12 +18,12 @@ from secagg.audit.records import (
     Draft,
     Record,
     draft_of,
-    is_replaced,
 )
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.http.changes import Changes
+from secagg.net.http.replacement import FILE_CHANGED, UNATTENDED, is_replaced
 from secagg.net.server.attendance import Attendance
 from secagg.net.server.history import History, Successor
 from secagg.net.server.open_round import OpenRound
@@ -188,9 +188,21 @@ class Rounds:
                 raise _Interruption(Event.WITHDRAWN)
         elif self.current and self._rollback is not None and self.current.aggregator.result is None:
             raise _Interruption(Event.ROLLBACK)  # a result that is in goes on record first
-        elif this and (self.state, Event.REPLACED) in TRANSITIONS and self._gives_way(this):
-            this.failure = REPLACED
-            raise _Interruption(Event.REPLACED)
+        elif this and (self.state, Event.REPLACED) in TRANSITIONS:
+            if self.is_outdated(this):
+                this.failure = FILE_CHANGED
+            elif this.has_lapsed(self._is_wanted(this.is_evaluation)):
+                this.failure = UNATTENDED
+            elif self._gives_way(this):
+                this.failure = REPLACED
+            if this.failure:
+                raise _Interruption(Event.REPLACED)
+
+    def is_outdated(self, this: Round) -> bool:
+        """Return whether the round is to give way to one under the version now in effect."""
+        if this.federation.fingerprint == self._file.latest.fingerprint or this.is_evaluation:
+            return False
+        return not this.has_received and self._is_wanted(is_evaluation=False)
 
     def _gives_way(self, this: Round) -> bool:
         """Return whether the next round should take this one's place, to have more key holders.

@@ -12,11 +12,11 @@ from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
+from secagg._util.logs import log
 from secagg.audit.chain import sections_for
 from secagg.audit.records import Record, receipt_of
-from secagg.errors import MessageError, RoundError, StorageError
+from secagg.errors import MessageError, RoundError, StorageError, UsageError
 from secagg.federation.file import Federation
-from secagg.federation.watched import Watched
 from secagg.net.http import auth, frames
 from secagg.net.http.health import Health
 from secagg.net.http.service import Service, get, post
@@ -27,6 +27,8 @@ from secagg.net.http.status import (
     Status,
     UploadStatus,
 )
+from secagg.net.server.approval import ApprovedFile
+from secagg.net.server.file_routes import OF_THE_FILE, FileRoutes
 from secagg.net.server.gauges import Gauges
 from secagg.net.server.request_queue import RequestQueue
 from secagg.net.server.round import Round
@@ -41,6 +43,10 @@ from secagg.wire.identity import Identity
 _RECORDS_A_PAGE = 10
 _FINGERPRINTS_BYTES = 2**19  # enough for the most that a site may send
 _METRICS_BYTES = 2**16  # enough for the most metrics and the most key holders
+_PENDING = (
+    "the change that adds this party to the federation has not taken effect; `secagg status` says "
+    "who has yet to accept it"
+)
 
 
 class AggregatorService:
@@ -55,17 +61,20 @@ class AggregatorService:
         drop: int | None = None,
     ) -> None:
         federation.require_aggregator(identity)
-        self._file = Watched(federation)
-        self._file.checks.append(lambda new: new.require_aggregator(identity))
         self.store = Store(folder, identity)
         try:
-            self.rounds = Rounds(self._file, identity, self.store, self._observe, threads, drop)
+            self._file = ApprovedFile(federation, self.store)
+            self._file.checks.append(lambda new: new.require_aggregator(identity))
+            self.rounds = self._rounds(identity, threads, drop)
+            self._file.begin()
             self.sums = Sums(self._file, identity, self.store, self.rounds.changes, threads)
         except BaseException:
             self.store.close()
             raise
         rounds, self.changes = self.rounds, self.rounds.changes
         self._file.checks.append(rounds.history.require_suitable)
+        self._file.on_change = self._rouse
+        self._file_routes = FileRoutes(self._file, identity, rounds)
         self.health = Health(folder, self._problems, lambda caller: bool(self._sections(caller)))
         self._gauges = Gauges(self.health, rounds.history)
         in_round, task = "/v1/rounds/{round:int}", "/v1/tasks/{task}"
@@ -90,10 +99,26 @@ class AggregatorService:
             post(task + "/word", self._attestation, 2**13),
             post(task + "/answer/{part:int}/{count:int}", self._answer, DEFAULT_SIZE),
             post(task + "/refusal/{final:int}", self._holders_refusal, 2**12),
+            *self._file_routes.routes,
             *SumRoutes(self.sums, self._file, self.changes).routes,
         ]
         gate = auth.Gate(identity.public, self._may_call)
         self.app = Service(gate, self._require_allowed, routes, self.health, self.changes)
+
+    def _rounds(self, identity: Identity, threads: int | None, drop: int | None) -> Rounds:
+        """If the version in effect cannot run, nobody can accept the edit that mends it."""
+        try:
+            return Rounds(self._file, identity, self.store, self._observe, threads, drop)
+        except UsageError as error:
+            if not (pending := self._file.standing.pending):
+                raise
+            log.warning("no round can run under the version that was in effect: %s", error)
+            self._file.force(pending.federation.fingerprint)
+        return self._rounds(identity, threads, drop)
+
+    def _rouse(self) -> None:
+        self.rounds.rouse()
+        self.sums.wake.set()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -135,11 +160,19 @@ class AggregatorService:
     def _may_call(self, caller: bytes) -> bool:
         if self._is_party(caller):
             return True
-        return caller in (latest := self._file.read()).parties or latest.is_auditor(caller)
+        self._file.read()
+        versions = self._file.written, self._file.latest
+        return any(caller in each.parties or each.is_auditor(caller) for each in versions)
 
     def _require_allowed(self, caller: bytes, path: str) -> None:
-        if not (self._is_party(caller) or path.startswith(("/v1/records/", "/v1/head", *READABLE))):
-            raise MessageError("policy", "an auditor may read the records, and nothing else")
+        if not (self._is_party(caller) or path.startswith(OF_THE_FILE)):
+            is_auditor = self._file.latest.is_auditor(caller)
+            if not (is_auditor and path.startswith(("/v1/records/", "/v1/head", *READABLE))):
+                if is_auditor and caller not in self._file.written.parties:
+                    raise MessageError(
+                        "policy", "an auditor may read the records, and nothing else"
+                    )
+                raise MessageError("pending", _PENDING)
         if path.startswith("/v1/orders/") and caller != self._file.latest.aggregator.identity:
             raise MessageError("policy", "only the aggregator's identity may order that")
 
@@ -170,7 +203,7 @@ class AggregatorService:
         if seen is not None:
             self.rounds.attendance.note_call(caller)
         serial, rounds = await self.changes.after(seen), self.rounds
-        request, holders = rounds.requests.awaited
+        file, (request, holders) = self._file_routes.status(caller), rounds.requests.awaited
         rest, current, checkpoint = rounds.rest, rounds.current, rounds.history.checkpoint
         first = self._first_model(caller, checkpoint.model)
         status: Status = {
@@ -191,9 +224,10 @@ class AggregatorService:
             "awaited_holders": holders,
             "problem": rounds.problem,
             "health": self.health.problems(),
+            "file": file,
             "serial": serial,
         }
-        if current is None or current.number <= checkpoint.ended:
+        if current is None or current.number <= checkpoint.ended or rounds.is_outdated(current):
             return status
         own = _round_status(current, caller)
         if own["phase"] == Phase.FAILED:  # its record follows in a moment, and says why
@@ -213,13 +247,17 @@ class AggregatorService:
                 f"from round {first}'s on"
             )
         if (number, part) == (history.checkpoint.model, 0):
-            self.rounds.attendance.note_joining(caller)
+            self._note_joining(caller)
         return history.part(number, part)
 
     def _announcement(self, caller: bytes, number: int) -> bytes:
         announcement = self._open(number).aggregator.announcement
-        self.rounds.attendance.note_joining(caller)
+        self._note_joining(caller)
         return announcement
+
+    def _note_joining(self, caller: bytes) -> None:
+        if self._is_site(caller):
+            self.rounds.attendance.note_joining(caller)
 
     def _rollback(self, caller: bytes, to: int, order: str) -> None:
         self.rounds.history.order_rollback(to, order)
@@ -240,6 +278,8 @@ class AggregatorService:
     def _upload(self, caller: bytes, number: int, segment: bytes) -> dict[str, bool]:
         if (this := self._open(number)).is_evaluation:
             raise RoundError(f"round {number} evaluates the last model, and takes no update")
+        if not this.is_joined:  # the site has joined before a restart
+            self._note_joining(caller)
         try:
             complete = this.aggregator.receive(segment, sender=caller)
         except RoundError:
@@ -271,7 +311,8 @@ class AggregatorService:
         rounds.saw(caller)
         sums.saw(caller)
         serial = await self.changes.after(seen)
-        return {"serial": serial, **rounds.duty(caller), "sums": sums.duty(caller)}
+        file = self._file_routes.status(caller)
+        return {"serial": serial, **rounds.duty(caller), "sums": sums.duty(caller), "file": file}
 
     def _queue_of(self, task: str) -> RequestQueue:
         return self.sums.requests if self.sums.requests.has(task) else self.rounds.requests
@@ -308,6 +349,7 @@ def _round_status(current: Round, caller: bytes) -> RoundStatus:
         "round": current.number,
         "phase": phase,
         "seconds_left": math.ceil(max(map(current.seconds_left, timed))),
+        "joined": current.is_joined,
         "sent": [sites[i].name for i in current.senders],
         "awaited": [names[site] for site in awaited],
         "refused": {sites[i].name: why for i, why in current.refusals.items()},

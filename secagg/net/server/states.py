@@ -27,7 +27,7 @@ class Event(Enum):
     PROPOSED = auto()  # a new round is due
     RESUMED = auto()  # the store holds an announced round
     WITHDRAWN = auto()  # the file or the orders have changed since the round was proposed
-    REPLACED = auto()  # more key holders have come, and the next round is to have them
+    REPLACED = auto()  # the next round is to take its place, as when more key holders have come
     UNSTATED = auto()  # the replayed round takes statements
     STATED = auto()  # it has closed those, and has no ranges yet
     CLOSED = auto()  # it has closed its uploads

@@ -97,7 +97,9 @@ class SumRoutes:
         raise RoundError(f"sum {number} is not open")
 
     def _announcement(self, caller: bytes, number: int) -> bytes:
-        return self._open(number).role.announcement
+        if (this := self._open(number)).federation != self._file.latest:
+            raise RoundError(f"sum {number} gives way to one under the new federation file")
+        return this.role.announcement
 
     def _segment_limit(self) -> int:
         this = self._sums.current

@@ -7,12 +7,14 @@ from secagg.errors import MessageError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.label import Label
 from secagg.federation.watched import Watched
+from secagg.net.site.consent import Consent
 from secagg.roles import Announcement, Proposal, agreement, model_digest
 from secagg.weights import Weights
 
+GET_THE_FILE = "get the consortium's current file with `secagg accept`"
 _REMEDY = (
-    "get the consortium's current file. If you have it, the round opened before the change: wait "
-    "for the next round, or have the coordinator end this one with --drop-round"
+    f"{GET_THE_FILE}. If you have it, the round is under an earlier version: wait for the next "
+    "round, and see whether `secagg status` shows a change that waits"
 )
 
 
@@ -23,12 +25,18 @@ class DisagreementError(MessageError):
 class FileVersions:
     """The versions of its federation file under which a site may join a round.
 
-    A round can have opened before an edit, so a replaced version holds for one more announcement.
+    An earlier version holds while a change that the site has accepted waits for the others. A round
+    can have opened before an edit, so a replaced version also holds for one more announcement.
     """
 
-    def __init__(self, file: Watched, on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        file: Watched,
+        consent: Consent | None = None,
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
         """`on_change` is called whenever the federation file turns out to have changed."""
-        self._file, self._on_change = file, on_change
+        self._file, self.consent, self._on_change = file, consent, on_change
         self.latest = file.latest
         self._replaced: list[tuple[int | None, Federation]] = []  # each with the round then open
         self._matched: dict[bytes, Federation] = {}  # for the last announcement only
@@ -41,8 +49,18 @@ class FileVersions:
             self._on_change()
 
     def versions(self) -> list[Federation]:
-        """Return the versions under which the site takes part in a sum, latest first."""
-        return [self.latest]
+        """Return the versions under which the site takes part now, with the one in effect first."""
+        held = self.consent.versions(self.latest) if self.consent else [self.latest]
+        return [version for version in held if not is_less_private(version, self.latest)]
+
+    def holds_keys(self, party: bytes) -> bool:
+        held = self.consent.versions(self.latest) if self.consent else [self.latest]
+        return any(party in version.committee.members for version in held)
+
+    def note_match(self, version: Federation) -> None:
+        """Note that a round or a sum matches this one of `versions`, and none before it."""
+        if self.consent:
+            self.consent.note_match(version, self.latest)
 
     def matching(
         self, signed: bytes, number: int, model: Weights, stored: bytes | None, is_evaluation: bool
@@ -55,9 +73,10 @@ class FileVersions:
         with suppress(UsageError):  # an earlier release may have stored one that is refused today
             agreed = Federation.parse(stored, self.latest.folder) if stored else None
         versions = [
-            self.latest,
+            *self.versions(),
             self._matched.get(signed),
             agreed,
+            self.consent.replaced(number) if self.consent else None,
             *(federation for held, federation in self._replaced if held == number),
         ]
         errors = []
@@ -71,6 +90,7 @@ class FileVersions:
                 errors.append(error)
             else:
                 self._replaced, self._matched = [], {signed: federation}
+                self.note_match(federation)
                 return announcement, federation
         first = errors[0]
         raise DisagreementError(first.code, first.cause, option=first.option, remedies=[_REMEDY])

@@ -19,6 +19,7 @@ from secagg.federation.watched import Watched
 from secagg.net.http.status import Status
 from secagg.net.site import fingerprints, site_metrics, summing
 from secagg.net.site.agreement import FileVersions
+from secagg.net.site.consent import consent_of
 from secagg.net.site.joining import Participation, join_next
 from secagg.net.site.key_holder_worker import KeyHolderWorker
 from secagg.net.site.loading import Loader, update_of
@@ -130,7 +131,7 @@ class Site:
         self._file, self._threads = Watched(federation), thread_count(threads)
         self._worker: KeyHolderWorker | None = None
         self._has_joined, self._summing = False, threading.Lock()
-        files = FileVersions(self._file, self._hold_keys)
+        files = FileVersions(self._file, consent_of(self._file, identity, state), self._hold_keys)
         self._aggregator = RemoteAggregator(files, identity, patience, state)
         self._models = VerifiedModels(self._aggregator)
         self._hold_keys()
@@ -138,7 +139,7 @@ class Site:
     def _hold_keys(self) -> None:
         """Start serving as a key holder, if the federation file makes this party one."""
         own = self._aggregator.identity
-        if self._worker is None and own.public in self._file.latest.committee.members:
+        if self._worker is None and self._aggregator.files.holds_keys(own.public):
             folder = self._aggregator.folder()
             self._worker = KeyHolderWorker(self._file, own, folder, self._threads).start()
 

@@ -11,12 +11,14 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from secagg._util import files
+from secagg._util.files import PathLike
 from secagg.errors import RoundError, StorageError, UsageError
 from secagg.federation.file import Federation
 from secagg.federation.watched import Watched
 from secagg.net.http.status import FileStatus
 from secagg.net.site.routes import AggregatorRoutes
 from secagg.weights.names import some
+from secagg.wire.identity import Identity, folder_of
 
 VERSION = 1
 
@@ -33,6 +35,12 @@ class _Note:
 
 def accept_command(federation: Federation) -> str:
     return f"`secagg accept {federation.path.name if federation.path else 'FILE'} -i KEY`"
+
+
+def consent_of(file: Watched, identity: Identity, state: PathLike | None) -> "Consent | None":
+    with suppress(UsageError):  # the party has no folder, so it is a mere reader
+        return Consent(file, folder_of(identity, file.latest.aggregator.identity, state))
+    return None
 
 
 class Consent:
@@ -75,6 +83,15 @@ class Consent:
         note = self._read()
         return self._version(note.in_effect) if note.accepted == own.fingerprint else None
 
+    def versions(self, own: Federation) -> list[Federation]:
+        """Return the versions under which the party takes part, with any earlier one first."""
+        return [*filter(None, [self.earlier(own)]), own]
+
+    def note_match(self, version: Federation, own: Federation) -> None:
+        """A round that matches only the new version shows it in effect, whatever is said."""
+        if version is own and self.earlier(own):
+            self.note_in_effect(own)
+
     def replaced(self, number: int) -> Federation | None:
         """Return the version of this round, if it was open when the present one took effect."""
         note = self._read()
@@ -91,7 +108,8 @@ class Consent:
         """From now on, refuse every earlier version, except in an `open_round` that has one."""
         note, last = self._read(), self.last_in_effect()
         if not last or last.fingerprint != own.fingerprint:
-            replaced = note.in_effect if open_round else None
+            replaced = note.replaced if note.round == open_round else note.in_effect
+            replaced = replaced if open_round else None
             self._write(_Note(b64encode(own.text).decode(), None, replaced, open_round))
 
     def follow(self, told: FileStatus, routes: AggregatorRoutes) -> bool:

@@ -1,12 +1,15 @@
 """The one round of a series for which a key holder has a key, and what its store has of it."""
 
+from contextlib import suppress
 from hashlib import sha256
 
 from secagg._util.logs import log
 from secagg.errors import MessageError, RoundError, StorageError
+from secagg.federation.file import Federation
 from secagg.federation.watched import Watched
 from secagg.net.http.status import TaskKind
-from secagg.net.site.agreement import other_parties
+from secagg.net.site.agreement import GET_THE_FILE, other_parties
+from secagg.net.site.consent import Consent
 from secagg.roles import (
     LIFETIME,
     STATE,
@@ -28,9 +31,15 @@ class HeldRound:
     """Its worker guards it with a lock. In the store, its items' names begin with `prefix`."""
 
     def __init__(
-        self, prefix: str, file: Watched, identity: Identity, memory: SumMemory, threads: int | None
+        self,
+        prefix: str,
+        file: Watched,
+        consent: Consent,
+        identity: Identity,
+        memory: SumMemory,
+        threads: int | None,
     ) -> None:
-        self._prefix, self._file, self._identity = prefix, file, identity
+        self._prefix, self._file, self._consent, self._identity = prefix, file, consent, identity
         self._memory, self._threads = memory, threads
         self.role: KeyHolderRole | None = None
 
@@ -80,7 +89,18 @@ class HeldRound:
 
     def _accept(self, proposal: bytes, journal: CheckedJournal) -> KeyHolderRole:
         """Check a proposal against the file, and draw a key that overwrites the last round's."""
-        configuration = (federation := self._file.read()).configuration
+        *earlier, own = self._consent.versions(self._file.read())
+        for federation in earlier:
+            with suppress(MessageError):
+                return self._accept_under(federation, proposal, journal)
+        role = self._accept_under(own, proposal, journal)
+        self._consent.note_match(own, own)
+        return role
+
+    def _accept_under(
+        self, federation: Federation, proposal: bytes, journal: CheckedJournal
+    ) -> KeyHolderRole:
+        configuration = federation.configuration
         try:
             return KeyHolderRole.accept(
                 self._identity,
@@ -103,4 +123,4 @@ class HeldRound:
                 raise
             proposed = Proposal.verified(proposal, federation.aggregator.identity)
             cause = other_parties(proposed, federation, "this key holder's federation file")
-            raise MessageError(error.code, f"{cause}; get the consortium's current file") from None
+            raise MessageError(error.code, f"{cause}; {GET_THE_FILE}") from None

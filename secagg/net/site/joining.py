@@ -10,9 +10,10 @@ from secagg._util.logs import log
 from secagg.audit import spending
 from secagg.audit.chain import Fault
 from secagg.audit.models import recorded_digest
-from secagg.audit.records import FAILED, SiteRecord, is_replaced
+from secagg.audit.records import FAILED, SiteRecord
 from secagg.errors import BudgetError, MessageError, RoundError, SecAggError, UsageError
 from secagg.federation.file import Federation
+from secagg.net.http.replacement import is_replaced
 from secagg.net.http.status import UNCLOSED, Status
 from secagg.net.site.agreement import DisagreementError
 from secagg.net.site.models import VerifiedModels
@@ -71,7 +72,7 @@ class Participation:
                 log.warning("this site keeps out of round %d: %s", status["round"], error)
                 break
             own, theirs = self.client.announcement.proposal, later.client.announcement.proposal
-            if (own.reference, own.description) != (theirs.reference, theirs.description):
+            if own.reference != theirs.reference:
                 break
             log.info("round %d has taken the place of round %d", later.number, self.number)
             vars(self).update(vars(later))
@@ -221,7 +222,7 @@ def join_next(
     """Join the next round after `last` that this site has not sent to, or return None at the end.
 
     If a round does not match the site's file, a site that `is_running` already waits until the
-    file or the round changes. One that is only starting raises.
+    file or the round changes. One that is only starting raises, unless its file is the newer.
     """
     aggregator, has_warned = models.aggregator, False
     refused: tuple[int | None, Federation] | None = None
@@ -243,7 +244,7 @@ def join_next(
         except RoundError:
             continue  # the round has ended meanwhile
         except DisagreementError as error:
-            if not is_running:
+            if not (is_running or aggregator.is_ahead(status)):
                 raise
             log.warning("this site keeps out of round %d: %s", status["round"], error)
             refused = status["round"], aggregator.federation

@@ -14,6 +14,7 @@ from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.http.link import Link
 from secagg.net.http.status import KeyHolderStatus, TaskKind, TaskStatus
+from secagg.net.site.consent import Consent
 from secagg.net.site.held_round import HeldRound
 from secagg.net.site.routes import AggregatorRoutes
 from secagg.roles import SumMemory
@@ -42,8 +43,9 @@ class KeyHolderWorker:
         self._noticed: dict[HeldRound, tuple[str, float]] = {}  # a task, and since when
         self._file, self._identity, self._folder = file, identity, folder
         self._stop, memory = threading.Event(), SumMemory.of(identity, folder.parent)
-        self._round = HeldRound("", file, identity, memory, threads)
-        self._sum = HeldRound("sums/", file, identity, memory, threads)
+        self._consent = consent = Consent(file, folder)
+        self._round = HeldRound("", file, consent, identity, memory, threads)
+        self._sum = HeldRound("sums/", file, consent, identity, memory, threads)
         self._held = self._round, self._sum
         self._aggregator = file.latest.aggregator
         self._routes = AggregatorRoutes(Link(self._aggregator, identity, _PATIENCE, self._stop))
@@ -139,6 +141,7 @@ class KeyHolderWorker:
             raise
         self._seen = int(status["serial"])
         self._retire(status)
+        self._consent.follow(status["file"], self._routes)
         refusals = []
         for held, duty in zip(self._held, (status, status["sums"]), strict=True):
             if (task := duty["task"]) and not self._leaves(held, task):

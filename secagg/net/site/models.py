@@ -88,7 +88,7 @@ class VerifiedModels:
                     continue
                 if not status["kept"]:
                     raise UsageError("this federation has no model; site.sum returns its sums")
-                if status["round"] is None:
+                if status["round"] is None or self.aggregator.is_ahead(status):
                     return 0, self.past(0)
                 self.announced(status["round"], model := self.current(0).model)
                 return 0, model

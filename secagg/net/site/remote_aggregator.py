@@ -1,6 +1,7 @@
 """A party's connection to the aggregator. The site API and the commands all work through it."""
 
 import logging
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +11,8 @@ from secagg._util.files import PathLike
 from secagg._util.logs import log
 from secagg.audit.records import Record
 from secagg.audit.seen import SeenRecords
-from secagg.errors import RoundError, UnreachableError, UsageError
+from secagg.errors import MessageError, RoundError, UnreachableError, UsageError
+from secagg.federation import signed
 from secagg.federation.file import Federation
 from secagg.net.http.link import Link
 from secagg.net.http.status import Status
@@ -18,6 +20,8 @@ from secagg.net.site.agreement import FileVersions
 from secagg.net.site.audit_log import AuditLog, SumsLog
 from secagg.net.site.routes import AggregatorRoutes
 from secagg.wire.identity import Identity, folder_of
+
+_PENDING_SECONDS = 0.5  # between the calls of a party that only a proposed file names
 
 
 def has_sent(status: Status) -> bool:
@@ -51,8 +55,9 @@ class RemoteAggregator:
 
     def own_name(self, federation: Federation | None = None) -> str:
         """Return this site's name, or raise if this party is no site."""
-        if site := (federation or self.federation).site_of(self.identity.public):
-            return site.name
+        for version in [federation] if federation else self.files.versions():
+            if site := version.site_of(self.identity.public):
+                return site.name
         cause = f"{self.identity!r} is not among the federation's sites"
         raise UsageError(cause, option="identity")
 
@@ -70,10 +75,39 @@ class RemoteAggregator:
         return self.audit_log().records(first)
 
     def status(self, seen: int | None = None) -> Status:
-        """Fetch the status, and notice any change to the federation file."""
-        status = self.routes.status(seen)
+        """Fetch the status, and follow any change to the federation file."""
+        status, consent = self._status_as_member(seen), self.files.consent
+        if consent and consent.follow(status["file"], self.routes):
+            status = self._status_as_member(None)
+            consent.follow(status["file"], self.routes)
         self.files.refresh(status["round"])
         return status
+
+    def _status_as_member(self, seen: int | None) -> Status:
+        """A newcomer waits here until the change that adds it has taken effect."""
+        is_told = False
+        while True:
+            try:
+                return self.routes.status(seen)
+            except MessageError as error:
+                if error.code != "pending":
+                    raise
+            if not is_told:
+                is_told = True
+                log.warning(
+                    "this party waits until the change that adds it to the federation takes "
+                    "effect; `secagg status` says who has yet to accept it"
+                )
+            time.sleep(_PENDING_SECONDS)
+
+    def is_ahead(self, status: Status) -> bool:
+        """Return whether this party has the coordinator's file, and the round an earlier one."""
+        own, told = self.federation.fingerprint, status["file"]
+        return own == told["proposed"] or (own == told["in_effect"] and bool(told["earlier_round"]))
+
+    def coordinators_file(self) -> Federation:
+        nonce = os.urandom(signed.NONCE_BYTES)
+        return signed.verified_file(self.federation, nonce, self.routes.file(nonce))
 
     def wait(self, ready: Callable[[Status], object]) -> Status:
         """Return the first status that is `ready`. Meanwhile, log what holds the rounds up."""

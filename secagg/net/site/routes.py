@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from secagg.errors import RoundError
 from secagg.net.http.link import Link
-from secagg.net.http.status import KeyHolderStatus, Status, SumStatus
+from secagg.net.http.status import FileStatus, KeyHolderStatus, Status, SumStatus
 
 
 class AggregatorRoutes:
@@ -68,6 +68,18 @@ class AggregatorRoutes:
 
     def order_rollback(self, to: int) -> None:
         self._post(f"/v1/orders/rollback/{to}/{os.urandom(16).hex()}")  # the id makes retries safe
+
+    def file_status(self) -> FileStatus:
+        return cast(FileStatus, self.link.json("/v1/file/status"))
+
+    def file(self, nonce: bytes) -> bytes:
+        return self.link.call("GET", f"/v1/file/copy/{nonce.hex()}")
+
+    def accept_file(self, fingerprint: str) -> None:
+        self._post(f"/v1/file/acceptance/{fingerprint}")
+
+    def force_file(self, fingerprint: str) -> None:
+        self._post(f"/v1/orders/force/{fingerprint}")
 
     def call_sum(self, call: str, description: bytes) -> SumStatus:
         """Ask for a sum, and wait a moment for news. The same `call` asks again."""

@@ -14,7 +14,7 @@ from secagg.errors import MessageError, MismatchError, RoundError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.net.http.status import SumStatus
-from secagg.net.site.agreement import DisagreementError, other_parties
+from secagg.net.site.agreement import GET_THE_FILE, DisagreementError, other_parties
 from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.net.site.stating import QUIET_SECONDS
 from secagg.roles import Announcement, ClientRole
@@ -32,7 +32,8 @@ def add_up(aggregator: RemoteAggregator, summand: Summand, threads: int | None) 
     aggregator.status()  # this notices a change to the federation file
     aggregator.own_name()
     description, call = summand.description, os.urandom(16).hex()
-    description.configuration(aggregator.federation)  # raises before the others wait for this site
+    # This raises before the others wait for this site.
+    description.configuration(aggregator.files.versions()[0])
     entry = Entry(aggregator.folder() / "sums", aggregator.identity, summand)
     entry.earlier()
     quiet_until, told = time.monotonic() + QUIET_SECONDS, None
@@ -69,11 +70,18 @@ def _send(
 ) -> None:
     """Send the site's values, unless this try ends meanwhile."""
     number, routes = int(status["sum"] or 0), aggregator.routes
-    try:
-        announcement = Announcement.verified(routes.sum_announcement(number), aggregator.public)
-    except RoundError:
-        return
-    federation, client = _joined(aggregator, announcement, description, number, threads)
+    for is_last_try in (False, True):
+        try:
+            announcement = Announcement.verified(routes.sum_announcement(number), aggregator.public)
+        except RoundError:
+            return
+        try:
+            federation, client = _joined(aggregator, announcement, description, number, threads)
+            break
+        except DisagreementError:
+            if is_last_try:
+                raise
+            aggregator.status()  # a change to the file may have taken effect a moment ago
     try:
         vector = entry.enter(announcement.proposal)
     except RoundError as error:
@@ -121,13 +129,14 @@ def _joined(
             if not proposal.require_safeguards().may_reveal <= {*client.configuration.may_reveal}:
                 cause = "the sum has a site in may_reveal that your federation file does not"
                 raise MessageError("policy", cause, option="may_reveal")
+            aggregator.files.note_match(federation)
             return federation, client
         except MessageError as error:
             if error.code not in ("policy", "stranger"):
                 raise
             errors.append(error)
-    first, remedy = errors[0], "get the consortium's current file"
-    raise DisagreementError(first.code, first.cause, option=first.option, remedies=[remedy])
+    first = errors[0]
+    raise DisagreementError(first.code, first.cause, option=first.option, remedies=[GET_THE_FILE])
 
 
 def _fetch(aggregator: RemoteAggregator, number: int, summand: Summand) -> Any:
