@@ -1,12 +1,28 @@
 """A study in which each party has its own copy of the federation file, as on its own machine."""
 
 import shutil
+import threading
+from concurrent.futures import Future
 from contextlib import contextmanager
 
 from studying import Study
 
 import secagg
 from secagg.federation.file import Federation
+
+
+def in_background(call, *arguments):
+    """Return a future. Unlike a pool's, its thread cannot keep a failed test from ending."""
+
+    def work():
+        try:
+            future.set_result(call(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    future = Future()
+    threading.Thread(target=work, daemon=True).start()
+    return future
 
 
 class Apart(Study):
@@ -22,6 +38,10 @@ class Apart(Study):
     def __enter__(self):
         for name in self.identities:
             self.copy(name)
+        if self.holders == self.sites:  # a site serves as a key holder while it is connected
+            self._start = ["aggregator"]
+            for name in self.sites:
+                self.site(name)
         return super().__enter__()
 
     @contextmanager
@@ -34,8 +54,8 @@ class Apart(Study):
         return site
 
     def restart(self, name):
-        """Close a site, so that `site` connects it anew."""
         self._connected.pop(name).close()
+        self.site(name)
 
     @property
     def fingerprint(self):

@@ -1,13 +1,12 @@
 """Changes to a federation file that each party holds its own copy of: joining and leaving."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from apart import Apart
+from apart import Apart, in_background
 from studying import COORDINATOR, Study
 from support import model, refused
 from trial import kill, wait_for
@@ -37,34 +36,29 @@ def lose_the_aggregators_state(study):
 
 
 def test_a_site_joins_and_no_site_misses_a_round_or_a_sum(tmp_path, run, caplog):
-    with Apart(tmp_path, rounds=4, holders="sites", start=["aggregator"]) as study:
+    with Apart(tmp_path, rounds=4, holders="sites") as study:
         study.play(1, 1, 1)
         first, late = study.fingerprint, study.add_site()
-        with ThreadPoolExecutor() as pool:
-            coming = pool.submit(next, study.site(late).rounds())
-            try:
-                assert "site 'site-4' is added" in study.accept(run, "site-1")
-                assert "It waits for: site-2, site-3." in run(f"status {COORDINATOR}")
-                study.play_among(range(3), 1), study.restart("site-1")
-                study.play_among(range(3), 1)
-                assert study.each(lambda site, _: site.sum(1, name="three"), range(3)) == [3] * 3
-                assert (study.standing()["in_effect"], coming.done()) == (first, False)
-                wait_for(lambda: "this party waits until the change" in caplog.text)
-                with refused("pending"):
-                    study.site(late).records()
-                with refused("pending"):
-                    next(study.site(late)._aggregator.routes.model(3))
-                assert "not a member yet" in run("status site-4.toml -i site-4.key")
-                training = [next(study.site(index).rounds()) for index in range(3)]
-            finally:
-                told = study.accept(run, "site-2", "site-3")
-            assert "This version is in effect." in told
-            training.append(coming.result(60))
+        coming = in_background(next, study.site(late).rounds())
+        assert "site 'site-4' is added" in study.accept(run, "site-1")
+        assert "It waits for: site-2, site-3." in run(f"status {COORDINATOR}")
+        study.play_among(range(3), 1), study.restart("site-1"), study.play_among(range(3), 1)
+        assert study.each(lambda site, _: site.sum(1, name="three"), range(3)) == [3] * 3
+        assert (study.standing()["in_effect"], coming.done()) == (first, False)
+        wait_for(lambda: "this party waits until the change" in caplog.text)
+        with refused("pending"):
+            study.site(late).records()
+        with refused("pending"):
+            next(study.site(late)._aggregator.routes.model(3))
+        assert "not a member yet" in run("status site-4.toml -i site-4.key")
+        training = [next(study.site(index).rounds()) for index in range(3)]
+        assert "This version is in effect." in study.accept(run, "site-2", "site-3")
+        training.append(coming.result(60))
         for current in training:
             study.hand_in(current, model(7, 5), degree=100)
         assert [study.ended(n)["reason"] for n in range(1, 6)] == [None] * 3 + [FILE_CHANGED, None]
         assert [site["outcome"] for site in study.ended(5)["sites"]] == ["selected"] * 4
-        assert study.sum(1, 1, 1, 1) == [4] * 4
+        assert study.sum(2, 2, 2, 2) == [8] * 4
         assert study.site(late).status()["kept"] == [3, 5]
         assert run("verify site-2.toml -i site-2.key --earlier site-2.1.toml --json")["verified"]
     for name in ("site-2", "site-3"):
@@ -114,11 +108,11 @@ def test_an_acceptance_counts_only_for_the_version_that_was_accepted(tmp_path, r
 
 
 def test_a_leaver_is_not_asked_and_is_shut_out_once_the_others_have_accepted(tmp_path, run):
-    with Apart(tmp_path, sites=4, holders="sites", start=["aggregator"]) as study:
+    with Apart(tmp_path, sites=4, holders="sites") as study:
         leaver = study.site(3)
         study.opened(), run("remove federation.toml site-4")
         assert "removes this party" in run("accept site-4.toml -i site-4.key", 2)
-        assert study.sum(1, 1, 1, 1) == [4] * 4
+        assert study.sum(2, 2, 2, 2) == [8] * 4
         study.accept(run, "site-1", "site-2", "site-3")
         assert [site["name"] for site in study.play_among(range(3), 1)["sites"]] == study.sites[:3]
         with refused("stranger"):
@@ -200,20 +194,18 @@ def test_a_sites_own_edit_holds_at_once(tmp_path):
         study.site(0).status(), study.restart("site-1")
         own = study.copy("site-1")
         own.write_text(own.read_text().replace("min_clients = 2", "min_clients = 3"))
-        with refused("policy", "min_clients"):
+        with refused("policy", "this party asks for 3"):
             next(study.site(0).rounds())
 
 
 def test_a_site_that_has_accepted_privacy_sends_nothing_without_and_waits(tmp_path, run, caplog):
-    with Apart(tmp_path) as study, ThreadPoolExecutor() as pool:
+    with Apart(tmp_path) as study:
         open_round(study, 1), study.edit(*PRIVACY)
         assert "sends nothing until the change takes effect" in study.accept(run, "site-1")
-        coming = pool.submit(next, study.site(0).rounds())
-        try:
-            wait_for(lambda: coming.done() or "keeps out of round 1" in caplog.text)
-            assert study.site(0)._aggregator.files.versions() == [study.site(0)._file.latest]
-        finally:
-            study.accept(run, "site-2", "site-3", "holder-1")
+        coming = in_background(next, study.site(0).rounds())
+        wait_for(lambda: coming.done() or "keeps out of round 1" in caplog.text)
+        assert study.site(0)._aggregator.files.versions() == [study.site(0)._file.latest]
+        study.accept(run, "site-2", "site-3", "holder-1")
         assert coming.result(60)._joined.federation.configuration.privacy
 
 
