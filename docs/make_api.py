@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 PAGE = Path(__file__).with_name("api.md")
-MODULES = ["", ".rules", ".errors", ".segments", ".describe", ".torch", ".flower"]
+MODULES = ["", ".rules", ".errors", ".segments", ".describe", ".stats", ".torch", ".flower"]
 # Classes that users are handed, and never make.
 RETURNED = {
     "secagg": ["net.site.api:Site", "net.site.api:Round"],
+    "secagg.stats": ["stats.fit:Fit", "stats.survival:Survival", "stats.scores:Roc"],
     "secagg.torch": ["torch.model:History", "torch.plan.run:Run"],
 }
 OPAQUE = ("Dimension", "Layout")  # their own methods are internal
