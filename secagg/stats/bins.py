@@ -31,7 +31,8 @@ class Bin:
         if not (0 < 16 * self.low < self.high or self.low < 16 * self.high < 0):
             return np.unique(np.linspace(self.low, self.high, pieces + 1))
         # Powers of two, because every site must get the same edges to the last bit.
-        exponents = np.linspace(*np.frexp([self.low, self.high])[1], pieces + 1)[1:-1].astype(int)
+        first, last = np.frexp([self.low, self.high])[1]
+        exponents = np.linspace(first, last, pieces + 1)[1:-1].astype(int)
         inner = np.clip(np.ldexp(np.sign(self.low), exponents), self.low, self.high)
         return np.unique([self.low, *inner, self.high])
 

@@ -39,7 +39,7 @@ class Survival:
     def __repr__(self) -> str:
         test = f"\nlog-rank statistic {self.statistic:.4g}, p = {self.pvalue:.4g}"
         return (
-            f"Kaplan-Meier at {len(self.times)} times\n"
+            f"Kaplan-Meier, with all times rounded up to {len(self.times)} of the grid's times\n"
             f"{self.nobs} rows, and {self.dropped} dropped for missing values\n"
             f"{self.table.round(4)}{'' if np.isnan(self.statistic) else test}"
         )

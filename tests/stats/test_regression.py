@@ -116,6 +116,12 @@ def test_every_site_gets_the_same_error(survey, split, recorder, family, formula
         raise errors[0]
 
 
+def test_complete_separation_ends_before_the_weights_rest_on_single_rows(survey, recorder):
+    sums = recorder()
+    sums.run(lambda site, t: stats.glm(site, t, "I(age > 50) ~ age", family="binomial"), [survey])
+    assert sums.steps().count("step") < 20
+
+
 def test_a_model_that_does_not_converge_is_an_error(survey, monkeypatch):
     monkeypatch.setattr(newton, "MOST_STEPS", 3)
     with pytest.raises(UsageError, match="did not converge"):

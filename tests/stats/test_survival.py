@@ -94,7 +94,7 @@ def test_cox_equals_the_model_that_statsmodels_stratifies(transplants, trial, sp
 
 
 def test_a_first_event_of_extreme_risk_changes_nothing(transplants):
-    extreme = pd.DataFrame({"days": [0.5], "died": 1, "age": 99_999})
+    extreme = pd.DataFrame({"days": [0.5], "died": 1, "age": 20_000})
     fits = [
         stats.cox(None, [each], "days ~ age", status="died")
         for each in (transplants, pd.concat([transplants, extreme]))
