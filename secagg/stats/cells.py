@@ -91,7 +91,6 @@ def indicators(
             [np.bincount(residues(part[i]), minlength=_RESIDUES) for i in suspects]
             for part in samples
         ),
-        common=True,
     )
     for index, classes in zip(suspects, counts, strict=True):
         odd, many = varieties[index]

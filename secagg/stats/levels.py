@@ -94,9 +94,7 @@ def find(pool: Pool, parts: Sequence[Sequence[Column]], kinds: Sequence[Kind]) -
     if not kinds:
         return []
     tallies = [[_Tally(column) for column in part] for part in parts]
-    counts = pool.add(
-        "buckets", ([tally.buckets() for tally in part] for part in tallies), common=True
-    )
+    counts = pool.add("buckets", ([tally.buckets() for tally in part] for part in tallies))
     buckets = [_Bucket(c, _BUCKETS - 1, b, int(counts[c, b])) for c, b in np.argwhere(counts)]
     pure, crowded = _separate(pool, tallies, buckets)
     found: list[dict[str, int]] = [{} for _ in kinds]
@@ -107,7 +105,6 @@ def find(pool: Pool, parts: Sequence[Sequence[Column]], kinds: Sequence[Kind]) -
                 {str(i): part[b.column].words(b, blocks) for i, (b, blocks) in enumerate(pure)}
                 for part in tallies
             ),
-            common=True,
         )
         for (bucket, _), words in zip(pure, totals.values(), strict=True):
             text = (words // bucket.size).astype("<u2").tobytes().rstrip(b"\0")[:-1]
@@ -141,9 +138,7 @@ def _separate(
         buckets = [bucket for bucket in buckets if bucket.size >= pool.min_cell]
         if not buckets:
             return [each for each in pure if each[0].column not in crowded], crowded
-        totals = pool.add(
-            "bits", ([part[b.column].bits(b) for b in buckets] for part in tallies), common=True
-        )
+        totals = pool.add("bits", ([part[b.column].bits(b) for b in buckets] for part in tallies))
         halves = []
         for bucket, (*ones, blocks) in zip(buckets, totals.tolist(), strict=True):
             column, mask, value, size = bucket
@@ -168,9 +163,7 @@ def _reorder(pool: Pool, parts: Sequence[Sequence[Column]], labels: dict[int, li
     if not labels:
         return
     votes = pool.sum(
-        "order",
-        ({str(c): precedes(part[c], each) for c, each in labels.items()} for part in parts),
-        common=True,
+        "order", ({str(c): precedes(part[c], each) for c, each in labels.items()} for part in parts)
     )
     for each, before in zip(labels.values(), votes.values(), strict=True):
         left, order = list(range(len(each))), []

@@ -47,7 +47,7 @@ class Pool:
         title = "".join(each if each.isprintable() else " " for each in title)
         self._analysis = f"{title[:_TITLE]} [{digest[:8]}]"
         self._steps = Counter[str]()
-        self._first: list[Array] = []
+        self._census: dict[str, Array] = {}
         self._in_step = False  # whether the other sites are known to be at the same point
 
     def __enter__(self) -> Self:
@@ -79,21 +79,20 @@ class Pool:
                 ) from None
         return results
 
-    def sum(
-        self, step: str, parts: Iterable[Mapping[str, Any]], *, common: bool = False
-    ) -> dict[str, Array]:
+    def sum(self, step: str, parts: Iterable[Mapping[str, Any]]) -> dict[str, Array]:
         """Add the parts' arrays over all sites.
 
-        `common` marks values that other analyses sum too, such as the labels of one column. Once
-        the sites have changed, a site refuses to repeat a sum, so these go with the first sum's.
+        Once the sites have changed, a site refuses to repeat a sum's values. Different analyses
+        can share a step's, such as one column's labels, so each sum also has the first one's.
         """
         arrays = [{key: np.asarray(value) for key, value in part.items()} for part in parts]
         if self._site is None:
             return {key: np.sum([part[key] for part in arrays], axis=0) for key in arrays[0]}
         self._steps[step] += 1
         name = f"{self._analysis} #{self._runs[self._analysis] + 1}, {step} {self._steps[step]}"
-        self._first = self._first or [each.ravel() for each in arrays[0].values()]
-        values = arrays[0] | ({"census": np.concatenate(self._first)} if common else {})
+        values = arrays[0] | self._census
+        if not self._census:
+            self._census = {"census": np.concatenate([each.ravel() for each in values.values()])}
         self._in_step = False
         try:
             total = self._site.sum(values, name=name)
@@ -107,6 +106,6 @@ class Pool:
         self._in_step = True
         return {key: np.asarray(total[key]) for key in arrays[0]}
 
-    def add(self, step: str, parts: Iterable[ArrayLike], *, common: bool = False) -> Array:
+    def add(self, step: str, parts: Iterable[ArrayLike]) -> Array:
         """Add one array from each part."""
-        return self.sum(step, ({step: part} for part in parts), common=common)[step]
+        return self.sum(step, ({step: part} for part in parts))[step]

@@ -96,6 +96,12 @@ def test_a_number_that_marks_a_small_cell_has_no_moments(frame, recorder, values
     assert sums.moments() == []
 
 
+def test_a_lone_record_at_the_median_is_not_shown():
+    frames = [pd.DataFrame({"x": [*range(500), x, *range(9500, 10_000)]}) for x in (3000, 6000)]
+    first, second = (stats.describe(None, [frame]).loc["x", "50%"] for frame in frames)
+    assert abs(first - second) < 100
+
+
 def test_a_quartile_needs_enough_records_beyond_it(frame):
     shown = [stats.describe(None, [frame[["x"]][:n]]).loc["x"].count() for n in (4, 5, 10, 20)]
     assert shown == [0, 4, 5, 7]

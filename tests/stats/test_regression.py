@@ -116,10 +116,13 @@ def test_every_site_gets_the_same_error(survey, split, recorder, family, formula
         raise errors[0]
 
 
-def test_complete_separation_ends_before_the_weights_rest_on_single_rows(survey, recorder):
+@pytest.mark.parametrize(
+    ("formula", "steps"), [("I(age > 50) ~ age", 20), ("I(vote * city) ~ city", 30)]
+)
+def test_separation_ends_the_steps_early(survey, recorder, formula, steps):
     sums = recorder()
-    sums.run(lambda site, t: stats.glm(site, t, "I(age > 50) ~ age", family="binomial"), [survey])
-    assert sums.steps().count("step") < 20
+    sums.run(lambda site, t: stats.glm(site, t, formula, family="binomial"), [survey])
+    assert sums.steps().count("step") < steps
 
 
 def test_a_model_that_does_not_converge_is_an_error(survey, monkeypatch):
