@@ -18,19 +18,20 @@ from secagg._util import files
 from secagg.audit.archive import UNREADABLE, Archive, too_large
 from secagg.audit.chain import DETAILS, MISSHAPEN, Fault, canonical, view
 from secagg.audit.checkpoint import Checkpoint
+from secagg.audit.sums import SumsCheckpoint, SumsVerdict
 from secagg.audit.verdict import Verdict
 from secagg.errors import MessageError
 from secagg.federation.file import Federation
 from secagg.wire.identity import Identity, is_signed, sign
 
-VERSION = 2
+VERSION = 3
 _MAGIC = b"SABU\1"
 _CONTENTS = "trail.json"
 MOST_MISSING = 10_000  # records. Each missing one is a fault of its own
 
 
-def _record_name(number: int) -> str:
-    return f"records/{number:06}.json"
+def _record_name(number: int, folder: str = "records") -> str:
+    return f"{folder}/{number:06}.json"
 
 
 def _part_name(number: int, part: int) -> str:
@@ -41,6 +42,7 @@ class Writer:
     def __init__(self, archive: ZipFile, maker: Identity) -> None:
         self._archive, self._maker = archive, maker
         self._members: dict[str, str] = {}
+        self._sums: Any = None  # the signed checkpoint of the sums
 
     def _add(self, name: str, data: bytes, compression: int) -> None:
         self._archive.writestr(name, data, compression)
@@ -52,6 +54,17 @@ class Writer:
             self._add(_part_name(number, part), message, ZIP_STORED)
             yield message
 
+    def _records(self, folder: str, records: list[Any], sections: Sequence[str]) -> None:
+        for number, record in enumerate(records, 1):
+            with suppress(*MISSHAPEN):  # verifying then reports the record as missing
+                text = json.dumps(view(record, sections), indent=1)
+                self._add(_record_name(number, folder), text.encode(), ZIP_DEFLATED)
+
+    def sums(self, checkpoint: Any, records: list[Any]) -> None:
+        """Write the sums' records. Their results stay with the sites."""
+        self._sums = checkpoint
+        self._records("sums", records, ())
+
     def audit_log(
         self, checkpoint: Any, records: list[Any], sections: Sequence[str], later: Any, since: int
     ) -> None:
@@ -60,12 +73,10 @@ class Writer:
         `since` is the earliest model that the maker may fetch.
         """
         sections = [name for name in sections if name != DETAILS]  # a bundle goes to others
-        for number, record in enumerate(records, 1):
-            with suppress(*MISSHAPEN):  # verifying then reports the record as missing
-                text = json.dumps(view(record, sections), indent=1)
-                self._add(_record_name(number), text.encode(), ZIP_DEFLATED)
+        self._records("records", records, sections)
         contents = {"version": VERSION, "head": checkpoint, "later": later, "sections": sections}
         contents |= {"maker": self._maker.public.hex(), "members": self._members, "since": since}
+        contents["sums"] = self._sums
         contents["signature"] = sign(self._maker, _MAGIC + canonical(contents)).hex()
         self._archive.writestr(_CONTENTS, json.dumps(contents, indent=1), ZIP_DEFLATED)
 
@@ -102,9 +113,10 @@ def _unlisted(archive: Archive, members: dict[str, str]) -> Iterator[Fault]:
     for name in archive.names:
         digest = blake3(archive.member(name) or b"").hexdigest()
         if name in seen or (name != _CONTENTS and digest != members.get(name)):
-            if not (number := re.match(r"(?:records|models)/([0-9]{1,18})", name)):
+            if not (number := re.match(r"(records|models|sums)/([0-9]{1,18})", name)):
                 raise MessageError("altered", f"{name!r} has been added to the bundle")
-            yield Fault(int(number[1]), f"the bundle's {name!r} is not what its maker wrote")
+            text = f"the bundle's {name!r} is not what its maker wrote"
+            yield Fault(int(number[2]), text, "sum" if number[1] == "sums" else "round")
         seen.add(name)
 
 
@@ -115,22 +127,29 @@ def _messages(archive: Archive, number: int) -> Iterator[bytes]:
         yield message
 
 
+def _records(archive: Archive, folder: str, ended: int) -> list[Any]:
+    if ended > len(archive.names) + MOST_MISSING:
+        raise too_large(f"it lacks over {MOST_MISSING:,} of the {ended:,} records it states")
+    return [archive.json(_record_name(number, folder)) for number in range(1, ended + 1)]
+
+
 def _verdict(archive: Archive, federations: Sequence[Federation]) -> Verdict:
     contents, aggregator = _contents(archive, federations), federations[0].aggregator.identity
     checkpoint = Checkpoint.verified(contents["head"], aggregator)
-    if checkpoint.ended > len(archive.names) + MOST_MISSING:
-        raise too_large(
-            f"it lacks over {MOST_MISSING:,} of the {checkpoint.ended:,} records it states"
-        )
-    records = [archive.json(_record_name(number)) for number in range(1, checkpoint.ended + 1)]
-    verdict = Verdict(federations, checkpoint, records, contents["sections"])
+    last = SumsCheckpoint()
+    if contents.get("sums"):  # a bundle of up to version 2 has no chain of sums
+        last = SumsCheckpoint.verified(contents["sums"], aggregator)
+    sums = SumsVerdict(federations, last, _records(archive, "sums", last.ended))
+    records = _records(archive, "records", checkpoint.ended)
+    verdict = Verdict(federations, checkpoint, records, contents["sections"], sums)
     if contents["later"] is not None:
         later = Checkpoint.verified(contents["later"], aggregator)
         since = contents.get("since", 0)
         for number in sorted(n for n in checkpoint.kept.keys() & later.kept if n >= since):
             verdict.check_model(number, _messages(archive, number))
-    known = {fault.round for fault in verdict.faults}
-    verdict.faults += (f for f in _unlisted(archive, contents["members"]) if f.round not in known)
+    known = {(fault.of, fault.round) for fault in verdict.faults}
+    unlisted = _unlisted(archive, contents["members"])
+    verdict.faults += (fault for fault in unlisted if (fault.of, fault.round) not in known)
     return verdict
 
 

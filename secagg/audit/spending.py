@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, TypedDict
 
 from secagg._util.files import PathLike
 from secagg.audit.records import FAILED, Record, ranges
+from secagg.audit.sums import SumsVerdict
 from secagg.errors import UsageError
 from secagg.federation.file import Federation
 from secagg.roles import Privacy, accounting, multiplier_for
@@ -33,6 +34,10 @@ def _noise(record: Record) -> dict[str, float]:
     return parameters.get("privacy", {}) if (parameters := record.get("terms")) else {}
 
 
+def _without_noise(records: list[Record]) -> list[int]:
+    return [record["round"] for record in records if _senders(record) and not _noise(record)]
+
+
 def costs_by_round(records: list[Record], ended: int, privacy: Privacy) -> dict[int, float]:
     """Return the cost up to each round, for a site that has sent whenever any site did.
 
@@ -49,6 +54,12 @@ class Past(NamedTuple):
     records: list[Record]  # those that have been verified
     ended: int
     released: int
+    sums: SumsVerdict
+
+
+def cost_of_sums(sums: SumsVerdict, privacy: Privacy) -> float:
+    ended = sums.checkpoint.ended
+    return costs_by_round(list(sums.chain.sound.values()), ended, privacy).get(ended, 0.0)
 
 
 class PrivacyFigures(TypedDict):
@@ -61,6 +72,7 @@ class PrivacyFigures(TypedDict):
     epsilon_in_the_end: float | None
     rounds_in_budget: int
     rounds_without_privacy: list[int]
+    sums_without_privacy: list[int]
     rounds_not_in_ledger: int
 
 
@@ -78,7 +90,8 @@ def figures(
     privacy, budget = federation.configuration.privacy, federation.budget_of(reader)
     if not (privacy and budget):
         return None
-    records, ended, released = past or Past([], 0, 0)
+    records, ended, released = past[:3] if past else ([], 0, 0)
+    sums = list(past.sums.chain.sound.values()) if past else []
     source: Literal["ledger", "records"] | None = None
     cost, forgotten, planned = 0.0, 0, federation.rounds
     if identity and reader in federation.roster:
@@ -87,7 +100,7 @@ def figures(
         cost = accounting.cost_of(charge.noise_multiplier for charge in charges)
         labels = [charge.label for charge in charges if ledger.is_ours(charge)]
         name = federation.sites[federation.roster.index(reader)].name
-        recorded = sum(name in _senders(record) for record in records if _noise(record))
+        recorded = sum(name in _senders(record) for record in records + sums if _noise(record))
         forgotten = max(recorded - len(labels), 0)
         if past is None and labels:
             planned = None  # only the records tell which of those have failed
@@ -95,10 +108,10 @@ def figures(
             released += 1  # the site has paid for the open round already
     elif past is not None:
         source, cost = "records", costs_by_round(records, ended, privacy).get(ended, 0.0)
+        cost += cost_of_sums(past.sums, privacy)
     to_come = None if planned is None else max(planned - released, 0)
     each = accounting.cost_of([privacy.noise_multiplier])
     last = None if to_come is None else accounting.epsilon_of(cost + to_come * each, privacy.delta)
-    bare = (record for record in records if _senders(record) and not _noise(record))
     return {
         "source": source,
         "delta": privacy.delta,
@@ -108,7 +121,8 @@ def figures(
         "rounds_to_come": to_come,
         "epsilon_in_the_end": last,
         "rounds_in_budget": max(budget.rounds_left(cost, privacy.noise_multiplier), 0),
-        "rounds_without_privacy": [record["round"] for record in bare],
+        "rounds_without_privacy": _without_noise(records),
+        "sums_without_privacy": _without_noise(sums),
         "rounds_not_in_ledger": forgotten,
     }
 
@@ -150,6 +164,8 @@ def in_words(known: PrivacyFigures) -> list[str]:
             lines[-1] += " To end the study there, lower rounds in the aggregator's file."
     if bare := known["rounds_without_privacy"]:
         lines.append(f"No epsilon covers {ranges(bare)}, which had no noise.")
+    if bare := known["sums_without_privacy"]:
+        lines.append(f"No epsilon covers {ranges(bare, 'sum')}, which had no noise.")
     if forgotten := known["rounds_not_in_ledger"]:
         lines.append(
             f"The records have this site in {_rounds(forgotten)} more than its ledger does, so it "

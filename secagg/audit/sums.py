@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from secagg.audit.chain import START, canonical
+from secagg.audit import cohorts
+from secagg.audit.chain import MISSHAPEN, START, Chain, Fault, canonical
 from secagg.audit.checkpoint import signed_fields
 from secagg.audit.models import recorded_digest, salted
-from secagg.audit.records import Record
-from secagg.errors import MessageError
+from secagg.audit.records import RELEASED, Record, parameters_in
+from secagg.errors import MessageError, SecAggError
 from secagg.roles import Announcement, Proposal, Release
 from secagg.sums.description import Description, label_of
 from secagg.weights import Weights
@@ -52,3 +53,46 @@ def read_sum(
             return proposal, result
     cause = f"the result of the sum {description.name!r} is not the one on record"
     raise MessageError("altered", f"{cause}; ask the coordinator why")
+
+
+class SumsVerdict:
+    """Verifies the whole chain of sums, up to its checkpoint."""
+
+    def __init__(
+        self, files: cohorts.Files, checkpoint: SumsCheckpoint, records: list[Any]
+    ) -> None:
+        self.checkpoint, self._files = checkpoint, files
+        self.chain = chain = Chain(records, 1, files[0].aggregator.identity, "sum")
+        self.faults = list(chain.faults)
+        if ({0: START} | chain.digests).get(checkpoint.ended) not in (None, checkpoint.digest):
+            text = "its record, or an earlier one, is not what the checkpoint has"
+            self.faults.append(Fault(checkpoint.ended, text, "sum"))
+        self.is_intact = not self.faults
+        self.descriptions: dict[int, Description] = {}  # of the records that can be read
+        self.confirmed: list[int] = []  # by the key holders
+        self._done: dict[str, int] = {}
+        for number, record in chain.sound.items():
+            try:
+                flaw = self._flaw(record)
+            except (SecAggError, *MISSHAPEN):
+                flaw = "its record's evidence cannot be read"
+            if flaw:
+                self.faults.append(Fault(number, flaw, "sum"))
+
+    def _flaw(self, record: Record) -> str | None:
+        number, description = record["round"], description_in(record)
+        if not record["signed"]:
+            return "its record is unsigned"
+        self.descriptions[number] = description
+        if record["outcome"] != RELEASED:
+            return None
+        if (first := self._done.setdefault(description.name, number)) != number:
+            return f"it is a second result under the name of sum {first}"
+        proposed = cohorts.proposal_in(record, self._files)
+        stated = label_of(number), description.digest, record["terms"]
+        if (proposed.label, proposed.plan, parameters_in(proposed)) != stated:
+            return "its name, shapes or parameters are not those that the key holders agreed to"
+        fault = cohorts.misnamed(record, proposed, self._files)
+        if not (fault := fault or cohorts.unconfirmed(record, proposed, self._files)):
+            self.confirmed.append(number)
+        return fault

@@ -1,31 +1,20 @@
 """Verifies a whole audit log: its chain, its cohort attestations and its models."""
 
-from base64 import b64decode
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+from secagg.audit import cohorts
 from secagg.audit.chain import MISSHAPEN, START, Chain, Fault
 from secagg.audit.checkpoint import Checkpoint
 from secagg.audit.models import read_model, salted
-from secagg.audit.records import RELEASED, ROLLED_BACK, Record, SiteRecord, parameters_in
+from secagg.audit.records import RELEASED, ROLLED_BACK, Record, parameters_in
+from secagg.audit.sums import SumsVerdict
 from secagg.errors import SecAggError
 from secagg.federation import rulespec
 from secagg.federation.file import Federation
 from secagg.federation.label import Label
-from secagg.roles import AttestedCohort, Committee, Proposal
 from secagg.rules import NearestNeighbourMixing
-from secagg.weights.names import some
-
-_EARLIER = "if the federation file has changed since, add the one of that time with --earlier"
-
-
-def _misstated(cohort: str, sites: list[SiteRecord], *, mixes_buckets: bool) -> Iterator[str]:
-    """Yield the sites whose outcomes contradict the cohort. Mixing may outvote a whole bucket."""
-    inside = ("selected", "outvoted") if mixes_buckets else ("selected",)
-    for site, digit in zip(sites, cohort.ljust(len(sites), "0"), strict=True):
-        if site["outcome"] not in inside if digit == "1" else site["outcome"] == "selected":
-            yield site["name"]
 
 
 def _mixes(rule: object) -> bool:
@@ -42,9 +31,10 @@ class Verdict:
         checkpoint: Checkpoint,
         records: list[Any],
         sections: Collection[str],
+        sums: SumsVerdict,
     ) -> None:
         """Verify the records up to the checkpoint, which must show these `sections`."""
-        self.files, self.checkpoint = files, checkpoint
+        self.files, self.checkpoint, self.sums = files, checkpoint, sums
         self.chain = chain = Chain(records, 1, files[0].aggregator.identity)
         self.faults = list(chain.faults)
         self.unsigned: list[int] = []
@@ -56,6 +46,7 @@ class Verdict:
             text = "its record, or an earlier one, is not what the checkpoint has"
             self.faults.append(Fault(checkpoint.ended, text))
         self.is_intact = not self.faults  # the chain and the checkpoint agree, whatever they state
+        self.faults += sums.faults
         for number, record in chain.sound.items():
             try:
                 self.faults += (Fault(number, flaw) for flaw in self._flaws(record, sections))
@@ -90,58 +81,26 @@ class Verdict:
         elif self.confirmed:  # a federation cannot go back to rounds without attestations
             yield "no key holder confirms it, although they confirm earlier rounds"
         elif not any(federation.predates_attestations for federation in self.files):
-            yield f"no key holder confirms it; {_EARLIER}"
+            yield f"no key holder confirms it; {cohorts.EARLIER}"
         else:
             self.unconfirmed.append(number)
 
     def _against_key_holders(self, record: Record) -> Iterator[str]:
         """Yield each way in which a record differs from what the key holders have signed."""
-        seal, sites, rule = record["seal"], record["sites"], rulespec.parse(record["rule"])
-        proposal = b64decode(seal["proposal"])
-        proposed = Proposal.verified(proposal, self.files[0].aggregator.identity)
-        committee, label = proposed.committee, Label.parse(proposed.label)
+        rule, proposed = rulespec.parse(record["rule"]), cohorts.proposal_in(record, self.files)
+        label = Label.parse(proposed.label)
         stated = None, record["round"], rulespec.canonical(rule), record["terms"]
         if (label.series, label.number, label.rule, parameters_in(proposed)) != stated:
             yield "its parameters are not those that the key holders agreed to"
         if not proposed.parameters.summed and proposed.reference.hex() != record["reference"]:
             yield "it names another reference than the key holders agreed to"
-        if wrong := list(self._misnamed(proposed.roster, sites)):
-            yield f"it has {some(wrong)} in another site's place; {_EARLIER}"
-        signatures = {bytes.fromhex(h): bytes.fromhex(each) for h, each in seal["words"].items()}
-        signers = AttestedCohort(seal["cohort"], signatures).signers(proposal)
-        mixes_buckets = proposed.parameters.reducer.name != "single" and _mixes(rule)
-        if fault := self._too_few(signers, committee):
+        if fault := cohorts.misnamed(record, proposed, self.files):
             yield fault
-        elif wrong := list(_misstated(seal["cohort"], sites, mixes_buckets=mixes_buckets)):
-            yield f"the key holders contradict what it says of {some(wrong)}"
+        mixes = proposed.parameters.reducer.name != "single" and _mixes(rule)
+        if fault := cohorts.unconfirmed(record, proposed, self.files, mixes_buckets=mixes):
+            yield fault
         else:
             self.confirmed.append(record["round"])
-
-    def _misnamed(self, roster: Iterable[bytes], sites: list[SiteRecord]) -> Iterator[str]:
-        named = {(site.identity, site.name) for file in self.files for site in file.sites}
-        known = {identity for identity, _ in named}
-        for identity, site in zip(roster, sites, strict=True):
-            if identity in known and (identity, site["name"]) not in named:
-                yield site["name"]
-
-    def _too_few(self, signers: set[bytes], committee: Committee) -> str | None:
-        """Return a fault unless more key holders have signed than may collude.
-
-        That must hold for a federation file's committee too, since a proposal's may be made up.
-        """
-        if len(signers.intersection(committee.members)) <= committee.colluding:
-            return (
-                "too few key holders confirm its cohort, so only the aggregator vouches for it; "
-                "ask them why"
-            )
-        # An earlier file from before attestations is passed for its own rounds. Its one key holder
-        # has retired, and must not be able to vouch for later ones.
-        latest, *earlier = self.files
-        files = [latest, *(file for file in earlier if not file.predates_attestations)]
-        for own in (file.committee for file in files):
-            if len(signers.intersection(own.members)) > own.colluding:
-                return None
-        return f"too few of this federation file's key holders confirm its cohort; {_EARLIER}"
 
     def check_model(self, number: int, messages: Iterable[bytes]) -> None:
         """Check one of the checkpoint's kept models, as its `messages` arrive. It reads them all.

@@ -37,6 +37,9 @@ def _outcome(verdict: Verdict) -> dict[str, Any]:
         "unconfirmed": verdict.unconfirmed,
         "unsigned": verdict.unsigned,
         "models": verdict.models,
+        "sums": verdict.sums.checkpoint.ended,
+        "sums_head": verdict.sums.checkpoint.digest,
+        "confirmed_sums": verdict.sums.confirmed,
     }
 
 
@@ -50,11 +53,16 @@ def _print(verdict: Verdict) -> None:
     ):
         if numbers:
             print(f"{what}: {ranges(numbers)}.")
-    print(f"Models that match their records: {ranges(verdict.models) or 'none was checked'}.")
+    if confirmed := verdict.sums.confirmed:
+        print(f"Sums that the key holders confirm: {ranges(confirmed, 'sum')}.")
+    if verdict.checkpoint.kept:
+        print(f"Models that match their records: {ranges(verdict.models) or 'none was checked'}.")
     if verdict.faults:
         return print("The audit log does not verify.")
-    last = verdict.checkpoint
-    print(f"The audit log verifies up to round {last.ended}, whose digest is {last.digest}.")
+    if (last := verdict.checkpoint).ended or not verdict.sums.checkpoint.ended:
+        print(f"The audit log verifies up to round {last.ended}, whose digest is {last.digest}.")
+    if (sums := verdict.sums.checkpoint).ended:
+        print(f"The audit log verifies up to sum {sums.ended}, whose digest is {sums.digest}.")
 
 
 def verify(
@@ -113,7 +121,7 @@ def report(
         own = aggregator.identity.public
         verdict = aggregator.audit_log().verdict(federations, own, with_models=False)
     records, checkpoint = list(verdict.chain.sound.values()), verdict.checkpoint
-    past = spending.Past(records, checkpoint.ended, checkpoint.released)
+    past = spending.Past(records, checkpoint.ended, checkpoint.released, verdict.sums)
     privacy = spending.figures(federations[0], past, aggregator.identity, state)
     text, notes = page(federations[0], own, verdict, privacy)
     with files.atomic(output) as file:

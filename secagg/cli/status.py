@@ -17,6 +17,8 @@ def summary(status: Status) -> str:
     if evaluation := status["evaluation"]:
         progress = _progress(evaluation, status)
         return f"The federation has finished, and evaluates its model. {progress}"
+    if not status["trains"]:
+        return f"The federation has no model to train. Sums so far: {status['sums']}."
     if status["phase"] == "finished":
         return f"The federation has finished, with {status['released']} results."
     if status["phase"] == "paused":
@@ -100,7 +102,9 @@ def status(
             ended, released = now["ended"], now["released"]
         federation, first = aggregator.federation, ended - last + 1
         records, faults = audit_log.inspect(1 if federation.configuration.privacy else first)
-    past = spending.Past(records, ended, released)
+        past = None
+        if federation.configuration.privacy:
+            past = spending.Past(records, ended, released, audit_log.sums.verdict([federation]))
     privacy = spending.figures(federation, past, aggregator.identity, state)
     records = [record for record in records if record["round"] >= first]
     if faults:
@@ -116,3 +120,5 @@ def status(
     for problem in now["health"] if now else ():
         print(as_text(f"Note: {problem}." if problem == usual else f"Unhealthy: {problem}"))
     print(summary(now) if now else f"{ended} rounds have ended.")
+    if now and now["sum"]:
+        print(as_text(now["sum"]))

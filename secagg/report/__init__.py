@@ -49,16 +49,17 @@ def _grid(records: list[Record]) -> dict[str, Any]:
 
 
 def _epsilons(
-    federation: Federation, records: list[Record], last: int, known: PrivacyFigures
+    federation: Federation, records: list[Record], verdict: Verdict, known: PrivacyFigures
 ) -> Chart | None:
     """Return the chart of ε: by the records so far, and then as planned."""
     if not (records and (privacy := federation.configuration.privacy)):
         return None
+    last, of_sums = verdict.checkpoint.ended, spending.cost_of_sums(verdict.sums, privacy)
     costs, to_come = spending.costs_by_round(records, last, privacy), known["rounds_to_come"] or 0
     each = accounting.cost_of([privacy.noise_multiplier])
     for more in {-(-to_come * step // _PLANNED) for step in range(1, _PLANNED + 1)}:
         costs[last + more] = costs[last] + more * each
-    values = {n: accounting.epsilon_of(costs[n], privacy.delta) for n in sorted(costs)}
+    values = {n: accounting.epsilon_of(of_sums + costs[n], privacy.delta) for n in sorted(costs)}
     return Chart(values, last + to_come, {1: known["budget"]}, from_zero=True)
 
 
@@ -74,6 +75,7 @@ def page(
     is_aggregator = identity == federation.aggregator.identity
     undone, jumps = findings.undone(records), findings.jumps(records)
     notes, sections = findings.notes(records, undone, jumps), sections_for(federation, identity)
+    notes += findings.of_sums(verdict.sums)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, ""),
         autoescape=True,
@@ -97,7 +99,8 @@ def page(
         ranges=ranges,
         shown_epsilon=accounting.shown,
         privacy=privacy and spending.in_words(privacy),
-        epsilons=privacy and _epsilons(federation, records, last, privacy),
+        epsilons=privacy and _epsilons(federation, records, verdict, privacy),
+        sums=[(verdict.sums.chain.sound[n], each) for n, each in verdict.sums.descriptions.items()],
         **_curves(records, last),
         **_grid(records),
     )

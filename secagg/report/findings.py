@@ -6,6 +6,7 @@ from operator import mul
 from statistics import median
 
 from secagg.audit.records import FAILED, REFUSED, RELEASED, Record, is_replaced, ranges
+from secagg.audit.sums import SumsVerdict
 
 _JUMP = 4  # a change is a jump if it is this many times the usual one
 _RECENT = 5  # only this many rounds say what is usual, since changes shrink as a model converges
@@ -103,3 +104,10 @@ def notes(records: list[Record], undone: set[int], jumps: dict[int, float]) -> l
             if text:
                 troubles[f"{kind}: {text}."].append(record["round"])
     return found + [f"{ranges(numbers).capitalize()} {text}" for text, numbers in troubles.items()]
+
+
+def of_sums(sums: SumsVerdict) -> list[str]:
+    """Name each sum that has been tried and has no result, with the reason of its last try."""
+    last = {each.name: sums.chain.sound[number] for number, each in sums.descriptions.items()}
+    failed = {name: record for name, record in last.items() if record["outcome"] == FAILED}
+    return [f"The sum {name!r} has failed: {record['reason']}." for name, record in failed.items()]

@@ -41,6 +41,14 @@ def _is_line(text: str) -> bool:
     )
 
 
+def require_size(values: int, arrays: int) -> None:
+    if arrays > MOST_ARRAYS or not 1 <= values <= MOST_VALUES:
+        raise UsageError(
+            f"a sum takes 1 to {MOST_VALUES:,} values, in up to {MOST_ARRAYS:,} arrays; "
+            + ("split this one into several" if values else "this one has none")
+        )
+
+
 def label_of(number: int) -> bytes:
     return b"sum %d" % number
 
@@ -68,11 +76,7 @@ class Description:
 
     def __post_init__(self) -> None:
         checked_name(self.name)
-        if len(self.entries) > MOST_ARRAYS or not 1 <= self.size <= MOST_VALUES:
-            raise UsageError(
-                f"a sum takes 1 to {MOST_VALUES:,} values in up to {MOST_ARRAYS:,} arrays, and "
-                f"this one has {self.size:,} in {len(self.entries):,}"
-            )
+        require_size(self.size, len(self.entries))
         for key, _, _ in self.entries:
             if not _is_line(key):
                 cause = f"a sum's keys must be one line of up to {LONGEST} characters"

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from secagg._util.checks import positive, shown
 from secagg._util.extras import is_instance
 from secagg.errors import RangeError, UsageError
 from secagg.sums import limbs
-from secagg.sums.description import Description, Entry, checked_name
+from secagg.sums.description import Description, Entry, checked_name, require_size
 from secagg.weights import dtypes, tree
 from secagg.weights.dtypes import Array
 from secagg.weights.labels import labels_of
@@ -25,7 +25,9 @@ def _spelt(label: Any) -> Any:
     """Spell a label as every site does. A missing value at one makes its whole numbers floats."""
     if isinstance(label, tuple):
         return [_spelt(each) for each in label]
-    if isinstance(label, Real | np.bool_) and float(label).is_integer():
+    if isinstance(label, Integral | np.bool_):
+        return int(label)
+    if isinstance(label, Real) and float(label).is_integer():
         return int(float(label))
     return str(label)
 
@@ -50,7 +52,10 @@ class _Leaf:
     def __init__(self, key: str, given: Any) -> None:
         self._given, axes = given, labels_of(given)
         values = _numbers(key, given) if axes else dtypes.as_array(key or "values", given)
+        require_size(max(values.size, 1), 1)  # before anything is copied
         spelt = [[json.dumps(_spelt(label)) for label in axis] for axis in axes]
+        if any(len(set(axis)) < len(axis) for axis in spelt):
+            raise UsageError(f"{_named(key)} has the same label twice; add up or rename those")
         self._order = np.ix_(*(np.argsort(axis, kind="stable") for axis in spelt)) if axes else ...
         digest = sha256(json.dumps(list(map(sorted, spelt))).encode()).hexdigest() if axes else ""
         self.values, self.entry = values[self._order], Entry(key, values.shape, digest)
@@ -134,6 +139,7 @@ class Summand:
             if key in self._leaves:
                 raise UsageError(f"the sum has the key {shown(key)} twice; rename one")
             self._leaves[key] = _Leaf(key, leaf)
+            require_size(1, len(self._leaves))
         self._sorted = [self._leaves[key] for key in sorted(self._leaves)]
         norm = None if clip_norm is None else positive("clip_norm", clip_norm)
         entries = tuple(leaf.entry for leaf in self._sorted)

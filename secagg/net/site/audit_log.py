@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from secagg.audit import bundle
 from secagg.audit.chain import Chain, Fault, sections_for
@@ -9,6 +10,7 @@ from secagg.audit.checkpoint import Checkpoint
 from secagg.audit.membership import Membership
 from secagg.audit.records import Record
 from secagg.audit.seen import SeenRecords
+from secagg.audit.sums import SumsCheckpoint, SumsVerdict
 from secagg.audit.verdict import Verdict
 from secagg.errors import MessageError, RoundError
 from secagg.federation.file import Federation
@@ -21,6 +23,7 @@ class AuditLog:
         self, routes: AggregatorRoutes, aggregator: bytes, seen: SeenRecords, folder: Path | None
     ) -> None:
         self._routes, self._aggregator, self.seen, self._folder = routes, aggregator, seen, folder
+        self.sums = SumsLog(routes, aggregator, SeenRecords(folder and folder / "sums"))
 
     def inspect(self, first: int) -> tuple[list[Record], list[Fault]]:
         """Return the sound records from `first` on, and any faults since this party last looked."""
@@ -61,12 +64,9 @@ class AuditLog:
         self.seen.recall()
         sections = sections_for(files[0], reader)
         checkpoint = Checkpoint.verified(signed := self._routes.checkpoint(), self._aggregator)
-        records = self._routes.records(1)[: checkpoint.ended]
-        if checkpoint.ended - len(records) > bundle.MOST_MISSING:
-            cause = f"the aggregator states {checkpoint.ended:,} records and has {len(records):,}"
-            raise MessageError("too-large", f"{cause}; ask the coordinator why")
-        records += [None] * (checkpoint.ended - len(records))
-        verdict, later, gone = Verdict(files, checkpoint, records, sections), None, []
+        records = _padded(self._routes.records(1), checkpoint.ended)
+        sums = self.sums.verdict(files, export)
+        verdict, later, gone = Verdict(files, checkpoint, records, sections, sums), None, []
         site = None if reader == self._aggregator else files[0].site_of(reader)
         membership, since = Membership(verdict.chain.sound.values()), 0
         if with_models:
@@ -114,6 +114,29 @@ class SumsLog:
             raise MessageError("rewritten", _explained(min(faults), self.seen))
         self.seen.keep(chain)
         return chain.sound[number]
+
+    def verdict(
+        self, files: Sequence[Federation], export: bundle.Writer | None = None
+    ) -> SumsVerdict:
+        self.seen.recall()
+        signed = self._routes.sums_checkpoint()
+        checkpoint = SumsCheckpoint.verified(signed, self._aggregator)
+        records = _padded(self._routes.sum_records(1, checkpoint.ended), checkpoint.ended)
+        verdict = SumsVerdict(files, checkpoint, records)
+        verdict.faults += (differences := self.seen.faults(verdict.chain))
+        if verdict.is_intact and not differences:
+            self.seen.keep(verdict.chain)
+        if export:
+            export.sums(signed, records)
+        return verdict
+
+
+def _padded(records: list[Any], ended: int) -> list[Any]:
+    """Return the records up to a checkpoint, with None for each that is missing at the end."""
+    if ended - len(records) > bundle.MOST_MISSING:
+        cause = f"the aggregator states {ended:,} records and has {len(records):,}"
+        raise MessageError("too-large", f"{cause}; ask the coordinator why")
+    return records[:ended] + [None] * (ended - len(records))
 
 
 def _explained(fault: Fault, seen: SeenRecords) -> str:

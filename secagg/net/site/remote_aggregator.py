@@ -15,7 +15,7 @@ from secagg.federation.file import Federation
 from secagg.net.http.link import Link
 from secagg.net.http.status import Status
 from secagg.net.site.agreement import FileVersions
-from secagg.net.site.audit_log import AuditLog, SumsLog
+from secagg.net.site.audit_log import AuditLog
 from secagg.net.site.routes import AggregatorRoutes
 from secagg.wire.identity import Identity, folder_of
 
@@ -60,11 +60,6 @@ class RemoteAggregator:
         with suppress(UsageError):  # the party has no folder
             return AuditLog(self.routes, self.public, SeenRecords(self.folder()), self.folder())
         return AuditLog(self.routes, self.public, self._seen_in_memory, None)
-
-    def sums_log(self) -> SumsLog:
-        with suppress(UsageError):  # the party has no folder
-            return SumsLog(self.routes, self.public, SeenRecords(self.folder() / "sums"))
-        return SumsLog(self.routes, self.public, SeenRecords(None))
 
     def records(self, first: int) -> list[Record]:
         return self.audit_log().records(first)

@@ -131,7 +131,7 @@ def _joined(
 
 
 def _fetch(aggregator: RemoteAggregator, number: int, summand: Summand) -> Any:
-    own, record = summand.description, aggregator.sums_log().record(number)
+    own, record = summand.description, aggregator.audit_log().sums.record(number)
     if (theirs := description_in(record)) != own:
         asked = differences({"the sites then": theirs, aggregator.own_name(): own})
         raise MismatchError(
