@@ -4,21 +4,25 @@ A digit stands for a patient's record. The script starts a real federation on 12
 needs the `cli` extra. Each site is a thread here, and would be a program at its own hospital.
 """
 
+import socket
+import subprocess
+import sys
 import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import datasets
 import opacus
 import torch
-from pooled_statistics import SITES, federation
 from torch.utils.data import DataLoader, TensorDataset
 
 import secagg
-from secagg.torch import get_weights
 
 EPSILON, DELTA, ROUNDS = 3.0, 1e-5, 5
+SITES = 3
+SECAGG = sys.executable, "-m", "secagg.cli"
 
 
 def new_model():
@@ -26,6 +30,22 @@ def new_model():
     for parameter in model.parameters():
         torch.nn.init.zeros_(parameter)
     return model
+
+
+@contextmanager
+def federation(folder):
+    """Set up a trial in this folder, and serve its aggregator. Yield the federation file's path."""
+    torch.save(new_model().state_dict(), first := folder / "first.pt")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = f"--sites={SITES}", f"--rounds={ROUNDS}", f"--port={port}", f"--model={first}"
+    subprocess.run([*SECAGG, "init", folder / "trial", *options], check=True, capture_output=True)
+    file, key = folder / "trial/federation.toml", folder / "trial/aggregator.key"
+    with subprocess.Popen([*SECAGG, "serve", "aggregator", file, "-i", key]) as server:
+        try:
+            yield file
+        finally:
+            server.terminate()
 
 
 def run_site(file, key, x, y):
@@ -58,17 +78,14 @@ def main():
     # warns that `secure_mode` is off. That needs torchcsprng, and a real site should turn it on.
     warnings.filterwarnings("ignore", "Full backward hook|Optimal order|Secure RNG")
     x, y, test_x, test_y = map(torch.from_numpy, datasets.digits())
-    first, count = get_weights(new_model()), len(SITES)
-    with tempfile.TemporaryDirectory() as name:
-        keys = [Path(name, f"{site}.key") for site in SITES]
-        for key in keys:
-            secagg.Identity.generate().save(key)
-        with (
-            federation(Path(name), "training", "mean", ROUNDS, first) as file,
-            ThreadPoolExecutor(count) as pool,
-        ):
-            shares = x.chunk(count), y.chunk(count)
-            models, epsilons = zip(*pool.map(run_site, [file] * count, keys, *shares), strict=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        federation(Path(folder)) as file,
+        ThreadPoolExecutor(SITES) as pool,
+    ):
+        keys = [file.with_name(f"site-{number}.key") for number in range(1, SITES + 1)]
+        shares = x.chunk(SITES), y.chunk(SITES)
+        models, epsilons = zip(*pool.map(run_site, [file] * SITES, keys, *shares), strict=True)
     accuracy = (models[0].eval()(test_x).argmax(1) == test_y).float().mean().item()
     print(f"accuracy {accuracy:.1%}, at epsilon {max(epsilons):.2f} for each patient")
     return models, epsilons, accuracy

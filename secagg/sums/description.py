@@ -1,4 +1,4 @@
-"""What the sites ask to have added up, and the round that follows from that (spec §13)."""
+"""What the sites ask to have added up, and the round that follows from that (spec §9)."""
 
 import json
 import math
