@@ -20,6 +20,8 @@ def summary(status: Status) -> str:
     if evaluation := status["evaluation"]:
         progress = _progress(evaluation, status)
         return f"The federation has finished, and evaluates its model. {progress}"
+    if not status["trains"]:
+        return f"The federation has no model to train. Sums so far: {status['sums']}."
     if status["phase"] == "finished":
         return f"The federation has finished, with {status['released']} results."
     if status["phase"] == "paused":
@@ -132,7 +134,9 @@ def status(
             return _print_pending(file, federation, as_json)
         first = ended - last + 1
         records, faults = audit_log.inspect(1 if federation.configuration.privacy else first)
-    past = spending.Past(records, ended, released)
+        past = None
+        if federation.configuration.privacy:
+            past = spending.Past(records, ended, released, audit_log.sums.verdict([federation]))
     privacy = spending.figures(federation, past, aggregator.identity, state)
     records = [record for record in records if record["round"] >= first]
     if faults:
@@ -152,3 +156,5 @@ def status(
     for line in _of_the_file(file, federation):
         print(line)
     print(summary(now) if now else f"{ended} rounds have ended.")
+    if now and now["sum"]:
+        print(as_text(now["sum"]))
