@@ -1,8 +1,10 @@
 """Changes to a federation file that each party holds its own copy of: joining and leaving."""
 
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,11 +14,13 @@ from support import model, refused
 from trial import kill, wait_for
 from typer.testing import CliRunner
 
+from secagg import Identity
 from secagg.cli import changes
 from secagg.cli.app import app
 from secagg.errors import RoundError, UsageError
 from secagg.net.http.replacement import FILE_CHANGED, UNATTENDED
 from secagg.net.server import round as server_round
+from secagg.net.site import summing
 
 pytestmark = pytest.mark.system
 BOUND = "[round]", "[round]\nbound = 30"
@@ -46,10 +50,9 @@ def test_a_site_joins_and_no_site_misses_a_round_or_a_sum(tmp_path, run, caplog)
         assert study.each(lambda site, _: site.sum(1, name="three"), range(3)) == [3] * 3
         assert (study.standing()["in_effect"], coming.done()) == (first, False)
         wait_for(lambda: "this party waits until the change" in caplog.text)
-        with refused("pending"):
-            study.site(late).records()
-        with refused("pending"):
-            next(study.site(late)._aggregator.routes.model(3))
+        for path in ("records/1", "models/3/0", "sums/1/result", "sums/records/1", "status"):
+            with refused("pending"):
+                study.site(late)._aggregator.link.call("GET", f"/v1/{path}")
         assert "not a member yet" in run("status site-4.toml -i site-4.key")
         training = [next(study.site(index).rounds()) for index in range(3)]
         assert "This version is in effect." in study.accept(run, "site-2", "site-3")
@@ -165,28 +168,24 @@ def test_a_copy_by_hand_accepts_and_the_update_in_hand_moves_to_the_new_round(tm
         )
 
 
-@pytest.mark.parametrize("party", ["site-1", "holder-1"])
-def test_a_party_that_has_seen_the_change_in_effect_never_goes_back(tmp_path, run, party):
-    with Apart(tmp_path, min_clients=2) as study:
-        stricter = "min_clients = 2", "min_clients = 3"
-        study.edit(*stricter), study.accept(run, party)
-        run(f"force {COORDINATOR}")
-        holder = party == "holder-1"
-        if holder:
-            open_round(study, study.site("aggregator")._aggregator.settled()["round"])
-        else:
-            study.site(0).status(), study.restart(party)
-        study.edit(*reversed(stricter)), lose_the_aggregators_state(study)
-        study.edit(*stricter)  # and now it is said to be a mere proposal again
-        if holder:
-            assert "min_clients" in wait_for(
-                lambda: "it says" in study.problems() and study.problems()
-            )
-        else:
-            aggregator = study.site(0)._aggregator
-            status = aggregator.wait(lambda now: now["round"] and now["file"]["proposed"])
-            assert aggregator.files.versions() == [aggregator.federation]
-            assert status["file"]["in_effect"] != aggregator.federation.fingerprint
+@pytest.mark.parametrize("seen_in", ["the status", "a round"])
+def test_a_party_that_has_seen_the_change_in_effect_never_goes_back(tmp_path, run, seen_in):
+    with Apart(tmp_path) as study:
+        new_key = study.identities["site-3"].public.hex(), Identity.generate().public.hex()
+        open_round(study, 1), study.edit(*new_key), study.accept(run, "site-1", "holder-1")
+        if seen_in == "a round":  # the status goes on to say that the change waits
+            routes = study.services["aggregator"]._file_routes
+            routes.status = mock.Mock(return_value=study.standing())
+        run(f"force {COORDINATOR}"), open_round(study, 2)
+        next(study.site(0).rounds()) if seen_in == "a round" else study.site(0).status()
+        study.stop("holder-1"), study.edit(*reversed(new_key)), lose_the_aggregators_state(study)
+        study.edit(*new_key)  # so it is a mere proposal again
+        assert study.standing()["proposed"] == study.fingerprint_at("holder-1")
+        worker, rounds = study.start("holder-1"), study.services["aggregator"].rounds
+        assert "'site-3'" in wait_for(lambda: worker.problem or (rounds.current and "it opens"))
+        study.stop("holder-1"), shutil.copy("holder-1.1.toml", "holder-1.toml")
+        study.start("holder-1"), open_round(study, 1), np.savez("own.npz", **model(1, 5))
+        assert "'site-3'" in run("submit site-1.toml own.npz -i site-1.key --degree 1", 3)
 
 
 def test_a_sites_own_edit_holds_at_once(tmp_path):
@@ -235,22 +234,51 @@ def test_a_version_that_cannot_run_does_not_keep_the_aggregator_down(tmp_path, r
         assert study.standing()["in_effect"] == study.fingerprint
 
 
-def test_a_round_waits_for_its_first_site_and_lapses_without_blame(tmp_path, monkeypatch):
-    with Study(tmp_path, min_clients=2) as study:
+def test_a_round_waits_for_its_first_site_and_lapses_without_blame(tmp_path, run):
+    with Study(tmp_path, rounds=2, min_clients=2) as study:
         rounds = study.services["aggregator"].rounds
         assert open_round(study, 1)["joined"] is False
         current = rounds.current
-        shift = min(7200, current._began - 1)  # the monotonic clock may be young
-        object.__setattr__(current.federation, "deadline", shift / 2)
-        current._began, current.deadline = current._began - shift, current._began - shift / 2
+        current._began, current.deadline = current._began - 7200, current.deadline - 7200
         assert open_round(study, 1)["awaited"] == study.sites
         next(study.site(0).rounds())
         assert open_round(study, 1)["joined"]
-        assert current.seconds_left(current.federation.roster[1]) <= shift / 2
+        assert 3000 < current.seconds_left(current.federation.roster[1]) <= 3600
         assert current.awaited == list(current.federation.roster)
-        study.pass_the_deadline(1), study.ended(1), open_round(study, 2)
-        rounds.attendance.gone = frozenset()
+        study.play(1, 1, 1), open_round(study, 2)
         rounds.current._since -= server_round.LONGEST_UNATTENDED
         rounds.rouse()
         assert study.ended(2)["reason"] == UNATTENDED
-        assert (open_round(study, 3)["awaited"], rounds.attendance.gone) == (study.sites, set())
+        assert open_round(study, 3)["awaited"] == study.sites
+        assert (rounds.attendance.gone, rounds.history.checkpoint.failures) == (set(), 0)
+        rounds.current.deadline, _ = time.monotonic(), run(f"pause {COORDINATOR}")
+        assert study.ended(3)["reason"] == UNATTENDED  # a pause waits for one deadline only
+
+
+def test_an_update_that_was_trained_before_a_restart_starts_the_deadline(tmp_path):
+    with Study(tmp_path) as study:
+        current = next(study.site(0).rounds())
+        study.stop("aggregator"), study.start("aggregator")
+        assert not open_round(study, 1)["joined"]
+        assert current.submit(model(1, 5), degree=1)
+        assert open_round(study, 1)["joined"]
+        study.stop("aggregator"), study.start("aggregator")
+        assert open_round(study, 1)["joined"]
+
+
+def test_a_sum_that_opens_as_a_change_takes_effect_is_not_refused(tmp_path, run):
+    """The site's last look at its file is from before the change."""
+    with Apart(tmp_path, False) as study:
+        aggregator = study.site(0)._aggregator
+        status, looks = aggregator.status, []
+        status(), study.edit("[round]", "[round]\nmay_reveal = ['site-3']")
+        study.accept(run, "site-1", "site-2", "site-3", "holder-1")
+        joined = summing._joined
+
+        def noting(caller, *arguments):
+            looks.append(caller is aggregator)
+            return joined(caller, *arguments)
+
+        aggregator.status = lambda *seen: any(looks) and status(*seen)
+        with mock.patch.object(summing, "_joined", noting):
+            assert study.sum(1, 2, 3) == [6] * 3
