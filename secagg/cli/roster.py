@@ -1,7 +1,6 @@
 """The coordinator's commands that make a federation file, and add or remove a party."""
 
 import os
-import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,7 +56,7 @@ def _unwritten() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        cause = re.sub(r"write min_clients = 2 in \[round\]", "pass --min-clients 2", error.cause)
+        cause = error.cause.replace("write min_clients = 2 in [round]", "pass --min-clients 2")
         raise UsageError(
             f"nothing is written, because {cause}", option=error.option, remedies=error.remedies
         ) from None

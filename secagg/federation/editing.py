@@ -109,9 +109,7 @@ class Editor:
 
     def result(self) -> Federation:
         """Return the edited file, or raise if it cannot be used."""
-        if (path := self._original.path) is None:
-            return Federation.parse(self.text, Path())
-        return Federation.load(path, self.text)
+        return self._original.with_text(self.text)
 
 
 def replace_file(old: Federation, new: Federation) -> Path:

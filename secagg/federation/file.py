@@ -215,6 +215,10 @@ class Federation:
             text=data,
         )
 
+    def with_text(self, text: bytes) -> Self:
+        """Read another version of this file."""
+        return replace(self.parse(text, self.folder), path=self.path)
+
     def __post_init__(self) -> None:
         positive("deadline", self.deadline, 0.01, 1e8)
         positive("grace", self.grace, 0.01, 1e8)

@@ -1,6 +1,5 @@
 """The federation file as the aggregator hands it out, and as a party makes it its own."""
 
-from secagg._util.wording import located
 from secagg.errors import MessageError, UsageError
 from secagg.federation.editing import Editor, value_in
 from secagg.federation.file import Federation
@@ -23,9 +22,9 @@ def verified_file(own: Federation, nonce: bytes, message: bytes) -> Federation:
         cause = "the aggregator that your federation file names has not signed the new one"
         raise MessageError("signature", f"{cause}; check any proxy, and ask the coordinator")
     try:
-        theirs = Federation.load(own.path or "", text)
-    except UsageError as error:
-        raise located(error, "in the coordinator's file: ") from None
+        theirs = own.with_text(text)
+    except UsageError as error:  # its message may quote the file, so `!r` escapes that
+        raise UsageError(f"the coordinator's file cannot be used here: {error.cause!r}") from None
     if theirs.aggregator.identity != aggregator:
         raise MessageError("policy", "the coordinator's file names another aggregator; ask why")
     return theirs

@@ -12,7 +12,8 @@ from secagg.errors import UsageError
 from secagg.federation import keys, signed
 from secagg.federation.difference import changes
 from secagg.federation.file import Federation
-from secagg.federation.fingerprint import typed_fingerprint
+from secagg.federation.fingerprint import settings, typed_fingerprint
+from secagg.net.server.approval import _OWN_KEYS
 
 A, N, E, S, W, X = (digit * 64 for digit in "a12345")
 NORTH, EAST, SOUTH, WEST = (
@@ -135,9 +136,6 @@ def test_each_agreed_setting_changes_the_fingerprint_and_is_named(
 
 def test_every_key_of_the_file_is_known_to_be_agreed_or_local():
     """A new key must go into `fingerprint.settings`, or into `approval._OWN_KEYS`."""
-    from secagg.federation.fingerprint import settings
-    from secagg.net.server.approval import _OWN_KEYS
-
     agreed, own = settings(parsed(PRIVATE)), {key[-1] for key in _OWN_KEYS}
     parties = {"aggregator", "identity", "sites", "key_holders", "auditors"}
     known = {*agreed, *agreed["privacy"], *own, *parties, "version", "round"}
@@ -168,6 +166,18 @@ def test_only_a_fresh_file_from_the_own_aggregator_is_taken():
             signed.verified_file(own, nonce, message)
     with refused("policy", "another aggregator"):
         signed.verified_file(own, nonce, signed.signed_file(aggregator, nonce, TEXT.encode()))
+
+
+@pytest.mark.parametrize(
+    "line", ['"\\u001b[2J" = 1', 'rule = "\\u001b[2J"', 'bound = {"\\u009b" = 0}']
+)
+def test_a_file_that_is_refused_puts_no_control_character_on_the_terminal(line):
+    aggregator, nonce = Identity.generate(), bytes(16)
+    own = parsed(TEXT, A, aggregator.public.hex())
+    text = own.text.replace(b"[round]", f"[round]\n{line}".encode())
+    with pytest.raises(UsageError, match="the coordinator's file cannot be used") as caught:
+        signed.verified_file(own, nonce, signed.signed_file(aggregator, nonce, text))
+    assert str(caught.value).isprintable()
 
 
 def test_what_is_local_survives_a_new_file():

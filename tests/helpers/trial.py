@@ -123,6 +123,10 @@ class Trial:
         with files.atomic(self.path) as file:
             file.write(text.replace(old, new).encode())
 
+    def force(self):
+        """Put the edited file into effect, as `secagg force` does."""
+        self.services["aggregator"]._file.force(self.federation.fingerprint)
+
     def start(self, name, **options):
         return self._stack.enter_context(self.running(name, **options))
 

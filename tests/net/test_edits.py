@@ -10,6 +10,7 @@ from trial import Trial, wait_for
 
 from secagg import Identity, connect
 from secagg.errors import RangeError
+from secagg.net.http.replacement import FILE_CHANGED
 from secagg.roles import Announcement
 
 pytestmark = pytest.mark.system
@@ -107,10 +108,10 @@ def test_a_key_holder_that_was_removed_while_away_deletes_its_key(tmp_path):
         trial.send(1)
         trial.stop("holder-1"), trial.stop("aggregator")
         trial.edit(trial.identities["holder-1"].public.hex(), Identity.generate().public.hex())
-        trial.start("aggregator", drop=1)
-        trial.record(1)
-        rounds = trial.services["aggregator"].rounds
-        wait_for(lambda: (proposed := rounds.proposed) and proposed.number == 2)
+        rounds = trial.start("aggregator", drop=1).rounds
+        trial.force(), trial.record(1)
+        new = trial.federation.committee
+        wait_for(lambda: (proposed := rounds.proposed) and proposed.federation.committee == new)
         worker = trial.start("holder-1")
         assert "may not call" in wait_for(lambda: worker.problem)
         assert worker._round.role is None
@@ -133,9 +134,8 @@ def test_a_key_holder_gets_a_new_identity(tmp_path, holders):
         wait_for(lambda: trial.services["aggregator"].rounds.current)
         trial.stop(name := trial.holders[0])
         replace_key(trial, name)
-        trial.start(name)
-        trial.pass_the_deadline(2)
-        assert trial.record(2)["outcome"] == "failed"
+        trial.force(), trial.start(name)
+        assert trial.record(2)["reason"] == FILE_CHANGED
         with trial.connect("site-2") as site:
             assert site.fetch()["w"] == pytest.approx([3] * 5, abs=1e-3)
         trial.send(4, 5, 9)
@@ -147,7 +147,7 @@ def test_a_stolen_key_is_shut_out_at_once_if_its_round_is_dropped(tmp_path):
         stolen = trial.connect("site-1")
         assert next(stolen.rounds()).submit(model(50, 5), degree=1)
         replace_key(trial, "site-1")
-        trial.stop("aggregator")
+        trial.force(), trial.stop("aggregator")
         trial.start("aggregator", drop=1)
         assert trial.record(1)["reason"] == "the coordinator dropped it"
         trial.send(1, 2, 6)

@@ -185,6 +185,8 @@ def test_a_party_that_has_seen_the_change_in_effect_never_goes_back(tmp_path, ru
         assert "'site-3'" in wait_for(lambda: worker.problem or (rounds.current and "it opens"))
         study.stop("holder-1"), shutil.copy("holder-1.1.toml", "holder-1.toml")
         study.start("holder-1"), open_round(study, 1), np.savez("own.npz", **model(1, 5))
+        for seen in tmp_path.glob("site-1.state/*/seen"):  # the lost records would stop it too
+            seen.unlink()
         assert "'site-3'" in run("submit site-1.toml own.npz -i site-1.key --degree 1", 3)
 
 

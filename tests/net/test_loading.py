@@ -199,6 +199,7 @@ def test_a_federation_takes_bounds_kinds_and_a_mask(tmp_path, caplog):
             current.submit(state(2e-6, 900), degree=10**6, clip=True)
         last = next(trial.connect("site-2").rounds())
         trial.edit('kinds = {2 = "running_var"}', "")  # which the next round must forget
+        trial.force()
         last.submit(state(0, 1), degree=10**6)
         result = trial.result()
         for name in trial.sites:

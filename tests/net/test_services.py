@@ -73,7 +73,8 @@ def test_a_deadline_closes_or_fails_a_round_and_the_next_opens(tmp_path):
 
 def test_the_deadline_is_the_files(tmp_path):
     with Trial(tmp_path, model(0, 5), deadline=0.05) as trial:
-        assert trial.record(2)["outcome"] == "failed"
+        trial.connect("site-1").fetch(0)  # with which it joins, and the round's time begins
+        assert "needs 3 valid updates" in trial.record(1)["reason"]
 
 
 class Caller:
@@ -252,10 +253,12 @@ def test_a_site_verifies_the_parameters_and_every_model(tmp_path):
     with Trial(tmp_path, model(0, 5), 2) as trial:
         wait_for(lambda: trial.services["aggregator"].rounds.current)
         store, text = trial.services["aggregator"].store, trial.path.read_text()
-        trial.path.write_text(text.replace("[round]", "[round]\nbound = 3"))
-        with refused("policy", "sets its own ranges.*the limit 3.0"):
-            next(trial.connect("site-1").rounds())
-        trial.path.write_text(text)
+        (own := tmp_path / "own.toml").write_text(text.replace("[round]", "[round]\nbound = 3"))
+        with (
+            secagg.connect(own, identity=trial.identities["site-1"]) as site,
+            refused("policy", "sets its own ranges.*the limit 3.0"),
+        ):
+            next(site.rounds())
         real = store.get("models/0/model")
         store.put("models/0/model", Weights(model(7, 5)).for_remote().to_segments())
         with refused("altered", "announced"):

@@ -114,7 +114,7 @@ SECTION = "[privacy]\nclip_norm = 1\nnoise_multiplier = 2\nbudget = 9\n[[auditor
 def test_rounds_before_privacy_was_chosen_are_named(tmp_path, run):
     with Study(tmp_path) as study:
         study.play(0, 0, 0)
-        study.edit("[[auditors]]", SECTION), study.edit("rounds = 1", "rounds = 2")
+        study.edit("[[auditors]]", SECTION), study.force(), study.edit("rounds = 1", "rounds = 2")
         wait_for(lambda: study.site(0).status()["round"] == 2)
         study.play(0, 0, 0)
         assert "No epsilon covers round 1, which had no noise" in run(f"status {SITE}")

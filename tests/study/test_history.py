@@ -45,11 +45,12 @@ def test_past_models_are_kept_up_to_the_stated_number(tmp_path, run):
 
 def test_a_site_is_served_only_the_models_since_it_joined(tmp_path, run):
     with Study(tmp_path, rounds=9, top="keep_models = 9") as study:
-        study.play(1, 1, 1), study.opened()
-        late = study.site(study.add_site())  # round 2 has opened without it
+        study.play(1, 1, 1), study.send(2)
+        late, _ = study.site(study.add_site()), study.force()  # round 2 has begun without it
         assert (late.status()["kept"], late.fetch()["w"][0]) == ([1], pytest.approx(1, abs=1e-4))
         assert run("verify federation.toml -i site-4.key --json")["models"] == [1]
-        study.send(2, 2, 2), study.ended(2), study.play(1, 1, 1, 1)
+        study.submit("site-2", model(2, 5)), study.submit("site-3", model(2, 5))
+        study.ended(2), study.play(1, 1, 1, 1)
         study.stop("aggregator"), study.start("aggregator")
         assert (late.status()["kept"], study.site(0).status()["kept"]) == ([2, 3], [0, 1, 2, 3])
         assert late.fetch(2)["w"][0] == pytest.approx(2, abs=1e-4)
@@ -69,14 +70,15 @@ def test_a_site_is_served_only_the_models_since_it_joined(tmp_path, run):
         )
         new.save(tmp_path / "new.key")
         study.identities["new"] = new
-        study.pass_the_deadline(4), study.ended(4), study.pass_the_deadline(5), study.ended(5)
+        wait_for(lambda: study.site("aggregator").status()["round"] == 4)
+        study.force(), study.ended(4), study.pass_the_deadline(5), study.ended(5)
         assert study.site(0).status()["kept"] == study.site("new").status()["kept"] == [0, 1, 2, 3]
 
 
 def test_a_site_that_joins_after_a_rollback_gets_no_undone_model(tmp_path, run):
     with Study(tmp_path, top="keep_models = 2") as study:
         study.play(1, 1, 1), run(f"pause {COORDINATOR}"), run(f"rollback {COORDINATOR} --to 0")
-        late = study.site(study.add_site())
+        late, _ = study.site(study.add_site()), study.force()
         run(f"resume {COORDINATOR}"), study.play(1, 1, 1, 1)
         assert late.status()["kept"] == [2, 3]
         study.stop("aggregator"), study.start("aggregator")  # which reads only the recent records

@@ -30,7 +30,7 @@ def edit_while_paused(study, run, line):
     """Add a line to [round], and end the open round, which has opened without it."""
     number = study.opened()[0].number
     run(f"pause {COORDINATOR}"), study.pass_the_deadline(number), study.ended(number)
-    study.edit("[round]", f"[round]\n{line}")
+    study.edit("[round]", f"[round]\n{line}"), study.force()
     run(f"resume {COORDINATOR}")
 
 
@@ -114,7 +114,8 @@ def test_a_robust_rule_drops_the_site_that_spoiled_the_undone_round_by_may_revea
 
     with Study(tmp_path, model(0, 50), 5, rounds=2, holders=3, rule="mean") as study:
         study.play(*steps()), study.opened()
-        study.edit('"mean"', '"geometric-median"'), run(f"rollback {COORDINATOR} --to 0")
+        run(f"pause {COORDINATOR}"), study.edit('"mean"', '"geometric-median"'), study.force()
+        run(f"rollback {COORDINATOR} --to 0"), run(f"resume {COORDINATOR}")
         assert "may_reveal" in study.play(*steps())["reason"]
         edit_while_paused(study, run, 'may_reveal = ["site-5"]')
         assert outcomes(study.play(*steps())) == ["selected"] * 4 + ["outvoted"]

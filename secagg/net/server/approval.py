@@ -48,7 +48,7 @@ class ApprovedFile(Watched):
         try:
             if text := self._journal.read(_TEXT):
                 self._accepted = self._stored_acceptances()
-                self.latest, self._stored = Federation.load(federation.path or "", text), text
+                self.latest, self._stored = federation.with_text(text), text
         except (DamagedError, UsageError) as error:  # each party still checks rounds by its copy
             log.warning("the federation file is in effect as it is, since %s", error.cause)
         if self._stored:

@@ -159,7 +159,10 @@ class Site:
         self._aggregator.close()
 
     def status(self) -> Status:
-        """Return what the aggregator says about the current round. It is not signed."""
+        """Return what the aggregator says about the current round. It is not signed.
+
+        A new site waits here, as in `rounds` and `sum`, until the change that adds it is in effect.
+        """
         return self._aggregator.status()
 
     def records(self, first: int = 1) -> list[Record]:

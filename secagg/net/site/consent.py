@@ -65,10 +65,9 @@ class Consent:
             file.write(json.dumps({"version": VERSION, **asdict(note)}).encode() + b"\n")
 
     def _version(self, stored: str | None) -> Federation | None:
-        with suppress(TypeError, ValueError, UsageError):
+        with suppress(TypeError, ValueError):
             if stored and stored not in self._parsed:
-                path = self._file.latest.path or ""
-                self._parsed[stored] = Federation.load(path, b64decode(stored))
+                self._parsed[stored] = self._file.latest.with_text(b64decode(stored))
             return self._parsed.get(stored or "")
         return None
 
