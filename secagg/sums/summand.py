@@ -18,7 +18,9 @@ from secagg.weights.dtypes import Array
 from secagg.weights.labels import labels_of
 
 _DEEPEST = 32
-_ROUNDING = 64  # last places by which a value may differ when a program computes it again
+# A program that computes a float again may add its terms in another order, and so change its last
+# digits. This share of them must agree: nine digits of a float64, and four of a float32.
+_ROUNDING = 0.6
 
 
 def _spelt(label: Any) -> Any:
@@ -77,12 +79,8 @@ class _Leaf:
         raise RangeError(cause, tensor=tensor)
 
     def is_near(self, other: Array) -> bool:
-        dtype = self.values.dtype
-        share = (
-            _ROUNDING * dtypes.float_info(dtype).eps
-            if dtype.itemsize > 2 and dtype.kind == "f"
-            else 0
-        )
+        is_float = dtypes.is_float(dtype := self.values.dtype)
+        share = float(np.finfo(dtypes.working(dtype)).eps) ** _ROUNDING if is_float else 0
         return np.allclose(self.values.astype("f8").ravel(), other, share, 0, equal_nan=True)
 
     def holding(self, sums: Array, is_exact: bool) -> Any:

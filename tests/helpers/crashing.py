@@ -14,18 +14,21 @@ import numpy as np
 
 import secagg
 from secagg.audit.checkpoint import Checkpoint
+from secagg.audit.sums import SumsCheckpoint
 from secagg.cli import main
 from secagg.cli.app import app  # noqa: F401
 from secagg.net.server import routes  # noqa: F401
 from secagg.net.server.history import History
 from secagg.net.server.round import Round
 from secagg.net.server.rounds import Rounds
+from secagg.net.server.sum_history import SumHistory
 from secagg.net.site import api, joining, stating  # noqa: F401
 from secagg.net.site.routes import AggregatorRoutes
 from secagg.roles import AggregatorRole, KeyHolderRole
 from secagg.rules.optimisers import Optimiser
 from secagg.storage.journals import StatedUpdates
 from secagg.storage.ledger import FileLedger
+from secagg.sums.entries import Entry
 
 STEPS = {
     "open": (AggregatorRole, "open"),
@@ -50,6 +53,11 @@ STEPS = {
     "restore": (History, "restored"),
     "commit": (History, "end"),
     "charge": (FileLedger, "charge"),
+    "enter": (Entry, "enter"),
+    "sum's segment": (AggregatorRoutes, "send_sum_segment"),
+    "begin sum": (SumHistory, "begin"),
+    "commit sum": (SumHistory, "end"),
+    "sums' checkpoint": (SumsCheckpoint, "signed_by"),  # in a sum's transaction
     "link": (os, "rename"),  # by which a whole file gets its name
     "checkpoint": (Checkpoint, "signed_by"),  # in a round's transaction, after all else
 }
@@ -105,8 +113,19 @@ def train(step):
     np.save(f"{NAME}.npy", model["w"])
 
 
+def regress(formula):
+    frame = pandas.read_pickle(f"{NAME}.pickle")
+    with secagg.connect("federation.toml", identity=f"{NAME}.key", threads=1) as connection:
+        fit = stats.glm(connection, frame, formula, family="binomial")
+    np.save(f"{NAME}.npy", [fit.params, fit.bse])
+
+
 if __name__ == "__main__":
-    is_site = sys.argv[1] == "site"
+    is_site = sys.argv[1] in ("site", "analyst")
+    if sys.argv[1] == "analyst":
+        import pandas
+
+        from secagg import stats
     NAME = sys.argv[2] if is_site else Path(sys.argv[sys.argv.index("-i") + 1]).stem
     secagg.aggregate([[1.0]] * 2, rule=secagg.rules.NormClip(), threads=1)  # loads the kernels
     for name, (owner, attribute) in STEPS.items():
@@ -116,4 +135,7 @@ if __name__ == "__main__":
         if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
             sys.exit(code)
 
-    train(np.float32(sys.argv[3])) if is_site else main()
+    if sys.argv[1] == "analyst":
+        regress(sys.argv[3])
+    else:
+        train(np.float32(sys.argv[3])) if is_site else main()

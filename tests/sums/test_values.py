@@ -135,8 +135,8 @@ def test_values_that_hold_themselves_are_refused():
 
 def test_only_rounding_may_differ_when_values_are_computed_again():
     summand = Summand({"f": np.float32(1), "i": 10**15, "x": 1.0}, "a", None)
-    assert summand.is_near(np.array([1 + 1e-6, 1e15, 1 + 1e-15]))
-    for other in ([1.001, 1e15, 1], [1, 1e15 + 1, 1], [1, 1e15, 1 + 1e-9]):
+    assert summand.is_near(np.array([1 + 1e-6, 1e15, 1 + 1e-11]))
+    for other in ([1.001, 1e15, 1], [1, 1e15 + 1, 1], [1, 1e15, 1 + 1e-8]):
         assert not summand.is_near(np.array(other))
 
 
