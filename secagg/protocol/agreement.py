@@ -77,8 +77,8 @@ def require_may_reveal(proposal: Proposal, may_reveal: Iterable[bytes]) -> None:
     if others := proposal.require_safeguards().may_reveal.difference(may_reveal):  # [P17]
         raise _disagreement(
             "may_reveal",
-            f"the round may reveal the update of {min(others).hex()[:8]}, and this key holder has "
-            "not agreed to that",
+            f"the round may reveal the update of {min(others).hex()[:8]}, and this party has not "
+            "agreed to that",
             min(others),
         )
 

@@ -1,12 +1,13 @@
 """A site's memory of what it has entered into sums, which keeps two sums from exposing a site.
 
 Under one name, a site only ever sends the values that it sent first. A sum needs every site, so
-another try reveals nothing new, and the key holders refuse one with other sites. Under a new name,
-the key holders cannot know that the values are the same. So the site applies their rule itself.
+another try with the same sites reveals nothing new. With other sites, the key holders apply their
+rule on repeats. Under a new name they cannot know that the values are the same, so the site applies
+that rule too.
 """
 
+import json
 import os
-from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from secagg.weights.dtypes import Array
 from secagg.wire.identity import Identity, decrypt_stored, encrypt_stored, sign
 
 _VALUES, _COHORT, _VERSION = b"SASV", b"SASC", 1
+_MARKED_BITS = 20
 _RESTORE = "restore it from a backup, or use another name at every site"
 
 
@@ -69,33 +71,41 @@ class Entry:
             with files.atomic(self._path, replace=False) as file:
                 file.write(_VALUES + pack("B", _VERSION) + sealed)
             return self.enter(proposal)  # another process may have come first
-        if not proposal.parameters.noise:
+        # Unrelated sums often have only zeros at one site. In a repeat, another site will refuse.
+        if vector.any() and not proposal.parameters.noise:
             self._require_hiding(vector, proposal)
         return vector
 
     def _require_hiding(self, vector: Array, proposal: Proposal) -> None:
         """Raise if these values have been in a sum whose sites differed by one or two."""
-        # Only the site's key can link the folder's name to the values.
-        mark = sha256(sign(self._identity, _COHORT + sha256(vector.tobytes()).digest()))
-        folder, cohort = self._folder / "cohorts" / mark.hexdigest(), b"".join(proposal.roster)
+        folder, cohort = self._folder / "cohorts" / self._mark(vector), b"".join(proposal.roster)
+        earlier = {_served(_read(path, _COHORT)) for path in folder.glob("[0-9a-f]*")}
         waived = proposal.require_safeguards().may_reveal
         rule = RepeatRule(proposal.parameters.min_clients, False, waived)
-        if exposed := rule.all_exposed(set(self._cohorts(folder)), {_served(cohort)}):
+        if exposed := rule.all_exposed(earlier, {_served(cohort)}):
             raise RoundError(
                 "this site has entered the same values into an earlier sum, which had other "
                 "sites, so the difference between the two could reveal what one site sent",
                 option="may_reveal",
-                remedies=["use the earlier sum", "name those at risk with {may_reveal}"],
+                remedies=[
+                    "use the earlier sum",
+                    "name those at risk with {may_reveal}",
+                    "if this is another quantity that happens to be equal, pass it under a key of "
+                    "its own",
+                ],
                 details=f". At risk: {', '.join(sorted(site.hex()[:8] for site in exposed))}",
             )
-        name = f"{self._name}-{sha256(cohort).hexdigest()}"
-        files.write_once(folder / name, _COHORT + pack("B", _VERSION) + cohort)
+        if _served(cohort) not in earlier:
+            stored = _COHORT + pack("B", _VERSION) + cohort
+            files.write_once(folder / sha256(cohort).hexdigest(), stored)
 
-    def _cohorts(self, folder: Path) -> Iterator[ServedSum]:
-        """Leave out this name's, since the key holders know which of its tries have had a sum."""
-        for path in folder.glob("[0-9a-f]*"):
-            if not path.name.startswith(self._name):
-                yield _served(_read(path, _COHORT))
+    def _mark(self, vector: Array) -> str:
+        """Name these arrays and their values' first six digits. That takes the site's key."""
+        mantissas, exponents = np.frexp(vector + 0.0)
+        rounded = np.ldexp(np.rint(np.ldexp(mantissas, _MARKED_BITS)), exponents - _MARKED_BITS)
+        entries = json.dumps(self._summand.description.entries).encode()
+        content = sha256(entries + rounded.astype("<f8").tobytes()).digest()
+        return sha256(sign(self._identity, _COHORT + content)).hexdigest()
 
 
 def _served(cohort: bytes) -> ServedSum:

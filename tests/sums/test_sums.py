@@ -1,6 +1,7 @@
 """`site.sum` in a running federation."""
 
 import logging
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -8,17 +9,18 @@ from unittest import mock
 import numpy as np
 import pytest
 from studying import COORDINATOR, Study
-from support import model, refused
+from support import ROOT, model, refused
 from trial import wait_for
 
+import secagg
 from secagg.errors import BudgetError, MessageError, MismatchError, RoundError, UsageError
 from secagg.modelfiles import modelfile
 from secagg.net.server import sum_calls
 from secagg.net.server import sums as server
-from secagg.net.site import summing
 from secagg.net.site.routes import AggregatorRoutes
 from secagg.roles import AggregatorRole, KeyHolderRole, scheme_for
 from secagg.sums.description import Description
+from secagg.sums.entries import Entry
 from secagg.sums.summand import Summand
 from secagg.weights import Weights
 
@@ -37,6 +39,13 @@ def sums_of(study):
 
 def outcomes(study):
     return [(r["sum"]["name"], r["outcome"]) for r in sums_of(study).history.records(1, 99, ())]
+
+
+def pretend(study, name, *sites, clip_norm=None):
+    """These sites ask for the sum of a number, and never send."""
+    for index in sites:
+        asked = Summand(1, name, clip_norm).description
+        sums_of(study).calls.note(study.federation.roster[index], "pretended", asked).heard += 999
 
 
 def remove(study, name):
@@ -150,35 +159,42 @@ def test_the_call_of_a_script_that_has_been_stopped_causes_no_error(tmp_path, ca
         assert [each.result(60) for each in waiting] == [3, 3]
 
 
-def test_a_sum_needs_every_site_and_can_be_tried_again(tmp_path):
-    def without_the_last(routes, number, segment):
-        if routes is study.site(2)._aggregator.routes:
+@pytest.mark.parametrize("reason", ["withdrew", "sent nothing before the deadline"])
+def test_a_sum_needs_every_site_and_waits_for_one_that_stops(tmp_path, reason):
+    def send(routes, number, segment):
+        if routes is study.site(2)._aggregator.routes and number == 1:
             wait_for(lambda: sums_of(study).current.awaited == ["site-3"])
-            sums_of(study).current.since -= 3600
-            sums_of(study).wake.set()
+            if reason != "withdrew":
+                sums_of(study).current.since -= 3600
+                sums_of(study).wake.set()
+                wait_for(lambda: outcomes(study))
             raise UsageError("the site stops")
-        send(routes, number, segment)
+        real(routes, number, segment)
 
-    send = AggregatorRoutes.send_sum_segment
-    with Study(tmp_path, False, min_clients=2) as study:
-        with mock.patch.object(AggregatorRoutes, "send_sum_segment", without_the_last):
-            failure, *_ = study.sum(1, 2, 3)
-        assert isinstance(failure, RoundError)
-        assert "'total' has failed: 'site-3' sent nothing before the deadline" in str(failure)
-        assert study.sum(1, 2, 3) == [6] * 3
-        assert outcomes(study) == [("total", "failed"), ("total", "released")]
+    def script(site, index):
+        if index == 2:
+            with pytest.raises(UsageError, match="stops"):
+                site.sum(index, name="total")
+            wait_for(lambda: outcomes(study))
+        return site.sum(index, name="total")
+
+    real = AggregatorRoutes.send_sum_segment
+    with (
+        Study(tmp_path, False, min_clients=2) as study,
+        mock.patch.object(AggregatorRoutes, "send_sum_segment", send),
+    ):
+        assert study.each(script) == [3] * 3
+        first, *_, last = sums_of(study).history.records(1, 9, ())
+        assert (first["reason"], last["outcome"]) == (f"'site-3' {reason}", "released")
 
 
-def test_an_aggregator_that_is_interrupted_records_the_try_and_the_sites_go_on(tmp_path):
-    conclude, faults = AggregatorRole._conclude, [OSError("the disk is full")]
-
-    def faulty(role, release):
-        if faults:
-            raise faults.pop()
-        conclude(role, release)
-
-    with Study(tmp_path, False) as study, mock.patch.object(AggregatorRole, "_conclude", faulty):
+def test_a_fault_at_the_aggregator_ends_the_calls_and_the_sum_can_be_tried_again(tmp_path):
+    with Study(tmp_path, False) as study:
         sums_of(study)._stop.wait = lambda _: None
+        with mock.patch.object(AggregatorRole, "release", side_effect=OSError("the disk is full")):
+            assert all(
+                "'total' has failed: the aggregator has a" in str(x) for x in study.sum(1, 2, 3)
+            )
         assert study.sum(1, 2, 3) == [6] * 3
         assert outcomes(study) == [("total", "failed"), ("total", "released")]
 
@@ -206,9 +222,7 @@ def test_a_site_sends_nothing_to_a_sum_on_other_terms(tmp_path, fault):
     with Study(tmp_path, False, 4, min_clients=3) as study:
         lax = mock.patch("secagg.roles.holder_configuration.agreement")
         with mock.patch.object(server, "AggregatorRole", role), lax:
-            for index in (1, 2, 3):
-                call = Summand(1, "total", None).description
-                sums_of(study).calls.note(study.federation.roster[index], "call", call).heard += 99
+            pretend(study, "total", 1, 2, 3)
             [error] = study.each(lambda site, _: site.sum(1, name="total"), [0])
         assert isinstance(error, MessageError | MismatchError)
         assert not list(tmp_path.glob("site-1.state/*/sums/values/*"))
@@ -217,20 +231,22 @@ def test_a_site_sends_nothing_to_a_sum_on_other_terms(tmp_path, fault):
 def test_a_newcomer_gets_the_sums_that_are_done_and_no_repeat_exposes_it(tmp_path, caplog):
     with Study(tmp_path, False) as study:
         assert study.sum(10, 20, 30, name="rows") == [60] * 3
+        assert study.sum(0, 5, 7, name="missing") == [12] * 3
         study.add_site(), settled(study)
         assert study.site(3).sum(7, name="rows") == 60
         assert "'rows' is from before this site joined, and lacks its values" in caplog.text
         with pytest.raises(MismatchError, match=r"'rows' is done.*'site-4' for 'rows' \(shape"):
             study.site(3).sum([7, 7], name="rows")
-        assert study.sum(1, 2, 3, 4, name="cases") == [10] * 4
-        call = Summand(7, "rows again", None).description
-        sums_of(study).calls.note(study.federation.roster[3], "call", call).heard += 99
-        for error in study.each(lambda site, n: site.sum(10 * n + 10, name=call.name), range(3)):
-            assert isinstance(error, RoundError)
-            assert "name those at risk with may_reveal" in str(error)
-            assert str(error).endswith("At risk: 'site-4'")
+        assert study.sum(0, 2, 3, 4, name="cases") == [9] * 4
+        assert study.sum(*({"other": n} for n in (10, 20, 30, 1)))[0] == {"other": 61}
+        pretend(study, "again", 1, 2, 3)
+        with pytest.raises(RoundError, match=r"at risk with may_reveal.*At risk: 'site-4'$"):
+            study.site(0).sum(10 - 1e-13, name="again")
+        wait_for(lambda: ("again", "failed") in outcomes(study))
+        for site in study.federation.roster:
+            sums_of(study).calls.withdraw(site, "pretended")
         study.edit("[round]", '[round]\nmay_reveal = ["site-4"]'), settled(study)
-        assert study.sum(10, 20, 30, 7, name=call.name) == [67] * 4
+        assert study.sum(10, 20, 30, 7, name="waived") == [67] * 4
 
 
 def test_key_holders_refuse_a_second_sum_under_one_name_with_other_sites(tmp_path):
@@ -238,7 +254,10 @@ def test_key_holders_refuse_a_second_sum_under_one_name_with_other_sites(tmp_pat
         assert study.sum(1, 2, 3, 4) == [10] * 4
         remove(study, "site-4"), settled(study)
         sums_of(study).history.done.clear()  # the aggregator pretends that it has no result
-        with mock.patch.object(KeyHolderRole, "_add_keys") as decrypts:
+        with (
+            mock.patch.object(KeyHolderRole, "_add_keys") as decrypts,
+            mock.patch.object(Entry, "_require_hiding"),  # the sites would refuse too
+        ):
             errors = study.sum(1, 2, 3)
         assert all("summed before" in str(error) for error in errors)
         assert not decrypts.called
@@ -270,7 +289,7 @@ def test_a_private_federation_releases_no_sum_without_noise(tmp_path, run, caplo
             assert (type(error), error.option) == (UsageError, "clip_norm")
         values = [np.full(size, count) for count in (100, 10**6, np.nan)]
         total, same, _ = study.sum(*values, clip_norm=200 * size**0.5)
-        assert "has NaN or an infinity, so this site adds zero" in caplog.text
+        assert "has NaN or a huge value, so this site adds zero" in caplog.text
         deviation = 2 * 200 * size**0.5 * (3 / 2) ** 0.5  # two sites' shares make the whole noise
         assert total.tolist() == same.tolist()
         assert total.std() == pytest.approx(deviation, rel=0.07)
@@ -282,6 +301,44 @@ def test_a_private_federation_releases_no_sum_without_noise(tmp_path, run, caplo
         assert type(study.sum(1, 2, 3, name="second", clip_norm=5)[0]) is float
         errors = study.sum(1, 2, 3, name="third", clip_norm=5)
         assert [type(error) for error in errors] == [BudgetError] * 3
+        assert len(outcomes(study)) == 2  # no site has asked, so none has sent in vain
+
+
+def test_one_call_is_charged_once_however_often_the_aggregator_starts_the_sum_again(tmp_path):
+    def receive(role, segment, sender):
+        if is_whole := real(role, segment, sender=sender):
+            sums_of(study).current.since -= 3600  # so this try ends, and the next one opens
+        return is_whole
+
+    real = AggregatorRole.receive
+    with Study(tmp_path, False, privacy=PRIVACY, min_clients=3) as study:
+        pretend(study, "total", 1, 2, clip_norm=5)
+        with (
+            mock.patch.object(AggregatorRole, "receive", receive),
+            pytest.raises(RoundError, match="another would spend more"),
+        ):
+            study.site(0).sum(1, name="total", clip_norm=5)
+        assert len(list(tmp_path.glob("site-1.state/*-ledger/[0-9]"))) == 1
+
+
+def test_a_site_whose_file_becomes_private_while_it_waits_sends_nothing(tmp_path):
+    def announcement(routes, number):
+        signed = real(routes, number)
+        if routes is site._aggregator.routes:
+            privacy = "".join(f"{key} = {value}\n" for key, value in PRIVACY.items())
+            own.write_text(f"{own.read_text()}\n[privacy]\n{privacy}")
+        return signed
+
+    real, own = AggregatorRoutes.sum_announcement, tmp_path / "own.toml"
+    with Study(tmp_path, False) as study:
+        own.write_text(study.path.read_text())
+        pretend(study, "total", 1, 2)
+        with (
+            secagg.connect(own, identity=tmp_path / "site-1.key") as site,
+            mock.patch.object(AggregatorRoutes, "sum_announcement", announcement),
+            pytest.raises(UsageError, match="this federation is private"),
+        ):
+            site.sum(1, name="total")
 
 
 def test_a_private_sum_clips_each_site_as_one_vector(tmp_path):
@@ -300,9 +357,21 @@ def test_a_site_refuses_a_private_sum_that_the_aggregator_opens_without_noise(tm
         return AggregatorRole(identity, bare, scheme, *others, **options)
 
     with Study(tmp_path, False, privacy=PRIVACY, min_clients=3) as study:
-        with mock.patch.object(server, "AggregatorRole", role):
-            errors = study.sum(1, 2, 3, clip_norm=5)
-        assert [type(error) for error in errors] == [summing.DisagreementError] * 3
+        pretend(study, "total", 1, 2, clip_norm=5)
+        with mock.patch.object(server, "AggregatorRole", role), refused("policy", "noise|privacy"):
+            study.site(0).sum(1, name="total", clip_norm=5)
+
+
+def test_the_guides_script_prints_what_the_guide_says(tmp_path, monkeypatch):
+    def run_site(number):
+        exec(script.replace("sys.argv[1]", str(number)), {"print": lambda *x: printed.append(x)})
+
+    guide, printed = (ROOT / "docs/guides/sums.md").read_text("utf-8"), []
+    script, promised = re.findall(r"(?s)```(?:python|text)\n(.*?)\n```", guide)[:2]
+    (tmp_path / "trial").mkdir(), monkeypatch.chdir(tmp_path)
+    with Study(tmp_path / "trial", False), ThreadPoolExecutor(3) as pool:
+        list(pool.map(run_site, (1, 2, 3), timeout=90))
+    assert [" ".join(map(str, line)) for line in printed] == [promised] * 3
 
 
 def test_clip_norm_without_privacy_is_refused(tmp_path):

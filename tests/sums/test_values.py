@@ -1,6 +1,7 @@
 """What a sum takes and returns, through real rounds in one process."""
 
 import math
+from collections import Counter, deque, namedtuple
 from fractions import Fraction
 
 import numpy as np
@@ -64,14 +65,20 @@ def test_a_large_sum_is_exact_within_a_stated_range(rng):
 
 
 def test_the_sum_has_the_form_of_the_values():
-    one = {"n": 3, "more": [np.int8([[100]]), (0.5, None)], 7: torch.ones(2, requires_grad=True)}
-    two = {7: [1, 2], "more": [np.uint8([[200]]), (np.float32(2), None)], "n": True}
+    one = {"n": 3, "more": [np.int8([[100]]), (0.5, 1)], 7: torch.ones(2, requires_grad=True)}
+    two = {7.0: [1, 2], "more": [np.uint8([[200]]), (np.float32(2), 2)], "n": True}
     first, second = added(one | {"none": np.zeros((0, 2))}, two | {"none": np.zeros((0, 2))})
     assert (list(first), list(second)) == (["n", "more", 7, "none"], [7, "more", "n", "none"])
-    assert (first["n"], type(first["n"]), first["more"][1]) == (4, int, (2.5, None))
+    assert (first["n"], type(first["n"]), first["more"][1]) == (4, int, (2.5, 3))
     assert (first["more"][0].tolist(), first["more"][0].dtype) == ([[300]], np.int64)
     assert (first[7].tolist(), first[7].dtype, second[7].dtype) == ([2, 3], np.float64, np.int64)
     assert first["none"].shape == (0, 2)
+
+
+def test_tuples_and_lists_of_unequal_rows_keep_their_form():
+    values = namedtuple("Moments", "n rows")(3, [[1, 2], [3]])
+    total, _ = added(values, values)
+    assert (total.n, [row.tolist() for row in total.rows]) == (6, [[2, 4], [6]])
 
 
 def test_integers_stay_integers_only_while_that_is_exact():
@@ -94,6 +101,18 @@ def test_pandas_labels_are_matched_in_any_order_and_kept():
     assert (second.index.equals(other.index), second["n"].tolist()) == (True, [6, 2, 4])
 
 
+def test_labels_are_equal_however_a_site_spells_them():
+    ints = pd.Series([1, 2, 3], [pd.Interval(0, 1), None, "é"], dtype=object)
+    floats = pd.Series([1, 2, 3], ["e\u0301", np.nan, pd.Interval(0.0, 1.0)])
+    assert added(ints, floats)[0].tolist() == [4, 4, 4]
+
+
+def test_a_transposed_table_is_another_sum():
+    table = pd.crosstab(pd.Series([0, 1, 1], name="exposed"), pd.Series([0, 0, 1], name="ill"))
+    for one, other in ((table, table.T), (table.stack(), table.stack().swaplevel())):
+        assert Summand(one, "a", None).description != Summand(other, "a", None).description
+
+
 def test_large_whole_labels_stay_distinct():
     one = pd.Series([1, 10], [2**60, 2**60 + 1])
     assert added(one, one[::-1])[0].tolist() == [2, 20]
@@ -106,7 +125,12 @@ def test_large_whole_labels_stay_distinct():
         (pd.Series([1, None], dtype="Int64"), "a", "NaN"),
         (np.ma.masked_equal([1, -9], -9), "a", "masked"),
         (pd.DataFrame({"a": [1], "b": ["text"]}), "a", "other things than numbers"),
-        ({"note": "text"}, "a", "'note'.*not an array"),
+        ({"note": "text"}, "a", "'note' is a str; pass a number"),
+        ({"n": 1, "x": None}, "a", "'x' is a NoneType"),
+        (deque([pd.Series([1], ["a"])]), "a", "is a deque"),
+        (secagg.Weights({"x": pd.Series([1], ["a"])}), "a", "pass the pandas objects"),
+        ({"dx": Counter("aab")}, "a", "'dx' is a Counter, whose keys come from the data"),
+        (pd.DataFrame({"a": np.uint64([2**64 - 1]), "b": -1, "c": 0.5}), "a", r"2\^53"),
         (pd.Series([1, 2], ["a", "a"]), "a", "same label twice"),
         (2**53, "a", r"2\^53"),
         ({}, "a", "1 to 4,000,000 values"),
@@ -138,6 +162,7 @@ def test_only_rounding_may_differ_when_values_are_computed_again():
     assert summand.is_near(np.array([1 + 1e-6, 1e15, 1 + 1e-11]))
     for other in ([1.001, 1e15, 1], [1, 1e15 + 1, 1], [1, 1e15, 1 + 1e-8]):
         assert not summand.is_near(np.array(other))
+    assert not Summand(np.float32(10**6), "a", None).is_near(np.array([10**6 + 5.0]))
 
 
 GOOD = {"name": "a", "entries": [["x", [2], ""]], "clip_norm": None}

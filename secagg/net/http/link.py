@@ -80,6 +80,10 @@ class Link:
             remedy = self._bypass or "check its url in the federation file"
             raise UsageError(f"cannot set up a connection to {self._who}; {remedy}") from None
 
+    def impatient(self) -> "Link":
+        """Return another link, for a last word that is not worth waiting for."""
+        return Link(self._server, self._identity, 0, timeout=2)
+
     def close(self) -> None:
         self._http.close()
 

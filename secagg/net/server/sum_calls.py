@@ -39,6 +39,15 @@ class SumCalls:
             call.heard = now
             return call
 
+    def withdraw(self, site: bytes, id: str) -> None:
+        with self._lock:
+            if (call := self._calls.get(site)) and call.id == id:
+                del self._calls[site]
+
+    def has_called(self, site: bytes) -> bool:
+        """Return whether a site has a call that it has not withdrawn, however old."""
+        return site in self._calls
+
     def waiting(self, roster: Collection[bytes], done: Collection[str]) -> dict[bytes, Call]:
         """Return these sites' calls that have no answer yet. `done` has the finished sums."""
         with self._lock:

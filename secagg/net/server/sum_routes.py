@@ -32,6 +32,7 @@ class SumRoutes:
             get("/v1/sums/records/{first:int}", self._records),
             get("/v1/sums/head", lambda _: sums.history.signed_checkpoint()),
             post("/v1/sums/calls/{id}", self._call, _DESCRIPTION_BYTES),
+            post("/v1/sums/calls/{id}/withdrawal", self._withdrawal),
             get(in_sum + "/announcement", self._announcement),
             post(in_sum + "/uploads", self._upload, self._segment_limit),
             get(in_sum + "/result", self._result),
@@ -64,6 +65,10 @@ class SumRoutes:
                 call.told = status["state"], status["sum"]
                 return status
             await self._changes.after(serial)
+
+    def _withdrawal(self, caller: bytes, id: str) -> None:
+        self._sums.calls.withdraw(caller, id)
+        self._sums.wake.set()
 
     def _status(self, caller: bytes, call: Call) -> SumStatus:
         sums, federation, this = self._sums, self._file.latest, self._sums.current

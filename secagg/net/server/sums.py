@@ -99,7 +99,7 @@ class Sums:
 
     def _record_unfinished(self) -> None:
         if description := self.history.unfinished():
-            why = "the aggregator was interrupted, so the sites send the same values again"
+            why = "the aggregator was interrupted"
             draft = self._draft(self._file.latest, description, FAILED, why)
             self.history.end(draft, {}, ())
 
@@ -126,20 +126,20 @@ class Sums:
         this = self.current
         assert this is not None
         if self._stop.is_set():
-            raise _Interruption(
-                "the aggregator was stopped, so the sites send the same values again"
-            )
+            raise _Interruption("the aggregator was stopped")
         if this.since is None:
             if self._agreed(self._file.latest) != this.description:
                 raise _Interruption
-        elif this.role.awaited:
+        elif awaited := [this.federation.sites[index] for index in this.role.awaited]:
+            if gone := [site.name for site in awaited if not self.calls.has_called(site.identity)]:
+                raise _Interruption(f"{some(gone)} withdrew")
             calls = self.calls.waiting(this.federation.roster, self.history.done)
             if any(call.description != this.description for call in calls.values()):
                 raise _Interruption("a site has asked for another sum meanwhile")
         else:  # with all uploads in, the sum goes on under the file that it has
             return
         if this.federation != self._file.latest:
-            raise _Interruption("the federation file has changed, so the sites send again")
+            raise _Interruption("the federation file has changed")
 
     def _add_up(self, federation: Federation, description: Description) -> None:
         number = self.history.checkpoint.ended + 1
@@ -167,6 +167,10 @@ class Sums:
         except (MessageError, RoundError) as error:
             self._record(this, reason := federation.named(worded(error, FILE_KEYS)))
             self.calls.fail(description, reason)
+        except Exception:  # the sites would otherwise send to one try after another
+            if not self._stop.is_set():
+                self.calls.fail(description, "the aggregator has a fault; tell the coordinator")
+            raise
         finally:
             self.current = None
             role.abort()
@@ -181,7 +185,7 @@ class Sums:
         self._changes.note()
         while awaited := this.awaited:
             if (left := this.since + federation.deadline - time.monotonic()) <= 0:
-                raise RoundError(f"{some(awaited)} sent nothing before the deadline")
+                raise _Interruption(f"{some(awaited)} sent nothing before the deadline")
             self.wake.wait(min(left, _TICK))
             self.wake.clear()
             self._tick()

@@ -169,7 +169,7 @@ class Site:
         return self._aggregator.records(first)
 
     def sum(self, values: Any, *, name: str, clip_norm: float | None = None) -> Any:
-        """Return the sum of every site's `values`. No party learns more than that sum.
+        """Return the sum of every site's `values`, which are encrypted. Keys and shapes are not.
 
         Every site makes the same calls in the same order, and each call waits for all of them. It
         raises `MismatchError`, which says who asked for what, if their names or shapes differ.

@@ -45,8 +45,8 @@ class KeyHolderWorker:
         self._round = HeldRound("", file, identity, memory, threads)
         self._sum = HeldRound("sums/", file, identity, memory, threads)
         self._held = self._round, self._sum
-        self._aggregator = file.latest.aggregator
-        self._routes = AggregatorRoutes(Link(self._aggregator, identity, _PATIENCE, self._stop))
+        link = Link(file.latest.aggregator, identity, _PATIENCE, self._stop)
+        self._routes = AggregatorRoutes(link)
         self._lock = threading.RLock()  # guards the store and the roles
         self._store: Store | None = None
         self._seen = 0
@@ -86,7 +86,7 @@ class KeyHolderWorker:
                 return False
             with closing(store), suppress(SecAggError):
                 if self._round.role or self._sum.role:  # the round may have ended a moment ago
-                    with closing(Link(self._aggregator, self._identity, 0, timeout=2)) as link:
+                    with closing(self._routes.link.impatient()) as link:
                         self._retire(AggregatorRoutes(link).key_holder_status())
             self._store = None
             return self._round.role is not None

@@ -73,6 +73,9 @@ class AggregatorRoutes:
         """Ask for a sum, and wait a moment for news. The same `call` asks again."""
         return cast(SumStatus, self.link.json(f"/v1/sums/calls/{call}", description))
 
+    def withdraw_call(self, call: str) -> None:
+        self._post(f"/v1/sums/calls/{call}/withdrawal")
+
     def sum_announcement(self, number: int) -> bytes:
         return self.link.call("GET", f"/v1/sums/{number}/announcement")
 

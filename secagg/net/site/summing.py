@@ -3,28 +3,29 @@
 import logging
 import os
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from secagg._util.logs import log
 from secagg._util.wording import worded
 from secagg.audit import spending
 from secagg.audit.sums import description_in, read_sum
-from secagg.errors import MessageError, MismatchError, RoundError
+from secagg.errors import MessageError, MismatchError, RoundError, SecAggError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.net.http.status import SumStatus
 from secagg.net.site.agreement import DisagreementError, other_parties
 from secagg.net.site.remote_aggregator import RemoteAggregator
+from secagg.net.site.routes import AggregatorRoutes
 from secagg.net.site.stating import QUIET_SECONDS
-from secagg.roles import Announcement, ClientRole
+from secagg.roles import Announcement, ClientRole, Noise, agreement
 from secagg.sums import limbs
 from secagg.sums.description import Description, differences, label_of
 from secagg.sums.entries import Entry
 from secagg.sums.summand import Summand
 from secagg.weights.names import some
 
-_SAME = "run the same script at every site, and reindex pandas objects to the same labels"
+_SAME = "run the same script at every site, and give pandas objects the same labels and axis names"
 
 
 def add_up(aggregator: RemoteAggregator, summand: Summand, threads: int | None) -> Any:
@@ -32,36 +33,70 @@ def add_up(aggregator: RemoteAggregator, summand: Summand, threads: int | None) 
     aggregator.status()  # this notices a change to the federation file
     aggregator.own_name()
     description, call = summand.description, os.urandom(16).hex()
-    description.configuration(aggregator.federation)  # raises before the others wait for this site
+    # A site that cannot send must raise before it asks, or the others would send in vain.
+    privacy = description.configuration(federation := aggregator.federation).privacy
     entry = Entry(aggregator.folder() / "sums", aggregator.identity, summand)
-    entry.earlier()
-    quiet_until, told = time.monotonic() + QUIET_SECONDS, None
+    if entry.earlier() is None and privacy:
+        ledger = spending.ledger_of(aggregator.identity, aggregator.state, federation)
+        ledger.admit(b"", Noise.of(privacy))
+    try:
+        number = _take_part(aggregator, call, description, entry, threads)
+    except BaseException:
+        with suppress(SecAggError), closing(aggregator.link.impatient()) as link:
+            AggregatorRoutes(link).withdraw_call(call)
+        raise
+    return _fetch(aggregator, number, summand)
+
+
+def _take_part(
+    aggregator: RemoteAggregator,
+    call: str,
+    description: Description,
+    entry: Entry,
+    threads: int | None,
+) -> int:
+    """Ask for a sum, and send to each try of it until it is done. Return its number."""
+    name, quiet_until, told, tried = description.name, time.monotonic() + QUIET_SECONDS, None, None
     while (status := aggregator.routes.call_sum(call, description.to_bytes()))["state"] != "done":
-        if status["state"] == "conflict":
-            raise MismatchError(
-                f"the sites have asked for different sums: {status['problem']}", remedies=[_SAME]
-            )
-        if status["state"] == "failed":
-            raise RoundError(
-                f"the sum {description.name!r} has failed: {status['problem']}. Once that is "
-                "mended, every site can ask for it again"
-            )
-        if status["state"] == "open":
-            _send(aggregator, status, description, entry, threads)
+        state, problem = status["state"], status["problem"]
+        if state == "conflict":
+            cause = f"the sites have asked for different sums: {problem}"
+            raise MismatchError(cause, remedies=[_SAME])
+        if state == "failed":
+            cause = f"the sum {name!r} has failed: {problem}"
+            raise RoundError(f"{cause}. Once that is mended, every site can ask for it again")
+        if state == "open":
+            announcement = _announced(aggregator, status)
+            if description.clip_norm and announcement and tried not in (None, announcement.message):
+                raise RoundError(
+                    f"a try of the sum {name!r} has ended without a result, and another would "
+                    "spend more of this site's privacy budget; to do that, ask for the sum again"
+                )
+            if announcement:
+                tried = announcement.message
+                _send(aggregator, announcement, status, description, entry, threads)
             continue
         aggregator.status()
-        news = status["problem"] or (
-            status["awaited"] and f"it waits for {some(status['awaited'])}"
-        )
+        news = problem or (status["awaited"] and f"it waits for {some(status['awaited'])}")
         level = logging.WARNING if time.monotonic() > quiet_until else logging.INFO
         if news and (level, news) != told:
             told = level, news
-            log.log(level, "the sum %r is not done: %s", description.name, news)
-    return _fetch(aggregator, int(status["sum"] or 0), summand)
+            log.log(level, "the sum %r is not done: %s", name, news)
+    return int(status["sum"] or 0)
+
+
+def _announced(aggregator: RemoteAggregator, status: SumStatus) -> Announcement | None:
+    try:
+        signed = aggregator.routes.sum_announcement(int(status["sum"] or 0))
+    except RoundError:  # the try has ended meanwhile
+        return None
+    aggregator.status()  # the site's file may have changed while it waited
+    return Announcement.verified(signed, aggregator.public)
 
 
 def _send(
     aggregator: RemoteAggregator,
+    announcement: Announcement,
     status: SumStatus,
     description: Description,
     entry: Entry,
@@ -69,10 +104,6 @@ def _send(
 ) -> None:
     """Send the site's values, unless this try ends meanwhile."""
     number, routes = int(status["sum"] or 0), aggregator.routes
-    try:
-        announcement = Announcement.verified(routes.sum_announcement(number), aggregator.public)
-    except RoundError:
-        return
     federation, client = _joined(aggregator, announcement, description, number, threads)
     try:
         vector = entry.enter(announcement.proposal)
@@ -81,7 +112,7 @@ def _send(
     tensors = limbs.tensors(vector, description.limbs)
     checked, segments = client.upload(tensors, attempt=status["attempt"])
     if checked.cut:  # only a private round takes such values
-        log.warning("the sum %r has NaN or an infinity, so this site adds zero", description.name)
+        log.warning("the sum %r has NaN or a huge value, so this site adds zero", description.name)
     with suppress(RoundError):
         for segment in segments:
             try:
@@ -118,9 +149,7 @@ def _joined(
                 ledger=spending.ledger_of(aggregator.identity, aggregator.state, *files),
             )
             # The site applies the rule on repeats too, so the waivers must be its own.
-            if not proposal.require_safeguards().may_reveal <= {*client.configuration.may_reveal}:
-                cause = "the sum has a site in may_reveal that your federation file does not"
-                raise MessageError("policy", cause, option="may_reveal")
+            agreement.require_may_reveal(proposal, client.configuration.may_reveal)
             return federation, client
         except MessageError as error:
             if error.code not in ("policy", "stranger"):
