@@ -65,7 +65,7 @@ def federation_text(
         key_holders="" if holders else _SITES,
         rule=quoted(rule),
         note="".join(f"# {line}\n" for line in textwrap.wrap(note or "", 98)),
-        min_clients=_setting("min_clients", min_clients, max(len(sites), FEWEST)),
+        min_clients=_setting("min_clients", min_clients, max(len(sites) // 2 + 1, FEWEST)),
         colluding=_setting("colluding", colluding, 1),
         engine=Configuration.engine,
         url=quoted(url),

@@ -21,7 +21,6 @@ CHECK = f"check {FILE}"
     [
         ("", 0, 3, None),
         ("--key-holders 2", 2, 3, None),
-        ("--sites 5 --rule sum", 0, 5, None),
         ("--sites 32", 0, 17, None),
         ("--sites 2", 0, 2, "min_clients is 2 and not the usual 3"),
         ("--sites 2 --key-holders sites", 0, 2, "min_clients is 2 and not the usual 3"),
@@ -49,7 +48,7 @@ def test_init_makes_a_federation_that_can_run(run, options, separate, min_client
     )
     assert {path.stem for path in Path("trial").glob(served)} == set(holders or sites)
     assert federation.configuration.min_clients == min_clients
-    assert "\nversion = 5\n" in text
+    assert "\nversion = 6\n" in text
     assert ("\nmin_clients" in text) == (min_clients == 2 or "usual" in (note or ""))
     assert note in printed if note else "Note" not in printed
     if note and "min_clients" in note:
@@ -87,7 +86,6 @@ def test_the_commands_that_init_prints_run_a_round_when_pasted(run):
         ("--sites 9 --rule trimmed-mean(f=1)", ["buckets of 3 sites"]),
         ("--sites 5", ["A round fails if", "and the next, the rest", "unless may_reveal names"]),
         ("--sites 7", ["After a rollback", "by leaving out 2 more"]),
-        ("--sites 7 --rule sum", ["from all 7 sites", "Each further sum needs the same sites"]),
         ("--key-holders 1", ["the key holder is online", "no key holder's organisation may run"]),
     ],
 )
