@@ -61,7 +61,8 @@ def evaluate(
             [record, *_] = aggregator.records(number)
             why = record["metrics_note"] or record["reason"]
             raise RoundError(f"the evaluation has failed: {why}. All sites may evaluate again")
-        _require_last(aggregator, status, measured)
+        if not (number and status["phase"] == "waiting"):  # or else its record is about to follow
+            _require_last(aggregator, status, measured)
         if status["evaluation"] is None:
             if status["problem"] and time.monotonic() > give_up:
                 raise UnreachableError(f"the aggregator cannot evaluate: {status['problem']}")
