@@ -45,17 +45,12 @@ def load_identity(path: Path) -> Identity:
 
 
 def connected(
-    federation_file: Path,
-    identity: Path,
-    patience: float,
-    state: Path | None = None,
-    *,
-    takes_part: bool = False,
+    federation_file: Path, identity: Path, patience: float, state: Path | None = None
 ) -> closing[RemoteAggregator]:
-    """A command that `takes_part` under a proposed file accepts it, unlike one that only looks."""
+    """Its `status` accepts a proposed file, so a command that only looks uses `routes.status`."""
     party, file = load_identity(identity), Watched(Federation.load(federation_file))
-    consent = consent_of(file, party, state) if takes_part else None
-    return closing(RemoteAggregator(FileVersions(file, consent), party, patience, state))
+    files = FileVersions(file, consent_of(file, party, state))
+    return closing(RemoteAggregator(files, party, patience, state))
 
 
 def warn(text: object, *where: object) -> None:

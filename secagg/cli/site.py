@@ -108,10 +108,7 @@ def submit(
     """
     require_like_first(model, Federation.load(federation_file).model)
     update, meaning = modelfile.read(model), meaning_of(model)
-    with (
-        connected(federation_file, identity, patience, state, takes_part=True) as aggregator,
-        ExitStack() as stack,
-    ):
+    with connected(federation_file, identity, patience, state) as aggregator, ExitStack() as stack:
         aggregator.own_name()  # raises unless the key is a site's
         worker = stack.enter_context(_holding_keys(aggregator, threads))
         current = (status := aggregator.settled())["round"]
@@ -209,7 +206,7 @@ def fetch(
         require_like_first(like, first)
     if bool(after) + upcoming + final + (round_number is not None) > 1:
         raise UsageError("give only one of --after, --next, --final and --round")
-    with connected(federation_file, identity, patience, state, takes_part=True) as aggregator:
+    with connected(federation_file, identity, patience, state) as aggregator:
         models = VerifiedModels(aggregator)
         if like and like != first:
             _warn_if_outvoted(aggregator, like)
@@ -279,7 +276,7 @@ def evaluate(
     values, faults = usable(_metrics(metrics or []))
     if len(values) < len(metrics or []):  # a model is evaluated only once, so mend a typo first
         raise UsageError("; ".join(["nothing is sent", *faults, "write each as --metric loss=0.3"]))
-    with connected(federation_file, identity, patience, state, takes_part=True) as aggregator:
+    with connected(federation_file, identity, patience, state) as aggregator:
         record = site_metrics.evaluate(VerifiedModels(aggregator), values, degree, round_number)
     if as_json:
         keys = "round", "metrics", "metric_sites", "metrics_note"

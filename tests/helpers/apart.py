@@ -50,7 +50,9 @@ class Apart(Study):
             yield party._worker
 
     def connect(self, name, patience=60, threads=None):
-        self._sites.append(site := secagg.connect(self.copy(name), identity=self.identities[name]))
+        own = self.identities[name]
+        site = secagg.connect(self.copy(name), identity=own, patience=patience, threads=threads)
+        self._sites.append(site)
         return site
 
     def restart(self, name):

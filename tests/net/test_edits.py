@@ -85,14 +85,14 @@ def test_a_site_whose_copy_is_late_sits_out_until_it_comes(tmp_path, caplog):
             loop = site.rounds()
             assert next(loop).submit(model(1, 5), degree=1)
             second = next(trial.connect("site-2").rounds())
-            trial.edit("[round]", "[round]\nbound = 3")
+            trial.edit("[round]", "[round]\nbound = 3"), trial.force()
             assert second.submit(model(1, 5), degree=1)
             coming = pool.submit(next, loop)
             try:
                 wait_for(lambda: coming.done() or "keeps out of round 2" in caplog.text)
             finally:
                 own.write_text(trial.path.read_text())
-            assert coming.result().number == 2
+            assert coming.result()._joined.federation.configuration.bound == 3
 
 
 def test_only_the_open_round_can_be_dropped(tmp_path, caplog):
@@ -199,7 +199,7 @@ def test_the_sites_take_over_the_keys_from_a_separate_key_holder(tmp_path):
                 if (number, step) == (2, 0):
                     text = trial.path.read_text()
                     rest = re.sub(r"\[\[key_holders\]\]\n.*\n.*\n", "", text)
-                    trial.edit(text, f'key_holders = "sites"\n{rest}')
+                    trial.edit(text, f'key_holders = "sites"\n{rest}'), trial.force()
             assert trial.mean(number) == number
             if number == 2:
                 trial.stop("holder-1")

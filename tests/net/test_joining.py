@@ -76,14 +76,17 @@ def test_nothing_is_accepted_without_the_prompt_or_the_fingerprint(tmp_path, run
         own, accept = study.copy("site-1"), "accept site-1.toml -i site-1.key"
         assert "is up to date" in run(accept)
         before = own.read_bytes()
-        study.edit("[round]", "[round]\nmin_clients = 2"), study.edit("Board", "B\u202eoard")
+        study.edit("[round]", '[round]\nmin_clients = 2\nbound = { "\\u009b2J" = 1 }')
+        study.edit("Board", "B\u202eoard")
         told = run(accept, 2)
         assert "protection:\n  - min_clients goes from 3 to 2." in told
         assert f"Fingerprint: {study.fingerprint}" in told
         assert told.replace("\n", "").isprintable()
         assert run(f"{accept} --json", 2)["fingerprint"] == study.fingerprint
         run(f"{accept} --fingerprint {study.fingerprint_at('site-1')}", 3)
-        shutil.copy(study.path, "mailed.toml"), run("status mailed.toml -i site-1.key")
+        shutil.copy(study.path, "mailed.toml")
+        for command in ("status", "verify", "report -o report.html"):
+            run(f"{command} mailed.toml -i site-1.key")
         assert "min_clients goes" in run("accept mailed.toml -i site-1.key", 2)
         assert CliRunner().invoke(app, accept.split(), input="y\n").exit_code == 2  # a pipe
         monkeypatch.setattr(
@@ -102,6 +105,7 @@ def test_an_acceptance_counts_only_for_the_version_that_was_accepted(tmp_path, r
         study.edit(*BOUND), study.accept(run, "site-1", "holder-1")
         accepted = study.fingerprint
         study.edit("bound = 30", "bound = 40"), study.edit("rounds = 2", "rounds = 1")
+        assert study.standing()["awaited"] == [*study.sites, "holder-1"]
         with pytest.raises(RoundError, match="another fingerprint"):
             study.site(1)._aggregator.routes.accept_file(accepted)
         study.accept(run, "site-2", "site-3")
@@ -129,7 +133,9 @@ def test_only_the_coordinator_forces_and_a_stale_site_is_told_what_to_run(tmp_pa
         with refused("policy", "only the aggregator's identity"):
             study.site(0)._aggregator.routes.force_file(study.fingerprint)
         assert "lacks the change" in run("force site-3.toml -i aggregator.key", 2)
-        assert "until they run `secagg accept`: site-3." in run(f"force {COORDINATOR}")
+        with mock.patch.object(study.services["aggregator"].rounds, "_tick"):  # round 1 lingers
+            assert "until they run `secagg accept`: site-3." in run(f"force {COORDINATOR}")
+            assert study.site(0).status()["round"] != 1  # so that no site begins an upload to it
         with refused("policy", "with `secagg accept`"):
             next(study.site(2).rounds())
         assert "to get that version, run `secagg accept site-3.toml -i KEY`" in caplog.text

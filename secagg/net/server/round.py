@@ -120,12 +120,11 @@ class Round:
     def is_joined(self) -> bool:
         return self._is_under_way or self._attendance.first_joined is not None
 
-    @property
-    def _unattended(self) -> float:
+    def _unattended(self, now: float) -> float:
         """For how many seconds the present wait has stood still, until the first site joined."""
         if self._is_under_way:
             return 0
-        until = self._attendance.first_joined or time.monotonic()
+        until = self._attendance.first_joined or now
         return min(max(until - self._began, 0), LONGEST_UNATTENDED)
 
     def has_lapsed(self, is_wanted: bool) -> bool:
@@ -239,10 +238,11 @@ class Round:
 
         Otherwise a site that is late once would begin the next round late, and miss that too.
         """
-        began = self._began + (unattended := self._unattended)
+        unattended = self._unattended(now := time.monotonic())
+        began = self._began + unattended
         delay = self._attendance.joined.get(site, began) - began
         deadline = self.deadline + unattended + min(max(delay, 0), self.federation.deadline)
-        return max(deadline - time.monotonic(), 0)
+        return max(deadline - now, 0)
 
     def _is_expected(self, site: bytes) -> bool:
         """A site that was gone, and now waits for a round, has a grace period to join this one."""

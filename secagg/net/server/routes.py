@@ -27,13 +27,14 @@ from secagg.net.http.status import (
     Status,
     UploadStatus,
 )
+from secagg.net.server.access import Access
 from secagg.net.server.approval import ApprovedFile
-from secagg.net.server.file_routes import OF_THE_FILE, FileRoutes
+from secagg.net.server.file_routes import FileRoutes
 from secagg.net.server.gauges import Gauges
 from secagg.net.server.request_queue import RequestQueue
 from secagg.net.server.round import Round
 from secagg.net.server.rounds import Rounds
-from secagg.net.server.sum_routes import READABLE, SumRoutes
+from secagg.net.server.sum_routes import SumRoutes
 from secagg.net.server.sums import Sums
 from secagg.roles import Phase
 from secagg.segments import DEFAULT_SIZE
@@ -43,10 +44,6 @@ from secagg.wire.identity import Identity
 _RECORDS_A_PAGE = 10
 _FINGERPRINTS_BYTES = 2**19  # enough for the most that a site may send
 _METRICS_BYTES = 2**16  # enough for the most metrics and the most key holders
-_PENDING = (
-    "the change that adds this party to the federation has not taken effect; `secagg status` says "
-    "who has yet to accept it"
-)
 
 
 class AggregatorService:
@@ -74,6 +71,7 @@ class AggregatorService:
         rounds, self.changes = self.rounds, self.rounds.changes
         self._file.checks.append(rounds.history.require_suitable)
         self._file.on_change = self._rouse
+        self._access = Access(self._file, rounds)
         self._file_routes = FileRoutes(self._file, identity, rounds)
         self.health = Health(folder, self._problems, lambda caller: bool(self._sections(caller)))
         self._gauges = Gauges(self.health, rounds.history)
@@ -102,8 +100,8 @@ class AggregatorService:
             *self._file_routes.routes,
             *SumRoutes(self.sums, self._file, self.changes).routes,
         ]
-        gate = auth.Gate(identity.public, self._may_call)
-        self.app = Service(gate, self._require_allowed, routes, self.health, self.changes)
+        gate = auth.Gate(identity.public, self._access.may_call)
+        self.app = Service(gate, self._access.require_allowed, routes, self.health, self.changes)
 
     def _rounds(self, identity: Identity, threads: int | None, drop: int | None) -> Rounds:
         """If the version in effect cannot run, nobody can accept the edit that mends it."""
@@ -137,45 +135,6 @@ class AggregatorService:
                 with suppress(StorageError):
                     self.rounds.stored.sweep()
 
-    def _files(self) -> list[Federation]:
-        """Return the latest version of the federation file, and the one that the round keeps."""
-        proposed = self.rounds.proposed
-        return [self._file.latest, *([proposed.federation] if proposed else [])]
-
-    def _is_party(self, caller: bytes) -> bool:
-        return any(caller in file.parties for file in self._files())
-
-    def _is_site(self, caller: bytes) -> bool:
-        return any(caller in file.roster for file in self._files())
-
-    def _first_model(self, caller: bytes, current: int) -> int | None:
-        """Return the earliest model that the caller gets, or None if it gets none."""
-        if caller == self._file.latest.aggregator.identity:
-            return 0
-        for file in self._files():
-            if site := file.site_of(caller):
-                return self.rounds.history.membership.first_model(site, current)
-        return None
-
-    def _may_call(self, caller: bytes) -> bool:
-        if self._is_party(caller):
-            return True
-        self._file.read()
-        versions = self._file.written, self._file.latest
-        return any(caller in each.parties or each.is_auditor(caller) for each in versions)
-
-    def _require_allowed(self, caller: bytes, path: str) -> None:
-        if not (self._is_party(caller) or path.startswith(OF_THE_FILE)):
-            is_auditor = self._file.latest.is_auditor(caller)
-            if not (is_auditor and path.startswith(("/v1/records/", "/v1/head", *READABLE))):
-                if is_auditor and caller not in self._file.written.parties:
-                    raise MessageError(
-                        "policy", "an auditor may read the records, and nothing else"
-                    )
-                raise MessageError("pending", _PENDING)
-        if path.startswith("/v1/orders/") and caller != self._file.latest.aggregator.identity:
-            raise MessageError("policy", "only the aggregator's identity may order that")
-
     def _sections(self, caller: bytes) -> tuple[str, ...]:
         return sections_for(self._file.latest, caller)
 
@@ -205,7 +164,7 @@ class AggregatorService:
         serial, rounds = await self.changes.after(seen), self.rounds
         file, (request, holders) = self._file_routes.status(caller), rounds.requests.awaited
         rest, current, checkpoint = rounds.rest, rounds.current, rounds.history.checkpoint
-        first = self._first_model(caller, checkpoint.model)
+        first = self._access.first_model(caller, checkpoint.model)
         status: Status = {
             "round": None,
             "phase": rest or "waiting",
@@ -239,7 +198,7 @@ class AggregatorService:
 
     def _model(self, caller: bytes, number: int, part: int) -> bytes:
         history = self.rounds.history
-        if (first := self._first_model(caller, history.checkpoint.model)) is None:
+        if (first := self._access.first_model(caller, history.checkpoint.model)) is None:
             raise MessageError("policy", "a key holder that is no site does not get the model")
         if number < first and number in history.checkpoint.kept:
             raise RoundError(
@@ -256,7 +215,7 @@ class AggregatorService:
         return announcement
 
     def _note_joining(self, caller: bytes) -> None:
-        if self._is_site(caller):
+        if self._access.is_site(caller):
             self.rounds.attendance.note_joining(caller)
 
     def _rollback(self, caller: bytes, to: int, order: str) -> None:
@@ -264,7 +223,7 @@ class AggregatorService:
         self.rounds.rouse()
 
     def _evaluation(self, caller: bytes) -> None:
-        if not self._is_site(caller):
+        if not self._access.is_site(caller):
             raise MessageError("policy", "only a site can ask for an evaluation")
         self.rounds.orders.request_evaluation()
 
