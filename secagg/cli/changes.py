@@ -99,7 +99,7 @@ def accept(
 def _confirm(new: Federation, changes: list[Change], as_json: bool) -> None:
     ask = "compare the fingerprint with the coordinator and the other parties"
     if as_json or not sys.stdin.isatty():
-        cause = f"nothing is accepted yet; {ask}, and run this again with --fingerprint and theirs"
+        cause = f"nothing is accepted yet; {ask}, and then pass theirs as --fingerprint"
         if not as_json:
             raise UsageError(cause)
         print_json({"error": cause, "exit_code": 2, **as_figures(new, changes)})

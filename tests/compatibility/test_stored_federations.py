@@ -343,8 +343,9 @@ def test_a_bfloat16_study_with_the_limits_that_init_wrote(stored, run):
         assert result["w"].mean() == pytest.approx(2 + 2**-7, abs=1e-3)  # the blur's mean is small
         assert [trial.record(n)["terms"]["limit"] for n in (1, 3)] == [64, 64]
         # The key holder must still know the sum that it served on the bfloat16 first model.
-        trial.edit("bound = 64.0", ""), trial.force()
-        run("rollback federation.toml -i aggregator.key --to 0")
+        run("pause federation.toml -i aggregator.key"), trial.edit("bound = 64.0", "")
+        for order in ("force", "rollback --to 0", "resume"):
+            run(f"{order} federation.toml -i aggregator.key")
         for name, degree in zip(trial.sites, (1, 2), strict=True):
             trial.submit(name, halves(1), degree=degree)
         assert "may_reveal" in trial.record(5)["reason"]
