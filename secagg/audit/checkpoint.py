@@ -12,7 +12,7 @@ from blake3 import blake3
 
 from secagg.audit.chain import MISSHAPEN, START, VERSION, canonical, digest_of
 from secagg.audit.models import recorded_digest
-from secagg.audit.records import EVALUATED, FAILED, ROLLED_BACK, Record
+from secagg.audit.records import EVALUATED, FAILED, ROLLED_BACK, Record, is_replaced
 from secagg.errors import MessageError
 from secagg.weights import Weights
 from secagg.wire.identity import Identity, is_signed, sign
@@ -76,6 +76,8 @@ class Checkpoint:
         """Return the checkpoint after this record. `new` is the model that its round leaves."""
         number, outcome = record["round"], record["outcome"]
         following = replace(self, ended=number, digest=digest_of(record), failures=0, failure=None)
+        if is_replaced(record):  # nothing has gone wrong
+            return replace(following, failures=self.failures, failure=self.failure)
         if outcome == FAILED:
             return replace(following, failures=self.failures + 1, failure=record["reason"])
         if outcome == EVALUATED:

@@ -22,8 +22,10 @@ FAILED: Final = "failed"
 ROLLED_BACK: Final = "rolled back"
 EVALUATED: Final = "evaluated"
 REFUSED: Final = "it refused the round: "  # begins the reason of a site that did
-# Sites tell such a round by this reason, so the text must stay as it is.
+# Why a round gives way to the next. Sites tell by these texts, so they must stay as they are.
 REPLACED: Final = "more key holders came before any upload, so the next round takes its place"
+FILE_CHANGED = "the federation file changed before any upload, so the next round takes its place"
+UNATTENDED = "no site joined it, so the next round takes its place"
 
 
 class SiteRecord(TypedDict, total=False):
@@ -248,7 +250,7 @@ def evaluators_of(
 
 def is_replaced(record: Record) -> bool:
     """Return whether the next round takes the updates that were trained for this one."""
-    return (record["outcome"], record["reason"]) == (FAILED, REPLACED)
+    return record["outcome"] == FAILED and record["reason"] in (REPLACED, FILE_CHANGED, UNATTENDED)
 
 
 def receipt_of(upload: Progress | None) -> str | None:

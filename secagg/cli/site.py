@@ -9,6 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from secagg.audit.records import is_replaced
 from secagg.cli.common import as_text, connected, print_json, progress_bar, update_in, warn
 from secagg.cli.options import (
     AsJson,
@@ -27,7 +28,6 @@ from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.modelfiles import modelfile, pretrained
 from secagg.modelfiles.meaning import START_ALIKE, meaning_of, require_like_first
-from secagg.net.http.replacement import is_replaced
 from secagg.net.http.status import UNCLOSED
 from secagg.net.site import fingerprints, joining, sending, site_metrics
 from secagg.net.site.key_holder_worker import KeyHolderWorker

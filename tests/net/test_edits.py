@@ -9,8 +9,8 @@ from support import model, refused
 from trial import Trial, wait_for
 
 from secagg import Identity, connect
+from secagg.audit.records import FILE_CHANGED
 from secagg.errors import RangeError
-from secagg.net.http.replacement import FILE_CHANGED
 from secagg.roles import Announcement
 
 pytestmark = pytest.mark.system

@@ -15,10 +15,10 @@ from trial import kill, wait_for
 from typer.testing import CliRunner
 
 from secagg import Identity
+from secagg.audit.records import FILE_CHANGED, UNATTENDED
 from secagg.cli import changes
 from secagg.cli.app import app
 from secagg.errors import RoundError, UsageError
-from secagg.net.http.replacement import FILE_CHANGED, UNATTENDED
 from secagg.net.server import round as server_round
 from secagg.net.site import summing
 

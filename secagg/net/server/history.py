@@ -21,7 +21,6 @@ from secagg.audit.records import RELEASED, Attestations, Draft, Record, ranges
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError, UsageError
 from secagg.federation.file import Federation
 from secagg.modelfiles import modelfile
-from secagg.net.http.replacement import is_replaced
 from secagg.storage import migrations
 from secagg.storage.progress import note_progress, require_progress
 from secagg.storage.store import Store
@@ -262,9 +261,7 @@ class History:
             old = latest.kept[latest.model]
             draft = draft | {"reference": old.digest, "model": (new or old).digest}
             record = chain.signed_record(draft, latest.digest, self._identity, **attestations)
-            before, latest = latest, latest.after(record, new).keeping(past)
-            if is_replaced(record):  # nothing has gone wrong
-                latest = replace(latest, failures=before.failures, failure=before.failure)
+            latest = latest.after(record, new).keeping(past)
             with store.transaction():
                 if successor:
                     store.put(f"models/{number}/model", successor.messages)

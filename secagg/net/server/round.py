@@ -10,11 +10,18 @@ from decimal import ROUND_CEILING, Context
 from itertools import chain
 
 from secagg.audit import records
-from secagg.audit.records import EVALUATED, FAILED, RELEASED, Attestations, Draft, RoundOutcome
+from secagg.audit.records import (
+    EVALUATED,
+    FAILED,
+    FILE_CHANGED,
+    RELEASED,
+    Attestations,
+    Draft,
+    RoundOutcome,
+)
 from secagg.errors import MessageError, RangeError, RoundError
 from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
-from secagg.net.http.replacement import FILE_CHANGED
 from secagg.net.http.status import REFUSAL_CAUSES, UNCLOSED
 from secagg.net.server.attendance import Attendance, indispensable
 from secagg.net.server.fingerprints import RoundFingerprints

@@ -12,18 +12,20 @@ from secagg._util.logs import log
 from secagg._util.wording import worded
 from secagg.audit.records import (
     FAILED,
+    FILE_CHANGED,
     REPLACED,
     ROLLED_BACK,
+    UNATTENDED,
     Attestations,
     Draft,
     Record,
     draft_of,
+    is_replaced,
 )
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.http.changes import Changes
-from secagg.net.http.replacement import FILE_CHANGED, UNATTENDED, is_replaced
 from secagg.net.server.attendance import Attendance
 from secagg.net.server.history import History, Successor
 from secagg.net.server.open_round import OpenRound

@@ -10,10 +10,9 @@ from secagg._util.logs import log
 from secagg.audit import spending
 from secagg.audit.chain import Fault
 from secagg.audit.models import recorded_digest
-from secagg.audit.records import FAILED, SiteRecord
+from secagg.audit.records import FAILED, SiteRecord, is_replaced
 from secagg.errors import BudgetError, MessageError, RoundError, SecAggError, UsageError
 from secagg.federation.file import Federation
-from secagg.net.http.replacement import is_replaced
 from secagg.net.http.status import UNCLOSED, Status
 from secagg.net.site.agreement import DisagreementError
 from secagg.net.site.models import VerifiedModels
