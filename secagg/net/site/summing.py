@@ -177,6 +177,9 @@ def _fetch(aggregator: RemoteAggregator, number: int, summand: Summand) -> Any:
             remedies=["pass a new name= at every site", "ask for the same"],
         )
     proposal, result = read_sum(aggregator.routes.sum_result(number), aggregator.public, record)
-    if aggregator.identity.public not in proposal.roster:
-        log.warning("the sum %r is from before this site joined, and lacks its values", own.name)
+    if is_past := aggregator.identity.public not in proposal.roster:  # warn once for a run of them
+        tell = log.info if aggregator.has_taken_past_sum else log.warning
+        text = "the sum %r is from before this site joined, and lacks its values; so may the next"
+        tell(text, own.name)
+    aggregator.has_taken_past_sum = is_past
     return summand.total(result)
