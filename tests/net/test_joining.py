@@ -274,13 +274,18 @@ def test_an_update_that_was_trained_before_a_restart_starts_the_deadline(tmp_pat
         assert open_round(study, 1)["joined"]
 
 
-def test_a_sum_that_opens_as_a_change_takes_effect_is_not_refused(tmp_path, run):
-    """The site's last look at its file is from before the change."""
-    with Apart(tmp_path, False) as study:
+@pytest.mark.parametrize("has_read_it", [False, True])
+def test_a_sum_that_opens_as_a_change_takes_effect_costs_nothing(tmp_path, run, has_read_it):
+    """The site's last status is from before that. Round 1 has begun without the site."""
+    with Apart(tmp_path) as study:
+        assert next(study.site(1).rounds()).submit(model(1, 5), degree=1)
         aggregator = study.site(0)._aggregator
         status, looks = aggregator.status, []
-        status(), study.edit("[round]", "[round]\nmay_reveal = ['site-3']")
-        study.accept(run, "site-1", "site-2", "site-3", "holder-1")
+        status(), study.edit("[round]", "[round]\nmay_reveal = ['site-3']\nbound = 30")
+        study.accept(run, "site-1")
+        if has_read_it:
+            status()
+        study.accept(run, "site-2", "site-3", "holder-1")
         joined = summing._joined
 
         def noting(caller, *arguments):
@@ -290,3 +295,5 @@ def test_a_sum_that_opens_as_a_change_takes_effect_is_not_refused(tmp_path, run)
         aggregator.status = lambda *seen: any(looks) and status(*seen)
         with mock.patch.object(summing, "_joined", noting):
             assert study.sum(1, 2, 3) == [6] * 3
+        np.savez("own.npz", **model(1, 5))
+        assert run("submit site-1.toml own.npz -i site-1.key --degree 1 --json")["round"] == 1

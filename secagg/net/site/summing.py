@@ -141,7 +141,7 @@ def _joined(
 ) -> tuple[Federation, ClientRole]:
     """Check an announced sum against the site's own description, and its own federation file."""
     proposal, errors = announcement.proposal, []
-    for federation in aggregator.files.versions():
+    for federation in (versions := aggregator.files.versions()):
         try:
             if cause := other_parties(proposal, federation, "your federation file"):
                 raise MessageError("policy", cause, option="roster")
@@ -158,6 +158,8 @@ def _joined(
             )
             # The site applies the rule on repeats too, so the waivers must be its own.
             agreement.require_may_reveal(proposal, client.configuration.may_reveal)
+            if federation is not versions[0]:
+                aggregator.status()  # it says whether the open round keeps the earlier version
             aggregator.files.note_match(federation)
             return federation, client
         except MessageError as error:
