@@ -249,6 +249,25 @@ def test_a_newcomer_gets_the_sums_that_are_done_and_no_repeat_exposes_it(tmp_pat
         assert study.sum(10, 20, 30, 7, name="waived") == [67] * 4
 
 
+def test_sums_that_must_fit_each_other_are_refused_once_the_sites_have_changed(tmp_path):
+    with Study(tmp_path, False, 4) as study:
+        with pytest.raises(UsageError, match="has not made the sum 'rows'"):
+            study.site(0).sum(1, name="total", same_sites_as="rows")
+        study.sum(1, 2, 3, 4, name="rows")
+        assert study.sum(5, 6, 7, 8, name="total", same_sites_as="rows") == [26] * 4
+        remove(study, "site-4"), settled(study)
+        assert study.site(0).sum(5, name="total", same_sites_as="rows") == 26
+        with pytest.raises(RoundError, match="joined or left before the sum 'squares'"):
+            study.site(0).sum(25, name="squares", same_sites_as="rows")  # while it waits alone
+        pretend(study, "squares", 1, 2)
+        with (
+            mock.patch("secagg.net.server.sum_routes.HOLD_SECONDS", 60),  # until the sum is open
+            pytest.raises(RoundError, match="joined or left"),
+        ):
+            study.site(0).sum(25, name="squares", same_sites_as="rows")
+        assert len(list(tmp_path.glob("site-1.state/*/sums/values/[0-9a-f]*"))) == 2
+
+
 def test_key_holders_refuse_a_second_sum_under_one_name_with_other_sites(tmp_path):
     with Study(tmp_path, False, 4) as study:
         assert study.sum(1, 2, 3, 4) == [10] * 4

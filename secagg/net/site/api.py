@@ -1,6 +1,5 @@
 """The site API, which `secagg.connect` returns: fetch the verified model, train, and submit."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -17,7 +16,7 @@ from secagg.federation.file import Federation
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
 from secagg.net.http.status import Status
-from secagg.net.site import fingerprints, site_metrics, summing
+from secagg.net.site import fingerprints, site_metrics
 from secagg.net.site.agreement import FileVersions
 from secagg.net.site.consent import consent_of
 from secagg.net.site.joining import Participation, join_next
@@ -26,6 +25,7 @@ from secagg.net.site.loading import Loader, update_of
 from secagg.net.site.models import VerifiedModels
 from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.net.site.sending import Submission, submit
+from secagg.net.site.summing import SiteSums
 from secagg.sums.summand import Summand
 from secagg.weights import Weights
 from secagg.wire.identity import Identity, state_folder
@@ -130,10 +130,11 @@ class Site:
             state_folder(identity, state)  # raises now, and not after the site has trained
         self._file, self._threads = Watched(federation), thread_count(threads)
         self._worker: KeyHolderWorker | None = None
-        self._has_joined, self._summing = False, threading.Lock()
+        self._has_joined = False
         files = FileVersions(self._file, consent_of(self._file, identity, state), self._hold_keys)
         self._aggregator = RemoteAggregator(files, identity, patience, state)
         self._models = VerifiedModels(self._aggregator)
+        self._sums = SiteSums(self._aggregator, self._threads)
         self._hold_keys()
 
     def _hold_keys(self) -> None:
@@ -172,7 +173,14 @@ class Site:
         """
         return self._aggregator.records(first)
 
-    def sum(self, values: Any, *, name: str, clip_norm: float | None = None) -> Any:
+    def sum(
+        self,
+        values: Any,
+        *,
+        name: str,
+        same_sites_as: str | None = None,
+        clip_norm: float | None = None,
+    ) -> Any:
         """Return the sum of every site's `values`, which are encrypted. Keys and shapes are not.
 
         Every site makes the same calls in the same order, and each call waits for all of them. It
@@ -184,12 +192,13 @@ class Site:
                 NumPy arrays in place of tensors. Keys and labels may be in any order.
             name: It stands for this sum for good, so a script that is started again gets the sums
                 that are done. Other values under a used name raise `UsageError`.
+            same_sites_as: The name of an earlier sum that this one must fit, as a total must fit
+                its count. If a site has joined or left since, the call raises `RoundError`.
             clip_norm: A private federation needs this, and no other takes it. A site scales its
                 values down to this norm, as one vector, and adds its share of the noise.
         """
-        with wording(_SPELLING), self._summing:
-            summand = Summand(values, name, clip_norm)
-            return summing.add_up(self._aggregator, summand, self._threads)
+        with wording(_SPELLING):
+            return self._sums.add_up(Summand(values, name, clip_norm), same_sites_as)
 
     def evaluate(
         self, metrics: Mapping[str, Any], *, degree: int | None = None

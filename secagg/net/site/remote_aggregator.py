@@ -38,7 +38,6 @@ class RemoteAggregator:
         self.public = files.latest.aggregator.identity  # the aggregator's; a change takes a restart
         self.files = files
         self.spoiled: RoundError | None = None  # why the site has sent noise, if it ever has
-        self.has_taken_past_sum = False  # whether the last sum was from before this site joined
         self._seen_in_memory = SeenRecords(None)
         self.link = Link(files.latest.aggregator, identity, patience)
         self.routes = AggregatorRoutes(self.link)
