@@ -18,19 +18,19 @@ MOST_TIMES = 1000
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Survival:
-    """Survival curves, for times that were rounded up to `times`.
+    """Survival curves, for times that were rounded up to a grid.
 
     Attributes:
-        table: A row for each group and time, with `at_risk`, `events`, `censored`, `survival`,
-            Greenwood's standard error `se`, and the 95% log-log interval `lower` to `upper`.
-        times: The times of the grid that remain after small intervals were merged.
+        table: A row for each group and merged interval, indexed by the time at which it ends.
+            It has the number `at_risk` at the interval's start, the `events` within it, and at
+            its end the `survival`, Greenwood's standard error `se` and the 95% log-log interval
+            `lower` to `upper`. `at_risk` is NaN where it would show that only a few were censored.
         statistic, pvalue: The log-rank test of equal curves. They are NaN for a single curve.
         nobs: The number of rows used.
         dropped: The number of rows that were left out for a missing value.
     """
 
     table: pd.DataFrame
-    times: Array
     statistic: float
     pvalue: float
     nobs: int
@@ -39,7 +39,7 @@ class Survival:
     def __repr__(self) -> str:
         test = f"\nlog-rank statistic {self.statistic:.4g}, p = {self.pvalue:.4g}"
         return (
-            f"Kaplan-Meier, with all times rounded up to {len(self.times)} of the grid's times\n"
+            "Kaplan-Meier, with times rounded up to the grid\n"
             f"{self.nobs} rows, and {self.dropped} dropped for missing values\n"
             f"{self.table.round(4)}{'' if np.isnan(self.statistic) else test}"
         )
@@ -65,12 +65,13 @@ def kaplan_meier(
     """Estimate survival curves on a grid of times, and test whether they differ.
 
     Each time is rounded up to the grid, and a time beyond the grid is censored at its end.
-    Intervals are merged until no group has a small number of events or of censored times in one.
+    The estimates use the whole grid, but a curve is shown only after enough further events.
 
     Args:
         time: The column of times to the event or to censoring.
         status: The column that is 1 for an event, and 0 for a censored time.
-        grid: Up to 1,000 increasing times, the same at every site.
+        grid: Up to 1,000 increasing times, the same at every site. The sites and the
+            aggregator learn each group's counts on this grid, small ones too.
         by: The column whose categories are the groups.
     """
     grid = _checked(grid)
@@ -96,20 +97,17 @@ def kaplan_meier(
     with Pool(site, title, grid.tolist(), min_cell, name) as pool:
         frames = pool.parts(frame)
         columns, intervals, events = zip(*pool.read(read, frames), strict=True)
-        # Only the events of all groups together are counted on the grid as it was given.
         census = pool.sum(
             "census",
             (
-                {
-                    "rows": [len(at), len(whole) - len(at)],
-                    "events": np.bincount(at[event], minlength=len(grid)),
-                }
+                {"rows": [len(at), len(whole) - len(at)], "events": event.sum()}
                 | ({"kinds": [group[0].census()]} if group else {})
                 for group, at, event, whole in zip(columns, intervals, events, frames, strict=True)
             ),
         )
-        if census["events"].sum() < pool.min_cell:
-            raise cells.refusal("the cell of all events", pool.min_cell, "extend {grid}")
+        if census["events"] < pool.min_cell:
+            remedy = "check that {grid} has the unit of the times and reaches far enough"
+            raise cells.refusal("the cell of all events", pool.min_cell, remedy)
         groups, codes = [None], [np.zeros(len(each), int) for each in intervals]
         if by is not None:
             [found] = levels.find(pool, columns, agree(columns, census["kinds"]))
@@ -119,28 +117,24 @@ def kaplan_meier(
                 found.values,
                 [found.codes(each[0]) % len(found.values) for each in columns],
             )
-        starts = cells.merge(census["events"][:, None], pool.min_cell)
-        shape = (len(starts), len(groups), 2)
 
-        def count(interval: Array, group: Array, event: Array) -> Array:
-            cell = (np.searchsorted(starts, interval, side="right") - 1, group, event.astype(int))
-            return np.bincount(np.ravel_multi_index(cell, shape), minlength=np.prod(shape)).reshape(
-                shape
-            )
+        def count(group: Array, interval: Array, event: Array) -> Array:
+            counts = np.zeros((len(groups), len(grid), 2), np.int64)
+            np.add.at(counts, (group, interval, event.astype(int)), 1)
+            return counts
 
-        counts = pool.add("counts", map(count, intervals, codes, events))
-        if cells.small(counts.sum(axis=0), pool.min_cell).any():
-            cell = "the cell of a group's events, or of its censored times,"
-            raise cells.refusal(cell, pool.min_cell, "merge groups", "change where {grid} ends")
-    merged = cells.merge(counts.reshape(len(starts), -1), pool.min_cell)
-    times = grid[np.append(starts[merged][1:], len(grid)) - 1]
-    censored, died = np.add.reduceat(counts, merged).T
-    at_risk = np.cumsum((censored + died)[:, ::-1], axis=1)[:, ::-1]
-    fields = {"at_risk": at_risk, "events": died, "censored": censored} | _curves(at_risk, died)
-    index = pd.MultiIndex.from_product([groups, times], names=[by, time])
-    table = pd.DataFrame({key: values.ravel() for key, values in fields.items()}, index)
-    table = table.droplevel(0) if by is None else table
-    return Survival(table, times, *_log_rank(at_risk, died), *census["rows"].tolist())
+        counts = pool.add("counts", map(count, codes, intervals, events))
+        for index, is_event in np.argwhere(cells.small(counts.sum(axis=1), pool.min_cell)):
+            cell = "the cell of the " + ("events" if is_event else "censored times")
+            cell += f" where {by!r} is {groups[index]!r}" * (by is not None)
+            remedies = ["end {grid} " + ("later" if is_event else "earlier")]
+            remedies += ["merge groups"] * (by is not None)
+            raise cells.refusal(cell, pool.min_cell, *remedies)
+    at_risk = np.cumsum(counts.sum(axis=2)[:, ::-1], axis=1)[:, ::-1]
+    curves = [_curve(grid, *each, pool.min_cell) for each in zip(at_risk, counts, strict=True)]
+    table = curves[0] if by is None else pd.concat(curves, keys=groups)
+    table.index.names = [by] * (by is not None) + [time]
+    return Survival(table, *_log_rank(at_risk, counts[..., 1]), *census["rows"].tolist())
 
 
 def _checked(grid: Any) -> Array:
@@ -158,19 +152,28 @@ def _checked(grid: Any) -> Array:
     )
 
 
-def _curves(at_risk: Array, died: Array) -> dict[str, Array]:
-    """Return the estimates for each group and time. They are NaN once follow-up has ended."""
+def _curve(grid: Array, at_risk: Array, counts: Array, min_cell: int) -> pd.DataFrame:
+    """Estimate one curve on the whole grid, and return it at the ends of merged intervals."""
+    died, exposed = counts[:, 1], np.maximum(at_risk, 1)
+    starts = cells.merge(died[:, None], min_cell)
+    ends = np.append(starts[1:], len(grid)) - 1
+    censored, events = np.add.reduceat(counts, starts).T
+    # Two numbers at risk differ by the events and the censored times between them.
+    is_shown = np.isin(range(len(starts)), cells.merge(censored[:, None], min_cell, least=0))
+    survival = np.cumprod(1 - died / exposed)[ends]
+    survival[(at_risk[starts] == 0) & (survival > 0)] = np.nan  # follow-up has ended
     with np.errstate(divide="ignore", invalid="ignore"):
-        survival = np.cumprod(1 - died / np.maximum(at_risk, 1), axis=1)
-        survival[(at_risk == 0) & (survival > 0)] = np.nan
-        spread = np.sqrt(np.cumsum(died / at_risk / (at_risk - died), axis=1))
+        spread = np.sqrt(np.cumsum(died / exposed / (exposed - died)))[ends]
         power = np.exp(special.ndtri(0.975) * spread / -np.log(survival))
-        return {
+        fields = {
+            "at_risk": np.where(is_shown, at_risk[starts], np.nan),
+            "events": events,
             "survival": survival,
             "se": survival * spread,
             "lower": survival**power,
             "upper": survival ** (1 / power),
         }
+    return pd.DataFrame(fields, grid[ends])
 
 
 def _log_rank(at_risk: Array, died: Array) -> tuple[float, float]:

@@ -153,25 +153,15 @@ def test_survival_needs_enough_events_and_enough_rows_that_differ_within_a_site(
         stats.cox(None, [few], "days ~ x", status="died")
     with pytest.raises(UsageError, match="all events has fewer"):
         stats.kaplan_meier(None, [few], "days", status="died", grid=[300])
-    with pytest.raises(UsageError, match="a group's events"):
+    with pytest.raises(UsageError, match=r"events where 'arm' is 'a' has.*end grid= later"):
         stats.kaplan_meier(
             None, [few.assign(died=ROW < 6)], "days", status="died", grid=[300], by="arm"
         )
+    with pytest.raises(UsageError, match=r"censored times has.*end grid= earlier"):
+        stats.kaplan_meier(None, [few.assign(died=ROW > 1)], "days", status="died", grid=[300])
     table = frame.assign(days=ROW, z=ROW >= 98)
     with pytest.raises(UsageError, match="'z' has an unusual value"):
         stats.cox(None, [table[:100], table[100:]], "days ~ z", status="died")
-
-
-def test_groups_are_counted_only_in_intervals_with_enough_events(frame, recorder):
-    sums, table = recorder(), frame.assign(days=ROW)
-    sums.run(
-        lambda site, part: stats.kaplan_meier(
-            site, part, "days", status="died", grid=ROW, by="arm"
-        ),
-        [table],
-    )
-    events = list(sums.totals.values())[-1]["counts"][..., 1].sum(axis=1)
-    assert events[events > 0].min() == 5
 
 
 def test_positives_are_counted_only_in_bins_with_enough_records(frame, recorder):

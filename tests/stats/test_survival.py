@@ -20,21 +20,22 @@ def trial(rng):
     return table.assign(age=table.age.mask(table.index % 50 == 0))
 
 
-def assert_kaplan_meier(result, table, by):
-    times = result.times
-    rounded = times[np.minimum(np.searchsorted(times, table.days), len(times) - 1)]
-    died = (table.died == 1).to_numpy() & (table.days <= times[-1]).to_numpy()
+def assert_kaplan_meier(result, table, by, grid):
+    rounded = grid[np.minimum(np.searchsorted(grid, table.days), len(grid) - 1)]
+    died = (table.died == 1).to_numpy() & (table.days <= grid[-1]).to_numpy()
     for group in table[by].unique():
         curve, rows = result.table.loc[group], (table[by] == group).to_numpy()
         expected = SurvfuncRight(rounded[rows], died[rows])
-        ours = curve.loc[expected.surv_times]
-        np.testing.assert_allclose(ours.survival, expected.surv_prob, atol=1e-9)
-        np.testing.assert_allclose(ours.se, expected.surv_prob_se, atol=1e-9)
-        np.testing.assert_array_equal(ours.at_risk, expected.n_risk)
+        last = np.searchsorted(expected.surv_times, curve.index, side="right") - 1
+        np.testing.assert_allclose(curve.survival, expected.surv_prob[last], atol=1e-9)
+        np.testing.assert_allclose(curve.se, expected.surv_prob_se[last], atol=1e-9)
+        np.testing.assert_array_equal(curve.events.cumsum(), expected.n_events.cumsum()[last])
+        at_risk = pd.Series([(rounded[rows] > t).sum() for t in [0, *curve.index[:-1]]])
+        assert (curve.at_risk.isna() | (curve.at_risk == at_risk.to_numpy())).all()
         data = scipy.stats.CensoredData.right_censored(rounded[rows], ~died[rows])
         interval = scipy.stats.ecdf(data).sf.confidence_interval(method="log-log")
-        np.testing.assert_allclose(ours.lower, interval.low.evaluate(ours.index), atol=1e-9)
-        np.testing.assert_allclose(ours.upper, interval.high.evaluate(ours.index), atol=1e-9)
+        np.testing.assert_allclose(curve.lower, interval.low.evaluate(curve.index), atol=1e-9)
+        np.testing.assert_allclose(curve.upper, interval.high.evaluate(curve.index), atol=1e-9)
     expected = survdiff(rounded, died, table[by].to_numpy(str))
     np.testing.assert_allclose([result.statistic, result.pvalue], expected, atol=1e-9)
 
@@ -42,14 +43,29 @@ def assert_kaplan_meier(result, table, by):
 @pytest.mark.parametrize("min_cell", [1, 5])
 def test_curves_equal_those_of_the_rounded_times(transplants, trial, split, min_cell):
     for table, by in [(transplants, "group"), (trial, "arm")]:
-        grid = range(20, 501, 20)
+        grid = np.arange(20, 501, 20)
         result = stats.kaplan_meier(
             None, split(table), "days", status="died", grid=grid, by=by, min_cell=min_cell
         )
-        assert_kaplan_meier(result, table, by)
-        shown = result.table[["events", "censored", "at_risk"]].to_numpy()
-        assert shown[shown > 0].min() >= min_cell
-        assert (len(result.times) == len(grid)) == (min_cell == 1)
+        assert_kaplan_meier(result, table, by, grid)
+        for _, curve in result.table.groupby(by):
+            known = curve.at_risk.notna()
+            events = curve.events.groupby(known.cumsum().to_numpy()).sum().to_numpy()
+            censored = -np.diff([*curve.at_risk[known], 0]) - events
+            cells = np.r_[curve.events, censored]
+            assert cells[cells > 0].min() >= min_cell
+            assert (known.sum() == len(grid)) == (min_cell == 1)
+
+
+def test_neither_a_dropout_nor_a_smaller_group_costs_a_curve_its_times():
+    days = np.r_[np.repeat([1, 2, 3, 4], [6, 5, 5, 9]), [1, 2, 3, 3, 4]]
+    died = np.r_[0, [1] * 20, [0] * 4, [1] * 5]
+    table = pd.DataFrame({"days": days, "died": died, "arm": ["a"] * 25 + ["b"] * 5})
+    result = stats.kaplan_meier(None, [table], "days", status="died", grid=range(1, 5), by="arm")
+    survival = np.cumprod([20 / 25, 14 / 19, 9 / 14, 4 / 9, 0])
+    np.testing.assert_allclose(result.table.survival, survival)
+    assert result.table.index.tolist() == [("a", 1), ("a", 2), ("a", 3), ("a", 4), ("b", 4)]
+    np.testing.assert_array_equal(result.table.at_risk, [25, np.nan, np.nan, np.nan, 5])
 
 
 def test_intervals_are_merged_no_more_than_needed_and_none_marks_the_last_time():
