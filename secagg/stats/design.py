@@ -20,6 +20,7 @@ class Rows:
     """One site's complete rows: a column for each variable, and then any further columns."""
 
     columns: list[Column]
+    sources: list[Column]  # the frame's columns from which the variables were computed
     dropped: int
 
 
@@ -40,7 +41,9 @@ def complete_rows(model: Model, frame: pd.DataFrame, *further: Hashable) -> Rows
     for column in columns[1 : len(model.variables)]:
         if column.kind == "dates":
             raise UsageError(f"{column.name!r} holds dates; convert it to days or the like")
-    return Rows(columns, int((~kept).sum()))
+    used = dict.fromkeys(name for each in model.variables for name in each.columns)
+    sources = [Column(name, select(frame, name)[kept]) for name in used]
+    return Rows(columns, sources, int((~kept).sum()))
 
 
 def build(
@@ -54,6 +57,7 @@ def build(
             {
                 "rows": [len(part[0].series), rows.dropped],
                 "kinds": [column.census() for column in part],
+                "sources": [column.census() for column in rows.sources],
                 "variety": [cells.variety(pd.factorize(column.series)[0]) for column in part],
             }
             for part, rows in zip(columns, parts, strict=True)
@@ -66,6 +70,8 @@ def build(
             pool.min_cell,
             "check the columns for missing values",
         )
+    # I(stage == 3) is false in every row of a site that has read its stages as text.
+    agree([part.sources for part in parts], census["sources"])
     found = _levels(pool, model, columns, agree(columns, census["kinds"]))
     outcome = parts[0].columns[-1 if events else 0].name
     marked = model_cells.mark(pool, model, columns, found, census["variety"], events)

@@ -78,7 +78,14 @@ class Variable(ast.NodeTransformer):
                 self.columns.append(column)
                 return ast.Name(f"x{len(self.columns) - 1}", ast.Load())
             case ast.Call(function, arguments, []) if ast.unparse(function) in _FUNCTIONS:
-                self._names[alias := f"f{len(self._names)}"] = _FUNCTIONS[ast.unparse(function)]
+                called = _FUNCTIONS[ast.unparse(function)]
+                if isinstance(called, np.ufunc) and len(arguments) != called.nin:
+                    raise UsageError(  # NumPy would write its result to a further argument
+                        f"the formula has {ast.unparse(node)}, but {ast.unparse(function)} takes "
+                        + ("one argument" if called.nin == 1 else "two arguments; nest the calls"),
+                        option="formula",
+                    )
+                self._names[alias := f"f{len(self._names)}"] = called
                 return ast.Call(ast.Name(alias, ast.Load()), [*map(self.visit, arguments)], [])
             case ast.BinOp(op=ast.MatMult()) | ast.Compare(ops=[ast.In() | ast.NotIn()]):
                 pass
@@ -109,7 +116,8 @@ class Variable(ast.NodeTransformer):
                 values = pd.Series(eval(self._code, names), kept.index[kept])
         except (ArithmeticError, TypeError, ValueError) as error:
             raise UsageError(
-                f"{self.name} fails with a {type(error).__name__}; check the types of its columns"
+                f"{self.name} fails with a {type(error).__name__}; check the types of its columns, "
+                "and write a power as x ** 2 and a range as (1 < x) & (x < 2)"
             ) from None
         return values.reindex(kept.index)
 
@@ -170,7 +178,7 @@ def parse(text: str) -> Model:
     except UsageError:
         raise
     except (FormulaicError, SyntaxError, ValueError) as error:
-        cause = str(error).splitlines()[0].rstrip(".")
+        cause = str(error).splitlines()[0].split(". ")[0].rstrip(".")
         raise UsageError(
             f"cannot read the formula {shown(text)}: {cause}; write {example}", option="formula"
         ) from None

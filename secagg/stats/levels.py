@@ -41,11 +41,14 @@ class Levels:
         return np.array([*(index.get(label, len(index)) for label in labels), -1])[codes]
 
     def require_all(self, name: object, min_cell: int) -> None:
+        convert = "convert the column if it has numbers that were read as text"
         if self.are_too_many:
-            raise UsageError(f"{name!r} has more than {MOST_LEVELS} categories; merge some")
+            raise UsageError(
+                f"{name!r} has more than {MOST_LEVELS} categories", remedies=["merge some", convert]
+            )
         if self.has_others:
             remedy = "merge rare categories or drop their rows"
-            raise cells.refusal(f"a category of {name!r}", min_cell, remedy)
+            raise cells.refusal(f"a category of {name!r}", min_cell, remedy, convert)
 
 
 class _Bucket(NamedTuple):

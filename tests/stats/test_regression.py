@@ -125,6 +125,12 @@ def test_separation_ends_the_steps_early(survey, recorder, formula, steps):
     assert sums.steps().count("step") < steps
 
 
+def test_a_comparison_is_refused_if_one_site_has_read_its_numbers_as_text(survey):
+    parts = [survey[::2], survey[1::2].astype({"educ": str})]
+    with pytest.raises(UsageError, match="'educ' holds numbers at some sites and text at others"):
+        stats.glm(None, parts, "age ~ I(educ == 3)")
+
+
 def test_a_model_that_does_not_converge_is_an_error(survey, monkeypatch):
     monkeypatch.setattr(newton, "MOST_STEPS", 3)
     with pytest.raises(UsageError, match="did not converge"):
@@ -161,6 +167,8 @@ def test_a_model_that_does_not_converge_is_an_error(survey, monkeypatch):
         ("educ ~ age", "only 0 and 1"),
         ("vote ~ np.log(TVnews)", "infinite"),
         ("vote ~ np.log(party)", "check the types"),
+        ("vote ~ np.maximum(age, educ, income)", "np.maximum takes two arguments"),
+        ("vote ~ .", r"available to use; write one outcome"),
         ("vote ~ seen", "holds dates"),
     ],
 )
