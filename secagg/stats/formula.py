@@ -89,6 +89,10 @@ class Variable(ast.NodeTransformer):
                 return ast.Call(ast.Name(alias, ast.Load()), [*map(self.visit, arguments)], [])
             case ast.BinOp(op=ast.MatMult()) | ast.Compare(ops=[ast.In() | ast.NotIn()]):
                 pass
+            case ast.BinOp(left, ast.Add() | ast.Sub() as sign, right):
+                # pandas adds booleans by "or", and another site may hold the same as 0 and 1.
+                counted = ast.BinOp(ast.Constant(1), ast.Mult(), self.visit(left))
+                return ast.BinOp(counted, sign, self.visit(right))
             case _ if isinstance(node, _SYNTAX):
                 return self.generic_visit(node)
         raise UsageError(

@@ -22,7 +22,7 @@ _TITLE = 120  # characters, which leaves room for the rest within a name's 200
 
 
 class Summing(Protocol):
-    def sum(self, values: Any, *, name: str) -> Any: ...
+    def sum(self, values: Any, *, name: str, same_sites_as: str | None) -> Any: ...
 
 
 class Pool:
@@ -48,6 +48,7 @@ class Pool:
         self._analysis = f"{title[:_TITLE]} [{digest[:8]}]"
         self._steps = Counter[str]()
         self._census: dict[str, Array] = {}
+        self._first: str | None = None  # the name of the first sum, whose sites all must have
         self._in_step = False  # whether the other sites are known to be at the same point
 
     def __enter__(self) -> Self:
@@ -95,7 +96,7 @@ class Pool:
             self._census = {"census": np.concatenate([each.ravel() for each in values.values()])}
         self._in_step = False
         try:
-            total = self._site.sum(values, name=name)
+            total = self._site.sum(values, name=name, same_sites_as=self._first)
         except UsageError as error:
             if error.option != "clip_norm":
                 raise
@@ -103,7 +104,7 @@ class Pool:
                 "this federation has [privacy], and secagg.stats needs sums without noise",
                 remedies=["run the statistics in a federation that has no [privacy] table"],
             ) from None
-        self._in_step = True
+        self._in_step, self._first = True, self._first or name
         return {key: np.asarray(total[key]) for key in arrays[0]}
 
     def add(self, step: str, parts: Iterable[ArrayLike]) -> Array:

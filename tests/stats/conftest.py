@@ -36,7 +36,7 @@ class Recorder:
 
         def attempt(index):
             try:
-                site = SimpleNamespace(sum=lambda values, *, name: add(index, values, name))
+                site = SimpleNamespace(sum=lambda values, name, **_: add(index, values, name))
                 return script(site, parts[index])
             except SecAggError as error:
                 return error

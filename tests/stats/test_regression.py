@@ -62,6 +62,13 @@ def test_sites_may_differ_in_dtypes_index_and_column_order(survey, split):
     assert quoted.nobs == table.age.count()
 
 
+def test_a_sum_of_flags_is_a_count_whatever_their_dtype_at_a_site(survey):
+    table = survey.assign(old=survey.age > 50)
+    frames = [table[::2], table[1::2].astype({"old": int, "city": int})]
+    expected = stats.glm(None, [table.assign(n=1 * table.old + table.city)], "income ~ n").params
+    np.testing.assert_allclose(stats.glm(None, frames, "income ~ I(old + city)").params, expected)
+
+
 def test_a_comparison_with_a_missing_value_is_missing(survey, split):
     assert stats.glm(None, split(survey), "income ~ I(age > 50)").nobs == survey.age.count()
 

@@ -54,8 +54,19 @@ def test_real_sites_get_what_one_process_gets(survey, tmp_path):
         pd.testing.assert_frame_equal(result, script(None, parts), rtol=1e-9)
 
 
+def test_every_later_sum_insists_on_the_sites_of_the_first(survey):
+    def add(values, *, name, same_sites_as):
+        calls.append((name, same_sites_as))
+        return values
+
+    calls = []
+    stats.describe(SimpleNamespace(sum=add), survey[["age"]])
+    (first, none), *later = calls
+    assert (none, {earlier for _, earlier in later}) == (None, {first})
+
+
 def first_name(call):
-    def refuse(values, *, name):
+    def refuse(values, name, **_):
         raise UnreachableError(name)
 
     with pytest.raises(UnreachableError) as caught:
@@ -88,7 +99,7 @@ def test_other_options_give_other_names(survey):
 def test_a_call_counts_only_if_it_ended_alike_at_every_site(survey):
     names, outage = [], [3]
 
-    def add(values, *, name):
+    def add(values, name, **_):
         names.append(name)
         if len(names) in outage:
             raise UsageError("this site's sum failed")
@@ -105,7 +116,7 @@ def test_a_call_counts_only_if_it_ended_alike_at_every_site(survey):
 
 
 def test_a_private_federation_gives_a_remedy_that_applies(survey):
-    def refuse(values, *, name):
+    def refuse(values, name, **_):
         raise UsageError("pass clip_norm=", option="clip_norm")
 
     with pytest.raises(UsageError, match=r"federation that has no \[privacy\]") as caught:
