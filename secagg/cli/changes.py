@@ -62,7 +62,9 @@ def accept(
         consent = Consent(Watched(own), aggregator.folder())
         new = signed.localised(aggregator.coordinators_file(), own, party)
         told = aggregator.routes.file_status()
-        if own.fingerprint == told["in_effect"]:
+        # A copy that has never been in effect may still match its rounds, as without an auditor.
+        is_all_it_has = own.fingerprint != new.fingerprint and not consent.last_in_effect()
+        if own.fingerprint == told["in_effect"] or is_all_it_has:
             consent.note_in_effect(own, told["earlier_round"])
         is_awaited = told["awaits_caller"]
         # A copy that was replaced by hand is compared with the version that the party has had.

@@ -148,7 +148,10 @@ def add(
         raise UsageError("only a site in a file that fixes the sample counts takes --degree")
     fixed = {} if degree is None else {"degree": degree}
     editor.append(role.section, {"name": name, "identity": public.hex(), **fixed})
-    advice = f"Send the new file to {name!r}, which can start at once."
+    advice = (
+        f"Send the new file to {name!r}, which can start at once, and to any other party that is "
+        "still waiting to join."
+    )
     _write(federation_file, old, editor, min_clients, colluding, as_json, advice)
 
 

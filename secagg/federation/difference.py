@@ -24,8 +24,12 @@ _SAFEGUARDS = {
     "budget": (False, "A site may spend more epsilon."),
     "delta": (False, "Epsilon is more likely not to hold."),
 }
-# What a party that takes on a role can do, if that may be to a site's cost.
+# What a party that takes on a role can do to a site's cost.
 _POWERS = {
+    "site": (
+        "It gets the model and every sum, and counts towards min_clients. So make sure that it is "
+        "a party of its own."
+    ),
     "key holder": "It holds a share of the key of every update.",
     "auditor": "It may read the records, with the metrics.",
 }
@@ -37,7 +41,7 @@ def changes(old: Federation, new: Federation) -> list[Change]:
         *_members("site", old.sites, new.sites),
         *_members("key holder", old.holders, new.holders),
         *_members("auditor", old.auditors, new.auditors),
-        *_degrees(old, new),
+        *_by_site(old, new),
         *_waivers(old, new),
         *_privacy(old, new),
         *_settings(old, new),
@@ -60,7 +64,7 @@ def _members(role: str, old: Sequence[Member], new: Sequence[Member]) -> Iterato
             yield Change(f"{text} Check it with its owner.", True)
         else:
             text = f"The {role} {name!r} is added, with the identity {identity.hex()}."
-            yield Change(f"{text} {_POWERS[role]}", True) if role in _POWERS else Change(text)
+            yield Change(f"{text} {_POWERS[role]}", True)
     for name in gone:
         yield Change(f"The {role} {name!r} is removed.")
     is_reordered = [i for i in before if i in after] != [i for i in after if i in before]
@@ -68,11 +72,12 @@ def _members(role: str, old: Sequence[Member], new: Sequence[Member]) -> Iterato
         yield Change(f"The {role}s are in another order.")
 
 
-def _degrees(old: Federation, new: Federation) -> Iterator[Change]:
-    before = {site.identity: site.degree for site in old.sites}
+def _by_site(old: Federation, new: Federation) -> Iterator[Change]:
     for site in new.sites:
+        before = old.site_of(site.identity)
         what = f"The fixed sample count of {site.name!r}"
-        yield from _value(what, before.get(site.identity), site.degree)
+        yield from _value(what, before and before.degree, site.degree)
+        yield from _value(f"The budget of {site.name!r}", before and before.budget, site.budget)
 
 
 def _waivers(old: Federation, new: Federation) -> Iterator[Change]:
@@ -113,6 +118,8 @@ def _settings(old: Federation, new: Federation) -> Iterator[Change]:
     if (old.configuration.mode, new.configuration.mode) == (Mode.LINEAR, Mode.ROBUST):
         effect = "The aggregator learns how the updates compare in size and direction."
         yield Change(f"rule goes from {before['rule']} to {after.pop('rule')}. {effect}", True)
+    if bool(before["privacy"]) != bool(after["privacy"]):  # a private round has no sample counts
+        del after["max_degree"]
     for name in after:
         if name not in ("allow_dominance", "may_reveal", "privacy"):
             yield from _value(name, before[name], after[name])

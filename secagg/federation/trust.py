@@ -38,6 +38,7 @@ def in_words(federation: Federation) -> list[str]:
         *_collusion(federation),
         _availability(federation),
         *([noise] if (noise := _noise(federation)) else _safeguards(federation)),
+        "A sum by site.sum needs every site, and every site and the aggregator learn its result.",
     ]
 
 

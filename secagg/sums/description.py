@@ -128,8 +128,8 @@ class Description:
         own = federation.configuration
         if own.privacy and not self.clip_norm:
             raise UsageError(
-                "this federation is private, so a sum gets noise, which needs a limit on what one "
-                "site adds; nothing is sent",
+                "the federation file has [privacy], so a sum gets noise, which needs a limit on "
+                "what one site adds; nothing is sent",
                 option="clip_norm",
                 remedies=["pass that limit to site.sum as clip_norm="],
             )

@@ -83,17 +83,19 @@ class Entry:
         waived = proposal.require_safeguards().may_reveal
         rule = RepeatRule(proposal.parameters.min_clients, False, waived)
         if exposed := rule.all_exposed(earlier, {_served(cohort)}):
+            # A site that has left has no name in the file, so may_reveal needs all its digits.
+            at_risk = (site.hex()[: 8 if site in proposal.roster else 64] for site in exposed)
             raise RoundError(
                 "this site has entered the same values into an earlier sum, which had other "
                 "sites, so the difference between the two could reveal what one site sent",
                 option="may_reveal",
                 remedies=[
-                    "use the earlier sum",
+                    "use the earlier sum if it has a result",
                     "name those at risk with {may_reveal}",
                     "if this is another quantity that happens to be equal, pass it under a key of "
                     "its own",
                 ],
-                details=f". At risk: {', '.join(sorted(site.hex()[:8] for site in exposed))}",
+                details=f". At risk: {', '.join(sorted(at_risk))}",
             )
         if _served(cohort) not in earlier:
             stored = _COHORT + pack("B", _VERSION) + cohort

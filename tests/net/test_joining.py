@@ -114,6 +114,56 @@ def test_an_acceptance_counts_only_for_the_version_that_was_accepted(tmp_path, r
         assert study.site(0).status()["phase"] == "finished"  # `rounds` waits for nobody
 
 
+def test_an_acceptance_ends_when_its_change_is_withdrawn(tmp_path, run):
+    with Apart(tmp_path) as study:
+        study.edit(*BOUND), study.accept(run, "site-1")
+        study.edit(*reversed(BOUND)), study.accept(run, "site-1"), study.edit(*BOUND)
+        assert "site-1" in study.standing()["awaited"]
+
+
+def test_a_newcomer_whose_copy_is_overtaken_by_a_second_change_waits(tmp_path, run, caplog):
+    with Apart(tmp_path) as study:
+        first = study.site(study.add_site())
+        coming = in_background(next, first.rounds())
+        wait_for(lambda: "waits until the change that adds it" in caplog.text)
+        study.add_site(), study.accept(run, *study.sites[:3], "holder-1")
+        wait_for(lambda: coming.done() or "keeps out of round" in caplog.text)
+        study.accept(run, "site-4")
+        assert len(coming.result(60)._joined.federation.sites) == 5
+
+
+def test_a_site_whose_copy_lacks_an_auditor_goes_on_while_a_change_waits(tmp_path, run):
+    own = (study := Apart(tmp_path, False)).copy("site-1")
+    own.write_text(own.read_text().split("[[auditors]]")[0])
+    with study:
+        study.add_site(), study.accept(run, "site-1")
+        assert study.site(0)._aggregator.files.versions()[0].roster == study.federation.roster[:3]
+        assert study.each(lambda site, _: site.sum(1, name="total"), range(3)) == [3] * 3
+
+
+def test_a_round_does_not_wait_for_a_removed_site_that_has_not_joined_it(tmp_path, run):
+    with Apart(tmp_path, sites=4) as study:
+        for index in range(3):
+            assert next(study.site(index).rounds()).submit(model(3, 5), degree=1)
+        run("remove federation.toml site-4"), study.accept(run, *study.sites[:3], "holder-1")
+        record = study.ended(1)
+        assert record["outcome"] == "released"
+        assert record["sites"][3]["reason"] == "it has been removed from the federation"
+
+
+def test_no_later_round_can_have_the_version_that_was_replaced(tmp_path, run):
+    with Apart(tmp_path, min_clients=2) as study:
+        study.site(0).status(), study.edit("min_clients = 2", "min_clients = 3")
+        routes = study.services["aggregator"]._file_routes
+        routes.status = lambda caller, real=routes.status: real(caller) | {"earlier_round": 50}
+        study.accept(run, *study.sites, "holder-1"), study.site(0).status()
+        study.restart("site-1")
+        consent = study.site(0)._aggregator.files.consent
+        assert consent.replaced(50).configuration.min_clients == 2
+        next(study.site(0).rounds())
+        assert consent.replaced(50) is None
+
+
 def test_a_leaver_is_not_asked_and_is_shut_out_once_the_others_have_accepted(tmp_path, run):
     with Apart(tmp_path, sites=4, holders="sites") as study:
         leaver = study.site(3)
@@ -198,9 +248,10 @@ def test_a_party_that_has_seen_the_change_in_effect_never_goes_back(tmp_path, ru
 
 def test_a_sites_own_edit_holds_at_once(tmp_path):
     with Apart(tmp_path, min_clients=2) as study:
-        study.site(0).status(), study.restart("site-1")
+        study.site(0).status()
         own = study.copy("site-1")
         own.write_text(own.read_text().replace("min_clients = 2", "min_clients = 3"))
+        study.restart("site-1")  # a running site would finish the open round under its old copy
         with refused("policy", "this party asks for 3"):
             next(study.site(0).rounds())
 

@@ -355,7 +355,7 @@ def test_a_site_whose_file_becomes_private_while_it_waits_sends_nothing(tmp_path
         with (
             secagg.connect(own, identity=tmp_path / "site-1.key") as site,
             mock.patch.object(AggregatorRoutes, "sum_announcement", announcement),
-            pytest.raises(UsageError, match="this federation is private"),
+            pytest.raises(UsageError, match=r"file has \[privacy\]"),
         ):
             site.sum(1, name="total")
 

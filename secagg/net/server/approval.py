@@ -86,7 +86,7 @@ class ApprovedFile(Watched):
         fingerprint, accepted = self._accepted
         accepted = accepted if fingerprint == federation.fingerprint else frozenset()
         if federation.fingerprint == self.latest.fingerprint:
-            self._save(federation, self._accepted)
+            self._save(federation, ("", frozenset()))  # any proposal is withdrawn
             self._publish(federation, federation, None)
         elif awaited := self._awaited(federation, accepted):
             (editor := Editor(self.latest)).copy(federation, *_OWN_KEYS)

@@ -80,6 +80,7 @@ class Round:
         self._is_under_way = False  # whether that wait counts from its start, and not from a join
         self.holders: Set[bytes] = frozenset()  # the key holders whose offers are announced
         self.missed: Set[bytes] = frozenset()  # the sites that it has waited for in vain
+        self.removed: Set[bytes] = frozenset()  # its sites that the file in effect no longer has
         self.failure: str | None = None
 
     def store_announcement(self) -> None:
@@ -263,7 +264,8 @@ class Round:
     @property
     def awaited(self) -> list[bytes]:
         """The sites that the round waits for."""
-        due = [site for site in self.due if self.seconds_left(site)]
+        removed = self.removed - self._attendance.joined.keys()
+        due = [site for site in self.due if self.seconds_left(site) and site not in removed]
         expected = list(filter(self._is_expected, due))
         return expected if self._delivered + len(expected) >= self._fewest else due
 
@@ -276,6 +278,8 @@ class Round:
                 reasons[index] = "the next round takes its update"
             elif site in self.missed and has_joined:
                 reasons[index] = "it fetched the model, and sent nothing before the deadline"
+            elif site in self.removed and not has_joined:
+                reasons[index] = "it has been removed from the federation"
             elif site in self._gone and not (has_joined or site in self.missed):
                 reasons[index] = "it has missed a whole round before, and was not waited for"
         return reasons | {i: records.REFUSED + why for i, why in self.refusals.items()}

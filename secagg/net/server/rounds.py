@@ -310,6 +310,7 @@ class Rounds:
     def _collect(self, this: Round) -> Event:
         """Wait for the sites' statements or uploads. An evaluation gives way to more training."""
         while True:
+            this.removed = set(this.federation.roster) - set(self._file.latest.roster)
             awaited = [] if this.is_evaluation and self._is_due else this.awaited
             if awaited:
                 self.wake.wait(min(*map(this.seconds_left, awaited), _TICK))

@@ -91,6 +91,8 @@ class FileVersions:
             else:
                 self._replaced, self._matched = [], {signed: federation}
                 self.note_match(federation)
+                if self.consent and federation is self.latest:
+                    self.consent.forget_replaced()
                 return announcement, federation
         first = errors[0]
         raise DisagreementError(first.code, first.cause, option=first.option, remedies=[_REMEDY])

@@ -96,6 +96,11 @@ class Consent:
         note = self._read()
         return self._version(note.replaced) if note.round == number else None
 
+    def forget_replaced(self) -> None:
+        """After a round under the present version, no round can still be open under the last."""
+        if (note := self._read()).replaced:
+            self._write(replace(note, replaced=None))
+
     def note_proposed(self, own: Federation) -> None:
         note, last = self._read(), self.last_in_effect()
         # The aggregator cannot revive a replaced version by calling the present one a proposal.
@@ -143,7 +148,7 @@ class Consent:
         elif own.fingerprint != told["in_effect"]:
             earlier = self.earlier(own)
             if earlier and earlier.fingerprint == told["in_effect"]:
-                text = "the coordinator has withdrawn the change, and the earlier version holds"
+                text = "the coordinator has withdrawn the change that this party has accepted"
             else:
                 text = (
                     "this party's federation file is not the version in effect, so it stays out "

@@ -221,7 +221,8 @@ def join_next(
     """Join the next round after `last` that this site has not sent to, or return None at the end.
 
     If a round does not match the site's file, a site that `is_running` already waits until the
-    file or the round changes. One that is only starting raises, unless its file is the newer.
+    file or the round changes. One that is only starting raises, unless its file is the newer, or
+    it has waited to be added.
     """
     aggregator, has_warned = models.aggregator, False
     refused: tuple[int | None, Federation] | None = None
@@ -243,7 +244,7 @@ def join_next(
         except RoundError:
             continue  # the round has ended meanwhile
         except DisagreementError as error:
-            if not (is_running or aggregator.is_ahead(status)):
+            if not (is_running or aggregator.has_waited_to_join or aggregator.is_ahead(status)):
                 raise
             log.warning("this site keeps out of round %d: %s", status["round"], error)
             refused = status["round"], aggregator.federation

@@ -38,6 +38,7 @@ class RemoteAggregator:
         self.public = files.latest.aggregator.identity  # the aggregator's; a change takes a restart
         self.files = files
         self.spoiled: RoundError | None = None  # why the site has sent noise, if it ever has
+        self.has_waited_to_join = False  # for the change that adds this party to take effect
         self._seen_in_memory = SeenRecords(None)
         self.link = Link(files.latest.aggregator, identity, patience)
         self.routes = AggregatorRoutes(self.link)
@@ -80,15 +81,14 @@ class RemoteAggregator:
 
     def _status_as_member(self, seen: int | None) -> Status:
         """A newcomer waits here until the change that adds it has taken effect."""
-        is_told = False
         while True:
             try:
                 return self.routes.status(seen)
             except MessageError as error:
                 if error.code != "pending":
                     raise
-            if not is_told:
-                is_told = True
+            if not self.has_waited_to_join:
+                self.has_waited_to_join = True
                 log.warning(
                     "this party waits until the change that adds it to the federation takes "
                     "effect; `secagg status` says who has yet to accept it"
