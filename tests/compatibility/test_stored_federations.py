@@ -324,6 +324,26 @@ def test_a_salted_sum_and_a_key_holders_memory_of_it(stored, run):
         wait_for(lambda: "a sum is no model" in trial.problems())
 
 
+def test_named_sums_in_a_federation_without_a_model(stored, run):
+    """One sum is done, with a number and a Series from each site."""
+    import pandas as pd
+
+    def values(number):
+        return {"n": number, "x": pd.Series([1e30 * number, 0.5], ["b", "a"])}
+
+    with stored("named-sums-v1") as trial:
+        assert verdict(run, "confirmed_sums", options="--bundle audit.zip") == ([1],)
+        site = trial.connect("site-1")
+        total = site.sum(values(1), name="größe")
+        assert (total["n"], total["x"].to_dict()) == (3, pytest.approx({"a": 1, "b": 3e30}))
+        with pytest.raises(UsageError, match="other values"):
+            site.sum(values(5), name="größe")
+        assert summed(trial, values(1), values(2), name="again")["n"] == 3
+        assert verdict(run, "confirmed_sums") == ([1, 2],)
+    # The site has found its stored note of these values' sites, and has made no second one.
+    assert len(list(trial.folder.glob("site-1.state/*/sums/cohorts/*/[0-9a-f]*"))) == 1
+
+
 def test_a_bfloat16_study_with_the_limits_that_init_wrote(stored, run):
     """By ff174e0: round 1 has released 2, and round 2 is open with one upload."""
 
