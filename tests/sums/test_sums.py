@@ -200,13 +200,17 @@ def test_a_fault_at_the_aggregator_ends_the_calls_and_the_sum_can_be_tried_again
 
 
 @pytest.mark.parametrize(
-    "fault", ["fewer sites", "lower min_clients", "a waiver", "another name", "another topic"]
+    "fault",
+    ["fewer sites", "a stranger", "lower min_clients", "a waiver", "another name", "another topic"],
 )
 def test_a_site_sends_nothing_to_a_sum_on_other_terms(tmp_path, fault):
     def role(identity, configuration, scheme, committee, roster, plan, **options):
         federation, description = study.federation, Summand(1, "total", None).description
         if fault == "fewer sites":
             federation = replace(federation, sites=federation.sites[:3])
+        if fault == "a stranger":
+            other = replace(federation.sites[3], identity=secagg.Identity.generate().public)
+            federation = replace(federation, sites=(*federation.sites[:3], other))
         changes = {
             "lower min_clients": {"min_clients": 3},
             "a waiver": {"may_reveal": roster[-1:]},
@@ -220,6 +224,7 @@ def test_a_site_sends_nothing_to_a_sum_on_other_terms(tmp_path, fault):
         return AggregatorRole(*own, plan=plan, **options)
 
     with Study(tmp_path, False, 4, min_clients=3) as study:
+        sums_of(study).calls.has_called = lambda _: True
         lax = mock.patch("secagg.roles.holder_configuration.agreement")
         with mock.patch.object(server, "AggregatorRole", role), lax:
             pretend(study, "total", 1, 2, 3)
@@ -306,6 +311,7 @@ def test_a_private_federation_releases_no_sum_without_noise(tmp_path, run, caplo
     with Study(tmp_path, False, privacy=PRIVACY, min_clients=3) as study:
         for error in study.sum(1, 2, 3):
             assert (type(error), error.option) == (UsageError, "clip_norm")
+            assert "has [privacy], so a sum gets noise" in str(error)
         values = [np.full(size, count) for count in (100, 10**6, np.nan)]
         total, same, _ = study.sum(*values, clip_norm=200 * size**0.5)
         assert "has NaN or a huge value, so this site adds zero" in caplog.text
