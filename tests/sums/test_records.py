@@ -88,7 +88,7 @@ def test_each_sum_is_in_the_log_the_bundle_and_the_report_and_no_result_is(study
         (lambda r, _: r["seal"].update(words={}), "too few key holders confirm"),
         (lambda r, _: r["sites"][0].update(outcome="absent"), "contradict what it says of"),
         (lambda r, _: r["sites"].reverse(), "in another site's place"),
-        (lambda r, _: r.update(signed=False), "its record is unsigned"),
+        (lambda r, _: r.update(signed=False), "its record is unsigned;"),
         (lambda r, _: r.update(sum={}), "cannot be read"),
     ],
 )
