@@ -25,12 +25,13 @@ def blocks(page, language):
     )
 
 
-def each_of(pages):
-    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+def each_of(pages, long=()):
+    cases = (pytest.param(x, marks=[pytest.mark.long] * (x.name in long)) for x in pages)
+    return pytest.mark.parametrize("page", list(cases), ids=lambda x: str(x.relative_to(ROOT)))
 
 
-def having(language):
-    return each_of([page for page in PAGES if blocks(page, language)])
+def having(language, long=()):
+    return each_of([page for page in PAGES if blocks(page, language)], long)
 
 
 def save_files(page, folder):
@@ -73,7 +74,7 @@ def test_python_blocks(page, tmp_path):
         assert promised in lines, printed.stdout  # the iterator checks their order too
 
 
-@having("sh")
+@having("sh", long=["nngp.md", "plans.md"])
 @pytest.mark.system
 def test_shell_blocks(page, tmp_path):
     """Make only says what it would do, and pip is left to test_install.py."""

@@ -7,6 +7,7 @@ from support import ROOT, run_python
 
 
 @pytest.mark.system
+@pytest.mark.long
 def test_two_parties_match_plaintext_averaging():
     lines = run_python(ROOT / "examples" / "two_party.py", "--rounds", 3).stdout.splitlines()
     encrypted, plaintext = (float(line.split()[1].rstrip("%")) for line in lines[-2:])

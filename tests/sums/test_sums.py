@@ -126,6 +126,7 @@ def test_a_name_stands_for_one_sum_for_good(tmp_path):
 
 
 def test_sites_that_ask_for_different_sums_are_told_who_asked_for_what(tmp_path, monkeypatch):
+    monkeypatch.setattr(sum_calls, "SKEW", 999)
     with Study(tmp_path, False) as study:
         for error in study.each(lambda site, n: site.sum(1, name=["size", "rows"][n == 1])):
             assert isinstance(error, MismatchError)

@@ -53,10 +53,8 @@ class SumRoutes:
             description = Description.from_json(jsontext.parse(body))
         except ValueError:
             raise MessageError("malformed", "the description of a sum is not JSON") from None
-        call, until = (
-            self._sums.calls.note(caller, id, description),
-            time.monotonic() + HOLD_SECONDS,
-        )
+        call = self._sums.calls.note(caller, id, description)
+        until = time.monotonic() + HOLD_SECONDS
         self._sums.wake.set()
         while True:
             serial, status = self._changes.serial, self._status(caller, call)
@@ -84,11 +82,8 @@ class SumRoutes:
             return status | {"state": "done", "sum": number}
         if call.conflict or call.failure:
             return status | {"state": "conflict" if call.conflict else "failed"}
-        if (
-            this
-            and this.since
-            and (this.description, this.federation) == (call.description, federation)
-        ):
+        asked = call.description, federation
+        if this and this.since and (this.description, this.federation) == asked:
             status["awaited"], index = this.awaited, this.role.proposed.indices.get(caller, -1)
             if index in this.role.awaited:
                 begun = this.role.uploads.get(index)
