@@ -128,6 +128,8 @@ if __name__ == "__main__":
         from secagg import stats
     NAME = sys.argv[2] if is_site else Path(sys.argv[sys.argv.index("-i") + 1]).stem
     secagg.aggregate([[1.0]] * 2, rule=secagg.rules.NormClip(), threads=1)  # loads the kernels
+    if "[privacy]" in Path("federation.toml").read_text():  # the accountant takes seconds to load
+        secagg.Privacy(clip_norm=1, noise_multiplier=1).epsilon()
     for name, (owner, attribute) in STEPS.items():
         arm(name, owner, attribute)
     while child := os.fork():
