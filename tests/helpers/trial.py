@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -27,6 +26,20 @@ from secagg.net.server.states import State
 from secagg.net.site import stating
 from secagg.net.site.key_holder_worker import KeyHolderWorker
 from secagg.wire.identity import folder_of
+
+_WAITING = set()  # the threads whose site has stated its update, and waits for the ranges
+
+
+def _noted_wait(*arguments, real=stating._wait):
+    """Another thread's stack would tell too, but reading it can deadlock Python 3.11."""
+    _WAITING.add(thread := threading.current_thread())
+    try:
+        return real(*arguments)
+    finally:
+        _WAITING.discard(thread)
+
+
+stating._wait = _noted_wait
 
 
 def free_ports(count):
@@ -213,8 +226,7 @@ class Trial:
                 future.set_exception(error)
 
         def waits():
-            stack = traceback.walk_stack(sys._current_frames().get(thread.ident, sys._getframe()))
-            if any(frame.f_code is stating._wait.__code__ for frame, _ in stack):
+            if thread in _WAITING:
                 return (now := aggregator.routes.status())["phase"] == "stating" and now["awaited"]
 
         if current._joined.client.has_statements:
