@@ -40,6 +40,16 @@ class KeptModel:
     def of(cls, model: Weights, salt: list[bytes], state: Iterable[bytes], released: int) -> Self:
         return cls(recorded_digest(model, salt), _layout(model), state_digest(state), released)
 
+    @property
+    def context(self) -> bytes:
+        """The digest of what the next model follows from, besides this one's values."""
+        return blake3(bytes.fromhex(self.layout + self.state)).digest()
+
+    @property
+    def whole(self) -> bytes:
+        """The digest by which a federation file names the model that sites verify from."""
+        return blake3(bytes.fromhex(self.digest) + self.context).digest()
+
     def is_of(self, model: Weights, salt: list[bytes]) -> bool:
         return (self.digest, self.layout) == (recorded_digest(model, salt), _layout(model))
 
@@ -89,8 +99,11 @@ class Checkpoint:
         return replace(following, rollback=None) if outcome == ROLLED_BACK else following
 
     def keeping(self, past: int) -> Self:
-        """Drop all models but the current one, `past` before it, and a rollback's target."""
-        numbers = {*sorted(self.kept)[-past - 1 :], self.rollback}
+        """Drop all models but the current one, `past` before it, and a rollback's target.
+
+        One earlier model always stays, since a site that restarts verifies the current one from it.
+        """
+        numbers = {*sorted(self.kept)[-max(past, 1) - 1 :], self.rollback}
         return replace(self, kept={n: kept for n, kept in self.kept.items() if n in numbers})
 
     def signed_by(self, identity: Identity) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from blake3 import blake3
 from secagg._util.binary import Reader, pack
 from secagg.errors import MessageError
 from secagg.federation.label import Label
-from secagg.roles import Announcement, Release, model_digest
+from secagg.roles import Announcement, model_digest
 from secagg.storage import migrations
 from secagg.weights import Weights
-from secagg.weights.weights import from_segments, segments_of, weights_over
+from secagg.weights.weights import from_segments, segments_of
 from secagg.wire.identity import Identity, is_signed, sign
 
 _MAGIC, _VERSION = b"SAMD", 1
@@ -46,7 +46,7 @@ def _statement(number: int, model: Weights) -> bytes:
 
 
 def signed_model(identity: Identity, number: int, model: Weights) -> Iterator[bytes]:
-    """Yield the messages of a model that is restored, or comes from a server optimiser."""
+    """Yield the messages of the whole model after round `number`."""
     yield _MAGIC + pack("B", _VERSION) + sign(identity, _statement(number, model))
     yield from segments_of(model)
 
@@ -54,7 +54,8 @@ def signed_model(identity: Identity, number: int, model: Weights) -> Iterator[by
 def read_model(messages: Iterable[bytes], aggregator: bytes, number: int) -> Weights:
     """Return the model after round `number`, if the aggregator has signed for it.
 
-    The first model has no signature of its own: the checkpoint and the announcement name it.
+    The first model has no signature of its own: the checkpoint and the announcement name it. A
+    signature does not show that a model is true. `secagg.net.site.lineage` makes sure of that.
     """
     if number == 0:
         return from_segments(messages)
@@ -69,4 +70,4 @@ def read_model(messages: Iterable[bytes], aggregator: bytes, number: int) -> Wei
         return migrations.protocol_1_model([first, *rest], aggregator, number)
     announcement = Announcement.verified(first, aggregator)
     Label.parse(announcement.proposal.label).require_round(number)
-    return weights_over(Release.verified(rest, announcement).values)
+    return migrations.unhashed_result(rest, announcement)

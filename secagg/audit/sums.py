@@ -10,10 +10,9 @@ from secagg.audit.checkpoint import signed_fields
 from secagg.audit.models import recorded_digest, salted
 from secagg.audit.records import RELEASED, Record, parameters_in
 from secagg.errors import MessageError, SecAggError
-from secagg.roles import Announcement, Proposal, Release
+from secagg.roles import Announcement, Proposal, Witnesses, verified_result
 from secagg.sums.description import Description, label_of
 from secagg.weights import Weights
-from secagg.weights.weights import weights_over
 from secagg.wire.identity import Identity, sign
 
 _MAGIC, _VERSION = b"SASH\1", 1
@@ -40,14 +39,14 @@ def description_in(record: Record) -> Description:
 
 
 def read_sum(
-    messages: Iterable[bytes], aggregator: bytes, record: Record
+    messages: Iterable[bytes], aggregator: bytes, record: Record, witnesses: Witnesses
 ) -> tuple[Proposal, Weights]:
     """Return a sum's proposal and its result, if they are what its verified record says."""
     salt, rest = salted(messages)
     announcement = Announcement.verified(next(rest, b""), aggregator)
     proposal, description = announcement.proposal, description_in(record)
     if (proposal.label, proposal.plan) == (label_of(record["round"]), description.digest):
-        result = weights_over(Release.verified(rest, announcement).values)
+        result = verified_result(announcement, rest, None, witnesses)
         is_whole = result.layout.size == description.limbs * description.size
         if is_whole and recorded_digest(result, salt) == record.get("model"):
             return proposal, result

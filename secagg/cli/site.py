@@ -127,7 +127,7 @@ def submit(
                     f"{model} may rest on an undone one. Fetch with --next and train again; or, if "
                     f"it is trained from the current model, add --round {current}"
                 )
-        joined = joining.join(VerifiedModels(aggregator), status, threads)
+        joined = joining.join(VerifiedModels(aggregator, threads, stores=True), status, threads)
         update = update_in(model, update, joined.client.parameters, joined.model)
         numbers = _metrics(metrics) if metrics else None
         what = sending.Submission(update, degree, clip, numbers, meaning, [START_ALIKE])
@@ -207,7 +207,7 @@ def fetch(
     if bool(after) + upcoming + final + (round_number is not None) > 1:
         raise UsageError("give only one of --after, --next, --final and --round")
     with connected(federation_file, identity, patience, state) as aggregator:
-        models = VerifiedModels(aggregator)
+        models = VerifiedModels(aggregator, stores=True)
         if like and like != first:
             _warn_if_outvoted(aggregator, like)
         if round_number is not None:
@@ -277,7 +277,9 @@ def evaluate(
     if len(values) < len(metrics or []):  # a model is evaluated only once, so mend a typo first
         raise UsageError("; ".join(["nothing is sent", *faults, "write each as --metric loss=0.3"]))
     with connected(federation_file, identity, patience, state) as aggregator:
-        record = site_metrics.evaluate(VerifiedModels(aggregator), values, degree, round_number)
+        record = site_metrics.evaluate(
+            VerifiedModels(aggregator, stores=True), values, degree, round_number
+        )
     if as_json:
         keys = "round", "metrics", "metric_sites", "metrics_note"
         return print_json({key: record.get(key) for key in keys})

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from secagg._util.portable import expm1, sinh
 from secagg.encoding.assembly import Assembly
 from secagg.encoding.base import (
     ACCEPT_CLIP,
@@ -114,7 +115,7 @@ class RobustEncoding(Encoding):
             z = np.clip(z, -200, 200)  # beyond every dtype's range, within float64's
             centre, variance = self._baseline(tensor, inside)
             is_mean = tensor.kind is Kind.RUNNING_MEAN
-            moves = np.sinh(z) * np.sqrt(variance) if is_mean else np.expm1(z) * variance
+            moves = sinh(z) * np.sqrt(variance) if is_mean else expm1(z) * variance
             result.store(tensor, inside, centre + moves, 1.0, 0.0)
 
     def _squares(self, changes: Changes, blurred: Container[str], group: int) -> dict[str, float]:

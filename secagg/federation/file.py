@@ -112,6 +112,7 @@ class Federation:
     """One version of a federation file, checked."""
 
     model: Path | None  # the first model, which only the aggregator reads
+    model_digest: bytes | None  # of the model that sites verify all results from
     rounds: int | None  # how many results to make, or None to go on without end
     rule: str  # as it was typed
     deadline: float
@@ -198,6 +199,7 @@ class Federation:
         optimiser, auditors = options["server_optimiser"], enumerate(top["auditors"], 1)
         return cls(
             model=None if top["model"] is None else keys.path_in(folder, top["model"]),
+            model_digest=keys.digest_in(top["model_digest"]),
             rounds=top["rounds"],
             rule=options["rule"],
             deadline=options["deadline"],

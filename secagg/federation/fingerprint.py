@@ -31,6 +31,7 @@ def settings(federation: "Federation") -> dict[str, Any]:
     """Return the settings on which the parties must agree, with the defaults filled in."""
     own, optimiser = federation.configuration, federation.optimiser
     return {
+        "model_digest": federation.model_digest and federation.model_digest.hex(),
         "rule": rulespec.canonical(own.rule),
         "server_optimiser": optimiser and str(optimiser),
         "min_clients": own.min_clients,

@@ -1,5 +1,6 @@
 """The federation file's keys, with their types and defaults."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ _NUMBER, _BOUND, _HOLDERS, _NAMES = (int, float), (int, float, dict), (str, list
 TOP = {
     "version": (int, 4),  # a file that states none may be from before version 5
     "model": (str, None),
+    "model_digest": (str, None),
     "rounds": (int, None),
     "keep_models": (int, 5),
     "round": (dict, {}),
@@ -89,6 +91,17 @@ def section(where: str, table: object, keys: dict[str, Any]) -> dict[str, Any]:
     if missing := [key for key, value in values.items() if value is _REQUIRED]:
         raise UsageError(f"{where} lacks the key '{missing[0]}'")
     return values
+
+
+def digest_in(text: str | None) -> bytes | None:
+    """Read `model_digest`, in either case, and with any spaces or hyphens between its digits."""
+    if text is None:
+        return None
+    if not re.fullmatch("[0-9a-f]{64}", digits := re.sub(r"\W", "", text).lower()):
+        raise UsageError(
+            f"model_digest must have the 64 digits that `secagg check` prints, not {shown(text)}"
+        )
+    return bytes.fromhex(digits)
 
 
 def path_in(folder: Path, text: str) -> Path:

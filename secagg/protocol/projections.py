@@ -5,29 +5,21 @@ w, it could make those forms spell out the client's update.
 """
 
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from secagg._util.binary import raw
 from secagg._util.pool import mapped
 from secagg.encoding.base import Block
 from secagg.protocol.messages.announcement import Opening
-from secagg.protocol.messages.framing import digest_of
 from secagg.protocol.messages.requests import Query
 from secagg.protocol.schemes.base import SEGMENT, pieces, public_of
-from secagg.ring import packing
 from secagg.ring.params import MODULI, Residues, Words
 from secagg.ring.products import COIN_WORDS, MIX_BITS, PROBES, public_terms
 from secagg.ring.randomness import Stream
 
 _P = MODULI.astype(np.uint64)[:, None]
 _PIECE = 8  # ciphertexts at once, whose public polynomials and coins stay in the cache
-
-
-def projection_digest(projections: Iterable[Residues]) -> bytes:
-    """Return the digest that a client signs of its u, which is [rank, prime, N] for each key."""
-    return digest_of("projection", *(raw(packing.pack(u)) for u in projections))
 
 
 def coins_of(seed: bytes, piece: Block) -> Stream:

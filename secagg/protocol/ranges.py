@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from secagg.protocol.parameters import LEAST_BITS, Parameters
 from secagg.protocol.sizes import amplitude, is_double, key_primes, stated_tensors
-from secagg.ring.rounded import MOST_BITS, TWO_PRIMES, Rounded
+from secagg.ring.rounded import Rounded, widest
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind, Tensor
 from secagg.weights.ranges import finite_peak
@@ -46,7 +46,7 @@ class Ranges:
 
 
 def most_width(parameters: Parameters) -> int:
-    return MOST_BITS if key_primes(parameters) == 3 else TWO_PRIMES
+    return widest(key_primes(parameters), parameters.clients)
 
 
 def _worst_noise(degrees: Sequence[int], fewest: int) -> float:
@@ -77,7 +77,8 @@ def linear_ranges(
 ) -> Ranges:
     """Choose the least widths that keep the promise for any `fewest` or more of these clients."""
     noise, widths = _worst_noise(list(degrees.values()), fewest), []
-    formats = [Rounded(width) for width in range(LEAST_BITS, most_width(parameters) + 1)]
+    allowed = range(LEAST_BITS, most_width(parameters) + 1)
+    formats = [Rounded(width, parameters.clients) for width in allowed]
     # A value that the noise has brought near zero becomes zero, which doubles the error.
     errors = [(f.width, 2.001 * f.rounding * noise, amplitude(f, len(degrees))) for f in formats]
     for tensor, level in zip(stated_tensors(parameters), levels, strict=True):

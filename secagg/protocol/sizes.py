@@ -1,5 +1,6 @@
 """The sizes of ciphertexts, keys and shares, which follow from a round's parameters."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,15 +9,13 @@ from secagg.errors import UsageError
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import Parameters
 from secagg.ring.packing import RESIDUE_WORDS
-from secagg.ring.params import Residues, ciphertexts_for
+from secagg.ring.params import N, Residues, ciphertexts_for
 from secagg.ring.products import PROBES
-from secagg.ring.rounded import MOST_BITS, Rounded
+from secagg.ring.rounded import Rounded, widest
 from secagg.weights.layout import Kind, Tensor
 
 SEED = 32  # bytes
-# A key encrypts more ciphertexts than it has polynomials. Otherwise a holder of the key could read
-# a robust update from the query, and a lying holder could shift a linear result unseen.
-SPARE_CIPHERTEXTS = 1
+CHECK_CIPHERTEXTS, _CHECK_BITS = 3, 12  # of the key check, with the bits of each client's share
 _BITS = 27  # for each client's share of a bounded value, or of a remainder
 _FILL = 15 / 32  # of the modulus, on each side of zero. Garbage shows in what is left
 # A tensor of up to this many values travels in fixed point. Its level would tell too much of one
@@ -36,7 +35,7 @@ def amplitude(rounded: Rounded, clients: int) -> float:
 
 def least_bits(clients: int) -> int:
     """Return the fewest `bits` at which a mean's error bound is a quarter of the range at most."""
-    formats = map(Rounded, range(1, MOST_BITS))
+    formats = (Rounded(width, clients) for width in range(1, widest(3, clients)))
     return next(f.width for f in formats if 4 * f.rounding * clients <= amplitude(f, clients))
 
 
@@ -61,10 +60,10 @@ def bounded_width(parameters: Parameters) -> int:
     """
     usual = parameters.bits or remainder_width(parameters)
     width = usual + (log2_up(max(parameters.degrees)) if parameters.declared else 0)
-    if width > MOST_BITS:  # [P5]
+    if width > (most := widest(3, parameters.clients)):  # [P5]
         raise UsageError(
             f"under a bound, {parameters.clients:,} clients can state degrees of up to "
-            f"2^{MOST_BITS - usual} at full precision",
+            f"2^{most - usual} at full precision",
             option="max_degree",
             remedies=["leave out {bound}", "lower {max_degree}", "count samples in larger units"],
         )
@@ -101,8 +100,8 @@ def key_primes(parameters: Parameters) -> int:
     if parameters.mode is Mode.ROBUST or any(is_double(parameters, tensor) for tensor in stated):
         return 3
     if parameters.limit is not None:
-        return Rounded(bounded_width(parameters), 2).primes
-    return Rounded(statement_width(parameters)).primes if stated else 2
+        return Rounded(bounded_width(parameters), parameters.clients, 2).primes
+    return Rounded(statement_width(parameters), parameters.clients).primes if stated else 2
 
 
 def key_count(parameters: Parameters) -> int:
@@ -121,11 +120,20 @@ def rank(parameters: Parameters) -> int:
     return 1 + -(-(parameters.clients - 32) // 166) if parameters.all_pairs else 1
 
 
+def fewest_ciphertexts(parameters: Parameters) -> int:
+    """Return the fewest ciphertexts of values that a key encrypts.
+
+    That is more than a robust hash has rows, or a holder of the key could solve the hash for the
+    update. A linear hash has the key check for that.
+    """
+    return rank(parameters) + 2 if parameters.mode is Mode.ROBUST else 1
+
+
 def ciphertext_counts(parameters: Parameters) -> tuple[int, ...]:
     """Return how many ciphertexts each key of a robust round encrypts. A linear round has ()."""
     if parameters.mode is Mode.LINEAR:
         return ()
-    spans, fewest = spans_of(parameters.layout), rank(parameters) + SPARE_CIPHERTEXTS
+    spans, fewest = spans_of(parameters.layout), fewest_ciphertexts(parameters)
     return tuple(max(ciphertexts_for(span.size), fewest) for span in spans if span.size)
 
 
@@ -137,16 +145,27 @@ class SecretShape:
     rank: int
     primes: int
     scalars: int  # for each key, the noise of its range probes
+    key_check: Rounded | None = None  # the format of a linear upload's last ciphertexts
 
     @classmethod
     def of(cls, parameters: Parameters, keys: int, primes: int) -> Self:
         if parameters.mode is Mode.ROBUST:
             return cls(keys, rank(parameters), primes, PROBES)
-        return cls(keys, 1, primes, 0)
+        clients = parameters.clients
+        return cls(keys, 1, primes, 0, Rounded(_CHECK_BITS + log2_up(clients), clients, primes))
 
     @property
     def polynomials(self) -> int:
         return self.keys * self.rank
+
+    @property
+    def hash_shape(self) -> tuple[int, int, int, int]:
+        """The shape of an upload's hash, as [key, row, prime, N]."""
+        return self.keys, self.rank + (self.key_check is None), self.primes, N
+
+    @property
+    def hash_words(self) -> int:
+        return math.prod(self.hash_shape[:-1]) * RESIDUE_WORDS
 
     @property
     def projection_bytes(self) -> int:

@@ -1,5 +1,7 @@
 """Turns a rule's coefficients into the whole weights that key holders accept (spec §7)."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +13,17 @@ _TOP = 254  # a rounded sum's largest weight. It is even, so that half of it is 
 FAR = 0.02  # of a sum's terms. A round warns if whole weights move the sum by more
 _NEAR = 1e-6  # a ratio that is this close to a whole number is that number
 Flags = NDArray[np.bool_] | bool
+
+
+class Weighing(NamedTuple):
+    """One sum of a robust round: whole weights W, and the scale that makes them coefficients."""
+
+    weights: NDArray[np.int64]
+    scale: float
+
+    @property
+    def coefficients(self) -> Floats:
+        return self.weights.astype(np.float64) * self.scale
 
 
 def usual_norm(norms: Floats) -> float:
@@ -61,9 +74,7 @@ def _is_mean(coefficients: Floats) -> bool:
     return bool(abs(coefficients.sum() - 1) < 1e-9)
 
 
-def whole(
-    coefficients: Floats, min_clients: int, nearest: Flags = False
-) -> tuple[NDArray[np.int64], float]:
+def whole(coefficients: Floats, min_clients: int, nearest: Flags = False) -> Weighing:
     """Return whole weights, and the scale that turns them back into coefficients.
 
     At least `min_clients` coefficients must be positive. Their ratios are kept exactly if small
@@ -76,8 +87,8 @@ def whole(
     largest = exact[0] + 1 if len(exact) else _TOP
     weights = _rounded(ratios, int(largest), nearest)
     if _is_mean(coefficients):  # a mean stays a mean
-        return weights, 1 / int(weights.sum())
-    return weights, float(even.max() / largest)
+        return Weighing(weights, 1 / int(weights.sum()))
+    return Weighing(weights, float(even.max() / largest))
 
 
 def applied(coefficients: Floats, norms: Floats, min_clients: int) -> Floats:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from secagg.ring.compiler import kernel
 from secagg.ring.modular import fold, product, reduced
-from secagg.ring.params import PRIMES, Floats, N, Residues
+from secagg.ring.params import MODULI, PRIMES, Floats, N, Residues, Words
 from secagg.ring.simd import LANES, load, store, widen
 
 
@@ -30,6 +30,11 @@ def residues(values: Floats) -> Residues:
     else:
         out[:] = np.mod(values[:, None], np.array(PRIMES, float)[:, None])
     return out
+
+
+def reduced_sum(totals: Words) -> Residues:
+    """Reduce sums of residues [..., prime, N]."""
+    return (totals % MODULI[: totals.shape[-2], None]).astype(np.uint32)
 
 
 @kernel

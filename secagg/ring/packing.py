@@ -9,11 +9,12 @@ import numpy as np
 from secagg._util.binary import Reader
 from secagg.ring.compiler import inline, kernel
 from secagg.ring.modular import below
-from secagg.ring.params import PRIME_BITS, PRIMES, N, Residues, Words
+from secagg.ring.params import PRIME_BITS, PRIMES, N, Residues, Whole, Words
 from secagg.ring.simd import LANES, Vector, load, narrow, splat, store, widen
 
 ROWS = N // LANES
 RESIDUE_WORDS = PRIME_BITS * N // 64
+PLANE = 56  # a wider number's top 56 bits are packed first, and its other bits after all of those
 
 
 def words_for(width: int) -> int:
@@ -28,6 +29,14 @@ def row_of(words: Words, start: int, row: int, width: int) -> Vector:
     if shift + width > 64:
         value = value | load(words, at + LANES) << (64 - shift)
     return value & ((1 << width) - 1)
+
+
+@inline
+def planes_of(words: Words, row: int, width: int) -> tuple[Vector, Vector]:
+    """Return a row's top 56 bits, and any others, of the polynomial that `words` begin with."""
+    if width <= PLANE:
+        return row_of(words, 0, row, width), splat(0)
+    return row_of(words, 0, row, PLANE), row_of(words, PLANE * N // 64, row, width - PLANE)
 
 
 @inline
@@ -65,6 +74,31 @@ def pack(polynomials: Residues) -> Words:
     words = np.empty(polynomials.size // N * RESIDUE_WORDS, np.uint64)
     _pack(np.ascontiguousarray(polynomials).reshape(-1, N), words)
     return words
+
+
+@kernel
+def _pack_signed(numbers: Whole, width: int, words: Words) -> None:
+    held = splat(0)
+    for row in range(len(numbers) * ROWS):
+        held = append_row(words, 0, row, width, held, load(numbers, row * LANES) + (1 << width - 1))
+
+
+@kernel
+def _unpack_signed(words: Words, width: int, numbers: Whole) -> None:
+    for row in range(len(numbers) * ROWS):
+        store(numbers, row * LANES, row_of(words, 0, row, width) - (1 << width - 1))
+
+
+def pack_signed(numbers: Whole) -> tuple[int, Words]:
+    """Return the least width w that holds integers [rows, N], and those plus 2^(w − 1), packed."""
+    width = max(int(numbers.max()), ~int(numbers.min())).bit_length() + 1
+    _pack_signed(numbers, width, words := np.empty(len(numbers) * words_for(width), np.uint64))
+    return width, words
+
+
+def unpack_signed(words: Words, width: int) -> Whole:
+    _unpack_signed(words, width, out := np.empty((words.size // words_for(width), N), np.int64))
+    return out
 
 
 def read(reader: Reader, rows: int, moduli: Residues) -> Residues:

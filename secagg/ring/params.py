@@ -26,6 +26,7 @@ BATCH = 32  # how many polynomials a loop handles at a time, which bounds its te
 
 Residues = NDArray[np.uint32]  # [..., prime, N]; a ciphertext is [polynomial, prime, N]
 Words = NDArray[np.uint64]
+Whole = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 MODULI: Residues = np.array(PRIMES, np.uint32)

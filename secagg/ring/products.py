@@ -78,28 +78,36 @@ class Sums:
         rows = rounded_up(clients, DOWN)
         self._pairs = np.zeros((3, rows, rounded_up(clients, ACROSS)), np.uint64)
         self._directions = np.zeros((3, rows, PROBES + ACROSS), np.uint64)  # probes, then the root
-        self._polynomials = np.zeros((3, rank, 0, N), np.uint32)  # `_make_room` allocates it
+        # `_make_room` allocates these two: each u and w, and the last row of each client's hash.
+        self._polynomials = self._last_rows = np.zeros((3, rank, 0, N), np.uint32)
 
     def add_pairs(self, stripe: Stripe) -> None:
         """Add the stripe's part of ⟨b_i, b_j⟩. This needs no secret, so an executor may run it."""
         _add_pairs(stripe.rows, stripe.count, self._spans, stripe.scratch, self._pairs)
         self._pairs %= _P
 
-    def add_directions(self, stripe: Stripe, a: Residues, coins: Stream, root: Residues) -> None:
-        """Add the stripe's part of ⟨b_i, ρ⟩, u and w. `a` is [ciphertext, rank, prime, STRIDE].
-        `root` is a transformed public update [ciphertext, prime, N], or is empty."""
-        if a.shape[:2] != (stripe.count, self._rank) or len(root) not in (0, len(a)):
+    def add_directions(
+        self, stripe: Stripe, a: Residues, g: Residues, coins: Stream, root: Residues
+    ) -> None:
+        """Add the stripe's part of ⟨b_i, ρ⟩, u, w and the hashes.
+
+        `a` is [ciphertext, rank, prime, STRIDE], and `g` is [ciphertext, prime, STRIDE]. `root` is
+        a transformed public update [ciphertext, prime, N], or is empty.
+        """
+        fits = a.shape[:2] == (stripe.count, self._rank) and len(g) == len(a)
+        if not fits or len(root) not in (0, len(a)):
             raise ValueError("the stripe has the wrong shape")
         self._make_room()
         drawn = coins.words(len(a) * COIN_WORDS).view(np.uint32).reshape(len(a), PROBES, -1)
-        sums = self._directions, self._polynomials
-        _add_directions(stripe.rows, a, drawn, root, ntt.ternary_tables(), stripe.scratch, *sums)
+        tables, sums = ntt.ternary_tables(), (self._directions, self._polynomials, self._last_rows)
+        _add_directions(stripe.rows, a, g, drawn, root, tables, stripe.scratch, *sums)
         self._directions %= _P
 
     def _make_room(self) -> None:
         if not self._polynomials.size:
             count = self._clients + PROBES + 1
             self._polynomials = aligned(3, self._rank, count, N)
+            self._last_rows = aligned(3, 1, self._clients, N)
 
     def merged(self, other: Self) -> Self:
         """Add the other sums to these in place, and return these."""
@@ -109,6 +117,8 @@ class Sums:
             self._make_room()
             self._polynomials += other._polynomials
             self._polynomials %= MODULI[:, None, None, None]
+            self._last_rows += other._last_rows
+            self._last_rows %= MODULI[:, None, None, None]
         return self
 
     def pairs(self) -> Words:
@@ -123,6 +133,12 @@ class Sums:
         """Return each u and each w, as [rank, polynomial, prime, N]."""
         self._polynomials %= MODULI[:, None, None, None]
         return self._polynomials[:, :, : self._clients + PROBES + rooted].transpose(1, 2, 0, 3)
+
+    def hash_of(self, client: int) -> Residues:
+        """Return a client's hash, as [rank + 1, prime, N]."""
+        rows = [self._polynomials[:, :, client], self._last_rows[:, :, client]]
+        hashed: Residues = np.concatenate(rows, axis=1).transpose(1, 0, 2) % MODULI[:, None]
+        return hashed
 
 
 @kernel
@@ -151,6 +167,14 @@ def _project(row: Residues, factors: Residues, totals: Residues, at: int, p: int
 
 
 @inline
+def _prepare(a: Residues, factors: Residues, p: int) -> None:
+    """Write conj(a) and its quotients, as `_project` takes them."""
+    conjugate(a, factors[0])
+    for i in range(0, N, LANES):
+        store(factors, STRIDE + i, quotient_of(load(factors, i), p))
+
+
+@inline
 def _regroup(coins: Residues, out: Residues) -> None:
     """Bring one direction's coins from the order of spec §6 into that of `forward_ternary`."""
     for half in range(2):
@@ -167,16 +191,19 @@ def _regroup(coins: Residues, out: Residues) -> None:
 def _add_directions(
     rows: Residues,
     a: Residues,
+    g: Residues,
     coins: Residues,
     root: Residues,
     tables: tuple[Residues, Residues],
     left: Residues,
     out: Words,
     polynomials: Residues,
+    last_rows: Residues,
 ) -> None:
     clients, rank = len(rows), a.shape[1]
     five, factors = np.zeros((ACROSS, STRIDE), np.uint32), np.empty((rank, 2, STRIDE), np.uint32)
     work, regrouped = np.empty(N, np.uint32), np.empty_like(coins)
+    last_factors = np.empty((1, 2, STRIDE), np.uint32)
     for c in range(len(a)):
         for j in range(PROBES):
             _regroup(coins[c, j], regrouped[c, j])
@@ -184,13 +211,12 @@ def _add_directions(
         p, totals, sums, table = PRIMES[k], polynomials[k], tables[0][k], tables[1][k]
         for c in range(len(a)):
             for r in range(rank):
-                own = factors[r]
-                conjugate(a[c, r, k], own[0])
-                for i in range(0, N, LANES):
-                    store(own, STRIDE + i, quotient_of(load(own, i), p))
+                _prepare(a[c, r, k], factors[r], p)
+            _prepare(g[c, k], last_factors[0], p)
             for i in range(clients):
                 conjugate(rows[i, c, k], left[i])
                 _project(rows[i, c, k], factors, totals, i, p)
+                _project(rows[i, c, k], last_factors, last_rows[k], i, p)
             for first in range(0, PROBES, ACROSS):
                 for j in range(ACROSS):
                     forward_ternary(regrouped[c, first + j], sums, table, p, work, five[j])

@@ -3,6 +3,9 @@
 Each number is a fraction of the modulus, taken modulo 1, in fixed point: `high` counts units of
 2⁻⁶⁴ and wraps, and `low` counts units of 2⁻⁹⁶. By the Chinese remainder theorem, the fraction of x
 is Σ y/p over the primes, where y = x·(Q/p)⁻¹ mod p.
+
+Encryption and decryption also give the *hash* Σ conj(a)·b, with b read as whole numbers. The
+hashes of several clients add up to the hash of their sum, which is why a sum is not reduced.
 """
 
 import math
@@ -12,21 +15,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from secagg.ring.compiler import inline, kernel
+from secagg.ring.hashing import MOST_TERMS, add_hash, reduce_into
 from secagg.ring.modular import LOW, below, product, times, whole
 from secagg.ring.ntt import inverse_lazy, tables
-from secagg.ring.packing import ROWS, append_row, row_of, words_for
-from secagg.ring.params import PRIMES, Floats, N, Residues, Words
+from secagg.ring.packing import PLANE, ROWS, append_row, planes_of, words_for
+from secagg.ring.params import PRIME_BITS, PRIMES, Floats, N, Residues, Words
 from secagg.ring.randomness import Stream
 from secagg.ring.samplers import STRIDE, Uniform
 from secagg.ring.simd import LANES, Vector, load, popcount, rint, splat, store, to_float, widen
 from secagg.ring.symmetric import Key, Multiplier
 
-MOST_BITS = 74  # the largest width for three primes: it keeps e below 21/2¹³ of a step
-TWO_PRIMES = 45  # the largest width for two primes, by the same bound
-_ONE_PRIME = 20  # the largest for one, at which e adds up to 0.04 of a step
+# The largest widths for one, two and three primes. They keep e below 0.04 of a step for one prime,
+# and below 21/2¹³ for more.
+_WIDEST = 20, 45, 74
+_HASH_MARGIN = 4  # bits by which a sum stays below the modulus, so that its hash binds it
 _FINER = 8  # bits by which the message's grid is finer than a step, with three primes
 _GRID = 53  # with two primes, the message is a multiple of 2⁻⁵³ of the modulus
-_PLANE = 56  # a coefficient's top 56 bits are packed first, and any others after them
 _COIN_WORDS = 3 * N // 4  # random words a ciphertext: 48 bits a coefficient, of which e uses 42
 
 # Indexed by the number of primes and then by the prime: (Q/p)⁻¹ mod p, and its Shoup quotient.
@@ -39,16 +43,32 @@ _QUOTIENTS = tuple(
 _RECIPROCALS = tuple(tuple(2**128 // p >> 32 * i & LOW for i in range(4)) for p in PRIMES)
 
 
+def _carries(clients: int) -> int:
+    return (clients - 1).bit_length()
+
+
+def widest(primes: int, clients: int) -> int:
+    """Return the largest width that so many primes can serve, for a roster of this size."""
+    return min(_WIDEST[primes - 1], PRIME_BITS * primes - _HASH_MARGIN - _carries(clients))
+
+
 @dataclass(frozen=True)
 class Rounded:
     """The format that sends w = `width` bits of each coefficient. A *step* is Q/2^w."""
 
     width: int
+    clients: int  # on the roster, which is the most that a sum can have
     fewest_primes: int = 1
 
     @property
     def primes(self) -> int:
-        return max(self.fewest_primes, 1 + (self.width > _ONE_PRIME) + (self.width > TWO_PRIMES))
+        needed = 1 + sum(self.width > widest(primes, self.clients) for primes in (1, 2))
+        return max(self.fewest_primes, needed)
+
+    @property
+    def sum_width(self) -> int:
+        """The bits of each coefficient of a sum."""
+        return self.width + _carries(self.clients)
 
     @property
     def rounding(self) -> float:
@@ -59,6 +79,10 @@ class Rounded:
     def words(self) -> int:
         """The size of one ciphertext, in 64-bit words."""
         return words_for(self.width)
+
+    @property
+    def sum_words(self) -> int:
+        return words_for(self.sum_width)
 
     def key(self, residues: Residues, multiplier: Multiplier | None = None) -> Key:
         """Return the key under this format's primes, of which `residues` may have more.
@@ -71,43 +95,59 @@ class Rounded:
 
     def encrypt(
         self, key: Key, public: Uniform, coins: Stream, values: Floats, scale: float, out: Words
-    ) -> None:
-        """Encrypt rows of N `values` into `out`. values·scale is in steps, and within ±Q/2."""
+    ) -> Residues:
+        """Encrypt rows of N `values` into `out`, and return the ciphertexts' hash [prime, N].
+
+        values·scale is in steps, and within ±Q/2.
+        """
         count = len(values)
-        if values.shape[1] != N or out.size != count * self.words or key.primes != self.primes:
+        if values.shape[1] != N or out.size != count * self.words:
             raise ValueError("the ciphertexts have the wrong shape")
         noise = coins.words(count * _COIN_WORDS).view(np.uint32)
-        a = key.operands(public, count)
-        steps = 2.0**self.width
+        steps, hashed = 2.0**self.width, np.empty((self.primes, N), np.uint32)
         grid = scale * (PRIMES[0] / steps, 2**_GRID / steps, 2.0**_FINER)[self.primes - 1]
-        _encrypt(a, key.factors, tables()[1], noise, values, grid, self.width, out)
+        _encrypt(*self._operands(key, public, count), noise, values, grid, self.width, out, hashed)
+        return hashed
 
     def add(self, uploads: Iterable[Words], count: int) -> Words:
-        """Return the sum of several clients' `count` ciphertexts, as [count, (high, low), N].
+        """Return the sum of several clients' `count` ciphertexts, packed at `sum_width` bits.
 
         Every bit string of the right length is a valid ciphertext, so only the length is checked.
         """
-        totals = np.zeros((count, 1 + (self.width > _PLANE), N), np.uint64)
-        for words in uploads:
-            if words.size != count * self.words:
-                raise ValueError("an upload has the wrong size")
-            _accumulate(words, self.width, totals)
-        return totals
-
-    def decrypt(self, key: Key, public: Uniform, totals: Words) -> Floats:
-        """Return Σb - a·Σs in steps, nearest zero, as [count, N] (spec §7)."""
-        a, out = key.operands(public, len(totals)), np.empty((len(totals), N))
-        _decrypt(a, key.factors, tables()[1], totals, self.width, out)
+        lower = max(self.sum_width - PLANE, 0)
+        totals = np.zeros((count, 1 + (lower > 0), N), np.uint64)
+        for number, words in enumerate(uploads):
+            if words.size != count * self.words or number >= self.clients:
+                raise ValueError("an upload has the wrong size, or there are too many")
+            _accumulate(words, self.width, lower, totals)
+        _pack_totals(totals, self.sum_width, out := np.empty(count * self.sum_words, np.uint64))
         return out
+
+    def decrypt(self, key: Key, public: Uniform, sums: Words) -> tuple[Floats, Residues]:
+        """Return Σb - a·Σs in steps, nearest zero, as [count, N], and the hash of Σb (spec §7)."""
+        count, rest = divmod(sums.size, self.sum_words)
+        if rest:
+            raise ValueError("the sum has the wrong size")
+        out, hashed = np.empty((count, N)), np.empty((self.primes, N), np.uint32)
+        _decrypt(*self._operands(key, public, count), sums, self.width, self.sum_width, out, hashed)
+        return out, hashed
+
+    def _operands(
+        self, key: Key, public: Uniform, count: int
+    ) -> tuple[Residues, Residues, Residues, tuple[Residues, Residues]]:
+        if key.primes != self.primes or count > MOST_TERMS:
+            raise ValueError("the key has other primes, or there are too many ciphertexts")
+        a = public.take(count)
+        return a, key.operands_of(a), key.factors, tables()
 
 
 @inline
-def _multiply(a: Residues, factors: Residues, table: Residues) -> None:
-    """Replace one polynomial a [prime, STRIDE] by the y values of a·s, each below 2p."""
-    for k in range(len(a)):
-        y, p, s = a[k], PRIMES[k], factors[k]
+def _multiply(operand: Residues, factors: Residues, table: Residues, ys: Residues) -> None:
+    """Write the y values of one polynomial a·s to ys [prime, STRIDE], each below 2p."""
+    for k in range(len(ys)):
+        x, y, p, s = operand[k], ys[k], PRIMES[k], factors[k]
         for i in range(0, N, LANES):
-            store(y, i, times(load(y, i), load(s, i), load(s, N + i), p))
+            store(y, i, times(load(x, i), load(s, i), load(s, N + i), p))
         inverse_lazy(y, table[k], p)
 
 
@@ -170,7 +210,7 @@ def _round_narrow(ys: Residues, values: Floats, grid: float, width: int, out: Wo
 
 @inline
 def _round_wide(ys: Residues, values: Floats, grid: float, width: int, out: Words) -> None:
-    first, rest = min(width, _PLANE), max(width - _PLANE, 0)
+    first, rest = min(width, PLANE), max(width - PLANE, 0)
     held = others = splat(0)
     unit = 2.0 ** (48 - _FINER - width)
     half = (1 << 63 - width, 0) if width < 64 else (0, 1 << 95 - width)
@@ -188,17 +228,20 @@ def _round_wide(ys: Residues, values: Floats, grid: float, width: int, out: Word
 @kernel
 def _encrypt(
     a: Residues,
+    operands: Residues,
     factors: Residues,
-    table: Residues,
+    both_tables: tuple[Residues, Residues],
     coins: Residues,
     values: Floats,
     grid: float,
     width: int,
     out: Words,
+    hashed: Residues,
 ) -> None:
+    ys, totals = np.empty(a.shape[1:], np.uint32), np.zeros(hashed.shape, np.uint64)
     for n in range(len(a)):
-        ys, own, target = a[n], coins[2 * _COIN_WORDS * n :], out[n * width * N // 64 :]
-        _multiply(ys, factors, table)
+        own, target = coins[2 * _COIN_WORDS * n :], out[n * width * N // 64 :]
+        _multiply(operands[n], factors, both_tables[1], ys)
         if len(ys) == 1:
             _add_noise(ys, own, 1)
             _round_single(ys, values[n], grid, width, target)
@@ -208,42 +251,81 @@ def _encrypt(
         else:
             _add_noise(ys, own, 3)
             _round_wide(ys, values[n], grid, width, target)
+        add_hash(target, width, a[n], both_tables[0], ys, totals)
+    reduce_into(totals, hashed)
 
 
 @kernel
-def _accumulate(words: Words, width: int, totals: Words) -> None:
-    first, rest = min(width, _PLANE), max(width - _PLANE, 0)
+def _accumulate(words: Words, width: int, lower: int, totals: Words) -> None:
+    """Add each number's `lower` bits to the second row of its total, and the rest to the first."""
+    rest = max(width - PLANE, 0)
     for n in range(len(totals)):
-        start, total = n * width * N // 64, totals[n]
+        own, total = words[n * width * N // 64 :], totals[n]
         for row in range(ROWS):
-            at = row * LANES
-            store(total, at, load(total, at) + (row_of(words, start, row, first) << 64 - first))
-        for row in range(ROWS if rest else 0):
-            at, bits = N + row * LANES, row_of(words, start + first * N // 64, row, rest)
-            store(total, at, load(total, at) + (bits << 40 - rest))
+            at, (top, bottom) = row * LANES, planes_of(own, row, width)
+            store(total, at, load(total, at) + (top >> lower - rest))
+            if lower:
+                bits = (top << rest | bottom) & ((1 << lower) - 1)
+                store(total, N + at, load(total, N + at) + bits)
+
+
+@kernel
+def _pack_totals(totals: Words, width: int, out: Words) -> None:
+    first, rest = min(width, PLANE), max(width - PLANE, 0)
+    for n in range(len(totals)):
+        total, start = totals[n], n * width * N // 64
+        held = others = splat(0)
+        for row in range(ROWS):
+            top = load(total, row * LANES)
+            if rest:
+                bottom = load(total, N + row * LANES)
+                top, bits = top + (bottom >> rest), bottom & ((1 << rest) - 1)
+                others = append_row(out, start + first * N // 64, row, rest, others, bits)
+            held = append_row(out, start, row, first, held, top)
 
 
 @inline
-def _subtract(ys: Residues, total: Words, width: int, primes: int, out: Floats) -> None:
-    unit = 2.0 ** (width - 64)
-    for at in range(0, N, LANES):
-        high, low = _fraction(ys, at, primes)
-        low = (load(total, N + at) if len(total) > 1 else splat(0)) + 2**32 - low
-        high = load(total, at) - high + (low >> 32) + (2**63 - 1)  # the offset makes it unsigned
+def _subtract(
+    ys: Residues, sums: Words, width: int, sum_width: int, primes: int, out: Floats
+) -> None:
+    """The shifts take each sum modulo 2^w, and make it a fraction."""
+    unit, rest = 2.0 ** (width - 64), max(sum_width - PLANE, 0)
+    for row in range(ROWS):
+        top, bottom = planes_of(sums, row, sum_width)
+        high, low = _fraction(ys, row * LANES, primes)
+        upper, lower = top << rest + 64 - width, splat(2**32)
+        if width > 64:
+            upper, lower = upper + (bottom >> width - 64), lower + (bottom << 96 - width & LOW)
+        else:
+            upper = upper + (bottom << 64 - width)
+        low = lower - low
+        high = upper - high + (low >> 32) + (2**63 - 1)  # the offset makes it unsigned
         # Convert in three pieces, so that a small negative number loses no digits.
         x = (to_float(high >> 32) - 2.0**31) * 2.0**32 + to_float(high & LOW)
-        store(out, at, (x + to_float(low & LOW) * 2.0**-32) * unit)
+        store(out, row * LANES, (x + to_float(low & LOW) * 2.0**-32) * unit)
 
 
 @kernel
 def _decrypt(
-    a: Residues, factors: Residues, table: Residues, totals: Words, width: int, out: Floats
+    a: Residues,
+    operands: Residues,
+    factors: Residues,
+    both_tables: tuple[Residues, Residues],
+    sums: Words,
+    width: int,
+    sum_width: int,
+    out: Floats,
+    hashed: Residues,
 ) -> None:
+    ys, totals = np.empty(a.shape[1:], np.uint32), np.zeros(hashed.shape, np.uint64)
     for n in range(len(a)):
-        _multiply(a[n], factors, table)
-        if a.shape[1] == 1:
-            _subtract(a[n], totals[n], width, 1, out[n])
-        elif a.shape[1] == 2:
-            _subtract(a[n], totals[n], width, 2, out[n])
+        own = sums[n * sum_width * N // 64 :]
+        _multiply(operands[n], factors, both_tables[1], ys)
+        if len(ys) == 1:
+            _subtract(ys, own, width, sum_width, 1, out[n])
+        elif len(ys) == 2:
+            _subtract(ys, own, width, sum_width, 2, out[n])
         else:
-            _subtract(a[n], totals[n], width, 3, out[n])
+            _subtract(ys, own, width, sum_width, 3, out[n])
+        add_hash(own, sum_width, a[n], both_tables[0], ys, totals)
+    reduce_into(totals, hashed)

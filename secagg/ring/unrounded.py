@@ -4,38 +4,41 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from secagg.ring import arithmetic, ntt
+from secagg.ring import ntt
 from secagg.ring.compiler import kernel
 from secagg.ring.dots import add_projection
-from secagg.ring.modular import below, fold, product, reduced, times, whole
+from secagg.ring.modular import below, fold, product, reduced, times
 from secagg.ring.ntt import forward_lazy
 from secagg.ring.packing import RESIDUE_WORDS, ROWS, append_row, row_of
-from secagg.ring.params import PRIME_BITS, PRIMES, Floats, N, Residues, Words
+from secagg.ring.params import PRIME_BITS, PRIMES, N, Residues, Whole, Words
 from secagg.ring.samplers import Uniform
-from secagg.ring.simd import LANES, load, narrow, rint, splat, store, widen
+from secagg.ring.simd import LANES, load, splat, store, widen
 from secagg.ring.symmetric import Key
 
 WORDS = 3 * RESIDUE_WORDS  # the size of one ciphertext
 SUM_PRIMES = 2  # a weighted sum of valid updates is below 2⁵⁵, so two primes hold it
+PHASE_BITS = 58  # with the sign, of any number that two primes can stand for
+_BOTH = PRIMES[0] * PRIMES[1]
+_INVERSE = pow(PRIMES[0], -1, PRIMES[1])
 
 
 @kernel
 def _encrypt(
     a: Residues,
+    g: Residues,
     operands: Residues,
     factors: Residues,
     table: Residues,
-    phases: Floats,
+    phases: Whole,
     out: Words,
-    u: Words,
+    hashed: Words,
 ) -> None:
-    b = np.empty(N, np.uint32)
+    b, rank = np.empty(N, np.uint32), len(hashed) - 1
     for n in range(len(operands)):
         for k in range(3):
             p, s, operand = PRIMES[k], factors[k], operands[n, k]
             for i in range(0, N, LANES):
-                x = load(phases, n * N + i)
-                store(b, i, narrow(whole(x - rint(x * (1 / p)) * float(p))) + p)
+                store(b, i, fold(load(phases, n * N + i) + (p << 32), p))
             forward_lazy(b, table[k], p)
             for i in range(0, N, LANES):
                 mask = times(load(operand, i), load(s, i), load(s, N + i), p)
@@ -43,20 +46,24 @@ def _encrypt(
             held, start = splat(0), (3 * n + k) * RESIDUE_WORDS
             for row in range(ROWS):  # a separate loop, since one long dependency chain would stall
                 held = append_row(out, start, row, PRIME_BITS, held, widen(load(b, row * LANES)))
-            for r in range(len(u)):
-                add_projection(a[n * len(u) + r, k], b, u[r, k])
+            for r in range(rank):
+                add_projection(a[n * rank + r, k], b, hashed[r, k])
+            add_projection(g[n, k], b, hashed[rank, k])
 
 
-def encrypt(key: Key, public: Uniform, phases: Floats, out: Words, u: Words) -> None:
-    """Encrypt rows of N `phases` into `out`. A phase is e + m, an integer within ±2⁵⁰.
+def encrypt(
+    key: Key, public: Uniform, g: Uniform, phases: Whole, out: Words, hashed: Words
+) -> None:
+    """Encrypt rows of N `phases` into `out`. A phase is e + m, an integer within ±2⁶⁰.
 
-    This also adds Σ conj(a)·b to u [rank, prime, N], which has room for 64 ciphertexts.
+    This also adds the ciphertexts' hash to `hashed` [rank + 1, prime, N], which has room for 64
+    ciphertexts. Its rows are u = Σ conj(a)·b, and then Σ conj(g)·b.
     """
-    fits = out.size == len(phases) * WORDS and u.shape == (key.rank, 3, N)
-    if phases.shape[1] != N or not fits or key.primes != 3:
+    fits = out.size == len(phases) * WORDS and hashed.shape == (key.rank + 1, 3, N)
+    if phases.shape[1] != N or phases.dtype != np.int64 or not fits or key.primes != 3:
         raise ValueError("the ciphertexts have the wrong shape")
-    a = public.take(len(phases) * key.rank)
-    _encrypt(a, key.operands_of(a), key.factors, ntt.tables()[0], phases, out, u)
+    a, table = public.take(len(phases) * key.rank), ntt.tables()[0]
+    _encrypt(a, g.take(len(phases)), key.operands_of(a), key.factors, table, phases, out, hashed)
 
 
 @kernel
@@ -90,8 +97,21 @@ def _subtract(totals: Words, a: Residues, factors: Residues, out: Residues) -> N
                 store(target, i, reduced(fold(load(total, i), p) + p - mask, p))
 
 
-def decrypt(key: Key, public: Uniform, totals: Words) -> Floats:
+@kernel
+def _lift(residues: Residues, out: Whole) -> None:
+    """Write the integers nearest zero that have these residues [count, 2 primes, N]."""
+    p, q = PRIMES[:SUM_PRIMES]
+    for n in range(len(out)):
+        for i in range(0, N, LANES):
+            first, second = load(residues[n], i), load(residues[n], N + i)
+            digit = below(times(second + q - first, _INVERSE, (_INVERSE << 32) // q, q), q)
+            x = widen(first) + product(widen(digit), p)
+            store(out[n], i, x - (splat(_BOTH // 2) - x >> 63) * _BOTH)
+
+
+def decrypt(key: Key, public: Uniform, totals: Words) -> Whole:
     """Return Σ weight·(e + m) as [count, N], given the three-prime key Σ weight·s (spec §7)."""
-    out = np.empty(totals.shape, np.uint32)
-    _subtract(totals, key.operands(public, len(totals)), key.factors, out)
-    return arithmetic.lift(ntt.inverse(out))
+    residues, out = np.empty(totals.shape, np.uint32), np.empty((len(totals), N), np.int64)
+    _subtract(totals, key.operands(public, len(totals)), key.factors, residues)
+    _lift(ntt.inverse(residues), out)
+    return out

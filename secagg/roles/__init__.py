@@ -19,8 +19,9 @@ from secagg.protocol.configuration import (
 )
 from secagg.protocol.messages.announcement import Announcement
 from secagg.protocol.messages.attestation import AttestedCohort
+from secagg.protocol.messages.endorsement import Endorsement
 from secagg.protocol.messages.proposal import Proposal
-from secagg.protocol.messages.release import Release
+from secagg.protocol.messages.release import ReleaseReader
 from secagg.protocol.metrics import Means, usable
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import MAX_DEGREE, Parameters, read_fields
@@ -29,6 +30,7 @@ from secagg.protocol.privacy import Noise, Privacy, checked_epsilon, multiplier_
 from secagg.protocol.repeats import LINEAR, RepeatRule, ServedSum
 from secagg.protocol.schemes import Scheme, scheme_for
 from secagg.protocol.sizes import SMALL_SUM, has_statements
+from secagg.protocol.verification import false_result
 from secagg.roles.aggregator.metrics import MetricsCollector, MetricsExchange
 from secagg.roles.aggregator.polling import hand_in
 from secagg.roles.aggregator.role import AggregatorRole
@@ -38,3 +40,4 @@ from secagg.roles.journal import STATE, Journal, Ledger, Receipt, UploadJournal
 from secagg.roles.key_holder import LIFETIME, KeyHolderRole
 from secagg.roles.memory import SumMemory
 from secagg.roles.result import Outcome, Progress, Result
+from secagg.roles.verifier import UnvouchedError, Witnesses, verified_result

@@ -24,7 +24,6 @@ from secagg.protocol.messages.framing import digest_of
 from secagg.protocol.messages.metrics import MetricsMessage
 from secagg.protocol.messages.proposal import reference_digest
 from secagg.protocol.messages.ranges import opening_under, verified_ranges
-from secagg.protocol.messages.release import Release
 from secagg.protocol.metrics import usable
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import MAX_DEGREE
@@ -36,6 +35,7 @@ from secagg.protocol.sizes import has_statements
 from secagg.roles import precision
 from secagg.roles.journal import Journal, Ledger, SealedJournal
 from secagg.roles.uploading import Uploader
+from secagg.roles.verifier import verified_result
 from secagg.weights.dtypes import DType, is_wider
 from secagg.weights.flat import Flat
 from secagg.weights.layout import unlike
@@ -277,12 +277,16 @@ class ClientRole:
         return MetricsMessage.signed_by(self._identity, self.announcement.opening, values, degree)
 
     def result(self, release: Iterable[Bytes]) -> Weights:
-        """Verify the release, and return it in the form of this client's update."""
+        """Verify the release, and return the result in the form of this client's update."""
         if self.spoiled:
             raise self.spoiled
-        released = Release.verified(release, self.announcement)
-        flat = Flat(released.values.layout.like(self._result_like), buffer=released.values.buffer)
-        return weights_over(flat)
+        reference, engine = self._unranged.encoding.reference, self.configuration.engine
+        start = None if reference is None else weights_over(reference)
+        result = verified_result(
+            self.announcement, release, start, None, engine=engine, threads=self._threads
+        )
+        values = flat_of(result, "the result")
+        return weights_over(Flat(values.layout.like(self._result_like), buffer=values.buffer))
 
     def _conformed(self, update: Weights) -> Flat:
         """Return the update in the round's layout, or raise."""

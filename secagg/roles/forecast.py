@@ -18,7 +18,6 @@ from secagg.protocol.sizes import amplitude, has_statements, stated_tensors
 from secagg.ring.rounded import Rounded
 from secagg.roles import precision
 from secagg.roles.client import TrainedAs
-from secagg.rules.base import Selection
 from secagg.weights import dtypes
 from secagg.weights.flat import Flat
 from secagg.weights.layout import Kind
@@ -106,14 +105,15 @@ def _noises(scheme: Scheme, ranges: Ranges | None, degree: int) -> dict[str, flo
         return scheme.noise_bounds(degree)
     if isinstance(scheme, RobustScheme):
         fewest = np.full((1, parameters.min_clients), 1 / parameters.min_clients)
-        noise = scheme.noise_bound(Selection(fewest), PARAMETERS)
+        noise = scheme.noise_bound(fewest, PARAMETERS)
         return {tensor.name: noise for tensor in parameters.layout.parameters.tensors}
     clients, noises = parameters.clients, {}
     for tensor, level, width in zip(
         stated_tensors(parameters), ranges.levels, ranges.widths, strict=True
     ):
         if width:
-            share = Rounded(width).rounding * clients / amplitude(Rounded(width), clients)
+            rounded = Rounded(width, clients)
+            share = rounded.rounding * clients / amplitude(rounded, clients)
             noises[tensor.name] = share * limit_of(level)
     return noises
 

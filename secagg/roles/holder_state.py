@@ -47,7 +47,7 @@ class HolderState:
         public += [blob(self.query_pin), blob(self.sum_pin), pack("?", self.opening is not None)]
         if self.opening is not None:
             public.append(self.opening.to_bytes())
-            if self.proposal.is_current:
+            if self.proposal.primes is not None:
                 public.append(blob(self.opening.stage))
         for subject in REQUESTS:
             digest, messages = self.answers.get(subject, (NOTHING, []))
@@ -69,7 +69,7 @@ class HolderState:
         state.query_pin, state.sum_pin = bytes(public.blob()), bytes(public.blob())
         if public.flag():
             opening = Opening.read(public, proposal)
-            state.opening = opening.at(bytes(public.blob())) if proposal.is_current else opening
+            state.opening = opening.at(bytes(public.blob())) if proposal.primes else opening
         for subject in REQUESTS:
             digest, count = public.unpack("32sB")
             if count:

@@ -27,10 +27,10 @@ from secagg.protocol.messages.attestation import attestation_of
 from secagg.protocol.messages.framing import SignedBody, VerifiedBody, digest_of, flags, read_flags
 from secagg.protocol.messages.metrics import MetricsRequest, metrics_id
 from secagg.protocol.messages.requests import Listing, Query, ShareRequest, SumRequest, read_panel
-from secagg.protocol.messages.shares import Share, ShareCommitment, expanded
+from secagg.protocol.messages.shares import Share, ShareCommitment, expanded, projection_digest
 from secagg.protocol.modes import Mode
 from secagg.protocol.phases import Phase, Step, after, closing_step
-from secagg.protocol.projections import checked_squares, projection_digest
+from secagg.protocol.projections import checked_squares
 from secagg.protocol.repeats import LINEAR, ServedSum, sums_to_bytes
 from secagg.ring import shamir
 from secagg.ring.params import Residues

@@ -15,6 +15,7 @@ from secagg._util.checks import flag
 from secagg._util.files import PathLike
 from secagg._util.remedies import KEYWORDS
 from secagg.errors import LimitWarning, PrecisionWarning, UsageError
+from secagg.protocol import agreement
 from secagg.protocol.committee import Committee
 from secagg.protocol.configuration import Bound, Configuration, as_degrees
 from secagg.protocol.messages.announcement import Announcement
@@ -121,7 +122,6 @@ class Aggregator:
             spool=spool,
             executor=executor,
         )
-        self._release: list[bytes] = []
         if warning := limits.unused(configuration, False, KEYWORDS):
             warnings.warn(warning, LimitWarning, stacklevel=2)
 
@@ -257,8 +257,8 @@ class Aggregator:
         return result
 
     def release(self) -> list[bytes]:
-        """Return the signed result, for `Client.result`."""
-        return list(self._release or self._role.release())
+        """Return the messages from which `Client.result` verifies and computes the result."""
+        return list(self._role.release())
 
     def abort(self) -> None:
         """Delete the uploads. Unless the round has released a result, it never will."""
@@ -285,10 +285,10 @@ class Aggregator:
         return panel[0]
 
     def _conclude(self) -> None:
-        """Sign any result before the caller can change its weights, and warn of its noise."""
+        """Warn of the noise in any result."""
         if self.result is None:
             return
-        self._release, senders = self.release(), len(self.result.selected)
+        senders = len(self.result.selected)
         if warning := precision.of_noise(self._role.parameters, senders, KEYWORDS):
             warnings.warn(warning, PrecisionWarning, stacklevel=3)
 
@@ -302,6 +302,9 @@ class Client:
     limits, and at least this `min_clients`. It must also have any `label` and `kinds` that are
     given, and may allow dominance only if the client does. Of the `rule`, a client can check what
     it measures and decrypts, but not the weights that it chooses.
+
+    With a `roster`, every client of the round must be among those identities. Without one, the
+    client relies on one honest key holder to know them.
     """
 
     def __init__(
@@ -311,6 +314,7 @@ class Client:
         *,
         aggregator: bytes,
         key_holders: Iterable[bytes],
+        roster: Iterable[bytes] | None = None,
         colluding: int | None = None,
         degrees: Iterable[int] | None = None,
         max_degree: int | None = None,
@@ -330,6 +334,8 @@ class Client:
     ) -> None:
         committee = Committee.of(key_holders, colluding)
         announced = Announcement.verified(announcement, aggregator)
+        if roster is not None:
+            agreement.require_known(announced.proposal, public_identities(roster))
         configuration = Configuration.for_committee(
             committee,
             announced.proposal.roster,
@@ -416,9 +422,13 @@ class Client:
         return segments
 
     def result(self, release: Iterable[Bytes]) -> Weights:
-        """Return the result in `Aggregator.release()`, if it is signed for this round.
+        """Verify `Aggregator.release()`, and compute the result from it.
 
-        This raises if the `ranges` were too small for the client's statement. The client has then
+        A result that is not the sum of the clients' signed uploads raises `MessageError`, with the
+        code "false-result". Only the values of a coordinate-wise rule cannot be checked. The
+        `reference` must still be as it was.
+
+        This also raises if the `ranges` were too small for the client's statement. It has then
         logged an error and sent noise, since a refusal would have told the aggregator too much.
         """
         return self._role.result(release)

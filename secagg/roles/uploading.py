@@ -3,18 +3,16 @@
 import os
 from collections.abc import Iterator
 
-import numpy as np
-
 from secagg._util.binary import Bytes, raw
 from secagg._util.pool import mapped
 from secagg.encoding.base import Block, Checked
 from secagg.protocol.messages import shares
 from secagg.protocol.messages.announcement import Opening
 from secagg.protocol.messages.framing import UPLOAD_FIELDS, UPLOAD_PURPOSE
-from secagg.protocol.projections import projection_digest
 from secagg.protocol.schemes import Scheme
 from secagg.ring import samplers
-from secagg.ring.params import MODULI, Words
+from secagg.ring.arithmetic import reduced_sum
+from secagg.ring.params import Words
 from secagg.wire.envelope import Subject, signed
 from secagg.wire.identity import Identity
 from secagg.wire.sealing import SealingKey, apply_seal
@@ -47,22 +45,21 @@ class Uploader:
         opening = self._opening
         residues, dealt = shares.deal(scheme.secrets, len(opening.offers), opening.colluding)
         others = samplers.uniform(os.urandom(32), *residues.shape[:2])
-        key_of = scheme.keys(others if spoils else residues, engine)
+        residues = others if spoils else residues
+        key_of = scheme.keys(residues, engine)
 
-        def segment(block: Block) -> tuple[bytes, int, Words | None]:
-            a = scheme.public(opening.round_id, block)
-            words, u = scheme.encrypt(key_of(block), a, values, block, self._degree)
-            return self.segment(block.index, raw(words)), scheme.key_of(block), u
+        def segment(block: Block) -> tuple[bytes, int, Words]:
+            key = key_of(block)
+            words, hashed = scheme.encrypt(key, opening.round_id, values, block, self._degree)
+            return self.segment(block.index, raw(words)), scheme.key_of(block), hashed
 
         def segments() -> Iterator[bytes]:
-            totals: dict[int, Words] = {}  # in a robust round, each key's u
-            for data, key, u in mapped(segment, scheme.blocks, scheme.useful_threads(threads)):
-                if u is not None:
-                    totals[key] = totals.get(key, 0) + u
+            key_check, totals = scheme.key_check(residues, opening.round_id)
+            for data, key, hashed in mapped(segment, scheme.blocks, scheme.useful_threads(threads)):
+                totals[key] += hashed
                 yield data
-            each = [(u % MODULI[:, None]).astype(np.uint32) for u in totals.values()]
-            projection = projection_digest(each) if each else b""
             sender = self._identity, opening, self._sealing, self._fields
-            yield self.segment(len(scheme.blocks), shares.bundled(*sender, dealt, projection))
+            bundle = shares.bundled(*sender, dealt, key_check, reduced_sum(totals))
+            yield self.segment(len(scheme.blocks), bundle)
 
         return segments()

@@ -1,8 +1,10 @@
 """Server optimisers (Reddi et al. 2021), which treat a round's change as a negative gradient.
 
-They follow Flower's FedAvgM, FedAdam and FedYogi, and move only the parameters.
+They follow Flower's FedAvgM, FedAdam and FedYogi, and move only the parameters. Every site takes
+the step for itself, so it uses only arithmetic that gives the same bits on every processor.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Container
 from dataclasses import dataclass, fields
@@ -13,6 +15,7 @@ import numpy as np
 
 from secagg._util import calls
 from secagg._util.checks import positive, shown
+from secagg._util.portable import power
 from secagg.errors import UsageError
 from secagg.weights import Layout, Weights, dtypes
 from secagg.weights.dtypes import RUN, Array
@@ -118,7 +121,7 @@ class Adam(Optimiser):
     def _move(self, change: Array, moments: list[Array], step: int) -> Array:
         mean, square = moments
         mean[:] = self.beta_1 * mean + (1 - self.beta_1) * change
-        square += (1 - self.beta_2) * self._gain(square, change**2)
+        square += (1 - self.beta_2) * self._gain(square, change * change)
         move: Array = self._rate(step) * mean / (np.sqrt(square) + self.tau)
         return move
 
@@ -127,8 +130,8 @@ class Adam(Optimiser):
 
     def _rate(self, step: int) -> float:
         """Return the rate with Flower's bias correction, one step ahead. The paper has none."""
-        correction = (1 - self.beta_2 ** (step + 1)) ** 0.5 / (1 - self.beta_1 ** (step + 1))
-        return float(self.lr * correction)
+        first, second = (1 - power(beta, step + 1) for beta in (self.beta_1, self.beta_2))
+        return self.lr * (math.sqrt(second) / first)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ docs/formats.md describes what remains of it on disk.
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from hashlib import sha256
@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from secagg._util.binary import Bytes, Reader
+from secagg._util.binary import Bytes, Reader, raw
 from secagg.errors import MessageError, StorageError, UsageError
-from secagg.roles import STATE, Announcement, Committee, Configuration, read_fields
+from secagg.roles import STATE, Announcement, Committee, Configuration, ReleaseReader, read_fields
 from secagg.storage.store import Store
 from secagg.weights import Layout, Weights
 from secagg.weights.flat import Flat, byte_size
@@ -74,6 +74,20 @@ def protocol_1_model(messages: list[bytes], aggregator: bytes, number: int) -> W
     if len(buffer) != byte_size(layout):
         raise MessageError("missing", "a part of the stored result is missing")
     return weights_over(Flat(layout, buffer=np.frombuffer(buffer, np.uint8)))
+
+
+def unhashed_result(release: Iterable[bytes], announcement: Announcement) -> Weights:
+    """Read the release of a round whose clients signed no hashes. It has only the values.
+
+    The aggregator's signature is all that vouches for them.
+    """
+    reader, values = (
+        ReleaseReader(release, announcement),
+        Flat(announcement.parameters.result_layout),
+    )
+    reader.into(raw(values.buffer))
+    reader.end()
+    return weights_over(values)
 
 
 def why_open_round_is_lost(store: Store, aggregator: bytes) -> str | None:

@@ -17,6 +17,7 @@ REFUSAL_CAUSES = {
     "budget": "its privacy budget does not allow the round",
     "joined": "its state has another announcement under this round's number",
     "history": "the model or the records are not what it has verified before",
+    "result": "the model does not verify as the true result of the rounds before",
 }
 MOST_FINGERPRINTS = 1024  # of a site's, in one round
 

@@ -7,7 +7,7 @@ from secagg.net.server.file_routes import OF_THE_FILE
 from secagg.net.server.rounds import Rounds
 from secagg.net.server.sum_routes import READABLE
 
-_RECORDS = "/v1/records/", "/v1/head", *READABLE
+_RECORDS = "/v1/records/", "/v1/head", "/v1/endorsements/", *READABLE
 _PENDING = (
     "the change that adds this party to the federation has not taken effect; `secagg status` says "
     "who has yet to accept it"

@@ -41,6 +41,7 @@ class Successor:
     messages: Iterable[bytes]  # the model as it is served
     state: Iterable[bytes]  # the server optimiser's, if there is one
     kept: KeptModel
+    release: Iterable[bytes] = ()  # the round's announcement and release, unless it is a rollback
 
 
 def _digest(path: Path | None) -> list[bytes]:
@@ -231,22 +232,24 @@ class History:
         """Return the model that follows from a round's result, which any optimiser overwrites."""
         released, current = self.checkpoint.released + 1, self.checkpoint.model
         if federation.optimiser is None:
-            return Successor(result, release, [], KeptModel.of(result, [], [], released))
+            return self._successor(result, [], KeptModel.of(result, [], [], released), release)
         stored, has_state = self._state(current), self._store.get(f"models/{current}/state", 0, 1)
         state = from_segments(stored) if has_state else None
         assert self._model is not None
         model, state = federation.optimiser.step(self._model, result, state, in_place=True)
         kept = KeptModel.of(model, [], segments_of(state), released)
-        return self._successor(model, segments_of(state), kept)
+        return self._successor(model, segments_of(state), kept, release)
 
     def restored(self, number: int) -> Successor:
         self._model = None
         model, state = self._read(number), self._state(number)
         return self._successor(model, state, self.checkpoint.kept[number])
 
-    def _successor(self, model: Weights, state: Iterable[bytes], kept: KeptModel) -> Successor:
+    def _successor(
+        self, model: Weights, state: Iterable[bytes], kept: KeptModel, release: Iterable[bytes] = ()
+    ) -> Successor:
         messages = signed_model(self._identity, self.checkpoint.ended + 1, model)
-        return Successor(model, messages, state, kept)
+        return Successor(model, messages, state, kept, release)
 
     def end(
         self, draft: Draft, attestations: Attestations, successor: Successor | None, past: int
@@ -266,6 +269,7 @@ class History:
                 if successor:
                     store.put(f"models/{number}/model", successor.messages)
                     store.put(f"models/{number}/state", successor.state)
+                    store.put(f"models/{number}/release", successor.release)
                 # This comes second, or the journal would need a copy of each page that is reused.
                 for dropped in self.checkpoint.kept.keys() - latest.kept.keys():
                     store.delete(f"models/{dropped}/", is_secret=False)
@@ -289,11 +293,11 @@ class History:
         """Return unchecked records. None stands for a missing one, so that a reader can name it."""
         return page_of(self._store, "records", first, count, self.checkpoint.ended, sections)
 
-    def part(self, number: int, part: int) -> bytes:
-        """Return one message of a kept model, or no bytes after the last."""
+    def part(self, number: int, item: str, part: int) -> bytes:
+        """Return one message of a kept "model", "state" or "release". After the last, none."""
         with self._store.lock:
             self.require_kept(number)
-            return b"".join(self._store.get(f"models/{number}/model", min(part, 2**62), 1))
+            return b"".join(self._store.get(f"models/{number}/{item}", min(part, 2**62), 1))
 
 
 def page_of(

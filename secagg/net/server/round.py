@@ -64,6 +64,7 @@ class Round:
             threads=threads,
             journal=self._journal,
             in_place=True,
+            scratch=stored.store.folder,
         )
         self.metrics = RoundMetrics(stored)
         self.fingerprints = RoundFingerprints(stored, self.aggregator)

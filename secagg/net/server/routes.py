@@ -31,6 +31,7 @@ from secagg.net.server.access import Access
 from secagg.net.server.approval import ApprovedFile
 from secagg.net.server.file_routes import FileRoutes
 from secagg.net.server.gauges import Gauges
+from secagg.net.server.model_routes import ModelRoutes
 from secagg.net.server.request_queue import RequestQueue
 from secagg.net.server.round import Round
 from secagg.net.server.rounds import Rounds
@@ -75,13 +76,13 @@ class AggregatorService:
         self._file_routes = FileRoutes(self._file, identity, rounds)
         self.health = Health(folder, self._problems, lambda caller: bool(self._sections(caller)))
         self._gauges = Gauges(self.health, rounds.history)
+        models = ModelRoutes(identity.public, self.store, rounds, self._access, self._note_joining)
         in_round, task = "/v1/rounds/{round:int}", "/v1/tasks/{task}"
         routes = [
             get("/v1/status", self._status),
             get("/v1/status/{seen:int}", self._status),
             get("/v1/records/{first:int}", self._records),
             get("/v1/head", lambda _: rounds.history.signed_checkpoint()),
-            get("/v1/models/{round:int}/{part:int}", self._model),
             post("/v1/orders/pause/{paused:int}", lambda _, on: rounds.orders.pause(bool(on))),
             post("/v1/orders/rollback/{to:int}/{id}", self._rollback),
             post("/v1/evaluation", self._evaluation),
@@ -98,6 +99,7 @@ class AggregatorService:
             post(task + "/answer/{part:int}/{count:int}", self._answer, DEFAULT_SIZE),
             post(task + "/refusal/{final:int}", self._holders_refusal, 2**12),
             *self._file_routes.routes,
+            *models.routes,
             *SumRoutes(self.sums, self._file, self.changes).routes,
         ]
         gate = auth.Gate(identity.public, self._access.may_call)
@@ -195,19 +197,6 @@ class AggregatorService:
 
     def _records(self, caller: bytes, first: int) -> list[Any]:
         return self.rounds.history.records(first, _RECORDS_A_PAGE, self._sections(caller))
-
-    def _model(self, caller: bytes, number: int, part: int) -> bytes:
-        history = self.rounds.history
-        if (first := self._access.first_model(caller, history.checkpoint.model)) is None:
-            raise MessageError("policy", "a key holder that is no site does not get the model")
-        if number < first and number in history.checkpoint.kept:
-            raise RoundError(
-                f"round {number}'s model is from before this site joined; it gets the models "
-                f"from round {first}'s on"
-            )
-        if (number, part) == (history.checkpoint.model, 0):
-            self._note_joining(caller)
-        return history.part(number, part)
 
     def _announcement(self, caller: bytes, number: int) -> bytes:
         announcement = self._open(number).aggregator.announcement

@@ -133,7 +133,7 @@ class Site:
         self._has_joined = False
         files = FileVersions(self._file, consent_of(self._file, identity, state), self._hold_keys)
         self._aggregator = RemoteAggregator(files, identity, patience, state)
-        self._models = VerifiedModels(self._aggregator)
+        self._models = VerifiedModels(self._aggregator, self._threads)
         self._sums = SiteSums(self._aggregator, self._threads)
         self._hold_keys()
 

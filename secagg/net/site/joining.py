@@ -9,7 +9,6 @@ from numbers import Integral
 from secagg._util.logs import log
 from secagg.audit import spending
 from secagg.audit.chain import Fault
-from secagg.audit.models import recorded_digest
 from secagg.audit.records import FAILED, SiteRecord, is_replaced
 from secagg.errors import BudgetError, MessageError, RoundError, SecAggError, UsageError
 from secagg.federation.file import Federation
@@ -32,6 +31,7 @@ _CAUSES = {
     "wrong-round": "joined",
     "rewritten": "history",
     "altered": "history",
+    "false-result": "result",
 }
 
 
@@ -175,9 +175,10 @@ def _accept(
 ) -> tuple[Federation, Weights, ClientRole]:
     """Check the round that starts from the model `start`, and note that the site has joined it."""
     aggregator = models.aggregator
-    (_, model, salt), folder = models.current(start), aggregator.folder()
+    current = models.current(start, patience=aggregator.federation.deadline)
+    model, folder = current.model, aggregator.folder()
     announcement, federation = models.announced(number, model, is_evaluation=is_evaluation)
-    _require_history(aggregator, number, recorded_digest(model, salt))
+    _require_history(aggregator, number, current.kept.digest)
     journal, files = JoinedRound(folder, number), (federation, aggregator.federation)
     try:
         client = ClientRole(

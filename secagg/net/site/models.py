@@ -1,63 +1,78 @@
-"""The federation's models, which a site fetches and verifies before it uses them."""
+"""The federation's models, which a site verifies before it uses them."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from functools import partial
 
-from secagg.audit.checkpoint import KeptModel
-from secagg.audit.models import read_model, salted
+from secagg._util.logs import log
+from secagg.audit.following import Verified
 from secagg.errors import MessageError, RoundError, UsageError
 from secagg.federation.file import Federation
+from secagg.net.site.lineage import Lineage
 from secagg.net.site.remote_aggregator import RemoteAggregator, has_sent
-from secagg.roles import Announcement
+from secagg.net.site.trust import Trust
+from secagg.roles import Announcement, UnvouchedError, false_result
 from secagg.storage.journals import AgreedFile
 from secagg.weights import Weights
-
-
-class Fetched(NamedTuple):
-    number: int
-    model: Weights
-    salt: list[bytes]  # the message that salts its digest in the records, if it has one
-
-    def require_on_record(self, kept: KeptModel | None) -> None:
-        if kept is None or not kept.is_of(self.model, self.salt):
-            raise MessageError("altered", f"round {self.number}'s model is not the one on record")
 
 
 class VerifiedModels:
     """A model's number is that of the round that made it. The first model is 0."""
 
-    def __init__(self, aggregator: RemoteAggregator) -> None:
-        self.aggregator = aggregator
+    def __init__(
+        self, aggregator: RemoteAggregator, threads: int | None = None, *, stores: bool = False
+    ) -> None:
+        """A party that `stores` keeps its last model on disk, for its next process."""
+        self.aggregator, self._lineage = aggregator, Lineage(aggregator, threads, stores)
         self.newest_number: int | None = None  # of the current model, when this site last had it
         self._make_room: Callable[[], None] | None = None
-        self._newest: Fetched | None = None
 
     @contextmanager
     def making_room(self, let_go: Callable[[], None] | None) -> Iterator[None]:
-        """In this block, call `let_go` before fetching a newer model, so as not to hold both."""
+        """In this block, call `let_go` before fetching a newer model, which overwrites the last."""
         self._make_room = let_go
         try:
             yield
         finally:
             self._make_room = None
 
-    def _read(self, number: int) -> Fetched:
-        salt, messages = salted(self.aggregator.routes.model(number))
-        return Fetched(number, read_model(messages, self.aggregator.public, number), salt)
+    def current(self, number: int, patience: float = 0) -> Verified:
+        """Return the current model, which is cached, so the caller must not change it.
 
-    def current(self, number: int) -> Fetched:
-        """Return the cached current model, which the caller must not change."""
+        A party that cannot compute it waits for endorsements, for `patience` seconds at least.
+        """
         if number < (self.newest_number or 0):
             raise MessageError("wrong-round", "the aggregator offers an older model than it did")
-        if number != self.newest_number:
-            self._newest = None
-            if self._make_room:
-                self._make_room()
-        if (newest := self._newest) is None:
-            self._newest = newest = self._read(number)
-            self.newest_number = number
-        return newest
+        if number == self.newest_number and self._lineage.held:
+            return self._lineage.held
+        if self._make_room:
+            self._make_room()
+        advance = partial(self._lineage.advance, number, may_overwrite=bool(self._make_room))
+        model = self._once_endorsed(number, advance, patience)
+        self.newest_number = number
+        return model
+
+    def _once_endorsed(self, number: int, get: Callable[[], Verified], patience: float) -> Verified:
+        aggregator, serial = self.aggregator, None
+        give_up = time.monotonic() + max(patience, aggregator.patience)
+        while True:
+            with suppress(UnvouchedError):
+                return get()
+            needed = f"{aggregator.witnesses.needed} of the other sites"
+            if time.monotonic() > give_up:
+                kept = aggregator.audit_log().checkpoint().kept.get(number)
+                raise false_result(
+                    f"this party cannot compute it, and fewer than {needed} have endorsed it",
+                    f"round {number}'s model",
+                    "try again once those have fetched it",
+                    *([Trust.remedy(kept)] if kept else []),
+                )
+            if serial is None:
+                log.warning(
+                    "this party waits until %s have verified round %d's model", needed, number
+                )
+            serial = aggregator.status(serial)["serial"]
 
     def announced(
         self, number: int, model: Weights, *, is_evaluation: bool = False
@@ -77,27 +92,17 @@ class VerifiedModels:
         while True:
             with suppress(RoundError):  # a round has ended meanwhile
                 if number := self.aggregator.status()["model"]:
-                    fetched = self.current(number)
-                    checkpoint = self.aggregator.audit_log().checkpoint()
-                    if checkpoint.model <= number or number in checkpoint.kept:
-                        fetched.require_on_record(checkpoint.kept.get(number))
-                        return number, fetched.model
-                    continue
-                # The first model is unsigned. An announcement or the checkpoint vouches for it.
+                    return number, self.current(number).model
                 if (status := self.aggregator.settled())["model"]:
                     continue
                 if not status["kept"]:
                     raise UsageError("this federation has no model; site.sum returns its sums")
                 if status["round"] is None or self.aggregator.is_ahead(status):
-                    return 0, self.past(0)
+                    return 0, self.current(0).model
                 self.announced(status["round"], model := self.current(0).model)
                 return 0, model
 
     def past(self, number: int) -> Weights:
-        """Return a model that the aggregator still keeps, checked against its signed checkpoint."""
+        """Return a model that the aggregator still keeps, verified."""
         self.aggregator.wait(lambda now: now["round"] != number or not has_sent(now))
-        audit_log = self.aggregator.audit_log()
-        kept, fetched = audit_log.checkpoint().kept.get(number), self._read(number)
-        kept = kept or audit_log.checkpoint().kept.get(number)  # its round has only just ended
-        fetched.require_on_record(kept)
-        return fetched.model
+        return self._once_endorsed(number, partial(self._lineage.past, number), 0).model

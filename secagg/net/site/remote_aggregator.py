@@ -19,6 +19,7 @@ from secagg.net.http.status import Status
 from secagg.net.site.agreement import FileVersions
 from secagg.net.site.audit_log import AuditLog
 from secagg.net.site.routes import AggregatorRoutes
+from secagg.roles import Witnesses
 from secagg.wire.identity import Identity, folder_of
 
 _PENDING_SECONDS = 0.5  # between the calls of a party that only a proposed file names
@@ -61,6 +62,15 @@ class RemoteAggregator:
                 return site.name
         cause = f"{self.identity!r} is not among the federation's sites"
         raise UsageError(cause, option="identity")
+
+    @property
+    def witnesses(self) -> Witnesses:
+        """The sites on whose signatures this party takes what it cannot compute itself."""
+        sites = {site for version in self.files.versions() for site in version.roster}
+        own, federation = self.identity.public, self.federation
+        return Witnesses(
+            own, sites, federation.committee.colluding, federation.configuration.min_clients
+        )
 
     def audit_log(self) -> AuditLog:
         with suppress(UsageError):  # the party has no folder

@@ -34,8 +34,24 @@ class AggregatorRoutes:
         return self.link.json("/v1/head")
 
     def model(self, number: int) -> Iterator[bytes]:
-        parts = (self.link.call("GET", f"/v1/models/{number}/{part}") for part in count())
-        return takewhile(len, parts)
+        return self._parts(f"/v1/models/{number}")
+
+    def state(self, number: int) -> Iterator[bytes]:
+        return self._parts(f"/v1/models/{number}/state")
+
+    def release(self, number: int) -> Iterator[bytes]:
+        """Yield a round's announcement and release, or nothing if the caller gets none."""
+        return self._parts(f"/v1/models/{number}/release")
+
+    def _parts(self, path: str) -> Iterator[bytes]:
+        return takewhile(len, (self.link.call("GET", f"{path}/{part}") for part in count()))
+
+    def endorsements(self, first: int, last: int) -> Iterator[bytes]:
+        for start in range(first, last + 1, 10):
+            yield from self.link.messages(f"/v1/endorsements/{start}/{min(last + 1 - start, 10)}")
+
+    def endorse(self, endorsement: bytes) -> None:
+        self._post("/v1/endorsements", endorsement)
 
     def announcement(self, number: int) -> bytes:
         return self.link.call("GET", f"/v1/rounds/{number}/announcement")

@@ -57,7 +57,8 @@ class SiteSums:
                 f"the sum {own.name!r} is done, and is not what this site asks for: {asked}",
                 remedies=["pass a new name= at every site", "ask for the same"],
             )
-        proposal, result = read_sum(aggregator.routes.sum_result(number), aggregator.public, record)
+        messages = aggregator.routes.sum_result(number)
+        proposal, result = read_sum(messages, aggregator.public, record, aggregator.witnesses)
         if site not in proposal.roster:
             is_first = all(site in sites for sites in self._sites.values())
             text = "the sum %r is from before this site joined, and lacks its values"

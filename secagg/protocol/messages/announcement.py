@@ -172,7 +172,7 @@ class Announcement:
                 raise UsageError("its number of primes does not suit its layout")
         if proposal.keys != key_count(parameters):  # [A4]
             raise reader.malformed("its number of keys does not suit its layout")
-        stated = proposal.safeguards
+        stated = proposal.safeguards if proposal.is_current else None
         if stated and stated.ciphertexts != ciphertext_counts(parameters):  # [A4]
             raise reader.malformed("its numbers of ciphertexts do not suit its layout")
         return cls(bytes(data), opening, parameters)

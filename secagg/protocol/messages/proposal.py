@@ -21,7 +21,7 @@ from secagg.weights.layout import Layout
 from secagg.wire.envelope import NOTHING, Message, Subject, digest, signed
 from secagg.wire.identity import Identity
 
-_NOISE, _SAFEGUARDS, _FORMAT = 2, 3, 4  # the tags of the proposal's extensions
+_NOISE, _SAFEGUARDS, _FORMAT, _HASHED = 2, 3, 4, 5  # the tags of the proposal's extensions
 _MOST_CIPHERTEXTS = 2**22  # of one key, for the largest model
 
 
@@ -118,9 +118,10 @@ class Proposal:
     reference: bytes
     plan: bytes
     description: bytes
-    # Only a stored proposal of a past round may lack these two.
+    # Only a stored proposal of a past round may lack these three.
     safeguards: Safeguards | None
     primes: int | None  # of a client's keys
+    is_hashed: bool = True  # whether clients sign a hash of their uploads
 
     def __post_init__(self) -> None:
         parameters, holders = self.parameters, len(self.committee.members)
@@ -150,7 +151,7 @@ class Proposal:
     @property
     def is_current(self) -> bool:
         """Whether this release can take part in the round, and not only read its record."""
-        return self.safeguards is not None and self.primes is not None
+        return self.safeguards is not None and self.primes is not None and self.is_hashed
 
     def require_safeguards(self) -> Safeguards:
         """Return the safeguards, without which no party takes part in a round ([P16])."""
@@ -183,6 +184,7 @@ class Proposal:
         entries = {tag: each.to_bytes() for tag, each in optional.items() if each}
         if self.primes is not None:
             entries[_FORMAT] = pack("BB", self.primes, self.parameters.bits or 0)
+        entries[_HASHED] = b"\1" * self.is_hashed
         return b"".join(
             [
                 self.sealing_key + self.reference + self.plan + self.description,
@@ -221,7 +223,7 @@ class Proposal:
         if (clients := len(fields["degrees"])) > (most := fields["mode"].most_clients):  # [P1]
             raise reader.malformed(f"such a round takes at most {most:,} clients")
         roster = reader.unpack("32s" * clients)
-        entries = read_extensions(reader, _NOISE, _SAFEGUARDS, _FORMAT)
+        entries = read_extensions(reader, _NOISE, _SAFEGUARDS, _FORMAT, _HASHED)
         if _NOISE in entries:
             fields["noise"] = Noise.read(entries[_NOISE], fields["limit"])
         safeguards = Safeguards.read(entries[_SAFEGUARDS]) if _SAFEGUARDS in entries else None
@@ -230,6 +232,8 @@ class Proposal:
             primes, bits = entry.unpack("BB")
             fields["bits"] = bits or None
             entry.end()
+        if (entry := entries.get(_HASHED)) and bytes(entry.rest()) != b"\1":  # [P19]
+            raise reader.malformed("it names an unknown hash")
         with reader.checking():
             return cls(
                 aggregator=aggregator,
@@ -244,4 +248,5 @@ class Proposal:
                 description=description,
                 safeguards=safeguards,
                 primes=primes,
+                is_hashed=_HASHED in entries,
             )

@@ -55,7 +55,8 @@ def _require_widths(ranges: Ranges, parameters: Parameters, reader: Reader) -> N
     for tensor, level, width in entries:
         is_parameter = tensor.kind is Kind.PARAMETER
         if width not in usable and LEAST_BITS <= width <= most:
-            usable |= {width} if amplitude(Rounded(width), len(ranges.clients)) > 0 else set()
+            steps = amplitude(Rounded(width, parameters.clients), len(ranges.clients))
+            usable |= {width} if steps > 0 else set()
         is_ranged = is_parameter and level > 0
         if (
             level > (LEVELS if is_parameter else 1)

@@ -2,11 +2,13 @@
 
 The client splits its keys into Shamir shares and encrypts each share for its holder. It signs a
 commitment to the encrypted shares, so that the aggregator, which forwards them, cannot swap them.
+The commitment also covers the hash of the upload, by which anyone can verify a sum that has it.
 """
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -15,8 +17,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from secagg._util.binary import Bytes, Reader, raw
 from secagg.errors import MessageError
 from secagg.protocol.messages.announcement import Opening
-from secagg.protocol.messages.framing import UPLOAD_FIELDS
-from secagg.protocol.sizes import SEED, SecretShape
+from secagg.protocol.messages.framing import UPLOAD_FIELDS, digest_of
+from secagg.protocol.sizes import CHECK_CIPHERTEXTS, SEED, SecretShape
 from secagg.ring import packing, samplers, shamir
 from secagg.ring.params import MODULI, Residues
 from secagg.ring.randomness import Stream
@@ -74,23 +76,35 @@ def _cipher(own: SealingKey, peer: bytes, round_id: bytes, context: bytes) -> AE
     return AESGCM(own.agree(peer, round_id, context, b"secagg share 2"))
 
 
+def projection_digest(projections: Iterable[Residues]) -> bytes:
+    """Return the digest that a client signs of its u, which is [rank, prime, N] for each key."""
+    return digest_of("projection", *(raw(packing.pack(u)) for u in projections))
+
+
+def hash_digest(packed: Bytes) -> bytes:
+    """Return the digest by which a client signs its upload's hash."""
+    return digest_of("hash", packed)
+
+
 @dataclass(frozen=True, repr=False)
 class ShareCommitment:
-    """A client's signature on its sample count, its attempt, its encrypted shares and its u."""
+    """A client's signature on its sample count, its attempt, its encrypted shares and its hash."""
 
     message: Message
     degree: int
     attempt: int
     digests: tuple[bytes, ...]  # of the encrypted shares, by holder index
     projection: bytes  # the digest of u, or no bytes in a linear round
+    hashed: bytes  # the digest of the upload's hash
 
     @classmethod
     def verified(cls, message: Message, opening: Opening) -> Self:
         reader = message.verify(message.sender, opening.round_id).reader()
         degree, attempt, *digests = reader.unpack("QI" + "32s" * len(opening.offers))
         projection = bytes(reader.take(opening.proposal.secrets.projection_bytes))
+        hashed = reader.one("32s")
         reader.end()
-        return cls(message, degree, attempt, tuple(digests), projection)
+        return cls(message, degree, attempt, tuple(digests), projection, hashed)
 
     def open(self, opening: Opening, holder: int, key: SealingKey, encrypted: Bytes) -> bytes:
         """Decrypt this holder's share, if it is the one that the client committed to ([H5])."""
@@ -106,9 +120,18 @@ class ShareCommitment:
             raise MessageError("malformed", "the share does not decrypt") from None
 
 
+class Bundled(NamedTuple):
+    """What an upload's last segment has."""
+
+    commitment: Bytes
+    encrypted: list[Bytes]  # the shares, by holder index
+    key_check: Bytes  # its ciphertexts, or no bytes in a robust round
+    hashed: Bytes  # the upload's hash, packed
+
+
 @dataclass(frozen=True)
 class ShareBundle:
-    """The format of an upload's last segment: the commitment, then each encrypted share."""
+    """The format of an upload's last segment."""
 
     secrets: SecretShape
     holders: int
@@ -119,22 +142,29 @@ class ShareBundle:
         return cls(opening.proposal.secrets, len(opening.offers), opening.colluding)
 
     @property
+    def commitment_bytes(self) -> int:
+        digests = 32 * (self.holders + 1) + self.secrets.projection_bytes
+        return OVERHEAD + UPLOAD_FIELDS.size + digests
+
+    @property
     def _sizes(self) -> list[int]:
         shares = (self.secrets.share_bytes(h, self.colluding) + _TAG for h in range(self.holders))
-        signed_digests = 32 * self.holders + self.secrets.projection_bytes
-        return [OVERHEAD + UPLOAD_FIELDS.size + signed_digests, *shares]
+        check = self.secrets.key_check
+        words = CHECK_CIPHERTEXTS * check.words if check else 0, self.secrets.hash_words
+        return [self.commitment_bytes, *shares, *(8 * count for count in words)]
 
     @property
     def words(self) -> int:
         return -(-sum(self._sizes) // 8)
 
-    def split(self, data: Bytes) -> tuple[memoryview, list[memoryview]]:
+    def split(self, data: Bytes) -> Bundled:
         reader = Reader(data, "the key shares")
-        commitment, *encrypted = (reader.take(size) for size in self._sizes)
-        return commitment, encrypted
+        commitment, *encrypted, key_check, hashed = (reader.take(size) for size in self._sizes)
+        return Bundled(commitment, list(encrypted), key_check, hashed)
 
-    def joined(self, commitment: bytes, encrypted: list[bytes]) -> bytes:
-        return b"".join([commitment, *encrypted]).ljust(8 * self.words, b"\0")
+    def joined(self, parts: Bundled) -> bytes:
+        fields = [parts.commitment, *parts.encrypted, parts.key_check, parts.hashed]
+        return b"".join(fields).ljust(8 * self.words, b"\0")
 
 
 def bundled(
@@ -143,13 +173,16 @@ def bundled(
     sealing: SealingKey,
     fields: bytes,
     shares: list[bytes],
-    projection: bytes,
+    key_check: Bytes,
+    hashed: Residues,
 ) -> bytes:
     """Return the share bundle of an upload. `fields` are its packed sample count and attempt."""
-    round_id, encrypted = opening.round_id, []
+    round_id, encrypted = opening.round_id, list[Bytes]()
     for offer, share in zip(opening.offers, shares, strict=True):
         cipher = _cipher(sealing, offer.key, round_id, identity.public + fields + offer.holder)
         encrypted.append(cipher.encrypt(_NONCE, share, None))
-    body = fields, *map(digest, encrypted), projection
+    packed, is_robust = raw(packing.pack(hashed)), opening.proposal.secrets.projection_bytes
+    projection = projection_digest(hashed[:, :-1]) if is_robust else b""
+    body = fields, *map(digest, encrypted), projection, hash_digest(packed)
     commitment = signed(identity, Subject.COMMITMENT, round_id, *body, series=sealing.public)
-    return ShareBundle.of(opening).joined(commitment, encrypted)
+    return ShareBundle.of(opening).joined(Bundled(commitment, encrypted, key_check, packed))

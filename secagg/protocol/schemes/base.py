@@ -1,24 +1,37 @@
 """`Scheme`: what all schemes share, which is how an upload is cut into segments (spec §4)."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from secagg._util.binary import pack
+import numpy as np
+
+from secagg._util.binary import Bytes, pack
+from secagg.encoding.assembly import Move
 from secagg.encoding.base import PARAMETERS, Block, Checked, Encoding
 from secagg.protocol.committee import Committee
 from secagg.protocol.messages.framing import UPLOAD_FIELDS, digest_of
 from secagg.protocol.messages.shares import ShareBundle
 from secagg.protocol.parameters import Parameters
-from secagg.protocol.sizes import SPARE_CIPHERTEXTS, SecretShape, key_count, key_primes
+from secagg.protocol.sizes import SecretShape, fewest_ciphertexts, key_count, key_primes
 from secagg.ring.params import N, Residues, Words
 from secagg.ring.samplers import Uniform
 from secagg.ring.symmetric import Key
+from secagg.weights.flat import Flat
 from secagg.wire.envelope import OVERHEAD
 
 SEGMENT = 64  # ciphertexts: enough that a signature costs little, and within 4 MiB
 PIECE = 32  # ciphertexts at once: more leave the cache, and with fewer, threads wait for the GIL
 KeyOf = Callable[[Block], Key]  # gives the key that a block is under
+
+
+@dataclass(frozen=True, repr=False)
+class Decrypted:
+    """A round's result."""
+
+    values: Flat
+    error_bound: float
+    moves: Sequence[Move] = ()  # from the reference, if the result has overwritten that
 
 
 def pieces(block: Block, count: int = PIECE) -> Iterator[Block]:
@@ -41,7 +54,7 @@ class Scheme(ABC):
         self.parameters, self.encoding = parameters, encoding
         self.secrets = SecretShape.of(parameters, key_count(parameters), key_primes(parameters))
         self.blocks = blocks or [Block(0, PARAMETERS, 0, 0, 0, 0)]  # if nobody has changed anything
-        fewest = self.secrets.rank + SPARE_CIPHERTEXTS
+        fewest = fewest_ciphertexts(parameters)
         for key in range(self.secrets.keys):
             own = [block for block in self.blocks if self.key_of(block) == key]
             if sum(block.count for block in own) < fewest:
@@ -77,9 +90,13 @@ class Scheme(ABC):
 
     @abstractmethod
     def encrypt(
-        self, key: Key, a: Uniform, update: Checked, block: Block, degree: int
-    ) -> tuple[Words, Words | None]:
-        """Encrypt one block of an update. A robust scheme also returns the block's part of u."""
+        self, key: Key, round_id: bytes, update: Checked, block: Block, degree: int
+    ) -> tuple[Words, Words]:
+        """Encrypt one block of an update. Also return its part of the key's hash, not reduced."""
+
+    def key_check(self, residues: Residues, round_id: bytes) -> tuple[Bytes, Words]:
+        """Return the ciphertexts that show a wrong key, if there are any, and their hash."""
+        return b"", np.zeros(self.secrets.hash_shape, np.uint64)
 
     def noise_bounds(self, degree: int) -> dict[str, float]:
         """Return the noise in each tensor of the result that a user's limit causes.

@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from itertools import accumulate, groupby
 
 import numpy as np
 
 from secagg.encoding.base import PARAMETERS, Block, cut
 from secagg.encoding.linear import FIXED_POINTS, LinearEncoding, Range
-from secagg.errors import RoundError
-from secagg.protocol.messages.release import Release
 from secagg.protocol.parameters import Parameters
 from secagg.protocol.ranges import SWAMPED, Ranges, limit_of
-from secagg.protocol.schemes.base import SEGMENT
+from secagg.protocol.schemes.base import SEGMENT, Decrypted
 from secagg.protocol.schemes.remainders import Remainders
-from secagg.protocol.schemes.rounded import EachPiece, RoundedScheme, garbage, require_within
+from secagg.protocol.schemes.rounded import (
+    BadSumError,
+    EachPiece,
+    RoundedScheme,
+    garbage,
+    require_within,
+)
 from secagg.protocol.sizes import (
     amplitude,
     bounded_width,
@@ -71,7 +76,8 @@ class LinearScheme(RoundedScheme):
         sent, unsent = _sent(parameters, ranges)
         sizes = [parameters.layout[name].size for name in sent]
         runs = _runs(sizes, [width for _, width in sent.values()])
-        steps = {width: amplitude(Rounded(width), self._clients) for *_, width in runs}
+        rounded = partial(Rounded, clients=parameters.clients)
+        steps = {width: amplitude(rounded(width), self._clients) for *_, width in runs}
         # A tensor's first values may share a ciphertext with a wider tensor, and be as precise.
         firsts = zip(sent.items(), accumulate(sizes, initial=0), strict=False)
         encoding = LinearEncoding(
@@ -91,7 +97,7 @@ class LinearScheme(RoundedScheme):
         blocks = cut([*((PARAMETERS, start, stop, 1) for start, stop, _ in runs), *fixed], SEGMENT)
         widths = [_width_at(runs, block.start) for block in blocks if block.group == PARAMETERS]
         widths += [remainder_width(parameters)] * (max(len(blocks), 1) - len(widths))
-        super().__init__(parameters, encoding, blocks, list(map(Rounded, widths)))
+        super().__init__(parameters, encoding, blocks, list(map(rounded, widths)))
 
     def _scale(self, block: Block) -> float:
         """Return the steps for a value at the limit of its range, and a sample count of 1."""
@@ -121,7 +127,7 @@ class LinearScheme(RoundedScheme):
         bits = self.parameters.bits
         if bits and self.encoding.ranges and (share := self._noise_share(degrees)) > 0.5:  # [G10]
             needed = max(least_bits(self._clients), bits + math.ceil(math.log2(4 * share)))
-            raise RoundError(
+            raise BadSumError(
                 f"without the clients that have not sent, noise would swamp a mean of {bits} bits "
                 "a value",
                 option="bits",
@@ -144,7 +150,7 @@ class LinearScheme(RoundedScheme):
         require_within(sums, FIXED_POINTS[piece.group].limit * total)
         return sums
 
-    def decoded(self, each_piece: EachPiece, degrees: Floats, in_place: bool = False) -> Release:
+    def decoded(self, each_piece: EachPiece, degrees: Floats, in_place: bool = False) -> Decrypted:
         result = self.encoding.assembly(self.parameters.result_layout, in_place)
         clients, total = int(np.count_nonzero(degrees)), float(degrees.sum())
         divisor = self.parameters.divisor(degrees)
@@ -166,10 +172,10 @@ class LinearScheme(RoundedScheme):
 
         each_piece(store)
         if has_dropouts and (buried := self.encoding.ranges.keys() - clear):  # [G10]
-            raise RoundError(
+            raise BadSumError(
                 f"the range of tensor {min(buried)!r} was set by a client that is not in the sum, "
                 "and noise would swamp any change that the others have made there",
                 tensor=min(buried),
                 remedies=["start a new round without that client"],
             )
-        return Release(result.values, self.encoding.error_bound(result), result.moves)
+        return Decrypted(result.values, self.encoding.error_bound(result), result.moves)

@@ -6,10 +6,9 @@ import numpy as np
 
 from secagg.encoding.base import PARAMETERS, Block, cut
 from secagg.encoding.private import RANGE_BITS, PrivateEncoding
-from secagg.protocol.messages.release import Release
 from secagg.protocol.parameters import Parameters
 from secagg.protocol.privacy import Noise
-from secagg.protocol.schemes.base import SEGMENT
+from secagg.protocol.schemes.base import SEGMENT, Decrypted
 from secagg.protocol.schemes.rounded import EachPiece, RoundedScheme, require_within
 from secagg.protocol.sizes import log2_up
 from secagg.ring.params import Floats
@@ -30,14 +29,15 @@ class PrivateScheme(RoundedScheme):
         self._scale = 2.0**-dropped
         # The noisy values are added whole, and only the ciphertext is rounded. That takes two
         # primes, whose modulus is finer than the values' grid.
-        rounded = Rounded(RANGE_BITS + 2 + log2_up(parameters.clients) - dropped, fewest_primes=2)
+        width = RANGE_BITS + 2 + log2_up(parameters.clients) - dropped
+        rounded = Rounded(width, parameters.clients, fewest_primes=2)
         blocks = cut([(PARAMETERS, 0, encoding.spans[PARAMETERS].size, 1)], SEGMENT)
         super().__init__(parameters, encoding, blocks, [rounded] * len(blocks))
 
     def _message(self, values: Floats, piece: Block, degree: int) -> tuple[Floats, float]:
         return values, self._scale
 
-    def decoded(self, each_piece: EachPiece, degrees: Floats, in_place: bool = False) -> Release:
+    def decoded(self, each_piece: EachPiece, degrees: Floats, in_place: bool = False) -> Decrypted:
         result = self.encoding.assembly(self.parameters.result_layout, in_place)
         clients, divisor = int(np.count_nonzero(degrees)), self.parameters.divisor(degrees)
 
@@ -48,4 +48,4 @@ class PrivateScheme(RoundedScheme):
             self.encoding.store(result, piece, steps, 1 / (self._scale * divisor), noise)
 
         each_piece(store)
-        return Release(result.values, self.encoding.error_bound(result), result.moves)
+        return Decrypted(result.values, self.encoding.error_bound(result), result.moves)

@@ -6,7 +6,7 @@ maximum in Prio (Corrigan-Gibbs and Boneh, NSDI 2017).
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from secagg.protocol.schemes.base import SEGMENT, Scheme
 from secagg.protocol.schemes.rounded import EachPiece, RoundedScheme
 from secagg.protocol.sizes import stated_tensors, statement_width
 from secagg.ring import randomness
-from secagg.ring.params import Floats, N
+from secagg.ring.params import Floats
 from secagg.ring.rounded import Rounded
 from secagg.weights.layout import Kind
 
@@ -70,9 +70,7 @@ class StatementScheme(RoundedScheme):
         parameters, self._may_drop_out = scheme.parameters, may_drop_out
         self._tensors = stated_tensors(parameters)
         blocks = cut([(PARAMETERS, 0, len(self._tensors) * LEVELS, 1)], SEGMENT)
-        if not blocks[-1].size % N:  # a wrong key shows only in the zeros after the last level
-            blocks[-1] = replace(blocks[-1], count=blocks[-1].count + 1)
-        rounded = Rounded(statement_width(parameters))
+        rounded = Rounded(statement_width(parameters), parameters.clients)
         super().__init__(parameters, scheme.encoding, blocks, [rounded] * len(blocks))
 
     @staticmethod

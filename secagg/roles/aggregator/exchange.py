@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from secagg._util.binary import Bytes, Reader, blob, pack
+from secagg._util.binary import Bytes, Reader, blob, pack, raw
 from secagg.encoding.base import Block
 from secagg.errors import MessageError, RoundError
 from secagg.protocol.choice import Findings
@@ -17,15 +17,17 @@ from secagg.protocol.configuration import Configuration
 from secagg.protocol.messages.announcement import Opening
 from secagg.protocol.messages.answers import unsealed_answer
 from secagg.protocol.messages.framing import SignedBody, VerifiedBody, flags
-from secagg.protocol.messages.release import Release
+from secagg.protocol.messages.shares import Bundled, ShareBundle
 from secagg.protocol.parameters import Parameters
 from secagg.protocol.phases import Step
 from secagg.protocol.ranges import Ranges
 from secagg.protocol.schemes import Scheme
+from secagg.protocol.schemes.base import Decrypted
 from secagg.ring import shamir
 from secagg.ring.params import Floats, Residues
 from secagg.roles.aggregator import spool
 from secagg.roles.aggregator.intake import Intake
+from secagg.roles.aggregator.release_draft import ReleaseDraft
 from secagg.roles.aggregator.spool import Stored
 from secagg.roles.journal import SealedJournal
 from secagg.wire.envelope import Subject
@@ -50,6 +52,7 @@ class ClosedRound:
     threads: int
     executor: Executor | None
     in_place: bool  # whether the result overwrites the reference
+    release: ReleaseDraft  # the decryption writes its sum there
 
     @property
     def parameters(self) -> Parameters:
@@ -80,6 +83,11 @@ class ClosedRound:
         least, allow_dominance = self.parameters.min_clients, self.configuration.allow_dominance
         require_cohort(self.degrees(clients), least, allow_dominance)
 
+    def bundles(self, clients: list[int]) -> Iterator[Bundled]:
+        """Yield the last segment of each client's upload. Each lasts until the next is taken."""
+        stored = self.intake.stored(clients, len(self.scheme.blocks))
+        return map(ShareBundle.of(self.opening).split, map(raw, spool.loaded(stored)))
+
     def stored(self, clients: list[int], piece: Block) -> list[Stored]:
         """Return a piece of each client's upload."""
         whole, words = self.intake.stored(clients, piece.index), self.scheme.words(piece)
@@ -107,7 +115,7 @@ class Exchange(ABC, Generic[Part]):
         """Return the request to this key holder. It is the same at each call."""
 
     @abstractmethod
-    def follow(self, parts: dict[int, Part]) -> "Exchange[Any] | Release | Ranges":
+    def follow(self, parts: dict[int, Part]) -> "Exchange[Any] | Decrypted | Ranges":
         """Go on from valid answers. If this raises, other than for storage, the round fails."""
 
     @abstractmethod

@@ -9,18 +9,19 @@ from functools import partial
 
 import numpy as np
 
+from secagg._util.binary import raw
 from secagg.encoding.base import PARAMETERS, Checked
 from secagg.encoding.robust import GROUP_NAMES
 from secagg.protocol.choice import Choice, choose, gram_of
 from secagg.protocol.messages.framing import SignedBody
 from secagg.protocol.messages.requests import Listing, Query, QueryShape
+from secagg.protocol.messages.shares import hash_digest, projection_digest
 from secagg.protocol.phases import Step
-from secagg.protocol.projections import projection_digest
 from secagg.protocol.schemes import checked_root
 from secagg.protocol.schemes.robust import MOST_SQUARE, PROBE_LIMIT, RobustScheme
-from secagg.ring import arithmetic
+from secagg.ring import arithmetic, packing
 from secagg.ring.params import MODULI, Floats, N, Residues, Words, ciphertexts_for
-from secagg.ring.products import PROBES
+from secagg.ring.products import PROBES, Sums
 from secagg.roles.aggregator.decryption import RobustDecryption
 from secagg.roles.aggregator.exchange import ClosedRound, MaskedExchange
 from secagg.roles.aggregator.products import products_of
@@ -70,7 +71,7 @@ class GramExchange(MaskedExchange):
         while True:
             sums = [products_of(closed, scheme, g, seeds[g], clients, root) for g in self._groups]
             polynomials = [each.polynomials(rooted) for each in sums]
-            if (truthful := self._truthful(clients, polynomials)) == clients:
+            if (truthful := self._truthful(clients, sums)) == clients:
                 break
             clients = truthful
         self._listing = Listing.of(closed.commitments, clients)
@@ -91,15 +92,15 @@ class GramExchange(MaskedExchange):
     def _request(self) -> SignedBody:
         return self._query
 
-    def _truthful(self, clients: list[int], polynomials: list[Residues]) -> list[int]:
-        """Reject each client that has signed another u than its upload's, and return the rest."""
+    def _truthful(self, clients: list[int], sums: list[Sums]) -> list[int]:
+        """Reject each client that has signed another hash than its upload's. Return the rest."""
         closed, rejected = self._closed, self._closed.findings.rejected
         for row, client in enumerate(clients):  # [H9]
             signed = closed.intake.uploads[client].commitment
-            if not signed or projection_digest(u[:, row] for u in polynomials) != signed.projection:
-                rejected[client] = (
-                    "its ciphertexts are not those that it has signed for key holders"
-                )
+            hashed = np.array([each.hash_of(row) for each in sums])
+            true = projection_digest(hashed[:, :-1]), hash_digest(raw(packing.pack(hashed)))
+            if not signed or (signed.projection, signed.hashed) != true:
+                rejected[client] = "its ciphertexts are not those that it has signed"
         truthful = [client for client in clients if client not in rejected]
         closed.parameters.require_quorum(len(truthful), rejected)
         return truthful

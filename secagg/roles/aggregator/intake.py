@@ -9,7 +9,7 @@ from secagg._util.binary import Bytes, raw
 from secagg.errors import MessageError, UsageError
 from secagg.protocol.messages.announcement import Opening
 from secagg.protocol.messages.framing import UPLOAD_FIELDS, UPLOAD_PURPOSE
-from secagg.protocol.messages.shares import ShareBundle, ShareCommitment
+from secagg.protocol.messages.shares import ShareBundle, ShareCommitment, hash_digest
 from secagg.ring.params import Words
 from secagg.roles.aggregator.spool import Journaled, Spool, Stored, checksums
 from secagg.roles.journal import Receipt, UploadJournal
@@ -107,12 +107,13 @@ class Intake:
 
     def _commitment(self, bundle: Bytes, sender: bytes, upload: Upload) -> ShareCommitment:
         """Check [U5]. Key holders go by the commitment, so one that differed could stall them."""
-        data, _ = ShareBundle.of(self.opening).split(bundle)
+        parts = ShareBundle.of(self.opening).split(bundle)
         with suppress(MessageError):
-            message = Message.parse(bytes(data), Subject.COMMITMENT)
+            message = Message.parse(bytes(parts.commitment), Subject.COMMITMENT)
             commitment = ShareCommitment.verified(message, self.opening)
             stated = Upload(upload.client, commitment.attempt, commitment.degree, message.series)
-            if (message.sender, stated) == (sender, upload):
+            expected = sender, upload, hash_digest(parts.hashed)
+            if (message.sender, stated, commitment.hashed) == expected:
                 return commitment
         cause = f"the commitment to client {upload.client}'s key shares is not its upload's"
         raise MessageError("malformed", cause, party=upload.client)

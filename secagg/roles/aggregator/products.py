@@ -66,9 +66,10 @@ def products_of(
             if executor is None:
                 sums.add_pairs(stripe)
             a = scheme.public(closed.opening.round_id, piece).take(piece.count * rank)
+            g = scheme.last_row(closed.opening.round_id, piece).take(piece.count)
             coins = coins_of(seed, piece)
             own = _NO_ROOT if root is None else scheme.transformed(root, piece)
-            sums.add_directions(stripe, scheme.secrets.split(a), coins, own)
+            sums.add_directions(stripe, scheme.secrets.split(a), g, coins, own)
         return sums
 
     def tasks() -> Iterator[list[tuple[list[Stored], int]]]:

@@ -26,16 +26,18 @@ from secagg.protocol.messages.proposal import (
     topic_of,
 )
 from secagg.protocol.messages.ranges import opening_under, signed_ranges
-from secagg.protocol.messages.release import Release
+from secagg.protocol.messages.release import signed_release
 from secagg.protocol.modes import Mode
 from secagg.protocol.phases import Phase, Step, after, closing_step, out_of_phase
 from secagg.protocol.ranges import NORM_LEVELS, Ranges
 from secagg.protocol.schemes import Scheme, scheme_of
+from secagg.protocol.schemes.base import Decrypted
 from secagg.protocol.sizes import ciphertext_counts, has_statements
 from secagg.roles.aggregator import norms
 from secagg.roles.aggregator.exchange import ClosedRound, Exchange
 from secagg.roles.aggregator.metrics import MetricsCollector
 from secagg.roles.aggregator.polling import Ask, hand_in
+from secagg.roles.aggregator.release_draft import ReleaseDraft
 from secagg.roles.aggregator.share_exchange import ShareExchange
 from secagg.roles.aggregator.spool import DiskSpool, MemorySpool, loaded
 from secagg.roles.aggregator.stage import Stage
@@ -65,12 +67,14 @@ class AggregatorRole:
         executor: Executor | None = None,
         journal: UploadJournal | None = None,
         in_place: bool = False,
+        scratch: PathLike | None = None,
     ) -> None:
         """Propose a round. `scheme` comes from `scheme_for`.
 
         With a `journal` that holds a round, this proposes that same round again. With `in_place`,
         the role takes the reference for its own and writes the result over it, which halves the
-        memory. A round that fails may then leave it half overwritten.
+        memory. A round that fails may then leave it half overwritten. A long release waits in
+        the folder `scratch`, or else in `spool`.
         """
         if not isinstance(label, bytes):
             raise UsageError("label must be bytes", option="label")
@@ -106,6 +110,7 @@ class AggregatorRole:
             ),
         )
         self._spool = MemorySpool() if spool is None else DiskSpool(spool)
+        self._draft = ReleaseDraft(scratch or spool, is_wanted=configuration.hides)
         self._left_out = configuration.left_out
         self._findings = Findings(np.zeros(self.parameters.clients), dict(self._left_out))
         self._lock = threading.RLock()
@@ -114,7 +119,7 @@ class AggregatorRole:
         self._statements: Stage | None = None
         self._uploads: Stage | None = None
         self._exchange: Exchange[Any] | None = None  # the one that awaits its answers
-        self._release: Release | None = None
+        self._decrypted: Decrypted | None = None
         self.phase = Phase.PROPOSED
         self.proposal = self.proposed.signed_by(identity)
         self.announcement = self.ranges = b""
@@ -201,6 +206,7 @@ class AggregatorRole:
                 self._threads,
                 self._executor,
                 self._in_place,
+                self._draft,
             )
             senders = self._senders_at_close(stage, closed)
             if is_stating and mode is Mode.ROBUST:
@@ -279,7 +285,7 @@ class AggregatorRole:
                 if exchange.step is not Step.SHARE or isinstance(error, RoundError):
                     self.abort()
                 raise
-            if isinstance(following, Release):
+            if isinstance(following, Decrypted):
                 self._conclude(following)
                 self.phase = answered
                 self._findings.warn_if_coarse()
@@ -332,32 +338,37 @@ class AggregatorRole:
                 faults[holder] = error
         hand_in(answers, faults, self.accept)
 
-    def _conclude(self, release: Release) -> None:
-        self._release = release
+    def _conclude(self, decrypted: Decrypted) -> None:
+        self._decrypted = decrypted
         size = sum(stage.intake.uploads[self.senders[0]].size for stage in self._stages)
         privacy = self.configuration.privacy
         epsilon = privacy.epsilon() if privacy else None
-        self.result = result_of(release.values, release.error_bound, self._findings, size, epsilon)
+        values, error_bound = decrypted.values, decrypted.error_bound
+        self.result = result_of(values, error_bound, self._findings, size, epsilon)
         self._forget()
 
     def release(self) -> Iterator[bytes]:
-        """Sign the result's weights, one message at a time."""
-        if self._release is None or self._opening is None:
+        """Sign what the clients verify and compute the result from, one message at a time."""
+        if self._decrypted is None or self._opening is None:
             raise RoundError(f"there is no release in the phase '{self.phase}'")
-        return self._release.signed_by(self._identity, self._opening.round_id)
+        return signed_release(
+            self._identity, self._opening.round_id, self.ranges, self._draft.parts()
+        )
 
     @property
     def change(self) -> Change | None:
         """How far a result `in_place` has moved the parameters from the reference."""
-        if self._release is None or not self._in_place or self.scheme.encoding.reference is None:
+        if self._decrypted is None or not self._in_place or self.scheme.encoding.reference is None:
             return None
-        return change_of(self.parameters, self._release.moves)
+        return change_of(self.parameters, self._decrypted.moves)
 
     def abort(self) -> None:
         with self._lock:
             self._await_additions()
             self.phase = after(self.phase, Step.FAIL)
             self._forget()
+            if self._decrypted is None:
+                self._draft.clear()
 
     def _forget(self) -> None:
         """Delete the uploads and the round's secrets."""

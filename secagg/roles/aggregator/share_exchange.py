@@ -4,15 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from secagg._util.binary import Bytes, Reader, raw
+from secagg._util.binary import Bytes, Reader
 from secagg.protocol.messages.framing import SignedBody, read_flags
 from secagg.protocol.messages.requests import ShareRequest
-from secagg.protocol.messages.shares import ShareBundle
 from secagg.protocol.phases import Step
 from secagg.protocol.repeats import ServedSum, read_sums
 from secagg.protocol.schemes.robust import RobustScheme
 from secagg.protocol.schemes.rounded import RoundedScheme
-from secagg.roles.aggregator import spool
 from secagg.roles.aggregator.decryption import LinearDecryption
 from secagg.roles.aggregator.exchange import ClosedRound, Exchange
 from secagg.roles.aggregator.gram_exchange import GramExchange
@@ -38,12 +36,11 @@ class ShareExchange(Exchange[Report]):
 
     def _request(self, holder: int) -> SignedBody:
         """This is made anew at each call, since all holders' requests could take gigabytes."""
-        closed, bundle = self._closed, ShareBundle.of(self._closed.opening)
-        stored = closed.intake.stored(self._senders, len(closed.scheme.blocks))
-        shares: list[tuple[Bytes, Bytes]] = []
-        for words in spool.loaded(stored):
-            commitment, encrypted = bundle.split(raw(words))
-            shares.append((bytes(commitment), bytes(encrypted[holder])))
+        closed = self._closed
+        shares: list[tuple[Bytes, Bytes]] = [
+            (bytes(each.commitment), bytes(each.encrypted[holder]))
+            for each in closed.bundles(self._senders)
+        ]
         chunks = ShareRequest.chunks(closed.opening, holder, shares)
         request = closed.signed(Subject.SHARES, *chunks)
         self._digests[holder] = request.digest

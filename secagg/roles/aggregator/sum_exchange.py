@@ -4,9 +4,9 @@ from functools import cached_property
 from typing import Any
 
 from secagg.protocol.messages.framing import SignedBody
-from secagg.protocol.messages.release import Release
 from secagg.protocol.phases import Step
 from secagg.protocol.ranges import Ranges
+from secagg.protocol.schemes.base import Decrypted
 from secagg.ring.params import Residues
 from secagg.roles.aggregator.decryption import Decryption
 from secagg.roles.aggregator.exchange import ClosedRound, Exchange, MaskedExchange
@@ -42,7 +42,7 @@ class SumExchange(MaskedExchange):
             missed = (holder for holder, count in self._misses.items() if count)
             raise self._too_few(f"the sum needs {needed} key holders", answered, missed)
 
-    def follow(self, parts: dict[int, Residues]) -> Exchange[Any] | Release | Ranges:
+    def follow(self, parts: dict[int, Residues]) -> Exchange[Any] | Decrypted | Ranges:
         if len(parts) < len(self._holders):
             misses = self._misses_after(list(parts))
             return SumExchange(self._closed, self._decryption, misses, self._number + 1)

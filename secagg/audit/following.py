@@ -1,0 +1,69 @@
+"""How a federation's model follows from the one before it and a round's release (spec §9)."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from secagg.audit.checkpoint import KeptModel
+from secagg.errors import MessageError, UsageError
+from secagg.federation.label import Label
+from secagg.roles import Announcement, UnvouchedError, Witnesses, false_result, verified_result
+from secagg.rules import optimisers
+from secagg.weights import Weights
+from secagg.weights.flat import Flat
+from secagg.weights.weights import flat_of, segments_of, weights_over
+
+
+@dataclass(frozen=True, repr=False)
+class Verified:
+    """A model that a party has verified, with any server optimiser's state."""
+
+    model: Weights
+    state: Weights | None
+    kept: KeptModel
+    salt: list[bytes] = field(default_factory=list)  # of its digest in the records, if it has one
+
+
+def following(
+    start: Verified,
+    number: int,
+    messages: Iterable[bytes],
+    stated: KeptModel,
+    *,
+    aggregator: bytes,
+    witnesses: Witnesses,
+    threads: int | None,
+    may_overwrite: bool,
+) -> Verified:
+    """Compute round `number`'s model from its announcement and release, and compare it.
+
+    The optimiser is the one in the round's label, which each site has checked before it signed.
+    """
+    release = iter(messages)
+    try:
+        announcement = Announcement.verified(next(release, b""), aggregator)
+        label = Label.parse(announcement.proposal.label).require_round(number)
+        optimiser = optimisers.parse(label.optimiser) if label.optimiser else None
+        in_place, state = may_overwrite and not optimiser, None
+        model = verified_result(
+            announcement, release, start.model, witnesses, threads=threads, in_place=in_place
+        )
+        values = flat_of(model, "the result")  # the announcement lacks the model's nesting
+        model = weights_over(Flat(values.layout.like(start.model.layout), buffer=values.buffer))
+        if optimiser:
+            model, state = optimiser.step(start.model, model, start.state, in_place=may_overwrite)
+    except UnvouchedError:
+        raise
+    except MessageError as error:
+        if error.code == "version":
+            raise
+        reason = error.cause.removeprefix(false_result("").cause)
+        raise false_result(reason, f"round {number}'s result") from None
+    except UsageError:
+        reason = "it does not follow from the model before it"
+        raise false_result(reason, f"round {number}'s result") from None
+    own = KeptModel.of(model, [], segments_of(state) if state else (), stated.released)
+    if own != stated:
+        step = ", by the server optimiser's step" * bool(optimiser)
+        reason = f"the model on record does not follow from the round's sum{step}"
+        raise false_result(reason, f"round {number}'s result")
+    return Verified(model, state, own)

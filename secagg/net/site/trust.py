@@ -1,0 +1,109 @@
+"""Which models a party may take whole: the first one, and those that other sites have endorsed."""
+
+from base64 import b64decode
+from contextlib import suppress
+
+from secagg._util.logs import log
+from secagg.audit.checkpoint import Checkpoint, KeptModel
+from secagg.audit.records import Record
+from secagg.errors import MessageError, UsageError
+from secagg.net.site.remote_aggregator import RemoteAggregator
+from secagg.roles import Endorsement, Proposal, false_result
+from secagg.storage.verified import First, VerifiedFiles
+
+
+def _is_verifiable(record: Record | None) -> bool:
+    """Return whether a round's sites signed hashes, as they did not under earlier releases."""
+    signed = record and record["seal"].get("proposal")
+    return bool(signed and Proposal.verified(b64decode(signed), None).is_current)
+
+
+class Trust:
+    def __init__(self, aggregator: RemoteAggregator) -> None:
+        self._aggregator, folder = aggregator, None
+        with suppress(UsageError):  # the party has no folder
+            folder = aggregator.folder()
+        self.files = VerifiedFiles(folder)
+
+    @property
+    def first(self) -> bytes | None:
+        """The digest of the model that this party verifies from. Its federation file decides."""
+        kept = self.files.first()
+        return self._aggregator.federation.model_digest or (kept.digest if kept else None)
+
+    def predates(self, number: int) -> bool:
+        """Return whether a model is from before the one that this party verifies from."""
+        first = self.files.first()
+        return first is not None and first.digest == self.first and number < first.number
+
+    def _keep(self, digest: bytes, checkpoint: Checkpoint) -> None:
+        if self.first is None:
+            log.warning(
+                "the federation file has no model_digest, so this party verifies all results from "
+                "the model with the digest %s, and accepts no other; compare that with the other "
+                "sites",
+                digest.hex(),
+            )
+        if (kept := self.files.first()) is None or kept.digest != digest:
+            numbers = (n for n, each in checkpoint.kept.items() if each.whole == digest)
+            self.files.keep_first(First(digest, min(numbers, default=0)))
+
+    def _is_endorsed(self, number: int, model: KeptModel, checkpoint: Checkpoint) -> bool:
+        aggregator, digests = self._aggregator, (bytes.fromhex(model.digest), model.context)
+        signed = aggregator.routes.endorsements(number, number)
+        firsts = aggregator.witnesses.vouched_from(signed, aggregator.public, number, *digests)
+        if (first := self.first or min(firsts, default=None)) in firsts:
+            self._keep(first, checkpoint)
+        return first in firsts
+
+    def origin_to_verify(self, number: int, checkpoint: Checkpoint) -> int | None:
+        """Return None if a kept model may be taken whole, and otherwise the round that made it.
+
+        That is an earlier round if the model was restored. Raise if no release can lead to it.
+        """
+        model, origin = checkpoint.kept[number], number
+        while model.whole != self.first:
+            if self._is_endorsed(origin, model, checkpoint):
+                return None
+            record = self._record(origin)
+            if record and (restored := record.get("restored")) is not None and restored < origin:
+                origin = restored
+            elif _is_verifiable(record):
+                return origin
+            elif self.first is None:
+                break
+            else:
+                raise self._not_first(number, origin, model)
+        self._keep(model.whole, checkpoint)
+        return None
+
+    def _record(self, number: int) -> Record | None:
+        records = self._aggregator.records(number) if number else []
+        return next((record for record in records if record["round"] == number), None)
+
+    def _not_first(self, number: int, origin: int, model: KeptModel) -> MessageError:
+        source = "the federation file's model_digest"
+        if not self._aggregator.federation.model_digest:
+            source = "the first model that this party has seen"
+        what = f"round {number}'s model" if number else "the first model"
+        reason = f"it is not {source}" + ", and no sum leads to it" * (origin > 0)
+        return false_result(reason, what, self.remedy(model))
+
+    @staticmethod
+    def remedy(model: KeptModel) -> str:
+        return (
+            "if all sites agree to go on from that model, have the coordinator set model_digest "
+            f'= "{model.whole.hex()}" in the federation file'
+        )
+
+    def endorse(self, number: int, model: KeptModel) -> None:
+        """Tell the aggregator that this site has verified a model, if this party is a site."""
+        aggregator, own = self._aggregator, self._aggregator.identity
+        if (first := self.first) and own.public in aggregator.witnesses.clients:
+            digests = bytes.fromhex(model.digest), model.context
+            endorsement = Endorsement(own.public, first, number, *digests)
+            try:
+                aggregator.routes.endorse(endorsement.signed_by(own, aggregator.public))
+            except MessageError as error:
+                if error.code != "policy":  # the site has been removed, or is not added yet
+                    raise
