@@ -22,9 +22,10 @@ from secagg.audit.sums import SumsCheckpoint, SumsVerdict
 from secagg.audit.verdict import Verdict
 from secagg.errors import MessageError
 from secagg.federation.file import Federation
+from secagg.roles import Endorsement
 from secagg.wire.identity import Identity, is_signed, sign
 
-VERSION = 3
+VERSION = 4
 _MAGIC = b"SABU\1"
 _CONTENTS = "trail.json"
 MOST_MISSING = 10_000  # records. Each missing one is a fault of its own
@@ -32,6 +33,10 @@ MOST_MISSING = 10_000  # records. Each missing one is a fault of its own
 
 def _record_name(number: int, folder: str = "records") -> str:
     return f"{folder}/{number:06}.json"
+
+
+def _endorsements_name(number: int) -> str:
+    return f"endorsements/{number:06}"
 
 
 def _part_name(number: int, part: int) -> str:
@@ -53,6 +58,10 @@ class Writer:
         for part, message in enumerate(messages):
             self._add(_part_name(number, part), message, ZIP_STORED)
             yield message
+
+    def endorsements(self, number: int, messages: list[bytes]) -> None:
+        if messages:
+            self._add(_endorsements_name(number), b"".join(messages), ZIP_DEFLATED)
 
     def _records(self, folder: str, records: list[Any], sections: Sequence[str]) -> None:
         for number, record in enumerate(records, 1):
@@ -113,7 +122,7 @@ def _unlisted(archive: Archive, members: dict[str, str]) -> Iterator[Fault]:
     for name in archive.names:
         digest = blake3(archive.member(name) or b"").hexdigest()
         if name in seen or (name != _CONTENTS and digest != members.get(name)):
-            if not (number := re.match(r"(records|models|sums)/([0-9]{1,18})", name)):
+            if not (number := re.match(r"(records|models|endorsements|sums)/([0-9]{1,18})", name)):
                 raise MessageError("altered", f"{name!r} has been added to the bundle")
             text = f"the bundle's {name!r} is not what its maker wrote"
             yield Fault(int(number[2]), text, "sum" if number[1] == "sums" else "round")
@@ -142,6 +151,9 @@ def _verdict(archive: Archive, federations: Sequence[Federation]) -> Verdict:
     sums = SumsVerdict(federations, last, _records(archive, "sums", last.ended))
     records = _records(archive, "records", checkpoint.ended)
     verdict = Verdict(federations, checkpoint, records, contents["sections"], sums)
+    for number in verdict.endorsed.sites:
+        joined, size = archive.member(_endorsements_name(number)) or b"", Endorsement.SIZE
+        verdict.endorsed.add(joined[at : at + size] for at in range(0, len(joined), size))
     if contents["later"] is not None:
         later = Checkpoint.verified(contents["later"], aggregator)
         since = contents.get("since", 0)

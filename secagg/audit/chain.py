@@ -14,7 +14,7 @@ from secagg.audit.records import Attestations, Draft, Record, RecordSignature
 from secagg.federation.file import Federation
 from secagg.wire.identity import Identity, is_signed, sign
 
-VERSION = 3  # of a record and of the checkpoint
+VERSION = 4  # of a record and of the checkpoint
 START = "0" * 64  # stands for the digest before round 1
 FIGURES, DETAILS = "figures", "details"  # the sections that not every reader may see
 _FIGURES = ("change", "metrics", "metric_sites", "metrics_note")  # keys of a record

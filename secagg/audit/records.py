@@ -13,7 +13,15 @@ from itertools import groupby
 from typing import Any, Final, Literal, NotRequired, Required, TypedDict
 
 from secagg.federation.file import Federation
-from secagg.roles import NO_SAMPLES, AggregatorRole, Outcome, Progress, Proposal
+from secagg.roles import (
+    NO_SAMPLES,
+    AggregatorRole,
+    Outcome,
+    Progress,
+    Proposal,
+    Verifiable,
+    verifiable,
+)
 from secagg.roles.limits import Change
 
 RoundOutcome = Literal["released", "failed", "rolled back", "evaluated"]
@@ -56,6 +64,7 @@ class RecordedParameters(TypedDict):
     privacy: NotRequired[dict[str, float]]
     allow_dominance: NotRequired[bool]
     may_reveal: NotRequired[list[str]]
+    verifiable: NotRequired[Verifiable]  # unless the round is from before sites signed hashes
 
 
 class RecordedMetrics(TypedDict, total=False):
@@ -150,6 +159,8 @@ def parameters_in(proposal: Proposal) -> RecordedParameters:
         recorded["allow_dominance"] = True
     if safeguards and safeguards.may_reveal:
         recorded["may_reveal"] = sorted(site.hex() for site in safeguards.may_reveal)
+    if proposal.is_current:
+        recorded["verifiable"] = verifiable(parameters)
     return recorded
 
 

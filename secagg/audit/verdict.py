@@ -7,6 +7,7 @@ from typing import Any
 from secagg.audit import cohorts
 from secagg.audit.chain import MISSHAPEN, START, Chain, Fault
 from secagg.audit.checkpoint import Checkpoint
+from secagg.audit.endorsed import Endorsed
 from secagg.audit.models import read_model, salted
 from secagg.audit.records import RELEASED, ROLLED_BACK, Record, parameters_in
 from secagg.audit.sums import SumsVerdict
@@ -37,6 +38,7 @@ class Verdict:
         self.files, self.checkpoint, self.sums = files, checkpoint, sums
         self.chain = chain = Chain(records, 1, files[0].aggregator.identity)
         self.faults = list(chain.faults)
+        self.endorsed = Endorsed(files, chain.sound)
         self.unsigned: list[int] = []
         self.confirmed: list[int] = []  # by the key holders
         self.unconfirmed: list[int] = []  # results from before attestations

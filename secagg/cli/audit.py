@@ -37,6 +37,7 @@ def _outcome(verdict: Verdict) -> dict[str, Any]:
         "unconfirmed": verdict.unconfirmed,
         "unsigned": verdict.unsigned,
         "models": verdict.models,
+        "verified_by": {str(n): sorted(names) for n, names in verdict.endorsed.sites.items()},
         "sums": verdict.sums.checkpoint.ended,
         "sums_head": verdict.sums.checkpoint.digest,
         "confirmed_sums": verdict.sums.confirmed,
@@ -53,6 +54,8 @@ def _print(verdict: Verdict) -> None:
     ):
         if numbers:
             print(f"{what}: {ranges(numbers)}.")
+    for line in verdict.endorsed.in_words():
+        print(as_text(line))
     if confirmed := verdict.sums.confirmed:
         print(f"Sums that the key holders confirm: {ranges(confirmed, 'sum')}.")
     if verdict.checkpoint.kept:
@@ -81,7 +84,7 @@ def verify(
     as_json: AsJson = False,
     state: State = None,
 ) -> None:
-    """Check the records' signatures and order, the cohort attestations, and the kept models."""
+    """Check the records, the cohort attestations and the models, and list who verified what."""
     if federation_file.suffix.lower() == ".zip":
         raise UsageError(f"name the federation file first, and then --bundle {federation_file}")
     federations = _files(federation_file, earlier)

@@ -40,4 +40,4 @@ from secagg.roles.journal import STATE, Journal, Ledger, Receipt, UploadJournal
 from secagg.roles.key_holder import LIFETIME, KeyHolderRole
 from secagg.roles.memory import SumMemory
 from secagg.roles.result import Outcome, Progress, Result
-from secagg.roles.verifier import UnvouchedError, Witnesses, verified_result
+from secagg.roles.verifier import UnvouchedError, Verifiable, Witnesses, verifiable, verified_result

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from secagg._util.binary import Bytes
 from secagg._util.pool import thread_count
@@ -16,8 +16,19 @@ from secagg.protocol import agreement
 from secagg.protocol.configuration import Configuration
 from secagg.protocol.messages.announcement import Announcement
 from secagg.protocol.messages.endorsement import Endorsement
+from secagg.protocol.modes import Mode
+from secagg.protocol.parameters import Parameters
 from secagg.protocol.verification import Verification
 from secagg.weights.weights import Weights, as_weights, weights_over
+
+Verifiable = Literal["result", "weighted sum", "participants"]
+
+
+def verifiable(parameters: Parameters) -> Verifiable:
+    """Return what a release shows. A robust one cannot show that the rule chose its weights."""
+    if parameters.mode is Mode.LINEAR:
+        return "result"
+    return "weighted sum" if parameters.reducer.name == "single" else "participants"
 
 
 class UnvouchedError(MessageError):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
 from secagg.errors import MessageError, RoundError
 from secagg.net.http import frames
@@ -12,8 +12,6 @@ from secagg.net.server.access import Access
 from secagg.net.server.rounds import Rounds
 from secagg.roles import Endorsement
 from secagg.storage.store import Store
-
-_ROUNDS_A_PAGE = 10
 
 
 class ModelRoutes:
@@ -32,7 +30,7 @@ class ModelRoutes:
             get(model + "/{part:int}", partial(self._part, "model")),
             get(model + "/state/{part:int}", partial(self._part, "state")),
             get(model + "/release/{part:int}", partial(self._part, "release")),
-            get("/v1/endorsements/{first:int}/{count:int}", self._endorsements),
+            get("/v1/endorsements/{round:int}", self._endorsements),
             post("/v1/endorsements", self._endorse, 2**8),
         ]
 
@@ -51,10 +49,8 @@ class ModelRoutes:
             self._note_joining(caller)
         return history.part(number, item, part)
 
-    def _endorsements(self, caller: bytes, first: int, count: int) -> Response:
-        numbers = range(first, first + min(count, _ROUNDS_A_PAGE))
-        stored = [each for n in numbers for each in self._store.get(f"endorsements/{n}")]
-        return StreamingResponse(frames.framed(stored))
+    def _endorsements(self, caller: bytes, number: int) -> Response:
+        return Response(b"".join(frames.framed(self._store.get(f"endorsements/{number}"))))
 
     def _endorse(self, caller: bytes, message: bytes) -> None:
         endorsement = Endorsement.verified(message, self._aggregator)

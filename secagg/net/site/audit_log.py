@@ -67,6 +67,10 @@ class AuditLog:
         records = _padded(self._routes.records(1), checkpoint.ended)
         sums = self.sums.verdict(files, export)
         verdict, later, gone = Verdict(files, checkpoint, records, sections, sums), None, []
+        for number in verdict.endorsed.sites:
+            verdict.endorsed.add(endorsements := self._routes.endorsements(number))
+            if export:
+                export.endorsements(number, endorsements)
         site = None if reader == self._aggregator else files[0].site_of(reader)
         membership, since = Membership(verdict.chain.sound.values()), 0
         if with_models:

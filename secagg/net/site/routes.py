@@ -46,9 +46,8 @@ class AggregatorRoutes:
     def _parts(self, path: str) -> Iterator[bytes]:
         return takewhile(len, (self.link.call("GET", f"{path}/{part}") for part in count()))
 
-    def endorsements(self, first: int, last: int) -> Iterator[bytes]:
-        for start in range(first, last + 1, 10):
-            yield from self.link.messages(f"/v1/endorsements/{start}/{min(last + 1 - start, 10)}")
+    def endorsements(self, number: int) -> list[bytes]:
+        return self.link.messages(f"/v1/endorsements/{number}")
 
     def endorse(self, endorsement: bytes) -> None:
         self._post("/v1/endorsements", endorsement)

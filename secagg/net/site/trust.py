@@ -50,7 +50,7 @@ class Trust:
 
     def _is_endorsed(self, number: int, model: KeptModel, checkpoint: Checkpoint) -> bool:
         aggregator, digests = self._aggregator, (bytes.fromhex(model.digest), model.context)
-        signed = aggregator.routes.endorsements(number, number)
+        signed = aggregator.routes.endorsements(number)
         firsts = aggregator.witnesses.vouched_from(signed, aggregator.public, number, *digests)
         if (first := self.first or min(firsts, default=None)) in firsts:
             self._keep(first, checkpoint)

@@ -3,8 +3,9 @@
 A client that has missed a round cannot compute the model, so it takes it on these.
 """
 
+import struct
 from dataclasses import astuple, dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from secagg._util.binary import Bytes, Reader, pack
 from secagg.errors import MessageError
@@ -16,6 +17,8 @@ _FIELDS = "32s32sQ32s32s"
 
 @dataclass(frozen=True)
 class Endorsement:
+    SIZE: ClassVar[int] = len(_MAGIC) + 1 + struct.calcsize("<" + _FIELDS) + 64
+
     signer: bytes
     first: bytes  # the digest of the model that the signer has verified from
     number: int  # of the round that has left the model
