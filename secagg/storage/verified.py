@@ -47,7 +47,7 @@ class VerifiedFiles:
                 file.write(_FIRST + pack("B32sQ", _VERSION, *first))
 
     def keep_last(self, name: bytes, messages: Iterable[bytes]) -> None:
-        """Keep a model under a name of 64 bytes. It only saves a download, so a failure is none."""
+        """Keep a model under a name. It only saves a download, so a failure is none."""
         if self._last_path:
             with suppress(StorageError), files.atomic(self._last_path) as file:
                 file.write(_LAST + pack("B", _VERSION) + name)

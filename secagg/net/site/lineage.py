@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, takewhile
 
+from secagg._util.binary import pack
 from secagg.audit.checkpoint import Checkpoint, KeptModel, state_digest
 from secagg.audit.following import Verified, following
 from secagg.audit.models import read_model, salted
@@ -26,17 +27,18 @@ class Lineage:
         self._aggregator, self._threads, self._stores = aggregator, threads, stores
         self.trust = Trust(aggregator)
         self.held: Verified | None = None
+        self._held_name = b""
 
     def advance(self, number: int, *, may_overwrite: bool) -> Verified:
         """Hold this model in place of the last, and endorse it."""
         kept = (checkpoint := self._checkpoint(number)).kept[number]
-        if not (model := self._at_hand(kept)):
+        if not (model := self._at_hand(number, kept)):
             model = self._obtained(number, checkpoint, may_overwrite, keeps_held=False)
             if self._stores:
                 state = segments_of(model.state) if model.state else ()
                 messages = chain(model.salt, segments_of(model.model), [b""], state)
-                self.trust.files.keep_last(self._name(kept), messages)
-        self.held = model
+                self.trust.files.keep_last(self._name(number, kept), messages)
+        self.held, self._held_name = model, self._name(number, kept)
         self.trust.endorse(number, kept)
         return model
 
@@ -61,14 +63,15 @@ class Lineage:
                 raise MessageError("altered", f"round {number}'s model is not on record")
         return checkpoint
 
-    def _name(self, kept: KeptModel) -> bytes:
-        return (self.trust.first or bytes(32)) + kept.whole
+    def _name(self, number: int, kept: KeptModel) -> bytes:
+        return pack("32sQ32s", self.trust.first or b"", number, kept.whole)
 
-    def _at_hand(self, kept: KeptModel) -> Verified | None:
+    def _at_hand(self, number: int, kept: KeptModel) -> Verified | None:
         """Return this model, if the party holds it or has stored it."""
-        if self.held and self.held.kept.whole == kept.whole:
+        name = self._name(number, kept)
+        if self.held and self._held_name == name:
             return self.held
-        salt, messages = salted(self.trust.files.last(self._name(kept)))
+        salt, messages = salted(self.trust.files.last(name))
         with suppress(MessageError):  # there is none, or it is damaged
             model = from_segments(takewhile(len, messages))
             state = from_segments(messages) if kept.state != _NO_STATE else None
@@ -89,7 +92,7 @@ class Lineage:
         self, number: int, checkpoint: Checkpoint, may_overwrite: bool, *, keeps_held: bool
     ) -> Verified:
         kept, before = checkpoint.kept[number], _before(number, checkpoint)
-        start = None if before is None else self._at_hand(checkpoint.kept[before])
+        start = None if before is None else self._at_hand(before, checkpoint.kept[before])
         may_overwrite = may_overwrite or start is not self.held
         if not keeps_held:
             self.held = None

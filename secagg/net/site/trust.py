@@ -36,6 +36,12 @@ class Trust:
         first = self.files.first()
         return first is not None and first.digest == self.first and number < first.number
 
+    def _is_first(self, number: int, model: KeptModel) -> bool:
+        """A later round cannot pass the first model off as its result."""
+        kept = self.files.first()
+        is_later = kept is not None and kept.digest == model.whole and number > kept.number
+        return model.whole == self.first and not is_later
+
     def _keep(self, digest: bytes, checkpoint: Checkpoint) -> None:
         if self.first is None:
             log.warning(
@@ -62,7 +68,7 @@ class Trust:
         That is an earlier round if the model was restored. Raise if no release can lead to it.
         """
         model, origin = checkpoint.kept[number], number
-        while model.whole != self.first:
+        while not self._is_first(origin, model):
             if self._is_endorsed(origin, model, checkpoint):
                 return None
             record = self._record(origin)
