@@ -19,8 +19,9 @@ def test_the_table_equals_that_of_pandas(survey, split):
         assert table.loc[(party, "city[True]"), "count"] == rows.city.sum()
         for field, share in {"25%": 0.25, "50%": 0.5, "75%": 0.75}.items():
             values, reach = rows[expected.index], 11 / len(rows)
-            assert (values.quantile(share - reach, interpolation="lower") - 1 < ours[field]).all()
-            assert (values.quantile(share + reach, interpolation="higher") + 1 > ours[field]).all()
+            low = values.quantile(share - reach, interpolation="lower")
+            high = values.quantile(share + reach, interpolation="higher")
+            np.testing.assert_allclose(ours[field], ours[field].clip(low, high), rtol=1e-3)
 
 
 def test_offsets_outliers_and_ties(rng, split):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from studying import Study
 
 from secagg import stats
@@ -42,16 +43,16 @@ def test_sites_a_restart_and_a_newcomer_get_what_one_process_gets(survey, split,
 
 
 @pytest.mark.system
-def test_real_sites_get_what_one_process_gets(survey, tmp_path):
-    parts = [survey[:40], survey[40:300], survey[300:]]
-
-    def script(site, table):
-        return stats.glm(site, table, "income ~ age + party").summary()
-
-    with Study(tmp_path, first=False) as federation:
-        results = federation.each(lambda site, index: script(site, parts[index]))
-    for result in results:
-        pd.testing.assert_frame_equal(result, script(None, parts), rtol=1e-9)
+def test_real_sites_get_what_statsmodels_gets(survey, tmp_path):
+    parts, formula = [survey[:40], survey[40:]], "income ~ age + party"
+    with Study(tmp_path, first=False, sites=2) as federation:
+        first, second = federation.each(lambda site, at: stats.glm(site, parts[at], formula))
+    pd.testing.assert_frame_equal(first.summary(), second.summary(), check_exact=True)
+    expected = smf.glm(formula, survey).fit()
+    for field in ("params", "bse", "pvalues"):
+        pd.testing.assert_series_equal(
+            getattr(first, field), getattr(expected, field), rtol=1e-9, check_names=False
+        )
 
 
 def test_every_later_sum_insists_on_the_sites_of_the_first(survey):
