@@ -16,7 +16,7 @@ from secagg.stats.pool import Array, Pool, Summing
 _SIZES = np.array([1e-300, 1e-16, 1e-4, 1, 16, 1e4, 1e16, 10 * LARGEST])
 _NEAR_ONE = 1 - np.array([0.9, 0.5, 0.1, 1e-3, 1e-6, 1e-9, 1e-12])
 _EDGES = np.unique([*-_SIZES, 0, *_SIZES, *_NEAR_ONE, np.nextafter(1, 2)])
-_AREA_ERROR = 0.0006  # the standard deviation that binning may add to the area
+_AREA_ERROR = 0.0005  # the standard deviation that binning may add to the area
 _CURVE_BINS, _CALIBRATION_BINS = 100, 10
 
 
@@ -94,31 +94,48 @@ def _area(
     """
     nobs = sum(each.size for each in coarse)
     pairs = hits * (nobs - hits)
-    # A bin of m records blurs a rank by m / √12, and so the area by that / √(pairs · nobs).
-    # The second limit bounds the bias of a bin that has all the positives at one end.
-    most = max(1, min(_AREA_ERROR * math.sqrt(12 * pairs * nobs), 5 + nobs / 400))
+    most = _largest_bin(nobs, hits, pool.min_cell)
     [fine] = bins.refine(
         pool,
         [[each] for each in values],
         [coarse],
-        lambda _, __, size: max(3, math.ceil(2 * size / most)) if size > most else 1,
+        lambda _, __, size: max(2, size // most) if size > most else 1,
     )
-    lows, sizes = np.array([each.low for each in fine]), np.array([each.size for each in fine])
-    twice_rank = 2 * np.cumsum(sizes) - sizes + 1
+    lows, highs, sizes = np.array([(each.low, each.high, each.size) for each in fine]).T
     starts = cells.merge(sizes[:, None], pool.min_cell, max(2 * pool.min_cell, nobs / _CURVE_BINS))
-    edges = np.r_[-np.inf, lows[starts[1:]], np.inf]
-    total = pool.sum(
-        "positives",
-        (
-            {
-                "ranks": twice_rank[np.searchsorted(lows[1:], each, side="right")].sum(),
-                "counts": bins.histogram(each, edges),
-            }
-            for each in positives
-        ),
-    )
-    counts = np.column_stack([np.add.reduceat(sizes, starts) - total["counts"], total["counts"]])
-    return (int(total["ranks"]) - hits * (hits + 1)) / (2 * pairs), edges, counts
+    edges, rows = np.r_[-np.inf, lows[starts[1:]], np.inf], np.add.reduceat(sizes, starts)
+    counts = pool.add("positives", (bins.histogram(each, edges) for each in positives))
+    shares = np.repeat(counts / rows, np.diff([*starts, len(fine)]))
+    middles = np.cumsum(sizes) - (sizes - 1) / 2
+    spans = np.where([each.is_tied for each in fine], 0, sizes - 1)
+
+    def place(scores: Array) -> tuple[Array, Array]:
+        """Return each score's bin, and its interpolated rank less the bin's middle rank."""
+        at = np.searchsorted(lows[1:], scores, side="right")
+        inside = np.clip(scores, lows[at], highs[at])  # a newcomer's score may be in no bin
+        return at, ((inside - lows[at]) / (highs - lows)[at] - 0.5) * spans[at]
+
+    def ranks(scores: Array, hit: Array) -> list[float]:
+        # The true offsets in a bin add up to 0. What the interpolated ones add up to is their
+        # common error, so the positives' share of that is taken off.
+        (at, offsets), (hit_at, hit_offsets) = place(scores), place(hit)
+        return [(middles[hit_at] + hit_offsets).sum() - shares[at] @ offsets]
+
+    [total] = pool.add("ranks", map(ranks, values, positives))
+    area = float(np.clip((total - hits * (hits + 1) / 2) / pairs, 0, 1))
+    return area, edges, np.column_stack([rows.astype(int) - counts, counts])
+
+
+def _largest_bin(nobs: int, hits: int, min_cell: int) -> int:
+    """Return the size of the largest bin that stays whole. Small tables need smaller bins."""
+    # An error of e in each rank is one of e / √(pairs · nobs) in the area.
+    blur = _AREA_ERROR * math.sqrt(hits * (nobs - hits) * nobs)
+    # A bin of m records blurs a rank by m / √12 even if the interpolation does not help. The
+    # second limit bounds the bias of a bin that has all the positives at one end.
+    plain = min(blur * math.sqrt(12), 5 + nobs / 400)
+    # Interpolation leaves about √m / 4, unless the rarer label is crowded into a few bins.
+    interpolated = min((4 * blur) ** 2, min(hits, nobs - hits) / 4, 2 * min_cell - 1)
+    return int(max(1, plain, interpolated))
 
 
 def _read(part: tuple[Any, Any]) -> tuple[Array, Array, int]:

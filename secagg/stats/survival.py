@@ -11,9 +11,8 @@ from scipy import special
 from secagg.errors import UsageError
 from secagg.stats import cells, levels
 from secagg.stats.columns import Column, agree, select
+from secagg.stats.grid import checked, thinned
 from secagg.stats.pool import Array, Pool, Summing
-
-MOST_TIMES = 1000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,12 +24,14 @@ class Survival:
             It has the number `at_risk` at the interval's start, the `events` within it, and at
             its end the `survival`, Greenwood's standard error `se` and the 95% log-log interval
             `lower` to `upper`. `at_risk` is NaN where it would show that only a few were censored.
+        grid: The times that were used, which are some or all of those that you gave.
         statistic, pvalue: The log-rank test of equal curves. They are NaN for a single curve.
         nobs: The number of rows used.
         dropped: The number of rows that were left out for a missing value.
     """
 
     table: pd.DataFrame
+    grid: Array
     statistic: float
     pvalue: float
     nobs: int
@@ -39,7 +40,7 @@ class Survival:
     def __repr__(self) -> str:
         test = f"\nlog-rank statistic {self.statistic:.4g}, p = {self.pvalue:.4g}"
         return (
-            "Kaplan-Meier, with times rounded up to the grid\n"
+            f"Kaplan-Meier, rounded up to {len(self.grid)} times of the grid\n"
             f"{self.nobs} rows, and {self.dropped} dropped for missing values\n"
             f"{self.table.round(4)}{'' if np.isnan(self.statistic) else test}"
         )
@@ -64,21 +65,22 @@ def kaplan_meier(
 ) -> Survival:
     """Estimate survival curves on a grid of times, and test whether they differ.
 
-    Each time is rounded up to the grid, and a time beyond the grid is censored at its end.
-    The estimates use the whole grid, but a curve is shown only after enough further events.
+    The grid is thinned until no record leaves follow-up in an interval, or at least `min_cell`
+    do. Each time is rounded up to that grid, and a time beyond it is censored at its end. A
+    curve is shown only after enough further events.
 
     Args:
         time: The column of times to the event or to censoring.
         status: The column that is 1 for an event, and 0 for a censored time.
         grid: Up to 1,000 increasing times, the same at every site. The sites and the
-            aggregator learn each group's counts on this grid, small ones too.
+            aggregator learn each group's counts on the thinned grid, small ones too.
         by: The column whose categories are the groups.
     """
-    grid = _checked(grid)
+    grid = checked(grid)
     names = [time, status] + [by] * (by is not None)
 
     def read(frame: pd.DataFrame) -> tuple[list[Column], Array, Array]:
-        """Return the groups' column if there is one, and each row's interval and event."""
+        """Return the groups' column if there is one, and each row's time and event."""
         series = [select(frame, each) for each in names]
         kept = np.logical_and.reduce([values.notna().to_numpy() for values in series])
         times, flags, *group = (Column(n, s[kept]) for n, s in zip(names, series, strict=True))
@@ -86,29 +88,24 @@ def kaplan_meier(
             raise UsageError(
                 "by= names a column of dates; group by its year or the like", option="by"
             )
-        interval = np.searchsorted(grid, durations(times))
-        return (
-            group,
-            np.minimum(interval, len(grid) - 1),
-            (flags.flags() == 1) & (interval < len(grid)),
-        )
+        return group, durations(times), (flags.flags() == 1) & (times.numbers <= grid[-1])
 
     title = f"kaplan_meier {time}, status {status}" + f", by {by}" * (by is not None)
     with Pool(site, title, grid.tolist(), min_cell, name) as pool:
         frames = pool.parts(frame)
-        columns, intervals, events = zip(*pool.read(read, frames), strict=True)
+        columns, times, events = zip(*pool.read(read, frames), strict=True)
         census = pool.sum(
             "census",
             (
                 {"rows": [len(at), len(whole) - len(at)], "events": event.sum()}
                 | ({"kinds": [group[0].census()]} if group else {})
-                for group, at, event, whole in zip(columns, intervals, events, frames, strict=True)
+                for group, at, event, whole in zip(columns, times, events, frames, strict=True)
             ),
         )
         if census["events"] < pool.min_cell:
             remedy = "check that {grid} has the unit of the times and reaches far enough"
             raise cells.refusal("the cell of all events", pool.min_cell, remedy)
-        groups, codes = [None], [np.zeros(len(each), int) for each in intervals]
+        groups, codes = [None], [np.zeros(len(each), int) for each in times]
         if by is not None:
             [found] = levels.find(pool, columns, agree(columns, census["kinds"]))
             found.require_all(by, pool.min_cell)
@@ -117,13 +114,15 @@ def kaplan_meier(
                 found.values,
                 [found.codes(each[0]) % len(found.values) for each in columns],
             )
+        used = thinned(pool, grid, times, events, int(census["rows"][0]), int(census["events"]))
 
-        def count(group: Array, interval: Array, event: Array) -> Array:
-            counts = np.zeros((len(groups), len(grid), 2), np.int64)
-            np.add.at(counts, (group, interval, event.astype(int)), 1)
+        def count(group: Array, time: Array, event: Array) -> Array:
+            counts = np.zeros((len(groups), len(used), 2), np.int64)
+            interval = np.searchsorted(used[:-1], time)
+            np.add.at(counts, (group, interval, (event & (time <= used[-1])).astype(int)), 1)
             return counts
 
-        counts = pool.add("counts", map(count, codes, intervals, events))
+        counts = pool.add("counts", map(count, codes, times, events))
         for index, is_event in np.argwhere(cells.small(counts.sum(axis=1), pool.min_cell)):
             cell = "the cell of the " + ("events" if is_event else "censored times")
             cell += f" where {by!r} is {groups[index]!r}" * (by is not None)
@@ -131,25 +130,10 @@ def kaplan_meier(
             remedies += ["merge groups"] * (by is not None)
             raise cells.refusal(cell, pool.min_cell, *remedies)
     at_risk = np.cumsum(counts.sum(axis=2)[:, ::-1], axis=1)[:, ::-1]
-    curves = [_curve(grid, *each, pool.min_cell) for each in zip(at_risk, counts, strict=True)]
+    curves = [_curve(used, *each, pool.min_cell) for each in zip(at_risk, counts, strict=True)]
     table = curves[0] if by is None else pd.concat(curves, keys=groups)
     table.index.names = [by] * (by is not None) + [time]
-    return Survival(table, *_log_rank(at_risk, counts[..., 1]), *census["rows"].tolist())
-
-
-def _checked(grid: Any) -> Array:
-    try:
-        times = np.array(grid if len(grid) <= MOST_TIMES else [])
-    except (TypeError, ValueError):
-        times = np.empty(0)
-    if times.ndim == 1 and len(times) and times.dtype.kind in "iuf":
-        times = times.astype(float)
-        if np.isfinite(times).all() and times[0] >= 0 and (np.diff(times) > 0).all():
-            return times
-    raise UsageError(
-        f"grid must list 1 to {MOST_TIMES:,} increasing times, such as range(30, 361, 30)",
-        option="grid",
-    )
+    return Survival(table, used, *_log_rank(at_risk, counts[..., 1]), *census["rows"].tolist())
 
 
 def _curve(grid: Array, at_risk: Array, counts: Array, min_cell: int) -> pd.DataFrame:

@@ -54,6 +54,9 @@ class Recorder:
         values = (each for total in self.totals.values() for each in total.values())
         return [each.tolist() for each in values if each.dtype.kind == "f"]
 
+    def of(self, step):
+        return [total[step] for name, total in self.totals.items() if name.split()[-2] == step]
+
     def steps(self):
         return [name.split()[-2] for name in self.totals]
 

@@ -143,8 +143,11 @@ def test_no_gradient_is_summed_where_one_row_outweighs_the_others(frame, recorde
     assert (fit.nobs, min(tried) < -1e9, min(taken)) == (200, True, taken[0])
 
 
-def test_min_cell_lowers_the_limit(frame):
-    assert stats.glm(None, [frame.assign(z=ODD["two ones"])], "y ~ z", min_cell=2).nobs == 200
+def test_min_cell_lowers_the_limit(frame, recorder):
+    sums, table = recorder(), frame.assign(z=ODD["two ones"])
+    [fit] = sums.run(lambda site, part: stats.glm(site, part, "y ~ z", min_cell=2), [table])
+    assert fit.params["z"] == pytest.approx(table.groupby("z").y.mean().diff()[1])
+    assert sums.moments()  # or the tests that find none could not fail
 
 
 def test_survival_needs_enough_events_and_enough_rows_that_differ_within_a_site(frame):
@@ -164,8 +167,51 @@ def test_survival_needs_enough_events_and_enough_rows_that_differ_within_a_site(
         stats.cox(None, [table[:100], table[100:]], "days ~ z", status="died")
 
 
+@pytest.mark.parametrize("stayed", [0, 50], ids=["all leave", "many are censored at the end"])
+def test_groups_and_outcomes_meet_times_only_among_enough_records(frame, split, recorder, stayed):
+    days = np.where(stayed > ROW, 999, ROW**2 // 40)
+    table, sums = frame.assign(days=days, died=frame.died * (stayed <= ROW)), recorder()
+    [result, *_] = sums.run(
+        lambda site, part: stats.kaplan_meier(
+            site, part, "days", status="died", grid=range(1000), by="arm"
+        ),
+        split(table),
+    )
+    [counts] = sums.of("counts")
+    leaving = counts.sum(axis=(0, 2)) - stayed * (result.grid == 999)
+    assert leaving.tolist() == np.bincount(np.searchsorted(result.grid, days[stayed:])).tolist()
+    assert leaving[leaving > 0].min() >= 5
+    assert len(leaving) > 15
+
+
+def test_those_who_stay_are_no_cover_for_a_death_on_the_last_day():
+    table = pd.DataFrame({"t": [1] * 9 + [2] * 51, "e": [1] * 10 + [0] * 50})
+    assert stats.kaplan_meier(None, [table], "t", status="e", grid=[1, 2]).grid.tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    "analysis",
+    [
+        lambda site, t: stats.kaplan_meier(site, t, "x", status="died", grid=np.arange(513) / 512),
+        lambda site, t: stats.roc(site, t.died, t.x),
+    ],
+    ids=["times", "scores"],
+)
+def test_nine_records_are_not_told_apart(recorder, analysis):
+    """They lie alone between 0.5 and 1, so only a count among them could tell where."""
+    seen, row = [], np.arange(300)
+    for last in (np.linspace(0.51, 0.55, 9), np.linspace(0.6, 0.89, 9)):
+        sums, x = recorder(), np.r_[row[:291] / 600, last]
+        sums.run(analysis, [pd.DataFrame({"x": x, "died": row % 2})])
+        counts = [each for step in ("exits", "counts", "histogram") for each in sums.of(step)]
+        seen.append([each.tolist() for each in counts])
+    assert len(seen[0]) > 2
+    assert seen[0] == seen[1]
+
+
 def test_positives_are_counted_only_in_bins_with_enough_records(frame, recorder):
     sums = recorder()
-    sums.run(lambda site, part: stats.roc(site, part.died, part.x), [frame])
-    [total] = [total for name, total in sums.totals.items() if "positives" in name]
-    assert len(total["counts"]) <= 200 / 10
+    sums.run(lambda site, part: stats.roc(site, part.x > -1, part.x), [frame])
+    [positives] = sums.of("positives")
+    # Past the first bin with a positive, all rows are positive, so these are the bins' sizes.
+    assert positives[positives > 0][1:].min() >= 10

@@ -18,9 +18,10 @@ SHAPES = {
 }
 
 
-def test_the_area_on_the_wisconsin_breast_cancer_table(split):
-    table, labels = load_breast_cancer(return_X_y=True)
-    for scores in table.T[::3]:
+def test_the_area_on_public_tables(transplants, split):
+    table, benign = load_breast_cancer(return_X_y=True)
+    cases = [(benign[1::step], x) for step in (1, 2, 4) for x in table[1::step, step::9].T]
+    for labels, scores in [*cases, (transplants.died, transplants.age)]:
         result = stats.roc(None, split(labels), split(scores))
         assert result.auc == pytest.approx(roc_auc_score(labels, scores), abs=0.002)
 
@@ -33,6 +34,21 @@ def test_the_area_of_hard_scores(rng, split, shape, rows, positives):
     result = stats.roc(None, split(labels), split(scores))
     assert result.auc == pytest.approx(roc_auc_score(labels, scores), abs=0.002)
     assert (result.calibration is None) == (shape in ("logits", "ties", "offset"))
+
+
+@pytest.mark.parametrize("rows", [80, 220])
+def test_the_usual_error_of_the_area_is_well_within_the_limit(rng, rows):
+    labels = np.arange(rows) % 2
+    errors = [
+        stats.roc(None, [labels], [scores]).auc - roc_auc_score(labels, scores)
+        for scores in rng.random((12, rows))
+    ]
+    assert np.sqrt(np.mean(np.square(errors))) < 0.0009
+
+
+def test_the_area_of_a_few_positives_at_the_top_of_their_bin():
+    scores = np.r_[np.linspace(0, 0.09, 791), 0.6 + np.arange(9) / 1e6]
+    assert stats.roc(None, [np.arange(800) >= 795], [scores]).auc == pytest.approx(1, abs=0.002)
 
 
 def test_the_curve_and_calibration_are_exact_and_have_no_small_cell(rng, split):
@@ -76,7 +92,9 @@ def test_lists_series_and_tensors(rng):
             [],
         ],
     )
-    assert result.auc == stats.roc(None, list(labels), list(scores)).auc
+    assert result.auc == pytest.approx(roc_auc_score(labels.ravel(), scores.ravel()), abs=0.002)
+    weighted = result.calibration[["predicted", "observed"]].T @ result.calibration["count"]
+    np.testing.assert_allclose(weighted, [scores.sum(), labels.sum()], rtol=1e-12)
     assert (result.nobs, result.dropped) == (200, 1)
 
 

@@ -20,7 +20,8 @@ def trial(rng):
     return table.assign(age=table.age.mask(table.index % 50 == 0))
 
 
-def assert_kaplan_meier(result, table, by, grid):
+def assert_kaplan_meier(result, table, by):
+    grid = result.grid
     rounded = grid[np.minimum(np.searchsorted(grid, table.days), len(grid) - 1)]
     died = (table.died == 1).to_numpy() & (table.days <= grid[-1]).to_numpy()
     for group in table[by].unique():
@@ -47,7 +48,8 @@ def test_curves_equal_those_of_the_rounded_times(transplants, trial, split, min_
         result = stats.kaplan_meier(
             None, split(table), "days", status="died", grid=grid, by=by, min_cell=min_cell
         )
-        assert_kaplan_meier(result, table, by, grid)
+        assert set(result.grid) <= set(grid)
+        assert_kaplan_meier(result, table, by)
         for _, curve in result.table.groupby(by):
             known = curve.at_risk.notna()
             events = curve.events.groupby(known.cumsum().to_numpy()).sum().to_numpy()
@@ -55,6 +57,39 @@ def test_curves_equal_those_of_the_rounded_times(transplants, trial, split, min_
             cells = np.r_[curve.events, censored]
             assert cells[cells > 0].min() >= min_cell
             assert (known.sum() == len(grid)) == (min_cell == 1)
+
+
+def test_a_thinned_grid_costs_a_small_part_of_the_standard_error(transplants, trial):
+    for table, by in [(transplants, "group"), (trial, "arm")]:
+        result = stats.kaplan_meier(None, [table], "days", status="died", grid=range(1000), by=by)
+        for group, rows in table.groupby(by):
+            exact, curve = SurvfuncRight(rows.days, rows.died), result.table.loc[group]
+            curve = curve[[(rows.days >= time).sum() >= 10 for time in curve.index]]
+            last = np.searchsorted(exact.surv_times, curve.index, side="right") - 1
+            bias = (curve.survival - exact.surv_prob[last]) / exact.surv_prob_se[last]
+            assert bias.abs().max() < 0.2
+
+
+def test_a_grid_without_a_small_interval_is_used_whole():
+    table = pd.DataFrame({"t": np.repeat(range(1, 12), 5), "e": np.arange(55) >= 7})
+    result = stats.kaplan_meier(None, [table], "t", status="e", grid=range(1, 12))
+    assert result.grid.tolist() == [*range(1, 12)]
+
+
+@pytest.mark.parametrize(
+    ("censored", "stayed", "end"),
+    [(100, 0, 2), (100, 200, 4), (0, 0, 4)],
+    ids=["a crowd of censored", "more who stay", "a crowd of events"],
+)
+def test_the_last_few_events_are_not_diluted_by_earlier_censoring(censored, stayed, end):
+    days = np.repeat([1, 2, 2, 3, 9], [20, 100 - censored, censored, 3, stayed])
+    died = np.repeat([1, 1, 0, 1, 0], [20, 100 - censored, censored, 3, stayed])
+    table = pd.DataFrame({"t": days, "e": died})
+    result = stats.kaplan_meier(None, [table], "t", status="e", grid=[1, 2, 3, 4])
+    exact = SurvfuncRight(days, died)
+    assert result.grid.tolist() == [1, end]
+    expected = exact.surv_prob[exact.surv_times <= end][-1]
+    assert result.table.survival[end] == pytest.approx(expected, abs=0.005)
 
 
 def test_neither_a_dropout_nor_a_smaller_group_costs_a_curve_its_times():
@@ -70,15 +105,16 @@ def test_neither_a_dropout_nor_a_smaller_group_costs_a_curve_its_times():
 
 def test_intervals_are_merged_no_more_than_needed_and_none_marks_the_last_time():
     table = pd.DataFrame({"t": np.repeat([1, 2, 3, 4, 7], [5, 3, 3, 6, 1]), "e": 1})
-    result = stats.kaplan_meier(None, [table], "t", status="e", grid=range(1, 11))
+    dropouts = pd.DataFrame({"t": np.repeat([1, 2, 3, 4], 5), "e": 0})
+    result = stats.kaplan_meier(None, [table, dropouts], "t", status="e", grid=range(1, 11))
     assert result.table.events.to_dict() == {1: 5, 3: 6, 10: 7}
 
 
 def test_one_curve_counts_dropped_rows_and_ends_with_follow_up():
-    table = pd.DataFrame({"t": [1] * 5 + [2] * 5 + [None], "e": [1] * 5 + [0] * 6})
+    table = pd.DataFrame({"t": [1] * 10 + [2] * 10 + [None], "e": [1] * 10 + [0] * 11})
     result = stats.kaplan_meier(None, [table], "t", status="e", grid=[0.5, 1, 2, 3])
     np.testing.assert_array_equal(result.table.survival, [1, 0.5, 0.5, np.nan])
-    assert (result.nobs, result.dropped) == (10, 1)
+    assert (result.nobs, result.dropped) == (20, 1)
     assert "log-rank" not in repr(result)
 
 
