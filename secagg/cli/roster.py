@@ -17,8 +17,8 @@ from secagg.cli.changes import as_figures, print_changes
 from secagg.cli.common import as_text, print_json
 from secagg.cli.options import AsJson, FederationFile
 from secagg.errors import UsageError
-from secagg.federation import difference, listing
-from secagg.federation.editing import Editor, replace_file, value_in
+from secagg.federation import difference, keys, listing
+from secagg.federation.editing import Editor, quoted, replace_file, value_in
 from secagg.federation.file import Federation
 from secagg.federation.parties import Member, identity_of, normal_name
 from secagg.modelfiles import modelfile
@@ -29,6 +29,14 @@ MinClients = Annotated[
 ]
 Colluding = Annotated[
     int | None, Option(help="Set how many key holders may collude with the aggregator.")
+]
+MayRevealSums = Annotated[
+    bool,
+    Option(
+        "--may-reveal-sums",
+        help="Let sums go on, although the difference from an earlier sum reveals this site's "
+        "totals. Its training updates stay protected.",
+    ),
 ]
 
 
@@ -128,6 +136,7 @@ def add(
     degree: Annotated[
         int | None, Option(help="The site's sample count, if the file fixes those.")
     ] = None,
+    may_reveal_sums: MayRevealSums = False,
     min_clients: MinClients = None,
     colluding: Colluding = None,
     as_json: AsJson = False,
@@ -152,7 +161,31 @@ def add(
         f"Send the new file to {name!r}, which can start at once, and to any other party that is "
         "still waiting to join."
     )
+    advice += _settle_sums(editor, old, public, name, role is Role.SITE, may_reveal_sums)
     _write(federation_file, old, editor, min_clients, colluding, as_json, advice)
+
+
+def _settle_sums(
+    editor: Editor, old: Federation, site: bytes, entry: str, is_site: bool, is_waived: bool
+) -> str:
+    """Name a site in may_reveal_sums if it `is_waived`, or else return what becomes of the sums."""
+    if is_waived and not is_site:
+        raise UsageError("only a site has totals, so leave out --may-reveal-sums")
+    is_named = site in {*old.may_reveal_sums, *old.configuration.may_reveal}
+    if not is_site or is_named or old.configuration.privacy:
+        return ""
+    if not is_waived:
+        return (
+            "\nIf the federation has made a sum already, further sums and statistics will be "
+            "refused, because the difference would reveal this site's totals. Training goes on. If "
+            f"the sites accept that risk, add {quoted(entry)} to may_reveal_sums = [...] under "
+            "[round], as --may-reveal-sums would have done."
+        )
+    key = "round", "may_reveal_sums"
+    editor.set(key, [*(value_in(editor.values, key) or ()), entry])
+    if editor.values.get("version", 0) >= 5:  # in an earlier version, some limits mean otherwise
+        editor.set(("version",), keys.VERSION)
+    return "\nThe waiver is at this site's cost, so make sure that it agrees."
 
 
 def _require_listed(editor: Editor, role: Role) -> None:
@@ -169,6 +202,7 @@ def remove(
     role: Annotated[
         Role | None, Option(help="Take only this role from it.", show_default="all its roles")
     ] = None,
+    may_reveal_sums: MayRevealSums = False,
     min_clients: MinClients = None,
     colluding: Colluding = None,
     as_json: AsJson = False,
@@ -191,10 +225,13 @@ def remove(
                 raise UsageError(f"{name!r} is the only {each.noun}; add another one first")
             editor.remove(each.section, identities.index(leaver))
     # A waiver still counts for the rounds that the site was in, so its identity replaces its name.
-    for index, entry in enumerate(value_in(editor.values, ("round", "may_reveal")) or ()):
-        if Role.SITE in roles and identity_of(entry, old.sites) == leaver:
-            editor.set(("round", "may_reveal", index), leaver.hex())
+    is_site = Role.SITE in roles and leaver in old.roster
+    for key in keys.WAIVERS:
+        for index, entry in enumerate(value_in(editor.values, ("round", key)) or ()):
+            if is_site and identity_of(key, entry, old.sites) == leaver:
+                editor.set(("round", key, index), leaver.hex())
     advice = "A party that leaves need not accept."
+    advice += _settle_sums(editor, old, leaver, leaver.hex(), is_site, may_reveal_sums)
     _write(federation_file, old, editor, min_clients, colluding, as_json, advice)
 
 
@@ -217,7 +254,8 @@ def _write(
         return print_json({**as_figures(new, changes), "earlier": str(earlier)})
     print_changes(new, changes)
     print(as_text(f"Wrote {path}, and kept the earlier version as {earlier.name}."))
+    advice = "\n".join(map(as_text, advice.split("\n")))
     print(
         "If the federation has begun, the change takes effect once the sites and key holders have "
-        f"run\n`secagg accept {as_text(shlex.quote(path.name))} -i KEY`. {as_text(advice)}"
+        f"run\n`secagg accept {as_text(shlex.quote(path.name))} -i KEY`. {advice}"
     )

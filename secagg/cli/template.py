@@ -20,6 +20,7 @@ rule = {rule}  # or "geometric-median", "multi-krum(f=1)", ...
 {note}{min_clients}  # the fewest updates in a result; by default it grows with the sites
 # allow_dominance = true  # lets one site have nearly all samples, and the others see its update
 # may_reveal = ["site-1"]  # lets a repeated round go on without this site, and reveal its update
+# may_reveal_sums = ["site-1"]  # lets sums go on after it joins or leaves, and reveal its totals
 {colluding}  # the most key holders that may collude with the aggregator
 deadline = 3600  # seconds until a round closes without the sites that are late
 # bits = 8  # for the mean: smaller uploads, at less than full precision

@@ -33,6 +33,17 @@ _POWERS = {
     "key holder": "It holds a share of the key of every update.",
     "auditor": "It may read the records, with the metrics.",
 }
+# What a site gives up if one of these lists names it.
+_WAIVED = {
+    "may_reveal": (
+        "A repeated round may go on without that site, and so reveal its update. Sums may reveal "
+        "its totals too."
+    ),
+    "may_reveal_sums": (
+        "Whoever has a sum with that site and one without it can work out its own totals, such as "
+        "its counts and means. This does not apply to its training updates."
+    ),
+}
 
 
 def changes(old: Federation, new: Federation) -> list[Change]:
@@ -87,13 +98,14 @@ def _waivers(old: Federation, new: Federation) -> Iterator[Change]:
         yield Change(f"allow_dominance is turned on. {effect}", True)
     elif before.allow_dominance and not after.allow_dominance:
         yield Change("allow_dominance is turned off.")
-    for site in sorted({*before.may_reveal} ^ {*after.may_reveal}):
-        name = repr(new.name_of(site) or old.name_of(site) or site.hex())
-        if site in after.may_reveal:
-            effect = "A repeated round may go on without that site, and so reveal its update."
-            yield Change(f"may_reveal now names {name}. {effect}", True)
-        else:
-            yield Change(f"may_reveal no longer names {name}.")
+    for key, effect in _WAIVED.items():
+        earlier, later = ({*(settings(each)[key] or ())} for each in (old, new))
+        for site in map(bytes.fromhex, sorted(earlier ^ later)):
+            name = repr(new.name_of(site) or old.name_of(site) or site.hex())
+            if site.hex() in later:
+                yield Change(f"{key} now names {name}. {effect}", True)
+            else:
+                yield Change(f"{key} no longer names {name}.")
 
 
 def _privacy(old: Federation, new: Federation) -> Iterator[Change]:
@@ -121,7 +133,7 @@ def _settings(old: Federation, new: Federation) -> Iterator[Change]:
     if bool(before["privacy"]) != bool(after["privacy"]):  # a private round has no sample counts
         del after["max_degree"]
     for name in after:
-        if name not in ("allow_dominance", "may_reveal", "privacy"):
+        if name not in ("allow_dominance", *_WAIVED, "privacy"):
             yield from _value(name, before[name], after[name])
 
 

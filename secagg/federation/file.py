@@ -126,6 +126,7 @@ class Federation:
     optimiser: optimisers.Optimiser | None
     keep_models: int  # besides the current one
     budget: float | None  # the most ε that a site may spend, if the rounds are private
+    may_reveal_sums: frozenset[bytes]  # the sites whose totals two sums may reveal
     text: bytes = field(repr=False, compare=False)
     path: Path | None = field(default=None, compare=False)
 
@@ -172,6 +173,7 @@ class Federation:
             options |= migrations.earlier_defaults(committee, roster) | top["round"]
         privacy, budget = _privacy(top["privacy"], sites)
         max_degree = whole("max_degree", options["max_degree"], 1, MAX_DEGREE)
+        waived = {key: [identity_of(key, x, sites) for x in options[key]] for key in keys.WAIVERS}
         configuration = Configuration.for_committee(
             committee,
             roster,
@@ -186,7 +188,7 @@ class Federation:
             bits=options["bits"],
             min_clients=options["min_clients"],
             allow_dominance=options["allow_dominance"],
-            may_reveal=[identity_of(entry, sites) for entry in options["may_reveal"]],
+            may_reveal=waived["may_reveal"],
             engine=options["engine"],
         )
         configuration = migrations.without_idle_limits(configuration, top["version"])
@@ -212,6 +214,7 @@ class Federation:
             optimiser=None if optimiser is None else optimisers.parse(optimiser),
             keep_models=whole("keep_models", top["keep_models"], 0),
             budget=budget,
+            may_reveal_sums=frozenset(waived["may_reveal_sums"]),
             text=data,
         )
 

@@ -36,6 +36,7 @@ def settings(federation: "Federation") -> dict[str, Any]:
         "min_clients": own.min_clients,
         "allow_dominance": own.allow_dominance,
         "may_reveal": sorted(site.hex() for site in own.may_reveal),
+        "may_reveal_sums": sorted(site.hex() for site in federation.may_reveal_sums) or None,
         "colluding": own.colluding,
         "bound": _by_tensor(own.bound),
         "max_norm": own.max_norm,

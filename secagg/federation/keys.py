@@ -8,7 +8,7 @@ from secagg._util.checks import shown
 from secagg.errors import UsageError
 from secagg.roles import DEFAULT_MAX_DEGREE, Configuration, Privacy
 
-VERSION = 6
+VERSION = 7
 _REQUIRED: Any = object()
 _NUMBER, _BOUND, _HOLDERS, _NAMES = (int, float), (int, float, dict), (str, list), (list,)
 TOP = {
@@ -28,6 +28,7 @@ ROUND: dict[str, Any] = {
     "min_clients": (int, None),
     "allow_dominance": (bool, False),
     "may_reveal": (_NAMES, []),
+    "may_reveal_sums": (_NAMES, []),
     "colluding": (int, None),
     "deadline": (_NUMBER, 3600),
     "grace": (_NUMBER, 30),
@@ -39,6 +40,7 @@ ROUND: dict[str, Any] = {
     "kinds": (dict, None),
     "server_optimiser": (str, None),
 }
+WAIVERS = "may_reveal", "may_reveal_sums"  # the keys of [round] that list sites
 PRIVACY = {
     "clip_norm": (_NUMBER, _REQUIRED),
     "noise_multiplier": (_NUMBER, _REQUIRED),

@@ -79,14 +79,14 @@ class Member:
         return cls(name, from_hex(f"identity in {where}", values["identity"]), degree, budget)
 
 
-def identity_of(entry: object, sites: tuple[Member, ...]) -> bytes:
-    """Return the identity that an entry of may_reveal stands for."""
+def identity_of(key: str, entry: object, sites: tuple[Member, ...]) -> bytes:
+    """Return the identity that an entry of a list such as may_reveal stands for."""
     if not isinstance(entry, str):
-        raise UsageError(f"may_reveal takes sites' names in quotes, not {shown(entry)}")
+        raise UsageError(f"{key} takes sites' names in quotes, not {shown(entry)}")
     name = normal_name(entry)
     if name in (identities := {site.name: site.identity for site in sites}):
         return identities[name]
     if re.fullmatch("[0-9a-fA-F]{64}", name):
         return bytes.fromhex(name)
-    error = unknown("site in may_reveal:", name, identities)
+    error = unknown(f"site in {key}:", name, identities)
     raise UsageError(f"{error} (for a site that has left the file, write its identity's 64 digits)")

@@ -1,6 +1,6 @@
 """Whom a federation trusts and whom it needs, in figures and in plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from secagg.federation.file import Federation
 from secagg.roles import FEWEST, Mode, precision
@@ -94,11 +94,20 @@ def _safeguards(federation: Federation) -> Iterator[str]:
         yield _dominance(federation)
         yield _repeats(federation)
     if waived := configuration.may_reveal:
-        names = sorted(repr(federation.name_of(site) or site.hex()[:8]) for site in waived)
         yield (
-            f"may_reveal waives the rule on repeats for {', '.join(names)}. If such a site is "
-            "missing from a repeated round, whoever has both results can work out its update."
+            f"may_reveal waives the rule on repeats for {_names(federation, waived)}. If such a "
+            "site is missing from a repeated round, whoever has both results can work out its "
+            "update."
         )
+    if waived := federation.may_reveal_sums:
+        yield (
+            f"may_reveal_sums names {_names(federation, waived)}. Whoever has a sum with such a "
+            "site and one without it can work out that site's totals."
+        )
+
+
+def _names(federation: Federation, sites: Iterable[bytes]) -> str:
+    return ", ".join(sorted(repr(federation.name_of(site) or site.hex()[:8]) for site in sites))
 
 
 def _senders(federation: Federation) -> int:

@@ -121,11 +121,9 @@ def agreed_reference(proposal: Proposal, layout: Layout, reference: Weights | No
     return flat
 
 
-def require_topic(
-    proposal: Proposal, parameters: Parameters, reference: Flat | None, sum_name: str
-) -> None:
+def require_topic(proposal: Proposal, parameters: Parameters, reference: Flat | None) -> None:
     """Check [A14]. Under another topic, key holders would not see that a round is a repeat."""
-    own = topic_of(parameters, proposal.aggregator, reference, sum_name)
+    own = topic_of(parameters, proposal.aggregator, reference)
     if proposal.require_safeguards().topic != own:
         raise MessageError(
             "malformed", "the round's topic is not that of its reference or its rule"

@@ -46,7 +46,6 @@ class Configuration:
     privacy: Privacy | None = None
     allow_dominance: bool = False
     may_reveal: Iterable[bytes] = ()
-    sum_name: str = ""  # of a federation's sum. Only sums under one name are repeats of each other
     hides: bool = True  # False if one process plays every party, and so needs no blur or topic
 
     def __post_init__(self) -> None:

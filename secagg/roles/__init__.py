@@ -19,14 +19,14 @@ from secagg.protocol.configuration import (
 )
 from secagg.protocol.messages.announcement import Announcement
 from secagg.protocol.messages.attestation import AttestedCohort
-from secagg.protocol.messages.proposal import Proposal
+from secagg.protocol.messages.proposal import Proposal, topic_of_sums
 from secagg.protocol.messages.release import Release
 from secagg.protocol.metrics import Means, usable
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import MAX_DEGREE, Parameters, read_fields
 from secagg.protocol.phases import Phase
 from secagg.protocol.privacy import Noise, Privacy, checked_epsilon, multiplier_for, no_metrics
-from secagg.protocol.repeats import LINEAR, RepeatRule, ServedSum
+from secagg.protocol.repeats import ServedSum
 from secagg.protocol.schemes import Scheme, scheme_for
 from secagg.protocol.sizes import SMALL_SUM, has_statements
 from secagg.roles.aggregator.metrics import MetricsCollector, MetricsExchange
@@ -38,3 +38,4 @@ from secagg.roles.journal import STATE, Journal, Ledger, Receipt, UploadJournal
 from secagg.roles.key_holder import LIFETIME, KeyHolderRole
 from secagg.roles.memory import SumMemory
 from secagg.roles.result import Outcome, Progress, Result
+from secagg.roles.rosters import Rosters, exposed_sites, require_hidden_sites, sum_over

@@ -35,6 +35,7 @@ from secagg.protocol.schemes.statements import Statement, StatementScheme, state
 from secagg.protocol.sizes import has_statements
 from secagg.roles import precision
 from secagg.roles.journal import Journal, Ledger, SealedJournal
+from secagg.roles.rosters import Rosters
 from secagg.roles.uploading import Uploader
 from secagg.weights.dtypes import DType, is_wider
 from secagg.weights.flat import Flat
@@ -65,9 +66,11 @@ class ClientRole:
         threads: int | None = None,
         journal: Journal | None = None,
         ledger: Ledger | None = None,
+        rosters: Rosters | None = None,
     ) -> None:
         """With a `journal`, the client joins only one announcement under each `label`, ever. With
-        a `ledger`, it keeps to a privacy budget."""
+        a `ledger`, it keeps to a privacy budget. With `rosters`, it keeps out of a sum that could
+        be subtracted from an earlier one."""
         self._identity, self._threads = own_identity(identity), thread_count(threads)
         self.announcement, self.configuration = announcement, configuration
         self.parameters = parameters = announcement.parameters
@@ -94,7 +97,7 @@ class ClientRole:
         agreed = agreement.agreed_reference(proposal, layout, reference)
         agreement.require_parameters(parameters, configuration)
         if configuration.hides:
-            agreement.require_topic(proposal, parameters, agreed, configuration.sum_name)
+            agreement.require_topic(proposal, parameters, agreed)
         self.scheme = self._unranged = scheme_of(parameters, agreed, configuration.hides)
         # Every party has the reference's values in one order, so its row labels hold for all.
         self._labelled = layout if reference is None else layout.like(reference.layout)
@@ -108,6 +111,8 @@ class ClientRole:
         self._ledger, self._has_samples = ledger, self.index not in configuration.left_out
         if ledger is not None and self._has_samples:
             ledger.admit(announcement.message, parameters.noise)
+        if rosters is not None:
+            rosters.enter(proposal, configuration.may_reveal)
 
     def _record_joining(self, journal: SealedJournal) -> None:
         """Check [A10]. One update in two rounds would enter two sums, which could be subtracted."""

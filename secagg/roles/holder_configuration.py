@@ -9,7 +9,7 @@ from secagg.errors import MessageError
 from secagg.protocol import agreement
 from secagg.protocol.cohort import default_min_clients
 from secagg.protocol.committee import Committee
-from secagg.protocol.messages.proposal import Proposal
+from secagg.protocol.messages.proposal import Proposal, topic_of_sums
 from secagg.wire.identity import public_identities, public_identity
 
 
@@ -21,6 +21,7 @@ class HolderConfiguration:
     min_clients: int | None = None  # by default, what each round's roster and rule call for
     allow_dominance: bool = False
     may_reveal: Iterable[bytes] = ()
+    may_reveal_sums: Iterable[bytes] = ()  # as `may_reveal`, but only in sums of statistics
 
     def __post_init__(self) -> None:
         public_identity("aggregator", self.aggregator)
@@ -46,5 +47,8 @@ class HolderConfiguration:
             )
         agreement.require_min_clients(proposal, least)
         agreement.require_safeguards(proposal, self.allow_dominance)
-        agreement.require_may_reveal(proposal, self.may_reveal)
+        waived = {*self.may_reveal}
+        if proposal.topic == topic_of_sums(self.aggregator):  # no client sends an update to that
+            waived.update(self.may_reveal_sums)
+        agreement.require_may_reveal(proposal, waived)
         return proposal

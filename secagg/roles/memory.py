@@ -1,4 +1,4 @@
-"""A key holder's memory of the sums that it has served, which outlasts rounds and processes.
+"""A party's memory of the sums that it has served or joined, which outlasts its processes.
 
 On disk, each topic has a folder of numbered files. Only one process can create the next file, so no
 two can each serve a sum without having seen the other's.
@@ -74,6 +74,7 @@ def _read(reader: Reader) -> frozenset[ServedSum]:
         reader.end()
     except MessageError as error:
         raise StorageError(
-            error.cause, remedies=["copy that folder from another key holder"]
+            error.cause,
+            remedies=["copy that folder from another key holder, or restore it from a backup"],
         ) from None
     return sums

@@ -146,9 +146,8 @@ class Description:
             rule=Sum(),
             min_clients=len(federation.roster),
             privacy=own.privacy and replace(own.privacy, clip_norm=self.clip_norm or 0),
-            may_reveal=own.may_reveal,
+            may_reveal={*own.may_reveal, *(() if own.privacy else federation.may_reveal_sums)},
             engine=own.engine,
-            sum_name=self.name,
         )
 
     def scheme(self, federation: Federation) -> Scheme:

@@ -48,7 +48,7 @@ def test_init_makes_a_federation_that_can_run(run, options, separate, min_client
     )
     assert {path.stem for path in Path("trial").glob(served)} == set(holders or sites)
     assert federation.configuration.min_clients == min_clients
-    assert "\nversion = 6\n" in text
+    assert "\nversion = 7\n" in text
     assert ("\nmin_clients" in text) == (min_clients == 2 or "usual" in (note or ""))
     assert note in printed if note else "Note" not in printed
     if note and "min_clients" in note:

@@ -210,6 +210,29 @@ def test_a_leaver_takes_its_keys_along_and_leaves_its_waiver():
     assert "only key holder" in refusal("remove", FILE, "e")
 
 
+def test_sums_go_on_after_a_change_only_by_an_option():
+    create()
+    FILE.write_text(FILE.read_text().replace("version = 7", "version = 6"))
+    assert "only a site" in refusal(
+        "add", FILE, "e", HEX["e"], "--role=auditor", "--may-reveal-sums"
+    )
+    assert "refused" not in secagg("add", FILE, "e", HEX["e"], "--role=auditor")
+    told = secagg("add", FILE, "e", HEX["e"])
+    assert "further sums and statistics will be refused" in told
+    assert 'add "e" to may_reveal_sums' in told
+    assert not Federation.load(FILE).may_reveal_sums
+    assert "may_reveal_sums now names 'd'" in secagg(
+        "add", FILE, "d", HEX["d"], "--may-reveal-sums"
+    )
+    assert "may_reveal_sums names 'd'" in secagg("check", FILE)
+    assert "refused" not in secagg("remove", FILE, "d")
+    assert "may_reveal_sums now names 'a'" in secagg("remove", FILE, "a", "--may-reveal-sums")
+    written = tomllib.loads(FILE.read_text())
+    assert (written["version"], written["round"]["may_reveal_sums"]) == (7, [HEX["d"], HEX["a"]])
+    assert not Federation.load(FILE).configuration.may_reveal
+    assert f'add "{HEX["b"]}" to' in secagg("remove", FILE, "b", "--min-clients", 2)
+
+
 def test_fixed_sample_counts_need_one_for_a_newcomer_and_must_hide_the_largest():
     create()
     FILE.write_text(FILE.read_text().replace("[[sites]]", "[[sites]]\ndegree = 100"))

@@ -12,6 +12,7 @@ from contextlib import closing
 from dataclasses import replace
 from hashlib import sha256
 from types import SimpleNamespace
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -25,7 +26,15 @@ from secagg.audit.models import read_model
 from secagg.errors import BudgetError, MessageError, UsageError
 from secagg.federation.file import Federation
 from secagg.protocol.messages.attestation import attestation_of
-from secagg.roles import STATE, Committee, Proposal, SumMemory
+from secagg.roles import (
+    STATE,
+    Committee,
+    KeyHolderRole,
+    Proposal,
+    Rosters,
+    SumMemory,
+    topic_of_sums,
+)
 from secagg.storage import migrations
 from secagg.storage.store import Store
 from secagg.wire.identity import sign
@@ -338,10 +347,14 @@ def test_named_sums_in_a_federation_without_a_model(stored, run):
         assert (total["n"], total["x"].to_dict()) == (3, pytest.approx({"a": 1, "b": 3e30}))
         with pytest.raises(UsageError, match="other values"):
             site.sum(values(5), name="größe")
-        assert summed(trial, values(1), values(2), name="again")["n"] == 3
+        with mock.patch.object(Rosters, "enter"), mock.patch.object(KeyHolderRole, "_remember"):
+            assert summed(trial, values(1), values(2), name="again")["n"] == 3
         assert verdict(run, "confirmed_sums") == ([1, 2],)
-    # The site has found its stored note of these values' sites, and has made no second one.
-    assert len(list(trial.folder.glob("site-1.state/*/sums/cohorts/*/[0-9a-f]*"))) == 1
+    # The second sum has left no trace, so these are the stored sites, under the topic of all sums.
+    for pattern in ("site-1.state/*/sums/rosters", "holder-1.state/*-sums"):
+        memory = SumMemory(next(trial.folder.glob(pattern)))
+        [[served]] = memory.recall(topic_of_sums(trial.federation.aggregator.identity))
+        assert served.weights == dict.fromkeys(trial.federation.roster, 1)
 
 
 def test_a_bfloat16_study_with_the_limits_that_init_wrote(stored, run):

@@ -72,7 +72,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         ("https://127.0.0.1:8470", "http://127.0.0.1:8470", "insecure = true"),
         ("https://127.0.0.1:8470", "127.0.0.1:8470", "https://host:port"),
         ("8470", "99999", "https://host:port"),
-        ("version = 1", "version = 7", "upgrade"),
+        ("version = 1", "version = 8", "upgrade"),
         ("models/first", "models\\first", "write / in place"),
         ('"007"', "“007”", "straight quotes"),
     ],
@@ -164,6 +164,14 @@ def test_waivers_name_sites_by_name_or_by_identity():
     assert configuration.may_reveal == {federation.roster[0], bytes.fromhex("9" * 64)}
     assert configuration.allow_dominance
     assert not read(THIRD).configuration.allow_dominance
+
+
+def test_a_waiver_for_sums_does_not_cover_the_updates():
+    federation = Federation.load(FIXTURES / "federation-v7.toml")
+    assert federation.may_reveal_sums == {federation.roster[0], bytes.fromhex("9" * 64)}
+    assert not federation.configuration.may_reveal
+    with pytest.raises(UsageError, match="site in may_reveal_sums: 'Zurich'"):
+        read(SIXTH.replace("[round]", '[round]\nmay_reveal_sums = ["Zurich"]'))
 
 
 def test_a_roles_text_gets_the_files_names():

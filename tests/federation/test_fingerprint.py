@@ -60,7 +60,7 @@ def test_the_fingerprint_is_the_documented_digest_and_never_changes():
         ("127.0.0.1:8470", 'proxy.example"\ncertificate = "own.pem'),
         in_round('deadline = 5\ngrace = 1\nengine = "native"'),
         in_round('rule = " Mean() "\nmin_clients = 3\ncolluding = 1\nmax_degree = 1_000_000'),
-        in_round("allow_dominance = false\nmay_reveal = []\nkinds = {}"),
+        in_round("allow_dominance = false\nmay_reveal = []\nmay_reveal_sums = []\nkinds = {}"),
     ],
 )
 def test_spelling_defaults_and_local_keys_leave_the_fingerprint_alone(edit):
@@ -86,6 +86,7 @@ CHANGES = [
     (TEXT, in_round("colluding = 0"), "colluding goes from 1 to 0", True, False),
     (TEXT, in_round("allow_dominance = true"), "allow_dominance is turned on", True, False),
     (TEXT, in_round('may_reveal = ["East"]'), "may_reveal now names 'East'", True, False),
+    (TEXT, in_round('may_reveal_sums = ["East"]'), "can work out its own totals", True, False),
     (TEXT, in_round('rule = "geometric-median"'), "The aggregator learns how", True, False),
     (
         TEXT,

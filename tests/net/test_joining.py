@@ -43,8 +43,11 @@ def test_a_site_joins_and_no_site_misses_a_round_or_a_sum(tmp_path, run, caplog)
     with Apart(tmp_path, rounds=4, holders="sites") as study:
         study.play(1, 1, 1)
         first, late = study.fingerprint, study.add_site()
+        study.edit("[round]", '[round]\nmay_reveal_sums = ["site-4"]')
         coming = in_background(next, study.site(late).rounds())
-        assert "site 'site-4' is added" in study.accept(run, "site-1")
+        told = study.accept(run, "site-1")
+        assert "site 'site-4' is added" in told
+        assert "may_reveal_sums now names 'site-4'. Whoever has a sum" in told
         assert "It waits for: site-2, site-3." in run(f"status {COORDINATOR}")
         study.play_among(range(3), 1), study.restart("site-1"), study.play_among(range(3), 1)
         assert study.each(lambda site, _: site.sum(1, name="three"), range(3)) == [3] * 3

@@ -2,12 +2,14 @@
 
 import logging
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import pytest
+from apart import in_background
 from studying import COORDINATOR, Study
 from support import ROOT, model, refused
 from trial import wait_for
@@ -18,9 +20,9 @@ from secagg.modelfiles import modelfile
 from secagg.net.server import sum_calls
 from secagg.net.server import sums as server
 from secagg.net.site.routes import AggregatorRoutes
-from secagg.roles import AggregatorRole, KeyHolderRole, scheme_for
+from secagg.protocol.messages.proposal import topic_of
+from secagg.roles import AggregatorRole, ClientRole, Rosters, scheme_for
 from secagg.sums.description import Description
-from secagg.sums.entries import Entry
 from secagg.sums.summand import Summand
 from secagg.weights import Weights
 
@@ -65,6 +67,11 @@ def settled(study):
         return statuses and study.services["aggregator"]._file.latest == wanted
 
     wait_for(is_settled)
+
+
+def waive(study, name):
+    study.edit("[round]", f'[round]\nmay_reveal_sums = ["{study.identities[name].public.hex()}"]')
+    settled(study)
 
 
 def test_sums_run_before_between_and_after_the_rounds(tmp_path, run):
@@ -215,14 +222,16 @@ def test_a_site_sends_nothing_to_a_sum_on_other_terms(tmp_path, fault):
         changes = {
             "lower min_clients": {"min_clients": 3},
             "a waiver": {"may_reveal": roster[-1:]},
-            "another topic": {"sum_name": "other"},
         }
         configuration = replace(description.configuration(federation), **changes.get(fault, {}))
         with mock.patch.object(Description, "configuration", return_value=configuration):
             scheme = description.scheme(federation)
         plan = bytes(range(32)) if fault == "another name" else plan
         own = identity, configuration, scheme, committee, federation.roster
-        return AggregatorRole(*own, plan=plan, **options)
+        with mock.patch("secagg.roles.aggregator.role.topic_of", wraps=topic_of) as topic:
+            if fault == "another topic":
+                topic.return_value = bytes(range(32))
+            return AggregatorRole(*own, plan=plan, **options)
 
     with Study(tmp_path, False, 4, min_clients=3) as study:
         sums_of(study).calls.has_called = lambda _: True
@@ -234,25 +243,33 @@ def test_a_site_sends_nothing_to_a_sum_on_other_terms(tmp_path, fault):
         assert not list(tmp_path.glob("site-1.state/*/sums/values/*"))
 
 
-def test_a_newcomer_gets_the_sums_that_are_done_and_no_repeat_exposes_it(tmp_path, caplog):
+def test_a_newcomer_gets_the_sums_that_are_done_and_no_other_sum_exposes_it(tmp_path, caplog):
     with Study(tmp_path, False) as study:
         assert study.sum(10, 20, 30, name="rows") == [60] * 3
-        assert study.sum(0, 5, 7, name="missing") == [12] * 3
         study.add_site(), settled(study)
         assert study.site(3).sum(7, name="rows") == 60
         assert "'rows' is from before this site joined, and lacks its values" in caplog.text
         with pytest.raises(MismatchError, match=r"'rows' is done.*'site-4' for 'rows' \(shape"):
             study.site(3).sum([7, 7], name="rows")
-        assert study.sum(0, 2, 3, 4, name="cases") == [9] * 4
-        assert study.sum(*({"other": n} for n in (10, 20, 30, 1)))[0] == {"other": 61}
-        pretend(study, "again", 1, 2, 3)
-        with pytest.raises(RoundError, match=r"at risk with may_reveal.*At risk: 'site-4'$"):
-            study.site(0).sum(10 - 1e-13, name="again")
-        wait_for(lambda: ("again", "failed") in outcomes(study))
-        for site in study.federation.roster:
-            sums_of(study).calls.withdraw(site, "pretended")
-        study.edit("[round]", '[round]\nmay_reveal = ["site-4"]'), settled(study)
-        assert study.sum(10, 20, 30, 7, name="waived") == [67] * 4
+        shutil.rmtree(study.store.folder / "rosters")  # as an earlier release has left it
+        with mock.patch.object(ClientRole, "upload") as uploads:
+            for error in study.sum(11, 22, 33, 7, name="other"):
+                assert re.search(
+                    r"of 'site-4'; nothing is sent; .*may_reveal_sums.*accept", str(error)
+                )
+        assert (uploads.called, outcomes(study)) == (False, [("rows", "released")])
+        waive(study, "site-4")
+        assert study.sum(1, 2, 3, 4, name="other") == [10] * 4
+
+
+def test_a_sum_that_relies_on_a_waiver_waits_for_every_key_holder(tmp_path):
+    with Study(tmp_path, False, 4, holders=4, grace=0.01) as study:
+        study.sum(1, 2, 3, 4), remove(study, "site-4"), waive(study, "site-4")
+        study.stop("holder-4")
+        waiting = in_background(lambda: study.sum(1, 2, 3, name="other"))
+        wait_for(lambda: waiting.done() or "holder-4" in (sums_of(study).problem or ""))
+        study.start("holder-4")
+        assert waiting.result(60) == [6] * 3
 
 
 def test_sums_that_must_fit_each_other_are_refused_once_the_sites_have_changed(tmp_path):
@@ -261,7 +278,7 @@ def test_sums_that_must_fit_each_other_are_refused_once_the_sites_have_changed(t
             study.site(0).sum(1, name="total", same_sites_as="rows")
         study.sum(1, 2, 3, 4, name="rows")
         assert study.sum(5, 6, 7, 8, name="total", same_sites_as="rows") == [26] * 4
-        remove(study, "site-4"), settled(study)
+        remove(study, "site-4"), waive(study, "site-4")
         assert study.site(0).sum(5, name="total", same_sites_as="rows") == 26
         with pytest.raises(RoundError, match="joined or left before the sum 'squares'"):
             study.site(0).sum(25, name="squares", same_sites_as="rows")  # while it waits alone
@@ -274,18 +291,32 @@ def test_sums_that_must_fit_each_other_are_refused_once_the_sites_have_changed(t
         assert len(list(tmp_path.glob("site-1.state/*/sums/values/[0-9a-f]*"))) == 2
 
 
-def test_key_holders_refuse_a_second_sum_under_one_name_with_other_sites(tmp_path):
+def test_no_sum_follows_one_with_one_more_site_whatever_the_aggregator_does(tmp_path):
     with Study(tmp_path, False, 4) as study:
         assert study.sum(1, 2, 3, 4) == [10] * 4
         remove(study, "site-4"), settled(study)
-        sums_of(study).history.done.clear()  # the aggregator pretends that it has no result
+        sums_of(study).history.rosters = frozenset  # the aggregator pretends to know of no sum
+        with mock.patch.object(Rosters, "enter"):  # the key holders refuse by themselves
+            errors = study.sum(5, 6, 7, name="other")
+        assert all(re.search("summed before.*may_reveal_sums", str(error)) for error in errors)
+        # So does a site, since new key holders would remember nothing.
+        shutil.rmtree(next(tmp_path.glob("holder-1.state/*-sums/*")))
+        pretend(study, "third", 1, 2)
+        leaver = study.identities["site-4"].public.hex()
         with (
-            mock.patch.object(KeyHolderRole, "_add_keys") as decrypts,
-            mock.patch.object(Entry, "_require_hiding"),  # the sites would refuse too
+            mock.patch.object(ClientRole, "upload", side_effect=AssertionError("it sends")),
+            pytest.raises(RoundError, match=f"totals of {leaver}; nothing is sent"),
         ):
-            errors = study.sum(1, 2, 3)
-        assert all("summed before" in str(error) for error in errors)
-        assert not decrypts.called
+            study.site(0).sum(8, name="third")
+
+
+def test_a_sum_that_has_opened_and_failed_counts_at_every_party(tmp_path):
+    with Study(tmp_path, False) as study:
+        sums_of(study)._stop.wait = lambda _: None
+        with mock.patch.object(AggregatorRole, "release", side_effect=OSError("the disk is full")):
+            study.sum(1, 2, 3)
+        study.add_site(), settled(study)
+        assert all("totals of 'site-4'" in str(error) for error in study.sum(1, 2, 3, 4))
 
 
 def test_only_sites_take_part_and_get_results(tmp_path):

@@ -1,7 +1,8 @@
 """What the aggregator keeps of its sums: a record of each try, and every result for good."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from secagg.audit import chain
@@ -9,6 +10,7 @@ from secagg.audit.records import RELEASED, Attestations, Draft, Record
 from secagg.audit.sums import SumsCheckpoint
 from secagg.errors import MessageError, RoundError, StorageError
 from secagg.net.server.history import page_of
+from secagg.roles import Announcement, Proposal, ServedSum, SumMemory, sum_over, topic_of_sums
 from secagg.storage.store import Store
 from secagg.sums.description import Description
 from secagg.wire.identity import Identity
@@ -19,6 +21,7 @@ _HEAD, _RECORDS, _NAMES, _OPEN = "sums/head", "sums/records", "sums/names", "sum
 class SumHistory:
     def __init__(self, store: Store, identity: Identity) -> None:
         self._store, self._identity = store, identity
+        self._memory = SumMemory(store.folder / "rosters")
         try:
             signed = store.get_json(_HEAD)
             self.checkpoint = SumsCheckpoint()
@@ -32,8 +35,25 @@ class SumHistory:
                 remedies=["restore the folder from a backup"],
             ) from None
 
-    def begin(self, description: Description) -> None:
+    def rosters(self) -> frozenset[ServedSum]:
+        """Return the sites of each announced sum without noise, as the sites remember them."""
+        topic = topic_of_sums(self._identity.public)
+        if not self._memory.recall(topic):  # an earlier release has kept only the results
+            self._memory.add(topic, set(self._released_rosters()), lambda _: None)
+        return frozenset().union(*self._memory.recall(topic))
+
+    def _released_rosters(self) -> Iterator[ServedSum]:
+        for number in self.done.values():
+            for signed in self._store.get(f"sums/results/{number}", 1, 1):  # it follows the salt
+                with suppress(MessageError):  # the sites and key holders have their own memory
+                    proposal = Announcement.verified(signed, self._identity.public).proposal
+                    if proposal.topic:
+                        yield sum_over(proposal.roster)
+
+    def begin(self, description: Description, proposal: Proposal) -> None:
         """Note that the next sum is announced, so that it gets a record even after a crash."""
+        if proposal.topic:
+            self._memory.add(proposal.topic, {sum_over(proposal.roster)}, lambda _: None)
         self._store.put_bytes(_OPEN, description.to_bytes())
 
     def unfinished(self) -> Description | None:

@@ -22,13 +22,14 @@ from secagg.net.http.changes import Changes
 from secagg.net.server.request_queue import RequestQueue
 from secagg.net.server.sum_calls import SumCalls, end_conflict
 from secagg.net.server.sum_history import SumHistory
-from secagg.roles import AggregatorRole, Mode
+from secagg.roles import AggregatorRole, Mode, exposed_sites, require_hidden_sites
 from secagg.storage.store import Store
 from secagg.sums.description import Description, label_of
 from secagg.weights.names import some
 from secagg.wire.identity import Identity
 
 _TICK = 1.0  # seconds
+_KEYS = FILE_KEYS | {"may_reveal": FILE_KEYS["may_reveal_sums"]}
 
 
 class _Interruption(Exception):
@@ -154,8 +155,14 @@ class Sums:
                 label=label_of(number),
                 threads=self._threads,
             )
+            # A newcomer knows no earlier sum, so only this keeps it from sending in vain.
+            if role.proposed.topic:
+                require_hidden_sites(role.proposed, self.history.rosters())
         except UsageError as error:  # the sites have asked under another version of the file
             self.calls.fail(description, error.cause)
+            return self._changes.note()
+        except RoundError as error:
+            self.calls.fail(description, federation.named(str(error)))
             return self._changes.note()
         self.current = this = OpenSum(number, description, federation, role)
         try:
@@ -165,7 +172,7 @@ class Sums:
             if this.since is not None:
                 self._record(this, str(interruption))
         except (MessageError, RoundError) as error:
-            self._record(this, reason := federation.named(worded(error, FILE_KEYS)))
+            self._record(this, reason := federation.named(worded(error, _KEYS)))
             self.calls.fail(description, reason)
         except Exception:  # the sites would otherwise send to one try after another
             if not self._stop.is_set():
@@ -179,8 +186,11 @@ class Sums:
     def _play(self, this: OpenSum) -> None:
         role, federation = this.role, this.federation
         self.requests.serve(federation, role.proposal)
-        self.requests.open(role, federation.committee.needed(Mode.LINEAR))
-        self.history.begin(this.description)
+        needed = federation.committee.needed(Mode.LINEAR)
+        if role.proposed.topic and exposed_sites(role.proposed, self.history.rosters()):
+            needed = len(federation.holders)  # a waiver needs the consent of each
+        self.requests.open(role, needed)
+        self.history.begin(this.description, role.proposed)
         this.since = time.monotonic()
         self._changes.note()
         while awaited := this.awaited:

@@ -112,6 +112,7 @@ class HeldRound:
                     min_clients=configuration.min_clients,
                     allow_dominance=configuration.allow_dominance,
                     may_reveal=configuration.may_reveal,
+                    may_reveal_sums=federation.may_reveal_sums,
                 ),
                 self._memory,
                 lifetime=LIFETIME + _DEADLINES * federation.deadline,

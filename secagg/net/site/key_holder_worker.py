@@ -9,6 +9,7 @@ from typing import Self
 
 from secagg._util.logs import log
 from secagg._util.wording import worded
+from secagg.audit.sums import SumsCheckpoint, description_in
 from secagg.errors import MessageError, RoundError, SecAggError, StorageError
 from secagg.federation.keys import FILE_KEYS
 from secagg.federation.watched import Watched
@@ -17,7 +18,8 @@ from secagg.net.http.status import KeyHolderStatus, TaskKind, TaskStatus
 from secagg.net.site.consent import Consent
 from secagg.net.site.held_round import HeldRound
 from secagg.net.site.routes import AggregatorRoutes
-from secagg.roles import SumMemory
+from secagg.roles import SumMemory, topic_of_sums
+from secagg.storage import earlier_sums
 from secagg.storage.journals import DamagedError
 from secagg.storage.store import CorruptError, InUseError, Store, erase
 from secagg.wire.identity import Identity
@@ -46,7 +48,8 @@ class KeyHolderWorker:
         self._consent = consent = Consent(file, folder)
         self._round = HeldRound("", file, consent, identity, memory, threads)
         self._sum = HeldRound("sums/", file, consent, identity, memory, threads)
-        self._held = self._round, self._sum
+        self._held, self._memory = (self._round, self._sum), memory
+        self._has_merged = False
         link = Link(file.latest.aggregator, identity, _PATIENCE, self._stop)
         self._routes = AggregatorRoutes(link)
         self._lock = threading.RLock()  # guards the store and the roles
@@ -142,12 +145,26 @@ class KeyHolderWorker:
         self._seen = int(status["serial"])
         self._retire(status)
         self._consent.follow(status["file"], self._routes)
+        if status["sums"]["task"] and not self._has_merged:
+            self._merge_named_sums()
         refusals = []
         for held, duty in zip(self._held, (status, status["sums"]), strict=True):
             if (task := duty["task"]) and not self._leaves(held, task):
                 refusals.append(self._work(held, bytes.fromhex(task["id"]), task["kind"]))
         for refusal in filter(None, refusals):  # only now, so that it holds up no other request
             raise refusal
+
+    def _merge_named_sums(self) -> None:
+        """An earlier release kept each sum under a digest of its name, which only the log has."""
+        aggregator = self._file.latest.aggregator.identity
+        if not self._memory.recall(topic_of_sums(aggregator)):
+            last = SumsCheckpoint.verified(self._routes.sums_checkpoint(), aggregator).ended
+            names = set()
+            for record in filter(None, self._routes.sum_records(1, last)):
+                with suppress(MessageError):  # a damaged record must not stop the key holder
+                    names.add(description_in(record).name)
+            earlier_sums.merge_named(self._memory, aggregator, names)
+        self._has_merged = True
 
     def _leaves(self, held: HeldRound, task: TaskStatus) -> bool:
         """Return whether a reserve leaves this request alone. It waits before it makes an offer."""

@@ -6,21 +6,19 @@ import threading
 import time
 from collections.abc import Iterable, Set
 from contextlib import closing, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from secagg._util.logs import log
-from secagg._util.wording import worded
 from secagg.audit import spending
 from secagg.audit.sums import description_in, read_sum
 from secagg.errors import MessageError, MismatchError, RoundError, SecAggError, UsageError
-from secagg.federation.file import Federation
-from secagg.federation.keys import FILE_KEYS
 from secagg.net.site.agreement import GET_THE_FILE, DisagreementError, other_parties
 from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.net.site.routes import AggregatorRoutes
 from secagg.net.site.stating import QUIET_SECONDS
-from secagg.roles import Announcement, ClientRole, Noise, agreement
+from secagg.roles import Announcement, ClientRole, Noise, Rosters, SumMemory
+from secagg.storage import earlier_sums
 from secagg.sums import limbs
 from secagg.sums.description import Description, checked_name, differences, label_of
 from secagg.sums.entries import Entry
@@ -37,6 +35,13 @@ class SiteSums:
         self._aggregator, self._threads, self._lock = aggregator, threads, threading.Lock()
         self._sites: dict[str, frozenset[bytes]] = {}  # of each sum that it has returned, by name
 
+    @cached_property
+    def _rosters(self) -> Rosters:
+        folder = self._aggregator.folder() / "sums"
+        memory = SumMemory(folder / "rosters")
+        earlier_sums.merge_cohorts(memory, self._aggregator.public, folder / "cohorts")
+        return Rosters(memory)
+
     def add_up(self, summand: Summand, same_sites_as: str | None) -> Any:
         """Return the sum over all sites, in the form of this site's summand."""
         earlier = None if same_sites_as is None else checked_name(same_sites_as)
@@ -45,7 +50,7 @@ class SiteSums:
                 cause = f"this connection has not made the sum {earlier!r}; ask for that one first"
                 raise UsageError(cause, option="same_sites_as")
             sites = self._sites[earlier] if earlier else None
-            number = _Call(self._aggregator, summand, sites, self._threads).run()
+            number = _Call(self._aggregator, summand, sites, self._rosters, self._threads).run()
             return self._fetch(number, summand)
 
     def _fetch(self, number: int, summand: Summand) -> Any:
@@ -75,10 +80,12 @@ class _Call:
         aggregator: RemoteAggregator,
         summand: Summand,
         sites: Set[bytes] | None,
+        rosters: Rosters,
         threads: int | None,
     ) -> None:
         self._aggregator, self._sites, self._threads = aggregator, sites, threads
         self._description, self._id = summand.description, os.urandom(16).hex()
+        self._rosters = rosters
         self._entry = Entry(aggregator.folder() / "sums", aggregator.identity, summand)
         self._tried: bytes | None = None  # the last announcement to which it has sent
 
@@ -155,19 +162,16 @@ class _Call:
                 f"a try of the sum {description.name!r} has ended without a result, and another "
                 "would spend more of this site's privacy budget; to do that, ask for the sum again"
             )
-        join = partial(_joined, aggregator, announcement, description, number, self._threads)
+        self._require_sites(announcement.proposal.roster)
+        asked = announcement, description, number
+        join = partial(_joined, aggregator, *asked, self._rosters, self._threads)
         try:
-            federation, client = join()
+            client = join()
         except DisagreementError:  # a change to the file may have taken effect a moment ago
             if not self._announced(number):
                 return
-            federation, client = join()
-        self._require_sites(announcement.proposal.roster)
-        try:
-            vector = self._entry.enter(announcement.proposal)
-        except RoundError as error:
-            cause = federation.named(worded(error, FILE_KEYS))
-            raise RoundError(cause, option=error.option) from None
+            client = join()
+        vector = self._entry.enter()
         self._tried = announcement.message
         checked, segments = client.upload(limbs.tensors(vector, description.limbs), attempt=attempt)
         if checked.cut:  # only a private round takes such values
@@ -189,8 +193,9 @@ def _joined(
     announcement: Announcement,
     description: Description,
     number: int,
+    rosters: Rosters,
     threads: int | None,
-) -> tuple[Federation, ClientRole]:
+) -> ClientRole:
     """Check an announced sum against the site's own description, and its own federation file."""
     proposal, errors = announcement.proposal, []
     for federation in (versions := aggregator.files.versions()):
@@ -207,16 +212,18 @@ def _joined(
                 label=label_of(number),
                 threads=threads,
                 ledger=spending.ledger_of(aggregator.identity, aggregator.state, *files),
+                rosters=rosters,
             )
-            # The site applies the rule on repeats too, so the waivers must be its own.
-            agreement.require_may_reveal(proposal, client.configuration.may_reveal)
-            if federation is not versions[0]:
-                aggregator.status()  # it says whether the open round keeps the earlier version
-            aggregator.files.note_match(federation)
-            return federation, client
         except MessageError as error:
             if error.code not in ("policy", "stranger"):
                 raise
             errors.append(error)
+        except RoundError as error:
+            raise RoundError(federation.named(str(error)), option=error.option) from None
+        else:
+            if federation is not versions[0]:
+                aggregator.status()  # it says whether the open round keeps the earlier version
+            aggregator.files.note_match(federation)
+            return client
     first = errors[0]
     raise DisagreementError(first.code, first.cause, option=first.option, remedies=[GET_THE_FILE])

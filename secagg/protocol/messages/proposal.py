@@ -43,9 +43,15 @@ def reference_digest(reference: Flat | None, layout: Layout) -> bytes:
     return state.digest()
 
 
-def topic_of(
-    parameters: Parameters, aggregator: bytes, reference: Flat | None, sum_name: str = ""
-) -> bytes:
+def topic_of_sums(aggregator: bytes, name: str = "") -> bytes:
+    """All sums of statistics have one topic, since any two of them may overlap.
+
+    An earlier release gave each `name` its own, under which key holders have stored its sums.
+    """
+    return digest_of("statistics", aggregator, name.encode())
+
+
+def topic_of(parameters: Parameters, aggregator: bytes, reference: Flat | None) -> bytes:
     """Return what rounds have in common if their clients may send the same updates (spec §6).
 
     It is NOTHING if nothing shows that, or if the noise of a private round makes it harmless. It
@@ -54,7 +60,7 @@ def topic_of(
     if parameters.noise:
         return NOTHING
     if parameters.summed:
-        return digest_of("statistics", aggregator, sum_name.encode())
+        return topic_of_sums(aggregator)
     if reference is None:
         return NOTHING
     tensors = {digest(raw(reference[tensor.name])) for tensor in parameters.layout.stored}

@@ -82,7 +82,7 @@ class AggregatorRole:
         self._sealing_key: SealingKey | None = SealingKey(self._journal.seed("sealing"))
         reference = scheme.encoding.reference
         topic = (
-            topic_of(self.parameters, identity.public, reference, configuration.sum_name)
+            topic_of(self.parameters, identity.public, reference)
             if configuration.hides
             else NOTHING
         )
