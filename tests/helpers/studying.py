@@ -36,13 +36,17 @@ class Study(Trial):
             self._connected[name] = self.connect(name)
         return self._connected[name]
 
-    def add_site(self):
-        """Add a site at the end of the file, and return its name."""
+    def add_site(self, may_reveal_sums=False):
+        """Add a site at the end of the file, in one edit, and return its name."""
         name, identity = f"site-{len(self.sites) + 1}", secagg.Identity.generate()
         identity.save(self.folder / f"{name}.key")
         self.sites, self.identities[name] = [*self.sites, name], identity
         section = f'[[sites]]\nname = "{name}"\nidentity = "{identity.public.hex()}"\n'
-        self.edit("[[auditors]]", section + "[[auditors]]")
+        old = self.path.read_text("utf-8")
+        new = old.replace("[[auditors]]", section + "[[auditors]]")
+        if may_reveal_sums:
+            new = new.replace("[round]", f'[round]\nmay_reveal_sums = ["{name}"]')
+        self.edit(old, new)
         return name
 
     @property

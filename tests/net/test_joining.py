@@ -42,8 +42,7 @@ def lose_the_aggregators_state(study):
 def test_a_site_joins_and_no_site_misses_a_round_or_a_sum(tmp_path, run, caplog):
     with Apart(tmp_path, rounds=4, holders="sites") as study:
         study.play(1, 1, 1)
-        first, late = study.fingerprint, study.add_site()
-        study.edit("[round]", '[round]\nmay_reveal_sums = ["site-4"]')
+        first, late = study.fingerprint, study.add_site(may_reveal_sums=True)
         coming = in_background(next, study.site(late).rounds())
         told = study.accept(run, "site-1")
         assert "site 'site-4' is added" in told
@@ -225,6 +224,47 @@ def test_a_copy_by_hand_accepts_and_the_update_in_hand_moves_to_the_new_round(tm
             "released",
             pytest.approx(2, abs=1e-3),
         )
+
+
+@pytest.mark.parametrize("moment", ["reserve", "send_segment", "a restart"])
+def test_a_change_just_before_an_upload_loses_no_update(tmp_path, moment):
+    """With a bound, the round has no statements, so it has had nothing from any site."""
+
+    def after_the_change(*arguments):
+        setattr(routes, call, real)
+        study.edit("bound = 30", "bound = 40"), study.force()
+        if moment == "a restart":
+            study.stop("aggregator"), study.start("aggregator")
+        rounds = study.services["aggregator"].rounds
+        if moment != "reserve":  # let it decide on the round
+            with mock.patch.object(rounds, "_tick", wraps=rounds._tick) as tick:
+                wait_for(lambda: rounds.rouse() or tick.call_count > 1)
+        else:
+            study.ended(1)
+        return real(*arguments)
+
+    with Study(tmp_path, bound=30) as study:
+        training, routes = study.opened(), study.site(0)._aggregator.routes
+        real = getattr(routes, call := "reserve" if moment == "reserve" else "send_segment")
+        setattr(routes, call, after_the_change)
+        assert [current.submit(model(2, 5), degree=1) for current in training] == [True] * 3
+        record = study.ended(training[0].number)
+        assert record["round"] == (2 if moment == "reserve" else 1)
+        assert [site["outcome"] for site in record["sites"]] == ["selected"] * 3
+
+
+def test_a_round_either_gives_way_or_is_reserved(tmp_path):
+    with Study(tmp_path, bound=30) as study:
+        open_round(study, 1)
+        this, site = study.services["aggregator"].rounds.current, study.federation.roster[0]
+        with refused("stranger"):
+            this.reserve(study.identities["holder-1"].public)
+        assert this.give_way(FILE_CHANGED)
+        with refused("busy"):
+            this.reserve(site)
+        this.failure = None
+        this.reserve(site)
+        assert (this.give_way(FILE_CHANGED), this.failure) == (False, None)
 
 
 @pytest.mark.parametrize("seen_in", ["the status", "a round"])

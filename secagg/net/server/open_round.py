@@ -53,6 +53,14 @@ class OpenRound(CheckedJournal):
         self.write("open/closed", b"yes")  # a role notes its senders under the same name
 
     @property
+    def is_reserved(self) -> bool:
+        """Whether a site has said that its upload is about to begin."""
+        return bool(self.read("open/reserved"))
+
+    def reserve(self) -> None:
+        self.write("open/reserved", b"yes")
+
+    @property
     def excused(self) -> frozenset[bytes]:
         """The sites that sit the round out."""
         sites = self.read("open/excused")

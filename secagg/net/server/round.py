@@ -68,6 +68,7 @@ class Round:
         self.metrics = RoundMetrics(stored)
         self.fingerprints = RoundFingerprints(stored, self.aggregator)
         self.excused = stored.excused  # the sites that sit the round out
+        self._is_reserved = stored.is_reserved
         self._refusals = {i: cause.decode() for i, cause in stored.read_parts(REFUSALS).items()}
         self._attestations = stored.read_parts(ATTESTATIONS)
         self._gone = attendance.gone and attendance.gone - indispensable(history, federation)
@@ -120,9 +121,26 @@ class Round:
 
     @property
     def has_received(self) -> bool:
-        """Whether any site has sent a part of a statement or of an upload."""
+        """Whether any site has sent a part of a statement or of an upload, or is about to."""
         role = self.aggregator
-        return bool(role.statements or role.uploads or role.ranges)
+        return bool(role.statements or role.uploads or role.ranges or self._is_reserved)
+
+    def reserve(self, site: bytes) -> None:
+        """Promise a site that the round will not give way, since an upload cannot move on."""
+        with self._stored.store.transaction():
+            if self.failure:  # once that is on record, the site can find any successor
+                raise MessageError("busy", f"round {self.number} is about to end")
+            if self.phase is Phase.OPEN and not (self._is_reserved or self.is_evaluation):
+                self._require_open_to(site)
+                self._stored.reserve()
+                self._is_reserved = True
+
+    def give_way(self, reason: str) -> bool:
+        """End the round in favour of the next, unless it is reserved. Return whether it ends."""
+        with self._stored.store.lock:
+            if not self._is_reserved:
+                self.failure = reason
+            return not self._is_reserved
 
     @property
     def is_joined(self) -> bool:

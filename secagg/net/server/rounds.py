@@ -191,14 +191,16 @@ class Rounds:
         elif self.current and self._rollback is not None and self.current.aggregator.result is None:
             raise _Interruption(Event.ROLLBACK)  # a result that is in goes on record first
         elif this and (self.state, Event.REPLACED) in TRANSITIONS:
-            if self.is_outdated(this):
-                this.failure = FILE_CHANGED
-            elif this.has_lapsed(self._is_wanted(this.is_evaluation)):
-                this.failure = UNATTENDED
-            elif self._gives_way(this):
-                this.failure = REPLACED
-            if this.failure:
+            reason = self._why_replaced(this)
+            if reason and this.give_way(reason):
                 raise _Interruption(Event.REPLACED)
+
+    def _why_replaced(self, this: Round) -> str | None:
+        if self.is_outdated(this):
+            return FILE_CHANGED
+        if this.has_lapsed(self._is_wanted(this.is_evaluation)):
+            return UNATTENDED
+        return REPLACED if self._gives_way(this) else None
 
     def is_outdated(self, this: Round) -> bool:
         """Return whether the round is to give way to one under the version now in effect."""

@@ -87,6 +87,7 @@ class AggregatorService:
             post("/v1/evaluation", self._evaluation),
             get(in_round + "/announcement", self._announcement),
             get(in_round + "/ranges", self._ranges),
+            post(in_round + "/reservation", self._reservation),
             post(in_round + "/uploads", self._upload, lambda: rounds.segment_limit),
             post(in_round + "/fingerprints", self._fingerprints, _FINGERPRINTS_BYTES),
             post(in_round + "/slip", self._metrics, _METRICS_BYTES),
@@ -233,6 +234,10 @@ class AggregatorService:
         if not (ranges := this.aggregator.ranges):
             raise RoundError(f"round {number} has no ranges")
         return ranges
+
+    def _reservation(self, caller: bytes, number: int) -> None:
+        self._open(number).reserve(caller)
+        self.changes.note()  # the status hides a round that is about to give way
 
     def _upload(self, caller: bytes, number: int, segment: bytes) -> dict[str, bool]:
         if (this := self._open(number)).is_evaluation:

@@ -43,6 +43,9 @@ class AggregatorRoutes:
     def ranges(self, number: int) -> bytes:
         return self.link.call("GET", f"/v1/rounds/{number}/ranges")
 
+    def reserve(self, number: int) -> None:
+        self._post(f"/v1/rounds/{number}/reservation")
+
     def send_segment(self, number: int, segment: bytes) -> None:
         self._post(f"/v1/rounds/{number}/uploads", segment)
 

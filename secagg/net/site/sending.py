@@ -81,7 +81,7 @@ def _submit_once(
     update, degree = borrowed(what.update), joined.stated(what.degree)
     fingerprints.send(joined, what.fingerprints)
     stated = stating.state(joined, status, update, degree, what.clip, trained_as, waiting)
-    if stated is None:
+    if stated is None or not (stated.ranges or _reserve(joined)):
         return None
     if _lacks_privacy(joined):
         return False
@@ -101,6 +101,18 @@ def _submit_once(
         return _upload(joined, stated, segments, progress)
     finally:
         aggregator.spoiled = aggregator.spoiled or stated.client.spoiled
+
+
+def _reserve(joined: Participation) -> bool:
+    """Keep the round from giving way, as ranges do. Return False if it has ended without the site.
+
+    An upload that has begun never goes to another round, so the site must know this beforehand.
+    """
+    try:
+        joined.aggregator.routes.reserve(joined.number)
+    except RoundError:
+        return _receipt(joined) is not None
+    return True
 
 
 def _lacks_privacy(joined: Participation) -> bool:
