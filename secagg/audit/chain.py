@@ -139,6 +139,13 @@ class Chain:
     def ends_unsigned(self) -> bool:
         return self.last in self.sound and not self.sound[self.last]["signed"]
 
+    def faults_up_to(self, ended: int, digest: str) -> list[Fault]:
+        """Return the faults of a whole chain, given what its checkpoint says of the last record."""
+        if ({0: START} | self.digests).get(ended) in (None, digest):
+            return list(self.faults)
+        text = "its record, or an earlier one, is not what the checkpoint has"
+        return [*self.faults, Fault(ended, text, self.of)]
+
     def _broken_links(self) -> Iterator[Fault]:
         digests, is_begun = {0: START} | self.digests, False
         for number, record in self.sound.items():

@@ -63,10 +63,7 @@ class SumsVerdict:
     ) -> None:
         self.checkpoint, self._files = checkpoint, files
         self.chain = chain = Chain(records, 1, files[0].aggregator.identity, "sum")
-        self.faults = list(chain.faults)
-        if ({0: START} | chain.digests).get(checkpoint.ended) not in (None, checkpoint.digest):
-            text = "its record, or an earlier one, is not what the checkpoint has"
-            self.faults.append(Fault(checkpoint.ended, text, "sum"))
+        self.faults = chain.faults_up_to(checkpoint.ended, checkpoint.digest)
         self.is_intact = not self.faults
         self.descriptions: dict[int, Description] = {}  # of the records that can be read
         self.confirmed: list[int] = []  # by the key holders

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from secagg.audit import cohorts
-from secagg.audit.chain import MISSHAPEN, START, Chain, Fault
+from secagg.audit.chain import MISSHAPEN, Chain, Fault
 from secagg.audit.checkpoint import Checkpoint
 from secagg.audit.models import read_model, salted
 from secagg.audit.records import RELEASED, ROLLED_BACK, Record, parameters_in
@@ -36,15 +36,11 @@ class Verdict:
         """Verify the records up to the checkpoint, which must show these `sections`."""
         self.files, self.checkpoint, self.sums = files, checkpoint, sums
         self.chain = chain = Chain(records, 1, files[0].aggregator.identity)
-        self.faults = list(chain.faults)
+        self.faults = chain.faults_up_to(checkpoint.ended, checkpoint.digest)
         self.unsigned: list[int] = []
         self.confirmed: list[int] = []  # by the key holders
         self.unconfirmed: list[int] = []  # results from before attestations
         self.models: list[int] = []  # those that match their records
-        last = ({0: START} | chain.digests).get(checkpoint.ended)
-        if last not in (None, checkpoint.digest):
-            text = "its record, or an earlier one, is not what the checkpoint has"
-            self.faults.append(Fault(checkpoint.ended, text))
         self.is_intact = not self.faults  # the chain and the checkpoint agree, whatever they state
         self.faults += sums.faults
         for number, record in chain.sound.items():

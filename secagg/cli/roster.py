@@ -54,8 +54,7 @@ class Role(StrEnum):
         return self.replace("-", " ")
 
     def members(self, federation: Federation) -> tuple[Member, ...]:
-        by_role = federation.sites, federation.holders, federation.auditors
-        return by_role[list(Role).index(self)]
+        return listing.by_role(federation)[self.noun]
 
 
 @contextmanager

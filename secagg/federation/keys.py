@@ -59,6 +59,13 @@ SERVER = {
     "certificate": (str, None),
     "insecure": (bool, False),
 }
+ADDRESS = tuple(("aggregator", key) for key in SERVER if key != "identity")  # each party's own
+# No fingerprint covers these keys, so the coordinator's edit of one waits for nobody.
+UNAGREED = (
+    *((key,) for key in ("model", "rounds", "keep_models")),
+    *(("round", key) for key in ("deadline", "grace", "engine")),
+    *ADDRESS,
+)
 HOLDER = {"name": (str, _REQUIRED), "identity": (str, _REQUIRED)}
 SITE = HOLDER | {"degree": (int, None), "budget": (_NUMBER, None)}
 _WORDS = {

@@ -6,7 +6,7 @@ from secagg.federation.file import Federation
 from secagg.federation.parties import Member
 
 
-def _by_role(federation: Federation) -> dict[str, tuple[Member, ...]]:
+def by_role(federation: Federation) -> dict[str, tuple[Member, ...]]:
     sites, holders, auditors = federation.sites, federation.holders, federation.auditors
     return {"site": sites, "key holder": holders, "auditor": auditors}
 
@@ -14,7 +14,7 @@ def _by_role(federation: Federation) -> dict[str, tuple[Member, ...]]:
 def roles(federation: Federation, identity: bytes) -> list[str]:
     """Return every role that the file gives to this identity."""
     found = ["aggregator"] * (identity == federation.aggregator.identity)
-    for role, members in _by_role(federation).items():
+    for role, members in by_role(federation).items():
         found += [role] * any(member.identity == identity for member in members)
     return found
 
@@ -22,7 +22,7 @@ def roles(federation: Federation, identity: bytes) -> list[str]:
 def figures(federation: Federation) -> dict[str, Any]:
     at = federation.aggregator
     roster: dict[str, Any] = {"aggregator": {"url": at.url, "identity": at.identity.hex()}}
-    for role, members in _by_role(federation).items():
+    for role, members in by_role(federation).items():
         listed = [{"name": member.name, "identity": member.identity.hex()} for member in members]
         roster[role.replace(" ", "_") + "s"] = listed
     return {"roster": roster, "fingerprint": federation.fingerprint}
@@ -34,7 +34,7 @@ def in_words(federation: Federation) -> list[str]:
         "Aggregator:",
         f"  {federation.aggregator.identity.hex()}  {federation.aggregator.url}",
     ]
-    for role, members in _by_role(federation).items():
+    for role, members in by_role(federation).items():
         title = f"{role.capitalize()}s:"
         if not members:
             lines.append(f"{title} none")

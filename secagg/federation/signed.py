@@ -3,6 +3,7 @@
 from secagg.errors import MessageError, UsageError
 from secagg.federation.editing import Editor, value_in
 from secagg.federation.file import Federation
+from secagg.federation.keys import ADDRESS
 from secagg.federation.tomltext import parse
 from secagg.wire.identity import Identity, is_signed, sign
 
@@ -33,7 +34,7 @@ def verified_file(own: Federation, nonce: bytes, message: bytes) -> Federation:
 def localised(theirs: Federation, own: Federation, party: bytes) -> Federation:
     """Return the coordinator's file with what only this party decides taken from its `own` copy."""
     editor = Editor(theirs)
-    editor.copy(own, *(("aggregator", key) for key in ("url", "certificate", "insecure")))
+    editor.copy(own, *ADDRESS)
     if own.configuration.engine != theirs.configuration.engine:
         editor.copy(own, ("round", "engine"))
     if own.model:

@@ -13,7 +13,6 @@ from secagg.federation import keys, signed
 from secagg.federation.difference import changes
 from secagg.federation.file import Federation
 from secagg.federation.fingerprint import settings, typed_fingerprint
-from secagg.net.server.approval import _OWN_KEYS
 
 A, N, E, S, W, X = (digit * 64 for digit in "a12345")
 NORTH, EAST, SOUTH, WEST = (
@@ -136,8 +135,8 @@ def test_each_agreed_setting_changes_the_fingerprint_and_is_named(
 
 
 def test_every_key_of_the_file_is_known_to_be_agreed_or_local():
-    """A new key must go into `fingerprint.settings`, or into `approval._OWN_KEYS`."""
-    agreed, own = settings(parsed(PRIVATE)), {key[-1] for key in _OWN_KEYS}
+    """A new key must go into `fingerprint.settings`, or into `keys.UNAGREED`."""
+    agreed, own = settings(parsed(PRIVATE)), {key[-1] for key in keys.UNAGREED}
     parties = {"aggregator", "identity", "sites", "key_holders", "auditors"}
     known = {*agreed, *agreed["privacy"], *own, *parties, "version", "round"}
     assert {*keys.TOP, *keys.ROUND, *keys.PRIVACY, *keys.SERVER} == known

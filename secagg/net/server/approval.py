@@ -8,6 +8,7 @@ from secagg._util.logs import log
 from secagg.errors import RoundError, StorageError, UsageError
 from secagg.federation.editing import Editor
 from secagg.federation.file import Federation
+from secagg.federation.keys import UNAGREED
 from secagg.federation.watched import Watched
 from secagg.storage.journals import CheckedJournal, DamagedError
 from secagg.storage.store import Store
@@ -15,12 +16,6 @@ from secagg.weights.names import some
 
 VERSION = 1
 _TEXT, _ACCEPTANCES = "file/text", "file/acceptances"
-# No fingerprint covers these keys, so an edit of one waits for nobody.
-_OWN_KEYS = (
-    *((key,) for key in ("model", "rounds", "keep_models")),
-    *(("round", key) for key in ("deadline", "grace", "engine")),
-    *(("aggregator", key) for key in ("url", "certificate", "insecure")),
-)
 
 
 class Pending(NamedTuple):
@@ -89,7 +84,7 @@ class ApprovedFile(Watched):
             self._save(federation, ("", frozenset()))  # any proposal is withdrawn
             self._publish(federation, federation, None)
         elif awaited := self._awaited(federation, accepted):
-            (editor := Editor(self.latest)).copy(federation, *_OWN_KEYS)
+            (editor := Editor(self.latest)).copy(federation, *UNAGREED)
             self._save(in_effect := editor.result(), self._accepted)
             self._publish(federation, in_effect, Pending(federation, awaited))
             log.warning(

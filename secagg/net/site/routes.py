@@ -24,11 +24,18 @@ class AggregatorRoutes:
     def status(self, seen: int | None = None) -> Status:
         return cast(Status, self.link.json("/v1/status" + ("" if seen is None else f"/{seen:d}")))
 
-    def records(self, first: int) -> list[Any]:
+    def _pages(self, path: str, first: int, last: int | None = None) -> list[Any]:
+        """Return the records from `first` on, up to `last` or as far as the aggregator has any."""
         records: list[Any] = []
-        while page := self.link.json(f"/v1/records/{first + len(records)}"):
+        most = None if last is None else max(last + 1 - first, 0)
+        while most is None or len(records) < most:
+            if not (page := self.link.json(f"{path}/{first + len(records)}")):
+                break
             records += page
-        return records
+        return records[:most]
+
+    def records(self, first: int) -> list[Any]:
+        return self._pages("/v1/records", first)
 
     def checkpoint(self) -> Any:
         return self.link.json("/v1/head")
@@ -101,12 +108,7 @@ class AggregatorRoutes:
         return self.link.messages(f"/v1/sums/{number}/result")
 
     def sum_records(self, first: int, last: int) -> list[Any]:
-        records: list[Any] = []
-        while (due := first + len(records)) <= last:
-            if not (page := self.link.json(f"/v1/sums/records/{due}")):
-                break
-            records += page
-        return records[: last + 1 - first]
+        return self._pages("/v1/sums/records", first, last)
 
     def sums_checkpoint(self) -> Any:
         return self.link.json("/v1/sums/head")
