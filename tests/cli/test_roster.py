@@ -69,7 +69,8 @@ def test_create_makes_a_file_that_check_lists():
         f"Fingerprint: {made['fingerprint']}",
     ]
     assert secagg("check", FILE, "--json")["roster"] == made["roster"]
-    assert "exists" in create(code=5)
+    assert "exists" in create(sites="abcd", code=5)
+    assert Federation.load(FILE) == federation
 
 
 def test_check_says_who_a_key_is_and_fails_for_a_stranger():

@@ -281,7 +281,8 @@ def test_a_party_that_has_seen_the_change_in_effect_never_goes_back(tmp_path, ru
         study.edit(*new_key)  # so it is a mere proposal again
         assert study.standing()["proposed"] == study.fingerprint_at("holder-1")
         worker, rounds = study.start("holder-1"), study.services["aggregator"].rounds
-        assert "'site-3'" in wait_for(lambda: worker.problem or (rounds.current and "it opens"))
+        wait_for(lambda: "'site-3'" in (worker.problem or "") or rounds.current)
+        assert not rounds.current
         study.stop("holder-1"), shutil.copy("holder-1.1.toml", "holder-1.toml")
         study.start("holder-1"), open_round(study, 1), np.savez("own.npz", **model(1, 5))
         for seen in tmp_path.glob("site-1.state/*/seen"):  # the lost records would stop it too
@@ -375,7 +376,7 @@ def test_a_sum_that_opens_as_a_change_takes_effect_costs_nothing(tmp_path, run, 
         assert next(study.site(1).rounds()).submit(model(1, 5), degree=1)
         aggregator = study.site(0)._aggregator
         status, looks = aggregator.status, []
-        status(), study.edit("[round]", "[round]\nmay_reveal = ['site-3']\nbound = 30")
+        stale, _ = status(), study.edit("[round]", "[round]\nmay_reveal = ['site-3']\nbound = 30")
         study.accept(run, "site-1")
         if has_read_it:
             status()
@@ -386,7 +387,7 @@ def test_a_sum_that_opens_as_a_change_takes_effect_costs_nothing(tmp_path, run, 
             looks.append(caller is aggregator)
             return joined(caller, *arguments)
 
-        aggregator.status = lambda *seen: any(looks) and status(*seen)
+        aggregator.status = lambda *seen: status(*seen) if any(looks) else stale
         with mock.patch.object(summing, "_joined", noting):
             assert study.sum(1, 2, 3) == [6] * 3
         np.savez("own.npz", **model(1, 5))
