@@ -9,7 +9,7 @@ from secagg._util.checks import shown
 from secagg.errors import UsageError
 from secagg.roles import DEFAULT_MAX_DEGREE, Configuration, Privacy
 
-VERSION = 6
+VERSION = 7
 _REQUIRED: Any = object()
 _NUMBER, _BOUND, _HOLDERS, _NAMES = (int, float), (int, float, dict), (str, list), (list,)
 TOP = {
@@ -30,6 +30,7 @@ ROUND: dict[str, Any] = {
     "min_clients": (int, None),
     "allow_dominance": (bool, False),
     "may_reveal": (_NAMES, []),
+    "may_reveal_sums": (_NAMES, []),
     "colluding": (int, None),
     "deadline": (_NUMBER, 3600),
     "grace": (_NUMBER, 30),
@@ -41,6 +42,7 @@ ROUND: dict[str, Any] = {
     "kinds": (dict, None),
     "server_optimiser": (str, None),
 }
+WAIVERS = "may_reveal", "may_reveal_sums"  # the keys of [round] that list sites
 PRIVACY = {
     "clip_norm": (_NUMBER, _REQUIRED),
     "noise_multiplier": (_NUMBER, _REQUIRED),
@@ -59,6 +61,13 @@ SERVER = {
     "certificate": (str, None),
     "insecure": (bool, False),
 }
+ADDRESS = tuple(("aggregator", key) for key in SERVER if key != "identity")  # each party's own
+# No fingerprint covers these keys, so the coordinator's edit of one waits for nobody.
+UNAGREED = (
+    *((key,) for key in ("model", "rounds", "keep_models")),
+    *(("round", key) for key in ("deadline", "grace", "engine")),
+    *ADDRESS,
+)
 HOLDER = {"name": (str, _REQUIRED), "identity": (str, _REQUIRED)}
 SITE = HOLDER | {"degree": (int, None), "budget": (_NUMBER, None)}
 _WORDS = {

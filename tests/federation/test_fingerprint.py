@@ -13,7 +13,6 @@ from secagg.federation import keys, signed
 from secagg.federation.difference import changes
 from secagg.federation.file import Federation
 from secagg.federation.fingerprint import settings, typed_fingerprint
-from secagg.net.server.approval import _OWN_KEYS
 
 A, N, E, S, W, X = (digit * 64 for digit in "a12345")
 NORTH, EAST, SOUTH, WEST = (
@@ -60,7 +59,7 @@ def test_the_fingerprint_is_the_documented_digest_and_never_changes():
         ("127.0.0.1:8470", 'proxy.example"\ncertificate = "own.pem'),
         in_round('deadline = 5\ngrace = 1\nengine = "native"'),
         in_round('rule = " Mean() "\nmin_clients = 3\ncolluding = 1\nmax_degree = 1_000_000'),
-        in_round("allow_dominance = false\nmay_reveal = []\nkinds = {}"),
+        in_round("allow_dominance = false\nmay_reveal = []\nmay_reveal_sums = []\nkinds = {}"),
     ],
 )
 def test_spelling_defaults_and_local_keys_leave_the_fingerprint_alone(edit):
@@ -86,6 +85,7 @@ CHANGES = [
     (TEXT, in_round("colluding = 0"), "colluding goes from 1 to 0", True, False),
     (TEXT, in_round("allow_dominance = true"), "allow_dominance is turned on", True, False),
     (TEXT, in_round('may_reveal = ["East"]'), "may_reveal now names 'East'", True, False),
+    (TEXT, in_round('may_reveal_sums = ["East"]'), "can work out its own totals", True, False),
     (TEXT, in_round('rule = "geometric-median"'), "The aggregator learns how", True, False),
     (
         TEXT,
@@ -135,8 +135,8 @@ def test_each_agreed_setting_changes_the_fingerprint_and_is_named(
 
 
 def test_every_key_of_the_file_is_known_to_be_agreed_or_local():
-    """A new key must go into `fingerprint.settings`, or into `approval._OWN_KEYS`."""
-    agreed, own = settings(parsed(PRIVATE)), {key[-1] for key in _OWN_KEYS}
+    """A new key must go into `fingerprint.settings`, or into `keys.UNAGREED`."""
+    agreed, own = settings(parsed(PRIVATE)), {key[-1] for key in keys.UNAGREED}
     parties = {"aggregator", "identity", "sites", "key_holders", "auditors"}
     known = {*agreed, *agreed["privacy"], *own, *parties, "version", "round"}
     assert {*keys.TOP, *keys.ROUND, *keys.PRIVACY, *keys.SERVER} == known
