@@ -54,6 +54,11 @@ class KeptModel:
         return (self.digest, self.layout) == (recorded_digest(model, salt), _layout(model))
 
 
+def first_digest(model: Weights) -> bytes:
+    """Return a federation file's `model_digest`, given its model 0."""
+    return KeptModel.of(model, [], [], 0).whole
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     ended: int = 0

@@ -4,9 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from secagg.audit.checkpoint import KeptModel
-from secagg.errors import MessageError, UsageError
 from secagg.federation.label import Label
-from secagg.roles import Announcement, UnvouchedError, Witnesses, false_result, verified_result
+from secagg.roles import (
+    Announcement,
+    Witnesses,
+    false_result,
+    naming,
+    verified_result,
+)
 from secagg.rules import optimisers
 from secagg.weights import Weights
 from secagg.weights.flat import Flat
@@ -38,8 +43,8 @@ def following(
 
     The optimiser is the one in the round's label, which each site has checked before it signed.
     """
-    release = iter(messages)
-    try:
+    release, what = iter(messages), f"round {number}'s result"
+    with naming(what):
         announcement = Announcement.verified(next(release, b""), aggregator)
         label = Label.parse(announcement.proposal.label).require_round(number)
         optimiser = optimisers.parse(label.optimiser) if label.optimiser else None
@@ -51,19 +56,9 @@ def following(
         model = weights_over(Flat(values.layout.like(start.model.layout), buffer=values.buffer))
         if optimiser:
             model, state = optimiser.step(start.model, model, start.state, in_place=may_overwrite)
-    except UnvouchedError:
-        raise
-    except MessageError as error:
-        if error.code == "version":
-            raise
-        reason = error.cause.removeprefix(false_result("").cause)
-        raise false_result(reason, f"round {number}'s result") from None
-    except UsageError:
-        reason = "it does not follow from the model before it"
-        raise false_result(reason, f"round {number}'s result") from None
     own = KeptModel.of(model, [], segments_of(state) if state else (), stated.released)
     if own != stated:
         step = ", by the server optimiser's step" * bool(optimiser)
         reason = f"the model on record does not follow from the round's sum{step}"
-        raise false_result(reason, f"round {number}'s result")
+        raise false_result(reason, what)
     return Verified(model, state, own)

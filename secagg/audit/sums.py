@@ -10,7 +10,8 @@ from secagg.audit.checkpoint import signed_fields
 from secagg.audit.models import recorded_digest, salted
 from secagg.audit.records import RELEASED, Record, parameters_in
 from secagg.errors import MessageError, SecAggError
-from secagg.roles import Announcement, Proposal, Witnesses, verified_result
+from secagg.roles import Announcement, Proposal, Witnesses, false_result, naming, verified_result
+from secagg.storage import migrations
 from secagg.sums.description import Description, label_of
 from secagg.weights import Weights
 from secagg.wire.identity import Identity, sign
@@ -39,14 +40,30 @@ def description_in(record: Record) -> Description:
 
 
 def read_sum(
-    messages: Iterable[bytes], aggregator: bytes, record: Record, witnesses: Witnesses
+    messages: Iterable[bytes],
+    aggregator: bytes,
+    record: Record,
+    witnesses: Witnesses,
+    *,
+    predates_verification: bool,
 ) -> tuple[Proposal, Weights]:
-    """Return a sum's proposal and its result, if they are what its verified record says."""
+    """Verify and return a sum's proposal and its result, which must be what its record says.
+
+    Only a site that knows that the sum `predates_verification` takes one that has no hashes.
+    """
     salt, rest = salted(messages)
     announcement = Announcement.verified(next(rest, b""), aggregator)
     proposal, description = announcement.proposal, description_in(record)
     if (proposal.label, proposal.plan) == (label_of(record["round"]), description.digest):
-        result = verified_result(announcement, rest, None, witnesses)
+        what = f"the sum {description.name!r}"
+        if proposal.is_current:
+            with naming(what):
+                result = verified_result(announcement, rest, None, witnesses)
+        elif predates_verification:
+            result = migrations.unhashed_result(rest, announcement)
+        else:
+            reason = "it is from an earlier release, and this site had no part in it"
+            raise false_result(reason, what, "make it again under a new name")
         is_whole = result.layout.size == description.limbs * description.size
         if is_whole and recorded_digest(result, salt) == record.get("model"):
             return proposal, result

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from secagg.audit import spending
+from secagg.audit.checkpoint import first_digest
 from secagg.cli.common import as_text, load_identity, print_json, update_in, warn
 from secagg.cli.options import AsJson, FederationFile, State
 from secagg.errors import UsageError
@@ -81,6 +82,15 @@ def _member(federation: Federation, path: Path, party: Identity) -> dict[str, An
     return {"name": federation.name_of(party.public), "roles": roles}
 
 
+def _about_digest(federation: Federation, digest: str) -> str:
+    if federation.model_digest is None:
+        return f'To name the first model, add model_digest = "{digest}" at the top of the file.'
+    if federation.model_digest.hex() == digest:
+        return "The first model is the one that model_digest names."
+    warn(f"model_digest does not name {federation.model}, so no federation can begin from that")
+    return f"The first model's digest is {digest}."
+
+
 def _tried(
     federation: Federation, model: Path | None, reference: Path | None, degree: int
 ) -> tuple[dict[str, Any], list[str]]:
@@ -113,6 +123,9 @@ def _tried(
         f"The model fits: {len(start):,} tensors, {layout.size:,} values.",
         f"Each upload is {about}{size:,} bytes ({size / layout.size:.1f} a value){alike}.",
     ]
+    if not reference:
+        report["model_digest"] = digest = first_digest(start).hex()
+        lines.append(_about_digest(federation, digest))
     if has_statements(parameters):
         lines.append("Each round sets its own ranges, so a site waits for the others to submit.")
     if bound is None:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from typer import Argument, Option
 
 from secagg._util import files
 from secagg._util.calls import unknown
+from secagg.audit.checkpoint import first_digest
 from secagg.cli import pasted, template
 from secagg.cli.changes import as_figures, print_changes
 from secagg.cli.common import as_text, print_json
@@ -99,7 +101,8 @@ def create(
     An IDENTITY is what `secagg identity` has printed for its owner, or a file that has that text.
     """
     folder = federation_file.absolute().parent
-    text = template.federation_text(
+    text_of = partial(
+        template.federation_text,
         url=url if "://" in url else f"https://{url.strip()}",
         aggregator=pasted.identity_in("the aggregator", aggregator),
         sites=pasted.members("site", site),
@@ -110,11 +113,13 @@ def create(
         rule=rule,
         min_clients=min_clients,
         colluding=colluding,
-    ).encode(errors="replace")
+    )
     with _unwritten():
-        federation = Federation.parse(text, folder)
+        federation = Federation.parse(text := text_of().encode(errors="replace"), folder)
         if federation.model:
-            federation.scheme(federation.start(modelfile.read(federation.model)))
+            federation.scheme(first := federation.start(modelfile.read(federation.model)))
+            text = text_of(model_digest=first_digest(first)).encode(errors="replace")
+            federation = Federation.parse(text, folder)
     files.create(federation_file, text, private=False)
     if as_json:
         return print_json({"federation": str(federation_file), **listing.figures(federation)})

@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ import numpy as np
 from typer import Argument, Option
 
 from secagg._util import files, keywrap
+from secagg.audit.checkpoint import first_digest
 from secagg.cli import template, trial
 from secagg.cli.common import load_identity, print_json
 from secagg.cli.options import AsJson
@@ -130,7 +132,8 @@ def init(
     min_clients, caveat = _min_clients(parsed, sites, usual)
     kind = modelfile.format_of(model) if model else "safetensors"
     first = {"torch": "model.pt", "folder": "model"}.get(kind, "model.safetensors")
-    text = template.federation_text(
+    text_of = partial(
+        template.federation_text,
         url=f"https://127.0.0.1:{port}",
         aggregator=publics["aggregator"],
         sites=[(name, publics[name]) for name in members],
@@ -144,13 +147,15 @@ def init(
     )
     random = np.random.default_rng().standard_normal((10, 784), np.float32) / 28
     weights = modelfile.read(model) if model else Weights({"weight": random})
-    federation = Federation.parse(text.encode(), folder)
+    federation = Federation.parse(text_of().encode(), folder)
     federation.scheme(federation.start(weights))  # raises before any file is written
     with files.trying_to(f"create {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
     for name, party in parties.items():
         party.save(folder / f"{name}.key", keywrap.environment_passphrase())
     modelfile.write(folder / first, weights, model)
+    del weights  # the digest is of the file as the aggregator will read it
+    text = text_of(model_digest=first_digest(federation.start(modelfile.read(folder / first))))
     files.create(folder / "federation.toml", text.encode(), private=False)
     advice = trial.prepare(folder, first, sites, sites_hold_keys=holders == members)
     for note in filter(None, (why_separate, caveat)):

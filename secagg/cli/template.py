@@ -13,6 +13,7 @@ _TEMPLATE = """\
 # Every party holds a copy of this file. It has no secrets. Paths are relative to it.
 version = {version}
 {model}  # the first model, which only the aggregator reads
+{model_digest}  # sites accept no other first model
 {rounds}  # how many results to make; leave this out to go on without end
 {key_holders}
 [round]
@@ -57,11 +58,13 @@ def federation_text(
     min_clients: int | None,
     colluding: int | None,
     note: str | None = None,
+    model_digest: bytes | None = None,
 ) -> str:
     """Without `holders`, the sites hold the keys. `note` is a comment on `min_clients`."""
     text = _TEMPLATE.format(
         version=keys.VERSION,
         model=_setting("model", model, "model.safetensors"),
+        model_digest=_setting("model_digest", model_digest and model_digest.hex(), "..."),
         rounds=_setting("rounds", rounds, 10),
         key_holders="" if holders else _SITES,
         rule=quoted(rule),

@@ -132,6 +132,12 @@ def _settings(old: Federation, new: Federation) -> Iterator[Change]:
         yield Change(f"rule goes from {before['rule']} to {after.pop('rule')}. {effect}", True)
     if bool(before["privacy"]) != bool(after["privacy"]):  # a private round has no sample counts
         del after["max_degree"]
+    if (digest := after.pop("model_digest")) != before["model_digest"]:
+        what = f"is now {digest}" if digest else "is no longer set"
+        effect = "Sites will take that model unverified, so check where it comes from."
+        if not digest:
+            effect = "A new site will take the first model that the aggregator gives it."
+        yield Change(f"model_digest {what}. {effect}", True)
     for name in after:
         if name not in ("allow_dominance", *_WAIVED, "privacy"):
             yield from _value(name, before[name], after[name])

@@ -20,6 +20,7 @@ _SLACK = 2**24  # the small files, and the room below which the health check rep
 _ROUNDS = 1000  # whose records are counted, unless the file asks for more
 _RECORD = 2**10  # what a record takes for each party, besides the round's layout
 _OPEN = 2**19  # what the open round stores for each party: metrics, or answers to a linear round
+_WIDTH = 24  # the fewest bits that a value has in the largest upload
 _PARTIES = {
     "aggregator": "The aggregator",
     "site": "A site, besides its own model and its training,",
@@ -59,16 +60,21 @@ def figures(federation: Federation, scheme: Scheme, first: Layout) -> dict[str, 
     arriving = 4 * DEFAULT_SIZE * sites
     memory = idle + model + max(beside, widened) + arriving + (4 + 3 * threads) * measured
     # The next model is stored before the oldest is dropped, and while the uploads are still there.
-    kept = (federation.keep_models + 2) * ((1 + moments) * model + names + 2**17) * _PAGES
     messages = largest_upload(scheme, federation.committee)
+    # A release has a sum, which is wider than an upload by its carries, and the sites' hashes.
+    carries = (sites - 1).bit_length() / (scheme.parameters.bits or _WIDTH)
+    release = sum(messages) * (1 + carries) + sites * 2 * (8 * scheme.secrets.hash_words + _RECORD)
+    each = (1 + moments) * model + release + names + 2**17
+    kept = (max(federation.keep_models, 1) + 2) * each * _PAGES + release
     uploads = sites * sum(size + _BLOCK for size in messages)
     answers = 2 * (_OPEN * (sites + holders) + 2 * holders * measured)  # SQLite's journal has them
     disk = _SLACK + math.ceil(kept) + uploads + answers + 2 * rounds * names
+    stored = 2 * ((1 + moments) * model + names)  # the commands keep their last model
     needs = {
         "aggregator": Needs(memory=memory, disk=disk),
-        "site": Needs(memory=holder["memory"] + model, disk=holder["disk"]),
+        "site": Needs(memory=holder["memory"] + model + beside, disk=holder["disk"] + stored),
         "key_holder": holder,
-        "reader": Needs(memory=idle + model, disk=_SLACK),
+        "reader": Needs(memory=idle + model + beside, disk=_SLACK + stored),
     }
     if set(federation.committee.members) <= set(federation.roster):
         del needs["key_holder"]

@@ -3,7 +3,22 @@
 from collections.abc import Iterable, Iterator
 
 from secagg.federation.file import Federation
-from secagg.roles import FEWEST, Mode, precision
+from secagg.roles import FEWEST, Mode, precision, verifiable
+
+_VERIFIED = {
+    "result": (
+        "Each site verifies that every result follows from the sites' signed uploads. To falsify "
+        "one, the aggregator needs a site's help."
+    ),
+    "weighted sum": (
+        "Each site verifies that every result is a weighted sum of the sites' signed uploads. It "
+        "takes the aggregator's word that the rule chose its weights."
+    ),
+    "participants": (
+        "Under this rule, sites can verify only who took part. They take the aggregator's word "
+        "for the values of each result."
+    ),
+}
 
 
 def figures(federation: Federation) -> dict[str, int]:
@@ -37,6 +52,7 @@ def in_words(federation: Federation) -> list[str]:
         f"A round of {federation.rule} needs updates from {sites}.",
         *_collusion(federation),
         _availability(federation),
+        *_verification(federation),
         *([noise] if (noise := _noise(federation)) else _safeguards(federation)),
         "A sum by site.sum needs every site, and every site and the aggregator learn its result.",
     ]
@@ -56,6 +72,15 @@ def _collusion(federation: Federation) -> Iterator[str]:
         yield (
             "Under this robust rule, the aggregator learns how the updates compare in size and "
             "direction."
+        )
+
+
+def _verification(federation: Federation) -> Iterator[str]:
+    yield _VERIFIED[verifiable(federation.any_parameters())]
+    if federation.model and not federation.model_digest:
+        yield (
+            "The file has no model_digest, so each site takes the first model that the aggregator "
+            "gives it, logs its digest, and accepts no other."
         )
 
 

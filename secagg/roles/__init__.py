@@ -41,4 +41,11 @@ from secagg.roles.key_holder import LIFETIME, KeyHolderRole
 from secagg.roles.memory import SumMemory
 from secagg.roles.result import Outcome, Progress, Result
 from secagg.roles.rosters import Rosters, exposed_sites, require_hidden_sites, sum_over
-from secagg.roles.verifier import UnvouchedError, Verifiable, Witnesses, verifiable, verified_result
+from secagg.roles.verifier import (
+    UnvouchedError,
+    Verifiable,
+    Witnesses,
+    naming,
+    verifiable,
+    verified_result,
+)

@@ -4,21 +4,21 @@ It needs no secret, so a client can verify a round that it has not taken part in
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from secagg._util.binary import Bytes
 from secagg._util.pool import thread_count
-from secagg.errors import MessageError
+from secagg.errors import MessageError, UsageError
 from secagg.protocol import agreement
 from secagg.protocol.configuration import Configuration
 from secagg.protocol.messages.announcement import Announcement
 from secagg.protocol.messages.endorsement import Endorsement
 from secagg.protocol.modes import Mode
 from secagg.protocol.parameters import Parameters
-from secagg.protocol.verification import Verification
+from secagg.protocol.verification import Verification, false_result
 from secagg.weights.weights import Weights, as_weights, weights_over
 
 Verifiable = Literal["result", "weighted sum", "participants"]
@@ -70,6 +70,20 @@ class Witnesses:
                 if (each.number, each.model, each.context) == (number, model, context):
                     signers[each.first].add(each.signer)
         return {first for first, signed in signers.items() if self.suffice(signed)}  # [V11]
+
+
+@contextmanager
+def naming(what: str) -> Iterator[None]:
+    """Turn each sign in the block that a result is false into an error that names `what`."""
+    try:
+        yield
+    except MessageError as error:
+        if error.code == "version":
+            raise
+        named = false_result(error.cause.removeprefix(false_result("").cause), what)
+        raise type(error)(named.code, named.cause, remedies=named.remedies) from None
+    except UsageError:
+        raise false_result("it does not follow from the model before it", what) from None
 
 
 def verified_result(

@@ -17,17 +17,18 @@ from secagg.sums.summand import Summand
 from secagg.weights.dtypes import Array
 from secagg.wire.identity import Identity, decrypt_stored, encrypt_stored
 
-_VALUES, _VERSION = b"SASV", 1
+_VALUES, _VERSION = b"SASV", 2
+_UNVERIFIED = 1  # the version of a release that could not verify a sum. The fields are the same
 _RESTORE = "restore it from a backup, or use another name at every site"
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path) -> tuple[int, bytes]:
     reader = Reader(files.read(path), str(path), _RESTORE)
     try:
-        reader.preamble(_VALUES, _VERSION)
+        version = reader.preamble(_VALUES, _UNVERIFIED, _VERSION)
     except MessageError as error:
         raise StorageError(str(error)) from None
-    return bytes(reader.rest())
+    return version, bytes(reader.rest())
 
 
 class Entry:
@@ -42,7 +43,7 @@ class Entry:
         """Return the values that the site has entered, if it has. Raise unless they are these."""
         if not os.path.exists(self._path):
             return None
-        stored, description = _read(self._path), self._summand.description
+        (_, stored), description = _read(self._path), self._summand.description
         try:
             secret = decrypt_stored(self._identity, stored, self._name.encode())
         except StorageError:
@@ -57,6 +58,11 @@ class Entry:
             )
         return vector
 
+    @property
+    def predates_verification(self) -> bool:
+        """Whether the site has sent to this sum under an earlier release, and not since."""
+        return os.path.exists(self._path) and _read(self._path)[0] == _UNVERIFIED
+
     def enter(self) -> Array:
         """Return the values to send, once they are durably on record."""
         if (vector := self.earlier()) is None:
@@ -66,4 +72,8 @@ class Entry:
             with files.atomic(self._path, replace=False) as file:
                 file.write(_VALUES + pack("B", _VERSION) + sealed)
             return self.enter()  # another process may have come first
+        if self.predates_verification:
+            _, sealed = _read(self._path)
+            with files.atomic(self._path) as file:
+                file.write(_VALUES + pack("B", _VERSION) + sealed)
         return vector

@@ -117,8 +117,16 @@ class History:
             self._model = self._unstored = None
             self.checkpoint = Checkpoint()
             if federation.model:
-                self._model = self._unstored = federation.start(modelfile.read(federation.model))
-                self.checkpoint = Checkpoint(kept={0: KeptModel.of(self._model, [], [], 0)})
+                model = federation.start(modelfile.read(federation.model))
+                kept = KeptModel.of(model, [], [], 0)
+                if federation.model_digest not in (None, kept.whole):
+                    raise UsageError(
+                        f"{federation.model} is not the first model that the file's model_digest "
+                        f"names, so every site would refuse it; put that model back, or set "
+                        f'model_digest = "{kept.whole.hex()}" in every party\'s file'
+                    )
+                self._model = self._unstored = model
+                self.checkpoint = Checkpoint(kept={0: kept})
 
     def begin(self) -> None:
         """Store any first model. Call this once it is known to suit the configuration."""

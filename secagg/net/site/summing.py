@@ -63,7 +63,14 @@ class SiteSums:
                 remedies=["pass a new name= at every site", "ask for the same"],
             )
         messages = aggregator.routes.sum_result(number)
-        proposal, result = read_sum(messages, aggregator.public, record, aggregator.witnesses)
+        entry = Entry(aggregator.folder() / "sums", aggregator.identity, summand)
+        proposal, result = read_sum(
+            messages,
+            aggregator.public,
+            record,
+            aggregator.witnesses,
+            predates_verification=entry.predates_verification,
+        )
         if site not in proposal.roster:
             is_first = all(site in sites for sites in self._sites.values())
             text = "the sum %r is from before this site joined, and lacks its values"
