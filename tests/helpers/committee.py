@@ -3,7 +3,7 @@
 from functools import partial
 
 import numpy as np
-from support import AGGREGATORS_ONLY, MemoryJournal, P, Parties, integers, residues
+from support import AGGREGATORS_ONLY, MemoryJournal, P, Parties, integers, linear_hash, residues
 
 import secagg
 from secagg import roles
@@ -12,8 +12,8 @@ from secagg.encoding.changes import Changes
 from secagg.protocol.messages import answers, shares
 from secagg.protocol.messages.framing import UPLOAD_FIELDS, SignedBody, VerifiedBody, flags
 from secagg.protocol.messages.requests import ENTRY, Listing, ShareRequest, SumRequest
-from secagg.protocol.projections import projection_digest
-from secagg.ring import ntt, packing, shamir
+from secagg.protocol.schemes import keycheck
+from secagg.ring import ntt, packing, samplers, shamir
 from secagg.ring.params import N
 from secagg.rules.base import as_rule
 from secagg.wire.envelope import Message, Subject, signed
@@ -109,7 +109,7 @@ class Committee(Parties):
         return self.stage.intake.stored([client], segment)[0]
 
     def bundle(self, client):
-        """Return a client's share commitment and its encrypted shares."""
+        """Return the fields of a client's share bundle."""
         stored = self.stored(client, len(self.scheme.blocks))
         return shares.ShareBundle.of(self.opening).split(raw(stored))
 
@@ -153,26 +153,45 @@ class Committee(Parties):
         checked = scheme.encoding.check(Changes(flat, scheme.encoding.reference))
         key_of = scheme.keys(keys, "native")
         for block in scheme.blocks:
-            a = scheme.public(self.opening.round_id, block)
-            yield raw(scheme.encrypt(key_of(block), a, checked, block, degree)[0])
+            words, _ = scheme.encrypt(key_of(block), self.opening.round_id, checked, block, degree)
+            yield raw(words)
 
-    def projection(self, contents):
-        """Return the digest of u for a robust upload's segments, without the package's kernels."""
-        if not self.scheme.secrets.projection_bytes:
-            return b""
-        u = np.zeros((self.scheme.secrets.keys, self.scheme.secrets.rank, 3, N), np.int64)
-        for block, content in zip(self.scheme.blocks, contents, strict=False):
+    def key_check(self, dealt):
+        """Return a linear upload's key check, under the key that these shares stand for."""
+        shape = self.scheme.secrets.polynomials, self.scheme.secrets.primes
+        seeds = dealt[: self.opening.colluding + 1]
+        known = {h: samplers.uniform(seed[:32], *shape) for h, seed in enumerate(seeds)}
+        keys = shamir.interpolated(known, shamir.SECRET)
+        return self.scheme.key_check(keys, self.opening.round_id)[0]
+
+    def hashed(self, contents, key_check):
+        """Return an upload's hash, without the package's kernels. It skips a misshapen segment."""
+        scheme, round_id = self.scheme, self.opening.round_id
+        total = np.zeros(scheme.secrets.hash_shape, np.int64)
+        if form := scheme.secrets.key_check:
+            total += linear_hash(keycheck.public(form, round_id), key_check, form.width)
+        for block, content in zip(scheme.blocks, contents, strict=False):
+            if len(content) != 8 * block.count * scheme.words(block):
+                continue
+            if form:
+                own = linear_hash(
+                    scheme.public(round_id, block), content, scheme.format(block).width
+                )
+                total[0, 0, : len(own)] += own
+                continue
             b = np.empty((block.count, 3, N), np.uint32)
             packing.unpack_into(np.frombuffer(content, np.uint64), b)
-            terms = self.public(block)[..., ::-1] * b[:, None].astype(np.int64) % P
-            u[block.group] += terms.sum(axis=0)
-        return projection_digest((u % P).astype(np.uint32))
+            g = scheme.last_row(round_id, block).take(block.count)[:, None, :, :N]
+            rows = np.concatenate([self.public(block), g], axis=1)
+            total[block.group] += (rows[..., ::-1] * b[:, None].astype(np.int64) % P).sum(axis=0)
+        return (total % P[: total.shape[-2]]).astype(np.uint32)
 
-    def bundled(self, client, dealt, degree=1, attempt=0, contents=()):
-        """Return the share bundle that `forged` would send with these shares."""
+    def bundled(self, client, dealt, degree=1, attempt=0, contents=(), key_check=None):
+        """Return the share bundle that `forged` would send with these shares and segments."""
         sealing, fields = SealingKey(bytes([client + 1]) * 32), UPLOAD_FIELDS.pack(degree, attempt)
-        signed_u = self.projection(contents)
-        return shares.bundled(self.members[client], self.opening, sealing, fields, dealt, signed_u)
+        key_check = self.key_check(dealt) if key_check is None else key_check
+        sender = self.members[client], self.opening, sealing, fields
+        return shares.bundled(*sender, dealt, key_check, self.hashed(contents, key_check))
 
     def forged(self, client, contents, dealt, degree=1, attempt=0, bundle=None):
         """Return an upload of any segments and shares, correctly encrypted, sealed and signed."""
@@ -205,7 +224,9 @@ class Committee(Parties):
         return [client for client, flag in enumerate(bytes(body[: len(self.roster)])) if flag]
 
     def listing(self, clients):
-        digests = {c: Message.parse(self.bundle(c)[0], Subject.COMMITMENT).digest for c in clients}
+        digests = {
+            c: Message.parse(self.bundle(c).commitment, Subject.COMMITMENT).digest for c in clients
+        }
         return Listing.of(digests, clients)
 
     def sum_request(self, panel, clients, entries=(), earlier=()):

@@ -156,6 +156,28 @@ def integers(rows):
     return (total + Q // 2) % Q - Q // 2
 
 
+def numbers_in(packed, width):
+    """Unpack polynomials to Python's integers [row, N], without the package's kernels."""
+
+    def plane(words, bits):
+        lanes = np.ascontiguousarray(words.reshape(len(words), bits * 8, 8).swapaxes(1, 2))
+        digits = np.unpackbits(lanes.view(np.uint8), bitorder="little").reshape(-1, bits)
+        numbers = (digits @ 2 ** np.arange(bits)).reshape(-1, 8, N // 8)
+        return numbers.swapaxes(1, 2).reshape(-1, N).astype(object)
+
+    words, top = np.frombuffer(packed, np.uint64).reshape(-1, width * 64), min(width, 56)
+    upper = plane(words[:, : top * 64], top) << width - top
+    return upper + plane(words[:, top * 64 :], width - top) if width > top else upper
+
+
+def linear_hash(public, packed, width):
+    """Return Σ conj(a)·b as [prime, N], for packed polynomials b and the next a of `public`."""
+    b = ntt.forward(residues(numbers_in(packed, width))).astype(np.int64)
+    a = public.take(len(b))[..., :N]
+    primes = a.shape[1]
+    return (a[..., ::-1] * b[:, :primes] % P[:primes]).sum(axis=0) % P[:primes]
+
+
 def quotient(a, b, p):
     """Return a / b for one prime's transformed values, and 0 where b has no inverse."""
     return a.astype(np.int64) * np.array([pow(int(x), -1, p) if x else 0 for x in b]) % p

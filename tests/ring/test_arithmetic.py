@@ -71,6 +71,21 @@ def test_packing_follows_its_description(rng):
         packing.read(Reader(packing.pack(rows).tobytes(), "it"), 1, MODULI)
 
 
+@pytest.mark.parametrize("width", [1, 2, 31, 32, 33, 55, 56, 57, 58])
+def test_signed_numbers_are_packed_at_the_least_width(rng, width):
+    half = 2 ** (width - 1)
+    for extreme in (-half, half - 1):
+        numbers = rng.integers(-(half // 2), max(half // 2, 1), (2, N))
+        numbers[1, -1] = extreme
+        found, words = packing.pack_signed(numbers)
+        assert found == width
+        for lane in range(8):
+            bits = int.from_bytes(words[lane::8].tobytes(), "little")
+            expected = (numbers.ravel()[lane::8] + half).tolist()
+            assert [bits >> width * row & 2**width - 1 for row in range(N // 4)] == expected
+        np.testing.assert_array_equal(packing.unpack_signed(words, width), numbers)
+
+
 def test_any_c_plus_one_shares_give_the_secret_and_fewer_do_not():
     secret, *others = samplers.uniform(SEED, 3, 3).astype(np.int64)
     at = [((secret + others[0] * x + others[1] * x * x) % P).astype(np.uint32) for x in range(33)]
@@ -83,31 +98,49 @@ def test_any_c_plus_one_shares_give_the_secret_and_fewer_do_not():
 
 
 WORDS, RESIDUES = np.zeros(8, np.uint64), np.zeros((3, N), np.uint32)
-VALUES = np.zeros((1, N))
+VALUES, WIDE = np.zeros((1, N)), Rounded(50, 2)
+
+
+def robust_encryption(phases=np.int64, words=unrounded.WORDS, rows=2):
+    publics, hashed = (Uniform(SEED, 3), Uniform(SEED, 3)), np.zeros((rows, 3, N), np.uint64)
+    out = np.zeros(words, np.uint64)
+    unrounded.encrypt(Key(RESIDUES), *publics, VALUES.astype(phases), out, hashed)
+
+
+def linear_decryption(words, key=RESIDUES):
+    WIDE.decrypt(Key(key), Uniform(SEED, 3), np.zeros(words, np.uint64))
+
+
+def directions(a=1, g=1):
+    (stripe := products.Stripe(2, 1)).fill(np.zeros((2, unrounded.WORDS), np.uint64), 1)
+    publics = Uniform(SEED, 3).take(a)[:, None], Uniform(SEED, 3).take(g)
+    products.Sums(2, True).add_directions(stripe, *publics, Stream(), RESIDUES[:0])
+
+
 WRONG_SHAPES = {
     "combine": lambda: arithmetic.combine(RESIDUES, np.array([RESIDUES] * 2)),
     "unpack": lambda: packing.unpack_into(WORDS, RESIDUES[None].copy()),
     "interpolate": lambda: shamir.combined([RESIDUES[None], RESIDUES[None, :2]], [1, 1]),
-    "linear sum": lambda: Rounded(30).add([WORDS], 1),
-    "linear encryption": lambda: Rounded(50).encrypt(
+    "linear sum": lambda: WIDE.add([WORDS], 1),
+    "linear sum of too many": lambda: WIDE.add(np.zeros((3, WIDE.words), np.uint64), 1),
+    "linear encryption": lambda: WIDE.encrypt(
         Key(RESIDUES), Uniform(SEED, 3), Stream(), VALUES, 1.0, WORDS
     ),
+    "linear decryption": lambda: linear_decryption(WIDE.words),
+    "linear key": lambda: linear_decryption(WIDE.sum_words, RESIDUES[:2]),
+    "linear hash of too many": lambda: linear_decryption(65 * WIDE.sum_words),
     "robust sum": lambda: unrounded.add([WORDS], 1, [1]),
-    "robust encryption": lambda: unrounded.encrypt(
-        Key(RESIDUES), Uniform(SEED, 3), VALUES, WORDS, np.zeros((1, 3, N), np.uint64)
-    ),
-    "projection": lambda: unrounded.encrypt(
-        Key(RESIDUES), Uniform(SEED, 3), VALUES, np.zeros(unrounded.WORDS, np.uint64), WORDS
-    ),
+    "robust encryption": lambda: robust_encryption(words=8),
+    "robust phases": lambda: robust_encryption(phases=np.float64),
+    "robust hash": lambda: robust_encryption(rows=1),
     "operands": lambda: Key(RESIDUES).operands(Uniform(SEED, 2), 1),
-    "directions": lambda: products.Sums(2, True).add_directions(
-        products.Stripe(2, 1), Uniform(SEED, 3).take(1)[None], Stream(), RESIDUES[:0]
-    ),
+    "directions": lambda: directions(a=2, g=2),
+    "last row": lambda: directions(g=2),
 }
 
 
 @pytest.mark.parametrize("case", WRONG_SHAPES)
 def test_no_kernel_gets_a_wrong_shape(case):
     """A kernel checks no bounds, so its wrapper must."""
-    with pytest.raises(ValueError, match=r"wrong|differ"):
+    with pytest.raises(ValueError, match=r"wrong|differ|too many"):
         WRONG_SHAPES[case]()

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 import pytest
-from support import P, integers
+from support import P, integers, numbers_in
 
 from secagg.ckks import seal
 from secagg.ckks.engines import multiplier_of
-from secagg.ring import ntt, packing, rounded, samplers, unrounded
+from secagg.ring import ntt, packing, samplers, unrounded
 from secagg.ring.params import PRIMES, N
 from secagg.ring.randomness import Stream
 from secagg.ring.rounded import Rounded
@@ -18,11 +18,8 @@ from secagg.ring.symmetric import Key
 SEED = bytes(range(32))
 
 
-def unpacked(words, width):
-    """Unpack one polynomial as the specification describes, without the package's kernels."""
-    lanes = (int.from_bytes(words[lane::8].tobytes(), "little") for lane in range(8))
-    rows = [[lane >> width * row & 2**width - 1 for row in range(N // 8)] for lane in lanes]
-    return np.array(rows, object).T.ravel()
+def formats(*widths):
+    return [Rounded(width, 3) for width in widths]
 
 
 def decrypted_by_seal(key, b, a):
@@ -37,12 +34,6 @@ def encrypted(form, key, values, engine="native"):
     key = form.key(key, multiplier_of(engine))
     form.encrypt(key, public, Stream(SEED[::-1]), values, 2.0**form.width, out)
     return out
-
-
-def numbers_in(out, width):
-    top = min(width, 56)
-    b = unpacked(out[: top * 64], top) << width - top
-    return b + unpacked(out[top * 64 :], width - top) if width > top else b
 
 
 def phase_by_seal(form, key, b):
@@ -66,12 +57,12 @@ def sample(rng, form):
 
 
 def test_both_engines_send_and_read_the_same_at_every_width(rng):
-    for form in (*map(Rounded, range(6, 75)), Rounded(16, 2)):
+    for form in (*formats(*range(6, 75)), Rounded(16, 3, 2)):
         key, values = sample(rng, form)
         out = encrypted(form, key, values := values * 15 / 16)  # so that no rounding wraps
         np.testing.assert_array_equal(encrypted(form, key, values, "seal"), out)
         native, theirs = (
-            form.decrypt(form.key(key, each), Uniform(SEED, form.primes), form.add([out], 1))
+            form.decrypt(form.key(key, each), Uniform(SEED, form.primes), form.add([out], 1))[0]
             for each in (None, multiplier_of("seal"))
         )
         np.testing.assert_allclose(native, theirs, rtol=2.0**-52, atol=2.0 ** (form.width - 60))
@@ -81,13 +72,17 @@ def test_both_engines_send_and_read_the_same_at_every_width(rng):
 
 @pytest.mark.parametrize(
     "form",
-    [*map(Rounded, [6, 8, 19, 20, 21, 31, 45, 46, 56, 57, 63, 64, 65, 74]), Rounded(16, 2)],
+    [
+        *formats(6, 8, 19, 20, 21, 31, 45, 46, 56, 57, 63, 64, 65, 74),
+        Rounded(16, 3, 2),
+        Rounded(14, 3, 3),
+    ],
     ids=lambda form: f"{form.width} bits of {form.primes}",
 )
 def test_seal_decrypts_a_linear_ciphertext(rng, form):
     width, modulus = form.width, math.prod(PRIMES[: form.primes])
     key, values = sample(rng, form)
-    b = numbers_in(encrypted(form, key, values), width)
+    [b] = numbers_in(encrypted(form, key, values), width)
     phase = phase_by_seal(form, key, b * modulus >> width)
     # In 1,024ths of a step, around the circle.
     wanted, turn = np.array([int(x * 2.0**width * 1024) for x in values[0]], object), 1024 << width
@@ -95,7 +90,7 @@ def test_seal_decrypts_a_linear_ciphertext(rng, form):
     assert 0.49 < np.abs(miss).max() / 1024 < form.rounding + 0.001
 
 
-@pytest.mark.parametrize("form", [Rounded(8), Rounded(20), Rounded(21), Rounded(45)], ids=str)
+@pytest.mark.parametrize("form", formats(8, 20, 21, 45), ids=str)
 def test_a_narrow_ciphertext_is_exactly_the_rounding_of_seals_product(rng, form):
     """The message is a multiple of 1/p under one prime, and of 2⁻⁵³ under two."""
     modulus, (key, values) = math.prod(PRIMES[: form.primes]), sample(rng, form)
@@ -114,32 +109,40 @@ def test_a_narrow_ciphertext_is_exactly_the_rounding_of_seals_product(rng, form)
 
 def test_a_linear_ciphertext_has_seals_noise():
     """At 54 bits of two primes, a step is 16, and so the noise shows beside the rounding."""
-    key, out = samplers.uniform(SEED[::-1], 1, 2)[0], np.empty((8, 54 * 64), np.uint64)
-    factors, coins = Rounded(45).key(key).factors, Stream(SEED).words(8 * N)
-    rounded._encrypt(
-        Uniform(SEED, 2).take(8),
-        factors,
-        ntt.tables()[1],
-        coins.view(np.uint32),
-        np.zeros((8, N)),
-        1.0,
-        54,
-        out.reshape(-1),
-    )
-    totals = Rounded(54).add([out.reshape(-1)], 8)
-    steps = Rounded(54).decrypt(Rounded(45).key(key), Uniform(SEED, 2), totals)
+
+    class TwoPrimes(Rounded):
+        primes = 2
+
+    key, form = samplers.uniform(SEED[::-1], 1, 2)[0], TwoPrimes(54, 1)
+    out = encrypted(form, key, np.zeros((8, N)))
+    steps, _ = form.decrypt(form.key(key), Uniform(SEED, 2), form.add([out], 8))
     assert steps.var() == pytest.approx(1 / 12 + 10.5 / 16**2, rel=0.03)
     assert abs(steps.mean()) < 0.01
 
 
 def test_seal_decrypts_a_robust_ciphertext(rng):
-    key, phases = samplers.uniform(rng.bytes(32), 1, 3)[0], rng.integers(-(2**50), 2**50, (2, N))
+    key, phases = samplers.uniform(rng.bytes(32), 1, 3)[0], rng.integers(-(2**60), 2**60, (2, N))
+    phases[0, :2] = -(2**60), 2**60
     for engine in ("native", "seal"):
         out, b = np.empty(2 * unrounded.WORDS, np.uint64), np.empty((2, 3, N), np.uint32)
-        u = np.zeros((1, 3, N), np.uint64)
-        unrounded.encrypt(
-            Key(key, multiplier_of(engine)), Uniform(SEED, 3), phases.astype(float), out, u
-        )
+        publics, hashed = (Uniform(SEED, 3), Uniform(SEED[::-1], 3)), np.zeros((2, 3, N), np.uint64)
+        unrounded.encrypt(Key(key, multiplier_of(engine)), *publics, phases, out, hashed)
         packing.unpack_into(out, b)
         theirs = decrypted_by_seal(key, b, samplers.uniform(SEED, 2, 3))
         np.testing.assert_array_equal(integers(ntt.inverse(theirs)), phases)
+
+
+def test_a_robust_sum_is_exact_up_to_half_of_two_primes(rng):
+    """That is beyond 2⁵³, where a float would lose the last bits, which the hash needs."""
+    half, weights = PRIMES[0] * PRIMES[1] // 2, [255, 1]
+    wanted = rng.integers(-half, half, (1, N))
+    wanted[0, :8] = half, -half, half - 1, 2**53 + 1, -(2**53) - 1, 0, 1, -1
+    first = rng.integers(-(2**48), 2**48, (1, N))
+    keys, uploads = samplers.uniform(rng.bytes(32), 2, 3), np.empty((2, unrounded.WORDS), np.uint64)
+    for key, phases, out in zip(keys, (first, wanted - 255 * first), uploads, strict=True):
+        publics, hashed = (Uniform(SEED, 3), Uniform(SEED[::-1], 3)), np.zeros((2, 3, N), np.uint64)
+        unrounded.encrypt(Key(key), *publics, phases, out, hashed)
+    key = Key((np.tensordot(weights, keys, 1) % P).astype(np.uint32))
+    sums = unrounded.decrypt(key, Uniform(SEED, 3), unrounded.add(uploads, 1, weights))
+    assert sums.tolist() == wanted.tolist()
+    assert half.bit_length() + 1 == unrounded.PHASE_BITS

@@ -11,7 +11,7 @@ from secagg.ring.randomness import Stream
 from secagg.ring.samplers import Uniform
 from secagg.ring.symmetric import Key
 
-SEED = bytes(range(32))
+SEED, OTHER = bytes(range(32)), bytes(32)
 
 
 def test_products_of_the_largest_residues_do_not_overflow():
@@ -29,16 +29,17 @@ def test_the_aggregators_and_the_holders_terms_add_up_to_the_inner_products(rng)
     x, root = rng.integers(-(2**30), 2**30, (clients, count, N)), rng.integers(-99, 99, (count, N))
     keys = samplers.uniform(rng.bytes(32), clients * rank, 3).reshape(clients, rank, 3, N)
     uploads = np.empty((clients, count * unrounded.WORDS), np.uint64)
-    projections = np.zeros((clients, rank, 3, N), np.uint64)
-    for key, phases, out, u in zip(keys, x, uploads, projections, strict=True):
-        unrounded.encrypt(Key(key), Uniform(SEED, 3), phases.astype(float), out, u)
+    hashes = np.zeros((clients, rank + 1, 3, N), np.uint64)
+    for key, phases, out, hashed in zip(keys, x, uploads, hashes, strict=True):
+        unrounded.encrypt(Key(key), Uniform(SEED, 3), Uniform(OTHER, 3), phases, out, hashed)
 
     stripe, sums = products.Stripe(clients, count), products.Sums(clients, True, rank)
     stripe.fill(uploads, count)
     sums.add_pairs(stripe)
     a = Uniform(SEED, 3).take(count * rank).reshape(count, rank, 3, -1)
-    sums.add_directions(stripe, a, Stream(), ntt.forward(residues(root.ravel().tolist())))
-    query = sums.polynomials(True)
+    g = Uniform(OTHER, 3).take(count)
+    sums.add_directions(stripe, a, g, Stream(), ntt.forward(residues(root.ravel().tolist())))
+    query, projections = sums.polynomials(True), hashes[:, :rank]
     np.testing.assert_array_equal(query[:, :clients].swapaxes(0, 1), projections % P.astype("u8"))
     square = products.public_terms([a], Stream(), np.zeros(products.PROBES, np.uint32))[:, :rank]
     polynomials = np.concatenate([square.astype(np.uint32), query], axis=1)
@@ -56,7 +57,7 @@ def test_probes_have_independent_entries_of_the_right_distribution():
     stripe, sums = products.Stripe(1, 1), products.Sums(1, False)
     stripe.fill([np.zeros(unrounded.WORDS, np.uint64)], 1)
     one = np.ones((1, 1, 3, samplers.STRIDE), np.uint32)
-    sums.add_directions(stripe, one, Stream(), np.zeros((0, 3, N), np.uint32))
+    sums.add_directions(stripe, one, one[0], Stream(), np.zeros((0, 3, N), np.uint32))
     directions = integers(ntt.inverse(sums.polynomials(False)[0, 1:])).astype(np.int64)
     counts = np.bincount(directions.ravel() + 1)
     assert stats.chisquare(counts, np.array([1, 2, 1]) * directions.size / 4).pvalue > 1e-7
@@ -93,7 +94,8 @@ def test_merged_sums_are_those_of_all_the_stripes(rng):
     for part in parts:
         stripe.fill(rng.integers(0, 2**64, (2, 2 * unrounded.WORDS), np.uint64), 2)
         for sums in (whole, part):
-            sums.add_directions(stripe, a, Stream(SEED), no_root)
+            sums.add_directions(stripe, a, Uniform(OTHER, 3).take(2), Stream(SEED), no_root)
     assert (whole.polynomials(False) < P).all()
     merged = parts[0].merged(parts[1])
     np.testing.assert_array_equal(merged.polynomials(False), whole.polynomials(False))
+    np.testing.assert_array_equal(merged.hash_of(1), whole.hash_of(1))
