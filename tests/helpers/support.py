@@ -178,6 +178,11 @@ def linear_hash(public, packed, width):
     return (a[..., ::-1] * b[:, :primes] % P[:primes]).sum(axis=0) % P[:primes]
 
 
+def verifying_bytes(clients, primes=2):
+    """Return the size of the key check and the hash, which end a linear statement or upload."""
+    return (3 * (12 + (clients - 1).bit_length()) + 29 * primes) * N // 8
+
+
 def quotient(a, b, p):
     """Return a / b for one prime's transformed values, and 0 where b has no inverse."""
     return a.astype(np.int64) * np.array([pow(int(x), -1, p) if x else 0 for x in b]) % p

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import psutil
 import pytest
-from support import batchnorm_like, mean64, perturbed, seeded
+from support import batchnorm_like, mean64, perturbed, seeded, verifying_bytes
 
 from secagg import Weights, aggregate, rules
 from secagg.errors import LimitWarning, MismatchError, RangeError, UsageError
@@ -30,7 +30,7 @@ def test_a_model_with_resnets_ranges_averages_with_the_defaults(rng, engine):
     assert result.weights["bn.num_batches_tracked"] == np.rint(
         mean64(updates, "bn.num_batches_tracked")
     )
-    assert result.upload_bytes <= 4.5 * result.weights.layout.size
+    assert result.upload_bytes <= 4.5 * result.weights.layout.size + 2 * verifying_bytes(10)
     assert (result.selected, result.rejected) == (list(range(10)), {})
 
 

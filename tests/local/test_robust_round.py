@@ -106,6 +106,7 @@ def test_a_model_with_resnets_ranges_passes_with_the_defaults(rng, engine):
     np.testing.assert_allclose(result.weights["bn.running_var"] + 1e-5, expected, rtol=rtol)
     assert result.weights["bn.num_batches_tracked"] == state["bn.num_batches_tracked"]
     # A coefficient takes 87 bits. The rest is padding, and the third key holder's two shares.
-    assert result.upload_bytes <= 87 / 8 * (result.weights.layout.size + 6 * 4096)
+    hashes = 2 * 2 * 87 * 4096 // 8  # two polynomials for each of two keys
+    assert result.upload_bytes <= 87 / 8 * (result.weights.layout.size + 6 * 4096) + hashes
     with pytest.raises(UsageError, match=r"num_batches_tracked.*reference="):
         aggregate(updates, rule=rules.MultiKrum(1))

@@ -216,7 +216,7 @@ def true_query(parties):
 
 
 def ciphertext(parties, client):
-    b = np.empty((2, 3, N), np.uint32)
+    b = np.empty((parties.scheme.blocks[0].count, 3, N), np.uint32)
     packing.unpack_into(parties.stored(client, 0), b)
     return integers(ntt.inverse(b))[0]
 

@@ -40,12 +40,16 @@ def test_a_key_holder_finds_the_true_squares_and_any_one_false_value(clients, si
             assert checked_squares(replace(query, polynomials=w), key, parties.opening, 1) is None
 
 
-def test_a_client_that_signs_another_u_is_rejected_and_the_round_goes_on():
+@pytest.mark.parametrize("row", [0, 1], ids=["u", "last row"])
+def test_a_client_that_signs_another_hash_is_rejected_and_the_round_goes_on(monkeypatch, row):
     sent = states(4, 100)
     parties = Committee(sent[0], 4, 3, **ROBUST).send([None, *sent[1:]])
     keys, dealt = parties.deal()
-    bundle = parties.bundled(0, dealt, contents=list(parties.honest(keys, sent[1])))
-    parties.deliver(parties.forged(0, parties.honest(keys, sent[0]), dealt, bundle=bundle))
+    own, other = (list(parties.honest(keys, update)) for update in sent[:2])
+    hashed = parties.hashed(own, b"")
+    hashed[1, row] = parties.hashed(other, b"")[1, row]
+    monkeypatch.setattr(parties, "hashed", lambda *_: hashed)
+    parties.deliver(parties.forged(0, own, dealt))
     result = parties.finish()
     assert list(result.rejected) == [0]
     assert "not those that it has signed" in result.rejected[0]
@@ -65,10 +69,10 @@ def reannounced(parties, **changes):
 
 
 def test_a_client_checks_the_number_of_ciphertexts_that_key_holders_are_told():
-    parties = Committee(states(1, 9000)[0], 3, 3, **ROBUST)
+    parties = Committee(states(1, 13_000)[0], 3, 3, **ROBUST)
     stated = parties.opening.proposal.safeguards
-    assert stated.ciphertexts == (3, 2)
-    false = reannounced(parties, safeguards=replace(stated, ciphertexts=(2, 2)))
+    assert stated.ciphertexts == (4, 3)
+    false = reannounced(parties, safeguards=replace(stated, ciphertexts=(3, 3)))
     with refused("malformed", "numbers of ciphertexts"):
         Announcement.verified(false, parties.server.public)
 
@@ -83,9 +87,10 @@ def test_a_client_checks_the_topic():
         roles.ClientRole(parties.members[0], false, *own, reference=model)
 
 
-def test_no_party_joins_a_round_of_an_earlier_release():
+@pytest.mark.parametrize("lack", [{"safeguards": None}, {"is_hashed": False}], ids=str)
+def test_no_party_joins_a_round_of_an_earlier_release(lack):
     parties = Committee(states(1, 10)[0], 3, 3)
-    earlier = Announcement.verified(reannounced(parties, safeguards=None), parties.server.public)
+    earlier = Announcement.verified(reannounced(parties, **lack), parties.server.public)
     with refused("version", "earlier release.*upgrade secagg"):
         roles.ClientRole(parties.members[0], earlier, parties.configuration, parties.committee)
     with refused("version", "earlier release.*upgrade secagg"):

@@ -18,6 +18,7 @@ from secagg._util.binary import Reader, raw
 from secagg.errors import RoundError
 from secagg.protocol.messages.framing import VerifiedBody, flags
 from secagg.protocol.messages.requests import Query
+from secagg.protocol.verification import read_hash
 from secagg.ring import packing, shamir
 from secagg.ring.params import PRIMES, N
 from secagg.roles import Configuration, scheme_for
@@ -46,7 +47,7 @@ def decrypted(parties, clients, key):
     scheme, [block] = parties.scheme, parties.scheme.blocks
     form, public = scheme.format(block), scheme.public(parties.opening.round_id, block)
     summed = form.add([parties.stored(index, 0) for index in clients], block.count)
-    return form.decrypt(form.key(key[0]), public, summed).ravel()
+    return form.decrypt(form.key(key[0]), public, summed)[0].ravel()
 
 
 def likeness(seen, secret):
@@ -195,12 +196,12 @@ def test_a_crafted_ciphertext_reaches_no_key(rng):
 
 
 @pytest.mark.parametrize("spare", [0, 1])
-def test_key_holders_read_a_model_of_one_value_only_without_the_second_ciphertext(
+def test_key_holders_read_a_model_of_one_value_only_without_the_spare_ciphertexts(
     monkeypatch, spare
 ):
     """u - A·s is Σ conj(a)·x, and a is public."""
     if not spare:
-        monkeypatch.setattr("secagg.protocol.schemes.base.SPARE_CIPHERTEXTS", 0)
+        monkeypatch.setattr("secagg.protocol.schemes.base.fewest_ciphertexts", lambda _: 1)
     parties = Committee([0.0], **ROBUST).send([[0.01], [0.02], [0.03]]).handed_over()
     request = parties.aggregator.request(parties.publics[0])
     body = VerifiedBody.of(request, parties.server.public, None, Subject.QUERY).body
@@ -212,6 +213,25 @@ def test_key_holders_read_a_model_of_one_value_only_without_the_second_ciphertex
     assert (np.abs(guess - np.eye(1, N)[0] * 0.01).max() < 1e-5) != bool(spare)
 
 
+@pytest.mark.parametrize("spare", [0, 1])
+def test_a_robust_hash_and_its_key_show_a_small_model_only_without_the_third_ciphertext(
+    monkeypatch, spare
+):
+    """The two rows of the hash are two equations in the ciphertexts."""
+    if not spare:
+        monkeypatch.setattr("secagg.protocol.schemes.base.fewest_ciphertexts", lambda _: 2)
+    parties = Committee([0.0], **ROBUST).send([[0.01], [0.02], [0.03]]).handed_over()
+    [block], p = parties.scheme.blocks, PRIMES[0]
+    hashed = read_hash(parties.bundle(0).hashed, parties.scheme.secrets.hash_shape)[0, :, 0]
+    a = parties.public(block)[:, 0, 0, ::-1].astype(np.int64)
+    g = parties.scheme.last_row(parties.opening.round_id, block).take(block.count)
+    g, masks = g[:, 0, N - 1 :: -1].astype(np.int64), parties.masks(parties.key(0), block)[:, 0] % p
+    u, v = (hashed - (np.array([a, g]) * masks % p).sum(axis=1)) % p
+    determinant = (a[0] * g[1] - a[1] * g[0]) % p
+    guess = coefficients(quotient((u * g[1] - v * a[1]) % p, determinant, p)) / 2**33
+    assert (np.abs(guess - np.eye(1, N)[0] * 0.01).max() < 1e-5) != bool(spare)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("clients", [32, 33, 198, 364, 530, 696, 862, 1024])
 def test_what_a_query_can_leak_leaves_a_key_as_hard_as_seals_limit(clients):
@@ -220,7 +240,7 @@ def test_what_a_query_can_leak_leaves_a_key_as_hard_as_seals_limit(clients):
         for leak in [(entries, estimate.UNEQUAL), (entries + 40, estimate.EQUAL)]:
             size = estimate.block_size(*estimate.after_leak(scheme.secrets.rank, *leak))
             assert size >= estimate.block_size(*estimate.SEALS_LIMIT)
-        assert scheme.blocks[0].count > scheme.secrets.rank
+        assert scheme.blocks[0].count > scheme.secrets.rank + 1
     assert scheme.secrets.rank == 1  # norms alone leak no more among many clients
 
 

@@ -18,9 +18,7 @@ def closed():
 
 
 def items(parties, holder, clients):
-    return [
-        (commitment, encrypted[holder]) for commitment, encrypted in map(parties.bundle, clients)
-    ]
+    return [(each.commitment, each.encrypted[holder]) for each in map(parties.bundle, clients)]
 
 
 def test_one_client_cannot_be_counted_twice():
@@ -36,7 +34,7 @@ def test_the_whole_panel_adds_the_same_attempt():
     parties = closed()
     keys, dealt = parties.deal()
     bundle = parties.bundled(0, dealt, attempt=1)
-    commitment, encrypted = shares.ShareBundle.of(parties.opening).split(bundle)
+    commitment, encrypted, *_ = shares.ShareBundle.of(parties.opening).split(bundle)
     assert parties.hand(0, [(commitment, encrypted[0]), *items(parties, 0, [1])]) == [0, 1]
     assert not np.array_equal(keys, parties.key(1))
     with pytest.raises(RoundError, match="has not opened"):
@@ -45,7 +43,7 @@ def test_the_whole_panel_adds_the_same_attempt():
 
 def resigned(parties, signer, index, degree=1, attempt=0):
     """Return a client's first encrypted share, with another commitment to it."""
-    commitment, encrypted = parties.bundle(index)
+    commitment, encrypted, *_ = parties.bundle(index)
     message, fields = (
         Message.parse(commitment, Subject.COMMITMENT),
         UPLOAD_FIELDS.pack(degree, attempt),
@@ -75,7 +73,7 @@ def test_a_share_counts_only_under_its_clients_signature_and_an_allowed_sample_c
 
     def dealt(degree):
         bundle = parties.bundled(0, parties.deal()[1], degree)
-        commitment, encrypted = shares.ShareBundle.of(parties.opening).split(bundle)
+        commitment, encrypted, *_ = shares.ShareBundle.of(parties.opening).split(bundle)
         return bytes(commitment), encrypted[0]
 
     commitment, share = dealt(1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import Parties
+from support import Parties, verifying_bytes
 
 import secagg
 from secagg import rules
@@ -73,7 +73,8 @@ def test_tensors_of_many_widths_share_ciphertexts_and_each_keeps_its_precision(r
     for name, got in result.weights.items():
         exact = np.mean([update[name].astype("f8") for update in updates], axis=0)
         assert np.abs(got - exact).max() <= 2 * 2.0**-24
-    assert result.upload_bytes < 4 * 14 * 1500 + 110_000  # the shares and the statement
+    fixed = 110_000 + 2 * verifying_bytes(3)  # the first term is the shares and the statement
+    assert result.upload_bytes < 4 * 14 * 1500 + fixed
 
 
 @pytest.mark.parametrize("options", [{}, {"bound": 1.0}])

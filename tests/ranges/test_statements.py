@@ -16,7 +16,7 @@ from secagg.encoding.linear import FIXED_POINTS, FLOATS
 from secagg.errors import RangeError, RoundError
 from secagg.protocol.messages.ranges import signed_ranges, verified_ranges
 from secagg.protocol.ranges import LEVELS, level_of
-from secagg.protocol.schemes import statements
+from secagg.protocol.schemes import keycheck, statements
 from secagg.protocol.schemes.remainders import Remainders
 from secagg.ring.rounded import Rounded
 from secagg.roles import ClientRole
@@ -56,8 +56,9 @@ def decrypted(monkeypatch):
     pieces, decrypt = [], Rounded.decrypt
 
     def spy(self, *arguments):
-        pieces.append((steps := decrypt(self, *arguments)).ravel() / 2**self.width)
-        return steps
+        steps, hashed = decrypt(self, *arguments)
+        pieces.append(steps.ravel() / 2**self.width)
+        return steps, hashed
 
     monkeypatch.setattr(Rounded, "decrypt", spy)
     return pieces
@@ -147,6 +148,7 @@ def signs_in(fractions, scale):
 def test_ranges_that_are_too_small_show_no_signs(rng, monkeypatch, decrypted, is_guarded):
     updates = [rng.normal(0, 1, 4096).astype("f4") for _ in DEGREES]
     doctor(monkeypatch, levels=(level_of(1e-6),))
+    monkeypatch.setattr(keycheck, "peak_of", lambda _: 0)  # it decrypts even under a wrong key
     if not is_guarded:  # each client cuts its values, and sends them
         monkeypatch.setattr(ClientRole, "_misfit", lambda *_: None)
     parties, clients = stated(updates, degrees=DEGREES)
@@ -158,7 +160,7 @@ def test_ranges_that_are_too_small_show_no_signs(rng, monkeypatch, decrypted, is
             clients[0].result([])
     else:
         parties.finish()
-    right = np.mean(signs_in(decrypted[-1][:4096], 15 / 32) == np.sign(updates))
+    right = np.mean(signs_in(decrypted[-1], 15 / 32) == np.sign(updates))
     assert right < 0.55 if is_guarded else right > 0.999
 
 
@@ -290,7 +292,7 @@ def test_a_statement_under_a_wrong_key_is_garbage_even_if_its_levels_fill_the_ci
     assert 512 * LEVELS % 4096 == 0
     monkeypatch.setattr(Uploader, "encrypted", partialmethod(Uploader.encrypted, spoils=True))
     parties, _ = stated(updates, bits=16)
-    with pytest.raises(RoundError, match="garbage"):
+    with pytest.raises(RoundError, match=r"key check.*garbage"):
         parties.aggregator.settle(parties.asks())
 
 

@@ -17,7 +17,7 @@ from secagg.ring.samplers import STRIDE, Uniform
 from secagg.ring.symmetric import Key
 
 SEED, OTHER = bytes(range(32)), bytes(32)
-# The kernels branch after 31, 56 and 64 bits. Each line has a format, its primes and its sum's bits.
+# The kernels branch after 31, 56 and 64 bits. Here are a format, its primes and its sum's bits.
 FORMATS = [
     (Rounded(6, 1), 1, 6),
     (Rounded(20, 32), 1, 25),

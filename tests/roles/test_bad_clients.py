@@ -29,6 +29,15 @@ def flipped(data, at):
     return bytes(changed)
 
 
+def spoiled(parties, bundle, holders):
+    """Return a share bundle in which these key holders' encrypted shares are damaged."""
+    form = shares.ShareBundle.of(parties.opening)
+    parts = form.split(bundle)
+    for holder in holders:
+        parts.encrypted[holder] = flipped(parts.encrypted[holder], 0)
+    return form.joined(parts)
+
+
 def wrapped_norm(parties, keys, dealt):
     assert WRAPPING**2 % Q < 2**46
     return parties.encrypted(keys, [WRAPPING]), dealt
@@ -60,7 +69,9 @@ def bent_noise_share(parties, keys, dealt):
 
 
 def garbage(parties, keys, dealt):
-    return [np.random.default_rng(0).bytes(8 * 2 * unrounded.WORDS)], dealt
+    return [
+        np.random.default_rng(0).bytes(8 * parties.scheme.blocks[0].count * unrounded.WORDS)
+    ], dealt
 
 
 @pytest.mark.parametrize(
@@ -123,18 +134,14 @@ def test_spoiled_shares_cost_only_their_sender(options, holders):
     keys, dealt = parties.deal()
     contents = list(parties.honest(keys, GOOD[0]))
     bundle = parties.bundled(0, dealt, contents=contents)
-    commitment, encrypted = shares.ShareBundle.of(parties.opening).split(bundle)
-    for holder in holders:
-        encrypted[holder] = flipped(encrypted[holder], 0)
-    bundle = shares.ShareBundle.of(parties.opening).joined(commitment, encrypted)
-    parties.deliver(parties.forged(0, contents, dealt, bundle=bundle))
+    parties.deliver(parties.forged(0, contents, dealt, bundle=spoiled(parties, bundle, holders)))
     result = parties.finish()
     name = parties.publics[holders[0]].hex()[:8]
     assert result.rejected == {0: f"key holder {name} could not open its key share"}
     assert np.abs(result.weights.unboxed() - 1.1).max() <= result.error_bound
 
 
-@pytest.mark.parametrize("fault", ["degree", "attempt", "client", "signature"])
+@pytest.mark.parametrize("fault", ["degree", "attempt", "client", "signature", "hash"])
 def test_a_share_commitment_that_is_not_the_uploads_is_refused(fault):
     parties = Committee(GOOD[0], max_degree=100)
     keys, dealt = parties.deal()
@@ -143,6 +150,8 @@ def test_a_share_commitment_that_is_not_the_uploads_is_refused(fault):
         bundle, parties.members[0] = parties.bundled(0, dealt), own
     elif fault == "signature":
         bundle = flipped(parties.bundled(0, dealt), 150)
+    elif fault == "hash":
+        bundle = flipped(parties.bundled(0, dealt), -20)
     else:
         bundle = parties.bundled(0, dealt, **{fault: 100})
     with refused("malformed", "commitment to client 0's key shares"):
@@ -153,7 +162,7 @@ def test_a_share_commitment_that_is_not_the_uploads_is_refused(fault):
 def test_spoiled_shares_that_leave_too_few_clients_fail_the_round(options):
     parties = Committee(GOOD[0], k=3, **options).send([None, *GOOD[:2]])
     keys, dealt = parties.deal()
-    bundle = flipped(parties.bundled(0, dealt), -20)
+    bundle = spoiled(parties, parties.bundled(0, dealt), [2])
     parties.deliver(parties.forged(0, parties.honest(keys, GOOD[0]), dealt, bundle=bundle))
     assert_fails(parties, "needs 3 valid updates and has 2.*Client 0: .* could not open")
 
@@ -185,20 +194,36 @@ def assert_fails(parties, match):
     ids=["full", "padded", "wide"],
 )
 def test_garbage_fails_a_linear_round(rng, fault, model, match):
+    """The hash is true, and the key check is under the key that was dealt."""
     parties = without_client_0([model, model])
     keys, dealt = parties.deal()
     [segment] = parties.honest(parties.deal()[0] if fault == "key" else keys, model)
     if fault == "share":
-        dealt[2] = flipped(dealt[2], 100)
+        dealt[2], match = flipped(dealt[2], 100), "not zero in its key check"
     segment = rng.bytes(len(segment)) if fault == "ciphertext" else segment
     parties.deliver(parties.forged(0, [segment], dealt))
     assert_fails(parties, match + ".*nothing is released.*robust rule=")
 
 
+def test_a_linear_round_names_a_client_that_has_signed_another_hash():
+    parties = Committee(GOOD[0]).ready(GOOD).send([GOOD[0], None, GOOD[2]])
+    keys, dealt = parties.deal()
+    bundle = parties.bundled(1, dealt, contents=list(parties.honest(keys, GOOD[0])))
+    parties.deliver(parties.forged(1, parties.honest(keys, GOOD[1]), dealt, bundle=bundle))
+    assert_fails(parties, "client 1 has signed a hash that is not its upload's")
+
+
 @pytest.mark.parametrize(
-    "options", [{}, ROBUST, {"rule": rules.NormClip()}], ids=["linear", "pairs", "norms"]
+    ("options", "match"),
+    [
+        ({}, "not zero in its key check"),
+        (ROBUST, "hash is not that of the uploads"),
+        ({"rule": rules.NormClip()}, "hash is not that of the uploads"),
+        ({"rule": rules.TrimmedMean(0)}, "not what the Gram matrix predicts"),
+    ],
+    ids=["linear", "pairs", "norms", "buckets"],
 )
-def test_a_key_holder_that_lies_about_the_sum_fails_the_round(monkeypatch, options):
+def test_a_key_holder_that_lies_about_the_sum_fails_the_round(monkeypatch, options, match):
     parties = Committee(GOOD[0], **options).send(GOOD).handed_over()
     if options:
         parties.exchange()
@@ -209,29 +234,40 @@ def test_a_key_holder_that_lies_about_the_sum_fails_the_round(monkeypatch, optio
         return real(value, *others)
 
     monkeypatch.setattr(key_holder, "masked_answer", lie)
-    assert_fails(parties, "nothing is released")
+    assert_fails(parties, match + ", so nothing is released")
 
 
-def test_a_squared_norm_below_zero_never_reaches_the_rule(monkeypatch):
-    """Only a key holder's lie can give one. The query's first entry is client 0's square."""
+def misreport_first_square(monkeypatch, error):
+    """Make each key holder lie about the query's first entry, which is client 0's square."""
     real = key_holder.query_value
 
     def lie(*arguments):
         value = real(*arguments).copy()
-        value[0, :, 0] = [(int(x) - 2**72) % p for x, p in zip(value[0, :, 0], PRIMES, strict=True)]
+        value[0, :, 0] = [(int(x) + error) % p for x, p in zip(value[0, :, 0], PRIMES, strict=True)]
         return value
 
     monkeypatch.setattr(key_holder, "query_value", lie)
+
+
+def test_a_squared_norm_below_zero_never_reaches_the_rule(monkeypatch):
+    """Only a key holder's lie can give one."""
+    misreport_first_square(monkeypatch, -(2**72))
     result = Committee(GOOD[0], k=1, min_clients=2, **ROBUST).send(GOOD).finish()
     assert result.rejected == {0: "the norm of the parameters is over its limit"}
 
 
-def test_a_sum_that_is_short_of_the_prediction_fails_the_round():
+def test_a_sum_that_is_short_of_the_prediction_fails_the_round(monkeypatch):
+    misreport_first_square(monkeypatch, 2**60)
+    parties = Committee(GOOD[0], k=1, **ROBUST).send(GOOD)
+    assert_fails(parties, "not what the Gram matrix predicts")
+
+
+def test_an_upload_that_has_changed_since_it_was_measured_fails_the_round():
     parties = Committee(GOOD[0], **ROBUST).send(GOOD).handed_over()
     parties.exchange()
     [other] = parties.honest(parties.key(1), GOOD[1] / 2)
     raw(parties.stored(1, 0))[:] = other
-    assert_fails(parties, "not what the Gram matrix predicts")
+    assert_fails(parties, "hash is not that of the uploads")
 
 
 def unit(x):

@@ -67,8 +67,9 @@ def test_the_result_and_the_metrics_are_numpys(rng):
         messages.append(driver.clients[index].metrics_message(metrics, degrees[index]))
         assert collector.check(messages[-1], driver.roster[index]) == index
     result = driver.aggregator.finish({h: holder.answer for h, holder in driver.holders.items()})
-    release = roles.Release.verified(driver.aggregator.release(), driver.announcement)
-    assert abs(result.weights[0][0] - np.average(values, weights=degrees)) <= release.error_bound
+    verified = roles.verified_result(driver.announcement, driver.aggregator.release(), None, None)
+    assert verified == result.weights
+    assert abs(verified[0][0] - np.average(values, weights=degrees)) <= result.error_bound
     exchange = collector.exchange(messages[::-1], driver.roster)
     means = exchange.means(
         {h: list(driver.holders[h].answer_metrics(exchange.request(h))) for h in exchange.panel}
