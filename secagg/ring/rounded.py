@@ -321,6 +321,9 @@ def _decrypt(
     for n in range(len(a)):
         own = sums[n * sum_width * N // 64 :]
         _multiply(operands[n], factors, both_tables[1], ys)
+        for k in range(len(ys)):  # an engine may leave y or y + p, whose fractions differ a little
+            for i in range(k * STRIDE, k * STRIDE + N, LANES):
+                store(ys, i, below(load(ys, i), PRIMES[k]))
         if len(ys) == 1:
             _subtract(ys, own, width, sum_width, 1, out[n])
         elif len(ys) == 2:

@@ -132,6 +132,14 @@ def test_keys_of_three_polynomials_with_both_groups_buckets_and_a_root(rng, engi
         assert result.weights["running_mean"] == pytest.approx([1, 1], abs=1e-4)
 
 
+def test_a_client_with_another_engine_computes_the_same_bits(rng):
+    """The result is the next round's reference, and each party chooses its own engine."""
+    updates = list(rng.normal(0, 1e-3, (3, 4096)))
+    parties = Committee(updates[0], bound=8).send(updates)
+    result = parties.finish()
+    assert parties.client(0, engine="seal").result(parties.aggregator.release()) == result.weights
+
+
 def test_a_sum_is_exact_on_integers_of_several_segments():
     update = {"big": np.arange(-90_000, 1) + 2**40, "w": [0.5]}
     total = aggregate([update] * 7, rule=rules.Sum()).weights

@@ -65,7 +65,7 @@ def test_both_engines_send_and_read_the_same_at_every_width(rng):
             form.decrypt(form.key(key, each), Uniform(SEED, form.primes), form.add([out], 1))[0]
             for each in (None, multiplier_of("seal"))
         )
-        np.testing.assert_allclose(native, theirs, rtol=2.0**-52, atol=2.0 ** (form.width - 60))
+        np.testing.assert_array_equal(native, theirs)
         error = np.abs(native - values * 2.0**form.width).max()
         assert error <= form.rounding + 2.0 ** (form.width - 53)
 
