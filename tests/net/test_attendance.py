@@ -120,6 +120,7 @@ def test_an_upload_that_has_begun_moves_to_no_other_round(tmp_path):
         with pytest.raises(OSError, match="link"):
             first.submit(model(1, 5), degree=1, progress=cut_off)
         rounds = study.services["aggregator"].rounds
+        rounds.current._is_reserved = False  # the aggregator breaks its promise
         with mock.patch.object(rounds, "_gives_way", lambda this: this.number == 1):
             rounds.rouse()
             assert study.ended(1)["reason"] == REPLACED
