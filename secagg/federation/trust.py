@@ -11,8 +11,8 @@ _VERIFIED = {
         "one, the aggregator needs a site's help."
     ),
     "weighted sum": (
-        "Each site verifies that every result is a weighted sum of the sites' signed uploads. It "
-        "takes the aggregator's word that the rule chose its weights."
+        "Each site verifies that every result is a weighted sum of the sites' signed uploads, but "
+        "not that the rule chose its weights."
     ),
     "participants": (
         "Under this rule, sites can verify only who took part. They take the aggregator's word "

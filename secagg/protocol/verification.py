@@ -41,7 +41,7 @@ def false_result(reason: str, what: str = "the result", *remedies: str) -> Messa
     return MessageError(
         "false-result",
         f"{what} does not verify: {reason}",
-        remedies=["do not use it, and tell the coordinator and the other sites", *remedies],
+        remedies=["tell the coordinator and the other sites", *remedies],
     )
 
 

@@ -17,6 +17,7 @@ class First(NamedTuple):
 
     digest: bytes
     number: int  # of the round that left it. Any earlier model is from before verification
+    earlier: tuple[bytes, ...] = ()  # the digests of those that a rollback may restore
 
 
 class VerifiedFiles:
@@ -33,7 +34,8 @@ class VerifiedFiles:
             reader = Reader(files.read(self.first_path), str(self.first_path), remedy)
             try:
                 reader.preamble(_FIRST, _VERSION)
-                self._first = First(*reader.unpack("32sQ"))
+                digest, number, count = reader.unpack("32sQI")
+                self._first = First(digest, number, tuple(reader.one("32s") for _ in range(count)))
                 reader.end()
             except MessageError as error:
                 raise StorageError(str(error)) from None
@@ -44,7 +46,8 @@ class VerifiedFiles:
         if self.first_path:
             files.make_folder(self.first_path.parent)
             with files.atomic(self.first_path) as file:
-                file.write(_FIRST + pack("B32sQ", _VERSION, *first))
+                head = pack("B32sQI", _VERSION, first.digest, first.number, len(first.earlier))
+                file.write(b"".join([_FIRST, head, *first.earlier]))
 
     def keep_last(self, name: bytes, messages: Iterable[bytes]) -> None:
         """Keep a model under a name. It only saves a download, so a failure is none."""

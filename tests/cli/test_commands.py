@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from support import verifying_bytes
 from trial import Trial
 
 
@@ -37,7 +38,7 @@ def test_aggregate_takes_the_number_of_key_holders(run):
         np.savez(f"{k}.npz", w=np.full(100_000, value / 100, "f4"))
     line = "aggregate 0.npz 1.npz 2.npz 3.npz 4.npz -o out.npz --key-holders"
     report = run(f"{line} 4 --json")
-    assert report["upload_bytes"] < 6 * 100_000
+    assert report["upload_bytes"] < 6 * 100_000 + 2 * verifying_bytes(5)
     assert np.abs(np.load("out.npz")["w"] - 0.1092).max() <= report["error_bound"]
     coarse = run(f"{line} 4 --bits 8 --json")
     assert coarse["upload_bytes"] < report["upload_bytes"] - 2 * 100_000

@@ -93,6 +93,10 @@ def test_create_names_the_model_from_the_files_folder_and_checks_it():
     federation = Federation.load(path)
     assert (federation.model.resolve(), federation.rounds) == (Path("first.npz").resolve(), 2)
     assert federation.committee.members == (IDS["d"].public,)
+    assert secagg("check", path, "--json")["model_digest"] == federation.model_digest.hex()
+    assert "is the one that model_digest names" in secagg("check", path)
+    np.savez("first.npz", w=np.ones(3))
+    assert "model_digest does not name" in secagg("check", path)
 
 
 def test_two_sites_must_ask_for_a_cohort_of_two():

@@ -25,6 +25,7 @@ from secagg.audit import chain
 from secagg.audit.models import read_model
 from secagg.errors import BudgetError, MessageError, UsageError
 from secagg.federation.file import Federation
+from secagg.net.site.routes import AggregatorRoutes
 from secagg.protocol.messages.attestation import attestation_of
 from secagg.roles import (
     STATE,
@@ -37,6 +38,8 @@ from secagg.roles import (
 )
 from secagg.storage import migrations
 from secagg.storage.store import Store
+from secagg.sums.entries import Entry
+from secagg.sums.summand import Summand
 from secagg.wire.identity import sign
 
 pytestmark = pytest.mark.system
@@ -357,6 +360,18 @@ def test_named_sums_in_a_federation_without_a_model(stored, run):
         assert served.weights == dict.fromkeys(trial.federation.roster, 1)
 
 
+def test_an_unverified_sum_is_taken_only_by_a_site_that_sent_to_it_then(stored):
+    """Otherwise an aggregator could pass any new sum off as one of an earlier release."""
+    own = {"n": 1, "x": pd.Series([1e30, 0.5], ["b", "a"])}
+    with stored("named-sums-v1") as trial:
+        [path] = trial.folder.glob("site-1.state/*/sums/values/[0-9a-f]*")
+        Entry(path.parents[1], trial.identities["site-1"], Summand(own, "größe", None)).enter()
+        for _ in ("has sent again", "has never sent"):
+            with refused("false-result", "from an earlier release"):
+                trial.connect("site-1").sum(own, name="größe")
+            path.unlink(missing_ok=True)
+
+
 def test_a_bfloat16_study_with_the_limits_that_init_wrote(stored, run):
     """By ff174e0: round 1 has released 2, and round 2 is open with one upload."""
 
@@ -391,5 +406,25 @@ def test_a_round_that_has_set_its_ranges(stored, run):
     with stored("ranges-v3") as trial:
         assert verdict(run, "confirmed", "models", options="--bundle audit.zip") == ([1], [0, 1])
         assert trial.record(1)["terms"]["limit"] is None
+        assert "when the aggregator was upgraded" in trial.record(2)["reason"]
+        trial.send(10, 20, size=300)
+        assert level(trial.result(3)) == 15
+        assert "In round 1, no site can verify" in run("verify federation.toml -i site-1.key")
+
+
+def test_verified_results(stored, run, tmp_path):
+    """With momentum. Site 1 has verified round 1, and has uploaded 10 to round 2.
+
+    Site 2 has stated 20 there. It now verifies the stored release, and must reach the stored bits.
+    """
+    with stored("verified-v4") as trial:
+        found = verdict(run, "verified_by", options="--bundle audit.zip")
+        assert found == ({"1": ["site-1"]},)
+        with mock.patch.object(AggregatorRoutes, "model", side_effect=AssertionError("downloads")):
+            run("fetch federation.toml -i site-1.key -o kept.npz")
+        trial.services["aggregator"].store.delete("endorsements/1")
+        site = trial.connect("site-2")
+        assert site.fetch()["w"].tobytes() == np.load(tmp_path / "kept.npz")["w"].tobytes()
+        assert site.sum(2, name="rows") == 3
         assert trial.submit("site-2", model(20, 300)) == 2
-        assert level(trial.result(2)) == 15
+        assert level(trial.result(2)) == 15 + 0.9 * 2

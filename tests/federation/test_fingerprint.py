@@ -81,6 +81,7 @@ CHANGES = [
     (TEXT, (NORTH + EAST, EAST + NORTH), "sites are in another order", False, False),
     (TEXT, (WEST, ""), "site 'West' is removed", False, True),
     (TEXT, (WEST, WEST + BOARD), f"auditor 'Board' is added, with the identity {X}", True, False),
+    (TEXT, ("[round]", f'model_digest = "{X}"\n[round]'), "take that model unverified", True, True),
     (TEXT, in_round("min_clients = 2"), "min_clients goes from 3 to 2", True, False),
     (TEXT, in_round("colluding = 0"), "colluding goes from 1 to 0", True, False),
     (TEXT, in_round("allow_dominance = true"), "allow_dominance is turned on", True, False),

@@ -14,6 +14,7 @@ from secagg.errors import StorageError
 from secagg.federation.file import Federation
 from secagg.federation.watched import Watched
 from secagg.net.server.history import History
+from secagg.net.server.open_round import REFUSALS, OpenRound
 from secagg.net.server.routes import AggregatorService
 from secagg.net.server.states import TRANSITIONS, Event, State
 from secagg.net.site.key_holder_worker import KeyHolderWorker
@@ -236,12 +237,11 @@ def test_the_first_version_of_the_digests_and_refusals_opens(tmp_path):
     unpacked("digests-v1", tmp_path)
     identity, holder = (Identity.load(tmp_path / f"{n}.key") for n in ("aggregator", "holder-1"))
     federation = Federation.load(tmp_path / "federation.toml")
-    service = AggregatorService(federation, identity, tmp_path / "aggregator.state")
-    with closing(service.store):
-        assert service.store.get("open/announcement/digest")
-        (current := service.rounds.proposed).replay()
-        assert (current.number, current.excused) == (1, {federation.roster[0]})
-        assert "other sites or key holders" in current.refusals[1]
+    with closing(Store(tmp_path / "aggregator.state", identity)) as store:
+        assert store.get("open/announcement/digest")
+        assert (stored := OpenRound(store)).announcement.startswith(b"SAMG")
+        assert stored.excused == {federation.roster[0]}
+        assert stored.read_parts(REFUSALS) == {1: b"parties"}
     [path] = tmp_path.glob("holder-1.state/*/state.sqlite")
     with closing(Store(path.parent, holder)) as store:
         assert store.get("round/digest")

@@ -205,7 +205,7 @@ def test_the_sites_take_over_the_keys_from_a_separate_key_holder(tmp_path):
                 trial.stop("holder-1")
         assert [next(loop, None) for loop in loops] == [None] * 3
         assert [state["w"][0] for state in states] == pytest.approx([3] * 3, abs=1e-4)
-        announcement, *_ = trial.services["aggregator"].store.get("models/3/model")
+        announcement, *_ = trial.services["aggregator"].store.get("models/3/release")
         proposal = Announcement.verified(
             announcement, trial.federation.aggregator.identity
         ).proposal

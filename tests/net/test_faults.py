@@ -49,7 +49,7 @@ def test_of_two_submits_at_once_the_loser_is_refused(tmp_path, monkeypatch, size
     real, won = Link.call, []
 
     def overtaken(link, method, path, body=b""):
-        if link is slow._aggregator.link and method == "POST" and not won:
+        if link is slow._aggregator.link and path.endswith("/uploads") and not won:
             won.append(trial.submit("site-1", model(1, size)))
         return real(link, method, path, body)
 

@@ -261,15 +261,15 @@ def test_a_site_verifies_the_parameters_and_every_model(tmp_path):
             next(site.rounds())
         real = store.get("models/0/model")
         store.put("models/0/model", Weights(model(7, 5)).for_remote().to_segments())
-        with refused("altered", "announced"):
+        with refused("altered", "on record"):
             trial.connect("site-1").fetch()
         store.put("models/0/model", real)
         for name in trial.sites:
             trial.submit(name, model(1, 5))
         assert mean_of(trial) == 1
         *rest, part = store.get("models/1/model")
-        store.put("models/1/model", [*rest, part[:-65] + bytes([part[-65] ^ 1]) + part[-64:]])
-        with refused("signature"):
+        store.put("models/1/model", [*rest, part[:-1] + bytes([part[-1] ^ 1])])
+        with refused("altered"):
             trial.connect("site-1").fetch()
 
 
@@ -350,7 +350,7 @@ def test_a_site_takes_no_older_or_mislabelled_model(tmp_path):
             site._models.current(0)
         with pytest.raises(RoundError, match="has not ended"):
             site._aggregator.link.call("GET", "/v1/models/2/0")
-        with refused("wrong-round", "not round 2's"):
+        with refused("signature", "not signed as round 2's"):
             stored = trial.services["aggregator"].store.get("models/1/model")
             models.read_model(stored, trial.identities["aggregator"].public, 2)
 

@@ -133,7 +133,7 @@ EDITS = {
     "reordered": (swap, {2: "record of round 4", 4: "record of round 2"}),
     "passed off as old": (unsign, {2: "unsigned"}),
     "spoiled": (lambda r: r[1].update(sites=7), {1: "missing"}),
-    "a newer format": (lambda r: r[1]["seal"].update(version=4), {1: "upgrade"}),
+    "a newer format": (lambda r: r[1]["seal"].update(version=5), {1: "upgrade"}),
 }
 
 
@@ -187,7 +187,7 @@ def test_an_edited_bundle_fails_by_round_number(study, run):
         return "federation.toml --bundle edited.zip"
 
     one, two, last = (f"records/00000{n}.json" for n in (1, 2, 6))
-    part = "models/000004/000002"
+    part = "models/000004/000001"
     for changes, numbers in [
         ({two: members[two].replace(b'"selected"', b'"absent"', 1)}, [2]),
         ({two: b"\xff"}, [2]),

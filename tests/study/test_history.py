@@ -45,7 +45,8 @@ def test_past_models_are_kept_up_to_the_stated_number(tmp_path, run):
 
 def test_a_site_is_served_only_the_models_since_it_joined(tmp_path, run):
     with Study(tmp_path, rounds=9, top="keep_models = 9") as study:
-        study.play(1, 1, 1), study.send(2)
+        study.play(1, 1, 1), study.send(2), study.level()
+        study.site(1).fetch()  # the second endorsement
         late, _ = study.site(study.add_site()), study.force()  # round 2 has begun without it
         assert (late.status()["kept"], late.fetch()["w"][0]) == ([1], pytest.approx(1, abs=1e-4))
         assert run("verify federation.toml -i site-4.key --json")["models"] == [1]

@@ -11,6 +11,8 @@ from trial import wait_for
 
 import secagg
 from secagg.audit.checkpoint import KeptModel
+from secagg.errors import UsageError
+from secagg.federation import keys
 from secagg.modelfiles import modelfile
 from secagg.net.site.routes import AggregatorRoutes
 from secagg.roles import Endorsement
@@ -129,6 +131,22 @@ def test_a_swapped_first_model_is_refused_by_the_digest_in_the_file(tmp_path):
                     action()
 
 
+def test_init_names_the_first_model_and_the_aggregator_takes_no_other(tmp_path, run):
+    np.savez("first.npz", w=np.zeros(5, np.float16))
+    run("init trial --model first.npz")
+    assert NAMED in (tmp_path / "trial" / "federation.toml").read_text()
+    modelfile.write(tmp_path / "trial" / "model.safetensors", secagg.Weights(model(3, 5)))
+    told = run("serve aggregator trial/federation.toml -i trial/aggregator.key", 2)
+    assert "is not the first model that the file's model_digest names" in told
+
+
+@pytest.mark.parametrize("typed", [FIRST.hex().upper(), FIRST.hex(" ", 2), f" {FIRST.hex('-', 4)}"])
+def test_a_digest_is_read_as_people_type_it(typed):
+    assert keys.digest_in(typed) == FIRST
+    with pytest.raises(UsageError, match="64 digits"):
+        keys.digest_in(typed[:-1])
+
+
 def test_a_file_without_a_digest_has_the_site_keep_the_first_one(tmp_path, caplog):
     with Study(tmp_path) as study:
         with caplog.at_level(logging.WARNING), study.connect("site-1") as site:
@@ -152,12 +170,12 @@ def test_a_site_in_step_downloads_only_sums_also_around_a_rollback(tmp_path, dow
         assert downloads[:6] == [0, 0, 0, 3, 3, 3]
         assert 4 not in downloads
         out = run(f"verify {COORDINATOR} --export log.zip")
-        assert "Every site has verified rounds 1 and 2." in out
+        assert "Every site has verified rounds 1, 2." in out
         assert "Every site but 'site-2', 'site-3' has verified round 4." in out
         exported = run("verify federation.toml --bundle log.zip --json")
         assert exported["verified_by"] == {"1": study.sites, "2": study.sites, "4": ["site-1"]}
         run(f"report {COORDINATOR} -o report.html")
-        assert "Every site has verified rounds 1 and 2." in (tmp_path / "report.html").read_text()
+        assert "Every site has verified rounds 1, 2." in (tmp_path / "report.html").read_text()
 
 
 def test_a_rollback_cannot_bring_a_model_that_never_was(tmp_path):
@@ -222,9 +240,7 @@ def test_a_late_joiner_refuses_another_model_than_is_endorsed(tmp_path):
         true, checkpoint = study.store.get("models/1/model"), history.checkpoint
         signed = secagg.audit.models.signed_model(study.identities["aggregator"], 1, false)
         study.store.put("models/1/model", signed)
-        with refused(
-            "false-result", "round 1's model does not verify: it is not the one on record"
-        ):
+        with refused("altered", "round 1's model is not the one on record"):
             study.connect("site-4").fetch()
         kept = {**checkpoint.kept, 1: KeptModel.of(false, [], [], 1)}
         history._save(type(checkpoint)(**vars(checkpoint) | {"kept": kept}))

@@ -11,7 +11,7 @@ from secagg.audit.models import read_model, salted
 from secagg.errors import MessageError, RoundError
 from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.net.site.trust import Trust
-from secagg.roles import UnvouchedError, false_result
+from secagg.roles import UnvouchedError
 from secagg.weights.weights import from_segments, segments_of
 
 _NO_STATE = state_digest(())
@@ -134,5 +134,5 @@ class Lineage:
         model = read_model(messages, self._aggregator.public, number)
         state = from_segments(routes.state(number)) if kept.state != _NO_STATE else None
         if KeptModel.of(model, salt, segments_of(state) if state else (), kept.released) != kept:
-            raise false_result("it is not the one on record", f"round {number}'s model")
+            raise MessageError("altered", f"round {number}'s model is not the one on record")
         return Verified(model, state, kept, salt)

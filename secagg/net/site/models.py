@@ -59,6 +59,7 @@ class VerifiedModels:
         while True:
             with suppress(UnvouchedError):
                 return get()
+            next(aggregator.routes.release(number), None)  # it raises if the party gets no model
             needed = f"{aggregator.witnesses.needed} of the other sites"
             if time.monotonic() > give_up:
                 kept = aggregator.audit_log().checkpoint().kept.get(number)

@@ -37,22 +37,27 @@ class Trust:
         return first is not None and first.digest == self.first and number < first.number
 
     def _is_first(self, number: int, model: KeptModel) -> bool:
-        """A later round cannot pass the first model off as its result."""
-        kept = self.files.first()
-        is_later = kept is not None and kept.digest == model.whole and number > kept.number
-        return model.whole == self.first and not is_later
+        """Return whether this party verifies from this model. No later round can claim one."""
+        if (kept := self.files.first()) is None or kept.digest != self.first:
+            return model.whole == self.first
+        return number <= kept.number and model.whole in (kept.digest, *kept.earlier)
 
-    def _keep(self, digest: bytes, checkpoint: Checkpoint) -> None:
-        if self.first is None:
+    def _keep(self, digest: bytes, checkpoint: Checkpoint, number: int | None = None) -> None:
+        """Remember the first model, which by default the earliest round that has it has left."""
+        if (kept := self.files.first()) and kept.digest == digest:
+            return
+        if number is None:
+            number = min((n for n, x in checkpoint.kept.items() if x.whole == digest), default=0)
+        earlier: tuple[bytes, ...] = ()
+        if self.first is None:  # an upgraded federation may roll back to what it has kept
+            earlier = tuple(x.whole for n, x in checkpoint.kept.items() if n < number)
             log.warning(
                 "the federation file has no model_digest, so this party verifies all results from "
-                "the model with the digest %s, and accepts no other; compare that with the other "
-                "sites",
+                "the model with the digest %s%s; compare that with the other sites",
                 digest.hex(),
+                f", and trusts the {len(earlier)} that are kept from before it" * bool(earlier),
             )
-        if (kept := self.files.first()) is None or kept.digest != digest:
-            numbers = (n for n, each in checkpoint.kept.items() if each.whole == digest)
-            self.files.keep_first(First(digest, min(numbers, default=0)))
+        self.files.keep_first(First(digest, number, earlier))
 
     def _is_endorsed(self, number: int, model: KeptModel, checkpoint: Checkpoint) -> bool:
         aggregator, digests = self._aggregator, (bytes.fromhex(model.digest), model.context)
@@ -77,10 +82,10 @@ class Trust:
             elif _is_verifiable(record):
                 return origin
             elif self.first is None:
-                break
+                self._keep(model.whole, checkpoint, number)
             else:
                 raise self._not_first(number, origin, model)
-        self._keep(model.whole, checkpoint)
+        self._keep(self.first or model.whole, checkpoint)
         return None
 
     def _record(self, number: int) -> Record | None:
