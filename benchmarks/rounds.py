@@ -26,13 +26,20 @@ def fine_tuned(clients, values):
 
 
 def timed_round(
-    updates, key_holders=4, engine="native", threads=1, spool=None, counts=None, **options
+    updates,
+    key_holders=4,
+    engine="native",
+    threads=1,
+    spool=None,
+    counts=None,
+    then=lambda aggregator, client, update: None,
+    **options,
 ):
     """Return the seconds by party, the result, and the bytes to and from the busiest key holder.
 
     The parties are "clients", "key holders", "intake" (the aggregator receiving the uploads) and
     "aggregator" (the rest of its work). `options` go to the aggregator and to each client,
-    and `counts` are the sample counts that the clients state.
+    and `counts` are the sample counts that the clients state. `then` gets the finished round.
     """
     seconds, stack = Counter(), []
 
@@ -102,4 +109,5 @@ def timed_round(
             send(client.upload(update, degree=count, ranges=ranges))
     with clock("aggregator"):
         result = aggregator.finish(asks)
+    then(aggregator, clients[0], updates[0])
     return seconds, result, max(traffic.values())

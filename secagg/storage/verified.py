@@ -16,8 +16,8 @@ class First(NamedTuple):
     """The model that a party verifies all later ones from."""
 
     digest: bytes
-    number: int  # of the round that left it. Any earlier model is from before verification
-    earlier: tuple[bytes, ...] = ()  # the digests of those that a rollback may restore
+    number: int  # of the round that left it
+    earlier: tuple[bytes, ...] = ()  # the digests of the models that were kept from before it
 
 
 class VerifiedFiles:

@@ -362,6 +362,8 @@ def test_named_sums_in_a_federation_without_a_model(stored, run):
 
 def test_an_unverified_sum_is_taken_only_by_a_site_that_sent_to_it_then(stored):
     """Otherwise an aggregator could pass any new sum off as one of an earlier release."""
+    import pandas as pd
+
     own = {"n": 1, "x": pd.Series([1e30, 0.5], ["b", "a"])}
     with stored("named-sums-v1") as trial:
         [path] = trial.folder.glob("site-1.state/*/sums/values/[0-9a-f]*")

@@ -203,7 +203,7 @@ def test_an_edited_bundle_fails_by_round_number(study, run):
     for change, match in [
         ({"head": contents["head"] | {"ended": 5}}, "has been changed"),
         ({"later": None}, "has been changed"),
-        ({"version": 4}, "upgrade"),
+        ({"version": 5}, "upgrade"),
     ]:
         assert match in run(f"verify {rewritten({'trail.json': json.dumps(contents | change)})}", 3)
     assert "has been added" in run(f"verify {rewritten({'summary.txt': b'All is well.'})}", 3)

@@ -48,8 +48,6 @@ class Lineage:
         if self.trust.first is None:  # an earlier model must not become the one to verify from
             with suppress(MessageError):
                 self._start_of(checkpoint.model, checkpoint)
-        if self.trust.predates(number):
-            return self._whole(number, checkpoint.kept[number])
         return self._obtained(number, checkpoint, may_overwrite=False, keeps_held=True)
 
     def _checkpoint(self, number: int) -> Checkpoint:

@@ -31,25 +31,20 @@ class Trust:
         kept = self.files.first()
         return self._aggregator.federation.model_digest or (kept.digest if kept else None)
 
-    def predates(self, number: int) -> bool:
-        """Return whether a model is from before the one that this party verifies from."""
-        first = self.files.first()
-        return first is not None and first.digest == self.first and number < first.number
-
     def _is_first(self, number: int, model: KeptModel) -> bool:
         """Return whether this party verifies from this model. No later round can claim one."""
         if (kept := self.files.first()) is None or kept.digest != self.first:
             return model.whole == self.first
         return number <= kept.number and model.whole in (kept.digest, *kept.earlier)
 
-    def _keep(self, digest: bytes, checkpoint: Checkpoint, number: int | None = None) -> None:
-        """Remember the first model, which by default the earliest round that has it has left."""
+    def _keep(self, digest: bytes, checkpoint: Checkpoint) -> None:
+        """Remember the model that this party verifies from, and which round has left it."""
         if (kept := self.files.first()) and kept.digest == digest:
             return
-        if number is None:
-            number = min((n for n, x in checkpoint.kept.items() if x.whole == digest), default=0)
-        earlier: tuple[bytes, ...] = ()
+        numbers = [n for n, x in checkpoint.kept.items() if x.whole == digest] or [0]
+        number, earlier = min(numbers), tuple[bytes, ...]()
         if self.first is None:  # an upgraded federation may roll back to what it has kept
+            number = max(numbers)
             earlier = tuple(x.whole for n, x in checkpoint.kept.items() if n < number)
             log.warning(
                 "the federation file has no model_digest, so this party verifies all results from "
@@ -82,7 +77,7 @@ class Trust:
             elif _is_verifiable(record):
                 return origin
             elif self.first is None:
-                self._keep(model.whole, checkpoint, number)
+                break
             else:
                 raise self._not_first(number, origin, model)
         self._keep(self.first or model.whole, checkpoint)
