@@ -30,6 +30,11 @@ def sinh(x: Floats) -> Floats:
     return (expm1(x) - expm1(-x)) / 2
 
 
+def flushes_subnormals() -> bool:
+    """Return whether this thread's processor has been told to depart from IEEE 754."""
+    return not (np.array([2.0**-1022]) / 2).view(np.int64)[0]
+
+
 def power(base: float, exponent: int) -> float:
     result = 1.0
     for bit in f"{exponent:b}":

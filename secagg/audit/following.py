@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from secagg._util import portable
 from secagg.audit.checkpoint import KeptModel
+from secagg.errors import UsageError
 from secagg.federation.label import Label
 from secagg.roles import (
     Announcement,
@@ -31,10 +33,10 @@ class Verified:
 def following(
     start: Verified,
     number: int,
-    messages: Iterable[bytes],
+    announcement: Announcement,
+    release: Iterable[bytes],
     stated: KeptModel,
     *,
-    aggregator: bytes,
     witnesses: Witnesses,
     threads: int | None,
     may_overwrite: bool,
@@ -43,20 +45,27 @@ def following(
 
     The optimiser is the one in the round's label, which each site has checked before it signed.
     """
-    release, what = iter(messages), f"round {number}'s result"
+    what = f"round {number}'s result"
     with naming(what):
-        announcement = Announcement.verified(next(release, b""), aggregator)
         label = Label.parse(announcement.proposal.label).require_round(number)
         optimiser = optimisers.parse(label.optimiser) if label.optimiser else None
         in_place, state = may_overwrite and not optimiser, None
         model = verified_result(
             announcement, release, start.model, witnesses, threads=threads, in_place=in_place
         )
-        values = flat_of(model, "the result")  # the announcement lacks the model's nesting
-        model = weights_over(Flat(values.layout.like(start.model.layout), buffer=values.buffer))
+        values = flat_of(model, "the result")  # it keeps the form of the model before
+        model = weights_over(
+            Flat(values.layout.arranged_as(start.model.layout), buffer=values.buffer)
+        )
         if optimiser:
             model, state = optimiser.step(start.model, model, start.state, in_place=may_overwrite)
     own = KeptModel.of(model, [], segments_of(state) if state else (), stated.released)
+    if own != stated and portable.flushes_subnormals():
+        raise UsageError(
+            f"this process cannot compute {what} exactly, because it turns the smallest floats "
+            "into zero; call torch.set_flush_denormal(False) outside of training, or do without "
+            "the library that has set that"
+        )
     if own != stated:
         step = ", by the server optimiser's step" * bool(optimiser)
         reason = f"the model on record does not follow from the round's sum{step}"

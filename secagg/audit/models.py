@@ -11,8 +11,8 @@ from secagg.errors import MessageError
 from secagg.federation.label import Label
 from secagg.roles import Announcement, model_digest
 from secagg.storage import migrations
-from secagg.weights import Weights
-from secagg.weights.weights import from_segments, segments_of
+from secagg.weights import Layout, Weights
+from secagg.weights.weights import flat_of, from_segments, segments_of, weights_over
 from secagg.wire.identity import Identity, is_signed, sign
 
 _MAGIC, _VERSION = b"SAMD", 1
@@ -51,6 +51,15 @@ def signed_model(identity: Identity, number: int, model: Weights) -> Iterator[by
     yield from segments_of(model)
 
 
+def _payload(segments: Iterable[bytes]) -> Weights:
+    """No digest covers a nesting, so one that would put a tensor in another's place is dropped."""
+    model = from_segments(segments)
+    if (layout := model.layout).tree is None or list(layout.tree.names()) == list(layout):
+        return model
+    flat = Layout(layout.values(), layout.container)
+    return weights_over(flat_of(model, "the model").under(flat))
+
+
 def read_model(messages: Iterable[bytes], aggregator: bytes, number: int) -> Weights:
     """Return the model after round `number`, if the aggregator has signed for it.
 
@@ -58,11 +67,11 @@ def read_model(messages: Iterable[bytes], aggregator: bytes, number: int) -> Wei
     signature does not show that a model is true. `secagg.net.site.lineage` makes sure of that.
     """
     if number == 0:
-        return from_segments(messages)
+        return _payload(messages)
     _, rest = salted(messages)
     if (first := next(rest, b"")).startswith(_MAGIC):
         (reader := Reader(first, "the model")).preamble(_MAGIC, _VERSION)
-        model = from_segments(rest)
+        model = _payload(rest)
         if not is_signed(aggregator, bytes(reader.rest()), _statement(number, model)):
             raise MessageError("signature", f"the model is not signed as round {number}'s")
         return model

@@ -84,10 +84,16 @@ def _member(federation: Federation, path: Path, party: Identity) -> dict[str, An
 
 def _about_digest(federation: Federation, digest: str) -> str:
     if federation.model_digest is None:
-        return f'To name the first model, add model_digest = "{digest}" at the top of the file.'
+        return (
+            "If no round has had a result yet, name the first model by adding "
+            f'model_digest = "{digest}" at the top of the file.'
+        )
     if federation.model_digest.hex() == digest:
         return "The first model is the one that model_digest names."
-    warn(f"model_digest does not name {federation.model}, so no federation can begin from that")
+    warn(
+        f"model_digest does not name {federation.model}. That is right only if the sites have "
+        "agreed to go on from a later model"
+    )
     return f"The first model's digest is {digest}."
 
 

@@ -34,7 +34,7 @@ from secagg.protocol.verification import false_result
 from secagg.roles.aggregator.metrics import MetricsCollector, MetricsExchange
 from secagg.roles.aggregator.polling import hand_in
 from secagg.roles.aggregator.role import AggregatorRole
-from secagg.roles.client import ClientRole, model_digest, upload_id
+from secagg.roles.client import ClientRole, joined_round, model_digest, upload_id
 from secagg.roles.holder_configuration import HolderConfiguration
 from secagg.roles.journal import STATE, Journal, Ledger, Receipt, UploadJournal
 from secagg.roles.key_holder import LIFETIME, KeyHolderRole

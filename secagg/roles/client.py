@@ -100,7 +100,7 @@ class ClientRole:
             agreement.require_topic(proposal, parameters, agreed)
         self.scheme = self._unranged = scheme_of(parameters, agreed, configuration.hides)
         # Every party has the reference's values in one order, so its row labels hold for all.
-        self._labelled = layout if reference is None else layout.like(reference.layout)
+        self._labelled = layout if reference is None else layout.arranged_as(reference.layout)
         self._result_like = self._labelled
         self.has_statements = has_statements(parameters)
         self._statement: Statement | None = None
@@ -117,10 +117,9 @@ class ClientRole:
     def _record_joining(self, journal: SealedJournal) -> None:
         """Check [A10]. One update in two rounds would enter two sums, which could be subtracted."""
         label, round_id = self.announcement.proposal.label, self.announcement.opening.round_id
-        name = f"joined/{digest_of('label', label).hex()}"
-        if (earlier := journal.recall(name)) is None:
-            journal.note(name, round_id)
-        elif earlier.rest() != round_id:
+        if (earlier := _joined(journal, label)) is None:
+            journal.note(_note_name(label), round_id)
+        elif earlier != round_id:
             raise MessageError(
                 "wrong-round",
                 f"this client has joined another announcement of the round {label!r}",
@@ -291,7 +290,9 @@ class ClientRole:
             self.announcement, release, start, None, engine=engine, threads=self._threads
         )
         values = flat_of(result, "the result")
-        return weights_over(Flat(values.layout.like(self._result_like), buffer=values.buffer))
+        return weights_over(
+            Flat(values.layout.arranged_as(self._result_like), buffer=values.buffer)
+        )
 
     def _conformed(self, update: Weights) -> Flat:
         """Return the update in the round's layout, or raise."""
@@ -304,7 +305,7 @@ class ClientRole:
         for name, tensor in self.parameters.layout.items():
             if tensor.owner not in self._kinds and flat.layout[name].kind != tensor.kind:
                 raise unlike(name, "the update", "kind", flat.layout[name].kind, tensor.kind)
-        self._result_like = self._labelled.like(flat.layout)
+        self._result_like = self._labelled.arranged_as(flat.layout)
         return flat
 
     def _degree(self, degree: int | None) -> int:
@@ -324,6 +325,20 @@ class ClientRole:
             cause = "this round weighs clients by their sample counts"
             raise UsageError(cause, option="degree", remedies=["pass {degree}"])
         return whole("degree, the sample count,", degree, 0, allowed, option="degree")
+
+
+def _note_name(label: bytes) -> str:
+    return f"joined/{digest_of('label', label).hex()}"
+
+
+def _joined(journal: SealedJournal, label: bytes) -> bytes | None:
+    note = journal.recall(_note_name(label))
+    return None if note is None else bytes(note.rest())
+
+
+def joined_round(identity: Identity, journal: Journal, label: bytes) -> bytes | None:
+    """Return the id of the round that a client has joined under this label, if it has."""
+    return _joined(SealedJournal(identity, journal), label)
 
 
 def model_digest(model: Weights) -> bytes:

@@ -78,7 +78,12 @@ def naming(what: str) -> Iterator[None]:
     try:
         yield
     except MessageError as error:
-        if error.code == "version":
+        if error.code in (
+            "version",
+            "policy",
+            "pending",
+            "unauthenticated",
+        ):  # these blame no result
             raise
         named = false_result(error.cause.removeprefix(false_result("").cause), what)
         raise type(error)(named.code, named.cause, remedies=named.remedies) from None

@@ -244,6 +244,16 @@ class Layout(Mapping[str, Tensor]):
         tensors = (replace(self[n], labels=own[n].labels or self[n].labels) for n in model)
         return type(self)(tensors, model.container, model.tree)
 
+    def arranged_as(self, own: "Layout") -> Self:
+        """Return this layout `like` a party's own, and in its order.
+
+        A peer chooses a message's order, and could otherwise make a position mean another tensor.
+        """
+        layout, own = self.like(own), own.named_like(self)
+        if layout.tree or own.keys() != self.keys():
+            return layout
+        return type(self)((layout[name] for name in own), own.container)
+
     def span(self, *kinds: Kind) -> Span:
         return Span(tensor for tensor in self.stored if tensor.kind in kinds)
 

@@ -109,6 +109,13 @@ class Tree:
     def __len__(self) -> int:
         return 1 if self.form in ("array", "number") else sum(len(t) for _, t in self.branches)
 
+    def names(self, prefix: str = "") -> Iterator[str]:
+        """Yield the name that `leaves` gives each leaf."""
+        for key, tree in self.branches:
+            if tree.form in ("array", "number"):
+                yield f"{prefix}{key}"
+            yield from tree.names(f"{prefix}{key}.")
+
     def filled(self, arrays: Iterator[Array]) -> Any:
         if self.form in ("array", "number"):
             array = next(arrays)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,10 +14,13 @@ import secagg
 from secagg.audit.checkpoint import KeptModel
 from secagg.errors import UsageError
 from secagg.federation import keys
+from secagg.federation.file import Federation
 from secagg.modelfiles import modelfile
 from secagg.net.site.routes import AggregatorRoutes
 from secagg.roles import Endorsement
-from secagg.weights.weights import from_segments, segments_of
+from secagg.weights import Layout
+from secagg.weights.tree import Tree
+from secagg.weights.weights import from_segments, segments_of, weights_over
 
 pytestmark = pytest.mark.system
 FIRST = KeptModel.of(secagg.Weights(model(0, 5)), [], [], 0).whole
@@ -109,7 +113,7 @@ def test_another_rounds_result_is_refused(tmp_path):
         first = {}
         lie(study, lambda told: told.update(first) or first.update(told, model=told["mean"]))
         study.play(1, 2, 3), study.play(1, 2, 3)
-        with refused("false-result", "round 2's result does not verify.*not round 2's"):
+        with refused("false-result", "round 2's result does not verify"):
             study.site(0).fetch()
 
 
@@ -119,6 +123,76 @@ def test_the_first_model_is_no_later_rounds_result(tmp_path):
         study.play(1, 2, 3)
         with refused("false-result", "round 1's result does not verify"):
             study.connect("site-1").fetch()
+
+
+def test_the_aggregator_cannot_change_which_tensor_a_position_means(tmp_path):
+    first = {name: np.full(3, value, np.float32) for value, name in enumerate("ab")}
+    with Study(tmp_path, first, start=[]) as study:
+        true = Federation.scheme
+
+        def reordered(self, model):
+            return true(self, secagg.Weights(dict(reversed([*model.items()]))))
+
+        with mock.patch.object(Federation, "scheme", reordered):
+            study.start("holder-1"), study.start("aggregator")
+        layout = secagg.Weights(first).layout
+        swapped = Layout(layout.values(), tree=Tree.of({"b": first["b"], "a": first["a"]}))
+        served = weights_over(secagg.Weights(first)._flat().under(swapped))
+        study.store.put("models/0/model", segments_of(served))
+        assert study.site(0).fetch().unboxed()["a"].tolist() == [0] * 3
+        for current in study.opened():
+            study.hand_in(current, first, degree=1)
+        study.ended(1)
+        with refused("false-result", "round 1's result does not verify"):
+            study.site(0).fetch()
+
+
+def test_a_round_of_an_earlier_study_with_the_same_keys_is_refused(tmp_path):
+    rule = {"rule": "coordinate-median(f=1)", "min_clients": 1}
+    with Study(tmp_path, top=NAMED, **rule) as study:
+        study.play(5, 5, 5)
+        earlier = study.store.get("models/1/release")
+        study.stop("aggregator"), study.stop("holder-1"), study._connected.clear()
+        for state in tmp_path.glob("*.state"):
+            state.rename(state.with_suffix(".earlier"))
+        study.edit('"coordinate-median(f=1)"', '"mean"')
+        study.start("holder-1"), study.start("aggregator")
+        lie(study, lambda told: told.update(release=earlier, model=secagg.Weights(model(5, 5))))
+        study.play(1, 2, 3)
+        with refused("false-result", "not of the announcement that this site has joined"):
+            study.site(0).fetch()
+        with refused("false-result", "cannot compute it"):  # as for a site that has missed it
+            study.connect("aggregator", patience=0).fetch()
+
+
+def test_a_restarted_site_is_not_given_an_older_model_as_the_latest(tmp_path):
+    with Study(tmp_path, rounds=2, top=NAMED) as study:
+        study.play(1, 2, 3), study.play(1, 2, 3)
+        site = study.connect("site-1")
+        real = site._aggregator.routes.status
+        site._aggregator.routes.status = lambda *seen: real(*seen) | {"model": 1}
+        assert site.fetch()["w"].tolist() == [4] * 5
+
+
+def test_a_round_that_is_kept_does_not_see_its_model_overwritten(tmp_path):
+    with Study(tmp_path, top=NAMED) as study:
+        kept = next(study.site(0).rounds())
+        study.play(1, 2, 3)
+        assert next(study.site(0).rounds(), None) is None
+        assert kept.weights["w"].tolist() == [0] * 5
+
+
+def test_a_process_that_flushes_small_floats_is_told_so(tmp_path):
+    torch = pytest.importorskip("torch")
+    with Study(tmp_path, model(1e-40, 5), server_optimiser="momentum") as study:
+        study.play(0, 0, 0)
+        torch.set_flush_denormal(True)
+        try:
+            with pytest.raises(UsageError, match="set_flush_denormal"):
+                study.site(0).fetch()
+        finally:
+            torch.set_flush_denormal(False)
+        assert study.site(0).fetch()["w"][0] == np.float32(1e-40)
 
 
 def test_a_swapped_first_model_is_refused_by_the_digest_in_the_file(tmp_path):

@@ -206,6 +206,16 @@ def test_a_coordinate_wise_result_needs_its_clients_signatures(updates):
         )
 
 
+def test_the_announced_order_does_not_move_a_list_of_results():
+    update = [np.full(3, value) for value in (10.0, 11.0, 12.0)]
+    tensors = secagg.Weights(update).layout
+    parties = Parties(secagg.Layout((tensors[name] for name in "102"), "list"), bound=20)
+    client = parties.stated[0] = parties.client(0)
+    parties.send([update] * 3).finish()
+    result = client.result(parties.aggregator.release()).unboxed()
+    np.testing.assert_allclose(result, update, atol=1e-5)
+
+
 def test_a_roster_keeps_out_clients_that_the_servers_have_made_up(updates):
     parties = Parties(updates[0], 4, 3)
     parties.client(0, roster=parties.roster)

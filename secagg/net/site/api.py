@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
+from weakref import WeakSet
 
 from secagg._util.checks import flag, whole
 from secagg._util.files import PathLike
@@ -130,7 +131,7 @@ class Site:
             state_folder(identity, state)  # raises now, and not after the site has trained
         self._file, self._threads = Watched(federation), thread_count(threads)
         self._worker: KeyHolderWorker | None = None
-        self._has_joined = False
+        self._has_joined, self._rounds = False, WeakSet[Round]()
         files = FileVersions(self._file, consent_of(self._file, identity, state), self._hold_keys)
         self._aggregator = RemoteAggregator(files, identity, patience, state)
         self._models = VerifiedModels(self._aggregator, self._threads)
@@ -220,12 +221,17 @@ class Site:
         """
         if round is not None:
             return self._models.past(whole("round", round, 0))
-        return Weights(self._models.latest()[1])
+        with self._models.lock:
+            return Weights(self._models.latest()[1])
+
+    def _let_go(self) -> None:
+        for each in self._rounds:
+            each._let_go()  # noqa: SLF001
 
     def _after(self, last: Round | None, loader: Loader) -> Round | None:
         """Join the round after the `last`, and load its model, or else the final one."""
         models, number = self._models, last.number if last else 0
-        with wording(_SPELLING), models.making_room(last._let_go if last else None):  # noqa: SLF001
+        with wording(_SPELLING), models.making_room(self._let_go):
             joined = join_next(models, number, self._threads, is_running=number > 0)
             if last and last._awaits_comparison:  # noqa: SLF001
                 fingerprints.require_alike(self._aggregator, last.number, _SAME_BASE)
@@ -233,7 +239,8 @@ class Site:
         if joined is None:
             return None
         self._has_joined = True
-        return Round(joined, loader)
+        self._rounds.add(current := Round(joined, loader))
+        return current
 
     def rounds(self, model: Any = None, *, local: Iterable[str] = ()) -> Iterator[Round]:
         """Yield each round as it opens, after loading that round's weights into `model`.

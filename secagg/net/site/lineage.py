@@ -11,7 +11,7 @@ from secagg.audit.models import read_model, salted
 from secagg.errors import MessageError, RoundError
 from secagg.net.site.remote_aggregator import RemoteAggregator
 from secagg.net.site.trust import Trust
-from secagg.roles import UnvouchedError
+from secagg.roles import Announcement, UnvouchedError, naming
 from secagg.weights.weights import from_segments, segments_of
 
 _NO_STATE = state_digest(())
@@ -114,12 +114,15 @@ class Lineage:
     def _following(
         self, start: Verified, number: int, release: Iterator[bytes], kept: KeptModel, is_own: bool
     ) -> Verified:
+        with naming(f"round {number}'s result"):
+            announcement = Announcement.verified(next(release), self._aggregator.public)
+            self.trust.require_agreed(number, announcement)
         return following(
             start,
             number,
+            announcement,
             release,
             kept,
-            aggregator=self._aggregator.public,
             witnesses=self._aggregator.witnesses,
             threads=self._threads,
             may_overwrite=is_own,

@@ -1,5 +1,6 @@
 """The federation's models, which a site verifies before it uses them."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -7,6 +8,7 @@ from functools import partial
 
 from secagg._util.logs import log
 from secagg.audit.following import Verified
+from secagg.audit.records import RELEASED, ROLLED_BACK
 from secagg.errors import MessageError, RoundError, UsageError
 from secagg.federation.file import Federation
 from secagg.net.site.lineage import Lineage
@@ -26,32 +28,35 @@ class VerifiedModels:
         """A party that `stores` keeps its last model on disk, for its next process."""
         self.aggregator, self._lineage = aggregator, Lineage(aggregator, threads, stores)
         self.newest_number: int | None = None  # of the current model, when this site last had it
-        self._make_room: Callable[[], None] | None = None
+        self._making_room = threading.local()  # `let_go`, for the thread that runs the loop
+        self.lock = threading.RLock()  # another thread holds it while it reads the current model
 
     @contextmanager
     def making_room(self, let_go: Callable[[], None] | None) -> Iterator[None]:
         """In this block, call `let_go` before fetching a newer model, which overwrites the last."""
-        self._make_room = let_go
+        self._making_room.let_go = let_go
         try:
             yield
         finally:
-            self._make_room = None
+            self._making_room.let_go = None
 
     def current(self, number: int, patience: float = 0) -> Verified:
         """Return the current model, which is cached, so the caller must not change it.
 
         A party that cannot compute it waits for endorsements, for `patience` seconds at least.
         """
-        if number < (self.newest_number or 0):
-            raise MessageError("wrong-round", "the aggregator offers an older model than it did")
-        if number == self.newest_number and self._lineage.held:
-            return self._lineage.held
-        if self._make_room:
-            self._make_room()
-        advance = partial(self._lineage.advance, number, may_overwrite=bool(self._make_room))
-        model = self._once_endorsed(number, advance, patience)
-        self.newest_number = number
-        return model
+        with self.lock:
+            if number < (self.newest_number or 0):
+                cause = "the aggregator offers an older model than it did"
+                raise MessageError("wrong-round", cause)
+            if number == self.newest_number and self._lineage.held:
+                return self._lineage.held
+            if let_go := getattr(self._making_room, "let_go", None):
+                let_go()
+            advance = partial(self._lineage.advance, number, may_overwrite=bool(let_go))
+            model = self._once_endorsed(number, advance, patience)
+            self.newest_number = number
+            return model
 
     def _once_endorsed(self, number: int, get: Callable[[], Verified], patience: float) -> Verified:
         aggregator, serial = self.aggregator, None
@@ -88,11 +93,21 @@ class VerifiedModels:
             stored = AgreedFile(aggregator.folder(), signed).read()
         return aggregator.files.matching(signed, number, model, stored, is_evaluation)
 
+    def _latest_number(self) -> int:
+        """The records decide, since the status could name a model older than the party has seen."""
+        number = self.aggregator.status()["model"]
+        made = [
+            r for r in self.aggregator.records(number) if r["outcome"] in (RELEASED, ROLLED_BACK)
+        ]
+        if made and (restored := made[-1].get("restored")) is not None:
+            log.warning("round %d has gone back to round %d's model", made[-1]["round"], restored)
+        return made[-1]["round"] if made else number
+
     def latest(self) -> tuple[int, Weights]:
         """Return the current model's number, and that model as it is cached."""
         while True:
             with suppress(RoundError):  # a round has ended meanwhile
-                if number := self.aggregator.status()["model"]:
+                if number := self._latest_number():
                     return number, self.current(number).model
                 if (status := self.aggregator.settled())["model"]:
                     continue
@@ -106,4 +121,5 @@ class VerifiedModels:
     def past(self, number: int) -> Weights:
         """Return a model that the aggregator still keeps, verified."""
         self.aggregator.wait(lambda now: now["round"] != number or not has_sent(now))
-        return self._once_endorsed(number, partial(self._lineage.past, number), 0).model
+        with self.lock:
+            return self._once_endorsed(number, partial(self._lineage.past, number), 0).model

@@ -71,6 +71,8 @@ class SiteSums:
             aggregator.witnesses,
             predates_verification=entry.predates_verification,
         )
+        if not proposal.is_current:
+            log.warning("the sum %r is from an earlier release, and cannot be verified", own.name)
         if site not in proposal.roster:
             is_first = all(site in sites for sites in self._sites.values())
             text = "the sum %r is from before this site joined, and lacks its values"

@@ -8,7 +8,16 @@ from secagg.audit.checkpoint import Checkpoint, KeptModel
 from secagg.audit.records import Record
 from secagg.errors import MessageError, UsageError
 from secagg.net.site.remote_aggregator import RemoteAggregator
-from secagg.roles import Endorsement, Proposal, false_result
+from secagg.roles import (
+    Announcement,
+    Endorsement,
+    Proposal,
+    UnvouchedError,
+    false_result,
+    joined_round,
+    verifiable,
+)
+from secagg.storage.journals import JoinedRound
 from secagg.storage.verified import First, VerifiedFiles
 
 
@@ -20,10 +29,10 @@ def _is_verifiable(record: Record | None) -> bool:
 
 class Trust:
     def __init__(self, aggregator: RemoteAggregator) -> None:
-        self._aggregator, folder = aggregator, None
+        self._aggregator, self._folder = aggregator, None
         with suppress(UsageError):  # the party has no folder
-            folder = aggregator.folder()
-        self.files = VerifiedFiles(folder)
+            self._folder = aggregator.folder()
+        self.files = VerifiedFiles(self._folder)
 
     @property
     def first(self) -> bytes | None:
@@ -41,7 +50,8 @@ class Trust:
         """Remember the model that this party verifies from, and which round has left it."""
         if (kept := self.files.first()) and kept.digest == digest:
             return
-        numbers = [n for n, x in checkpoint.kept.items() if x.whole == digest] or [0]
+        numbers = [n for n, x in checkpoint.kept.items() if x.whole == digest]
+        numbers = [n for n in numbers if n <= checkpoint.model] or [0]
         number, earlier = min(numbers), tuple[bytes, ...]()
         if self.first is None:  # an upgraded federation may roll back to what it has kept
             number = max(numbers)
@@ -82,6 +92,21 @@ class Trust:
                 raise self._not_first(number, origin, model)
         self._keep(self.first or model.whole, checkpoint)
         return None
+
+    def require_agreed(self, number: int, announcement: Announcement) -> None:
+        """Keep out a round of an earlier study that had the same keys and the same first model.
+
+        Its signatures are as good as this study's, and its rule may be one that hides false values.
+        """
+        own, joined = self._aggregator.identity, None
+        if self._folder:
+            journal = JoinedRound(self._folder, number)
+            joined = joined_round(own, journal, announcement.proposal.label)
+        if joined not in (None, announcement.opening.round_id):
+            raise false_result("it is not of the announcement that this site has joined")
+        versions = (each.any_parameters() for each in self._aggregator.files.versions())
+        if not joined and verifiable(announcement.parameters) not in map(verifiable, versions):
+            raise UnvouchedError("false-result", "its kind of rule is not this party's")
 
     def _record(self, number: int) -> Record | None:
         records = self._aggregator.records(number) if number else []
