@@ -1,18 +1,17 @@
 """Sections 3 and 6 to 8, and 12, for the aggregator.
 
 This is a checker, not a server. Its only rule weighs the clients that pass alike, its public
-update is zero, and it ends with each tensor's values, from which it makes no release. Where a
-repeat would expose a client, it fails the round, and looks for no other request.
+update is zero, and its only reducer is single. Where a repeat would expose a client, it fails the
+round, and looks for no other request.
 """
 
 import os
 import struct
 from collections import Counter
-from itertools import accumulate, pairwise
 
 import numpy as np
 
-from . import encoding, query, ranges, repeats, ring
+from . import hashing, query, ranges, release, repeats, results, ring
 from .fields import ZERO, Reader, Refusal, blob, flags, need, read_flags
 from .intake import Intake
 from .messages import (
@@ -29,7 +28,7 @@ from .messages import (
     sign,
     write_long,
 )
-from .parameters import amplitude, announced, offers_field, proposed, rounding
+from .parameters import announced, offers_field, proposed
 from .primitives import ROW, K, dot, inner, pack, seal, secret, unpack
 from .ring import N, P
 from .shares import by_key, uploads_digest
@@ -48,7 +47,7 @@ class Aggregator:
         self.reference, self.ranges = reference, None
         self.proposal, self.state = proposed(proposal), "proposed"
         self.subject, self.requests = None, {}  # what is pending, and its messages by holder index
-        self.rejected, self.values = set(), None
+        self.rejected, self.values, self.sums = set(), None, []
 
     def open(self, offers):
         """Take the offers, and return the announcement."""
@@ -89,10 +88,7 @@ class Aggregator:
         self.clients, self.state = clients, "ranging" if self.state == "stating" else following
         bundles, bodies = [self.intake.bundle(client) for client in clients], {}
         for index in range(params.k):
-            items = b"".join(
-                blob(commitment) + blob(encrypted_shares[index])
-                for commitment, encrypted_shares in bundles
-            )
+            items = b"".join(blob(x.commitment) + blob(x.encrypted_shares[index]) for x in bundles)
             counts = struct.pack("<BI", index, len(clients))
             bodies[index] = offers_field(params.offers) + blob(params.stage) + counts + items
         self.pend(SHARES, bodies)
@@ -122,7 +118,7 @@ class Aggregator:
         }
 
     def ask(self, subject, panel, rest):
-        commitments = {client: digest(self.intake.bundle(client)[0]) for client in self.clients}
+        commitments = {i: digest(self.intake.bundle(i).commitment) for i in self.clients}
         listing = flags(self.clients, self.params.n) + uploads_digest(commitments, self.clients)
         self.pend(subject, dict.fromkeys(panel, flags(panel, self.params.k) + listing + rest))
 
@@ -175,10 +171,7 @@ class Aggregator:
             self.ask(QUERY, holders, self.query())
         else:
             self.choose(degrees := self.intake.degrees(self.clients), b"")
-            if params.bits and params.stage != ZERO and params.sizes[0]:
-                w = params.segments[0].w
-                noise = rounding(w) * len(degrees) * params.S / sum(degrees)
-                self.fail_unless(2 * noise <= amplitude(w, params.n0), "G10")
+            self.fail_unless(params.stage == ZERO or not results.is_swamped(params, degrees), "G10")
 
     def choose(self, weights, stated):
         """Ask for the sum with these weights of the listed clients, which `stated` encodes."""
@@ -202,8 +195,10 @@ class Aggregator:
         self.a, b, u = [query.public(params, key) for key in keys], {}, {}
         for client in self.clients:
             b[client] = [self.intake.under_key(client, key) for key in keys]
-            u[client] = list(map(query.project, self.a, b[client]))
-            if query.projection_digest(u[client]) != self.intake.bundle(client)[0][-96:-64]:
+            hashed = [hashing.robust(params, key, b[client][key]) for key in keys]
+            u[client] = [rows[:-1] for rows in hashed]
+            digests = query.projection_digest(u[client]) + hashing.digest(pack(hashed))
+            if digests != self.intake.bundle(client).commitment[-128:-64]:
                 self.rejected.add(client)
         self.clients = [client for client in self.clients if client not in self.rejected]
         self.fail_unless(len(self.clients) >= params.quorum, "H9")
@@ -250,40 +245,39 @@ class Aggregator:
             return self.ask_sum(self.asked)
         s = by_key(params, sum(answered.values()) % P[: params.r])
         self.stop("failed")  # until every check has passed
-        if params.stage == ZERO:
-            return self.set_ranges(self.linear_ranges(s[0]))
-        groups = self.robust_changes(s) if params.robust else self.linear_changes(s[0])
-        self.values = {x.name: encoding.old(x, self.reference) for x in params.stored}
-        for tensors, (change, noise) in zip(params.groups, groups, strict=True):
-            self.values |= encoding.results(params, tensors, change, noise, self.reference)
-        self.state = "released"
+        if params.robust:
+            groups = self.robust_changes(s)
+        else:
+            degrees, parts = self.intake.degrees(self.clients), self.decrypted(s[0])
+            if params.stage == ZERO:
+                stated = dict(zip(self.clients, degrees, strict=True))
+                return self.set_ranges(results.linear_ranges(params, parts, stated, self.reference))
+            groups = results.linear_changes(params, parts, degrees)
+        self.values, self.state = results.values(params, groups, self.reference), "released"
 
-    def decrypted(self, segment, s):
-        b = sum(self.intake.ciphertexts(client, segment) for client in self.clients)
-        return encoding.decrypt(self.params, segment, b, s, len(self.clients))
+    def release(self):
+        return release.write(self.key, self.round.id, self.ranges or b"", b"".join(self.sums))
 
-    def linear_ranges(self, s):
-        params, parts = self.params, [self.decrypted(x, s) for x in self.params.segments]
-        levels = ranges.highest(params, np.concatenate([Y for Y, _ in parts]), parts[0][1])
-        degrees = dict(zip(self.clients, self.intake.degrees(self.clients), strict=True))
-        return ranges.for_linear(params, degrees, levels, self.reference)
+    def signed(self, clients):
+        """Return each of these clients' share commitment and hash, and the sum of the hashes."""
+        bundles = {client: self.intake.bundle(client) for client in clients}
+        total = sum(unpack(x.hash, self.params.r) for x in bundles.values()) % P[: self.params.r]
+        return {client: x.commitment + x.hash for client, x in bundles.items()}, total
 
-    def linear_changes(self, s):
-        """Return each group's changes, and the bound on the noise in each."""
-        params, degrees, clear = self.params, self.intake.degrees(self.clients), []
-        groups = [[np.zeros((2, 0))] for _ in params.groups]
-        for x in params.segments:
-            Y, nu = self.decrypted(x, s)
-            groups[x.group].append(encoding.decode(params, x, Y, nu, degrees))
-            clear.extend(abs(Y) > (min(nu, (3 * len(degrees)) ** 0.5) if params.bits else 50 * nu))
-        if self.ranges and len(degrees) < params.n0:
-            ends = accumulate((x.size for x in params.groups[0]), initial=0)
-            need(all(any(clear[a:b]) for a, b in pairwise(ends)), "round", "G10")
-        return [np.concatenate(parts, axis=1) for parts in groups]
+    def decrypted(self, s):
+        """Return each segment's Y and ν, and keep the sum for the release."""
+        params, (signed, total) = self.params, self.signed(self.clients)
+        b = [sum(self.intake.ciphertexts(i, x) for i in self.clients) for x in params.checked()]
+        parts = results.decrypted(params, b, s, len(self.clients))
+        need((hashing.linear(params, b) == total).all(), "round", "D6")
+        self.sums.append(release.linear_sum(params, signed, s, b))
+        return parts
 
     def robust_changes(self, s):
-        """Return the same for z. This checker does not invert the z of running statistics."""
-        params, W, groups = self.params, self.weights, [np.zeros((2, 0))] * 2
+        """Return each group's z and the bound on its noise, and keep the sum for the release."""
+        params, W, groups, rows = self.params, self.weights, [], []
+        signed, total = self.signed(i for i, w in zip(self.clients, W, strict=True) if w)
+        weights = [1] * len(signed), 1 / len(signed)
         for key, (a, b, G) in enumerate(zip(self.a, self.b, self.gram, strict=True)):
             y = (np.tensordot(W, b, 1) - dot(a, s[key])) % P[:3]
             y = ring.centre(np.concatenate([ring.untransform(x[:2]) for x in y]), ring.Q2)
@@ -292,9 +286,11 @@ class Aggregator:
             need(excess <= 1e-9 * M, "round", "D4")
             if key == 0 and params.reference == ZERO:
                 need(self.are_apart(G[np.ix_(W > 0, W > 0)].astype(float), y), "round", "G11")
-            unit, count = params.norms[key] / 2**36, int(W.sum())
-            z = y[: params.sizes[key]].astype(float) * unit / count
-            groups[key] = z, np.full(len(z), (8.1 * 2**10 / count**0.5 + 0.51) * unit)
+            hashed = hashing.decrypted(params, key, s[key], y)
+            need((hashed == total.reshape(params.keys, -1, 3, N)[key]).all(), "round", "D6")
+            rows += np.split(y, range(64 * N, len(y), 64 * N))
+            groups.append(results.robust_changes(params, key, y, *weights))
+        self.sums.append(release.robust_sum(params, signed, [weights] * params.keys, s, rows))
         return groups
 
     def are_apart(self, G, y):

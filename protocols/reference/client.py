@@ -1,20 +1,20 @@
 """Sections 3, 5 and 7, for a client."""
 
-import math
 import os
 import struct
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from . import encoding, private, query, ranges, repeats, shares
-from .fields import ZERO, Reader, identity, need
-from .layout import DTYPES, read_values, reference_digest
-from .messages import RELEASE, UPLOAD, Series, sign
-from .parameters import TOTAL, announced
-from .primitives import K, seal, unpack
+from . import encoding, hashing, private, query, ranges, repeats, shares
+from .fields import ZERO, identity, need
+from .layout import reference_digest
+from .messages import UPLOAD, sign
+from .parameters import announced
+from .primitives import K, pack, seal
+from .ring import N
+from .verifier import verify
 
-PART = 4194048  # the bytes in a part of a release
 # The round parameters that [A9] compares with the client's configuration.
 CONFIGURED = ("mode", "limit", "bits", "declared", "degrees", "all_pairs", "rooted", "reducer", "f")
 
@@ -103,22 +103,9 @@ class Client:
         fields = shares.FIELDS.pack(degree, attempt)
         return upload(params, self.key, groups, fields, random, self.has_spoiled)
 
-    def result(self, announcement, release):
-        """Return the error bound and the result."""
-        params = announced(announcement, self.aggregator)
-        series = Series(release, [RELEASE], params.aggregator, params.id)
-        with Reader(series.head.body) as r:
-            bound = float(r.array("<f8"))
-        need(0 <= bound < math.inf, "malformed", "D5")
-        stored, data = params.stored, b""
-        if params.mode == TOTAL:
-            stored = [x._replace(dtype=8 if x.dtype > 3 else max(x.dtype, 2)) for x in stored]
-        size = sum(x.size * DTYPES[x.dtype].itemsize for x in stored)
-        while len(data) < size:
-            with series.part() as r:
-                data += r.take(min(PART, size - len(data)))
-        series.end()
-        return bound, read_values(stored, data)
+    def result(self, announcement, release, reference=None):
+        """Verify the release, and return the result."""
+        return verify(self.check(announcement, reference), release, reference)
 
 
 def upload(params, key, groups, fields, random, spoils=False):
@@ -129,12 +116,18 @@ def upload(params, key, groups, fields, random, spoils=False):
     for segment in params.segments:
         coefficients = groups[segment.group][segment.g * segment.first : segment.g * segment.end]
         segments.append(encoding.encrypt(params, segment, keys[segment.key], coefficients, random))
-    projection = b""
+    b = [encoding.ciphertexts(params, *x) for x in zip(params.segments, segments, strict=True)]
+    projection = key_check = b""
     if params.robust:
-        b, u = [unpack(data, 3) for data in segments], []
+        hashed = []
         for i in range(params.keys):
             mine = np.concatenate([b[x.number] for x in params.segments if x.key == i])
-            u.append(query.project(query.public(params, i), mine))
-        projection = query.projection_digest(u)
-    segments.append(shares.bundle(params, key, fresh, fields, dealt, projection))
+            hashed.append(hashing.robust(params, i, mine))
+        projection = query.projection_digest([rows[:-1] for rows in hashed])
+    else:
+        y = np.frombuffer(random(3 * N), "u1") % 8 - 4.0
+        key_check = encoding.encrypt(params, check := params.key_check(), keys[0], y, random)
+        hashed = hashing.linear(params, [encoding.ciphertexts(params, check, key_check), *b])
+    ending = projection, key_check, pack(hashed)
+    segments.append(shares.bundle(params, key, fresh, fields, dealt, *ending))
     return sealed(params, key, fresh, fields, segments)

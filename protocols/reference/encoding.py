@@ -9,7 +9,7 @@ import numpy as np
 from . import ring
 from .fields import need
 from .layout import DTYPES, INTEGER, RUNNING_MEAN, RUNNING_VARIANCE, numbers
-from .parameters import POINTS, TOTAL, amplitude, rounding
+from .parameters import POINTS, TOTAL
 from .primitives import ROW, D, U, below, dot, gaussians, pack, uniform, unpack
 from .ring import PRIMES, N, P
 
@@ -17,10 +17,20 @@ EPSILON = 1e-5
 MODULI = tuple(2**26 - x for x in (1, 3, 5, 9, 11, 15, 17, 21, 23, 27))
 
 
+def seed(params, purpose, segment):
+    if segment.number is None:
+        return D("check", params.id)
+    return D(purpose, params.id + struct.pack("<BI", segment.group, segment.number))
+
+
+def drawn(params, purpose, segment, count):
+    return U(seed(params, purpose, segment), segment.r, count)
+
+
 def public(params, segment):
     """Return the a of each of a segment's ciphertexts: a row of R polynomials."""
-    seed = D("a", params.id + struct.pack("<BI", segment.group, segment.number))
-    return U(seed, segment.r, segment.ciphertexts * params.R).reshape(-1, params.R, segment.r, N)
+    a = drawn(params, "a", segment, segment.ciphertexts * params.R)
+    return a.reshape(-1, params.R, segment.r, N)
 
 
 def length(params, segment):
@@ -63,22 +73,26 @@ def blurred(params, tensor, model, reference, resolution, random):
     return change + uniform(tensor.size, random) * spacings(tensor, model, -1) * (change != 0)
 
 
+def deviation(params, mean, reference):
+    """Return √(v + ε) for a running mean."""
+    variances = {x.name: x.shape for x in params.stored if x.kind == RUNNING_VARIANCE}
+    name = mean.name.removesuffix("mean") + "var"
+    paired = reference and variances.get(name) == mean.shape
+    return np.sqrt((numbers(reference, name).astype(float) if paired else 1) + EPSILON)
+
+
 def encode_robust(params, group, model, reference, random):
     """Return a group's m."""
-    variances = {v.name: v.shape for v in params.stored if v.kind == RUNNING_VARIANCE}
     z, limit = [], params.norms[group]
     for tensor in params.groups[group]:
         change = blurred(params, tensor, model, reference, 0 if group else limit / 2**26, random)
-        if tensor.name in variances:
+        if tensor.kind == RUNNING_VARIANCE:
             if (numbers(model, tensor.name) < 0).any():
                 raise ValueError("a running variance is negative")
             x0 = old(tensor, reference)
             z.extend(np.log((x0 + change + EPSILON) / ((x0 if reference else 1) + EPSILON)))
         elif tensor.kind == RUNNING_MEAN:
-            name = tensor.name.removesuffix("mean") + "var"
-            paired = reference and variances.get(name) == tensor.shape
-            v = numbers(reference, name).astype(float) if paired else 1
-            z.extend(np.arcsinh(change / np.sqrt(v + EPSILON)))
+            z.extend(np.arcsinh(change / deviation(params, tensor, reference)))
         else:
             z.extend(change)
     is_within = math.hypot(*z) ** 2 <= 1.0001 * limit**2
@@ -102,7 +116,7 @@ def by_value(params, function):
 
 def encode_ranged(params, model, reference, degree, random):
     """Return the y of group 0."""
-    A, y = by_value(params, lambda w: amplitude(w, params.n0)), []
+    A, y = by_value(params, lambda w: params.amplitude(w, params.n0)), []
     for tensor in params.groups[0]:
         B, own = params.B[tensor], A[len(y) : len(y) + tensor.size]
         change = blurred(params, tensor, model, reference, 8 * params.n0 * B / own[0], random)
@@ -151,6 +165,15 @@ def unpack_linear(data, w):
     return top if w <= 56 else (top << w - 56) + ring.unpack(data[512 * 56 :], w - 56)
 
 
+def pack_rows(b, w):
+    return b"".join(pack_linear(row, w) for row in b.reshape(-1, N))
+
+
+def unpack_rows(data, w):
+    starts = range(0, len(data), size := 512 * w)
+    return np.concatenate([unpack_linear(data[i : i + size], w) for i in starts])
+
+
 def encrypt(params, segment, s, coefficients, random):
     """Return a segment's bytes. `coefficients` are that segment's, and `s` is its key."""
     w, Q, s = segment.w, math.prod(PRIMES[: segment.r]), s[:, : segment.r]
@@ -172,10 +195,7 @@ def encrypt(params, segment, s, coefficients, random):
 
 def ciphertexts(params, segment, data):
     """Return a segment's b: polynomials in a robust round, and a row of numbers in a linear one."""
-    if params.robust:
-        return unpack(data, 3)
-    starts = range(0, len(data), size := 512 * segment.w)
-    return np.concatenate([unpack_linear(data[i : i + size], segment.w) for i in starts])
+    return unpack(data, 3) if params.robust else unpack_rows(data, segment.w)
 
 
 def decrypt(params, segment, b, s, clients):
@@ -184,7 +204,7 @@ def decrypt(params, segment, b, s, clients):
     v = np.concatenate([ring.untransform(dot(a, s)) for a in public(params, segment)])
     Y = (ring.centre(b * Q - 2**w * v, 2**w * Q) / Q).astype(float)
     Y, padding = np.split(Y, [segment.g * (segment.end - segment.first)])
-    need((abs(padding) <= (nu := rounding(w, segment.r) * clients)).all(), "round", "D1")
+    need((abs(padding) <= (nu := params.rounding(w, segment.r) * clients)).all(), "round", "D1")
     return Y, nu
 
 
@@ -196,7 +216,7 @@ def decode(params, segment, Y, nu, degrees):
         need((abs(Y) <= (64 * params.L * E + nu) * allowance).all(), "round", "D3")
         return Y * 2 ** (params.beta - 6) * params.Delta / T, np.zeros(len(Y))
     if segment.group == 0:
-        scale, tensors = amplitude(w, params.n0) / params.S, params.groups[0]
+        scale, tensors = params.amplitude(w, params.n0) / params.S, params.groups[0]
         need((abs(Y) <= (scale * E + nu) * allowance).all(), "round", "D3")
         B = np.repeat([params.B[x] for x in tensors], [x.size for x in tensors])
         unit = B[segment.first : segment.end] / (scale * T)
@@ -207,16 +227,3 @@ def decode(params, segment, Y, nu, degrees):
     M = ring.centre(ring.combine(np.rint(scaled).astype(int).T, moduli), math.prod(moduli))
     need((abs(M) <= 2 ** (whole + fraction) * E * allowance).all(), "round", "D3")
     return (M / (2**fraction * T)).astype(float), np.full(len(M), E / T / 2**fraction)
-
-
-def results(params, tensors, change, noise, reference):
-    """Return x0 + change by name, for tensors that lie end to end. Noise alone moves nothing."""
-    found, at = {}, 0
-    for tensor in tensors:
-        x0, own = old(tensor, reference), slice(at, at := at + tensor.size)
-        x = x0 + change[own]
-        if not (params.bits or params.noise):
-            x[abs(x) <= noise[own] + abs(x0) / 2**50] = 0
-            x = np.where((abs(change[own]) <= noise[own]) | np.isinf(x0), x0, x)
-        found[tensor.name] = x
-    return found

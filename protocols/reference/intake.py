@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from . import encoding, shares
+from . import encoding, hashing, shares
 from .fields import ZERO, Reader, Refusal, need
-from .messages import COMMITMENT, UPLOAD, envelope
+from .messages import UPLOAD, envelope
 from .primitives import K, seal, secret
 from .shares import FIELDS
 
@@ -34,7 +34,7 @@ class Intake:
         key = K("secagg upload 2", params.id, m.sender, self.sealing, m.series)
         content = seal(key, m.index, sealed)
         if 0 < m.index == len(params.segments):
-            self.check_commitment(m, fields, content[: shares.bundle_lengths(params)[0]])
+            self.check_commitment(m, fields, shares.read_bundle(params, content))
         before, held = self.uploads.get(client, upload), self.segments.get(client, {})
         need(len(held) < len(self.lengths) or params.stage == ZERO, "duplicate", "U6")
         if upload != before:
@@ -44,14 +44,13 @@ class Intake:
         self.uploads[client], self.segments[client] = upload, held | {m.index: content}
         return len(held) + 1 == len(self.lengths)
 
-    def check_commitment(self, m, fields, data):
+    def check_commitment(self, m, fields, bundle):
         try:
-            commitment = envelope(data, [COMMITMENT], [m.sender], self.params.id)
+            stated = shares.read_commitment(self.params, bundle.commitment, [m.sender])
         except Refusal:
             raise Refusal("malformed", "U5") from None
-        need(
-            commitment.series == m.series and commitment.body.startswith(fields), "malformed", "U5"
-        )
+        need((stated.envelope.series, stated.fields) == (m.series, fields), "malformed", "U5")
+        need(stated.hash == hashing.digest(bundle.hash), "malformed", "U5")
 
     def complete(self):
         return sorted(i for i, held in self.segments.items() if len(held) == len(self.lengths))
@@ -66,13 +65,12 @@ class Intake:
         return len(clients) >= params.quorum and hidden
 
     def bundle(self, client):
-        """Return the share commitment, and the encrypted shares by holder index."""
-        r = Reader(self.segments[client][len(self.params.segments)])
-        commitment, *encrypted_shares, _ = map(r.take, shares.bundle_lengths(self.params))
-        return commitment, encrypted_shares
+        return shares.read_bundle(self.params, self.segments[client][len(self.params.segments)])
 
     def ciphertexts(self, client, segment):
-        return encoding.ciphertexts(self.params, segment, self.segments[client][segment.number])
+        is_check = segment.number is None
+        data = self.bundle(client).key_check if is_check else self.segments[client][segment.number]
+        return encoding.ciphertexts(self.params, segment, data)
 
     def under_key(self, client, key):
         """Return all the ciphertexts of one of a client's keys."""

@@ -19,19 +19,6 @@ POINTS = {1: (40, 20), 2: (72, 120)}  # by group in fixed point, the bits before
 Segment = namedtuple("Segment", "number group key first end ciphertexts g w r")
 
 
-def primes(w):
-    return 1 + (w > 20) + (w > 45)
-
-
-def rounding(w, r=None):
-    """Return ρ, the steps of error that one client adds."""
-    return 0.501 + 21 * 2**w / PRIMES[0] if (r or primes(w)) == 1 else 0.505
-
-
-def amplitude(w, clients):
-    return 15 / 32 * 2**w - rounding(w) * clients
-
-
 def extensions(r, known=()):
     found = {}
     for _ in range(r.uint(1)):
@@ -55,7 +42,7 @@ class Proposal:
         self.degrees = r.array("<u8", self.n).tolist()
         need(self.n <= (1024 if self.robust else 4096), "malformed", "P1")
         self.roster = [r.take(32) for _ in range(self.n)]
-        self.noise, found = None, extensions(r, [2, 3, 4])
+        self.noise, found = None, extensions(r, [2, 3, 4, 5])
         if 2 in found:
             with Reader(found[2]) as e:
                 self.noise = [e.array("<f8", 1).item(), e.uint(4)]
@@ -65,9 +52,10 @@ class Proposal:
             self.may_reveal = [e.take(32) for _ in range(e.uint(4))]
             self.counts = [e.uint(4) for _ in range(e.uint(1))]
         need(self.may_reveal == sorted(set(self.may_reveal)), "malformed", "P15")
-        self.is_current = self.safeguarded and 4 in found
         with Reader(found.get(4, b"\3\0")) as e:
             self.r, self.bits = e.uint(1), e.uint(1)
+        need(found.get(5, b"\1") == b"\1", "malformed", "P19")
+        self.is_current = found.keys() >= {3, 4, 5}
         self.R = (self.n + 299) // 166 if self.all_pairs else 1
         self.aggregator, self.body = aggregator, r.data[: r.at]
         self.id = D("proposal", aggregator + self.body)
@@ -95,7 +83,7 @@ class Proposal:
         need(2 + self.robust <= self.r <= 3, "malformed", "P18")
         if w := self.bits:
             need(6 <= w <= 32 and not (self.robust or self.noise), "malformed", "P18")
-            need(4 * rounding(w) * self.n <= amplitude(w, self.n), "malformed", "P18")
+            need(4 * self.rounding(w) * self.n <= self.amplitude(w, self.n), "malformed", "P18")
 
     def make_private(self, z, t):
         equal = not (self.robust or self.declared) and max(self.degrees) == 1 and self.is_limited
@@ -107,6 +95,20 @@ class Proposal:
         self.L = 10 + math.ceil(kappa)
         self.beta = 25 - log(self.L)
         self.Delta = (1 + 2**-20) * self.limit / kappa / 2**self.beta
+
+    def served(self, r):
+        """Return the greatest width that r primes serve."""
+        return min((20, 45, 74)[r - 1], (25, 54, 83)[r - 1] - log(self.n))
+
+    def primes(self, w):
+        return 1 + (w > self.served(1) or bool(self.noise)) + (w > self.served(2))
+
+    def rounding(self, w, r=None):
+        """Return ρ, the steps of error that one client adds."""
+        return 0.501 + 21 * 2**w / PRIMES[0] if (r or self.primes(w)) == 1 else 0.505
+
+    def amplitude(self, w, clients):
+        return 15 / 32 * 2**w - self.rounding(w) * clients
 
     def has_committee(self, committee, c):
         return (sorted(committee), c) == (sorted(self.committee), self.c)
@@ -215,10 +217,11 @@ class Round:
             has_all = self.mode == TOTAL or not integers or self.reference != ZERO
             need(self.sizes[0] and has_all, "malformed", "A12")
         if self.is_current:
-            need(self.robust or not self.is_limited or self.bounded() <= 74, "malformed", "P5")
+            is_served = self.robust or not self.is_limited or self.bounded() <= self.served(3)
+            need(is_served, "malformed", "P5")
             need(self.r == self.key_primes(), "malformed", "A4")
         need(self.keys == 1 + (self.robust and self.sizes[1] > 0), "malformed", "A4")
-        for key, count in enumerate(self.counts):
+        for key, count in enumerate(self.counts * self.is_current):
             found = sum(x.ciphertexts for x in self.segments if x.key == key)
             need(count == found, "malformed", "A4")
 
@@ -240,8 +243,8 @@ class Round:
         if self.robust or any(map(self.is_double, self.stated)):
             return 3
         if self.is_limited:
-            return max(2, primes(self.bounded()))
-        return primes(self.statement_width()) if self.stated else 2
+            return max(2, self.primes(self.bounded()))
+        return self.primes(self.statement_width()) if self.stated else 2
 
     def stating(self):
         """Return the stage of the statements. A robust statement has no ciphertexts."""
@@ -249,9 +252,6 @@ class Round:
         stage.segments = []
         if not self.robust:
             stage.cut([(0, 0, LEVELS * len(self.stated), 1, self.statement_width())])
-            last = stage.segments.pop()
-            is_full = last.end % N == 0
-            stage.segments.append(last._replace(ciphertexts=last.ciphertexts + is_full))
         return stage
 
     def under(self, ranges):
@@ -312,16 +312,24 @@ class Round:
         """Cut runs into segments. A run is a group, its first value, its end, g and w."""
         self.segments = []
         for group, start, stop, g, w in runs:
-            r = self.r if self.robust or self.noise else primes(w)
+            r = 3 if self.robust else self.primes(w)
             for first in range(start, stop, 262144 // g):
                 end, key = min(first + 262144 // g, stop), min(group, self.keys - 1)
                 place = len(self.segments), group, key, first, end
                 self.segments.append(Segment(*place, math.ceil((end - first) * g / N), g, w, r))
         self.segments = self.segments or [Segment(0, 0, 0, 0, 0, 0, 1, 27 + log(self.n), 2)]
+        fewest = self.R + 2 if self.robust else 1
         for key in {x.key for x in self.segments}:
             own = [x for x in self.segments if x.key == key]
-            if sum(x.ciphertexts for x in own) <= self.R:
-                self.segments[own[0].number] = own[0]._replace(ciphertexts=self.R + 1)
+            if sum(x.ciphertexts for x in own) < fewest:
+                self.segments[own[0].number] = own[0]._replace(ciphertexts=fewest)
+
+    def key_check(self):
+        """Return a linear upload's key check, as a segment without a number or a group."""
+        return Segment(None, None, 0, 0, 3 * N, 3, 1, 12 + log(self.n), self.r)
+
+    def checked(self):
+        return [self.key_check(), *self.segments]
 
 
 def cut_by_counts(counts):

@@ -10,7 +10,7 @@ from . import encoding
 from .fields import Reader, flags, need, read_flags
 from .layout import PARAMETER, numbers
 from .messages import RANGES, envelope
-from .parameters import LEVELS, amplitude, rounding
+from .parameters import LEVELS
 from .primitives import uniform
 
 Ranges = namedtuple("Ranges", "clients total levels widths body")
@@ -56,13 +56,9 @@ def make(params, degrees, levels, widths=()):
     return Ranges(sorted(degrees), total, levels, widths, body)
 
 
-def widest(params):
-    return 74 if params.r == 3 else 45
-
-
 def for_linear(params, degrees, levels, reference):
-    """Choose the widths that the specification recommends."""
-    counts, widths = sorted(degrees.values()), []
+    """Choose the widths that the specification requires."""
+    counts, widths, widest = sorted(degrees.values()), [], params.served(params.r)
     worst = params.quorum * sum(counts) / sum(counts[: params.quorum])
     for tensor, own in zip(params.stated, levels, strict=True):
         if not own or tensor.kind != PARAMETER:
@@ -74,10 +70,10 @@ def for_linear(params, degrees, levels, reference):
         promised = max((53 if params.is_double(tensor) else 24) - magnitude + own, 14)
         enough = (
             w
-            for w in range(6, widest(params))
-            if 2.001 * rounding(w) * worst <= amplitude(w, len(counts)) / 2**promised
+            for w in range(6, widest)
+            if 2.001 * params.rounding(w) * worst <= params.amplitude(w, len(counts)) / 2**promised
         )
-        widths.append(params.bits or next(enough, widest(params)))
+        widths.append(params.bits or next(enough, widest))
     return make(params, degrees, levels, widths)
 
 
@@ -102,7 +98,8 @@ def read(params, data):
     for tensor, own, w in zip(params.stated, levels, widths, strict=False):
         need(own <= (LEVELS if tensor.kind == PARAMETER else 1), "malformed", "G6")
         if own and tensor.kind == PARAMETER:
-            need(6 <= w <= widest(params) and amplitude(w, len(clients)) > 0, "malformed", "G6")
+            need(6 <= w <= params.served(params.r), "malformed", "G6")
+            need(params.amplitude(w, len(clients)) > 0, "malformed", "G6")
             need(params.bits in (0, w), "policy", "G7")
         else:
             need(w == 0, "malformed", "G6")

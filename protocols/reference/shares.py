@@ -6,7 +6,8 @@ from collections import namedtuple
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from .fields import Reader, Refusal, identity
+from . import encoding, hashing
+from .fields import Reader, Refusal, identity, need
 from .messages import COMMITMENT, envelope, sign
 from .primitives import ROW, D, H, K, U, gaussians, lagrange, pack, unpack
 from .ring import N, P
@@ -14,6 +15,8 @@ from .ring import N, P
 FIELDS = struct.Struct("<QI")  # the sample count and the attempt
 
 Share = namedtuple("Share", "degree projection s g")  # s is of the keys, and g of the probe noise
+Commitment = namedtuple("Commitment", "envelope degree fields digests projection hash")
+Bundle = namedtuple("Bundle", "commitment encrypted_shares key_check hash")
 
 
 def interpolate(known, at, r):
@@ -56,13 +59,24 @@ def encrypted_length(params, index):
     return keys + noise + 16
 
 
+def commitment_length(params):
+    return 114 + FIELDS.size + 32 * (params.k + params.robust + 1) + 64
+
+
 def bundle_lengths(params):
-    """Return the lengths of the share commitment, each encrypted share and the zeros."""
+    """Return the lengths of a `Bundle`'s fields, with one for each share, and that of the zeros."""
     lengths = [
-        114 + FIELDS.size + 32 * (params.k + params.robust) + 64,
+        commitment_length(params),
         *(encrypted_length(params, j) for j in range(params.k)),
+        0 if params.robust else encoding.length(params, params.key_check()),
+        hashing.length(params),
     ]
     return [*lengths, -sum(lengths) % 8]
+
+
+def read_bundle(params, data):
+    commitment, *encrypted, key_check, hashed, _ = map(Reader(data).take, bundle_lengths(params))
+    return Bundle(commitment, encrypted, key_check, hashed)
 
 
 def share_key(params, client, fields, index, private, public):
@@ -74,32 +88,40 @@ def encrypt_share(params, client, fresh, fields, index, share):
     return AESGCM(key).encrypt(bytes(12), share, None)
 
 
-def commit(params, key, fresh, fields, encrypted_shares, projection):
+def commit(params, key, fresh, fields, encrypted_shares, projection, hashed):
     """`projection` is the projection digest, which is empty in a linear round."""
-    body = fields + b"".join(map(H, encrypted_shares)) + projection
+    body = fields + b"".join(map(H, encrypted_shares)) + projection + hashing.digest(hashed)
     return sign(key, COMMITMENT, body, params.id, identity(fresh))
 
 
-def bundle(params, key, fresh, fields, shares, projection):
+def bundle(params, key, fresh, fields, shares, projection, key_check, hashed):
     encrypted = [
         encrypt_share(params, identity(key), fresh, fields, j, share)
         for j, share in enumerate(shares)
     ]
-    zeros = bytes(bundle_lengths(params)[-1])
-    return commit(params, key, fresh, fields, encrypted, projection) + b"".join(encrypted) + zeros
+    commitment = commit(params, key, fresh, fields, encrypted, projection, hashed)
+    return b"".join([commitment, *encrypted, key_check, hashed, bytes(bundle_lengths(params)[-1])])
+
+
+def read_commitment(params, data, senders):
+    """Return a valid share commitment's fields. Each caller has its own code for a refusal."""
+    m = envelope(data, [COMMITMENT], senders, params.id)
+    with Reader(m.body) as r:
+        fields, digests = r.take(FIELDS.size), [r.take(32) for _ in range(params.k)]
+        projection, hashed = r.take(32 * params.robust), r.take(32)
+    degree, _ = FIELDS.unpack(fields)
+    need(params.allows(params.roster.index(m.sender), degree), "degree", "U3")
+    return Commitment(m, degree, fields, digests, projection, hashed)
 
 
 def open_share(params, index, round_key, commitment, encrypted):
     """Return a `Share`, or None if [H5] fails."""
     try:
-        m = envelope(commitment, [COMMITMENT], params.roster, params.id)
-        with Reader(m.body) as r:
-            fields, digests = r.take(FIELDS.size), [r.take(32) for _ in range(params.k)]
-            projection = r.take(32 * params.robust)
-        degree, _ = FIELDS.unpack(fields)
+        m, degree, fields, digests, projection, _ = read_commitment(
+            params, commitment, params.roster
+        )
         key = share_key(params, m.sender, fields, index, round_key, m.series)
-        sound = len(encrypted) == encrypted_length(params, index) and H(encrypted) == digests[index]
-        if not (params.allows(params.roster.index(m.sender), degree) and sound):
+        if len(encrypted) != encrypted_length(params, index) or H(encrypted) != digests[index]:
             return None
         r = Reader(AESGCM(key).decrypt(bytes(12), encrypted, None))
     except (Refusal, InvalidTag):

@@ -2,11 +2,13 @@
 
 from . import (
     asking,
+    endorsing,
     holding,
     metrics,
     opening,
     private,
     ranges,
+    releasing,
     repeats,
     rounds,
     safeguards,
@@ -25,6 +27,8 @@ PARTS = (
     metrics,
     ranges,
     statements,
+    releasing,
+    endorsing,
 )
 SECTIONS = [x for part in PARTS for x in part.SECTIONS]
 

@@ -9,13 +9,13 @@ import struct
 from itertools import zip_longest
 
 import numpy as np
-from reference import encoding, query, ring
+from reference import encoding, ring
 from reference.client import upload
 from reference.fields import flags
 from reference.messages import ANSWER, QUERY, SHARES, SUM, digest, write_long
-from reference.primitives import ROW, pack, unpack
+from reference.primitives import ROW, pack
 from reference.repeats import sums_field
-from reference.ring import PRIMES, N
+from reference.ring import PRIMES, Q2, N
 from reference.shares import FIELDS
 
 from .rounds import (
@@ -24,11 +24,13 @@ from .rounds import (
     COMMITTEE,
     FOUR,
     HOLDERS,
+    MANY,
     ROBUST,
     ROSTER,
     STATED,
     SUITE,
     Round,
+    W,
     edit,
 )  # fmt: skip
 from .suite import OTHER, step
@@ -133,19 +135,20 @@ def shares():
     x.case("H8", "no cohort is left", x.handed(spoiled={0: [0]}, **REFUSED), x.handed(**REFUSED))
 
 
-def numbered(r, client, rows, **options):
-    """Return a linear upload whose segments begin with these rows of numbers, and then are 0."""
-    contents = []
-    for segment, row in zip_longest(r.params.segments, rows, fillvalue=()):
-        b = np.array([*row, *[0] * (N - len(row))], object) % 2**segment.w
-        size = encoding.length(r.params, segment)
-        contents.append(encoding.pack_linear(b, segment.w).ljust(size, b"\0"))
-    return r.uploads(client, contents=contents, **options)
+def numbered(r, client, rows, degree=1, check=(), hashed=None):
+    """Return a linear upload whose segments begin with these rows of numbers, and then are 0.
+
+    The key check begins with `check`. The hash is the true one, or that of the rows `hashed`.
+    """
+    pairs, own = zip_longest(r.params.segments, rows, fillvalue=()), r.hashed(hashed or rows, check)
+    contents = [r.numbers(segment, row, segment.w) for segment, row in pairs]
+    contents.append(r.bundled(r.commitment(client, degree, hashed=own), own, check))
+    return r.uploads(client, contents=contents, degree=degree)
 
 
-def linear(r, *rows):
+def linear(r, *rows, **options):
     """Close a round in which client 0 sent these numbers in each segment, and client 1 zeros."""
-    return Closed(r, [*numbered(r, 0, rows), *numbered(r, 1, [])])
+    return Closed(r, [*numbered(r, 0, rows, **options), *numbered(r, 1, [])])
 
 
 def remainders(r, group, M):
@@ -175,7 +178,19 @@ def decoding():
         x = linear(r, first, second)
         then = [x.stating([0], values=values)] if values else [x.stating([0], **REFUSED)] * 2
         x.case(label, name, x.handed(), *then)
-    x = linear(r, [], [])
+    r, zeros = Round(**ALONE, tensors=[W]), {"values": {"w": [0, 0]}}
+    for label, name, x, key, expect in [
+        ("D5", "a key check of nine steps", linear(r, check=[9, -9]), [], zeros),
+        ("D5", "a key check of ten steps", linear(r, check=[0, -10]), [], REFUSED),
+        ("D5", "a wrong sum of keys", linear(r), [1], REFUSED),
+        ("D6", "a false hash", linear(r, [2], hashed=[[3]]), [], REFUSED),
+    ]:
+        x.case(label, name, x.handed(), x.stating([0], key, **expect))
+    for n in (32, 33):
+        x = linear(Round(**ALONE, tensors=[W], roster=MANY[:n], bits=20), [15])
+        released = x.stating([0], values={"w": [n / 2**10, 0]})
+        x.case("D6", f"the primes of 20 bits for {n} clients", x.handed(), released)
+    x = linear(r)
     x.case("T1", "answer after the release", x.handed(), x.stating([0]), x.stating([0], **REFUSED))
 
 
@@ -224,35 +239,36 @@ def real():
     x.case("M4", "a real round", answers(handed), answers(summed, values=values))
 
 
-def signed(r, client, b):
-    """Return a share commitment with the projection digest of these ciphertexts."""
-    u = query.project(query.public(r.params, 0), b)
-    return r.commitment(client, projection=query.projection_digest([u]))
-
-
 def robust_upload(r, client, row):
     """Return a robust upload whose m begins with these numbers, and then is 0."""
-    m = np.zeros((r.params.segments[0].ciphertexts, N), int)
-    m[0, : len(row)] = row
-    return r.uploads(client, contents=[pack(b := query.transformed(m)), signed(r, client, b)])
+    m, hashed = np.zeros(N, int), r.hashed([row])
+    m[: len(row)] = row
+    b = pack(ring.transform(m, 3)).ljust(encoding.length(r.params, r.params.segments[0]), b"\0")
+    return r.uploads(client, contents=[b, r.bundled(r.commitment(client, hashed=hashed), hashed)])
 
 
 def robust(changes, count):
     """Client 0 has sent (3, −4), in steps of 256 / 2^36, and the others zeros."""
     r = Round(**ROBUST | changes)
-    others = r.uploads(*range(1, count), contents=[bytes(6 * ROW)])
+    others = r.uploads(*range(1, count), contents=[bytes(9 * ROW)])
     return Closed(r, [*robust_upload(r, 0, [3 << 28, -4 << 28]), *others])
 
 
 def projections():
-    """The ciphertexts are what zeros unseal to. Client 0 has signed the digest of others."""
-    r, truthful = Round(**ROBUST | ALONE), []
-    for client in (1, 2):
-        b = unpack(r.unsealed(r.upload(client))[: 6 * ROW], 3)
-        truthful.append(r.uploads(client, contents=[None, signed(r, client, b)]))
-    x = Closed(r, [*r.uploads(0), *truthful[0], *truthful[1]])
-    x.case("H9", "another digest", x.handed(subject=QUERY, rejected=[0]))
-    x = Closed(r, [*r.uploads(0), *truthful[0]])
+    """Each ciphertext is zeros. Those of clients 1 and 2 have the primes in place of 0."""
+    r, zeros = Round(**ROBUST | ALONE), bytes(3 * ROW)
+    unreduced = pack(np.broadcast_to(ring.P, (3, 3, N)))
+    truthful = [r.uploads(client, contents=[unreduced]) for client in (1, 2)]
+    for name, projection, hashed in [
+        ("another projection digest", OTHER, zeros * 2),
+        ("another last polynomial of the hash", None, zeros + b"\1" + zeros[1:]),
+        ("a hash that is not reduced", None, zeros + unreduced[: 3 * ROW]),
+    ]:
+        bundle = r.bundled(r.commitment(0, projection=projection, hashed=hashed), hashed)
+        false = r.uploads(0, contents=[zeros * 3, bundle])
+        x = Closed(r, [*false, *truthful[0], *truthful[1]])
+        x.case("H9", name, x.handed(subject=QUERY, rejected=[0]))
+    x = Closed(r, [*false, *truthful[0]])
     x.case("H9", "below the quorum", x.handed(**REFUSED), x.handed(**REFUSED))
 
 
@@ -306,6 +322,8 @@ def queries():
         ("beyond the triangle inequality", [-(2**40)], REFUSED),
     ]:
         x.case("D4", name, x.handed(), x.stating([0], entries), x.stating([0], **expect))
+    wrong = x.stating([0], [Q2], **REFUSED)
+    x.case("D6", "a sum of keys that is wrong modulo p2", x.handed(), x.stating([0]), wrong)
 
 
 SECTIONS = shares, decoding, panels, real, projections, queries

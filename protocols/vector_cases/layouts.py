@@ -4,11 +4,7 @@ The tests generate these cases afresh. They are not in the committed files, whic
 for each kind of fault.
 """
 
-import struct
-
-from reference.messages import RELEASE, digest, sign
-
-from .rounds import ALONE, ROBUST, SERVER, Draft, Round, W, add
+from .rounds import ROBUST, Draft, Round, W, add
 from .suite import step
 
 
@@ -45,11 +41,6 @@ def refused():
 def accepted():
     Round(**shaped((1,) * 32)).add("A3", "32 axes", "client")
     Round(**beside_w((b"x", *W[1:]))).add("A3", "a tie", "client")
-    r = Round(mode=1, tensors=[(b"w", 0, 0, 0, (2,)), (b"x", 4, 3, 1, ())], **ALONE)
-    head = sign(SERVER, RELEASE, bytes(8), r.params.id)
-    part = sign(SERVER, RELEASE, struct.pack("<q2f", 7, 0.5, -2), r.params.id, digest(head), 1)
-    released = step("release", head, part, values={"w": [0.5, -2], "x": [7]})
-    r.add("F1", "a sum's release has wider dtypes", "client", released)
 
 
 SECTIONS = refused, accepted

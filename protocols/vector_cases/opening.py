@@ -1,16 +1,14 @@
-"""Section 3, and the release as a client reads it."""
+"""Section 3."""
 
 import math
 import struct
 
 from reference.fields import ZERO, identity
 from reference.layout import reference_digest
-from reference.messages import RELEASE, digest, sign
 from reference.primitives import H
 from reference.repeats import topic
 
 from .rounds import (
-    ALONE,
     COMMITTEE,
     FIVE,
     FOUR,
@@ -34,8 +32,8 @@ from .suite import OTHER, step
 EXTENSION = b"\1" + struct.pack("<HI", 7, 0)
 
 
-def widest(n):
-    return {"roster": MANY[:n], "declared": 1, "degrees": [2**40] * n}
+def widest(n, degree=2**40):
+    return {"roster": MANY[:n], "declared": 1, "degrees": [degree] * n}
 
 
 def offered(labels, name, changes, code=None, **setup):
@@ -92,11 +90,17 @@ def proposals():
         add(label, name, "key-holder", step("proposal", d.proposal, code=code))
         add(label, name, "client", step("announcement", d.announcement, code=code))
     offered("- P5", "a width of 75", widest(129), "malformed")
+    offered("- P5", "a width of 74 for 513 clients", widest(513, 2**37), "malformed")
+    offered(
+        "- A4", "two primes, 45 bits, 513 clients", widest(513, 2**8) | {"primes": 2}, "malformed"
+    )
     for label, name, changes in [
         ("P1", "4,096 clients", {"roster": MANY[:4096]}),
         ("P1", "1,024 robust clients", ROBUST | {"roster": MANY[:1024]}),
         ("P4", "aggregator and key holder on the roster", {"roster": ROSTER + with_server[:2]}),
         ("P5", "a width of 74", widest(128)),
+        ("P5", "a width of 73 for 513 clients", widest(513, 2**36)),
+        ("A4", "two primes, 44 bits, 513 clients", widest(513, 2**7)),
         ("P6", "32 key holders", {"committee": [*COMMITTEE, *map(identity, FURTHER), *MANY[4:19]]}),
         ("P7", "c + 1 members", {"c": 2}),
         ("P8", "aggregator in the committee, c of 1", {"committee": with_server}),
@@ -214,8 +218,9 @@ def announcements():
         ("A3", "robust, integers, no reference", laid(W, (b"x", 8, 3, 1, (1,)), mode=2)),
         ("A4", "one key for two groups", laid(W, MEAN, mode=2)),
         ("A4", "two keys for one group", laid(W, mode=2, keys=2)),
-        ("A4", "a ciphertext too many", laid(W, mode=2, counts=[3])),
-        ("A4", "one too many for key 1", laid(W, MEAN, mode=2, keys=2, counts=[2, 3])),
+        ("A4", "a ciphertext too many", laid(W, mode=2, counts=[4])),
+        ("A4", "one too many for key 1", laid(W, MEAN, mode=2, keys=2, counts=[3, 4])),
+        ("A4", "a ciphertext too few", laid(W, mode=2, counts=[2])),
     ]:
         code = "version" if label == "P2" else "malformed"
         add(label, name, "client", step("announcement", announcement, code=code))
@@ -259,21 +264,4 @@ def bounds():
         )
 
 
-def releases():
-    r = Round(**ALONE)
-
-    def release(bound):
-        head = sign(SERVER, RELEASE, struct.pack("<d", bound), r.params.id)
-        part = struct.pack("<q2f", 7, 0.5, -2)
-        return [head, sign(SERVER, RELEASE, part, r.params.id, digest(head), 1)]
-
-    faults = [
-        *SUITE.series_faults(*release(0)),
-        *(("D5", f"bound {x}", release(x), "malformed") for x in (-1.0, math.inf, math.nan)),
-    ]
-    r.refuse_each(
-        "client", [], step("release", *release(0), values={"w": [0.5, -2], "x": [7]}), faults
-    )
-
-
-SECTIONS = envelopes, proposals, policies, offers, labels, announcements, bounds, releases
+SECTIONS = envelopes, proposals, policies, offers, labels, announcements, bounds

@@ -49,12 +49,17 @@ def formats():
     def large(count, form=SINGLE):
         return AUTOMATIC | tensors(*[(*form, 257)] * count)
 
+    unhashed = extension(3, bytes(37) + struct.pack("<BI", 1, 2)) + extension(4, b"\3\0")
+    unhashed = ROBUST | {"extensions": b"\2" + unhashed}
     bounds = tensors((*SINGLE, 1), (*SINGLE, 1)) | {"limit": 0.0}
     bounds["described"] = b"\1" + struct.pack("<HI2d", 1, 16, 0.5, 64)
     for labels, name, changes, code in [
         ("F1 F1", "a format without bits", content(b"\2"), "truncated"),
         ("F2 F2", "a byte after the bits", content(b"\2\0\0"), "malformed"),
         ("P16 P16", "no format", {"extensions": b"\1" + extension(3, bytes(38))}, "version"),
+        ("P16 P16", "no hash", content(b"\2\0"), "version"),
+        ("P16 P16", "no hash, and a count of 2", unhashed, "version"),
+        *(("P19 P19", f"hash {x!r}", {"hash": bytes(x)}, "malformed") for x in ([], [2], [1, 0])),
         ("P3 P3", "a limit of 0", AUTOMATIC, None),
         ("P3 P3", "a limit of −0", {"limit": -0.0}, "malformed"),
         ("P13 P13", "private without a limit", noisy(limit=0.0), "malformed"),
@@ -138,7 +143,7 @@ def statements():
     ]:
         r.add("G1", f"levels, {name}", "client", r.stated(levels))
     r = Stating([0] * 512, **AUTOMATIC | tensors(*[(0, 0, 33)] * 512) | {"bits": 8})
-    r.add("G1", "whole ciphertexts get one more", "client", r.stated())
+    r.add("G1", "whole ciphertexts get no more", "client", r.stated())
     for name, size, changes in [
         ("a mean", 256, {}),
         ("a sum", 2**14, {"mode": 1}),
@@ -212,6 +217,8 @@ def widths():
     r.case("G6", "nothing is sent", r.ranges([0], [0]))
     r.case("G6", "6 bits for 59 clients", r.ranges([128], [6], range(59)))
     r.case("G6", "6 bits for 60 clients", r.ranges([128], [6], range(60)), "malformed")
+    r = Stating([0], **AUTOMATIC | tensors((*SINGLE, 257)) | {"roster": MANY[:513]})
+    r.case("G6", "45 bits under two primes, for 513 clients", r.ranges([128], [45]), "malformed")
     r = Stating([1, 1], **AUTOMATIC | {"bits": 8})
     for w, code in (7, "policy"), (8, None), (9, "policy"):
         r.case("G7", f"{w} bits in a round of 8", r.ranges([128], [w]), code)

@@ -7,11 +7,12 @@ import copy
 import math
 import struct
 
+import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from reference import encoding, parameters, shares
+from reference import encoding, hashing, parameters, shares
 from reference.client import CONFIGURED
-from reference.fields import ZERO, Reader, blob, flags, identity
+from reference.fields import ZERO, blob, flags, identity
 from reference.holder import KeyHolder
 from reference.messages import (
     ANNOUNCEMENT,
@@ -23,7 +24,7 @@ from reference.messages import (
     sign,
     write_long,
 )
-from reference.primitives import D, H, K, log, seal
+from reference.primitives import ROW, D, H, K, log, seal
 from reference.ring import N
 
 from .suite import Suite, layout, step
@@ -98,7 +99,7 @@ def safeguards(p):
     topic = p.get("topic", D("statistics", identity(SERVER)) if is_statistics else ZERO)
     rank = (len(p["roster"]) + 299) // 166 if p["all_pairs"] else 1
     size = sum(math.prod(shape) for _, _, kind, _, shape in p["tensors"] if kind == 0)
-    suited = [max(rank + 1, -(-size // N)), *[rank + 1] * (p["keys"] - 1)]
+    suited = [max(rank + 2, -(-size // N)), *[rank + 2] * (p["keys"] - 1)]
     counts, named = p.get("counts", suited if p["mode"] == 2 else []), p["may_reveal"]
     content = topic + struct.pack("<BI", p["allow_dominance"], len(named)) + b"".join(named)
     return content + struct.pack(f"<B{len(counts)}I", len(counts), *counts)
@@ -106,8 +107,9 @@ def safeguards(p):
 
 def format_of(p):
     """Return the content of that extension. Unless `p` has others, the primes suit a limit."""
-    w = 27 + log(len(p["roster"])) + (log(max(p["degrees"])) if p["declared"] else 0)
-    return bytes([p.get("primes", 2 + (p["mode"] == 2 or w > 45)), p["bits"]])
+    more = log(len(p["roster"]))
+    w = 27 + more + (log(max(p["degrees"])) if p["declared"] else 0)
+    return bytes([p.get("primes", 2 + (p["mode"] == 2 or w > min(45, 54 - more))), p["bits"]])
 
 
 def extension(tag, content):
@@ -134,7 +136,7 @@ PARTIES = {
 class Draft:
     """A proposal with its offers and its announcement, whether or not it is valid.
 
-    Its extensions are `entries`, the safeguards and the format, unless `extensions` has them all.
+    Its extensions are `entries` and the three that every round has, unless `extensions` has all.
     """
 
     def __init__(self, **changes):
@@ -146,6 +148,7 @@ class Draft:
         body += blob(p["label"]) + struct.pack("<BdII4BI", *map(p.get, rules.split()))
         body += struct.pack(f"<I{len(p['roster'])}Q", len(p["roster"]), *p["degrees"])
         entries = [*p["entries"], extension(3, safeguards(p)), extension(4, format_of(p))]
+        entries.append(extension(5, p.get("hash", b"\1")))
         extensions = p.get("extensions", bytes([len(entries)]) + b"".join(entries))
         self.body = body + b"".join(p["roster"]) + extensions
         self.proposal, self.id = (
@@ -198,22 +201,57 @@ class Round(Draft):
         SUITE.refuse_each(role, [*self.openings[role], *before], good, faults, **self.setup)
 
     def commitment(
-        self, client, degree=1, attempt=0, fresh=FRESH, encrypted_shares=None, projection=None
+        self,
+        client,
+        degree=1,
+        attempt=0,
+        fresh=FRESH,
+        *,
+        encrypted_shares=None,
+        projection=None,
+        hashed=None,
     ):
-        """The projection digest is that of ciphertexts of zeros, unless it is given."""
+        """The hash is that of zeros unless it is given, and the projection digest suits it."""
         params, stated = self.params, shares.FIELDS.pack(degree, attempt)
+        hashed, size = hashed or self.hashed(), hashing.length(params) // params.keys
         if projection is None:
-            zeros = bytes(shares.packed_length(params))
-            projection = D("projection", zeros) if params.robust else b""
-        encrypted_shares = encrypted_shares or [b""] * params.k
-        return shares.commit(params, CLIENTS[client], fresh, stated, encrypted_shares, projection)
+            u = (hashed[at : at + size - 3 * ROW] for at in range(0, len(hashed), size))
+            projection = D("projection", b"".join(u)) if params.robust else b""
+        ending = encrypted_shares or [b""] * params.k, projection, hashed
+        return shares.commit(params, CLIENTS[client], fresh, stated, *ending)
+
+    def numbers(self, segment, row, w):
+        """Return a linear segment that begins with these numbers, packed at w bits."""
+        b = np.zeros(N, object)
+        b[: len(row)] = [x % 2**segment.w if x < 0 else x for x in row]
+        return (encoding.pack_linear(b, w) if row else b"").ljust(
+            segment.ciphertexts * 512 * w, b"\0"
+        )
+
+    def hashed(self, rows=(), check=()):
+        """Return the hash of segments and a key check that begin with these numbers."""
+        params, terms = self.params, [[] for _ in range(hashing.rows(self.params))]
+        for x, row in zip(params.checked(), [check, *rows], strict=False):
+            numbers = [[i, v % 2**x.w if x.w else v] for i, v in enumerate(row) if v]
+            sources = [("a", t) for t in range(params.R)] + [("g", 0)] * params.robust
+            for i, (purpose, t) in enumerate(sources if numbers else ()):
+                seed = encoding.seed(params, purpose, x).hex()
+                terms[x.key * len(sources) + i].append([seed, x.r, t, numbers])
+        return b"".join(SUITE.hashed(params.r, each) for each in terms)
+
+    def bundled(self, commitment, hashed, check=()):
+        """Return a share bundle whose encrypted shares are zeros."""
+        params, (_, *lengths, _, _, _) = self.params, shares.bundle_lengths(self.params)
+        x = params.key_check()
+        key_check = b"" if params.robust else self.numbers(x, check, x.w)
+        return commitment + bytes(sum(lengths)) + key_check + hashed
 
     def upload(self, client, index=0, degree=1, attempt=0, fresh=FRESH, start=None):
-        """Return a segment that begins with `start`, or a bundle that has its commitment."""
+        """Return a segment that begins with `start`, or a bundle of that and then zeros."""
         params, key = self.params, CLIENTS[client]
         if index == len(params.segments):
             size = sum(shares.bundle_lengths(params))
-            start = start or self.commitment(client, degree, attempt, fresh)
+            start = (start or self.commitment(client, degree, attempt, fresh)).ljust(size, b"\0")
         else:
             size = encoding.length(params, params.segments[index])
         sealing = K("secagg upload 2", params.id, identity(key), fresh, params.sealing)
@@ -264,6 +302,4 @@ class Round(Draft):
 
     def bundle(self, message):
         """Return the commitment and the encrypted shares in an upload's last message."""
-        r = Reader(self.unsealed(message))
-        commitment, *encrypted_shares, _ = map(r.take, shares.bundle_lengths(self.params))
-        return commitment, encrypted_shares
+        return shares.read_bundle(self.params, self.unsealed(message))[:2]

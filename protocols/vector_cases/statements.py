@@ -128,7 +128,13 @@ def levels():
         settled(r, rows, *chosen, degrees).add("G12", name, ROLE)
     x = linear(one, [0] * LEVELS + [2])
     x.case("D1", "padding of statements", x.handed(), x.stating([0], **REFUSED))
-    x = Closed(one, one.uploads(0, 1, 2, contents=[bytes(1024 * one.params.segments[0].w)]))
+    for label, name, options in [
+        ("D5", "the key check of statements", {"check": [10]}),
+        ("D6", "a statement's false hash", {"hashed": [ONE]}),
+    ]:
+        x = linear(one, **options)
+        x.case(label, name, x.handed(), x.stating([0], **REFUSED))
+    x = Closed(one, one.uploads(0, 1, 2, contents=[bytes(512 * one.params.segments[0].w)]))
     body = ranges_of(one, {0: 1, 2: 1}, [0], [0]).body.hex()
     steps = x.handed(spoiled={0: [1]}), x.stating([0], ranges=body, rejected=[1])
     x.case("G12", "a statement whose share did not open", *steps)

@@ -9,11 +9,13 @@ from hashlib import sha256
 from pathlib import Path
 from types import SimpleNamespace
 
-from reference import query
+import numpy as np
+from reference import query, ring
 from reference.fields import blob, identity
-from reference.messages import REQUESTS, RESERVED, STANDING_ALONE, UPLOAD, digest, sign
+from reference.messages import RELEASE, REQUESTS, RESERVED, STANDING_ALONE, UPLOAD, digest, sign
 from reference.parameters import cut_by_counts
-from reference.primitives import ROW, pack, seal
+from reference.primitives import ROW, U, conj, pack, seal
+from reference.ring import N, P
 
 FOLDER, OTHER = Path(__file__).parents[1] / "vectors", sha256(b"other").digest()
 SUBJECTS = (
@@ -42,11 +44,25 @@ def probes(round, seed, rank, counts, key):
     return [list(map(pack, query.project(a, query.transformed(rho)))) for rho in directions]
 
 
+@cache
+def product_sum(text):
+    """Return the packed Σ conj(a)·b that a piece stands for, from that piece's JSON."""
+    piece = json.loads(text)
+    total = np.zeros((piece["primes"], N), int)
+    for seed, r, t, numbers in piece["terms"]:
+        b, (positions, values) = np.zeros(N, object), zip(*numbers, strict=True)
+        b[list(positions)] = values
+        total[:r] += conj(U(bytes.fromhex(seed), r, t + 1)[t]) * ring.transform(b, r) % P[:r]
+    return pack(total % P[: len(total)])
+
+
 def expanded(piece):
     """Return the bytes that a piece of a stored message stands for."""
     if isinstance(piece, dict) and "sealed" in piece:
         content = b"".join(map(expanded, piece["sealed"]))
         return seal(bytes.fromhex(piece["key"]), piece["index"], content)
+    if isinstance(piece, dict) and "terms" in piece:
+        return product_sum(json.dumps(piece))
     if isinstance(piece, dict):
         source = piece["round"], piece["seed"], piece["rank"], tuple(piece["counts"]), piece["key"]
         return probes(*source)[piece["direction"]][piece["x"]]
@@ -66,7 +82,7 @@ class Suite:
     """Collects the vectors. `keys` sign their messages, and `stranger` has no role in them."""
 
     def __init__(self, keys, stranger):
-        self.stranger, self.recipes, self.seals = stranger, {}, {}
+        self.stranger, self.recipes, self.seals, self.hashes = stranger, {}, {}, {}
         self.keys, self.vectors = {identity(key): key for key in keys}, []
 
     def add(self, label, name, role, *steps, **setup):
@@ -80,7 +96,11 @@ class Suite:
         fields = {"key": self.keys[message[38:70]], "subject": message[5], "body": message[114:-64]}
         fields |= {"round": message[6:38], "series": message[70:102]}
         fields |= {"index": int.from_bytes(message[102:106], "little")}
-        return sign(**fields | changes)
+        edited = sign(**fields | changes)
+        if message in self.seals and "body" not in changes:
+            _, piece, *_ = self.seals[message]
+            self.note_seal(edited, piece, len(expanded(piece)))
+        return edited
 
     def w(self, params, key, seed, direction, x):
         """Return a packed w. It would not compress, so the files say how to compute it."""
@@ -89,11 +109,31 @@ class Suite:
         self.recipes[data := expanded(recipe)] = recipe
         return data
 
+    def hashed(self, primes, terms):
+        """Return one packed polynomial of a hash, which would not compress either."""
+        if not terms:
+            return bytes(primes * ROW)
+        data = expanded(recipe := {"primes": primes, "terms": terms})
+        self.hashes[data] = recipe
+        return data
+
+    def with_hashes(self, data):
+        """Return the pieces of bytes that may have such polynomials."""
+        has_room = np.count_nonzero(np.frombuffer(data, "u1")) > ROW // 2
+        for polynomial, recipe in self.hashes.items() if has_room else ():
+            if (at := data.find(polynomial[:16])) >= 0 and data.startswith(polynomial, at):
+                before, after = data[:at], data[at + len(polynomial) :]
+                return [*self.with_hashes(before), recipe, *self.with_hashes(after)]
+        return literal(data)
+
     def sealed(self, message, key, index, content):
         """Note that the body begins with this content, which would not compress once sealed."""
-        piece = {"key": key.hex(), "index": index, "sealed": literal(content)}
-        self.seals[message] = [message[:114].hex(), piece, *literal(message[114 + len(content) :])]
+        piece = {"key": key.hex(), "index": index, "sealed": self.with_hashes(content)}
+        self.note_seal(message, piece, len(content))
         return message
+
+    def note_seal(self, message, piece, length):
+        self.seals[message] = [message[:114].hex(), piece, *literal(message[114 + length :])]
 
     def pieces(self, data):
         """Yield a message's pieces. A w can only be a whole number of them before the signature."""
@@ -163,13 +203,12 @@ class Suite:
 
         @cache
         def name(data):
-            messages[key := sha256(data).hexdigest()[:8]] = self.seals.get(data) or [
-                *self.pieces(data)
-            ]
+            split = self.with_hashes if data[:6] == b"SAMG\2%c" % RELEASE else self.pieces
+            messages[key := sha256(data).hexdigest()[:8]] = self.seals.get(data) or [*split(data)]
             return key
 
         lines = ",\n".join(json.dumps(vector, default=name) for vector in self.vectors)
-        head = f'"version": 4,\n"parties": {json.dumps(parties)}'
+        head = f'"version": 5,\n"parties": {json.dumps(parties)}'
         return f'{{{head},\n"vectors": [\n{lines}\n]}}\n', json.dumps(messages)
 
 

@@ -47,6 +47,7 @@ def segments():
         "of another series": r.commitment(0, fresh=FRESH2),
         "of another degree": r.commitment(0, degree=2),
         "of another attempt": r.commitment(0, attempt=1),
+        "of another hash": r.commitment(0, hashed=OTHER),
         "not signed": commitment[:-64] + bytes(64),
     }
     faults = [
@@ -65,8 +66,8 @@ def segments():
 def lengths():
     """Each of these has segments of other lengths."""
     for name, changes in {
-        "one ciphertext gets a second": {"tensors": [W]},
-        "robust, each key gets a second": ROBUST | {"keys": 2, "tensors": [W, MEAN]},
+        "one ciphertext is enough": {"tensors": [W]},
+        "robust, each key gets three": ROBUST | {"keys": 2, "tensors": [W, MEAN]},
         "a short last segment gets none": {"tensors": [BIG]},
         "wide values in two segments": {"tensors": [(b"x", 8, 3, 0, (87382,))]},
         "a width of 45, two primes": {"declared": 1, "degrees": [2**16] * 4},
@@ -97,10 +98,10 @@ def ranks():
             r.add("U2", f"{r.params.n} clients have {name}", ROLE, *refused, *r.uploads(0))
     for name, r in {
         "199 clients have rank 1 without all pairs": with_clients(199, all_pairs=0),
-        "rank 2, two ciphertexts get a third": with_clients(33, tensors=[(b"w", 2, 0, 0, (8192,))]),
-        "rank 2, three get no fourth": with_clients(33, tensors=[(b"w", 2, 0, 0, (8193,))]),
+        "rank 2, three get a fourth": with_clients(33, tensors=[(b"w", 2, 0, 0, (12288,))]),
+        "rank 2, four get no fifth": with_clients(33, tensors=[(b"w", 2, 0, 0, (12289,))]),
         "rank 2, a short last segment gets none": with_clients(33, tensors=[BIG]),
-        "rank 3, each key gets four": with_clients(199, keys=2, tensors=[W, MEAN]),
+        "rank 3, each key gets five": with_clients(199, keys=2, tensors=[W, MEAN]),
     }.items():
         r.add("U2", name, ROLE, *r.uploads(0))
 

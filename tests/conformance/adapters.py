@@ -6,13 +6,15 @@ Our own adapter is in `secagg_adapter`.
 
 import json
 import shlex
+import struct
 import subprocess
 import sys
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from reference import aggregator, client, holder, messages, metrics
+from reference import aggregator, client, holder, messages, metrics, verifier
+from reference.endorsements import Claim, Witnesses
 from reference.fields import ZERO, Reader, Refusal, identity
 from reference.layout import numbers, read_values
 from reference.parameters import announced, proposed
@@ -32,6 +34,10 @@ def signing(key):
     return Ed25519PrivateKey.from_private_bytes(bytes.fromhex(key))
 
 
+def claimed(data):
+    return Claim(*struct.unpack("<32sQ32s32s", data))
+
+
 def by_holder(items):
     """Each holder's identity, of 32 bytes, comes before its messages."""
     answers = {}
@@ -48,6 +54,7 @@ class Roles:
 
     def start(self, role, setup):
         keys = setup | {"key-holder": setup["key-holders"][setup["holder"]]}
+        keys["verifier"] = setup["client"]
         self.key, self.sealing = signing(keys[role]), bytes.fromhex(setup["sealing"])
         self.round_key = bytes.fromhex(setup["round-keys"][setup["holder"]])
         lists = "committee", "known", "may_reveal"
@@ -124,7 +131,15 @@ class Reference(Roles):
         return self.announced, self.update, self.reference, self.own.get("degree")
 
     def release(self, *release):
-        return listed(arrays(self.party.result(self.announced, release)[1]))
+        return listed(arrays(self.party.result(self.announced, release, self.reference)))
+
+    def verify(self, announcement, *release):
+        params = announced(announcement, self.own["aggregator"])
+        witnesses = Witnesses(identity(self.key), self.own)
+        return listed(arrays(verifier.verify(params, release, self.reference, witnesses)))
+
+    def endorsements(self, claim, *signed):
+        Witnesses(identity(self.key), self.own).check(claimed(claim), signed)
 
     def proposal(self, data):
         round_key = X25519PrivateKey.from_private_bytes(self.round_key)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
-from adapters import Roles, by_holder, listed
+from adapters import Roles, by_holder, claimed, listed
 from reference.fields import Reader
 from reference.layout import DTYPES, numbers, read_layout, read_values
 from reference.parameters import announced, proposed
@@ -24,7 +24,9 @@ from secagg.roles import (
     Journal,
     KeyHolderRole,
     SumMemory,
+    Witnesses,
     scheme_for,
+    verified_result,
 )
 from secagg.rules import reducers
 from secagg.weights.layout import Layout
@@ -129,6 +131,22 @@ class Secagg(Roles):
 
     def release(self, *release):
         return listed(self.party.result(release))
+
+    def witnesses(self):
+        own = self.own
+        return Witnesses(
+            secagg.Identity(self.key).public, own["known"], own["c"], own["min_clients"]
+        )
+
+    def verify(self, announcement, *release):
+        verified = Announcement.verified(announcement, self.own["aggregator"])
+        reference = laid_out(self.reference, verified.parameters.layout)
+        return listed(verified_result(verified, release, reference, self.witnesses()))
+
+    def endorsements(self, claim, *signed):
+        first, *model = claimed(claim)
+        firsts = self.witnesses().vouched_from(signed, self.own["aggregator"], *model)
+        return {} if first in firsts else {"code": "false-result"}
 
     def proposal(self, data):
         own = {name: self.own[name] for name in ("aggregator", *SAFEGUARDS)}
