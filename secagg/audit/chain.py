@@ -14,7 +14,7 @@ from secagg.audit.records import Attestations, Draft, Record, RecordSignature
 from secagg.federation.file import Federation
 from secagg.wire.identity import Identity, is_signed, sign
 
-VERSION = 3  # of a record and of the checkpoint
+VERSION = 4  # of a record and of the checkpoint
 START = "0" * 64  # stands for the digest before round 1
 FIGURES, DETAILS = "figures", "details"  # the sections that not every reader may see
 _FIGURES = ("change", "metrics", "metric_sites", "metrics_note")  # keys of a record
@@ -138,6 +138,13 @@ class Chain:
     @property
     def ends_unsigned(self) -> bool:
         return self.last in self.sound and not self.sound[self.last]["signed"]
+
+    def faults_up_to(self, ended: int, digest: str) -> list[Fault]:
+        """Return the faults of a whole chain, given what its checkpoint says of the last record."""
+        if ({0: START} | self.digests).get(ended) in (None, digest):
+            return list(self.faults)
+        text = "its record, or an earlier one, is not what the checkpoint has"
+        return [*self.faults, Fault(ended, text, self.of)]
 
     def _broken_links(self) -> Iterator[Fault]:
         digests, is_begun = {0: START} | self.digests, False

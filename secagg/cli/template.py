@@ -13,6 +13,7 @@ _TEMPLATE = """\
 # Every party holds a copy of this file. It has no secrets. Paths are relative to it.
 version = {version}
 {model}  # the first model, which only the aggregator reads
+{model_digest}  # sites accept no other first model
 {rounds}  # how many results to make; leave this out to go on without end
 {key_holders}
 [round]
@@ -20,6 +21,7 @@ rule = {rule}  # or "geometric-median", "multi-krum(f=1)", ...
 {note}{min_clients}  # the fewest updates in a result; by default it grows with the sites
 # allow_dominance = true  # lets one site have nearly all samples, and the others see its update
 # may_reveal = ["site-1"]  # lets a repeated round go on without this site, and reveal its update
+# may_reveal_sums = ["site-1"]  # lets sums go on after it joins or leaves, and reveal its totals
 {colluding}  # the most key holders that may collude with the aggregator
 deadline = 3600  # seconds until a round closes without the sites that are late
 # bits = 8  # for the mean: smaller uploads, at less than full precision
@@ -56,11 +58,13 @@ def federation_text(
     min_clients: int | None,
     colluding: int | None,
     note: str | None = None,
+    model_digest: bytes | None = None,
 ) -> str:
     """Without `holders`, the sites hold the keys. `note` is a comment on `min_clients`."""
     text = _TEMPLATE.format(
         version=keys.VERSION,
         model=_setting("model", model, "model.safetensors"),
+        model_digest=_setting("model_digest", model_digest and model_digest.hex(), "..."),
         rounds=_setting("rounds", rounds, 10),
         key_holders="" if holders else _SITES,
         rule=quoted(rule),

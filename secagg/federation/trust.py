@@ -1,9 +1,24 @@
 """Whom a federation trusts and whom it needs, in figures and in plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from secagg.federation.file import Federation
-from secagg.roles import FEWEST, Mode, precision
+from secagg.roles import FEWEST, Mode, precision, verifiable
+
+_VERIFIED = {
+    "result": (
+        "Each site verifies that every result follows from the sites' signed uploads. To falsify "
+        "one, the aggregator needs a site's help."
+    ),
+    "weighted sum": (
+        "Each site verifies that every result is a weighted sum of the sites' signed uploads. It "
+        "takes the aggregator's word that the rule chose its weights."
+    ),
+    "participants": (
+        "Under this rule, sites can verify only who took part. They take the aggregator's word "
+        "for the values of each result."
+    ),
+}
 
 
 def figures(federation: Federation) -> dict[str, int]:
@@ -37,6 +52,7 @@ def in_words(federation: Federation) -> list[str]:
         f"A round of {federation.rule} needs updates from {sites}.",
         *_collusion(federation),
         _availability(federation),
+        *_verification(federation),
         *([noise] if (noise := _noise(federation)) else _safeguards(federation)),
         "A sum by site.sum needs every site, and every site and the aggregator learn its result.",
     ]
@@ -56,6 +72,15 @@ def _collusion(federation: Federation) -> Iterator[str]:
         yield (
             "Under this robust rule, the aggregator learns how the updates compare in size and "
             "direction."
+        )
+
+
+def _verification(federation: Federation) -> Iterator[str]:
+    yield _VERIFIED[verifiable(federation.any_parameters())]
+    if federation.model and not federation.model_digest:
+        yield (
+            "The file has no model_digest, so each site takes the first model that the aggregator "
+            "gives it, logs its digest, and accepts no other."
         )
 
 
@@ -94,11 +119,20 @@ def _safeguards(federation: Federation) -> Iterator[str]:
         yield _dominance(federation)
         yield _repeats(federation)
     if waived := configuration.may_reveal:
-        names = sorted(repr(federation.name_of(site) or site.hex()[:8]) for site in waived)
         yield (
-            f"may_reveal waives the rule on repeats for {', '.join(names)}. If such a site is "
-            "missing from a repeated round, whoever has both results can work out its update."
+            f"may_reveal waives the rule on repeats for {_names(federation, waived)}. If such a "
+            "site is missing from a repeated round, whoever has both results can work out its "
+            "update."
         )
+    if waived := federation.may_reveal_sums:
+        yield (
+            f"may_reveal_sums names {_names(federation, waived)}. Whoever has a sum with such a "
+            "site and one without it can work out that site's totals."
+        )
+
+
+def _names(federation: Federation, sites: Iterable[bytes]) -> str:
+    return ", ".join(sorted(repr(federation.name_of(site) or site.hex()[:8]) for site in sites))
 
 
 def _senders(federation: Federation) -> int:

@@ -42,9 +42,11 @@ def lose_the_aggregators_state(study):
 def test_a_site_joins_and_no_site_misses_a_round_or_a_sum(tmp_path, run, caplog):
     with Apart(tmp_path, rounds=4, holders="sites") as study:
         study.play(1, 1, 1)
-        first, late = study.fingerprint, study.add_site()
+        first, late = study.fingerprint, study.add_site(may_reveal_sums=True)
         coming = in_background(next, study.site(late).rounds())
-        assert "site 'site-4' is added" in study.accept(run, "site-1")
+        told = study.accept(run, "site-1")
+        assert "site 'site-4' is added" in told
+        assert "may_reveal_sums now names 'site-4'. Whoever has a sum" in told
         assert "It waits for: site-2, site-3." in run(f"status {COORDINATOR}")
         study.play_among(range(3), 1), study.restart("site-1"), study.play_among(range(3), 1)
         assert study.each(lambda site, _: site.sum(1, name="three"), range(3)) == [3] * 3
@@ -224,6 +226,47 @@ def test_a_copy_by_hand_accepts_and_the_update_in_hand_moves_to_the_new_round(tm
         )
 
 
+@pytest.mark.parametrize("moment", ["reserve", "send_segment", "a restart"])
+def test_a_change_just_before_an_upload_loses_no_update(tmp_path, moment):
+    """With a bound, the round has no statements, so it has had nothing from any site."""
+
+    def after_the_change(*arguments):
+        setattr(routes, call, real)
+        study.edit("bound = 30", "bound = 40"), study.force()
+        if moment == "a restart":
+            study.stop("aggregator"), study.start("aggregator")
+        rounds = study.services["aggregator"].rounds
+        if moment != "reserve":  # let it decide on the round
+            with mock.patch.object(rounds, "_tick", wraps=rounds._tick) as tick:
+                wait_for(lambda: rounds.rouse() or tick.call_count > 1)
+        else:
+            study.ended(1)
+        return real(*arguments)
+
+    with Study(tmp_path, bound=30) as study:
+        training, routes = study.opened(), study.site(0)._aggregator.routes
+        real = getattr(routes, call := "reserve" if moment == "reserve" else "send_segment")
+        setattr(routes, call, after_the_change)
+        assert [current.submit(model(2, 5), degree=1) for current in training] == [True] * 3
+        record = study.ended(training[0].number)
+        assert record["round"] == (2 if moment == "reserve" else 1)
+        assert [site["outcome"] for site in record["sites"]] == ["selected"] * 3
+
+
+def test_a_round_either_gives_way_or_is_reserved(tmp_path):
+    with Study(tmp_path, bound=30) as study:
+        open_round(study, 1)
+        this, site = study.services["aggregator"].rounds.current, study.federation.roster[0]
+        with refused("stranger"):
+            this.reserve(study.identities["holder-1"].public)
+        assert this.give_way(FILE_CHANGED)
+        with refused("busy"):
+            this.reserve(site)
+        this.failure = None
+        this.reserve(site)
+        assert (this.give_way(FILE_CHANGED), this.failure) == (False, None)
+
+
 @pytest.mark.parametrize("seen_in", ["the status", "a round"])
 def test_a_party_that_has_seen_the_change_in_effect_never_goes_back(tmp_path, run, seen_in):
     with Apart(tmp_path) as study:
@@ -238,7 +281,8 @@ def test_a_party_that_has_seen_the_change_in_effect_never_goes_back(tmp_path, ru
         study.edit(*new_key)  # so it is a mere proposal again
         assert study.standing()["proposed"] == study.fingerprint_at("holder-1")
         worker, rounds = study.start("holder-1"), study.services["aggregator"].rounds
-        assert "'site-3'" in wait_for(lambda: worker.problem or (rounds.current and "it opens"))
+        wait_for(lambda: "'site-3'" in (worker.problem or "") or rounds.current)
+        assert not rounds.current
         study.stop("holder-1"), shutil.copy("holder-1.1.toml", "holder-1.toml")
         study.start("holder-1"), open_round(study, 1), np.savez("own.npz", **model(1, 5))
         for seen in tmp_path.glob("site-1.state/*/seen"):  # the lost records would stop it too
@@ -332,7 +376,7 @@ def test_a_sum_that_opens_as_a_change_takes_effect_costs_nothing(tmp_path, run, 
         assert next(study.site(1).rounds()).submit(model(1, 5), degree=1)
         aggregator = study.site(0)._aggregator
         status, looks = aggregator.status, []
-        status(), study.edit("[round]", "[round]\nmay_reveal = ['site-3']\nbound = 30")
+        stale, _ = status(), study.edit("[round]", "[round]\nmay_reveal = ['site-3']\nbound = 30")
         study.accept(run, "site-1")
         if has_read_it:
             status()
@@ -343,7 +387,7 @@ def test_a_sum_that_opens_as_a_change_takes_effect_costs_nothing(tmp_path, run, 
             looks.append(caller is aggregator)
             return joined(caller, *arguments)
 
-        aggregator.status = lambda *seen: any(looks) and status(*seen)
+        aggregator.status = lambda *seen: status(*seen) if any(looks) else stale
         with mock.patch.object(summing, "_joined", noting):
             assert study.sum(1, 2, 3) == [6] * 3
         np.savez("own.npz", **model(1, 5))

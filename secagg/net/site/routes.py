@@ -24,11 +24,18 @@ class AggregatorRoutes:
     def status(self, seen: int | None = None) -> Status:
         return cast(Status, self.link.json("/v1/status" + ("" if seen is None else f"/{seen:d}")))
 
-    def records(self, first: int) -> list[Any]:
+    def _pages(self, path: str, first: int, last: int | None = None) -> list[Any]:
+        """Return the records from `first` on, up to `last` or as far as the aggregator has any."""
         records: list[Any] = []
-        while page := self.link.json(f"/v1/records/{first + len(records)}"):
+        most = None if last is None else max(last + 1 - first, 0)
+        while most is None or len(records) < most:
+            if not (page := self.link.json(f"{path}/{first + len(records)}")):
+                break
             records += page
-        return records
+        return records[:most]
+
+    def records(self, first: int) -> list[Any]:
+        return self._pages("/v1/records", first)
 
     def checkpoint(self) -> Any:
         return self.link.json("/v1/head")
@@ -46,9 +53,8 @@ class AggregatorRoutes:
     def _parts(self, path: str) -> Iterator[bytes]:
         return takewhile(len, (self.link.call("GET", f"{path}/{part}") for part in count()))
 
-    def endorsements(self, first: int, last: int) -> Iterator[bytes]:
-        for start in range(first, last + 1, 10):
-            yield from self.link.messages(f"/v1/endorsements/{start}/{min(last + 1 - start, 10)}")
+    def endorsements(self, number: int) -> list[bytes]:
+        return self.link.messages(f"/v1/endorsements/{number}")
 
     def endorse(self, endorsement: bytes) -> None:
         self._post("/v1/endorsements", endorsement)
@@ -58,6 +64,9 @@ class AggregatorRoutes:
 
     def ranges(self, number: int) -> bytes:
         return self.link.call("GET", f"/v1/rounds/{number}/ranges")
+
+    def reserve(self, number: int) -> None:
+        self._post(f"/v1/rounds/{number}/reservation")
 
     def send_segment(self, number: int, segment: bytes) -> None:
         self._post(f"/v1/rounds/{number}/uploads", segment)
@@ -114,12 +123,7 @@ class AggregatorRoutes:
         return self.link.messages(f"/v1/sums/{number}/result")
 
     def sum_records(self, first: int, last: int) -> list[Any]:
-        records: list[Any] = []
-        while (due := first + len(records)) <= last:
-            if not (page := self.link.json(f"/v1/sums/records/{due}")):
-                break
-            records += page
-        return records[: last + 1 - first]
+        return self._pages("/v1/sums/records", first, last)
 
     def sums_checkpoint(self) -> Any:
         return self.link.json("/v1/sums/head")
