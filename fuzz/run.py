@@ -13,8 +13,8 @@ OUT = Path(__file__).parents[1] / "out" / "fuzz"
 MEMORY_MB = 2048
 # Numba cannot compile instrumented functions. The modules left out are kernels, and parse nothing.
 KERNELS = (
-    "arithmetic asymmetric compiler discrete dots floats modular ntt packing products randomness "
-    "rounded samplers shamir simd symmetric unrounded"
+    "arithmetic asymmetric compiler discrete dots floats hashing modular ntt packing products "
+    "randomness rounded samplers shamir simd symmetric unrounded"
 )
 
 with atheris.instrument_imports(

@@ -14,6 +14,7 @@ from parsers import (  # noqa: F401
     metrics,
     migrations,
     ranges,
+    releases,
     repeats,
     requests,
 )

@@ -1,6 +1,5 @@
-"""The envelope, the messages that open a round, an upload, and the release."""
+"""The envelope, the messages that open a round, an upload, and an attestation."""
 
-import secagg
 from parsers.common import HEAD, SERVER, SITES, target
 from parsers.rounds import HOLDERS, LINEAR, RANGED, ROBUST, body_of, key_holder
 from secagg._util.binary import Reader, blob, pack, raw
@@ -9,7 +8,6 @@ from secagg.protocol.messages.announcement import Announcement, Offer, descripti
 from secagg.protocol.messages.attestation import AttestedCohort
 from secagg.protocol.messages.framing import UPLOAD_FIELDS, SignedBody, VerifiedBody, digest_of
 from secagg.protocol.messages.proposal import Safeguards
-from secagg.protocol.messages.release import Release
 from secagg.wire.envelope import NOTHING, Message, Subject, _header, digest, signed, signed_series
 from secagg.wire.sealing import apply_seal
 
@@ -133,16 +131,6 @@ def receive_bundle(played, bundle):
 def bundle(data):
     """The input is the start of an upload's last segment, before it is sealed."""
     receive_bundle(LINEAR, data + CLEAR[HEAD:])
-
-
-@target(b"".join(map(body_of, LINEAR.release)))
-def release(data):
-    body = data[:8], [data[8:]]
-    messages = list(signed_series(SERVER, Subject.RELEASE, LINEAR.round_id, *body)[0])
-    result = LINEAR.first.result(messages)
-    parsed = Release(result._flat(), Reader(data, "it").one("d"))
-    assert list(parsed.signed_by(SERVER, LINEAR.round_id)) == messages
-    secagg.Payload.from_bytes(result.for_remote().to_bytes()).to_bytes()
 
 
 @target(LINEAR.attestation)

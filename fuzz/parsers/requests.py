@@ -121,7 +121,7 @@ def commitment_of(data):
 
 def commitment_targets(name, played):
     clear = bundle_of(played)[2]
-    whole, encrypted = shares.ShareBundle.of(played.opening).split(clear)
+    whole, encrypted, *_ = shares.ShareBundle.of(played.opening).split(clear)
     honest = Message.parse(whole, Subject.COMMITMENT)
     seed = honest.round_id + honest.series + pack("I", 0) + honest.body
 
@@ -135,7 +135,7 @@ def commitment_targets(name, played):
         message = Message.parse(message, Subject.COMMITMENT)
         parsed = shares.ShareCommitment.verified(message, played.opening)
         fields = UPLOAD_FIELDS.pack(parsed.degree, parsed.attempt)
-        assert b"".join([fields, *parsed.digests, parsed.projection]) == data[68:]
+        assert b"".join([fields, *parsed.digests, parsed.projection, parsed.hashed]) == data[68:]
 
 
 commitment_targets("commitment", LINEAR)
@@ -154,7 +154,7 @@ def key_share(data):
     context = SITES[0].public + fields + PUBLICS[holder_index]
     cipher = shares._cipher(SEALING, opening.offers[holder_index].key, opening.round_id, context)
     encrypted = cipher.encrypt(shares._NONCE, share, None)
-    body = fields + digest(encrypted) * len(HOLDERS) + NOTHING  # the last is the projection digest
+    body = fields + digest(encrypted) * len(HOLDERS) + NOTHING * 2  # the projection and the hash
     commitment = commitment_of(opening.round_id + SEALING.public + pack("I", 0) + body)
     holder = hand(SINGLE, holder_index, commitment, encrypted)
     assert holder._state.shares[0].share == share

@@ -109,7 +109,7 @@ class Played:
         )
         self._collect([segments for _, segments in uploads])
         self.attestation = holders[0].attest(self.steps[-1].requests[PUBLICS[0]])
-        self.release = aggregator.release()
+        self.release = list(aggregator.release())
 
     def _collect(self, uploads):
         """Play one stage: take each client's segments, close, and run the exchanges."""

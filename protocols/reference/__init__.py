@@ -13,7 +13,7 @@ It imports nothing from `secagg`. The modules follow the specification, and read
     verifier, endorsements      section 7
     ranges                      section 12
     metrics                     section 10
-    models, site                section 9
+    models, lineage, site       section 9
 
 One-letter names are the specification's symbols, and a `degree` is a sample count.
 """

@@ -54,6 +54,13 @@ class Reader:
         return np.frombuffer(data, dtype).reshape(shape)
 
 
+def blobs(data):
+    r, found = Reader(data), []
+    while r.at < len(data):
+        found.append(r.take(r.uint(4)))
+    return found
+
+
 def flags(members, count):
     return bytes(i in members for i in range(count))
 

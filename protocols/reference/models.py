@@ -1,4 +1,4 @@
-"""Section 9: the three forms in which the aggregator serves a model."""
+"""Section 9: a whole model as the aggregator serves it, and its digests."""
 
 import struct
 from hashlib import sha256
@@ -6,24 +6,26 @@ from hashlib import sha256
 from .fields import Reader, need
 from .layout import read_layout, read_values, reference_digest
 from .messages import is_signed
-from .parameters import announced
+from .primitives import H
 
 
-def read_model(client, number, messages):
-    """Return model `number`. Only the next announcement vouches for model 0."""
+def context(layout, state=()):
+    """`layout` is the layout's bytes, and `state` the segments of the server optimiser's state."""
+    return H(H(layout) + H(b"".join(map(H, state))))
+
+
+def read_model(aggregator, number, messages):
+    """Return model `number`, its digest as a reference, and its layout. It may yet be false."""
     if len(messages[0]) == 37 and messages[0].startswith(b"SASL\1"):
         messages = messages[1:]  # the salt, which only a reader of the audit log needs
-    if number == 0:
-        return read_payload(messages)[0]
-    head, *rest = messages
-    if head.startswith(b"SAMD\1"):
-        model, stored, layout = read_payload(rest)
-        statement = b"SAMD\1" + struct.pack("<Q", number) + reference_digest(stored, model) + layout
-        need(is_signed(client.aggregator, head[5:], statement), "signature", "§9")
-        return model
-    label = announced(head, client.aggregator).label
-    need(label.startswith(b"round %d: " % number), "wrong-round", "§9")
-    return client.result(head, rest)[1]
+    need(not messages[0].startswith(b"SAMG"), "version", "§9")  # from before the extension hash
+    model, stored, layout = read_payload(messages[1:] if number else messages)
+    digest = reference_digest(stored, model)
+    if number:
+        magic, signature = messages[0][:5], messages[0][5:]
+        statement = b"SAMD\1" + struct.pack("<Q", number) + digest + layout
+        need(magic == b"SAMD\1" and is_signed(aggregator, signature, statement), "signature", "§9")
+    return model, digest, layout
 
 
 def read_payload(segments):

@@ -1,7 +1,6 @@
 """Section 9: a site that uploads and holds keys over HTTP, with TLS pinned to the aggregator."""
 
 import http.client
-import itertools
 import json
 import os
 import ssl
@@ -13,9 +12,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from . import metrics
-from .fields import Reader, Refusal, blob, identity
+from .fields import Refusal, blob, blobs, identity
 from .holder import KeyHolder
-from .models import read_model
 from .parameters import TOTAL
 
 TRY_AGAIN = ("stale", "replay", "busy", "timeout", "storage")
@@ -77,10 +75,6 @@ class Site(Connection):
         """Wait for a round that takes this site's update. Return its status, or None at the end."""
         return self.wait(lambda x: x["phase"] in ("stating", "open") and not x["receipt"])
 
-    def model(self, number):
-        parts = (self.call("GET", f"/v1/models/{number}/{part}") for part in itertools.count())
-        return read_model(self.client, number, list(itertools.takewhile(len, parts)))
-
     def upload(self, status, update, model, degree=None, numbers=None):
         """Send an update of `model`, and any metrics. Return whether the upload is complete."""
         client, path = self.client, f"/v1/rounds/{status['round']}"
@@ -128,9 +122,7 @@ class KeyHolderWorker(Connection):
                     raise
 
     def work(self, task, path):
-        r, request = Reader(self.call("GET", path)), []
-        while r.at < len(r.data):
-            request.append(r.take(r.uint(4)))
+        request = blobs(self.call("GET", path))
         try:
             answer = self.answer(task["kind"], request)
         except Refusal as refusal:

@@ -14,6 +14,7 @@ from reference.aggregator import Aggregator
 from reference.client import CONFIGURED, Client
 from reference.fields import ZERO, Refusal, blob, identity
 from reference.holder import KeyHolder
+from reference.layout import numbers
 from reference.messages import ANNOUNCEMENT, PROPOSAL, sign
 from reference.parameters import announced, offers_field, proposed
 from support import batchnorm_like, mean64, perturbed
@@ -60,7 +61,7 @@ class Mixed:
 
     def play(self, announcement, updates, degrees, receive, settle):
         """Send each client's statement, if there are any, and then its upload."""
-        degrees = degrees or [None] * len(updates)
+        self.announcement, degrees = announcement, degrees or [None] * len(updates)
         reference = self.options["reference"] and as_model(self.model)
         theirs = announcement, as_model(updates[0]), reference, degrees[0]
         self.ours = {i: self.our_client(i, announcement) for i in range(1, len(updates))}
@@ -77,7 +78,7 @@ class Mixed:
         list(map(receive, sent))
 
     def run(self, updates, degrees=None):
-        """Return our aggregator's result, and the release as the reference client reads it."""
+        """Return our aggregator's result, and the one that the reference client verifies."""
         aggregator, asks = self.aggregator, {h: each.answer for h, each in self.holders.items()}
         aggregator.open(self.offers)
         settle = partial(aggregator.settle, asks)
@@ -86,10 +87,21 @@ class Mixed:
         while not aggregator.result:
             self.asked = {h: list(aggregator.request(h)) for h in aggregator.panel}
             aggregator.accept({h: asks[h](x) for h, x in self.asked.items()})
-        bound, result = self.client.result(aggregator.announcement, aggregator.release())
-        assert (bound, result.keys()) == (aggregator.result.error_bound, self.model.keys())
         assert not aggregator.rejected
-        return aggregator.result, result
+        return aggregator.result, self.verified(aggregator.release())
+
+    def verified(self, release):
+        """Return the result of the reference client, which one of ours must get too."""
+        reference = self.options["reference"] and as_model(self.model)
+        result = self.client.result(self.announcement, release, reference)
+        ours = as_model(dict(self.ours[1].result(release).items()))
+        assert ours.keys() == result.keys()
+        for name, values in arrays(ours).items():
+            assert ours[name][0] == result[name][0]
+            peak = max(abs(values).max(), abs(self.model[name]).max())
+            place = np.spacing(peak) if values.dtype.kind == "f" else 0
+            np.testing.assert_allclose(numbers(result, name), values, rtol=0, atol=8 * place)
+        return result
 
     def run_by_the_reference(self, updates, degrees):
         """Return the reference's aggregator, once it has run the round in place of ours."""
@@ -157,7 +169,7 @@ def test_ranges_of_every_kind(rng, aggregator, bits):
     if aggregator == "ours":
         result = arrays(mixed.run(updates, degrees)[1])
     else:
-        result = mixed.run_by_the_reference(updates, degrees).values
+        result = arrays(mixed.verified(mixed.run_by_the_reference(updates, degrees).release()))
     runs = [x.r for x in mixed.params.segments if x.group == 0]
     assert runs == ([1] if bits else [3, 2, 1])
     assert (result["frozen"] == model["frozen"]).all()
@@ -173,7 +185,7 @@ def test_ranges_that_are_too_small_fail_the_round(rng, misfit):
     updates = [{"w": rng.uniform(-1, 1, 300) * (1 + 3 * (i == misfit))} for i in range(2)]
     mixed, choose = Mixed(updates[0], 1, 0, reference=None), ranges.for_linear
     lowered = mock.patch.object(ranges, "for_linear", lambda p, d, _, x: choose(p, d, [128], x))
-    with lowered, pytest.raises(Refusal, match="D1"):
+    with lowered, pytest.raises(Refusal, match="D5"):
         mixed.run_by_the_reference(updates, None)
     assert [mixed.client.has_spoiled, bool(mixed.ours[1]._role.spoiled)] == [not misfit, misfit]
 
@@ -188,7 +200,10 @@ def test_a_higher_rank(rng, n, rank, size):
     mixed = Mixed(model, 4, 1, n, rule=rules.MultiKrum(f=0))
     ours, result = mixed.run(updates)
     params = mixed.params
-    assert (params.R, [segment.ciphertexts for segment in params.segments]) == (rank, [4, rank + 1])
+    assert (params.R, [segment.ciphertexts for segment in params.segments]) == (
+        rank,
+        [max(4, rank + 2), rank + 2],
+    )
     assert_mean(result, updates, model, True)
     error = arrays(result)["conv.weight"] - mean64(updates, "conv.weight")
     assert abs(error).max() <= ours.error_bound
@@ -277,9 +292,8 @@ def test_the_reference_aggregator(rng, options):
     model = batchnorm_like(rng, 100)
     updates, mixed = [perturbed(model, rng) for _ in range(3)], Mixed(model, 4, 1, **options)
     degrees = [1] * 3 if "rule" in options else [2**38, 2**39, 2**40]
-    aggregator = mixed.run_by_the_reference(updates, degrees)
-    expected = mean64(updates, "conv.weight", degrees)
-    assert aggregator.values["conv.weight"] == pytest.approx(expected, abs=2e-5)
+    result = mixed.verified(mixed.run_by_the_reference(updates, degrees).release())
+    assert_mean(result, updates, model, "rule" in options, degrees)
 
 
 @pytest.mark.parametrize("degrees", [[2, 3, 4], [3, 3, 3]], ids=["unequal", "equal"])

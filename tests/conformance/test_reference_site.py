@@ -9,7 +9,8 @@ from adapters import arrays
 from comparing import as_model, assert_mean, private_key
 from cryptography.exceptions import InvalidSignature
 from reference.client import Client
-from reference.fields import Refusal
+from reference.fields import Refusal, blobs
+from reference.lineage import Lineage
 from reference.models import read_model
 from reference.parameters import MEAN, ROBUST
 from reference.site import Connection, KeyHolderWorker, Site
@@ -17,7 +18,10 @@ from support import batchnorm_like, perturbed
 from trial import Trial
 
 import secagg
+from secagg.audit.checkpoint import KeptModel
 from secagg.audit.models import new_salt, signed_model
+from secagg.modelfiles import modelfile
+from secagg.roles import Endorsement
 
 # The round parameters of each rule, as a site would write them down from the federation file.
 LINEAR = {"mode": MEAN, "declared": 1, "degrees": [1000] * 3, "all_pairs": 0, "limit": 0.0}
@@ -47,6 +51,19 @@ def submit(trial, index, update, degree):
         return next(ours.rounds()).submit(update, degree=degree, metrics={"loss": index})
 
 
+def fetch(trial, name):
+    with trial.connect(name) as ours:
+        return ours.fetch()
+
+
+def endorsers(site, number):
+    """Return who has endorsed a model, as this package reads it. All must say the same."""
+    stored = blobs(site.call("GET", f"/v1/endorsements/{number}"))
+    read = [Endorsement.verified(data, site.aggregator) for data in stored]
+    assert len({(x.first, x.number, x.model, x.context) for x in read}) == 1
+    return {x.signer for x in read}
+
+
 @pytest.mark.system
 @pytest.mark.parametrize(
     ("rule", "own", "limits"),
@@ -71,12 +88,16 @@ def test_two_rounds_of_a_federation(tmp_path, rng, rule, own, limits):
             Connection(key, address, sites[1])
         site = Site(Client(key, own, aggregator), address, rule)
         site.epoch = "00" * 16  # as after a restart, so the site must sign again
+        first = KeptModel.of(modelfile.read(tmp_path / "model.safetensors"), [], [], 0).whole
+        in_step, late, misled = (Lineage(site, own, x) for x in (first, first, bytes(32)))
+        with pytest.raises(Refusal, match="V11"):
+            misled.accept(0)
+        assert (served := in_step.accept(0)) == as_model(model)
 
         with serving(KeyHolderWorker(key, address, own)):
             for number in (1, 2):
                 status = site.open_round()
                 assert (status["round"], status["model"]) == (number, number - 1)
-                assert (served := site.model(number - 1)) == as_model(model)
                 updates = [perturbed(model, rng) for _ in range(3)]
                 degree = None if robust else counts[0]
                 metrics = {"loss": -2.0, "é": 1.0}  # the second has no cohort
@@ -85,24 +106,31 @@ def test_two_rounds_of_a_federation(tmp_path, rng, rule, own, limits):
                     assert site.upload(status, as_model(updates[0]), served, degree, metrics)
                 assert all(each.result() for each in ours)
 
-                record, result = trial.record(number), site.model(number)
-                assert_mean(result, updates, model, robust, None if robust else counts)
-                first = degree or 1
-                loss = (-2 * first + 8 + 2 * 15) / (first + 23)
+                record = trial.record(number)
+                with pytest.raises(Refusal, match="V11"):
+                    late.download(number)
+                fetched = [as_model(dict(fetch(trial, name).items())) for name in trial.sites[1:]]
+                if number == 2:
+                    assert late.accept(number) == fetched[0]
+                served = in_step.accept(number)
+                assert fetched == [served] * 2
+                assert endorsers(site, number) == set(sites)
+                assert_mean(in_step.computed, updates, model, robust, None if robust else counts)
+                count = degree or 1
+                loss = (-2 * count + 8 + 2 * 15) / (count + 23)
                 assert record["metrics"] == {"loss": pytest.approx(loss, abs=0.007)}
                 # The aggregator records only the attestations that it has verified.
                 assert record["seal"]["cohort"] == "111"
                 assert record["seal"]["words"].keys() == {each.hex() for each in sites}
-                model = {name: x.reshape(model[name].shape) for name, x in arrays(result).items()}
+                model = {name: x.reshape(model[name].shape) for name, x in arrays(served).items()}
             assert site.open_round() is None
 
 
 def test_a_signed_model_with_a_nesting(rng):
-    """A server optimiser's model has this form, and so has a restored one."""
     server = secagg.Identity.generate()
     weights = secagg.Weights({"a": {"w": rng.normal(size=3), 2: None}, "b": (rng.normal(size=2),)})
-    client, messages = Client(None, {}, server.public), list(signed_model(server, 7, weights))
-    assert read_model(client, 7, messages) == as_model(dict(weights.items()))
-    assert read_model(client, 7, [new_salt(), *messages]) == as_model(dict(weights.items()))
+    messages = list(signed_model(server, 7, weights))
+    for each in messages, [new_salt(), *messages]:
+        assert read_model(server.public, 7, each)[0] == as_model(dict(weights.items()))
     with pytest.raises(Refusal, match="signature"):
-        read_model(client, 8, messages)
+        read_model(server.public, 8, messages)

@@ -26,6 +26,7 @@ SIZED = dict.fromkeys(["segment", "layout", "payload", "cipher_payload"], 260) |
     "sum_memory": 195,
     "state_fields": 272,
     "shares_note": 50,
+    "release_parts": 10,
     "migrated_model": 330,
 }
 
