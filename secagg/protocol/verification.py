@@ -188,7 +188,8 @@ class Verification:
     def _weighing(self, clients: int) -> Weighing:
         weighing = self._reader.weighing(clients)
         is_even = cohort.is_even(weighing.weights.tolist(), self._parameters.min_clients)
-        if not (is_even and 0 < weighing.coefficients.sum() <= MAX_TOTAL * 1.001):  # [V8]
+        total = weighing.scale * int(weighing.weights.sum())  # NumPy would warn of an overflow
+        if not (is_even and 0 < total <= MAX_TOTAL * 1.001):  # [V8]
             raise false_result("no rule can have chosen its weights")
         return weighing
 
