@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from . import ring
 from .fields import identity, need
-from .ring import PRIMES, N, P
+from .ring import PRIMES, N, P, small
 
 ROW = 512 * 29  # the bytes of a packed polynomial, for each prime
 
@@ -55,7 +55,7 @@ def seal(key, index, data):
 def U(seed, r, count):
     """Return the first `count` uniform polynomials."""
     stream = seal(seed, 0, bytes(4 * 4128 * r * count))
-    words = np.frombuffer(stream, "<u4").astype(np.int64).reshape(count, r, 4128) % 2**29
+    words = np.frombuffer(stream, "<u4").astype(np.int64).reshape(count, r, 4128) & 2**29 - 1
     for polynomial in words:
         for row, p in zip(polynomial, PRIMES, strict=False):
             spares = iter(row[N:])
@@ -80,13 +80,12 @@ def conj(x):
 
 def dot(a, s):
     """Return a·s, for rows of R polynomials. `a` may be several such rows, as a matrix is."""
-    p = P[: s.shape[-2]]
-    return (a * s % p).sum(axis=-3) % p
+    return small(a * s).sum(axis=-3) % P[: s.shape[-2]]
 
 
 def inner(x, y):
     """Return ⟨x, y⟩ modulo each of three primes, for two polynomials or two rows of them."""
-    total = (x * conj(y) % P[:3]).reshape(-1, 3, N).sum(axis=(0, 2)) % PRIMES[:3]
+    total = small(x * conj(y)).reshape(-1, 3, N).sum(axis=(0, 2)) % PRIMES[:3]
     return total * [pow(N, -1, p) for p in PRIMES[:3]] % PRIMES[:3]
 
 

@@ -17,9 +17,9 @@ def directions(params, key, seed):
     mine = [x for x in params.segments if x.key == key]
     at = [64 * segment.number + i for segment in mine for i in range(segment.ciphertexts)]
     stream = seal(seed, 0, bytes(4 * 256 * 40 * (at[-1] + 1)))
-    words = np.frombuffer(stream, "<u4").reshape(-1, 40, 32, 1, 8)[at].astype(int)
-    pairs = words >> 2 * np.arange(16)[:, None]  # by ciphertext, direction, y, t and l
-    return (pairs % 2 - pairs // 2 % 2).reshape(-1, 40, N).swapaxes(0, 1)
+    words = np.frombuffer(stream, "<u4").reshape(-1, 40, 32, 1, 8)[at].view("<i4")
+    pairs = words >> 2 * np.arange(16, dtype="i4")[:, None]  # by ciphertext, direction, y, t and l
+    return ((pairs & 1) - (pairs >> 1 & 1)).reshape(-1, 40, N).swapaxes(0, 1)
 
 
 def transformed(rows):

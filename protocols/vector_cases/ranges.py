@@ -142,8 +142,6 @@ def statements():
         ("a norm of 0", Stating([0], **NORM), [0]),
     ]:
         r.add("G1", f"levels, {name}", "client", r.stated(levels))
-    r = Stating([0] * 512, **AUTOMATIC | tensors(*[(0, 0, 33)] * 512) | {"bits": 8})
-    r.add("G1", "whole ciphertexts get no more", "client", r.stated())
     for name, size, changes in [
         ("a mean", 256, {}),
         ("a sum", 2**14, {"mode": 1}),

@@ -207,7 +207,7 @@ def robust():
         ("V8", "a total of 64", robust_sum(r, m, [([1, 1], 32)]), {"w": [96, -128]}),
         *(
             ("V8", f"a scale of {scale}", robust_sum(r, m, [([1, 1], scale)]), FALSE)
-            for scale in (0, -0.5, 32.04, math.nan)
+            for scale in (0, -0.5, 32.04, 1e308, math.nan)
         ),
         ("V9", "58 bits", robust_sum(r, m, mean, width=58), values),
         ("V9", "1 bit", robust_sum(r, [[]], mean, width=1), {"w": [0, 0]}),
