@@ -40,9 +40,8 @@ def after_hashes(played):
 
 
 WEIGHING, POLYNOMIAL = len(SITES) + 8, 3 * 8 * RESIDUE_WORDS
-window_target("linear_release", LINEAR, 0, 400)
+window_target("released_listing", RANGED, 0, 400)
 window_target("released_key", LINEAR, after_hashes(LINEAR), 16)
-window_target("released_statements", RANGED, 0, 16)
 window_target("released_sum", LINEAR, -16, 16)
 window_target("released_weights", SINGLE, 0, len(SITES) + WEIGHING, is_bound=False)
 window_target("released_width", SINGLE, after_hashes(SINGLE) + WEIGHING + POLYNOMIAL, 4)

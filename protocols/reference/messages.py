@@ -2,6 +2,7 @@
 
 import struct
 from collections import namedtuple
+from functools import lru_cache
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
@@ -23,6 +24,7 @@ def sign(key, subject, body, round=ZERO, series=ZERO, index=0):
     return header + body + key.sign(header + H(body))
 
 
+@lru_cache(4096)  # most messages carry the same offers
 def is_signed(signer, signature, statement):
     try:
         Ed25519PublicKey.from_public_bytes(signer).verify(signature, statement)

@@ -1,6 +1,5 @@
 """Section 4, for a private round. The noise is by Canonne, Kamath and Steinke (2020)."""
 
-from fractions import Fraction
 from itertools import count
 
 import numpy as np
@@ -9,11 +8,10 @@ from .encoding import changes
 from .primitives import below
 
 
-def coin(gamma, random):
-    """Return True with probability exp(−gamma), where gamma is a fraction."""
-    if gamma > 1:
-        return coin(Fraction(1), random) and coin(gamma - 1, random)
-    above, under = gamma.as_integer_ratio()
+def coin(above, under, random):
+    """Return True with probability exp(−above/under)."""
+    if above > under:
+        return coin(1, 1, random) and coin(above - under, under, random)
     return next(k for k in count(1) if below(under * k, random) >= above) % 2 == 1
 
 
@@ -21,10 +19,10 @@ def noise(sigma, random):
     """Return a discrete Gaussian, by rejection sampling from the discrete Laplace distribution."""
     while True:
         size, is_negative = below(sigma, random), below(2, random)
-        if not coin(Fraction(size, sigma), random):
+        if not coin(size, sigma, random):
             continue
-        size += sigma * next(k for k in count() if not coin(Fraction(1), random))
-        if (size or not is_negative) and coin(Fraction((size - sigma) ** 2, 2 * sigma**2), random):
+        size += sigma * next(k for k in count() if not coin(1, 1, random))
+        if (size or not is_negative) and coin((size - sigma) ** 2, 2 * sigma**2, random):
             return -size if is_negative else size
 
 

@@ -46,14 +46,8 @@ def serving(worker):
             served.result()
 
 
-def submit(trial, index, update, degree):
-    with trial.connect(trial.sites[index]) as ours:
-        return next(ours.rounds()).submit(update, degree=degree, metrics={"loss": index})
-
-
-def fetch(trial, name):
-    with trial.connect(name) as ours:
-        return ours.fetch()
+def submit(ours, update, degree, loss):
+    return next(ours.rounds()).submit(update, degree=degree, metrics={"loss": loss})
 
 
 def endorsers(site, number):
@@ -94,6 +88,7 @@ def test_two_rounds_of_a_federation(tmp_path, rng, rule, own, limits):
             misled.accept(0)
         assert (served := in_step.accept(0)) == as_model(model)
 
+        others = list(map(trial.connect, trial.sites[1:]))
         with serving(KeyHolderWorker(key, address, own)):
             for number in (1, 2):
                 status = site.open_round()
@@ -102,14 +97,15 @@ def test_two_rounds_of_a_federation(tmp_path, rng, rule, own, limits):
                 degree = None if robust else counts[0]
                 metrics = {"loss": -2.0, "é": 1.0}  # the second has no cohort
                 with ThreadPoolExecutor(2) as pool:
-                    ours = [pool.submit(submit, trial, i, updates[i], counts[i]) for i in (1, 2)]
+                    sent = zip(others, updates[1:], counts[1:], (1, 2), strict=True)
+                    ours = [pool.submit(submit, *each) for each in sent]
                     assert site.upload(status, as_model(updates[0]), served, degree, metrics)
                 assert all(each.result() for each in ours)
 
                 record = trial.record(number)
                 with pytest.raises(Refusal, match="V11"):
                     late.download(number)
-                fetched = [as_model(dict(fetch(trial, name).items())) for name in trial.sites[1:]]
+                fetched = [as_model(dict(each.fetch().items())) for each in others]
                 if number == 2:
                     assert late.accept(number) == fetched[0]
                 served = in_step.accept(number)
