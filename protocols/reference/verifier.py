@@ -121,6 +121,7 @@ class Sums:
             need(is_even(list(filter(None, W)), params.min_clients), FALSE, "V8")
             need(0 < sum(W) * scale <= 64.064, FALSE, "V8")
             weights.append((W, scale))
+        need(all(map(any, zip(*(W for W, _ in weights), strict=True))), FALSE, "V8")
         hashes = self.signed(params, clients)[1].reshape(len(clients), params.keys, -1, 3, N)
         S = shares.by_key(params, unpack(r.take(shares.packed_length(params)), 3))
         rows, groups = [[] for _ in weights], []

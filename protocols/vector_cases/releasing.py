@@ -156,6 +156,9 @@ def linear():
     case(x, "V4", "a client dominates", linear_sum(x, (), {0: 1, 1: 21}))
     x = Round(**ALONE, tensors=[W], quorum=3)
     case(x, "V4", "below the quorum", linear_sum(x))
+    x = Round(**ALONE | STATED, tensors=[W], quorum=3)
+    data = linear_sum(x, (), {0: 21, 1: 21, 2: 1})
+    case(x, "V4", "dominance goes by min_clients, and not by the quorum", data, {"w": [0, 0]})
     x = Round(**ALONE, tensors=[W], bits=6, degrees=[1, 1, 1, 25])
     case(x, "V5", "6 bits, without 25 samples of 28", linear_sum(x))
     x = Round(**ALONE, mode=1, tensors=[(b"w", 0, 0, 0, (1,)), (b"x", 4, 3, 1, ())])
@@ -223,6 +226,8 @@ def robust():
     case(r, "V6", "another y under the second key", data)
     data = robust_sum(r, rows, [weights[0], ([1, 0, 0, 1], 0.5)], **options)
     case(r, "V8", "too few weights under the second key", data)
+    data = robust_sum(r, rows, [weights[0]] * 2, **options)
+    case(r, "V8", "a listed client without a weight", data)
     r = referring(1, 2, **ROBUST | {"tensors": [W]})
     case(r, "V6", "a reference", robust_sum(r, m, mean), {"w": [2.5, 0]})
 

@@ -169,8 +169,8 @@ class Verification:
     ) -> Decrypted | Ranges:
         parameters, reader = self._parameters, self._reader
         counts = [int(degree) for degree in signed.degrees if degree]
-        least = parameters.quorum, self._safeguards.allow_dominance
-        if not cohort.hides(counts, *least):  # [V4]
+        hides = cohort.hides(counts, parameters.min_clients, self._safeguards.allow_dominance)
+        if not hides or len(counts) < parameters.quorum:  # [V4]
             raise false_result("its clients are no cohort")
         key = reader.polynomials(1, scheme.secrets.primes)
         check = reader.words(CHECK_CIPHERTEXTS * scheme.check_format.sum_words)
@@ -196,7 +196,10 @@ class Verification:
     def _weighted(self, scheme: RobustScheme, opening: Opening, clients: list[int]) -> Decrypted:
         secrets, reader = scheme.secrets, self._reader
         weighings = [self._weighing(len(clients)) for _ in range(secrets.keys)]
-        signed = self._signed(opening, clients, np.array([each.weights for each in weighings]))
+        weights = np.array([each.weights for each in weighings])
+        if not weights.any(axis=0).all():  # [V8]
+            raise false_result("it lists a client that has no weight")
+        signed = self._signed(opening, clients, weights)
         key_of = scheme.keys(reader.polynomials(secrets.polynomials, 3), self._engine)
         result = scheme.encoding.assembly(self._parameters.result_layout, self._in_place)
         hashed = np.zeros(secrets.hash_shape, np.uint64)

@@ -1,6 +1,7 @@
 """An aggregator that has every key holder on its side, and signs whatever release it likes."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from support import Parties
@@ -68,7 +69,7 @@ class Forger(Parties):
         key = 8 * packing.RESIDUE_WORDS * secrets.polynomials * secrets.primes
         sizes = [n, (listed + 8) * secrets.keys * (not secrets.key_check), *[each] * listed, key]
         ends = np.cumsum([0, *sizes]).tolist()
-        flags, weighings, *signed, key = (data[a:b] for a, b in zip(ends, ends[1:], strict=False))
+        flags, weighings, *signed, key = (data[a:b] for a, b in pairwise(ends))
         return Sum(flags, weighings, signed, key, data[ends[-1] :])
 
     def release(self):

@@ -89,6 +89,15 @@ def test_a_client_that_is_left_out_cannot_be_listed(updates, options):
 
 
 @both_modes
+def test_a_client_cannot_be_listed_with_no_weight(updates):
+    forger = Forger(updates, **ROBUST).run(without=3)
+    forger.sum.flags, weighings = bytes([1] * 4), forger.sum.weighings
+    forger.sum.signed.append(forger.signed[3])
+    forger.sum.weighings = weighings[:3] + b"\0" + weighings[3:]
+    with refused("false-result", "has no weight"):
+        forger.verified()
+
+
 def test_another_rounds_result_is_refused(updates, options):
     other = Forger(updates, **options).run()
     forger = Forger(updates, like=other, min_clients=4, **options).run()
