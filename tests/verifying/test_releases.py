@@ -88,7 +88,6 @@ def test_a_client_that_is_left_out_cannot_be_listed(updates, options):
         forger.verified()
 
 
-@both_modes
 def test_a_client_cannot_be_listed_with_no_weight(updates):
     forger = Forger(updates, **ROBUST).run(without=3)
     forger.sum.flags, weighings = bytes([1] * 4), forger.sum.weighings
@@ -98,6 +97,7 @@ def test_a_client_cannot_be_listed_with_no_weight(updates):
         forger.verified()
 
 
+@both_modes
 def test_another_rounds_result_is_refused(updates, options):
     other = Forger(updates, **options).run()
     forger = Forger(updates, like=other, min_clients=4, **options).run()
