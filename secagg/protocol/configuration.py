@@ -170,6 +170,11 @@ class Configuration:
         return type(self.rule) is Sum
 
     @property
+    def is_coordinate_wise(self) -> bool:
+        """Whether the rule chooses in each coordinate, so that no client can verify its values."""
+        return self.rule._reducer.name != "single"
+
+    @property
     def left_out(self) -> dict[int, str]:
         """The clients that have no samples. They stay on the roster, but nothing of them counts."""
         return {index: NO_SAMPLES for index, degree in enumerate(self.degrees or ()) if not degree}
