@@ -18,8 +18,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
+from digits_app import task
+from flwr.app import ArrayRecord
 
 import secagg
+from secagg.flower import model_digest
 
 APP = Path(__file__).resolve().parent
 sys.path.insert(0, str(APP.parent))
@@ -59,6 +62,7 @@ def provision(folder, options):
         public[name] = identity.public.hex()
     everyone = ",".join(public[name] for name in names)
     arrays = dict(zip(("train_x", "train_y", "test_x", "test_y"), datasets.digits(), strict=True))
+    first_model = model_digest(ArrayRecord(task.new_model().state_dict()))
     nodes = {}
     for index, name in enumerate(names):
         np.savez(folder / name, **{key: array[index::sites] for key, array in arrays.items()})
@@ -67,6 +71,8 @@ def provision(folder, options):
             "secagg-aggregator": public["aggregator"],
             "secagg-key-holders": everyone,
             "secagg-roster": everyone,
+            "secagg-model-digest": first_model,
+            "secagg-server-optimiser": options.strategy not in ("FedAvg", "FedProx"),
             "secagg-rule": "mean" if options.mean else "geometric-median",
             "data": str(folder / f"{name}.npz"),
             "poison": options.poison and index == 0,

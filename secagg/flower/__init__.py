@@ -4,7 +4,8 @@ from secagg._util import extras
 
 extras.require("flower", "flwr")
 
+from secagg.flower.lineage import model_digest
 from secagg.flower.mod import secagg_mod
 from secagg.flower.strategy import Secure, SecureFedAvg
 
-__all__ = ["Secure", "SecureFedAvg", "secagg_mod"]
+__all__ = ["Secure", "SecureFedAvg", "model_digest", "secagg_mod"]

@@ -1,9 +1,10 @@
 """A node's own configuration, against which it checks every round."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from flwr.app import Context, MessageType
 
@@ -21,9 +22,12 @@ from secagg.roles import (
     Committee,
     Configuration,
     HolderConfiguration,
+    Mode,
     Privacy,
     Proposal,
     SumMemory,
+    Witnesses,
+    agreement,
     checked_epsilon,
 )
 from secagg.rules import Rule
@@ -77,7 +81,7 @@ class NodeConfig:
     """The `secagg-*` keys of a SuperNode's `--node-config`. Each is checked when it is read."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self._context, self.run = context, context.run_id
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._context.node_config.get(f"secagg-{name}", default)
@@ -112,6 +116,44 @@ class NodeConfig:
     @property
     def roster(self) -> list[bytes]:
         return self._identities("roster")
+
+    @property
+    def witnesses(self) -> Witnesses:
+        """The sites on the roster. A node without one takes its key holders' word, as it does for
+        who the sites are."""
+        own, committee = self.identity.public, self.committee
+        if self.get("roster") is None:
+            known, fewest = set(committee.members), committee.needed(Mode.LINEAR)
+        else:
+            known = set(self.roster)
+            fewest = self._for_roster(tuple(known.intersection(committee.members))).min_clients
+        return Witnesses(own, known - {self.aggregator}, committee.colluding, fewest)
+
+    @property
+    def model_digest(self) -> bytes | None:
+        if (text := self.get("model-digest")) is None:
+            return None
+        if not re.fullmatch("[0-9a-fA-F]{64}", digits := re.sub(r"\W", "", str(text))):
+            raise UsageError(
+                "secagg-model-digest must be the 64 digits that secagg.flower.model_digest "
+                f"returns, in quotes, and not {shown(text)}"
+            )
+        return bytes.fromhex(digits)
+
+    @property
+    def takes_optimiser(self) -> bool:
+        """Whether the node takes the server's word for the step from a sum to the next model."""
+        return self._flag("server-optimiser")
+
+    @property
+    def has_coordinate_wise_rule(self) -> bool:
+        text = str(self.get("rule", "mean"))
+        is_custom = text.strip().lower() == records.CUSTOM
+        return not is_custom and self._for_roster((), rule=rulespec.parse(text)).is_coordinate_wise
+
+    @property
+    def engine(self) -> str:
+        return cast(str, self.get("engine", Configuration.engine))
 
     @property
     def as_key_holder(self) -> HolderConfiguration:
@@ -172,15 +214,23 @@ class NodeConfig:
     def folder(self) -> Path:
         """This run's state folder. Those of the node's other runs are beside it."""
         state = folder_of(self.identity, self.aggregator, self.get("state"))
-        return state / "flower" / f"{self._context.run_id:d}"
+        return state / "flower" / f"{self.run:d}"
 
-    def join(self, announcement: bytes, reference: Weights, plan: bytes, step: str) -> ClientRole:
-        """Return this node's client for a round, or raise if its configuration forbids that one."""
+    def announced(self, announcement: bytes) -> tuple[Announcement, Label]:
+        """Read an announcement. Raise unless it is a Flower round's, from this node's server."""
         announced = Announcement.verified(announcement, self.aggregator)
-        proposal = announced.proposal
-        label = Label.parse(proposal.label)
+        label = Label.parse(announced.proposal.label)
         if label.series is None:  # a federation's round, under the same aggregator identity
             raise MessageError("wrong-round", "the announcement is not a Flower round's")
+        return announced, label
+
+    def join(
+        self, announced: Announcement, label: Label, reference: Weights, plan: bytes, step: str
+    ) -> ClientRole:
+        """Return this node's client for a round, or raise if its configuration forbids that one."""
+        proposal = announced.proposal
+        if self.get("roster") is not None:  # a made-up client's upload could steer the result
+            agreement.require_known(proposal, [*self.roster, self.identity.public])
         name = f"{label.series}.{label.number}"
         if step == MessageType.TRAIN:
             configuration = self._configuration(proposal, self._agreed_rule(proposal, label))
@@ -234,7 +284,7 @@ class NodeConfig:
             bound=bound,
             max_norm=self.get("max-norm"),
             bits=self.get("bits"),
-            engine=self.get("engine", Configuration.engine),
+            engine=self.engine,
             kinds=kinds,
             privacy=self.privacy,
         ).for_training(self.get("max-degree", DEFAULT_MAX_DEGREE))

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from secagg.errors import MessageError, StorageError
+from secagg.flower import trust
 from secagg.flower.config import NodeConfig
 from secagg.roles import LIFETIME, STATE, KeyHolderRole
 from secagg.storage.journals import StoredJournal
@@ -27,7 +28,8 @@ def serve(config: NodeConfig, step: object, messages: list[bytes]) -> list[bytes
     with closing(Store(folder, identity, patience=60)) as store:
         journal = StoredJournal(store)
         if step == "announce":
-            return [KeyHolderRole.accept(identity, messages[0], own, memory, journal=journal).offer]
+            offer = KeyHolderRole.accept(identity, messages[0], own, memory, journal=journal).offer
+            return [offer, *trust.countersigned(config, messages[1:])]
         if (holder := KeyHolderRole.resume(identity, journal, memory)) is None:
             raise MessageError("wrong-round", "this node holds no round's key")
         own.check(identity.public, holder.proposal)  # the node may have become stricter since

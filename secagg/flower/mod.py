@@ -2,10 +2,11 @@
 
 The mod builds each reply itself, so nothing of a handler's reply leaves the node as it is. In a
 round that sets its own ranges, the reply to "train" has the statement, and "upload" gets the rest.
+"verify" brings the release, and gets the node's endorsement of the result.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from logging import ERROR, WARNING
 
 from flwr.app import ConfigRecord, Context, Error, Message, MessageType, MetricRecord, RecordDict
@@ -14,11 +15,11 @@ from flwr.common import log
 from secagg._util.checks import whole
 from secagg._util.wording import worded
 from secagg.errors import MessageError, RangeError, SecAggError, StorageError, UsageError
-from secagg.flower import key_holder, lifespan, metrics, plan, records, updates
+from secagg.flower import key_holder, lifespan, metrics, plan, records, trust, updates
 from secagg.flower.config import SPELLING, NodeConfig
 from secagg.flower.lifespan import Handler
 from secagg.flower.records import CONTROL, INVALID_UPDATE, MESSAGES, OTHER_PLAN, REFUSED
-from secagg.flower.updates import StatedUpdate
+from secagg.flower.updates import Reference, StatedUpdate
 from secagg.roles import MAX_DEGREE, NO_SAMPLES, Checked, ClientRole, limits
 from secagg.weights import Weights
 from secagg.wire.identity import sign
@@ -33,11 +34,14 @@ _OTHER_PLAN = (
 def secagg_mod(message: Message, context: Context, call_next: Handler) -> Message:
     """Encrypt a node's arrays and metrics. Put this first in `ClientApp(mods=[secagg_mod])`.
 
-    Without a valid announcement, no handler is called, and the reply is an error.
+    A handler is called only for a valid announcement, and on a model that the node has verified.
+    Otherwise the reply is an error.
     """
     try:
         reply = _handle(message, context, call_next, NodeConfig(context))
     except SecAggError as error:
+        if isinstance(error, MessageError) and error.code == "false-result":
+            log(ERROR, "secagg: %s", worded(error, SPELLING))  # the server may keep it to itself
         if error.option == "plan":
             reply = _error(message, OTHER_PLAN, _OTHER_PLAN)
         else:
@@ -83,6 +87,10 @@ def _handle(message: Message, context: Context, call_next: Handler, config: Node
         return _take_part(message, context, call_next, config, category)
     if step == "upload":
         return _upload(message, config)
+    if step == "verify":
+        endorsement = trust.verify(config, records.carried(message.content))
+        updates.forget(config)
+        return _carrying(message, [endorsement])
     if step == "abort":
         updates.forget(config)
         key_holder.forget(config)
@@ -94,10 +102,15 @@ def _handle(message: Message, context: Context, call_next: Handler, config: Node
 
 def _greet(message: Message, context: Context, config: NodeConfig) -> Message:
     """Prove the node's identity to the server. A key holder also sends its roster."""
-    challenge = records.bytes_in(records.control(message.content), "challenge")
+    control = records.control(message.content)
+    challenge = records.bytes_in(control, "challenge")
+    with suppress(SecAggError):  # a node that has to train will meet the error again, and say so
+        if len(first := records.bytes_in(control, "first-model")) == 32:
+            trust.first_model(config, first)  # even a node that is not sampled now knows it
     signature = sign(config.identity, records.greeting(challenge, context.node_id))
     hello = ConfigRecord({"identity": config.identity.public, "signature": signature})
     hello["context"] = plan.context_digest(context, config)
+    hello["server-optimiser"] = config.takes_optimiser
     if config.holds_key:
         hello["roster"] = b"".join(config.roster)
     return Message(RecordDict({CONTROL: hello}), reply_to=message)
@@ -128,8 +141,12 @@ def _take_part(
     announcement, reference = records.bytes_in(control, "announcement"), _reference(message, config)
     own_plan = plan.plan_of([message], plan.context_digest(context, config))
     weighted_by = config.agreed_weight(control.get("weighted-by"))
-    client = config.join(announcement, reference, own_plan, step)
+    announced, label = config.announced(announcement)
+    lineage = trust.accepted(config, control, reference, label)
+    client = config.join(announced, label, reference, own_plan, step)
     updates.forget(config)  # an earlier round's
+    if step == MessageType.TRAIN:
+        Reference(lineage, reference).keep(config, announcement)
 
     def call() -> RecordDict:
         noting = plan.noting_changes(context, own_plan) if config.has_even_state else nullcontext()
@@ -144,7 +161,7 @@ def _take_part(
         if not client.has_statements:
             return _warned(client, *client.upload(**given, degree=count, clip=clip), clip)
         statement = client.statement(**given, degree=count, clip=clip)
-        StatedUpdate(own_plan, reference, update, count or 1).keep(config, announcement)
+        StatedUpdate(own_plan, update, count or 1).keep(config, announcement)
         return statement
 
     if config.privacy:
@@ -175,11 +192,11 @@ def _upload(message: Message, config: NodeConfig) -> Message:
     """
     control, clip = records.control(message.content), config.clip
     announcement, ranges = (records.bytes_in(control, key) for key in ("announcement", "ranges"))
-    stated = StatedUpdate.take(config, announcement)
-    client = config.join(announcement, stated.reference, stated.plan, MessageType.TRAIN)
+    stated, reference = StatedUpdate.take(config, announcement)
+    client = config.join(*config.announced(announcement), reference, stated.plan, MessageType.TRAIN)
     count = stated.count if client.parameters.declared else None
     try:
-        given = updates.for_client(client, stated.update, stated.reference)
+        given = updates.for_client(client, stated.update, reference)
         upload = client.upload(**given, degree=count, clip=clip, ranges=ranges, is_stated=True)
         reply = _carrying(message, _warned(client, *upload, clip))
     except Exception as error:

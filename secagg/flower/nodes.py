@@ -27,6 +27,8 @@ class Nodes:
         self.grid: Grid
         self.timeout: float = 3600
         self.identities: dict[int, bytes] = {}
+        self.first_model = b""  # the digest of the run's, which each node learns from its hello
+        self.strict: set[int] = set()  # the nodes that refuse a server optimiser's model
         self._committee, self._needed = committee, committee.needed(mode)
         self._rosters: dict[bytes, set[bytes]] = {}  # by key holder
         self._contexts: dict[int, bytes] = {}  # by node, the last `plan.context_digest` it has sent
@@ -148,6 +150,7 @@ class Nodes:
         """Have these nodes prove their identities, by signing a fresh challenge."""
         challenge = os.urandom(32)
         hello = ConfigRecord({"step": "hello", "challenge": challenge})
+        hello["first-model"] = self.first_model
         for reply in self.tell(sorted(nodes), hello):
             node = reply.metadata.src_node_id
             if reply.has_error() and reply.error.code in records.UNDELIVERED:
@@ -170,13 +173,17 @@ class Nodes:
         signature = records.bytes_in(hello, "signature")
         if not is_signed(identity, signature, records.greeting(challenge, node)):
             raise MessageError("signature", "it claims an identity that is not its own")
-        if not isinstance(context := hello.get("context"), bytes):
+        if (
+            not isinstance(context := hello.get("context"), bytes)
+            or "server-optimiser" not in hello
+        ):
             raise MessageError("version", "it runs an earlier release", remedies=["upgrade secagg"])
         if identity in self._committee.members:
             if not isinstance(roster := hello.get("roster"), bytes):
                 raise MessageError("policy", "by its own configuration it is not a key holder")
             self._rosters[identity] = {roster[at : at + 32] for at in range(0, len(roster), 32)}
         self.identities[node], self._contexts[node] = identity, context
+        (self.strict.discard if hello["server-optimiser"] else self.strict.add)(node)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("grid"), name)

@@ -1,8 +1,8 @@
 """How the roles' messages travel in Flower's records.
 
-A message's control record names the step: "hello", "train", "upload", "evaluate" or "abort", or a
-key holder's "announce", "answer" or "metrics". All but "evaluate" are `train` messages, because
-Flower calls no mod for a type that has no handler.
+A message's control record names the step: "hello", "train", "upload", "verify", "evaluate" or
+"abort", or a key holder's "announce", "answer" or "metrics". All but "evaluate" are `train`
+messages, because Flower calls no mod for a type that has no handler.
 """
 
 from collections.abc import Iterable
@@ -50,6 +50,11 @@ def bytes_in(record: ConfigRecord, key: str) -> bytes:
             "malformed", f"the message has no {key}; use SecureFedAvg with secagg_mod"
         )
     return value
+
+
+def endorsements_in(record: ConfigRecord) -> list[bytes]:
+    values = record.get("endorsements")
+    return [x for x in values if isinstance(x, bytes)] if isinstance(values, list) else []
 
 
 def _values(array: Array) -> dtypes.Array:

@@ -19,6 +19,8 @@ from secagg._util.wording import worded, wording
 from secagg.errors import MessageError, RoundError, SecAggError, UsageError
 from secagg.federation.label import EVALUATION, Label
 from secagg.flower import plan, records, stock
+from secagg.flower.endorsements import Endorsements
+from secagg.flower.lineage import Lineage
 from secagg.flower.metrics import averaged
 from secagg.flower.nodes import Nodes
 from secagg.flower.records import CONTROL, INVALID_UPDATE
@@ -59,6 +61,7 @@ class _OpenRound:
     collector: MetricsCollector
     nodes: list[int]  # in the roster's order
     names: list[str]  # the arrays' names, in the strategy's order
+    lineage: Lineage  # of the round's model
 
 
 class Rounds:
@@ -76,9 +79,10 @@ class Rounds:
         self._series = next(_SERIES)
         self._open: _OpenRound | None = None
         self._announced = 0
-        self._keeping: set[bytes] = set()  # the identities that may hold a key or a stated update
+        self._keeping: set[bytes] = set()  # the identities that may hold a key or a round's files
         self.is_private = configuration.privacy is not None
         self.nodes = Nodes(committee, configuration.mode)
+        self.endorsements = Endorsements(identity.public, committee, self.nodes)
         self.stated: dict[int, list[str]] = {}  # the replies' weights, before the strategy has them
         self.mean: Weights | None = None  # the last result, until the strategy has made its model
 
@@ -97,6 +101,7 @@ class Rounds:
         Until then, each round's key or update overwrites the last one, which saves an exchange.
         """
         self.nodes.timeout, self._series = timeout, next(_SERIES)
+        self.endorsements = Endorsements(self._identity.public, self._committee, self.nodes)
         try:
             yield
         except Exception:  # an interrupt does not wait for the nodes
@@ -153,6 +158,9 @@ class Rounds:
         rule, name = records.name_of(self._configuration.rule), f"round {number}"
         if step == MessageType.EVALUATE:
             rule, name = EVALUATION, f"the evaluation of {name}"
+        lineage = (endorsements := self.endorsements).handing_out(model)
+        if not endorsements.settle():  # the others would refuse the model
+            return _skipped(name, RoundError("too few nodes have verified the last result"), nodes)
         label = Label(number, rule, series=self._series).to_bytes()
         pinned = plan.plan_of(messages, self.nodes.usual_context(nodes))
         with wording(SPELLING):
@@ -171,18 +179,24 @@ class Rounds:
             if not answers:
                 raise RoundError("no key holder has made a key")
             aggregator.open(offer for offer, *_ in answers.values())
+            for holder, (_, *countersigned) in answers.items():
+                endorsements.take(holder, countersigned)
 
         self._keeping.update(committee.members)
+        request = [aggregator.proposal, *endorsements.stated()]
         try:
-            self._poll("announce", committee.members, lambda _: [aggregator.proposal], take_offers)
+            self._poll("announce", committee.members, lambda _: request, take_offers)
         except SecAggError as error:
             return _skipped(name, error, nodes)
         self._announced += 1
-        if step == MessageType.TRAIN and aggregator.phase is Phase.STATING:
+        if step == MessageType.TRAIN:
             self._keeping.update(roster)
-        self._open = _OpenRound(aggregator, aggregator.metrics_collector(), nodes, list(arrays))
+        collector = aggregator.metrics_collector()
+        self._open = _OpenRound(aggregator, collector, nodes, list(arrays), lineage)
         control = ConfigRecord({"step": step, "weighted-by": weighted_by})
         control["announcement"] = aggregator.announcement
+        control["lineage"] = endorsements.last.lineage.to_bytes()
+        control["endorsements"] = list(endorsements.last.signed.values())
         for message in messages:
             message.content[CONTROL] = control
         return True
@@ -232,7 +246,12 @@ class Rounds:
         metrics["secagg-outvoted"] = sorted(by_outcome["outvoted"])
         metrics["secagg-coefficients"] = result.coefficients[result.selected].tolist()
         metrics["secagg-error-bound"] = result.error_bound
-        self.mean = result.weights
+        self.mean = Weights({name: result.weights[name] for name in current.names})
+        uploaders = [
+            self.nodes.identities[n] for n in by_outcome["selected"] + by_outcome["outvoted"]
+        ]
+        self.endorsements.collect(aggregator, current.lineage, self.mean, uploaders, metrics)
+        self._keeping -= self.endorsements.last.signed.keys() - self._committee.members
         return stock.as_mean(result.weights, current.names), metrics
 
     def conclude_evaluation(self, valid: list[Message]) -> MetricRecord:
@@ -258,8 +277,6 @@ class Rounds:
             if node not in replies or replies[node].has_error():
                 why = replies[node].error.reason if node in replies else "it did not answer in time"
                 log(WARNING, "secagg: node %d has trained, and has not uploaded: %s", node, why)
-            elif (identity := self.nodes.identities[node]) not in self._committee.members:
-                self._keeping.discard(identity)
         failed = [reply for reply in replies.values() if reply.has_error()]
         return [reply for reply in replies.values() if not reply.has_error()], failed
 

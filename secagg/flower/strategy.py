@@ -147,6 +147,8 @@ class _Secured(FedAvg):
         initial_arrays = records.widened(initial_arrays)
         with self._rounds.series(timeout):
             result = super().start(grid, initial_arrays, num_rounds, timeout, *args, **options)
+        if result.arrays:  # a subclass may have changed it after `aggregate_train` below
+            self._rounds.endorsements.handing_out(records.weights_of(result.arrays))
         result.arrays = result.arrays or initial_arrays
         return result
 
@@ -157,6 +159,7 @@ class _Secured(FedAvg):
         if not rounds.is_private:
             stock.require_means(self)
         rounds.begin(grid)
+        rounds.endorsements.begin(grid.run.run_id, arrays)
         if self.fraction_train:
             self.min_train_nodes = max(self.min_train_nodes, rounds.quorum(MessageType.TRAIN))
         shown = rounds.nodes.sampling(grid)
@@ -170,6 +173,7 @@ class _Secured(FedAvg):
         if rounds.is_private:  # the nodes would refuse
             return []
         rounds.nodes.grid = grid
+        rounds.endorsements.begin(grid.run.run_id, arrays)
         if self.fraction_evaluate:
             self.min_evaluate_nodes = max(self.min_evaluate_nodes, rounds.quorum(step))
         shown = rounds.nodes.sampling(grid)
@@ -188,7 +192,10 @@ class _Secured(FedAvg):
         with self._concluding(replies) as traced:
             arrays, metrics = super().aggregate_train(server_round, traced)
         mean, rounds.mean = rounds.mean, None
-        return arrays if arrays is None or mean is None else stock.as_model(arrays, mean), metrics
+        if arrays is not None and mean is not None:
+            arrays = stock.as_model(arrays, mean)
+            rounds.endorsements.handing_out(records.weights_of(arrays))
+        return arrays, metrics
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
@@ -244,6 +251,9 @@ class Secure(_Secured):
     `strategy` is an instance of `FedAvg`, `FedProx`, `FedAvgM`, `FedAdam`, `FedYogi`, `FedAdagrad`
     or your own subclass of one. The keywords are those that `SecureFedAvg` adds to `FedAvg`. The
     result is also an instance of the strategy's class, and shares the strategy's attributes.
+
+    Nodes cannot verify a strategy that changes the mean, as the last four do. They accept its
+    models only if their configuration has `secagg-server-optimiser=true`.
     """
 
     def __new__(cls, strategy: FedAvg, **keywords: Any) -> Self:

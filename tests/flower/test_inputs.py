@@ -55,6 +55,7 @@ def test_wrapped_names_and_kinds(setting, caplog):
 @pytest.mark.filterwarnings("ignore:invalid value")  # in Flower's own arithmetic
 @pytest.mark.parametrize("kind", [FedAvg, FedAdam])
 def test_a_mask_outlasts_the_servers_optimiser(setting, kind):
+    setting.agree(server_optimiser=kind is FedAdam)
     first = {"w": np.float32([0]), "mask": np.float32([-np.inf, 0])}
     last = trained(setting, kind(fraction_evaluate=0), first, lambda m, k: m | {"w": m["w"] + 1}, 2)
     assert last["mask"].tolist() == [-np.inf, 0]

@@ -29,9 +29,10 @@ def app_of(mods):
     app = ClientApp(mods=mods)
 
     def rate(message, context):
-        if "keep" in (config := message.content["config"]):
-            context.state["kept"] = ConfigRecord({"lr": config["keep"]})
+        config = message.content["config"]
         sources = config, context.run_config, context.state.get("kept", {})
+        if "keep" in config:
+            context.state["kept"] = ConfigRecord({"lr": config["keep"]})
         is_idle = message.metadata.group_id == "idle" or message.metadata.ttl < 60
         return np.float32(min(source.get("lr", 1) for source in sources) * (not is_idle))
 
@@ -152,9 +153,10 @@ def test_an_earlier_round_spoils_the_others_state(setting, monkeypatch, step, gu
         monkeypatch.setattr(NodeConfig, "has_even_state", False)
     setting.grid.states = {k: RecordDict() for k in SITES}
     setting.grid.lost = lambda m: m.metadata.dst_node_id == VICTIM and step_of(m) == step
-    run(setting, 2 * MODEL, **{step: {"keep": 0}})
+    model = run(setting, **{step: {"keep": 0}}).arrays["w"].numpy()
     setting.grid.lost = lambda _: False
-    assert is_victims(total(run(setting, fraction_evaluate=0))) != guarded
+    moved = run(setting, model, fraction_evaluate=0).arrays["w"].numpy() - model
+    assert is_victims(len(SITES) * moved) != guarded
     assert ("secagg-uneven-state" in setting.errors().get(VICTIM, "")) == guarded
 
 
@@ -210,6 +212,7 @@ def test_a_repeat_hides_behind_a_decoy_model(setting, monkeypatch, named, guarde
         monkeypatch.setattr(mod, "_reference", lambda m, _: records.weights_of(m.content["decoy"]))
     setting.agree(**named)
     first = behind(MODEL + 1)
+    setting.grid.run_id = 2  # which may have another first model
     without_the_victim(setting)
     second = behind(MODEL + 2)
     assert is_victims(difference(first, second)) != guarded

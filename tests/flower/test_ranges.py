@@ -46,12 +46,12 @@ def trained(setting, first, rounds=1, **options):
 
 @pytest.mark.parametrize(
     ("limit", "steps"),
-    [({}, ["train", "upload", "evaluate"]), ({"bound": 1}, ["train", "evaluate"])],
+    [({}, ["train", "upload"]), ({"bound": 1}, ["train"])],
 )
 def test_only_training_without_a_limit_takes_a_second_message(tmp_path, limit, steps):
     (setting := Setting(tmp_path)).agree(**limit)
     assert shift(setting.run(evaluates=True, **limit)) == 0.14 / 6
-    assert steps_to(setting, 1) == ["hello", *steps]
+    assert steps_to(setting, 1) == ["hello", *steps, "verify", "evaluate"]
     assert not any("arrays" in m.content for m in setting.grid.sent if step_of(m) == "upload")
     assert not waiting(tmp_path)
 
@@ -114,7 +114,7 @@ def test_an_update_that_nobody_fetches_is_deleted(tmp_path, until):
     if until == "the run ends":
         setting.grid.silent = lambda m: step_of(m) == "upload" and m.metadata.dst_node_id == 4
         assert released(setting.run()) == [1]
-        assert [steps_to(setting, node)[-1] for node in (3, 4)] == ["upload", "abort"]
+        assert [steps_to(setting, node)[-1] for node in (3, 4)] == ["verify", "abort"]
         assert not waiting(tmp_path)
         return
     stated(setting)
@@ -183,7 +183,7 @@ def test_bits_shrink_the_upload_and_add_no_bias(tmp_path):
     assert mean.mean() == pytest.approx(0.14 / 6, abs=5e-6)
     assert 1e-5 < mean.std() < 3e-4
     sent = sum(map(len, records.carried(replies_to(setting, "upload")[0].content)))
-    assert 2**16 < sent < 1.1 * 2**16
+    assert 2**16 < sent < 2**16 + 55_000  # the key check and the hash have a fixed size
 
 
 def test_what_a_torch_model_has_not_trained_comes_back_bit_for_bit(tmp_path):

@@ -41,6 +41,7 @@ def training(setting, trains=towards_own_optimum):
 def test_a_wrapped_strategy_equals_its_stock_self(tmp_path, name):
     (options, stretch), kind = STRATEGIES[name], getattr(stock, name)
     options, setting = options | {"fraction_evaluate": 0}, Setting(tmp_path)
+    setting.agree(server_optimiser=stretch > 1)
     secure = training(setting).secure(kind(**options))
     ours = secure.start(setting.grid, arrays(MODEL), 3)
     unencrypted = Grid({k: {"k": k, "trains": towards_own_optimum} for k in (1, 2, 3)}, ())
@@ -65,6 +66,7 @@ def test_an_optimiser_leaves_a_model_that_the_next_round_can_start_from(tmp_path
         return dict(zip(model, (variance / 2, count + 3), strict=True))
 
     setting = training(Setting(tmp_path, holders="sites"), trains)
+    setting.agree(server_optimiser=True)
     secure = setting.secure(stock.FedAdagrad(eta=0.9, fraction_evaluate=0))
     result = secure.start(setting.grid, arrays(model), 2)
     variance, count = result.arrays.to_numpy_ndarrays()
@@ -109,6 +111,7 @@ def test_a_robust_rule_goes_with_an_optimiser(tmp_path):
     setting = Setting(tmp_path, 5)
     setting.agree(rule="multi-krum(f=1)")
     setting.configs[2]["fault"] = "poisons"
+    setting.agree(server_optimiser=True)
     secure = setting.secure(stock.FedAvgM(server_learning_rate=2.0), rule=rules.MultiKrum(1))
     assert shift(secure.start(setting.grid, arrays(START), 1)) == 2 * 0.13 / 4
 

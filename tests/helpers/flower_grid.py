@@ -9,6 +9,7 @@ from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, 
 from flwr.clientapp import ClientApp
 from flwr.common import serde
 from flwr.server.superlink.linkstate.utils import create_message_error_unavailable_res_message
+from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from secagg import Identity
@@ -76,6 +77,10 @@ class Grid:
         self.arriving = iter  # the order in which the server gets the replies
         self.app, self.states, self.run_configs = client_app, {}, {}
         self.tamper = lambda message: None  # it may change a node's own copy of a message
+
+    @property
+    def run(self):
+        return Run.create_empty(self.run_id)
 
     def get_node_ids(self):
         return list(self.configs)
