@@ -210,7 +210,7 @@ class NodeConfig:
             colluding_clients=self.get("colluding-clients", Privacy.colluding_clients),
         )
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         """This run's state folder. Those of the node's other runs are beside it."""
         state = folder_of(self.identity, self.aggregator, self.get("state"))

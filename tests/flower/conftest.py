@@ -1,9 +1,10 @@
 import os
 import sqlite3
-from functools import partial
+from functools import cache, partial
 
 import pytest
 from flower_grid import flower_task
+from nacl.signing import VerifyKey
 
 
 class _Unsynced(sqlite3.Connection):
@@ -16,5 +17,7 @@ def _task(monkeypatch):
     """No test here cuts the power, and waiting for the disk would take much of their time."""
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=_Unsynced))
+    # Every node checks the same signatures again. A check that fails is not remembered.
+    monkeypatch.setattr(VerifyKey, "verify", cache(VerifyKey.verify))
     with flower_task():
         yield

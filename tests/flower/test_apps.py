@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-from flower_grid import START, Grid, Setting, arrays, client_app, released, shift, step_of
+from flower_grid import START, Grid, Setting, Small, arrays, client_app, released, shift, step_of
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.cli.app_cmd.review import _sign_fab
 from flwr.cli.build import build_fab_from_disk
@@ -61,7 +61,7 @@ def counting(message, context, call_next):
 
 @pytest.fixture
 def stateful(tmp_path):
-    setting = Setting(tmp_path, 4)
+    setting = Small(tmp_path, 4)
     setting.grid.mods = dict.fromkeys(setting.configs, (secagg_mod, counting))
     setting.grid.states = {node: RecordDict() for node in setting.configs}
     return setting
@@ -104,7 +104,7 @@ def test_a_handlers_changes_to_its_configurations_do_not_last(tmp_path):
         context.node_config.update(message.content["config"])
         return call_next(message, context)
 
-    setting = Setting(tmp_path)
+    setting = Small(tmp_path)
     setting.grid.mods = dict.fromkeys(setting.configs, (secagg_mod, merging))
     setting.grid.run_configs = {node: {"lr": 1} for node in setting.configs}
     assert selected(setting.run(2, evaluates=True)) == [3, 3]
@@ -130,7 +130,7 @@ def failing_lifespan(when):
 
 @pytest.mark.parametrize("when", ["enter", "exit"])
 def test_a_private_node_shows_no_failure_of_its_lifespan(tmp_path, caplog, when):
-    setting = Setting(tmp_path, 4, holders="sites")
+    setting = Small(tmp_path, 4, holders="sites")
     setting.agree(clip_norm=1.0, noise_multiplier=2, budget=3, min_clients=3)
     setting.grid.app = failing_lifespan(when)
     privacy = secagg.Privacy(clip_norm=1.0, noise_multiplier=2.0)
@@ -142,7 +142,7 @@ def test_a_private_node_shows_no_failure_of_its_lifespan(tmp_path, caplog, when)
 
 @pytest.mark.parametrize(("when", "count"), [("enter", 3), ("exit", 4)])
 def test_no_node_quotes_its_lifespan(tmp_path, when, count):
-    setting = Setting(tmp_path, 4)
+    setting = Small(tmp_path, 4)
     setting.grid.app = failing_lifespan(when)
     assert selected(setting.run(evaluates=True)) == [count]
     assert "Jane Doe" not in str(setting.errors())

@@ -18,8 +18,8 @@ from secagg.flower.config import NodeConfig
 from secagg.roles import SumMemory
 
 SITES, VICTIM = (1, 2, 3, 4), 4
-MODEL = np.linspace(0.5, 1, 300, dtype=np.float32)
-DATA = {k: np.random.default_rng(k).normal(0, 0.1, 300).astype(np.float32) for k in SITES}
+MODEL = np.linspace(0.5, 1, 200, dtype=np.float32)
+DATA = {k: np.random.default_rng(k).normal(0, 0.1, 200).astype(np.float32) for k in SITES}
 LOSS = {k: float(np.square(DATA[k]).sum()) for k in SITES}
 SECRET = "Jane Doe"
 

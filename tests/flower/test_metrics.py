@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from flower_grid import HOLDER, START, Setting, arrays, released, step_of
+from flower_grid import HOLDER, START, Setting, Small, arrays, released, step_of
 from flwr.app import MetricRecord
 from flwr.serverapp.strategy import FedAvg
 
@@ -33,7 +33,7 @@ def test_numbers_and_lists_have_their_weighted_means(tmp_path):
     def metrics_of(k):
         return {"n": k, "a:b": -k, "recall": [k / (i + 1) for i in range(12)], "one": [k]}
 
-    setting = reporting(Setting(tmp_path), metrics_of)
+    setting = reporting(Small(tmp_path), metrics_of)
     setting.agree(weighted_by="n")
     mean = np.average([1, 2, 3], weights=[1, 2, 3])
     for means in both(setting.run(weighted_by_key="n", evaluates=True)):
@@ -48,7 +48,7 @@ def test_what_cannot_be_sent_or_hidden_is_left_out_and_logged(tmp_path, caplog):
         unfit = {"long": [1.0] * 40, "nan": [1.0, np.nan], f"own-{k}": 1}
         return {"num-examples": 5, **unfit, "ragged": [2.0] * k}
 
-    for means in both(reporting(Setting(tmp_path), metrics_of).run(evaluates=True)):
+    for means in both(reporting(Small(tmp_path), metrics_of).run(evaluates=True)):
         assert {name: x for name, x in means.items() if "secagg" not in name} == {"ragged": [2]}
     for words in ("32 at most", "not one finite number", "node 1 has left out", "has no mean"):
         assert words in caplog.text
@@ -58,7 +58,7 @@ def test_a_robust_round_has_the_selected_nodes_metrics_and_needs_no_counts(tmp_p
     def metrics_of(k):
         return {"loss": k} | ({"num-examples": k} if k != 1 else {})
 
-    setting = reporting(Setting(tmp_path, 6), metrics_of)
+    setting = reporting(Small(tmp_path, 6), metrics_of)
     setting.agree(rule="multi-krum(f=1)")
     setting.configs[2]["fault"] = "poisons"
     trained, _ = both(setting.run(rule=rules.MultiKrum(1), evaluates=True))
@@ -69,7 +69,7 @@ def test_a_robust_round_has_the_selected_nodes_metrics_and_needs_no_counts(tmp_p
 
 
 def test_fixed_sample_counts_weigh_the_training_metrics_only(tmp_path):
-    setting = reporting(Setting(tmp_path), lambda k: {"num-examples": k, "loss": k})
+    setting = reporting(Small(tmp_path), lambda k: {"num-examples": k, "loss": k})
     trained, evaluated = both(
         setting.run(degrees=setting.agree_on_degrees(3, 2, 1), evaluates=True)
     )
@@ -78,7 +78,7 @@ def test_fixed_sample_counts_weigh_the_training_metrics_only(tmp_path):
 
 def test_one_name_serves_an_evaluation_and_the_next_rounds_training(tmp_path):
     """Both are about the same model, and have other nodes."""
-    setting = reporting(Setting(tmp_path, 4), lambda k: {"num-examples": 1, "loss": k})
+    setting = reporting(Small(tmp_path, 4), lambda k: {"num-examples": 1, "loss": k})
     setting.grid.lost = lambda m: m.metadata.dst_node_id == 4 and step_of(m) == "evaluate"
     result = setting.run(2, evaluates=True)
     assert result.evaluate_metrics_clientapp[1]["loss"] == 2
@@ -87,7 +87,7 @@ def test_one_name_serves_an_evaluation_and_the_next_rounds_training(tmp_path):
 
 @pytest.mark.parametrize(("holders", "has_means"), [(4, True), (1, False)])
 def test_the_metrics_do_without_a_key_holder_if_they_can(tmp_path, caplog, holders, has_means):
-    setting, asked = Setting(tmp_path, holders=holders), []
+    setting, asked = Small(tmp_path, holders=holders), []
 
     def first_of_the_panel(message):
         asked.extend([message.metadata.dst_node_id] * (step_of(message) == "metrics"))
@@ -101,7 +101,7 @@ def test_the_metrics_do_without_a_key_holder_if_they_can(tmp_path, caplog, holde
 
 
 def test_a_node_cannot_send_anothers_metrics_or_garbage(tmp_path, caplog):
-    setting = Setting(tmp_path, 5)
+    setting = Small(tmp_path, 5)
 
     def swapped(replies):
         sent = {r.metadata.src_node_id: r.content.get("secagg", {}) for r in replies}
@@ -116,7 +116,7 @@ def test_a_node_cannot_send_anothers_metrics_or_garbage(tmp_path, caplog):
 
 @pytest.mark.parametrize("option", ["train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"])
 def test_a_function_of_single_nodes_metrics_is_refused(tmp_path, option):
-    setting = Setting(tmp_path)
+    setting = Small(tmp_path)
     with pytest.raises(UsageError, match=f"{option}= needs single nodes' metrics"):
         setting.run(**{option: lambda records, key: MetricRecord()})
     assert not setting.grid.sent

@@ -4,7 +4,7 @@ import logging
 import time
 
 import pytest
-from flower_grid import HOLDER, START, Setting, released, shift, step_of
+from flower_grid import HOLDER, START, Setting, Small, released, shift, step_of
 
 
 @pytest.fixture
@@ -23,20 +23,20 @@ def test_a_node_that_misses_its_hello_is_greeted_again(tmp_path, monkeypatch, no
     waits = iter(range(20))  # and no more, so that a run which would hang fails
     monkeypatch.setattr(time, "sleep", lambda _: next(waits))
     monkeypatch.setattr("flwr.serverapp.strategy.strategy_utils.sleep", time.sleep)
-    setting, misses = Setting(tmp_path), {n: iter([True] * 2) for n in nodes}
+    setting, misses = Small(tmp_path), {n: iter([True] * 2) for n in nodes}
     setattr(setting.grid, how, lambda m: next(misses.get(m.metadata.dst_node_id, iter(())), False))
     assert shift(setting.run()) == 0.14 / 6
 
 
 def test_a_node_that_stays_silent_holds_up_a_round_once(tmp_path):
-    setting = Setting(tmp_path, 4)
+    setting = Small(tmp_path, 4)
     setting.grid.silent = lambda message: message.metadata.dst_node_id == 3
     setting.run(2, evaluates=True)
     assert [step_of(m) for m in setting.grid.sent if m.metadata.dst_node_id == 3] == ["hello"] * 2
 
 
 def test_a_sample_whose_degrees_hide_nobody_is_skipped(tmp_path, monkeypatch, told):
-    setting, samples = Setting(tmp_path, 4), iter([[1, 2, 3], [2, 3, 4]])
+    setting, samples = Small(tmp_path, 4), iter([[1, 2, 3], [2, 3, 4]])
     monkeypatch.setattr("random.sample", lambda *_: next(samples))
     degrees = setting.agree_on_degrees(1, 5000, 4000, 5000)
     result = setting.run(2, degrees=degrees, fraction_train=0.5)
@@ -64,7 +64,7 @@ def test_without_any_release_the_result_is_the_first_model(tmp_path):
     ],
 )
 def test_the_superlinks_errors_name_the_right_node(tmp_path, told, node, step, words):
-    setting = Setting(tmp_path, 4)
+    setting = Small(tmp_path, 4)
     setting.grid.lost = lambda m: m.metadata.dst_node_id == node and step_of(m) == step
     setting.run(evaluates=True)
     assert any(words in line for line in told)

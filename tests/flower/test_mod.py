@@ -1,7 +1,7 @@
 """What a node refuses, and what becomes of one that misbehaves."""
 
 import pytest
-from flower_grid import HOLDER, START, Setting, arrays, released, step_of
+from flower_grid import HOLDER, START, Setting, Small, arrays, released, step_of
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 from support import refused
@@ -62,7 +62,7 @@ def test_a_flower_node_keeps_to_its_role(tmp_path, node, control, words):
     content = RecordDict({"secagg": ConfigRecord(control)})
     if control["step"] != "train":
         content[records.MESSAGES] = records.carrying([b"x"])
-    assert words in Setting(tmp_path).grid.call(Message(content, node, "train")).error.reason
+    assert words in Small(tmp_path).grid.call(Message(content, node, "train")).error.reason
 
 
 def test_the_mod_never_falls_back_to_plaintext(tmp_path):
@@ -122,7 +122,7 @@ def test_a_node_that_sends_anothers_statement_or_upload_is_rejected(tmp_path, st
 
 
 def test_a_key_holder_that_is_not_on_the_roster_does_not_train(tmp_path):
-    setting = Setting(tmp_path)
+    setting = Small(tmp_path)
     setting.run()
     order = next(message for message in setting.grid.sent if step_of(message) == "train")
     reply = setting.grid.call(Message(order.content, HOLDER, "train"))
@@ -139,7 +139,7 @@ def test_a_key_holder_that_is_not_on_the_roster_does_not_train(tmp_path):
 )
 def test_a_node_refuses_a_label_that_is_not_its_rounds(tmp_path, monkeypatch, label, words):
     monkeypatch.setattr(Label, "to_bytes", lambda _: label)
-    setting = Setting(tmp_path)
+    setting = Small(tmp_path)
     assert released(setting.run()) == [0]
     assert words in setting.errors()[1]
 
@@ -153,7 +153,7 @@ def test_a_node_refuses_a_label_that_is_not_its_rounds(tmp_path, monkeypatch, la
     ],
 )
 def test_a_node_refuses_other_parties_than_its_own(tmp_path, node, option, words):
-    setting = Setting(tmp_path)
+    setting = Small(tmp_path)
     setting.configs[node][f"secagg-{option}"] = Identity.generate().public.hex()
     setting.run()
     assert words in setting.errors()[node]

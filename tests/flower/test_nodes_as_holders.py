@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from unittest import mock
 
 import pytest
-from flower_grid import HOLDER, START, Setting, arrays, released, replies_to, shift, step_of
+from flower_grid import HOLDER, START, Setting, Small, arrays, released, replies_to, shift, step_of
 from flwr.app import ConfigRecord
 
 from secagg import Identity, rules
@@ -44,7 +44,7 @@ def test_a_linear_round_outlives_a_node_that_holds_a_key(tmp_path, last_step):
 
 
 def test_key_holders_that_train_raise_min_clients(tmp_path):
-    setting = Setting(tmp_path, 7, holders="sites")  # two of seven may collude
+    setting = Small(tmp_path, 7, holders="sites")  # two of seven may collude
     metrics = setting.run(fraction_train=0.1).train_metrics_clientapp[1]
     assert len(metrics["secagg-selected"]) == 4
     assert released(setting.run(min_clients=3)) == [0]
@@ -56,7 +56,7 @@ def test_key_holders_that_train_raise_min_clients(tmp_path):
     [(None, "mean", 3), (rules.MultiKrum(2), "multi-krum(f=2)", 7)],
 )
 def test_the_smallest_sample_depends_on_the_rule_and_not_on_the_roster(tmp_path, rule, text, count):
-    (setting := Setting(tmp_path, 10)).agree(rule=text)
+    (setting := Small(tmp_path, 10)).agree(rule=text)
     result = setting.run(rule=rule, fraction_train=0.1, fraction_evaluate=0.1)
     steps = [step_of(message) for message in setting.grid.sent]
     assert (steps.count("train"), steps.count("evaluate")) == (count, 3)
@@ -65,14 +65,14 @@ def test_the_smallest_sample_depends_on_the_rule_and_not_on_the_roster(tmp_path,
 
 
 def test_a_round_needs_a_majority_of_its_nodes(tmp_path):
-    setting = Setting(tmp_path, 6)
+    setting = Small(tmp_path, 6)
     for node in (4, 5, 6):
         setting.configs[node]["fault"] = "raises"
     assert released(setting.run()) == [0]
 
 
 def test_two_sites_must_ask_for_it(tmp_path):
-    setting = Setting(tmp_path, 2)
+    setting = Small(tmp_path, 2)
     with pytest.raises(UsageError, match=r"needs 3 sites.*min_clients="):
         setting.run()
     setting.agree(min_clients=2)
@@ -80,7 +80,7 @@ def test_two_sites_must_ask_for_it(tmp_path):
 
 
 def test_a_dominant_node_needs_everyones_consent(tmp_path, caplog):
-    setting = Setting(tmp_path)
+    setting = Small(tmp_path)
     setting.configs[3]["k"] = 100
     assert released(result := setting.run(evaluates=True)) == [0]
     assert not result.evaluate_metrics_clientapp
@@ -97,7 +97,7 @@ def test_a_dominant_node_needs_everyones_consent(tmp_path, caplog):
 
 
 def test_a_repeat_without_a_node_needs_the_key_holders_consent(tmp_path):
-    setting = Setting(tmp_path, 4)
+    setting = Small(tmp_path, 4)
     assert released(setting.run()) == released(setting.run()) == [1]
     setting.configs[4]["fault"], gone = "raises", setting.roster[3]
     assert released(setting.run(may_reveal=gone)) == [0]
@@ -112,7 +112,7 @@ def test_a_key_holder_that_opens_no_share_is_left_out_and_logged(tmp_path, caplo
         with mock.patch.object(ShareCommitment, "open", side_effect=MessageError("altered", "no")):
             return call_next(message, context)
 
-    setting = Setting(tmp_path, holders=4)
+    setting = Small(tmp_path, holders=4)
     setting.grid.mods[HOLDER] = [unable, secagg_mod]
     assert shift(setting.run()) == 0.14 / 6
     name = setting.identities["holder-1"].public.hex()[:8]
@@ -120,7 +120,7 @@ def test_a_key_holder_that_opens_no_share_is_left_out_and_logged(tmp_path, caplo
 
 
 def test_a_node_that_holds_no_key_keeps_to_its_own_min_clients(tmp_path):
-    setting = Setting(tmp_path, 4)
+    setting = Small(tmp_path, 4)
     setting.configs[4]["secagg-min-clients"] = 4
     assert shift(setting.run()) == 0.14 / 6
     assert "secagg-min-clients" in setting.errors()[4]
@@ -137,7 +137,7 @@ def test_a_node_that_holds_no_key_keeps_to_its_own_min_clients(tmp_path):
     ],
 )
 def test_a_node_refuses_parameters_that_are_not_its_own(tmp_path, server, words):
-    setting = Setting(tmp_path, holders="sites")
+    setting = Small(tmp_path, holders="sites")
     assert released(setting.run(**server)) == [0]
     assert words in setting.errors()[1]
     setting.agree(**server | ({"rule": "geometric-median"} if "rule" in server else {}))
@@ -145,7 +145,7 @@ def test_a_node_refuses_parameters_that_are_not_its_own(tmp_path, server, words)
 
 
 def test_a_node_tells_rules_apart_that_measure_the_same(tmp_path):
-    setting = Setting(tmp_path, 5, holders="sites")
+    setting = Small(tmp_path, 5, holders="sites")
     setting.agree(rule="geometric-median")
     assert released(setting.run(rule=rules.MultiKrum(1))) == [0]
     assert released(setting.run(rule=lambda gram: gram.shares)) == [0]
@@ -155,7 +155,7 @@ def test_a_node_tells_rules_apart_that_measure_the_same(tmp_path):
 
 
 def test_nodes_check_the_servers_degrees(tmp_path):
-    setting = Setting(tmp_path, holders="sites")
+    setting = Small(tmp_path, holders="sites")
     public = setting.roster
     degrees = dict(zip(public, (2, 1, 1), strict=True))
     for text, words in [
@@ -280,7 +280,7 @@ def test_a_nodes_files_keep_their_names(tmp_path):
 
 
 def test_the_state_can_be_moved(tmp_path):
-    (setting := Setting(tmp_path, holders="sites")).agree(state=str(tmp_path / "disk"))
+    (setting := Small(tmp_path, holders="sites")).agree(state=str(tmp_path / "disk"))
     assert released(setting.run()) == [1]
     assert not list(tmp_path.glob("*.state"))
     setting.agree(state=str(tmp_path / "aggregator.key"))
@@ -289,7 +289,7 @@ def test_the_state_can_be_moved(tmp_path):
 
 
 def test_committees_that_cannot_work_are_named(tmp_path):
-    setting = Setting(tmp_path, holders="sites")
+    setting = Small(tmp_path, holders="sites")
     own, other = setting.identities["aggregator"].public, Identity.generate().public
     for options, words in [
         ({"key_holders": [own]}, "could read every update"),

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from flower_grid import HOLDER, START, Grid, Setting, arrays, released, shift
+from flower_grid import HOLDER, START, Grid, Setting, Small, arrays, released, shift
 from flwr.app import Message, RecordDict
 from flwr.serverapp.strategy import FedAvg
 from support import ROOT
@@ -51,7 +51,7 @@ def test_the_linear_result_is_stock_fedavgs_and_no_reply_is_plaintext(tmp_path, 
 
 @pytest.mark.parametrize("holders", [1, "sites"])
 def test_a_poisoner_is_outvoted_and_a_nan_rejected(tmp_path, holders):
-    setting = Setting(tmp_path, 6, holders=holders)
+    setting = Small(tmp_path, 6, holders=holders)
     setting.agree(rule="Multi Krum(f = 1)")
     setting.configs[2]["fault"], setting.configs[5]["fault"] = "poisons", "nan"
     result = setting.run(rule=rules.MultiKrum(1), evaluates=True)
@@ -63,14 +63,14 @@ def test_a_poisoner_is_outvoted_and_a_nan_rejected(tmp_path, holders):
 
 
 def test_degrees_from_the_server_weigh_a_robust_round(tmp_path):
-    setting = Setting(tmp_path)
+    setting = Small(tmp_path)
     setting.agree(rule="norm-bound(limit=100)")
     degrees = setting.agree_on_degrees(2, 1, 1)
     assert shift(setting.run(rule=rules.NormBound(100), degrees=degrees)) == 0.0175
 
 
 def test_nodes_that_fail_time_out_or_do_not_belong_do_not_stop_the_round(tmp_path):
-    setting = Setting(tmp_path, 9)
+    setting = Small(tmp_path, 9)
     setting.configs[3]["fault"] = "raises"
     setting.grid.silent = lambda m: m.metadata.dst_node_id == 4 and "arrays" in m.content
     setting.configs[5]["secagg-key-holders"] = Identity.generate().public.hex()
@@ -84,7 +84,7 @@ def test_nodes_that_fail_time_out_or_do_not_belong_do_not_stop_the_round(tmp_pat
 
 
 def test_sampling_never_picks_the_key_holder(tmp_path):
-    result = Setting(tmp_path, 6).run(3, fraction_train=0.5)
+    result = Small(tmp_path, 6).run(3, fraction_train=0.5)
     for metrics in result.train_metrics_clientapp.values():
         assert len(metrics["secagg-selected"]) == 3
         assert HOLDER not in metrics["secagg-selected"]
@@ -101,7 +101,7 @@ def test_a_round_that_cannot_release_keeps_the_model_and_the_next_runs(tmp_path)
 
 
 def test_a_server_that_brings_its_own_key_holder_gets_no_upload(tmp_path):
-    setting, accomplice = Setting(tmp_path), Identity.generate()
+    setting, accomplice = Small(tmp_path), Identity.generate()
     accomplice.save(tmp_path / "accomplice.key")
     setting.configs[HOLDER]["secagg-identity"] = str(tmp_path / "accomplice.key")
     setting.configs[HOLDER]["secagg-key-holders"] = accomplice.public.hex()
@@ -110,7 +110,7 @@ def test_a_server_that_brings_its_own_key_holder_gets_no_upload(tmp_path):
 
 
 def test_mistakes_in_the_set_up_are_named(tmp_path):
-    setting = Setting(tmp_path)
+    setting = Small(tmp_path)
     with pytest.raises(TypeError, match="key_holders"):
         SecureFedAvg(identity=setting.options["identity"])
     for config in setting.configs.values():
@@ -137,7 +137,7 @@ def test_the_example_runs_on_a_real_superlink():
 
 
 def test_flower_options_that_cannot_work(tmp_path):
-    setting = Setting(tmp_path)
+    setting = Small(tmp_path)
     with pytest.raises(UsageError, match="a sum cannot"):
         setting.run(rule=rules.Sum())
     with pytest.raises(UsageError, match="lacks the identity"):
@@ -145,7 +145,7 @@ def test_flower_options_that_cannot_work(tmp_path):
 
 
 def test_the_strategy_checks_its_options_at_once_and_has_no_passphrase_argument(tmp_path):
-    setting = Setting(tmp_path)
+    setting = Small(tmp_path)
     with pytest.raises(UsageError, match="bound must be"):
         SecureFedAvg(**setting.options, bound=0)
     Identity.generate().save(tmp_path / "sealed.key", "a passphrase")
@@ -154,7 +154,7 @@ def test_the_strategy_checks_its_options_at_once_and_has_no_passphrase_argument(
 
 
 def test_the_degree_of_a_site_that_is_never_sampled_is_never_read(tmp_path):
-    setting = Setting(tmp_path)
+    setting = Small(tmp_path)
     degrees = setting.agree_on_degrees(1, 1, 1)
     assert shift(setting.run(degrees=degrees | {bytes(32): 0})) == 0.02
 

@@ -10,7 +10,7 @@ from secagg.errors import UsageError
 from secagg.flower import Secure, SecureFedAvg
 
 # Not in the order of their names, which FedAvgM would mix up.
-MODEL = {"w": START["w"], "b": START["w"][::-1] / 2}
+MODEL = {"w": START["w"][::25], "b": START["w"][::-25] / 2}
 STRATEGIES = {
     "FedAvg": ({}, 1),
     "FedProx": ({"proximal_mu": 0.5}, 1),

@@ -116,6 +116,8 @@ class Setting:
     `holders` is "sites", or the number of separate key holders, whose nodes begin at `HOLDER`.
     """
 
+    first = START
+
     def __init__(self, folder, sites=3, holders=1):
         names = {k: f"site-{k}" for k in range(1, sites + 1)}
         holding = list(names) if holders == "sites" else range(HOLDER, HOLDER + holders)
@@ -151,10 +153,16 @@ class Setting:
 
     def run(self, rounds=1, evaluates=False, **options):
         strategy = SecureFedAvg(**self.options | {"fraction_evaluate": int(evaluates)} | options)
-        return strategy.start(self.grid, arrays(START), rounds)
+        return strategy.start(self.grid, arrays(self.first), rounds)
 
     def secure(self, strategy, **options):
         return Secure(strategy, **self.options | options)
+
+
+class Small(Setting):
+    """Its model is too small for statements, which halves the time of a linear round."""
+
+    first = START | {"w": np.linspace(-1, 1, 8, dtype=np.float32)}
 
 
 def released(result):
@@ -171,5 +179,5 @@ def replies_to(setting, step):
 
 
 def shift(result):
-    """Return how far the result has moved the values from `START`, to compare with."""
-    return pytest.approx(float((result.arrays["w"].numpy() - START["w"]).mean()), abs=2e-5)
+    """Return how far the result has moved the values from their first mean, which is 0."""
+    return pytest.approx(result.arrays["w"].numpy().mean(dtype="f8"), abs=2e-5)
