@@ -114,7 +114,7 @@ def test_both_sides_of_a_diff(page, tmp_path, monkeypatch):
         ]
         names = {"KEY_HOLDERS": [secagg.Identity.generate().public for _ in range(3)]}
         exec("\n".join(lines), names)
-        assert isinstance(names["strategy"], names["FedAdam"])
+        assert isinstance(names["strategy"], names["FedAvg"])
         assert isinstance(names["strategy"], names.get("Secure", ())) == (side == "+")
 
 
