@@ -2,6 +2,7 @@
 
 import logging
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,10 +12,15 @@ from trial import wait_for
 
 import secagg
 from secagg.audit.checkpoint import KeptModel
+from secagg.errors import UsageError
+from secagg.federation import keys
+from secagg.federation.file import Federation
 from secagg.modelfiles import modelfile
 from secagg.net.site.routes import AggregatorRoutes
 from secagg.roles import Endorsement
-from secagg.weights.weights import from_segments, segments_of
+from secagg.weights import Layout
+from secagg.weights.tree import Tree
+from secagg.weights.weights import from_segments, segments_of, weights_over
 
 pytestmark = pytest.mark.system
 FIRST = KeptModel.of(secagg.Weights(model(0, 5)), [], [], 0).whole
@@ -107,7 +113,7 @@ def test_another_rounds_result_is_refused(tmp_path):
         first = {}
         lie(study, lambda told: told.update(first) or first.update(told, model=told["mean"]))
         study.play(1, 2, 3), study.play(1, 2, 3)
-        with refused("false-result", "round 2's result does not verify.*not round 2's"):
+        with refused("false-result", "round 2's result does not verify"):
             study.site(0).fetch()
 
 
@@ -119,6 +125,76 @@ def test_the_first_model_is_no_later_rounds_result(tmp_path):
             study.connect("site-1").fetch()
 
 
+def test_the_aggregator_cannot_change_which_tensor_a_position_means(tmp_path):
+    first = {name: np.full(3, value, np.float32) for value, name in enumerate("ab")}
+    with Study(tmp_path, first, start=[]) as study:
+        true = Federation.scheme
+
+        def reordered(self, model):
+            return true(self, secagg.Weights(dict(reversed([*model.items()]))))
+
+        with mock.patch.object(Federation, "scheme", reordered):
+            study.start("holder-1"), study.start("aggregator")
+        layout = secagg.Weights(first).layout
+        swapped = Layout(layout.values(), tree=Tree.of({"b": first["b"], "a": first["a"]}))
+        served = weights_over(secagg.Weights(first)._flat().under(swapped))
+        study.store.put("models/0/model", segments_of(served))
+        assert study.site(0).fetch().unboxed()["a"].tolist() == [0] * 3
+        for current in study.opened():
+            study.hand_in(current, first, degree=1)
+        study.ended(1)
+        with refused("false-result", "round 1's result does not verify"):
+            study.site(0).fetch()
+
+
+def test_a_round_of_an_earlier_study_with_the_same_keys_is_refused(tmp_path):
+    rule = {"rule": "coordinate-median(f=1)", "min_clients": 1}
+    with Study(tmp_path, top=NAMED, **rule) as study:
+        study.play(5, 5, 5)
+        earlier = study.store.get("models/1/release")
+        study.stop("aggregator"), study.stop("holder-1"), study._connected.clear()
+        for state in tmp_path.glob("*.state"):
+            state.rename(state.with_suffix(".earlier"))
+        study.edit('"coordinate-median(f=1)"', '"mean"')
+        study.start("holder-1"), study.start("aggregator")
+        lie(study, lambda told: told.update(release=earlier, model=secagg.Weights(model(5, 5))))
+        study.play(1, 2, 3)
+        with refused("false-result", "not of the announcement that this site has joined"):
+            study.site(0).fetch()
+        with refused("false-result", "cannot compute it"):  # as for a site that has missed it
+            study.connect("aggregator", patience=0).fetch()
+
+
+def test_a_restarted_site_is_not_given_an_older_model_as_the_latest(tmp_path):
+    with Study(tmp_path, rounds=2, top=NAMED) as study:
+        study.play(1, 2, 3), study.play(1, 2, 3)
+        site = study.connect("site-1")
+        real = site._aggregator.routes.status
+        site._aggregator.routes.status = lambda *seen: real(*seen) | {"model": 1}
+        assert site.fetch()["w"].tolist() == [4] * 5
+
+
+def test_a_round_that_is_kept_does_not_see_its_model_overwritten(tmp_path):
+    with Study(tmp_path, top=NAMED) as study:
+        kept = next(study.site(0).rounds())
+        study.play(1, 2, 3)
+        assert next(study.site(0).rounds(), None) is None
+        assert kept.weights["w"].tolist() == [0] * 5
+
+
+def test_a_process_that_flushes_small_floats_is_told_so(tmp_path):
+    torch = pytest.importorskip("torch")
+    with Study(tmp_path, model(1e-40, 5), server_optimiser="momentum") as study:
+        study.play(0, 0, 0)
+        torch.set_flush_denormal(True)
+        try:
+            with pytest.raises(UsageError, match="set_flush_denormal"):
+                study.site(0).fetch()
+        finally:
+            torch.set_flush_denormal(False)
+        assert study.site(0).fetch()["w"][0] == np.float32(1e-40)
+
+
 def test_a_swapped_first_model_is_refused_by_the_digest_in_the_file(tmp_path):
     with Study(tmp_path, model(3, 5)) as study:
         wait_for(lambda: study.site("aggregator").status()["round"])
@@ -127,6 +203,22 @@ def test_a_swapped_first_model_is_refused_by_the_digest_in_the_file(tmp_path):
             for action in (site.fetch, lambda: next(site.rounds())):
                 with refused("false-result", "the first model does not verify.*model_digest"):
                     action()
+
+
+def test_init_names_the_first_model_and_the_aggregator_takes_no_other(tmp_path, run):
+    np.savez("first.npz", w=np.zeros(5, np.float16))
+    run("init trial --model first.npz")
+    assert NAMED in (tmp_path / "trial" / "federation.toml").read_text()
+    modelfile.write(tmp_path / "trial" / "model.safetensors", secagg.Weights(model(3, 5)))
+    told = run("serve aggregator trial/federation.toml -i trial/aggregator.key", 2)
+    assert "is not the first model that the file's model_digest names" in told
+
+
+@pytest.mark.parametrize("typed", [FIRST.hex().upper(), FIRST.hex(" ", 2), f" {FIRST.hex('-', 4)}"])
+def test_a_digest_is_read_as_people_type_it(typed):
+    assert keys.digest_in(typed) == FIRST
+    with pytest.raises(UsageError, match="64 digits"):
+        keys.digest_in(typed[:-1])
 
 
 def test_a_file_without_a_digest_has_the_site_keep_the_first_one(tmp_path, caplog):
@@ -152,12 +244,12 @@ def test_a_site_in_step_downloads_only_sums_also_around_a_rollback(tmp_path, dow
         assert downloads[:6] == [0, 0, 0, 3, 3, 3]
         assert 4 not in downloads
         out = run(f"verify {COORDINATOR} --export log.zip")
-        assert "Every site has verified rounds 1 and 2." in out
+        assert "Every site has verified rounds 1, 2." in out
         assert "Every site but 'site-2', 'site-3' has verified round 4." in out
         exported = run("verify federation.toml --bundle log.zip --json")
         assert exported["verified_by"] == {"1": study.sites, "2": study.sites, "4": ["site-1"]}
         run(f"report {COORDINATOR} -o report.html")
-        assert "Every site has verified rounds 1 and 2." in (tmp_path / "report.html").read_text()
+        assert "Every site has verified rounds 1, 2." in (tmp_path / "report.html").read_text()
 
 
 def test_a_rollback_cannot_bring_a_model_that_never_was(tmp_path):
@@ -222,9 +314,7 @@ def test_a_late_joiner_refuses_another_model_than_is_endorsed(tmp_path):
         true, checkpoint = study.store.get("models/1/model"), history.checkpoint
         signed = secagg.audit.models.signed_model(study.identities["aggregator"], 1, false)
         study.store.put("models/1/model", signed)
-        with refused(
-            "false-result", "round 1's model does not verify: it is not the one on record"
-        ):
+        with refused("altered", "round 1's model is not the one on record"):
             study.connect("site-4").fetch()
         kept = {**checkpoint.kept, 1: KeptModel.of(false, [], [], 1)}
         history._save(type(checkpoint)(**vars(checkpoint) | {"kept": kept}))

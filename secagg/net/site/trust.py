@@ -8,7 +8,16 @@ from secagg.audit.checkpoint import Checkpoint, KeptModel
 from secagg.audit.records import Record
 from secagg.errors import MessageError, UsageError
 from secagg.net.site.remote_aggregator import RemoteAggregator
-from secagg.roles import Endorsement, Proposal, false_result
+from secagg.roles import (
+    Announcement,
+    Endorsement,
+    Proposal,
+    UnvouchedError,
+    false_result,
+    joined_round,
+    verifiable,
+)
+from secagg.storage.journals import JoinedRound
 from secagg.storage.verified import First, VerifiedFiles
 
 
@@ -20,10 +29,10 @@ def _is_verifiable(record: Record | None) -> bool:
 
 class Trust:
     def __init__(self, aggregator: RemoteAggregator) -> None:
-        self._aggregator, folder = aggregator, None
+        self._aggregator, self._folder = aggregator, None
         with suppress(UsageError):  # the party has no folder
-            folder = aggregator.folder()
-        self.files = VerifiedFiles(folder)
+            self._folder = aggregator.folder()
+        self.files = VerifiedFiles(self._folder)
 
     @property
     def first(self) -> bytes | None:
@@ -31,28 +40,29 @@ class Trust:
         kept = self.files.first()
         return self._aggregator.federation.model_digest or (kept.digest if kept else None)
 
-    def predates(self, number: int) -> bool:
-        """Return whether a model is from before the one that this party verifies from."""
-        first = self.files.first()
-        return first is not None and first.digest == self.first and number < first.number
-
     def _is_first(self, number: int, model: KeptModel) -> bool:
-        """A later round cannot pass the first model off as its result."""
-        kept = self.files.first()
-        is_later = kept is not None and kept.digest == model.whole and number > kept.number
-        return model.whole == self.first and not is_later
+        """Return whether this party verifies from this model. No later round can claim one."""
+        if (kept := self.files.first()) is None or kept.digest != self.first:
+            return model.whole == self.first
+        return number <= kept.number and model.whole in (kept.digest, *kept.earlier)
 
     def _keep(self, digest: bytes, checkpoint: Checkpoint) -> None:
-        if self.first is None:
+        """Remember the model that this party verifies from, and which round has left it."""
+        if (kept := self.files.first()) and kept.digest == digest:
+            return
+        numbers = [n for n, x in checkpoint.kept.items() if x.whole == digest]
+        numbers = [n for n in numbers if n <= checkpoint.model] or [0]
+        number, earlier = min(numbers), tuple[bytes, ...]()
+        if self.first is None:  # an upgraded federation may roll back to what it has kept
+            number = max(numbers)
+            earlier = tuple(x.whole for n, x in checkpoint.kept.items() if n < number)
             log.warning(
                 "the federation file has no model_digest, so this party verifies all results from "
-                "the model with the digest %s, and accepts no other; compare that with the other "
-                "sites",
+                "the model with the digest %s%s; compare that with the other sites",
                 digest.hex(),
+                f", and trusts the {len(earlier)} that are kept from before it" * bool(earlier),
             )
-        if (kept := self.files.first()) is None or kept.digest != digest:
-            numbers = (n for n, each in checkpoint.kept.items() if each.whole == digest)
-            self.files.keep_first(First(digest, min(numbers, default=0)))
+        self.files.keep_first(First(digest, number, earlier))
 
     def _is_endorsed(self, number: int, model: KeptModel, checkpoint: Checkpoint) -> bool:
         aggregator, digests = self._aggregator, (bytes.fromhex(model.digest), model.context)
@@ -80,8 +90,23 @@ class Trust:
                 break
             else:
                 raise self._not_first(number, origin, model)
-        self._keep(model.whole, checkpoint)
+        self._keep(self.first or model.whole, checkpoint)
         return None
+
+    def require_agreed(self, number: int, announcement: Announcement) -> None:
+        """Keep out a round of an earlier study that had the same keys and the same first model.
+
+        Its signatures are as good as this study's, and its rule may be one that hides false values.
+        """
+        own, joined = self._aggregator.identity, None
+        if self._folder:
+            journal = JoinedRound(self._folder, number)
+            joined = joined_round(own, journal, announcement.proposal.label)
+        if joined not in (None, announcement.opening.round_id):
+            raise false_result("it is not of the announcement that this site has joined")
+        versions = (each.any_parameters() for each in self._aggregator.files.versions())
+        if not joined and verifiable(announcement.parameters) not in map(verifiable, versions):
+            raise UnvouchedError("false-result", "its kind of rule is not this party's")
 
     def _record(self, number: int) -> Record | None:
         records = self._aggregator.records(number) if number else []
