@@ -130,7 +130,7 @@ def failing_lifespan(when):
 
 @pytest.mark.parametrize("when", ["enter", "exit"])
 def test_a_private_node_shows_no_failure_of_its_lifespan(tmp_path, caplog, when):
-    setting = Small(tmp_path, 4, holders="sites")
+    setting = Small(tmp_path, 4)
     setting.agree(clip_norm=1.0, noise_multiplier=2, budget=3, min_clients=3)
     setting.grid.app = failing_lifespan(when)
     privacy = secagg.Privacy(clip_norm=1.0, noise_multiplier=2.0)

@@ -11,7 +11,7 @@ from secagg.errors import LimitWarning, UsageError
 
 @pytest.fixture
 def setting(tmp_path):
-    return Setting(tmp_path, holders=3)
+    return Setting(tmp_path)
 
 
 def trained(setting, strategy, first, train, rounds=1, **options):

@@ -137,7 +137,7 @@ def test_a_node_that_holds_no_key_keeps_to_its_own_min_clients(tmp_path):
     ],
 )
 def test_a_node_refuses_parameters_that_are_not_its_own(tmp_path, server, words):
-    setting = Small(tmp_path, holders="sites")
+    setting = Small(tmp_path, holders="sites" if "colluding" in server else 1)
     assert released(setting.run(**server)) == [0]
     assert words in setting.errors()[1]
     setting.agree(**server | ({"rule": "geometric-median"} if "rule" in server else {}))
@@ -145,7 +145,7 @@ def test_a_node_refuses_parameters_that_are_not_its_own(tmp_path, server, words)
 
 
 def test_a_node_tells_rules_apart_that_measure_the_same(tmp_path):
-    setting = Small(tmp_path, 5, holders="sites")
+    setting = Small(tmp_path, 5)
     setting.agree(rule="geometric-median")
     assert released(setting.run(rule=rules.MultiKrum(1))) == [0]
     assert released(setting.run(rule=lambda gram: gram.shares)) == [0]
@@ -155,7 +155,7 @@ def test_a_node_tells_rules_apart_that_measure_the_same(tmp_path):
 
 
 def test_nodes_check_the_servers_degrees(tmp_path):
-    setting = Small(tmp_path, holders="sites")
+    setting = Small(tmp_path)
     public = setting.roster
     degrees = dict(zip(public, (2, 1, 1), strict=True))
     for text, words in [

@@ -65,7 +65,7 @@ def test_an_optimiser_leaves_a_model_that_the_next_round_can_start_from(tmp_path
         variance, count = (array.numpy() for array in content["arrays"].values())
         return dict(zip(model, (variance / 2, count + 3), strict=True))
 
-    setting = training(Setting(tmp_path, holders="sites"), trains)
+    setting = training(Setting(tmp_path), trains)
     setting.agree(server_optimiser=True)
     secure = setting.secure(stock.FedAdagrad(eta=0.9, fraction_evaluate=0))
     result = secure.start(setting.grid, arrays(model), 2)
