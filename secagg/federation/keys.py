@@ -102,14 +102,14 @@ def section(where: str, table: object, keys: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def digest_in(text: str | None) -> bytes | None:
-    """Read `model_digest`, in either case, and with any spaces or hyphens between its digits."""
+def digest_in(
+    text: str | None, key: str = "model_digest", source: str = "`secagg check` prints"
+) -> bytes | None:
+    """Read a model's digest, in either case, and with any spaces or hyphens between its digits."""
     if text is None:
         return None
     if not re.fullmatch("[0-9a-f]{64}", digits := re.sub(r"\W", "", text).lower()):
-        raise UsageError(
-            f"model_digest must have the 64 digits that `secagg check` prints, not {shown(text)}"
-        )
+        raise UsageError(f"{key} must have the 64 digits that {source}, not {shown(text)}")
     return bytes.fromhex(digits)
 
 

@@ -1,6 +1,5 @@
 """A node's own configuration, against which it checks every round."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +11,7 @@ from secagg._util.checks import shown
 from secagg._util.keywrap import ENVIRONMENT, environment_passphrase
 from secagg.errors import MessageError, UsageError
 from secagg.federation import rulespec
+from secagg.federation.keys import digest_in
 from secagg.federation.label import EVALUATION, Label
 from secagg.flower import records
 from secagg.modelfiles import bytensor
@@ -133,12 +133,8 @@ class NodeConfig:
     def model_digest(self) -> bytes | None:
         if (text := self.get("model-digest")) is None:
             return None
-        if not re.fullmatch("[0-9a-fA-F]{64}", digits := re.sub(r"\W", "", str(text))):
-            raise UsageError(
-                "secagg-model-digest must be the 64 digits that secagg.flower.model_digest "
-                f"returns, in quotes, and not {shown(text)}"
-            )
-        return bytes.fromhex(digits)
+        source = "secagg.flower.model_digest returns, in quotes"
+        return digest_in(str(text), "secagg-model-digest", source)
 
     @property
     def takes_optimiser(self) -> bool:

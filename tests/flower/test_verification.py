@@ -117,7 +117,7 @@ def test_a_first_model_that_is_not_the_named_one(tmp_path):
     server.endorsements.last = Endorsed(Lineage.of_first(bytes.fromhex(digest)))
     assert all_say(f"secagg-model-digest, {digest}", server.refusals(swapped, "evaluate"))
     setting.configs[3]["secagg-model-digest"] = digest[1:]
-    assert "must be the 64 digits" in server.hand_out(arrays(FIRST), "evaluate")[2].error.reason
+    assert "have the 64 digits" in server.hand_out(arrays(FIRST), "evaluate")[2].error.reason
     assert server.called == [1, 2]
 
 
