@@ -4,7 +4,7 @@ import numpy as np
 
 from secagg.ring.compiler import inline
 from secagg.ring.params import Residues
-from secagg.ring.simd import Vector, bits_of, minimum, mul_high, narrow
+from secagg.ring.simd import Vector, bits_of, from_bits, minimum, mul_high, narrow
 
 LOW = 2**32 - 1
 _ROUNDER = 1.5 * 2.0**52  # floats of this size are 1 apart, so adding it rounds to an integer
@@ -53,6 +53,12 @@ def reduced(x: Vector, p: int) -> Vector:
 def whole(x: Vector) -> Vector:
     """Round floats within ±2⁵¹ to integers, as 64-bit lanes in two's complement."""
     return bits_of(x + _ROUNDER) - _ROUNDER_BITS
+
+
+@inline
+def real(x: Vector) -> Vector:
+    """Return 64-bit lanes below 2⁵¹ as floats. Without AVX-512, `to_float` is slower."""
+    return from_bits(x + _ROUNDER_BITS) - _ROUNDER
 
 
 @inline

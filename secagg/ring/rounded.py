@@ -11,18 +11,19 @@ hashes of several clients add up to the hash of their sum, which is why a sum is
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from secagg.ring.compiler import inline, kernel
 from secagg.ring.hashing import MOST_TERMS, add_hash, reduce_into
-from secagg.ring.modular import LOW, below, product, times, whole
+from secagg.ring.modular import LOW, below, product, real, times, whole
 from secagg.ring.ntt import inverse_lazy, tables
 from secagg.ring.packing import PLANE, ROWS, append_row, planes_of, words_for
 from secagg.ring.params import PRIME_BITS, PRIMES, Floats, N, Residues, Words
 from secagg.ring.randomness import Stream
 from secagg.ring.samplers import STRIDE, Uniform
-from secagg.ring.simd import LANES, Vector, load, popcount, rint, splat, store, to_float, widen
+from secagg.ring.simd import LANES, Vector, load, popcount, rint, splat, store, widen
 from secagg.ring.symmetric import Key, Multiplier
 
 # The largest widths for one, two and three primes. They keep e below 0.04 of a step for one prime,
@@ -60,7 +61,7 @@ class Rounded:
     clients: int  # on the roster, which is the most that a sum can have
     fewest_primes: int = 1
 
-    @property
+    @cached_property
     def primes(self) -> int:
         needed = 1 + sum(self.width > widest(primes, self.clients) for primes in (1, 2))
         return max(self.fewest_primes, needed)
@@ -294,15 +295,15 @@ def _subtract(
         top, bottom = planes_of(sums, row, sum_width)
         high, low = _fraction(ys, row * LANES, primes)
         upper, lower = top << rest + 64 - width, splat(2**32)
-        if width > 64:
+        if primes == 3 and width > 64:
             upper, lower = upper + (bottom >> width - 64), lower + (bottom << 96 - width & LOW)
-        else:
+        elif primes == 3:
             upper = upper + (bottom << 64 - width)
         low = lower - low
         high = upper - high + (low >> 32) + (2**63 - 1)  # the offset makes it unsigned
         # Convert in three pieces, so that a small negative number loses no digits.
-        x = (to_float(high >> 32) - 2.0**31) * 2.0**32 + to_float(high & LOW)
-        store(out, row * LANES, (x + to_float(low & LOW) * 2.0**-32) * unit)
+        x = (real(high >> 32) - 2.0**31) * 2.0**32 + real(high & LOW)
+        store(out, row * LANES, (x + real(low & LOW) * 2.0**-32) * unit)
 
 
 @kernel

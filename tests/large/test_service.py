@@ -2,6 +2,7 @@
 
 import shutil
 import sqlite3
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -14,7 +15,7 @@ from support import FIXTURES, model
 from secagg.encoding.assembly import Assembly
 from secagg.errors import RoundError, StorageError, UsageError
 from secagg.net.server.history import History
-from secagg.net.site import models
+from secagg.net.site.lineage import Lineage
 
 pytestmark = pytest.mark.system
 
@@ -34,19 +35,18 @@ def train(study, size):
         return list(pool.map(site, range(3)))
 
 
-def test_a_site_lets_go_of_one_model_before_it_fetches_the_next(tmp_path, monkeypatch):
-    held, most, read = {}, [], models.VerifiedModels._read
+def test_a_site_writes_each_model_over_the_one_before(tmp_path, monkeypatch):
+    firsts, overwrote = {}, []
 
-    def watched(self, number):
-        most.append(sum(ref() is not None for ref in held.setdefault(self, [])))
-        fetched = read(self, number)
-        held[self].append(weakref.ref(fetched.model._flat().buffer))
+    def watched(self, *arguments, real=Lineage.advance, **options):
+        buffer = (fetched := real(self, *arguments, **options)).model._flat().buffer
+        overwrote.append(np.shares_memory(buffer, firsts.setdefault(self, buffer)))
         return fetched
 
-    monkeypatch.setattr(models.VerifiedModels, "_read", watched)
+    monkeypatch.setattr(Lineage, "advance", watched)
     with Study(tmp_path, model(0, 300), rounds=2) as study:
         (own, (first, second)), *_ = train(study, size=300)
-        assert most == [0] * 9
+        assert overwrote == [True] * 9
         assert own["w"] == pytest.approx(2)
         assert (first.seconds_left, first.submit(own, degree=1)) == (0, False)
         assert second.weights["w"] == pytest.approx(1)  # it is fetched again
@@ -56,7 +56,9 @@ def test_a_site_lets_go_of_one_model_before_it_fetches_the_next(tmp_path, monkey
 
 def test_a_round_that_fails_halfway_through_its_result_leaves_the_model(tmp_path, monkeypatch):
 
-    def failing(*_):
+    def failing(*arguments, real=Assembly.error_bound):
+        if threading.current_thread() is threading.main_thread():  # a site, and not the aggregator
+            return real(*arguments)
         monkeypatch.undo()
         raise RoundError("the last piece is garbage")
 
