@@ -117,6 +117,17 @@ def test_another_rounds_result_is_refused(tmp_path):
             study.site(0).fetch()
 
 
+def test_an_undone_round_is_not_the_result_of_a_later_one_from_the_same_model(tmp_path, run):
+    with Study(tmp_path, rounds=2, top=NAMED) as study:
+        first = {}
+        lie(study, lambda told: told.update(first) or first.update(told, model=told["mean"]))
+        study.play(1, 2, 3), study.opened()
+        run(f"rollback {COORDINATOR} --to 0")
+        study.play(4, 5, 6)
+        with refused("false-result", "round 3's result does not verify.*not round 3's"):
+            study.site(0).fetch()
+
+
 def test_the_first_model_is_no_later_rounds_result(tmp_path):
     with Study(tmp_path, top=NAMED) as study:
         lie(study, lambda told: told.update(model=secagg.Weights(model(0, 5))))

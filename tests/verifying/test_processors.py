@@ -1,4 +1,4 @@
-"""Sites on different processors compute the same bits. This file is also the other site's script."""
+"""Sites on different processors compute the same bits. This file is the other site too."""
 
 import hashlib
 import os
