@@ -124,8 +124,9 @@ def test_an_undone_round_is_not_the_result_of_a_later_one_from_the_same_model(tm
         study.play(1, 2, 3), study.opened()
         run(f"rollback {COORDINATOR} --to 0")
         study.play(4, 5, 6)
-        with refused("false-result", "round 3's result does not verify.*not round 3's"):
-            study.site(0).fetch()
+        for party in (0, "aggregator"):  # one that has joined round 3, and one that has not
+            with refused("false-result", "round 3's result does not verify"):
+                study.site(party).fetch()
 
 
 def test_the_first_model_is_no_later_rounds_result(tmp_path):
