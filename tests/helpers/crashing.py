@@ -8,6 +8,7 @@ Each key holder's answer to a request for a sum is noted in `decryptions`.
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ from secagg.storage.journals import StatedUpdates
 from secagg.storage.ledger import FileLedger
 from secagg.sums.entries import Entry
 
+DYING = threading.Lock()
 STEPS = {
     "open": (AggregatorRole, "open"),
     "announce": (Round, "store_announcement"),
@@ -73,9 +75,10 @@ def note(path, *words):
 
 
 def check(moment):
-    if lines(f"{NAME}.plan")[len(lines(f"{NAME}.deaths")) :][:1] == [moment]:
-        note(f"{NAME}.deaths", moment)
-        os.kill(os.getpid(), signal.SIGKILL)
+    with DYING:  # or two threads could note the same death
+        if lines(f"{NAME}.plan")[len(lines(f"{NAME}.deaths")) :][:1] == [moment]:
+            note(f"{NAME}.deaths", moment)
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 def stage(role):
