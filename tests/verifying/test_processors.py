@@ -36,6 +36,7 @@ def digests(rounds):
 
 
 @pytest.mark.long
+@pytest.mark.system
 def test_a_processor_without_vector_extensions_gets_the_same_bits(rng, tmp_path):
     from support import Parties, batchnorm_like, perturbed
 
