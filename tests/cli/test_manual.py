@@ -20,6 +20,7 @@ SCRIPTS = sysconfig.get_path("scripts")
 TRAINING = "[ -e begun ] || { touch begun; until [ -e late ]; do sleep 0.05; done; }; python -c"
 
 
+@pytest.mark.long
 def test_the_file_loop_survives_a_missed_deadline(run, tmp_path):
     [script] = re.findall(r"<<'END'\n(.*?)^END", PAGE, re.DOTALL | re.MULTILINE)
     script = script.replace("south.key", "site-2.key").replace("python -c", TRAINING)

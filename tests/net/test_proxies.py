@@ -153,6 +153,7 @@ def test_a_proxys_setting_is_named(tmp_path, options, error, words):
 
 
 @needs_nginx
+@pytest.mark.long
 def test_a_proxy_that_limits_the_rate_only_slows_a_round(tmp_path):
     zone = "limit_req_zone all zone=z:1m rate=25r/s; limit_req_status 429; server {"
     limited = {"swap": ("server {", zone), "setting": "limit_req zone=z burst=2 nodelay;"}

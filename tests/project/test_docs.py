@@ -74,7 +74,7 @@ def test_python_blocks(page, tmp_path):
         assert promised in lines, printed.stdout  # the iterator checks their order too
 
 
-@having("sh", long=["nngp.md", "plans.md"])
+@having("sh", long=["deployment.md", "nngp.md", "plans.md", "study.md"])
 @pytest.mark.system
 def test_shell_blocks(page, tmp_path):
     """Make only says what it would do, and pip is left to test_install.py."""

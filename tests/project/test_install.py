@@ -51,7 +51,8 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_aggregate_runs_in_an_empty_folder(python, repository, tmp_path, source):
     target = f"git+{repository.as_uri()}"
     if source == "wheel":

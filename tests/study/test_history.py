@@ -202,6 +202,7 @@ ROLLBACK = [
 ]
 
 
+@pytest.mark.long
 def test_kill_9_in_an_optimisers_step_or_a_rollback_loses_nothing(tmp_path, run):
     """Every round moves the model by 1, so with a momentum of a half, its state shows."""
     options = {"rounds": 9, "server_optimiser": "momentum(beta=0.5)", "start": ["holder-1"]}
